@@ -1,0 +1,1 @@
+"""Loaded models, and the loop that turns a request into events."""

@@ -1,0 +1,76 @@
+"""What the engine tells a front end. Cheap to import, and safe to send from the worker process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Slow work under way. Amounts are bytes, except in prefill, where they are tokens."""
+
+    stage: Literal["download", "convert", "load", "prefill"]
+    subject: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What was loaded."""
+
+    name: str
+    path: Path
+    device: str  # such as "cpu (avx2, 8 threads)"
+    threads: int
+    context: int
+    drafters: tuple[str, ...]  # "lookup", and the name of each draft model
+    draft_paths: tuple[Path, ...]
+    file_bytes: int  # of the target and its drafters
+    pass_bytes: int  # of the weights, as the file stores them, that one pass of the target reads
+    cache_bytes_per_token: int  # of the target and its drafters
+
+
+@dataclass(frozen=True)
+class Round:
+    """One pass of the target: the first `accepted` ids came from the drafter, and any other from the target."""
+
+    text: str  # new text that is safe to show: whole characters that cannot begin a stop string
+    ids: tuple[int, ...]
+    drafter: str | None  # None when nothing was drafted
+    drafted: int
+    accepted: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Timings:
+    """llama-server's timings, plus the number of rounds."""
+
+    cache_n: int
+    prompt_n: int
+    prompt_ms: float
+    prompt_per_token_ms: float
+    prompt_per_second: float
+    predicted_n: int
+    predicted_ms: float
+    predicted_per_token_ms: float
+    predicted_per_second: float
+    draft_n: int
+    draft_n_accepted: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last event of every reply. Its text is the text of all the rounds."""
+
+    text: str
+    prompt_ids: tuple[int, ...]
+    ids: tuple[int, ...]  # with the end-of-sequence token
+    logprobs: tuple[float, ...]  # of each id, before any sampler
+    finish_reason: Literal["stop", "length", "cancelled"]
+    timings: Timings
+
+
+Event = Progress | Round | Finished

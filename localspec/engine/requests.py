@@ -1,0 +1,55 @@
+"""What a front end asks of the engine. Cheap to import, and safe to send to the worker process."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """What to load, and where. None leaves the choice to the catalogue, the file or the machine."""
+
+    model: str
+    device: str = "auto"
+    draft: str = "auto"  # auto, none, or a comma list of lookup and models
+    draft_max: int | None = None  # a cap for the policy
+    draft_len: int | None = None  # a fixed length, which turns the policy off
+    context: int | None = None
+    threads: int | None = None
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Sampler settings. None takes the catalogue's value, else the file's, else llama.cpp's default."""
+
+    temperature: float | None = None
+    top_k: int | None = None  # 0 is off
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_last_n: int | None = None  # tokens that the penalties look back over; -1 is all
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+
+
+@dataclass(frozen=True)
+class Chat:
+    """Messages for the model's chat template, each with a "role" and a "content"."""
+
+    messages: Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply. A string prompt is raw: it gets no template, and its special tokens are parsed."""
+
+    prompt: Chat | str | Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # None runs to the end of the reply or of the context
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False  # bans the end-of-sequence tokens, as llama.cpp does
+    drafters: Sequence[str] | None = None  # names from ModelInfo.drafters; None is all, empty is plain decoding
+    cache_prompt: bool = True  # False forgets earlier requests first: their cache and their replies

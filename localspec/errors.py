@@ -1,0 +1,9 @@
+"""Errors that a user can act on."""
+
+
+class LocalspecError(Exception):
+    """One or two lines that name the cause and the cure. Front ends show them without a traceback."""
+
+
+class ContextOverflowError(LocalspecError):
+    """The prompt leaves no room in the context for a reply."""

@@ -1,0 +1,1 @@
+"""Model files: GGUF, conversion, the catalogue and downloads."""

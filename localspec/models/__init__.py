@@ -1,0 +1,1 @@
+"""Model families, each written once as a function that records ops."""

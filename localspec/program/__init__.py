@@ -1,0 +1,1 @@
+"""What a back end runs: the ops, their recorder and the plan of their memory."""

@@ -1,0 +1,1 @@
+"""Drafters, and the policy that chooses among them."""
