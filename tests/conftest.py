@@ -4,7 +4,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["support.llama_cpp"]
+pytest_plugins = ["support.llama_cpp", "support.real_models", "support.tiny_models"]
 
 
 @pytest.fixture(scope="session", autouse=True)
