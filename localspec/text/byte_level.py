@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from localspec.errors import LocalspecError
+from localspec.errors import ContextOverflowError, LocalspecError
 from localspec.files.metadata import Metadata
 from localspec.text.vocabulary import Vocabulary, damaged_tokenizer
+
+# The library's regex engine panics on a longer run of one kind of character. No context holds this much text.
+MAX_CHARACTERS = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,10 @@ class ByteLevelEncoder:
             self._tokenizer.normalizer = normalizers.NFC()
 
     def encode(self, text: str) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise ContextOverflowError(
+                f"The text has {len(text):,} characters, and the tokenizer takes {MAX_CHARACTERS:,}. Shorten it."
+            )
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return ids
 
