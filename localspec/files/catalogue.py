@@ -1,0 +1,153 @@
+"""Models known by name: the packaged models.toml, with the user's own laid over it."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import platformdirs
+
+from localspec.errors import LocalspecError
+from localspec.files.conversion_types import CONVERSION_TYPES
+from localspec.files.sources import HubCheckpoint, HubGguf, Repo, Source, is_gguf_name, is_repo_id, looks_like_path
+from localspec.files.toml_table import TomlTable
+
+PACKAGED_CATALOGUE = Path(__file__).with_name("models.toml")
+
+_VERSION = 1
+_SOURCE_OPTIONS = {"path": (), "repo": ("file", "type", "revision"), "checkpoint": ("type", "revision")}
+_ENTRY_KEYS = (*_SOURCE_OPTIONS, "file", "type", "revision", "draft", "context", "sampling")
+
+# The scalar fields of the engine's Sampling, with their ranges.
+SAMPLING_NUMBERS = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repeat_penalty": (sys.float_info.epsilon, math.inf),
+    "presence_penalty": (-math.inf, math.inf),
+    "frequency_penalty": (-math.inf, math.inf),
+}
+SAMPLING_INTEGERS = {"top_k": 0, "repeat_last_n": -1, "seed": 0}
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: Source
+    drafts: tuple[str, ...] = ()
+    context: int | None = None
+    sampling: Mapping[str, float | int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    default: str
+    entries: Mapping[str, Entry]  # by lower-case name
+
+
+def user_catalogue_path() -> Path:
+    return platformdirs.user_config_path("localspec") / "models.toml"
+
+
+def load_catalogue() -> Catalogue:
+    catalogue = _overlay(Catalogue("", {}), PACKAGED_CATALOGUE)
+    user_path = user_catalogue_path()
+    return _overlay(catalogue, user_path) if user_path.exists() or user_path.is_symlink() else catalogue
+
+
+def default_model() -> str:
+    return load_catalogue().default
+
+
+def _overlay(base: Catalogue, path: Path) -> Catalogue:
+    document = TomlTable.load(path)
+    if (version := document.integer("version", 1) or _VERSION) > _VERSION:
+        raise LocalspecError(f"{path} has version {version}, and this localspec reads {_VERSION}. Upgrade localspec.")
+    document.allow_only(("version", "default", "models"))
+
+    models = document.table("models")
+    entries: dict[str, Entry] = {}
+    for written in models.values:
+        name = written.strip().lower()
+        if name in entries or not name or ":" in name or "," in name:
+            raise models.error(written, "needs another name: one of its own, without a colon or a comma.")
+        entries[name] = _read_entry(models.table(written), base.entries.get(name))
+    default = document.text("default")
+    return Catalogue(_model_name(default, path) if default else base.default, {**base.entries, **entries})
+
+
+def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
+    """Keys that the table leaves out keep the values of `base`."""
+    for key, value in table.values.items():
+        if key[:1].isdigit() and isinstance(value, dict):  # TOML reads [models.a-1.7b] as a table 7b inside a-1
+            name = table.prefix.removeprefix("models.") + key
+            raise LocalspecError(f'{table.path}: a name with a dot needs quotes. Write [models."{name}"].')
+    table.allow_only(_ENTRY_KEYS)
+    source = _read_source(table, base.source if base else None)
+    base = base or Entry(source)
+    drafts = table.texts("draft")
+    return Entry(
+        source,
+        base.drafts if drafts is None else tuple(_model_name(draft, table.path) for draft in drafts),
+        table.integer("context", 1) or base.context,
+        {**base.sampling, **_read_sampling(table.table("sampling"))},
+    )
+
+
+def _read_source(table: TomlTable, base: Source | None) -> Source:
+    kinds = [kind for kind in _SOURCE_OPTIONS if kind in table.values]
+    if len(kinds) > 1:
+        raise table.error(kinds[1], f"cannot be used together with {kinds[0]}. Keep one of them.")
+    source = _new_source(table, kinds[0]) if kinds else base
+    if source is None:
+        raise table.error("path", "is missing. Give the model a path, a repo or a checkpoint.")
+
+    kind = "path" if isinstance(source, Path) else "repo" if isinstance(source, HubGguf) else "checkpoint"
+    for option in ("file", "type", "revision"):
+        if option in table.values and option not in _SOURCE_OPTIONS[kind]:
+            raise table.error(option, f"does not apply to a model given by {kind}. Remove it.")
+    if isinstance(source, Path):
+        return source
+
+    repo = replace(source.repo, revision=table.text("revision") or source.repo.revision)
+    file, weight_type = table.text("file"), table.text("type")
+    if isinstance(source, HubCheckpoint):
+        if weight_type and weight_type.upper() not in CONVERSION_TYPES:
+            raise table.error("type", f"should be one of {', '.join(CONVERSION_TYPES)}, not {weight_type!r}.")
+        return HubCheckpoint(repo, (weight_type or source.weight_type).upper())
+    if file and weight_type:
+        raise table.error("type", "cannot be used together with file. Keep one of them.")
+    if file and not is_gguf_name(file):
+        raise table.error("file", f"should end in .gguf, unlike {file!r}.")
+    if not (wanted := file or weight_type or source.wanted):
+        raise table.error("file", "is missing. Give a repo either a file or a type.")
+    return HubGguf(repo, wanted)
+
+
+def _new_source(table: TomlTable, kind: str) -> Source:
+    """The source before its options are applied."""
+    location = table.text(kind) or ""
+    if kind == "path":
+        return _local_path(location, table.path)
+    if not is_repo_id(location):
+        raise table.error(kind, f"should be a Hugging Face repository, as owner/name, not {location!r}.")
+    return HubGguf(Repo(location), "") if kind == "repo" else HubCheckpoint(Repo(location), "Q8_0")
+
+
+def _read_sampling(table: TomlTable) -> dict[str, float | int]:
+    table.allow_only([*SAMPLING_NUMBERS, *SAMPLING_INTEGERS])
+    values = {key: table.number(key, *limits) for key, limits in SAMPLING_NUMBERS.items()}
+    values |= {key: table.integer(key, lowest) for key, lowest in SAMPLING_INTEGERS.items()}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _model_name(name: str, catalogue: Path) -> str:
+    return str(_local_path(name, catalogue)) if looks_like_path(name) else name
+
+
+def _local_path(text: str, catalogue: Path) -> Path:
+    """A relative path starts at the catalogue's folder, wherever localspec is run."""
+    try:
+        return catalogue.parent / Path(text).expanduser()
+    except RuntimeError:
+        raise LocalspecError(f"{catalogue}: {text!r} starts with an unknown user's home. Write ~/ for yours.") from None

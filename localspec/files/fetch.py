@@ -1,0 +1,109 @@
+"""From a source on the hub to a GGUF file on disk.
+
+The downloader and the converter are slow to import, so they are imported only when there is work for them.
+"""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import platformdirs
+
+from localspec.errors import LocalspecError
+from localspec.files.conversion_types import CONVERSION_TYPES, CONVERSION_VERSION, conversion_type
+from localspec.files.disk import exclusive_lock
+from localspec.files.hub_cache import cached_names, cached_snapshots
+from localspec.files.repo_files import (
+    CHECKPOINT_SETTINGS,
+    SINGLE_WEIGHTS,
+    WEIGHTS_INDEX,
+    gguf_parts,
+    is_checkpoint,
+    weight_type_of,
+)
+from localspec.files.sources import HubCheckpoint, HubGguf, Repo, is_gguf_name
+
+Stage = Literal["download", "convert"]
+Report = Callable[[Stage, int, int], None]  # bytes done, and their total
+
+
+def converted_path(source: HubCheckpoint) -> Path:
+    owner, name = source.repo.id.split("/")
+    revision = "" if source.repo.revision is None else f"@{quote(source.repo.revision, safe='')}"
+    folder = platformdirs.user_data_path("localspec") / "converted" / f"v{CONVERSION_VERSION}" / owner
+    return folder / f"{name}{revision}-{source.weight_type}.gguf"
+
+
+def fetch_gguf(source: HubGguf, report: Report) -> Path:
+    """A repository that holds a checkpoint and no GGUF of the wanted type is converted to that type."""
+    for snapshot in cached_snapshots(source.repo):
+        names = cached_names(snapshot)
+        if (parts := gguf_parts(source, names)) and names.issuperset(parts):
+            return snapshot / parts[0]
+    checkpoint = HubCheckpoint(source.repo, source.wanted.upper())
+    convertible = checkpoint.weight_type in CONVERSION_TYPES
+    if convertible and (converted_path(checkpoint).exists() or _cached_checkpoint(source.repo)):
+        return fetch_converted(checkpoint, report)
+
+    from localspec.files.download import download, list_repo
+
+    listing = list_repo(source.repo)
+    if parts := gguf_parts(source, listing.names):
+        download(listing, parts, lambda done, total: report("download", done, total))
+        return listing.snapshot / parts[0]
+    ggufs = sorted(filter(is_gguf_name, listing.names))
+    if is_checkpoint(listing.names) and (convertible or not ggufs):
+        return fetch_converted(HubCheckpoint(source.repo, conversion_type(source.wanted)), report)
+    if not ggufs:
+        raise LocalspecError(
+            f"{source.repo} holds no GGUF file and no safetensors checkpoint. Name another repository."
+        )
+    choices = sorted(set(filter(None, map(weight_type_of, ggufs)))) or ggufs
+    raise LocalspecError(f"{source.repo} has no {source.wanted}. Choose from {', '.join(choices)}.")
+
+
+def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
+    output = converted_path(source)
+    if output.exists():
+        return output
+
+    from localspec.files.convert import convert_checkpoint
+
+    folder = _cached_checkpoint(source.repo) or _download_checkpoint(source.repo, report)
+    with exclusive_lock(output.with_name(f".{output.name}.lock")):
+        if not output.exists():  # another process may have made it while this one waited
+            convert_checkpoint(folder, output, source.weight_type, lambda done, total: report("convert", done, total))
+    return output
+
+
+def _cached_checkpoint(repo: Repo) -> Path | None:
+    """The weights are downloaded last, so a snapshot with all of them lacks no optional file either."""
+    for snapshot in cached_snapshots(repo):
+        names = cached_names(snapshot)
+        has_tokenizer = "tokenizer_config.json" in names and names & {"tokenizer.json", "tokenizer.model"}
+        if is_checkpoint(names) and has_tokenizer and names.issuperset(_weight_files(snapshot, names)):
+            return snapshot
+    return None
+
+
+def _download_checkpoint(repo: Repo, report: Report) -> Path:
+    from localspec.files.convert.families import require_known_family
+    from localspec.files.convert.settings import Settings
+    from localspec.files.download import download, list_repo
+
+    listing = list_repo(repo)
+    if not is_checkpoint(listing.names):
+        raise LocalspecError(f"{repo} holds no safetensors checkpoint. For GGUF files, give it as repo instead.")
+    download(listing, ["config.json"] if SINGLE_WEIGHTS in listing.names else ["config.json", WEIGHTS_INDEX])
+    require_known_family(Settings.load(listing.snapshot / "config.json"))
+    names = [name for name in CHECKPOINT_SETTINGS if name in listing.names]
+    names += _weight_files(listing.snapshot, listing.names)
+    download(listing, names, lambda done, total: report("download", done, total))
+    return listing.snapshot
+
+
+def _weight_files(snapshot: Path, names: Collection[str]) -> list[str]:
+    from localspec.files.convert.safetensors import shard_names
+
+    return [SINGLE_WEIGHTS] if SINGLE_WEIGHTS in names else shard_names(snapshot / WEIGHTS_INDEX)

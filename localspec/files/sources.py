@@ -1,0 +1,43 @@
+"""The places that a model can come from."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Repo:
+    id: str  # owner/name
+    revision: str | None = None  # None takes any copy in the cache, or else the main branch
+
+    def __str__(self) -> str:
+        return self.id if self.revision is None else f"{self.id} at {self.revision}"
+
+
+@dataclass(frozen=True)
+class HubGguf:
+    repo: Repo
+    wanted: str  # a weight type as file names spell it, or a file's path in the repository
+
+
+@dataclass(frozen=True)
+class HubCheckpoint:
+    repo: Repo
+    weight_type: str  # one of CONVERSION_TYPES
+
+
+Source = Path | HubGguf | HubCheckpoint
+
+
+def is_repo_id(text: str) -> bool:
+    return _REPO_ID.fullmatch(text) is not None and "--" not in text and ".." not in text
+
+
+def is_gguf_name(text: str) -> bool:
+    return text.lower().endswith(".gguf")
+
+
+def looks_like_path(text: str) -> bool:
+    return text.startswith(("/", "~", ".")) or (is_gguf_name(text) and ":" not in text)

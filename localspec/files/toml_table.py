@@ -1,0 +1,92 @@
+"""A TOML file that a person edits, read by type, with errors that name the file and the key."""
+
+import codecs
+import math
+import reprlib
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from localspec.errors import LocalspecError
+from localspec.files.suggestions import suggest
+
+
+@dataclass(frozen=True)
+class TomlTable:
+    """Getters return None for an absent key."""
+
+    path: Path
+    values: dict[str, Any]
+    prefix: str = ""  # the keys that lead to this table, each followed by a dot
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            content = path.read_bytes()
+            is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
+            return cls(path, tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+        except OSError as error:
+            raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise LocalspecError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise LocalspecError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+    def error(self, key: str, problem: str) -> LocalspecError:
+        return LocalspecError(f"{self.path}: {self._dotted(key)} {problem}")
+
+    def allow_only(self, known: Collection[str]) -> None:
+        for key in self.values:
+            if key not in known:
+                raise self.error(key, f"is not a known key. {suggest(key, known)}")
+
+    def table(self, key: str) -> "TomlTable":
+        """Empty when absent."""
+        return TomlTable(self.path, self._typed(key, {dict}, "a table") or {}, f"{self._dotted(key)}.")
+
+    def text(self, key: str) -> str | None:
+        value: str | None = self._typed(key, {str}, "text in quotes")
+        if value is not None and not value.strip():
+            raise self.error(key, "is empty. Give it a value, or remove it.")
+        return value and value.strip()
+
+    def texts(self, key: str) -> list[str] | None:
+        """One string counts as a list of one."""
+        expected = 'a list such as ["name"]'
+        value = self._typed(key, {list, str}, expected)
+        if value is None:
+            return None
+        items = [value] if isinstance(value, str) else value
+        if not all(isinstance(item, str) and item.strip() for item in items):
+            raise self._unexpected(key, expected)
+        return [item.strip() for item in items]
+
+    def integer(self, key: str, lowest: float) -> int | None:
+        value: int | None = self._typed(key, {int}, "a whole number")
+        if value is not None and value < lowest:
+            raise self._unexpected(key, f"at least {lowest}")
+        return value
+
+    def number(self, key: str, lowest: float, highest: float) -> float | None:
+        value = self._typed(key, {int, float}, "a number")
+        if value is None:
+            return None
+        if not math.isfinite(value):
+            raise self._unexpected(key, "a finite number")
+        if not lowest <= value <= highest:
+            raise self._unexpected(key, f"at least {lowest}" if value < lowest else f"at most {highest}")
+        return float(value)
+
+    def _typed(self, key: str, types: set[type], expected: str) -> Any:
+        if key in self.values and type(self.values[key]) not in types:
+            raise self._unexpected(key, expected)
+        return self.values.get(key)
+
+    def _unexpected(self, key: str, expected: str) -> LocalspecError:
+        return self.error(key, f"should be {expected}, not {reprlib.repr(self.values[key])}.")
+
+    def _dotted(self, key: str) -> str:
+        return self.prefix + (key if key.replace("-", "_").isidentifier() else repr(key))
