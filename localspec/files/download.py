@@ -67,7 +67,7 @@ class _RemoteFile:
 
 def list_repo(repo: Repo) -> Listing:
     with _hub_errors(repo):
-        info = HfApi(constants.ENDPOINT).model_info(repo.id, revision=repo.revision, timeout=_LISTING_TIMEOUT)
+        info = HfApi().model_info(repo.id, revision=repo.revision, timeout=_LISTING_TIMEOUT)
     names = frozenset(sibling.rfilename for sibling in info.siblings or ())
     return Listing(repo, _hash(info.sha, repo), names)
 
@@ -87,13 +87,7 @@ def download(listing: Listing, names: Sequence[str], progress: Callable[[int, in
                     if progress:
                         progress(finished + done, total)
             finished += file.size
-            hf_hub_download(
-                listing.repo.id,
-                file.name,
-                revision=listing.commit,
-                cache_dir=cache_folder(),
-                endpoint=constants.ENDPOINT,
-            )
+            hf_hub_download(listing.repo.id, file.name, revision=listing.commit, cache_dir=cache_folder())
         if listing.repo.revision != listing.commit:  # given a commit, the library does not record the branch
             ref = ref_path(listing.repo)
             ref.parent.mkdir(parents=True, exist_ok=True)
@@ -101,8 +95,8 @@ def download(listing: Listing, names: Sequence[str], progress: Callable[[int, in
 
 
 def _describe(listing: Listing, name: str) -> _RemoteFile:
-    url = hf_hub_url(listing.repo.id, name, revision=listing.commit, endpoint=constants.ENDPOINT)
-    metadata = get_hf_file_metadata(url, endpoint=constants.ENDPOINT)
+    url = hf_hub_url(listing.repo.id, name, revision=listing.commit)
+    metadata = get_hf_file_metadata(url)
     if metadata.size is None:
         raise LocalspecError(f"The hub gave no size for {name} of {listing.repo}. Check HF_ENDPOINT and any proxy.")
     blob = repo_folder(listing.repo) / "blobs" / _hash(metadata.etag, listing.repo)

@@ -1,0 +1,83 @@
+"""What the converter writes, run by llama.cpp and compared with transformers."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import time
+import urllib.request
+
+import numpy as np
+import pytest
+import torch
+from files.checkpoints import convert, weight_bytes
+from support.tiny_models import VOCABULARY_SIZE, make_gguf
+from transformers import AutoModelForCausalLM
+
+from localspec.files.gguf_file import open_gguf
+
+SCALED = {"factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 50000.0}
+MODELS = {
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama 3, tied": (
+        "llama",
+        {
+            "tie_word_embeddings": True,
+            "rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+    ),
+    "mistral, linear": ("mistral", {"head_dim": 32, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "qwen2, yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
+    "qwen3": ("qwen3", {}),
+}
+LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def llama_cpp_log_probabilities(llama_cpp, model, prompt):
+    """The likeliest next tokens, by id."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} -t 1 -c 256 -np 1 -fa off -ctk f32 -ctv f32 --no-warmup".split()
+    body = json.dumps({"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0}).encode()
+    command = [llama_cpp / "llama-server", "-m", model, *options]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            for _ in range(2400):
+                assert server.poll() is None, "llama.cpp could not load the file"
+                with contextlib.suppress(OSError), LOOPBACK.open(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.05)
+            with LOOPBACK.open(f"http://127.0.0.1:{port}/completion", body) as response:
+                [first] = json.load(response)["completion_probabilities"]
+        finally:
+            server.kill()
+    return {entry["id"]: entry["logprob"] for entry in first["top_logprobs"]}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_cpp_gives_the_log_probabilities_of_transformers(llama_cpp, tmp_path, name):
+    family, overrides = MODELS[name]
+    model = make_gguf(tmp_path, family, **overrides)
+    prompt = np.random.default_rng(0).integers(3, VOCABULARY_SIZE, 100).tolist()
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([prompt])).logits[0, -1]
+
+    found = llama_cpp_log_probabilities(llama_cpp, model, prompt)
+    assert logits.std() > 1
+    assert len(found) == 20
+    np.testing.assert_allclose(list(found.values()), logits.log_softmax(0)[list(found)], atol=2e-3)
+
+
+def test_llama_cpp_runs_a_converted_real_model(llama_cpp, smollm_gguf):
+    options = ["-p", "The capital of France is", "-n", "2", "--temp", "0", "-no-cnv", "-t", "1", "-c", "256"]
+    command = [llama_cpp / "llama-completion", "-m", smollm_gguf("Q8_0"), *options]
+    assert b"Paris" in subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL).stdout
+
+
+@pytest.mark.parametrize("weight_type", ["Q8_0", "Q4_0"])
+def test_quantized_weights_are_those_of_llama_quantize(llama_cpp, checkpoint, tmp_path, weight_type):
+    theirs = tmp_path / "theirs.gguf"
+    options = ["--pure", "--output-tensor-type", "q8_0"]
+    command = [llama_cpp / "llama-quantize", *options, convert(checkpoint).path, theirs, weight_type, "1"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert weight_bytes(convert(checkpoint, weight_type)) == weight_bytes(open_gguf(theirs))
