@@ -1,0 +1,26 @@
+// The input of a matmul, prepared once for all the matrices that read it.
+#pragma once
+#include <span>
+
+#include "packing.h"
+
+// 32 activations of one row in 8 bits. No scale spans rows.
+struct ActivationSlice {
+  int8_t values[kSliceValues];
+  float scale;
+  float sum;           // of the values
+  float half_sums[2];  // of the first and the last 16
+};
+
+struct Activations {
+  int rows;
+  int width;
+  float* floats;            // [rows][width], normalised
+  ActivationSlice* slices;  // [width / 32][rows], filled only if a matrix is quantized
+
+  static size_t bytes(int rows, int width);
+  Activations(void* memory, int rows, int width);
+
+  // Fills one row, for these matrices.
+  void set_row(int row, const float* x, const ls_norm& norm, std::span<const ls_matrix> readers) const;
+};

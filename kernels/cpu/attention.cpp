@@ -1,0 +1,148 @@
+// Rotary positions, and attention over the paged cache.
+#include "cache.h"
+#include "vector_math.h"
+
+namespace {
+
+// Queries that share one read of a chunk.
+constexpr int kBlockQueries = 24;
+
+void prepare_head(const float* x, int size, const ls_norm& norm, const ls_rope& rope, int row, float* out) {
+  normalise(x, size, norm, out);
+  const float *cosines = rope.angles + size_t(row) * 2 * rope.pairs, *sines = cosines + rope.pairs;
+  const auto turn = [&](int pair, float& first, float& second) {
+    const float a = first, b = second;
+    first = a * cosines[pair] - b * sines[pair];
+    second = a * sines[pair] + b * cosines[pair];
+  };
+  if (rope.neighbours)
+    for (int pair = 0; pair < rope.pairs; pair++) turn(pair, out[2 * pair], out[2 * pair + 1]);
+  else
+    for (int pair = 0; pair < rope.pairs; pair++) turn(pair, out[pair], out[pair + rope.pairs]);
+}
+
+// Some queries of one cache head, taken through the cache a chunk at a time with a running softmax. Chunks start at
+// fixed positions, and a query never touches a slot that it cannot see, so its neighbours do not affect its bits.
+class QueryBlock {
+ public:
+  // Query i of a cache head is head i % group of row i / group.
+  QueryBlock(const ls_attend& op, const Pass& pass, int cache_head, int first, int count)
+      : op_(op), cache_head_(cache_head), count_(count), size_(op.cache.head_size) {
+    const int group = op.heads / op.cache.heads;
+    const float scale = 1 / std::sqrt(float(size_));
+    for (int i = 0; i < count; i++) {
+      const int row = (first + i) / group, head = cache_head * group + (first + i) % group;
+      float* query = queries_ + i * size_;
+      prepare_head(op.x + size_t(row) * op.width + head * size_, size_, op.norm, op.rope, row, query);
+      for (int j = 0; j < size_; j++) query[j] *= scale;
+      states_[i] = {pass.position + row + 1, -INFINITY, Floats{}, op.out + (size_t(row) * op.heads + head) * size_};
+    }
+    std::fill_n(sums_, count * size_, 0.0f);
+  }
+
+  void attend() {
+    for (int chunk = 0; chunk < states_[count_ - 1].end; chunk += kChunkTokens) {
+      score(chunk);
+      for (int i = 0; i < count_; i++)
+        if (visible(i, chunk) > 0) weigh(i, visible(i, chunk));
+      add_values(chunk);
+    }
+    for (int i = 0; i < count_; i++) {
+      const float scale = 1 / sum_lanes(states_[i].total);
+      for (int j = 0; j < size_; j++) states_[i].out[j] = sums_[i * size_ + j] * scale;
+    }
+  }
+
+ private:
+  struct State {
+    int end;  // one past the last position seen; never less than that of the query before
+    float peak;
+    Floats total;
+    float* out;
+  };
+
+  int visible(int query, int chunk) const { return std::min(kChunkTokens, states_[query].end - chunk); }
+
+  void score(int chunk) {
+    std::memset(scores_, 0, count_ * sizeof scores_[0]);
+    read_cached<Side::kKeys>(op_.cache, cache_head_, chunk, [&]<class Format>(Format, auto keys) {
+      float_gemm<Format>({queries_, size_t(size_)}, keys, {scores_[0], kChunkTokens}, count_, kChunkTokens, size_);
+    });
+  }
+
+  // Turns a query's scores into weights, and rescales what it has gathered if its peak has risen.
+  void weigh(int query, int slots) {
+    State& state = states_[query];
+    float* scores = scores_[query];
+    std::fill(scores + slots, scores + kChunkTokens, -INFINITY);
+    Floats peaks = splat(state.peak);
+    for (int i = 0; i < kChunkTokens; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
+    if (const float peak = max_lanes(peaks); peak > state.peak) {
+      const Floats shrink = exp(splat(state.peak - peak));
+      for (float* sum = sums_ + query * size_; sum < sums_ + (query + 1) * size_; sum += kLanes)
+        store(sum, load<Floats>(sum) * shrink);
+      state.total *= shrink;
+      state.peak = peak;
+    }
+    for (int i = 0; i < kChunkTokens; i += kLanes) {
+      const Floats weights = exp(load<Floats>(scores + i) - state.peak);
+      store(scores + i, weights);
+      state.total += weights;
+    }
+  }
+
+  void add_values(int chunk) {
+    read_cached<Side::kValues>(op_.cache, cache_head_, chunk, [&]<class Format>(Format, auto values) {
+      for (int first = 0, last; first < count_; first = last) {
+        const int slots = visible(first, chunk);
+        for (last = first + 1; last < count_ && visible(last, chunk) == slots;) last++;
+        if (slots > 0)
+          float_gemm<Format>({scores_[first], kChunkTokens}, values, {sums_ + first * size_, size_t(size_)},
+                             last - first, size_, slots);
+      }
+    });
+  }
+
+  const ls_attend& op_;
+  const int cache_head_, count_, size_;
+  State states_[kBlockQueries];
+  alignas(64) float queries_[kBlockQueries * LS_MAX_HEAD_SIZE];
+  alignas(64) float sums_[kBlockQueries * LS_MAX_HEAD_SIZE];
+  alignas(64) float scores_[kBlockQueries][kChunkTokens];
+};
+
+}  // namespace
+
+void run(const ls_rope_angles& op, const Pass& pass) {
+  pass.pool.for_each(pass.rows, [&](int row) {
+    float* out = op.out + size_t(row) * 2 * op.pairs;
+    for (int pair = 0; pair < op.pairs; pair++) {
+      const double angle = double(pass.position + row) * op.frequencies[pair];
+      out[pair] = float(op.magnitude * std::cos(angle));
+      out[op.pairs + pair] = float(op.magnitude * std::sin(angle));
+    }
+  });
+}
+
+void run(const ls_remember& op, const Pass& pass) {
+  const int heads = op.cache.heads, size = op.cache.head_size;
+  pass.pool.for_each(heads, [&](int head) {
+    for (int row = 0; row < pass.rows; row++) {
+      const float* row_end = op.x + size_t(row + 1) * op.width;
+      float key[LS_MAX_HEAD_SIZE];
+      prepare_head(row_end - (2 * heads - head) * size, size, op.norm, op.rope, row, key);
+      write_cached<Side::kKeys>(op.cache, head, pass.position + row, key);
+      write_cached<Side::kValues>(op.cache, head, pass.position + row, row_end - (heads - head) * size);
+    }
+  });
+}
+
+void run(const ls_attend& op, const Pass& pass) {
+  const int queries = pass.rows * (op.heads / op.cache.heads);
+  const int wanted = std::max(ceil_div(queries, kBlockQueries), ceil_div(pass.pool.threads(), op.cache.heads));
+  const int block_size = ceil_div(queries, wanted), blocks = ceil_div(queries, block_size);
+  pass.pool.for_each(op.cache.heads * blocks, [&](int task) {
+    const int first = task % blocks * block_size;
+    QueryBlock(op, pass, task / blocks, first, std::min(block_size, queries - first)).attend();
+  });
+}

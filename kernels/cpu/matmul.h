@@ -1,0 +1,14 @@
+// One panel of a matrix times a batch of activation rows. Each weight is read and unpacked once for the whole batch.
+#pragma once
+#include "activations.h"
+
+// The sums of a batch stay in the first-level cache.
+constexpr int kBatchRows = 64;
+
+struct alignas(64) PanelSums {
+  float rows[kBatchRows][kPanelRows];
+};
+
+// sums.rows[i] = the panel's outputs, bias included, for activation row first + i.
+void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
+                    PanelSums& sums);

@@ -1,0 +1,39 @@
+// The ops of the CPU back end. Each gives a row the same bits whatever other rows share its pass.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+#pragma GCC visibility push(default)
+extern "C" {
+#include "../abi.h"
+}
+#pragma GCC visibility pop
+
+#include "pool.h"
+
+struct Pass : ls_span {
+  ls_pool& pool;
+  void* workspace;  // 64-byte aligned; keeps nothing from one op to the next
+};
+
+void run(const ls_embed& op, const Pass& pass);
+void run(const ls_project& op, const Pass& pass);
+void run(const ls_swiglu& op, const Pass& pass);
+void run(const ls_rope_angles& op, const Pass& pass);
+void run(const ls_remember& op, const Pass& pass);
+void run(const ls_attend& op, const Pass& pass);
+void run(const ls_export& op, const Pass& pass);
+void run(const ls_propose& op, const Pass& pass);
+void run(const ls_verify& op, const Pass& pass);
+
+template <class Op>
+size_t workspace_bytes(const Op&, int) {
+  return 0;
+}
+size_t workspace_bytes(const ls_project& op, int rows);
+size_t workspace_bytes(const ls_swiglu& op, int rows);
+size_t workspace_bytes(const ls_propose& op, int rows);
+size_t workspace_bytes(const ls_verify& op, int rows);
+
+constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+constexpr size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }

@@ -1,0 +1,48 @@
+// The entry points that walk a list of ops.
+#include <algorithm>
+
+#include "ops.h"
+
+namespace {
+
+template <class Visit>
+void visit_op(const ls_op& op, Visit visit) {
+  switch (op.kind) {
+    case LS_EMBED:
+      return visit(*static_cast<const ls_embed*>(op.arguments));
+    case LS_PROJECT:
+      return visit(*static_cast<const ls_project*>(op.arguments));
+    case LS_SWIGLU:
+      return visit(*static_cast<const ls_swiglu*>(op.arguments));
+    case LS_ROPE_ANGLES:
+      return visit(*static_cast<const ls_rope_angles*>(op.arguments));
+    case LS_REMEMBER:
+      return visit(*static_cast<const ls_remember*>(op.arguments));
+    case LS_ATTEND:
+      return visit(*static_cast<const ls_attend*>(op.arguments));
+    case LS_EXPORT:
+      return visit(*static_cast<const ls_export*>(op.arguments));
+    case LS_PROPOSE:
+      return visit(*static_cast<const ls_propose*>(op.arguments));
+    case LS_VERIFY:
+      return visit(*static_cast<const ls_verify*>(op.arguments));
+  }
+  __builtin_trap();
+}
+
+}  // namespace
+
+ls_pool* ls_pool_create(int32_t threads) { return ls_pool::create(threads); }
+
+void ls_pool_destroy(ls_pool* pool) { pool->destroy(); }
+
+size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows) {
+  size_t most = 0;
+  for (int i = 0; i < count; i++) visit_op(ops[i], [&](auto& op) { most = std::max(most, workspace_bytes(op, rows)); });
+  return most;
+}
+
+void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace) {
+  const Pass pass{*span, *pool, workspace};
+  for (int i = 0; i < count; i++) visit_op(ops[i], [&](auto& op) { run(op, pass); });
+}

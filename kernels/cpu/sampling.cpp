@@ -1,0 +1,120 @@
+// Drawing drafts, and verifying them so that the target's distribution is kept.
+#include <algorithm>
+#include <cmath>
+
+#include "../noise.h"
+#include "sampler_chain.h"
+
+namespace {
+
+// argmax(log weight + Gumbel noise), written as a race of exponentials; -1 when no weight is positive.
+int32_t draw(std::span<const Candidate> weights, noise::u64 stream) {
+  int32_t winner = -1;
+  double best = 0;
+  for (const auto& [weight, token] : weights) {
+    const double uniform = noise::uniform(stream, token);
+    // -log(u) >= 1 - u, so most tokens lose without a logarithm.
+    if (!(weight > 0) || weight < best * (1 - uniform) * 0.999) continue;
+    const double score = weight / -std::log(uniform);
+    if (score > best || (score == best && token < winner)) {
+      best = score;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
+
+float* proposal_for(const ls_sampler& sampler, int position) {
+  return sampler.proposals + size_t(position - sampler.control->anchor - 1) * sampler.vocabulary;
+}
+
+// Rejection sampling: the draft with probability min(1, p / q), else a draw from what p has beyond q.
+int32_t accept_or_replace(const ls_sampler& sampler, std::span<Candidate> target, int position) {
+  const ls_control& control = *sampler.control;
+  const int32_t draft = sampler.tokens[position];
+  const float* proposal = proposal_for(sampler, position);
+  const auto q = [&](int32_t token) { return control.certain_drafts ? float(token == draft) : proposal[token]; };
+  const double chance = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
+  bool has_excess = false;
+  for (const auto& [p, token] : target) {
+    if (token == draft && chance * q(token) < p) return draft;
+    has_excess |= p > q(token);
+  }
+  // Only rounding can reject a draft and leave no excess; p itself is then the right thing to draw from.
+  if (has_excess)
+    for (auto& [p, token] : target) p -= q(token);
+  return draw(target, noise::stream(control.key, noise::kTarget, position));
+}
+
+void report_top(std::span<const float> logits, float log_total, int count, const ChainMemory& memory, int row,
+                ls_verdict& verdict) {
+  const std::span<Candidate> best = best_of(logits, count, memory.candidates);
+  sort_best_first(best);
+  for (int i = 0; i < count; i++) {
+    const bool exists = size_t(i) < best.size();
+    verdict.top_tokens[row][i] = exists ? best[i].token : -1;
+    verdict.top_logprobs[row][i] = exists ? best[i].value - log_total : -INFINITY;
+  }
+}
+
+}  // namespace
+
+size_t workspace_bytes(const ls_propose& op, int) { return ChainMemory::bytes(op.sampler.vocabulary); }
+
+void run(const ls_propose& op, const Pass& pass) {
+  const ls_sampler& sampler = op.sampler;
+  const ls_control& control = *sampler.control;
+  const int position = pass.position + pass.rows;
+  const ChainMemory memory(pass.workspace, sampler.vocabulary);
+  const std::span logits(op.logits, std::min(op.width, sampler.vocabulary));
+  std::span<Candidate> proposal = run_chain(sampler, logits, position, nullptr, memory);
+  int32_t token = draw(proposal, noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position));
+  if (token < 0) {
+    // A drafter with nothing to offer proposes token 0 with certainty, which the verifier treats like any draft.
+    memory.candidates[0] = {1, token = 0};
+    proposal = {memory.candidates, 1};
+  }
+  sampler.tokens[position] = token;
+  if (!uses_rejection(control)) return;
+  float* dense = proposal_for(sampler, position);
+  std::fill_n(dense, sampler.vocabulary, 0.0f);
+  for (const Candidate& candidate : proposal) dense[candidate.token] = candidate.value;
+}
+
+size_t workspace_bytes(const ls_verify& op, int) { return ChainMemory::bytes(op.sampler.vocabulary); }
+
+void run(const ls_verify& op, const Pass& pass) {
+  const ls_sampler& sampler = op.sampler;
+  const ls_control& control = *sampler.control;
+  const ChainMemory memory(pass.workspace, sampler.vocabulary);
+  ls_verdict& verdict = *op.verdict;
+  verdict.fault = LS_FAULT_NONE;
+  for (int row = 0; row < pass.rows; row++) {
+    verdict.accepted = row;
+    const int position = pass.position + row + 1;
+    const bool drafted = row + 1 < pass.rows;
+    const std::span logits(op.logits + size_t(row) * sampler.vocabulary, sampler.vocabulary);
+    const float log_total = log_sum_exp(logits);
+    if (!std::isfinite(log_total)) {
+      verdict.fault = LS_FAULT_NOT_FINITE;
+      return;
+    }
+    int32_t token = control.forced[row];
+    if (token < 0) {
+      const uint32_t* mask = control.masked ? op.masks + size_t(row) * ceil_div(sampler.vocabulary, 32) : nullptr;
+      const std::span<Candidate> target = run_chain(sampler, logits, position, mask, memory);
+      token = drafted && uses_rejection(control) ? accept_or_replace(sampler, target, position)
+                                                 : draw(target, noise::stream(control.key, noise::kTarget, position));
+    }
+    if (token < 0) {
+      verdict.fault = LS_FAULT_ALL_BANNED;
+      return;
+    }
+    verdict.tokens[row] = token;
+    verdict.logprobs[row] = logits[token] - log_total;
+    if (control.top_logprobs > 0) report_top(logits, log_total, control.top_logprobs, memory, row, verdict);
+    if (!drafted || token != sampler.tokens[position]) return;
+  }
+}

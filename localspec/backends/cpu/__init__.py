@@ -1,0 +1,1 @@
+"""The cpu back end: the native kernels, on a pool of threads."""

@@ -1,0 +1,46 @@
+"""Finds and opens the build of the kernels that suits this processor."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cffi import FFI
+
+from localspec.errors import LocalspecError
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    ffi: Any
+    calls: Any
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, worst first."""
+    portable = open_installed("portable")
+    names: bytes = portable.ffi.string(portable.calls.ls_instruction_sets())
+    return names.decode().split()
+
+
+def open_installed(instruction_set: str) -> Library:
+    return open_library(instruction_set, Path(__file__).with_name(f"kernels_{instruction_set}.so"))
+
+
+@cache
+def open_library(name: str, path: Path) -> Library:
+    bootstrap = _bindings("const char* ls_declarations(void);")
+    try:
+        handle = bootstrap.dlopen(str(path))
+    except OSError as error:
+        raise LocalspecError(f"The native kernels cannot be loaded: {error}\nInstall localspec again.") from None
+    ffi = _bindings(bootstrap.string(handle.ls_declarations()).decode())
+    return Library(name, ffi, ffi.dlopen(str(path)))
+
+
+@cache
+def _bindings(declarations: str) -> Any:
+    ffi = FFI()
+    ffi.cdef(declarations)
+    return ffi

@@ -1,0 +1,46 @@
+"""The half of a device that is the same whenever its buffers are host memory and its passes run at once."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from numpy.typing import NDArray
+
+from localspec.backends.device import Device, Stopwatch
+from localspec.backends.host import allocate
+from localspec.program.operands import Buffer
+from localspec.program.planner import aligned
+from localspec.program.recorder import Program
+from localspec.program.round_state import Span
+
+
+class HostDevice(Device):
+    def __init__(self) -> None:
+        self.arrays: dict[Buffer, NDArray[Any]] = {}
+
+    def run(self, program: Program, span: Span) -> Stopwatch:
+        if not 0 < span.rows <= program.max_rows or span.position < 0:
+            raise ValueError(f"{span} is outside a program of {program.max_rows} rows")
+        start = time.perf_counter()
+        self._execute(program, span)
+        return Stopwatch(time.perf_counter() - start)
+
+    def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
+        self.arrays[buffer][start : start + len(values)] = values
+
+    def read(self, buffer: Buffer) -> NDArray[Any]:
+        return self.arrays[buffer].copy()
+
+    def close(self) -> None:
+        self.arrays.clear()
+
+    @abstractmethod
+    def _execute(self, program: Program, span: Span) -> None: ...
+
+    def _allocate_buffers(self, buffers: Sequence[Buffer]) -> None:
+        *starts, total = accumulate((aligned(buffer.size_bytes) for buffer in buffers), initial=0)
+        memory = allocate(total)
+        for buffer, start in zip(buffers, starts, strict=True):
+            self.arrays[buffer] = memory[start : start + buffer.size_bytes].view(buffer.dtype).reshape(buffer.shape)

@@ -1,0 +1,72 @@
+"""Walks a program's ops in fp32 with PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from localspec.backends.device import LoadProgress
+from localspec.backends.host import available_memory, require_memory
+from localspec.backends.host_device import HostDevice
+from localspec.backends.reference import attention, projections, rows, sampling
+from localspec.backends.reference.frame import Frame, decode
+from localspec.errors import LocalspecError
+from localspec.files.gguf_file import GgufTensor
+from localspec.program import ops
+from localspec.program.planner import plan_memory
+from localspec.program.recorder import Program
+from localspec.program.round_state import Span
+
+_FUNCTIONS = {
+    ops.Embed: rows.embed,
+    ops.Export: rows.export,
+    ops.Project: projections.project,
+    ops.Swiglu: projections.swiglu,
+    ops.RopeAngles: attention.rope_angles,
+    ops.Remember: attention.remember,
+    ops.Attend: attention.attend,
+    ops.Propose: sampling.propose,
+    ops.Verify: sampling.verify,
+}
+
+
+class ReferenceDevice(HostDevice):
+    prefill_rows = 256
+
+    def __init__(self, torch_device: str, threads: int) -> None:
+        super().__init__()
+        try:
+            self._device = torch.device(torch_device)
+            torch.zeros(1, device=self._device).item()
+        except Exception as error:  # PyTorch raises a different class for each kind of missing device
+            reason = str(error).strip().partition("\n")[0]
+            raise LocalspecError(f"PyTorch cannot use the device {torch_device!r}: {reason}") from None
+        torch.set_num_threads(threads)
+        self.description = f"torch ({self._device})"
+        self.threads = threads
+        self._decoded: dict[GgufTensor, torch.Tensor] = {}
+
+    def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
+        plan = plan_memory(programs)
+        buffer_bytes = sum(buffer.size_bytes for buffer in plan.buffers)
+        sizes = [4 * tensor.shape[0] * tensor.shape[1] for tensor in plan.matrices]
+        require_memory(max(sizes, default=0), buffer_bytes)
+        self._allocate_buffers(plan.buffers)
+        # Weights that do not fit in half the room are decoded again by each op that reads them.
+        on_card = self._device.type == "cuda"
+        room = (torch.cuda.mem_get_info(self._device)[0] if on_card else available_memory() - buffer_bytes) // 2
+        done = 0
+        for tensor, size in zip(plan.matrices, sizes, strict=True):
+            done += size
+            if done <= room:
+                self._decoded[tensor] = decode(tensor).to(self._device)
+            progress(done, sum(sizes))
+
+    def close(self) -> None:
+        super().close()
+        self._decoded.clear()
+
+    def _execute(self, program: Program, span: Span) -> None:
+        frame = Frame(span, self._device, self.arrays, self._decoded)
+        with torch.inference_mode():
+            for op in program.ops:
+                _FUNCTIONS[type(op)](op, frame)  # type: ignore[operator]

@@ -1,0 +1,115 @@
+"""The sampler chain and both acceptance rules, written the plain way: whole rows, sorted, in double precision."""
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backends.reference.frame import Frame
+from localspec.program import ops
+from localspec.program.round_state import Fault, Sampler
+
+Row = NDArray[np.float64]
+
+
+class Purpose(IntEnum):
+    TARGET = 0
+    DRAFT = 1
+    ACCEPT = 2
+
+
+def uniform_noise(key: int, purpose: Purpose, position: int, count: int) -> Row:
+    """The numbers of kernels/noise.h, for the first `count` tokens."""
+
+    def mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
+        return bits ^ bits >> 31
+
+    golden = np.array([0x9E3779B97F4A7C15], np.uint64)
+    stream = mix(mix(golden + np.uint64(key)) + golden * np.uint64(position * 4 + purpose))
+    return ((mix(stream + golden * np.arange(1, count + 1, dtype=np.uint64)) >> 12) + 0.5) * 2.0**-52
+
+
+def propose(op: ops.Propose, frame: Frame) -> None:
+    control = frame.buffers[op.sampler.control][0]
+    position = frame.span.position + frame.span.rows
+    logits = np.full(op.sampler.vocabulary, -np.inf)
+    logits[: op.width] = frame.tensors[op.logits][0, : len(logits)].cpu().numpy()
+    proposal = _run_chain(logits, position, op.sampler, frame)
+    if not proposal.sum() > 0:  # a drafter with nothing to offer proposes token 0 with certainty
+        proposal = np.eye(1, len(logits))[0]
+    purpose = Purpose.TARGET if control["seeded"] else Purpose.DRAFT
+    frame.buffers[op.sampler.tokens][position] = _draw(proposal, control, purpose, position)
+    frame.buffers[op.sampler.proposals][position - control["anchor"] - 1] = proposal
+
+
+def verify(op: ops.Verify, frame: Frame) -> None:
+    control, verdict = frame.buffers[op.sampler.control][0], frame.buffers[op.verdict][0]
+    verdict["fault"] = Fault.NONE
+    for row, logits in enumerate(frame.tensors[op.logits].cpu().double()):
+        verdict["accepted"] = row
+        position = frame.span.position + row + 1
+        draft = int(frame.buffers[op.sampler.tokens][position]) if row + 1 < frame.span.rows else None
+        if not logits.logsumexp(0).isfinite():
+            verdict["fault"] = Fault.NOT_FINITE
+            return
+        token = int(control["forced"][row])
+        if token < 0:
+            allowed = np.unpackbits(frame.buffers[op.masks][row].view(np.uint8), count=len(logits), bitorder="little")
+            masked = np.where(allowed, logits.numpy(), -np.inf) if control["masked"] else logits.numpy()
+            target = _run_chain(masked, position, op.sampler, frame)
+            if not target.any():
+                verdict["fault"] = Fault.ALL_BANNED
+                return
+            token = _choose(target, draft, position, op.sampler, frame)
+        logprobs = logits.log_softmax(0).numpy()
+        best = np.argsort(-logprobs, kind="stable")[: control["top_logprobs"]]
+        verdict["tokens"][row], verdict["logprobs"][row] = token, logprobs[token]
+        verdict["top_tokens"][row, : len(best)], verdict["top_logprobs"][row, : len(best)] = best, logprobs[best]
+        if token != draft:
+            return
+
+
+def _choose(target: Row, draft: int | None, position: int, sampler: Sampler, frame: Frame) -> int:
+    control = frame.buffers[sampler.control][0]
+    if draft is not None and not control["seeded"] and control["temperature"] > 0:
+        drawn_from = frame.buffers[sampler.proposals][position - control["anchor"] - 1]
+        proposal = np.eye(1, len(target), draft)[0] if control["certain_drafts"] else drawn_from
+        if uniform_noise(control["key"], Purpose.ACCEPT, position, 1)[0] * proposal[draft] < target[draft]:
+            return draft
+        if (excess := np.maximum(target - proposal, 0)).any():
+            target = excess
+    return _draw(target, control, Purpose.TARGET, position)
+
+
+def _draw(weights: Row, control: Any, purpose: Purpose, position: int) -> int:
+    gumbel = -np.log(-np.log(uniform_noise(control["key"], purpose, position, len(weights))))
+    with np.errstate(divide="ignore"):
+        return int(np.argmax(np.log(weights) + gumbel))
+
+
+def _run_chain(logits: Row, position: int, sampler: Sampler, frame: Frame) -> Row:
+    """The probability of every token; all zero when every token is banned."""
+    control = frame.buffers[sampler.control][0]
+    if control["biased"]:
+        logits = logits + frame.buffers[sampler.bias]
+    history = frame.buffers[sampler.tokens][max(0, position - control["penalty_window"]) : position]
+    counts = np.bincount(history, minlength=len(logits))
+    scaled = np.where(logits > 0, logits / control["repeat_penalty"], logits * control["repeat_penalty"])
+    logits = np.where(counts, scaled - counts * control["frequency_penalty"] - control["presence_penalty"], logits)
+
+    order = np.argsort(-logits, kind="stable")
+    order = order[logits[order] > -np.inf][: 1 if control["temperature"] == 0 else control["top_k"] or None]
+    probabilities = np.zeros_like(logits)
+    if len(order) > 1:
+        odds = np.exp(logits[order] - logits[order[0]])
+        in_nucleus = (np.cumsum(odds) - odds < control["top_p"] * odds.sum()) | (control["top_p"] == 1)
+        in_nucleus[0] = True
+        order = order[in_nucleus & (odds >= control["min_p"])]
+        weights = np.exp((logits[order] - logits[order[0]]) / control["temperature"])
+        probabilities[order] = weights / weights.sum()
+    else:
+        probabilities[order] = 1
+    return probabilities

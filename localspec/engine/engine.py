@@ -1,0 +1,147 @@
+"""A model and its drafters, loaded on a device and ready for requests."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Self
+
+import numpy as np
+
+from localspec.backends.choice import open_device
+from localspec.backends.device import Device
+from localspec.engine.events import Event, ModelInfo, Progress
+from localspec.engine.loading import Report, Source, choose_context, drafter_names, make_policy, open_draft, open_source
+from localspec.engine.reply import Reply
+from localspec.engine.requests import Chat, EngineOptions, Request, Sampling
+from localspec.engine.sampling import SamplerSetup, default_sampling
+from localspec.engine.session import Session
+from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.models.families import read_model
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import VERIFY_ROWS, Matrix
+from localspec.program.round_state import RoundState, Span
+from localspec.speculation.draft_model import DraftModel
+from localspec.speculation.drafter import Drafter
+from localspec.speculation.lookup import Lookup
+from localspec.text.stream import TextStream
+from localspec.text.template import ChatTemplate
+from localspec.text.tokenizer import Tokenizer
+
+
+class Engine:
+    """Serves one request at a time. `device` stands in for the one that the options name."""
+
+    def __init__(self, options: EngineOptions, progress: Report | None = None, *, device: Device | None = None) -> None:
+        self._policy = make_policy(options)
+        self._device = device or open_device(options.device, options.threads)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._load(options, progress or (lambda _: None))
+            on_failure.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._device.close()
+
+    def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Event]:
+        """Prefill progress, the rounds, and then Finished. A request that is refused leaves the cache as it was."""
+        vocabulary = self._tokenizer.vocabulary
+        prompt = self._prompt_ids(request.prompt)
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
+        room = self.info.context - len(prompt)
+        banned = vocabulary.stop_ids if request.ignore_eos else ()
+        reply = Reply(
+            session=self._session,
+            policy=self._policy,
+            drafters=self._drafters_named(request.drafters),
+            setup=SamplerSetup(self._state.sampler, request.sampling, self._default_sampling, banned),
+            stream=TextStream(vocabulary, request.stop),
+            end_ids=vocabulary.stop_ids,
+            limit=min(room, request.max_tokens or room),
+            cancelled=cancelled,
+        )
+        if not request.cache_prompt:
+            self._session.forget()
+        reply.setup.start_reply(self._device)
+        yield from reply.events(prompt, self.info.name)
+
+    def time_pass(self, rows: int, position: int = 0) -> float:
+        """The seconds of one target pass with logits for each row. It empties the cache."""
+        if not (1 <= rows <= VERIFY_ROWS and 0 <= position <= self.info.context - rows):
+            raise LocalspecError(f"A pass of {rows} rows at position {position} does not fit. Use a larger -c.")
+        self._session.forget()
+        setup = SamplerSetup(self._state.sampler, Sampling(temperature=0), self._default_sampling)
+        setup.start_round(self._device, position, certain_drafts=True)
+        self._device.write(self._state.tokens, np.arange(rows) % self._state.sampler.vocabulary, position)
+        return self._session.verify(Span(position, rows)).seconds
+
+    def _load(self, options: EngineOptions, report: Report) -> None:
+        target = open_source(options.model, report)
+        metadata = target.file.metadata
+        context = choose_context(options.context, target)
+        layout = CacheLayout(context, options.cache_type_k, options.cache_type_v)
+        model = read_model(target.file, layout)
+        self._tokenizer = Tokenizer(metadata)
+        self._template = ChatTemplate(metadata, self._tokenizer)
+        self._default_sampling = default_sampling(metadata, target.entry.sampling)
+        self._state = RoundState(model.vocabulary, context)
+
+        drafters: list[Drafter] = []
+        drafts: list[Source] = []
+        for name in drafter_names(options.draft, target.entry):
+            if name == Lookup.name:
+                drafters.append(Lookup(self._device, self._state.tokens))
+            else:
+                drafts.append(draft := open_draft(name, self._tokenizer.vocabulary, report))
+                drafters.append(DraftModel(draft.entry.name, read_model(draft.file, layout), self._device, self._state))
+
+        self._session = Session(model, drafters, self._device, self._state, layout)
+        programs = [program for owner in (self._session, *drafters) for program in owner.programs]
+        self._device.load(programs, lambda done, total: report(Progress("load", target.entry.name, done, total)))
+        self._session.forget()
+        SamplerSetup(self._state.sampler, Sampling(), {}).start_round(self._device, 0, certain_drafts=False)
+        for drafter in drafters:
+            drafter.warm_up(context)
+        self.info = ModelInfo(
+            name=target.entry.name,
+            path=target.file.path,
+            device=self._device.description,
+            threads=self._device.threads,
+            context=context,
+            drafters=tuple(drafter.name for drafter in drafters),
+            draft_paths=tuple(draft.file.path for draft in drafts),
+            file_bytes=sum(source.file.size_bytes for source in (target, *drafts)),
+            pass_bytes=sum(
+                matrix.weight.data.size for op in self._session.programs[-1].ops for matrix in op.operands(Matrix)
+            ),
+            cache_bytes_per_token=layout.bytes_per_token,
+        )
+
+    def _prompt_ids(self, prompt: Chat | str | Sequence[int]) -> list[int]:
+        if isinstance(prompt, Chat):
+            ids = self._template.encode(prompt.messages)
+        elif isinstance(prompt, str):
+            ids = self._tokenizer.encode(prompt, add_special=True, parse_special=True)
+        else:
+            ids = list(prompt)
+        if not ids:
+            raise LocalspecError("The prompt is empty. Give some text to continue.")
+        if min(ids) < 0 or max(ids) >= len(self._tokenizer.vocabulary):
+            raise LocalspecError(f"The prompt's token ids must be from 0 to {len(self._tokenizer.vocabulary) - 1}.")
+        if len(ids) >= self.info.context:
+            raise ContextOverflowError(
+                f"The prompt has {len(ids):,} tokens, which leaves no room in a context of {self.info.context:,}. "
+                "Shorten it, or raise -c."
+            )
+        return ids
+
+    def _drafters_named(self, names: Sequence[str] | None) -> list[Drafter]:
+        if unknown := set(names or ()) - set(self.info.drafters):
+            loaded = ", ".join(self.info.drafters) or "none"
+            raise LocalspecError(f"No drafter named {min(unknown)!r} is loaded. Those loaded: {loaded}.")
+        return [drafter for drafter in self._session.drafters if names is None or drafter.name in names]

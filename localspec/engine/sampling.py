@@ -1,0 +1,94 @@
+"""Settles and checks a request's sampler settings, and puts them in the form that the device reads."""
+
+import math
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from localspec.backends.device import Device
+from localspec.engine.requests import Sampling
+from localspec.errors import LocalspecError
+from localspec.files.metadata import Metadata
+from localspec.program.round_state import CONTROL, Sampler
+
+_LARGEST_INTEGER = 2**31 - 1
+_LARGEST_BIAS = 1e6
+
+
+@dataclass(frozen=True)
+class _Setting:
+    default: float  # llama.cpp's
+    low: float
+    high: float
+    file_key: str | None = None  # after general.sampling.
+
+
+_SETTINGS = {
+    "temperature": _Setting(0.8, 0, 100, "temp"),
+    "top_k": _Setting(40, 0, _LARGEST_INTEGER, "top_k"),
+    "top_p": _Setting(0.95, 0, 1, "top_p"),
+    "min_p": _Setting(0.05, 0, 1, "min_p"),
+    "repeat_penalty": _Setting(1.0, 0.01, 100, "penalty_repeat"),
+    "presence_penalty": _Setting(0.0, -100, 100),
+    "frequency_penalty": _Setting(0.0, -100, 100),
+    "repeat_last_n": _Setting(64, -1, _LARGEST_INTEGER, "penalty_last_n"),
+}
+
+
+def default_sampling(metadata: Metadata, catalogue: Mapping[str, float]) -> dict[str, float]:
+    values = {
+        name: metadata.number(f"general.sampling.{setting.file_key}", setting.default)
+        if setting.file_key
+        else setting.default
+        for name, setting in _SETTINGS.items()
+    }
+    values["top_k"] = max(values["top_k"], 0)  # some checkpoints write "off" as -1
+    return values | dict(catalogue)
+
+
+class SamplerSetup:
+    """One reply's settings. Making it checks them, and touches no device."""
+
+    def __init__(
+        self, sampler: Sampler, asked: Sampling, defaults: Mapping[str, float], banned: Collection[int] = ()
+    ) -> None:
+        self._sampler = sampler
+        self._control = control = np.zeros(1, CONTROL)
+        for name, setting in _SETTINGS.items():
+            value = defaults.get(name, setting.default) if getattr(asked, name) is None else getattr(asked, name)
+            if not setting.low <= value <= setting.high:
+                limits = (
+                    f"at least {setting.low}"
+                    if setting.high == _LARGEST_INTEGER
+                    else f"from {setting.low} to {setting.high}"
+                )
+                raise LocalspecError(f"The sampler setting {name} must be {limits}, not {value}.")
+            if name == "repeat_last_n":
+                control["penalty_window"] = _LARGEST_INTEGER if value < 0 else value
+            else:
+                control[name] = value
+        # As in llama.cpp, a seed of -1 asks for none.
+        self._seed = None if asked.seed in (None, -1) else asked.seed
+        if self._seed is not None and not 0 <= self._seed < 2**64:
+            raise LocalspecError(f"The seed must be from 0 to 2^64 - 1, or -1 for none, not {self._seed}.")
+        self._bias = dict(asked.logit_bias) | dict.fromkeys(banned, -math.inf)
+        for token, bias in self._bias.items():
+            if not 0 <= token < sampler.vocabulary:
+                raise LocalspecError(f"The logit bias names token {token}, but ids end at {sampler.vocabulary - 1}.")
+            if not (abs(bias) <= _LARGEST_BIAS or bias == -math.inf):
+                raise LocalspecError(f"The logit bias of token {token} must be -inf or within a million, not {bias}.")
+        control["seeded"], control["biased"], control["forced"] = self._seed is not None, bool(self._bias), -1
+
+    def start_reply(self, device: Device) -> None:
+        if self._bias:
+            dense = np.zeros(self._sampler.vocabulary, np.float32)
+            dense[list(self._bias)] = list(self._bias.values())
+            device.write(self._sampler.bias, dense)
+
+    def start_round(self, device: Device, anchor: int, *, certain_drafts: bool) -> None:
+        # Without a seed the key is new each round, so a position that is drafted twice never meets the same noise.
+        self._control["key"] = secrets.randbits(64) if self._seed is None else self._seed
+        self._control["anchor"], self._control["certain_drafts"] = anchor, certain_drafts
+        device.write(self._sampler.control, self._control)

@@ -1,0 +1,67 @@
+"""A model's rotary position settings."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from localspec.models.weights import Weights
+from localspec.program.operands import Rope, Vector
+from localspec.program.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: Vector
+    magnitude: float
+    neighbours: bool
+
+    @classmethod
+    def read(cls, weights: Weights, head_size: int, *, neighbours: bool = False) -> Self:
+        size = weights.size("rope.dimension_count", head_size)
+        base = weights.amount("rope.freq_base", 10000.0)
+        if size % 2 or size > head_size or base <= 1:
+            raise weights.refusal(f"turns {size} of a head's {head_size} values at base {base}, which is impossible")
+        frequencies = base ** -(np.arange(0, size, 2) / size)
+        if "rope_freqs.weight" in weights:
+            frequencies /= weights.vector("rope_freqs.weight", size // 2)
+        magnitude = weights.amount("rope.scaling.attn_factor", 1.0)
+
+        kind, factor, original = _scaling(weights)
+        if kind == "linear":
+            frequencies /= factor
+        elif kind == "yarn":
+
+            def pair_that_turns(times: float) -> float:
+                return size * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
+
+            low = max(0, math.floor(pair_that_turns(weights.amount("rope.scaling.yarn_beta_fast", 32.0))))
+            high = min(size - 1, math.ceil(pair_that_turns(weights.amount("rope.scaling.yarn_beta_slow", 1.0))))
+            ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 1e-3), 0, 1)
+            frequencies *= 1 - ramp + ramp / factor
+            magnitude *= weights.amount("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        elif kind != "none":
+            raise weights.refusal(f"scales its positions by {kind!r}, which localspec does not implement")
+        return cls(frequencies.astype(np.float32), magnitude, neighbours)
+
+    def record(self, p: Recorder) -> Rope:
+        return Rope(p.rope_angles(self.frequencies, self.magnitude), self.neighbours)
+
+
+def longest_context(weights: Weights) -> int:
+    """The most tokens that the model was made for."""
+    kind, factor, original = _scaling(weights)
+    return max(weights.size("context_length"), int(min(original * factor, 2**30)) if kind == "yarn" else 0)
+
+
+def _scaling(weights: Weights) -> tuple[str, float, int]:
+    """The kind of scaling, its factor, and the context before it."""
+    named = [
+        key for key in ("rope.scaling.factor", "rope.scale_linear") if weights.metadata.number(weights.key(key), 0)
+    ]
+    return (
+        weights.metadata.string(weights.key("rope.scaling.type"), "linear"),
+        weights.amount(named[0]) if named else 1.0,
+        weights.size("rope.scaling.original_context_length", weights.size("context_length")),
+    )

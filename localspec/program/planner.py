@@ -1,0 +1,55 @@
+"""Decides, once, what memory a set of programs needs and where each tensor lies in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localspec.files.gguf_file import GgufTensor
+from localspec.program.operands import Buffer, Matrix, Tensor
+from localspec.program.recorder import Program
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    matrices: tuple[GgufTensor, ...]  # each once, in order of first use
+    buffers: tuple[Buffer, ...]
+    offsets: dict[Tensor, int]  # in the scratch area, which the programs share since they never run at once
+    scratch_bytes: int
+
+
+def plan_memory(programs: Sequence[Program]) -> MemoryPlan:
+    every_op = [op for program in programs for op in program.ops]
+    offsets: dict[Tensor, int] = {}
+    return MemoryPlan(
+        matrices=tuple(dict.fromkeys(matrix.weight for op in every_op for matrix in op.operands(Matrix))),
+        buffers=tuple(dict.fromkeys(buffer for op in every_op for buffer in op.operands(Buffer))),
+        offsets=offsets,
+        scratch_bytes=max(_place_tensors(program, offsets) for program in programs),
+    )
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _place_tensors(program: Program, offsets: dict[Tensor, int]) -> int:
+    """Gives each tensor the first gap that fits. The tensors of one op never overlap. Returns the bytes used."""
+    uses = [list(op.operands(Tensor)) for op in program.ops]
+    last_use = {tensor: index for index, tensors in enumerate(uses) for tensor in tensors}
+    live: dict[Tensor, tuple[int, int]] = {}
+    high_water = 0
+    for index, tensors in enumerate(uses):
+        for tensor in tensors:
+            if tensor in live:
+                continue
+            size, start = aligned(4 * tensor.width * program.max_rows), 0
+            for taken_start, taken_end in sorted(live.values()):
+                if start + size <= taken_start:
+                    break
+                start = taken_end
+            live[tensor] = (start, start + size)
+            offsets[tensor] = start
+            high_water = max(high_water, start + size)
+        live = {tensor: place for tensor, place in live.items() if last_use[tensor] > index}
+    return high_water

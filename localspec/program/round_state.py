@@ -1,0 +1,88 @@
+"""The device memory through which the host steers a round, and hears how it went."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from localspec.program.operands import VERIFY_ROWS, Buffer
+
+TOP_LOGPROBS = 20
+
+CONTROL = np.dtype(
+    [
+        ("key", np.uint64),  # of the noise: the seed, or else a fresh number every round
+        ("seeded", np.int32),
+        ("anchor", np.int32),  # the position of the last real token; drafts follow it
+        ("certain_drafts", np.int32),  # the drafts were not drawn, so their q is one-hot
+        ("temperature", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repeat_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("penalty_window", np.int32),
+        ("biased", np.int32),  # add Sampler.bias
+        ("masked", np.int32),  # obey Verify.masks
+        ("top_logprobs", np.int32),
+        ("forced", np.int32, VERIFY_ROWS),  # the token that a row must give, or -1
+    ],
+    align=True,
+)
+
+# Rows 0 to `accepted` are filled: the drafts that were kept, then the target's own token.
+VERDICT = np.dtype(
+    [
+        ("accepted", np.int32),
+        ("fault", np.int32),
+        ("tokens", np.int32, VERIFY_ROWS),
+        ("logprobs", np.float32, VERIFY_ROWS),
+        ("top_tokens", np.int32, (VERIFY_ROWS, TOP_LOGPROBS)),
+        ("top_logprobs", np.float32, (VERIFY_ROWS, TOP_LOGPROBS)),
+    ],
+    align=True,
+)
+
+
+class Fault(IntEnum):
+    """Why row `accepted` of a verdict has no token."""
+
+    NONE = 0
+    NOT_FINITE = 1
+    ALL_BANNED = 2
+
+
+@dataclass(frozen=True)
+class Span:
+    """The positions that one pass evaluates."""
+
+    position: int
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """What the target's and the drafters' sampling ops share."""
+
+    control: Buffer
+    tokens: Buffer  # the whole sequence, by position, with the drafts after it
+    bias: Buffer
+    proposals: Buffer  # q for each draft
+
+    @property
+    def vocabulary(self) -> int:
+        return self.bias.shape[0]
+
+
+class RoundState:
+    def __init__(self, vocabulary: int, context: int) -> None:
+        self.tokens = Buffer("tokens", np.dtype(np.int32), (context,))
+        self.sampler = Sampler(
+            control=Buffer("control", CONTROL, (1,)),
+            tokens=self.tokens,
+            bias=Buffer("bias", np.dtype(np.float32), (vocabulary,)),
+            proposals=Buffer("proposals", np.dtype(np.float32), (VERIFY_ROWS - 1, vocabulary)),
+        )
+        self.masks = Buffer("masks", np.dtype(np.uint32), (VERIFY_ROWS, -(-vocabulary // 32)))
+        self.verdict = Buffer("verdict", VERDICT, (1,))

@@ -1,0 +1,50 @@
+"""What the policy and the session need of any drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localspec.program.recorder import Program
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a drafter expects of the coming round. It is made before any draw, so acting on it biases nothing."""
+
+    chances: Sequence[float]  # that draft i is accepted, given that those before it were; one for each possible draft
+    seconds: Sequence[float]  # to make drafts 0 to i
+    catch_up_seconds: float = 0.0  # to read the tokens that went by while it was idle
+
+
+class Drafter(ABC):
+    """Each round is offer(), then perhaps draft(), then commit()."""
+
+    name: str
+    certain = False  # its drafts are a function of the history, not draws
+    programs: Sequence[Program] = ()
+
+    def warm_up(self, context: int) -> None:  # noqa: B027 (optional)
+        """Called once, when the programs are loaded. It may overwrite its cache."""
+
+    @abstractmethod
+    def begin(self, tokens: Sequence[int], kept: int) -> None:
+        """A reply starts after these tokens. The first `kept` are those of the sequence before."""
+
+    @abstractmethod
+    def offer(self, most: int) -> Offer: ...
+
+    def catch_up(self) -> bool:
+        """Does one bounded piece of the work that must come before a draft. False when none was left."""
+        return False
+
+    @abstractmethod
+    def draft(self, count: int) -> None:
+        """Puts drafts after the last real token, in the device's token buffer."""
+
+    @abstractmethod
+    def commit(self, tokens: Sequence[int], accepted: int) -> None:
+        """These tokens became real. If it drafted this round, the verifier accepted `accepted` of its drafts."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Drops all that it remembers of earlier text. What it has measured of this machine stays."""

@@ -1,0 +1,60 @@
+"""Chooses each round's drafter and draft length."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from localspec.program.operands import VERIFY_ROWS
+from localspec.speculation.drafter import Drafter, Offer
+from localspec.speculation.estimates import PassCosts
+
+MAX_DRAFTS = VERIFY_ROWS - 1
+_SHORTEST_HORIZON = 64
+
+
+@dataclass(frozen=True)
+class Choice:
+    drafter: Drafter | None = None
+    length: int = 0
+
+
+class Policy:
+    """Takes the choice with the fewest expected seconds a token. Not drafting is always among the choices."""
+
+    def __init__(self, longest: int = MAX_DRAFTS, fixed_length: int | None = None) -> None:
+        self._longest = longest if fixed_length is None else fixed_length
+        self._fixed = fixed_length is not None
+        self._costs = PassCosts()
+
+    def observe(self, rows: int, seconds: float) -> None:
+        """Takes the time of a verify pass."""
+        self._costs.observe(rows, seconds)
+
+    def choose(self, drafters: Sequence[Drafter], generated: int, remaining: int) -> Choice:
+        """`remaining` is the most tokens that the reply may still take."""
+        most = min(self._longest, remaining - 1)
+        offers = [(drafter, offer) for drafter in drafters if most and (offer := drafter.offer(most)).chances]
+        if self._fixed and offers:
+            drafter, offer = max(offers, key=lambda pair: max(_expected_tokens(pair[1])))
+            return Choice(drafter, len(offer.chances))
+        if not (offers and self._costs):
+            return Choice()
+
+        # Catching up pays back over the rest of the reply, taken to be as long again as the reply so far.
+        horizon = min(remaining, max(generated, _SHORTEST_HORIZON))
+        verify = self._costs.up_to(most + 1)
+        best, best_seconds = Choice(), verify[0]
+        for drafter, offer in offers:
+            for slot, tokens in enumerate(_expected_tokens(offer)):
+                seconds = (offer.seconds[slot] + verify[slot + 1]) / tokens + offer.catch_up_seconds / horizon
+                if seconds < best_seconds:
+                    best, best_seconds = Choice(drafter, slot + 1), seconds
+        return best
+
+
+def _expected_tokens(offer: Offer) -> Iterator[float]:
+    """Of a round with 1, 2, ... drafts, the target's own token included."""
+    tokens = survival = 1.0
+    for chance in offer.chances:
+        survival *= chance
+        tokens += survival
+        yield tokens
