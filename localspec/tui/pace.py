@@ -1,0 +1,31 @@
+"""How often the screen is redrawn while the engine works."""
+
+import os
+import time
+
+from localspec.engine.events import ModelInfo
+
+SHORTEST_PAUSE = 0.1
+_LONGEST_PAUSE = 0.4
+_SHARE_OF_A_CORE = 0.05
+
+
+def engine_takes_every_core(info: ModelInfo) -> bool:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return info.threads >= cores
+
+
+class Pace:
+    """All the engine's threads wait for one that is interrupted, so with no core to spare the screen's CPU time comes
+    straight out of the reply's speed. Costly redraws are then spaced further apart.
+    """
+
+    def __init__(self) -> None:
+        self.frugal = False
+        self._cpu_seconds = time.process_time()
+
+    def pause(self) -> float:
+        """Seconds until the next redraw. Call it once for each."""
+        before, self._cpu_seconds = self._cpu_seconds, time.process_time()
+        wanted = (self._cpu_seconds - before) / _SHARE_OF_A_CORE if self.frugal else 0.0
+        return min(max(wanted, SHORTEST_PAUSE), _LONGEST_PAUSE)

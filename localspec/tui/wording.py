@@ -1,0 +1,41 @@
+"""Text for a terminal, shared by the chat and the command line. Cheap to import."""
+
+import errno
+import re
+
+from localspec.engine.events import Progress
+
+# Every escape sequence starts with one of these, so removing them is safe however a stream is cut into pieces.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LINE_SEPARATORS = re.compile("[\u2028\u2029]")
+_ACTIVITIES = {"download": "Downloading", "convert": "Converting", "load": "Loading", "prefill": "Reading the prompt"}
+
+
+def printable(text: str) -> str:
+    """The text without control characters, other than newline and tab."""
+    return _LINE_SEPARATORS.sub("\n", _CONTROLS.sub("", text))
+
+
+def describe_error(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs, or choose a smaller model or context (-c)."
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename}: " if error.filename else ""
+        cure = " Free some disk space and try again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+        return f"{place}{error.strerror}.{cure}"
+    return str(error)
+
+
+def describe_activity(progress: Progress) -> str:
+    activity = _ACTIVITIES[progress.stage]
+    return activity if progress.stage == "prefill" else f"{activity} {printable(progress.subject)}"
+
+
+def describe_amount(progress: Progress) -> str:
+    if progress.stage == "prefill":
+        return f"{progress.done:,}/{progress.total:,} tokens"
+    return f"{progress.done / 1e6:,.0f}/{progress.total / 1e6:,.0f} MB"
+
+
+def describe_acceptance(accepted: int, drafted: int) -> str:
+    return f"{accepted / drafted:.0%} ({accepted}/{drafted})" if drafted else "–"
