@@ -1,0 +1,137 @@
+"""One whole benchmark."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from localspec.bench.figures import Row, fastest
+from localspec.bench.footprint import peak_resident_bytes, seconds_to_first_token
+from localspec.bench.own_runner import ALL_DRAFTERS, OwnRunner
+from localspec.bench.peer_build import PeerBuild
+from localspec.bench.peer_runner import PeerRunner, find_commands
+from localspec.bench.plan import DECODE_TOKENS, PLAIN, TEMPERATURES, Plan
+from localspec.bench.results import Comparison, Duel, Memory, Ratios, Results, Speeds
+from localspec.bench.screening import SURVIVORS, Screening, screen
+from localspec.bench.turns import Announce, PromptIds, Runner, time_replies, time_speeds
+from localspec.engine.engine import Engine
+from localspec.engine.events import Progress
+from localspec.engine.requests import EngineOptions
+from localspec.engine.worker import EngineWorker
+from localspec.errors import LocalspecError
+
+_LLAMAFILE_CAVEAT = "this llama.cpp is built without llamafile's GEMM, which probably slows its Q8_0 prefill"
+
+
+def run_benchmark(
+    options: EngineOptions,
+    engine_flags: Sequence[str],
+    plan: Plan,
+    against: Path | None,
+    progress: Callable[[Progress], None],
+    announce: Announce,
+) -> Results:
+    """`engine_flags` spell the options for `localspec run`."""
+    commands = find_commands(against) if against else None
+    # Another process downloads and converts, so that neither counts in the start-up time or in the peak memory.
+    with EngineWorker(options, progress) as worker:
+        worker.load()
+    announce("Time to the first token")
+    first_token_seconds = seconds_to_first_token(options.model, engine_flags)
+
+    with Engine(options, progress) as engine:
+        info = engine.info
+        own = OwnRunner(engine)
+        prompts = {category: [own.prompt_ids(text) for text in texts] for category, texts in plan.prompts.items()}
+        _check_room(prompts, plan, info.context)
+        plan = replace(plan, prefill_tokens=min(plan.prefill_tokens, info.context - 2))
+        peer = PeerRunner(commands, info, options) if commands else None
+        build = peer.build() if peer else None
+        for warning in build.warnings if build else ():
+            announce(f"Warning: {warning}")
+
+        speeds = time_speeds([own, peer] if peer else [own], plan, info.pass_bytes, announce)
+        screening = screen(peer, prompts, plan, announce) if peer else Screening()
+        replies: list[Row] = []
+        for temperature in TEMPERATURES:
+            announce(f"Replies at temperature {temperature:g}")
+            entrants: list[tuple[Runner, str]] = [(own, setting) for setting in own.settings]
+            if peer:
+                entrants += [(peer, setting) for setting in (PLAIN, *screening.ranking(temperature)[:1])]
+            replies += time_replies(entrants, prompts, plan.sampling(temperature), plan.reply_tokens, announce)
+        memory = Memory(peak_resident_bytes(), info.file_bytes, own.most_tokens * info.cache_bytes_per_token)
+
+    return Results(
+        model=info.name,
+        device=info.device,
+        threads=info.threads,
+        drafters=info.drafters,
+        method=_method(plan, compared=peer is not None),
+        first_token_seconds=first_token_seconds,
+        memory=memory,
+        speeds=speeds[own],
+        replies=replies,
+        against=_compare(peer, build, screening, speeds[own], speeds[peer], replies) if peer and build else None,
+    )
+
+
+def _check_room(prompts: PromptIds, plan: Plan, context: int) -> None:
+    """A reply that the context cut short would be shorter on one side only."""
+    needed = max(len(ids) for group in prompts.values() for ids in group) + max(plan.reply_tokens, DECODE_TOKENS)
+    if needed > context:
+        raise LocalspecError(
+            f"The longest prompt and its reply need {needed} tokens, but the context holds {context}. "
+            "Raise -c or lower -n."
+        )
+
+
+def _compare(
+    peer: PeerRunner, build: PeerBuild, screening: Screening, ours: Speeds, theirs: Speeds, replies: list[Row]
+) -> Comparison:
+    lacks_llamafile = bool(build.features) and "LLAMAFILE" not in build.features
+    ratios = Ratios(
+        prefill=ours.prefill_per_second / theirs.prefill_per_second,
+        prefill_caveat=_LLAMAFILE_CAVEAT if lacks_llamafile and "Q8_0" in peer.model_type else None,
+        decode=ours.decode_per_second / theirs.decode_per_second,
+        passes={rows: theirs.pass_ms[rows] / ms for rows, ms in ours.pass_ms.items()},
+        speculative=[_duel([row for row in replies if row.temperature == value]) for value in TEMPERATURES],
+    )
+    tried = {row.setting: peer.settings[row.setting].arguments for row in screening.rows}
+    return Comparison(build, theirs, tried, screening.skipped, screening.rows, ratios)
+
+
+def _duel(rows: list[Row]) -> Duel:
+    """Our side is what a user gets by default, and is not picked after the fact as the peer's is."""
+    own = {row.setting: row for row in rows if row.runner == OwnRunner.name}
+    ours = own.get(ALL_DRAFTERS, own[PLAIN])
+    theirs = fastest(row for row in rows if row.runner == PeerRunner.name)[0]
+    categories = {
+        category: figures.tokens_per_second / theirs.categories[category].tokens_per_second
+        for category, figures in ours.categories.items()
+    }
+    mean = ours.mean.tokens_per_second / theirs.mean.tokens_per_second
+    return Duel(ours.temperature, ours.setting, theirs.setting, categories, mean)
+
+
+def _method(plan: Plan, compared: bool) -> list[str]:
+    sampling = plan.sampling(0)
+    seed = "no seed" if plan.seed is None else f"seed {plan.seed}"
+    runs = "one run" if plan.repetitions == 1 else f"the median of {plan.repetitions} runs"
+    method = [
+        f"Prefill of {plan.prefill_tokens} tokens, decode of {DECODE_TOKENS} and passes start from an empty cache; "
+        f"each figure is {runs}.",
+        f"Replies: {sum(map(len, plan.prompts.values()))} prompts, once each, up to {plan.reply_tokens} tokens, with "
+        f"top-k {sampling.top_k}, top-p {sampling.top_p}, min-p off, no penalties and {seed}. Prefill is not counted, "
+        "and no reply can draw on an earlier one.",
+        "The mean is geometric, over the categories. Its acceptance is over all drafted tokens.",
+    ]
+    if compared:
+        method += [
+            "The two sides take turns, prompt by prompt, on the same files, threads and prompt ids. llama.cpp gets a "
+            "fresh process for each turn.",
+            f"llama.cpp's settings are screened on the first prompt of each category, up to {plan.screening_tokens} "
+            f"tokens: all at temperature 0, then the best {SURVIVORS} and probabilistic drafting at {TEMPERATURES[1]}. "
+            "The winner and plain decoding are timed in full, and the faster is its best setting.",
+            "llama-bench does not sample, and its passes give logits for the last row only; localspec's give them for "
+            "every row.",
+        ]
+    return method

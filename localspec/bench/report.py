@@ -1,0 +1,106 @@
+"""A benchmark's results as plain text."""
+
+import textwrap
+from collections.abc import Sequence
+
+from rich.cells import cell_len
+
+from localspec.bench.figures import Figures, Row, fastest
+from localspec.bench.plan import TEMPERATURES
+from localspec.bench.results import Comparison, Results, Speeds
+
+_WIDTH = 100
+
+
+def format_report(results: Results) -> str:
+    sections = [_heading(results), _speeds(results), _footprint(results)]
+    sections += [_replies(results, temperature) for temperature in TEMPERATURES]
+    if results.against:
+        sections += [_screening(results.against), _duels(results.against)]
+    sections.append(
+        ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in results.method)]
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _heading(results: Results) -> list[str]:
+    lines = [f"{results.model} on {results.device}; drafters: {', '.join(results.drafters) or 'none'}"]
+    if results.against:
+        peer = results.against.peer
+        lines.append(f"Against llama.cpp {peer.build}: {' '.join(peer.features)}")
+        lines += [f"Warning: {warning}" for warning in peer.warnings]
+    return lines
+
+
+def _speeds(results: Results) -> list[str]:
+    def column(title: str, speeds: Speeds) -> list[str]:
+        rates = (speeds.prefill_per_second, speeds.decode_per_second, speeds.decode_gb_per_second)
+        return [title, *(f"{value:.1f}" for value in (*rates, *speeds.pass_ms.values()))]
+
+    labels = ["Without speculation", "Prefill, tok/s", "Plain decode, tok/s", "Plain decode, GB/s"]
+    labels += [f"Pass of {rows} row{'s' * (rows > 1)}, ms" for rows in results.speeds.pass_ms]
+    columns = [labels, column("localspec", results.speeds)]
+    if results.against:
+        ratios = results.against.ratios
+        values = (ratios.prefill, ratios.decode, ratios.decode, *ratios.passes.values())
+        columns += [column("llama.cpp", results.against.speeds), ["speed ratio", *(f"{x:.2f}x" for x in values)]]
+    lines = _table(list(zip(*columns, strict=True)))
+    if results.against and (caveat := results.against.ratios.prefill_caveat):
+        lines[1] += " *"
+        lines.append(f"* {caveat}")
+    return lines
+
+
+def _footprint(results: Results) -> list[str]:
+    memory = results.memory
+    peak, files, cache = memory.peak_resident_bytes / 1e6, memory.file_bytes / 1e6, memory.cache_bytes / 1e6
+    return [
+        f"First token: {results.first_token_seconds:.2f} s from the start of a fresh process, on cached files",
+        f"Peak memory: {peak:,.0f} MB, beside {files:,.0f} MB of files and {cache:,.0f} MB of cache used "
+        f"({peak - files - cache:+,.0f} MB)",
+    ]
+
+
+def _replies(results: Results, temperature: float) -> list[str]:
+    cells = [[f"Temperature {temperature:g}", "", "tok/s", "ms a round", "tokens a round", "acceptance"]]
+    for row in results.replies:
+        if row.temperature == temperature:
+            cells.append([f"{row.runner}, {row.setting}", "mean", *_figures(row.mean)])
+            cells += [["", category, *_figures(figures)] for category, figures in row.categories.items()]
+    return _table(cells, text_columns=2)
+
+
+def _figures(figures: Figures) -> list[str]:
+    acceptance = "" if figures.acceptance is None else f"{figures.acceptance:.0%}"
+    per_round = [f"{figures.ms_per_round:.1f}", f"{figures.tokens_per_round:.2f}"]
+    return [f"{figures.tokens_per_second:.1f}", *per_round, acceptance]
+
+
+def _screening(comparison: Comparison) -> list[str]:
+    settings: dict[str, dict[float, Row]] = {}
+    for row in fastest(comparison.screening):
+        settings.setdefault(row.setting, {})[row.temperature] = row
+    cells = [["Screening of llama.cpp, tok/s", *(f"temp {value:g}" for value in TEMPERATURES)]]
+    for name, rows in settings.items():
+        cells.append([name, *(f"{rows[t].mean.tokens_per_second:.1f}" if t in rows else "" for t in TEMPERATURES)])
+    return _table(cells) + [f"Skipped {name}: {reason}" for name, reason in comparison.skipped.items()]
+
+
+def _duels(comparison: Comparison) -> list[str]:
+    duels = comparison.ratios.speculative
+    cells = [["Speed over llama.cpp's best setting", "mean", *duels[0].categories]]
+    for duel in duels:
+        label = f"Temperature {duel.temperature:g}: {duel.setting} over {duel.peer_setting}"
+        cells.append([label, *(f"{ratio:.2f}x" for ratio in (duel.mean, *duel.categories.values()))])
+    return _table(cells)
+
+
+def _table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
+    """Text goes left and numbers go right. Unlike a table fitted to the terminal, this never cuts a figure."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        padded = (row[index] + gap if index < text_columns else gap + row[index] for index, gap in enumerate(gaps))
+        lines.append("  ".join(padded).rstrip())
+    return lines

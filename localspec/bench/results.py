@@ -1,0 +1,69 @@
+"""What a benchmark found. `bench --json` prints these fields under these names."""
+
+from dataclasses import dataclass
+
+from localspec.bench.figures import Row
+from localspec.bench.peer_build import PeerBuild
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """One runner without speculation. Each figure is the median of the repetitions."""
+
+    prefill_per_second: float
+    decode_per_second: float
+    decode_gb_per_second: float
+    pass_ms: dict[int, float]  # by the number of rows
+
+
+@dataclass(frozen=True)
+class Memory:
+    peak_resident_bytes: int
+    file_bytes: int
+    cache_bytes: int  # of the longest sequence in the run
+
+
+@dataclass(frozen=True)
+class Duel:
+    """localspec with all its drafters, against llama.cpp's best setting, which may be plain decoding."""
+
+    temperature: float
+    setting: str
+    peer_setting: str
+    categories: dict[str, float]
+    mean: float
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """localspec's speed over llama.cpp's."""
+
+    prefill: float
+    prefill_caveat: str | None
+    decode: float
+    passes: dict[int, float]
+    speculative: list[Duel]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    peer: PeerBuild
+    speeds: Speeds
+    settings: dict[str, str]  # the arguments of each that was tried
+    skipped: dict[str, str]  # why, for each that llama-server would not start with
+    screening: list[Row]
+    ratios: Ratios
+
+
+@dataclass(frozen=True)
+class Results:
+    model: str
+    device: str
+    threads: int
+    drafters: tuple[str, ...]
+    method: list[str]
+    first_token_seconds: float
+    memory: Memory
+    speeds: Speeds
+    replies: list[Row]
+    against: Comparison | None
