@@ -1,0 +1,3 @@
+from localspec.cli.main import main
+
+main()

@@ -1,0 +1,64 @@
+"""The entry point. Commands import their heavy parts when they run, so that --help is quick."""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from localspec.cli.bench import bench
+from localspec.cli.chat import chat
+from localspec.cli.convert import convert
+from localspec.cli.output import note
+from localspec.cli.pull import pull
+from localspec.cli.run import run
+from localspec.errors import LocalspecError
+from localspec.tui.wording import describe_error
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (chat, run, bench, pull, convert):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Run GGUF models on your own machine, with exact speculative decoding."""
+    if version:
+        print(f"localspec {_version()}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("localspec")
+    except metadata.PackageNotFoundError:
+        return "(a source tree that is not installed)"
+
+
+def main() -> NoReturn:
+    # Unwinding, where the default is to die at once, removes half-written files and ends child processes.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    sys.exit(execute(sys.argv[1:]))
+
+
+def execute(arguments: list[str]) -> int:
+    """Runs one command line and gives its exit status. What a user can cure is reported without a traceback."""
+    try:
+        status = typer.main.get_command(app).main(arguments, prog_name="localspec", standalone_mode=False)
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        note(f"localspec: {error.format_message()}\nSee '{context.command_path if context else 'localspec'} --help'.")
+        return 2
+    except (LocalspecError, OSError, MemoryError) as error:
+        note(f"localspec: {describe_error(error)}")
+        return 1
+    return status if isinstance(status, int) else 0

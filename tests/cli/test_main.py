@@ -1,0 +1,97 @@
+import errno
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from localspec.cli.options import engine_flags, engine_options, option_group, reply_options
+from localspec.cli.output import write_json
+from localspec.engine.requests import EngineOptions, Request, Sampling
+
+
+def parse(build, arguments):
+    built = []
+
+    @option_group("group", build)
+    def command(*, group):
+        built.append(group)
+
+    app = typer.Typer()
+    app.command()(command)
+    app(arguments, standalone_mode=False)
+    return built[0]
+
+
+def test_llama_cpp_spellings_reach_the_engine():
+    arguments = "-c 512 -ctk q8_0 -ctv f32 -t 3 -md lookup --device cpu --draft-max 5 --draft-len 2"
+    options = parse(engine_options, arguments.split())("m")
+    assert options == EngineOptions("m", "cpu", "lookup", 5, 2, 512, 3, "q8_0", "f32")
+    assert parse(engine_options, engine_flags(options))("m") == options
+    assert parse(engine_options, [])("m") == EngineOptions("m")
+
+
+def test_sampler_options_reach_the_request():
+    arguments = (
+        "-n 9 --temp 0.5 --top-k 7 --top-p 0.9 --min-p 0.1 --seed 4 --repeat-penalty 1.1 --repeat-last-n -1 "
+        "--presence-penalty 0.2 --frequency-penalty 0.3 --logit-bias 5+1.5 --logit-bias 6-inf --logit-bias 5-1 "
+        "--stop a --stop b --ignore-eos"
+    )
+    sampling = Sampling(0.5, 7, 0.9, 0.1, 1.1, 0.2, 0.3, -1, 4, {5: 0.5, 6: -math.inf})
+    assert parse(reply_options, arguments.split()) == Request("", sampling, 9, ("a", "b"), ignore_eos=True)
+    assert parse(reply_options, ["-n", "-1", "--seed", "-1"]) == Request("")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["rn"], "rn"),
+        (["run"], "MODEL"),
+        (["run", "m", "hi", "--tmp", "1"], "--tmp"),
+        (["run", "m", "hi", "--temp", "warm"], "--temp"),
+        (["run", "m", "hi", "--logit-bias", "12"], "42-inf"),
+        (["run", "m", "hi", "--logit-bias", "12+1e999"], "42-inf"),
+        (["run", "m", "hi", "--raw", "--system", "Be brief."], "--raw"),
+        (["run", "m", ""], "empty"),
+        (["run", "m", "caf\udce9"], "UTF-8"),
+        (["run", "missing.gguf", "hi"], "missing.gguf"),
+        (["chat"], "terminal"),
+        (["bench", "m", "--prompts", "missing.json"], "missing.json"),
+        (["bench", "m", "--against", "nowhere"], "llama-server"),
+    ],
+)
+def test_a_mistake_is_named_in_two_lines_at_most(cli, arguments, cause):
+    assert cause in cli(*arguments).refusal()
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"), [(MemoryError(), "smaller model"), (OSError(errno.ENOSPC, "No space left", "f"), "disk space")]
+)
+def test_a_lack_of_memory_or_disk_is_a_users_error(cli, monkeypatch, error, cure):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("localspec.files.resolve.resolve_model", fail)
+    assert cure in cli("pull", "m").refusal()
+
+
+def test_version(cli):
+    outcome = cli("--version")
+    assert outcome.status == 0
+    assert outcome.out.startswith("localspec ")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "localspec", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert {"chat", "run", "bench", "pull", "convert"} <= set(result.stdout.split())
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "textual", "tokenizers", "huggingface_hub", "torch"}
+
+
+def test_json_stays_valid_with_infinite_numbers(capfd):
+    write_json({"logprobs": (-math.inf, -1.0, math.nan)})
+    assert json.loads(capfd.readouterr().out) == {"logprobs": [None, -1.0, None]}
