@@ -128,8 +128,9 @@ def _method(plan: Plan, compared: bool) -> list[str]:
         method += [
             "The two sides take turns, prompt by prompt, on the same files, threads and prompt ids. llama.cpp gets a "
             "fresh process for each turn.",
-            f"llama.cpp's settings are screened on the first prompt of each category, up to {plan.screening_tokens} "
-            f"tokens: all at temperature 0, then the best {SURVIVORS} and probabilistic drafting at {TEMPERATURES[1]}. "
+            f"{'A few of ' if plan.quick else ''}llama.cpp's settings are screened on the first prompt of each "
+            f"category, up to {plan.screening_tokens} tokens: each at temperature 0, then the best {SURVIVORS} and "
+            f"probabilistic drafting at {TEMPERATURES[1]}. "
             "The winner and plain decoding are timed in full, and the faster is its best setting.",
             "llama-bench does not sample, and its passes give logits for the last row only; localspec's give them for "
             "every row.",

@@ -117,7 +117,7 @@ async def test_a_streamed_list_keeps_every_item_and_its_number():
             await message.extend_to(text[:end])
         await pilot.pause()
         parts = [shown(widget).strip() for widget in message.query("MarkdownBullet, MarkdownParagraph")]
-        assert parts == ["Steps:", "1.", "one", "▪", "inner", "2.", "two", "3.", "three", "End"]
+        assert parts == ["Steps:", "1.", "one", "•", "inner", "2.", "two", "3.", "three", "End"]
 
 
 @in_event_loop
