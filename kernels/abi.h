@@ -96,6 +96,7 @@ typedef struct {
   const float* x;
   int32_t width;
   int32_t last_row;
+  int32_t precise;
   ls_norm norm;
   int32_t segment_count;
   ls_matrix segments[LS_MAX_SEGMENTS];

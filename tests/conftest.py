@@ -1,10 +1,18 @@
+import random
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-pytest_plugins = ["support.llama_cpp", "support.real_models", "support.tiny_models"]
+pytest_plugins = [
+    "support.devices",
+    "support.llama_cpp",
+    "support.real_models",
+    "support.tiny_models",
+    "support.trained",
+]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,3 +22,9 @@ def private_folders(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
+
+
+@pytest.fixture
+def seeded_keys(monkeypatch):
+    """Makes replies without a seed repeatable. They still take the rejection rule."""
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)

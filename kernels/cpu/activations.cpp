@@ -36,13 +36,14 @@ size_t float_bytes(int rows, int width) { return whole_lines(sizeof(float) * row
 
 }  // namespace
 
-size_t Activations::bytes(int rows, int width) {
-  return float_bytes(rows, width) + whole_lines(sizeof(ActivationSlice) * rows * (width / kSliceValues));
+size_t Activations::bytes(int rows, int width, int terms) {
+  return float_bytes(rows, width) + whole_lines(sizeof(ActivationSlice) * rows * terms * (width / kSliceValues));
 }
 
-Activations::Activations(void* memory, int rows, int width)
+Activations::Activations(void* memory, int rows, int width, int terms)
     : rows(rows),
       width(width),
+      terms(terms),
       floats(static_cast<float*>(memory)),
       slices(reinterpret_cast<ActivationSlice*>(static_cast<char*>(memory) + float_bytes(rows, width))) {}
 
@@ -50,6 +51,13 @@ void Activations::set_row(int row, const float* x, const ls_norm& norm, std::spa
   float* normalised = floats + size_t(row) * width;
   normalise(x, width, norm, normalised);
   if (std::none_of(readers.begin(), readers.end(), is_quantized)) return;
-  for (int slice = 0; slice < width / kSliceValues; slice++)
-    quantize_slice(normalised + slice * kSliceValues, slices + size_t(slice) * rows + row);
+  for (int slice = 0; slice < width / kSliceValues; slice++) {
+    const float* values = normalised + slice * kSliceValues;
+    ActivationSlice* out = slices + (size_t(slice) * rows + row) * terms;
+    quantize_slice(values, out);
+    if (terms == 1) continue;
+    float left_over[kSliceValues];
+    for (int i = 0; i < kSliceValues; i++) left_over[i] = values[i] - out->scale * out->values[i];
+    quantize_slice(left_over, out + 1);
+  }
 }

@@ -15,11 +15,12 @@ struct ActivationSlice {
 struct Activations {
   int rows;
   int width;
+  int terms;                // 2 quantizes what rounding left over as well, as if it were another row
   float* floats;            // [rows][width], normalised
-  ActivationSlice* slices;  // [width / 32][rows], filled only if a matrix is quantized
+  ActivationSlice* slices;  // [width / 32][rows][terms], filled only if a matrix is quantized
 
-  static size_t bytes(int rows, int width);
-  Activations(void* memory, int rows, int width);
+  static size_t bytes(int rows, int width, int terms);
+  Activations(void* memory, int rows, int width, int terms);
 
   // Fills one row, for these matrices.
   void set_row(int row, const float* x, const ls_norm& norm, std::span<const ls_matrix> readers) const;

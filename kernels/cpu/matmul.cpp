@@ -8,79 +8,171 @@ namespace {
 
 constexpr int kPrefetchBytes = 768;
 
-// A slice of kLanes rows of the matrix, ready in registers: weight = scale * code + offset.
+constexpr int kTileVectors = kTileRows / kLanes;
+constexpr int kRegisterRows = 4;  // activation rows whose sums are in registers at once
+constexpr int kRowsWorthUnpacking = 12;
+
+// One slice of a tile, as it lies in memory: weight = scale * code + offset.
 template <class Format>
-struct Slice {
+struct PackedSlice {
   using Tile = TileBlock<Format>;
   static constexpr int kGroups = kSliceValues / Format::kGroup;
 
-  Words codes[kSliceSteps] = {};
-  Floats scales[kGroups], offsets[kGroups];
+  const uint8_t* block;
+  int slice;
 
-  LS_INLINE Slice(const uint8_t* block, int slice, int lane) {
-    const uint8_t* lines = block + Tile::kCodesAt + slice * Tile::kSliceBytes + 4 * lane;
+  LS_INLINE Words codes(int step, int vector) const {
+    const uint8_t* lines = block + Tile::kCodesAt + slice * Tile::kSliceBytes + vector * sizeof(Words);
+    Words codes{};
     LS_UNROLL for (int i = 0; i < Tile::kPieces.count; i++) {
       const Piece piece = Tile::kPieces.list[i];
+      if (piece.step != step) continue;
       const Words line = load<Words>(lines + piece.line * kLineBytes);
       const int shift = piece.line_bit - piece.code_bit;
-      codes[piece.step] |=
-          (shift >= 0 ? line >> shift : line << -shift) & mask_in_each_byte(piece.code_bit, piece.bits);
+      codes |= (shift >= 0 ? line >> shift : line << -shift) & mask_in_each_byte(piece.code_bit, piece.bits);
     }
-    LS_UNROLL for (int i = 0; i < kGroups; i++) {
-      const int at = (slice * kGroups + i) * kTileRows + lane, half_at = 2 * (Tile::kTwoLevel ? lane : at);
-      scales[i] = load_halves(block + half_at);
-      if constexpr (Tile::kTwoLevel) scales[i] *= to_floats(load_widened_i8(block + Tile::kSmallAt + at));
-      if constexpr (Format::kHasMinimum) {
-        static_assert(Format::kZero == 0);
-        offsets[i] = load_halves(block + Tile::kHalfMinAt + half_at);
-        if constexpr (Tile::kTwoLevel) offsets[i] *= -to_floats(load_widened_i8(block + Tile::kSmallMinAt + at));
-      } else {
-        offsets[i] = scales[i] * float(-Format::kZero);
+    return codes;
+  }
+
+  LS_INLINE Floats scale(int group, int vector) const { return factor(0, Tile::kSmallAt, group, vector); }
+
+  LS_INLINE Floats offset(int group, int vector) const {
+    static_assert(!Format::kHasMinimum || Format::kZero == 0);
+    if constexpr (Format::kHasMinimum) return factor(Tile::kHalfMinAt, Tile::kSmallMinAt, group, vector);
+    return scale(group, vector) * float(-Format::kZero);
+  }
+
+ private:
+  LS_INLINE Floats factor(int halves_at, int smalls_at, int group, int vector) const {
+    const int lane = vector * kLanes, at = (slice * kGroups + group) * kTileRows + lane;
+    if constexpr (!Tile::kTwoLevel) return load_halves(block + halves_at + 2 * at);
+    return load_halves(block + halves_at + 2 * lane) * to_floats(load_widened_i8(block + smalls_at + at));
+  }
+};
+
+// The same, unpacked once for many rows.
+template <class Format>
+class UnpackedSlice {
+ public:
+  static constexpr int kGroups = PackedSlice<Format>::kGroups;
+
+  LS_INLINE explicit UnpackedSlice(const PackedSlice<Format>& packed) {
+    LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) {
+      LS_UNROLL for (int step = 0; step < kSliceSteps; step++) codes_[step][vector] = packed.codes(step, vector);
+      LS_UNROLL for (int group = 0; group < kGroups; group++) {
+        scales_[group][vector] = packed.scale(group, vector);
+        offsets_[group][vector] = packed.offset(group, vector);
       }
     }
   }
 
-  LS_INLINE Floats add_product(const ActivationSlice& input, Floats sum) const {
-    constexpr int steps = kSliceSteps / kGroups, max_code = (1 << Format::kBits) - 1;
-    Floats product;
-    LS_UNROLL for (int i = 0; i < kGroups; i++) {
-      const Floats input_sum = splat(kGroups == 1 ? input.sum : input.half_sums[i]);
-      product = i == 0 ? offsets[i] * input_sum : multiply_add(offsets[i], input_sum, product);
-      const Ints dot = dot_quads<max_code, steps>(codes + i * steps, input.values + 4 * i * steps);
-      product = multiply_add(to_floats(dot), scales[i], product);
-    }
-    return multiply_add(product, splat(input.scale), sum);
-  }
+  LS_INLINE Words codes(int step, int vector) const { return codes_[step][vector]; }
+  LS_INLINE Floats scale(int group, int vector) const { return scales_[group][vector]; }
+  LS_INLINE Floats offset(int group, int vector) const { return offsets_[group][vector]; }
+
+ private:
+  Words codes_[kSliceSteps][kTileVectors];
+  Floats scales_[kGroups][kTileVectors], offsets_[kGroups][kTileVectors];
 };
 
-// Single is the same arithmetic with the row loop gone, which lets unpacking and multiplying overlap.
-template <class Format, bool Single>
-__attribute__((noinline)) void multiply_quantized(const ls_matrix& matrix, int panel, const Activations& input,
-                                                  int first, int count, PanelSums& sums) {
+// Adds a slice's products to the sums of some rows. A row's arithmetic is the same for every Rows and either Slice.
+template <class Format, int Rows, class Slice>
+LS_INLINE void add_products(const Slice& weights, const ActivationSlice* inputs, float* sums) {
+  constexpr int steps = kSliceSteps / Slice::kGroups;
+  LS_UNROLL for (int group = 0; group < Slice::kGroups; group++) {
+    QuadSum<(1 << Format::kBits) - 1> dots[Rows][kTileVectors];
+    LS_UNROLL for (int step = 0; step < steps; step++) {
+      Words codes[kTileVectors];
+      LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) {
+        codes[vector] = weights.codes(group * steps + step, vector);
+        keep_in_register(codes[vector]);
+      }
+      LS_UNROLL for (int row = 0; row < Rows; row++) {
+        const Ints quad = Ints{} + load<int32_t>(inputs[row].values + 4 * (group * steps + step));
+        LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) dots[row][vector].add(step, codes[vector],
+                                                                                              quad);
+      }
+    }
+    Floats scales[kTileVectors], offsets[kTileVectors];
+    LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) {
+      scales[vector] = weights.scale(group, vector);
+      offsets[vector] = weights.offset(group, vector);
+    }
+    LS_UNROLL for (int row = 0; row < Rows; row++) {
+      const Floats input_scale = splat(inputs[row].scale);
+      const Floats input_sum = splat(Slice::kGroups == 1 ? inputs[row].sum : inputs[row].half_sums[group]);
+      LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) {
+        float* sum = sums + row * kPanelRows + vector * kLanes;
+        const Floats dot = to_floats(dots[row][vector].total(steps));
+        store(sum, multiply_add(multiply_add(dot, scales[vector], offsets[vector] * input_sum), input_scale,
+                                load<Floats>(sum)));
+      }
+    }
+  }
+}
+
+// Calls use(slice, its activations, its tile's sums) across a panel, going round the four tiles at every slice.
+template <class Format, class Use>
+__attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, int panel, const Activations& input, int first,
+                                              PanelSums& sums, Use use) {
   using Tile = TileBlock<Format>;
   constexpr int bytes_per_slice = Tile::kBytes / Tile::kSlices;
   const PanelPlaces places = panel_places<Format>(matrix.outputs, input.width);
   const uint8_t* blocks = matrix.packed + places.offset(panel, 0);
   const uint8_t* const end = blocks + places.tile_bytes;
-  const ActivationSlice* inputs = input.slices + first;
-  const size_t input_stride = input.rows;
+  const ActivationSlice* inputs = input.slices + first * input.terms;
+  const size_t input_stride = input.rows * input.terms;
   for (; blocks < end; blocks += Tile::kBytes) {
-    for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
-      for (int tile = 0; tile < kPanelTiles; tile++) {
-        const uint8_t* block = blocks + tile * places.quarter_bytes;
+    LS_ROLLED for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
+      LS_ROLLED for (int tile = 0; tile < kPanelTiles; tile++) {
+        const PackedSlice<Format> packed{blocks + tile * places.quarter_bytes, slice};
         LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) {
-          __builtin_prefetch(block + Tile::kCodesAt + slice * bytes_per_slice + kPrefetchBytes + byte);
+          __builtin_prefetch(packed.block + Tile::kCodesAt + slice * bytes_per_slice + kPrefetchBytes + byte);
         }
-        LS_UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
-          const Slice<Format> weights(block, slice, lane);
-          for (int row = 0; row < (Single ? 1 : count); row++) {
-            float* sum = &sums.rows[row][tile * kTileRows + lane];
-            store(sum, weights.add_product(inputs[row], load<Floats>(sum)));
-          }
-        }
+        use(packed, inputs, sums.rows[0] + tile * kTileRows);
       }
     }
   }
+}
+
+template <class Format>
+struct AnyRows {
+  int count;
+
+  LS_INLINE void operator()(const PackedSlice<Format>& packed, const ActivationSlice* inputs, float* sums) const {
+    const int odd = count % kRegisterRows;
+    if (odd == 1)
+      add_products<Format, 1>(packed, inputs, sums);
+    else if (odd == 2)
+      add_products<Format, 2>(packed, inputs, sums);
+    else if (odd == 3)
+      add_products<Format, 3>(packed, inputs, sums);
+    const auto add_rest = [&](const auto& weights) __attribute__((always_inline)) {
+      LS_ROLLED for (int row = odd; row < count; row += kRegisterRows)
+          add_products<Format, kRegisterRows>(weights, inputs + row, sums + row * kPanelRows);
+    };
+    if (Format::kBits < 8 && count >= kRowsWorthUnpacking)
+      add_rest(UnpackedSlice<Format>(packed));
+    else
+      add_rest(packed);
+  }
+};
+
+template <class Format>
+struct OneRow {
+  LS_INLINE void operator()(const PackedSlice<Format>& packed, const ActivationSlice* inputs, float* sums) const {
+    add_products<Format, 1>(packed, inputs, sums);
+  }
+};
+
+template <class Format>
+void multiply_quantized(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
+                        PanelSums& sums) {
+  if (count * input.terms == 1) return for_each_slice<Format>(matrix, panel, input, first, sums, OneRow<Format>{});
+  for_each_slice<Format>(matrix, panel, input, first, sums, AnyRows<Format>{count * input.terms});
+  if (input.terms == 2)
+    for (int row = 0; row < count; row++)
+      for (int i = 0; i < kPanelRows; i++) sums.rows[row][i] = sums.rows[2 * row][i] + sums.rows[2 * row + 1][i];
 }
 
 template <class Format>
@@ -99,14 +191,12 @@ void multiply_floats(const ls_matrix& matrix, int panel, const Activations& inpu
 
 void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                     PanelSums& sums) {
-  std::memset(sums.rows, 0, count * sizeof sums.rows[0]);
+  std::memset(sums.rows, 0, count * input.terms * sizeof sums.rows[0]);
   formats::Weights::with(matrix.type, [&]<class Format>(Format) {
     if constexpr (formats::kIsFloat<Format>)
       multiply_floats<Format>(matrix, panel, input, first, count, sums);
-    else if (count == 1)
-      multiply_quantized<Format, true>(matrix, panel, input, first, count, sums);
     else
-      multiply_quantized<Format, false>(matrix, panel, input, first, count, sums);
+      multiply_quantized<Format>(matrix, panel, input, first, count, sums);
   });
   if (!matrix.bias) return;
   const int outputs = std::min(kPanelRows, matrix.outputs - panel * kPanelRows);

@@ -9,6 +9,7 @@ struct alignas(64) PanelSums {
   float rows[kBatchRows][kPanelRows];
 };
 
-// sums.rows[i] = the panel's outputs, bias included, for activation row first + i.
+// sums.rows[i] = the panel's outputs, bias included, for activation row first + i. count * input.terms is at most
+// kBatchRows.
 void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                     PanelSums& sums);

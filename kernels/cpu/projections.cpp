@@ -4,22 +4,23 @@
 
 namespace {
 
-Activations prepare(const float* x, int rows, int width, const ls_norm& norm, std::span<const ls_matrix> readers,
-                    const Pass& pass) {
-  const Activations input(pass.workspace, rows, width);
-  pass.pool.for_each(rows, [&](int row) { input.set_row(row, x + size_t(row) * width, norm, readers); });
-  return input;
+void fill(const Activations& input, const float* x, const ls_norm& norm, std::span<const ls_matrix> readers,
+          ls_pool& pool) {
+  pool.for_each(input.rows, [&](int row) { input.set_row(row, x + size_t(row) * input.width, norm, readers); });
 }
+
+int terms_of(const ls_project& op) { return op.precise ? 2 : 1; }
 
 }  // namespace
 
-size_t workspace_bytes(const ls_project& op, int rows) { return Activations::bytes(rows, op.width); }
+size_t workspace_bytes(const ls_project& op, int rows) { return Activations::bytes(rows, op.width, terms_of(op)); }
 
 void run(const ls_project& op, const Pass& pass) {
   const int rows = op.last_row ? 1 : pass.rows;
   const std::span segments(op.segments, op.segment_count);
-  const Activations input =
-      prepare(op.x + size_t(pass.rows - rows) * op.width, rows, op.width, op.norm, segments, pass);
+  const Activations input(pass.workspace, rows, op.width, terms_of(op));
+  fill(input, op.x + size_t(pass.rows - rows) * op.width, op.norm, segments, pass.pool);
+  const int batch = kBatchRows / input.terms;
   int panels = 0, out_width = 0;
   for (const ls_matrix& matrix : segments) {
     panels += ceil_div(matrix.outputs, kPanelRows);
@@ -35,8 +36,8 @@ void run(const ls_project& op, const Pass& pass) {
     column += panel * kPanelRows;
     const int outputs = std::min(kPanelRows, matrix->outputs - panel * kPanelRows);
     PanelSums sums;
-    for (int first = 0; first < rows; first += kBatchRows) {
-      const int count = std::min(kBatchRows, rows - first);
+    for (int first = 0; first < rows; first += batch) {
+      const int count = std::min(batch, rows - first);
       multiply_panel(*matrix, panel, input, first, count, sums);
       for (int row = 0; row < count; row++) {
         const size_t at = size_t(first + row) * out_width + column;
@@ -48,10 +49,11 @@ void run(const ls_project& op, const Pass& pass) {
   });
 }
 
-size_t workspace_bytes(const ls_swiglu& op, int rows) { return Activations::bytes(rows, op.width); }
+size_t workspace_bytes(const ls_swiglu& op, int rows) { return Activations::bytes(rows, op.width, 1); }
 
 void run(const ls_swiglu& op, const Pass& pass) {
-  const Activations input = prepare(op.x, pass.rows, op.width, op.norm, std::array{op.gate, op.up}, pass);
+  const Activations input(pass.workspace, pass.rows, op.width, 1);
+  fill(input, op.x, op.norm, std::array{op.gate, op.up}, pass.pool);
   pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows), [&](int panel) {
     const int outputs = std::min(kPanelRows, op.gate.outputs - panel * kPanelRows);
     PanelSums gate, up;

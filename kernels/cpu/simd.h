@@ -18,6 +18,7 @@
 #endif
 
 #define LS_INLINE inline __attribute__((always_inline))
+#define LS_ROLLED _Pragma("GCC unroll 1")
 #define LS_UNROLL _Pragma("GCC unroll 16")
 
 #if defined(LS_AVX512)
@@ -100,6 +101,14 @@ LS_INLINE Floats load_floats(const typename Format::Stored* address) {
 
 LS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+// Stops the compiler from regrouping an integer sum, which it does at the price of spilling every product.
+template <class Vector>
+LS_INLINE void keep_in_register([[maybe_unused]] Vector& value) {
+#if defined(LS_X86) && !defined(LS_EMULATED_INTRINSICS)
+  asm("" : "+v"(value));
+#endif
+}
+
 // Without VNNI, products are summed in 16 bits for as long as they cannot overflow. That needs activations whose
 // neighbours (2i, 2i + 1) add up to at most kPairLimit in size.
 #if defined(LS_VNNI)
@@ -109,38 +118,52 @@ constexpr bool kSumsInShorts = true;
 #endif
 constexpr int kPairLimit = 128;
 
-// In each lane: the sum over the steps of four unsigned codes, at most MaxCode, times that step's four activations.
-template <int MaxCode, int Steps>
-LS_INLINE Ints dot_quads(const Words* codes, const int8_t* activations) {
-  const auto quad = [&](int step) { return Ints{} + load<int32_t>(activations + 4 * step); };
-  Ints sum{};
-#if defined(LS_VNNI)
-  LS_UNROLL for (int step = 0; step < Steps; step++) {
-#if defined(LS_AVX512)
-    sum = Ints(LS_X86(dpbusd_epi32)(Register(sum), Register(codes[step]), Register(quad(step))));
+// In each lane: a running sum of products, four unsigned codes of at most MaxCode by four signed activations a step.
+template <int MaxCode>
+class QuadSum {
+ public:
+  // Steps count from 0, and must be known when compiling.
+  LS_INLINE void add(int step, Words codes, Ints activations) {
+#if defined(LS_VNNI) && defined(LS_AVX512)
+    sum_ = Ints(LS_X86(dpbusd_epi32)(Register(step ? sum_ : Ints{}), Register(codes), Register(activations)));
+#elif defined(LS_VNNI)
+    sum_ = Ints(LS_X86(dpbusd_avx_epi32)(Register(step ? sum_ : Ints{}), Register(codes), Register(activations)));
 #else
-    sum = Ints(LS_X86(dpbusd_avx_epi32)(Register(sum), Register(codes[step]), Register(quad(step))));
-#endif
-  }
-#else
-  constexpr int run = INT16_MAX / (MaxCode * kPairLimit);
-  LS_UNROLL for (int first = 0; first < Steps; first += run) {
-    Shorts pairs{};
-    LS_UNROLL for (int step = first; step < (first + run < Steps ? first + run : Steps); step++) {
-#ifdef LS_X86
-      pairs += Shorts(LS_X86(maddubs_epi16)(Register(codes[step]), Register(quad(step))));
-#else
-      const Shorts weights = Shorts(codes[step]), inputs = Shorts(quad(step));
-      const Shorts low_inputs = Shorts(Words(quad(step)) << 8) >> 8;
-      pairs += (weights & 255) * low_inputs + (weights >> 8 & 255) * (inputs >> 8);
-#endif
+    pairs_ = step % kRun ? pairs_ + multiply_pairs(codes, activations) : multiply_pairs(codes, activations);
+    if ((step + 1) % kRun == 0) {
+      sum_ = step < kRun ? widen(pairs_) : sum_ + widen(pairs_);
+      keep_in_register(sum_);
+    } else {
+      keep_in_register(pairs_);
     }
-#ifdef LS_X86
-    sum += Ints(LS_X86(madd_epi16)(Register(pairs), Register(Shorts{} + 1)));
-#else
-    sum += (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
 #endif
   }
+
+  LS_INLINE Ints total([[maybe_unused]] int steps) const {
+#if !defined(LS_VNNI)
+    if (steps % kRun) return steps < kRun ? widen(pairs_) : sum_ + widen(pairs_);
 #endif
-  return sum;
-}
+    return sum_;
+  }
+
+ private:
+  static constexpr int kRun = INT16_MAX / (MaxCode * kPairLimit);
+
+#ifdef LS_X86
+  static LS_INLINE Shorts multiply_pairs(Words codes, Ints activations) {
+    return Shorts(LS_X86(maddubs_epi16)(Register(codes), Register(activations)));
+  }
+  static LS_INLINE Ints widen(Shorts pairs) {
+    return Ints(LS_X86(madd_epi16)(Register(pairs), Register(Shorts{} + 1)));
+  }
+#else
+  static LS_INLINE Shorts multiply_pairs(Words codes, Ints activations) {
+    const Shorts low_activations = Shorts(Words(activations) << 8) >> 8;
+    return (Shorts(codes) & 255) * low_activations + (Shorts(codes) >> 8 & 255) * (Shorts(activations) >> 8);
+  }
+  static LS_INLINE Ints widen(Shorts pairs) { return (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16); }
+#endif
+
+  Ints sum_{};
+  Shorts pairs_{};
+};

@@ -11,7 +11,7 @@ using u32 = unsigned int;
 
 enum class Scales {
   kHalf,      // scale = half[group]; minimum = half_min[group]
-  kTwoLevel,  // scale = half[0] * small[group]; minimum = -half_min[0] * small_min[group]
+  kTwoLevel,  // scale = half[0] * small[group]; minimum = half_min[0] * small_min[group]
 };
 
 // value = scale * (code - kZero) + minimum
@@ -68,7 +68,7 @@ inline void dequantize(const u8* bytes, float* __restrict values) {
     if constexpr (two_level) scale *= block.small[group];
     if constexpr (Format::kHasMinimum)
       minimum =
-          two_level ? -half_to_float(block.half_min[0]) * block.small_min[group] : half_to_float(block.half_min[group]);
+          two_level ? half_to_float(block.half_min[0]) * block.small_min[group] : half_to_float(block.half_min[group]);
     for (int i = group * Format::kGroup; i < (group + 1) * Format::kGroup; i++)
       values[i] = scale * float(block.codes[i] - Format::kZero) + minimum;
   }

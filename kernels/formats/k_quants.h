@@ -4,6 +4,9 @@
 
 namespace formats {
 
+// These formats subtract their minimum.
+inline u16 negated(u16 half) { return half ^ 0x8000; }
+
 struct TwoLevel : Defaults {
   static constexpr int kValues = 256;
   static constexpr Scales kScales = Scales::kTwoLevel;
@@ -17,7 +20,7 @@ struct KNibbles : TwoLevel {
 
   static void decode(const u8* __restrict bytes, Block& block) {
     block.half[0] = read_u16(bytes);
-    block.half_min[0] = read_u16(bytes + 2);
+    block.half_min[0] = negated(read_u16(bytes + 2));
     for (int j = 0; j < 4; j++) {
       const u8 scale = bytes[4 + j], minimum = bytes[8 + j], later_groups = bytes[12 + j];
       block.small[j] = scale & 63;

@@ -101,7 +101,7 @@ class Engine:
                 drafters.append(DraftModel(draft.entry.name, read_model(draft.file, layout), self._device, self._state))
 
         self._session = Session(model, drafters, self._device, self._state, layout)
-        programs = [program for owner in (self._session, *drafters) for program in owner.programs]
+        programs = [*self._session.programs, *(program for drafter in drafters for program in drafter.programs)]
         self._device.load(programs, lambda done, total: report(Progress("load", target.entry.name, done, total)))
         self._session.forget()
         SamplerSetup(self._state.sampler, Sampling(), {}).start_round(self._device, 0, certain_drafts=False)

@@ -8,8 +8,8 @@ from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.files.gguf_file import GgufFile, open_gguf
 from localspec.files.resolve import ResolvedModel, resolve_model
+from localspec.models.families import supported_weights
 from localspec.models.rotary import longest_context
-from localspec.models.weights import Weights
 from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import MAX_DRAFTS, Policy
 from localspec.text.vocabulary import Vocabulary
@@ -31,7 +31,7 @@ def open_source(name: str, report: Report) -> Source:
 
 
 def choose_context(asked: int | None, target: Source) -> int:
-    longest = longest_context(Weights(target.file))
+    longest = longest_context(supported_weights(target.file))
     if asked is None:
         asked = target.entry.context or min(longest, DEFAULT_CONTEXT)
     if not 2 <= asked <= longest:

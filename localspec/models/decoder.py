@@ -31,5 +31,9 @@ class Decoder:
             x = feed_forward(p, mix(p, x, rope))
         return x
 
-    def logits(self, p: Recorder, *, last_row: bool = False) -> Tensor:
-        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=last_row)
+    def logits(self, p: Recorder) -> Tensor:
+        # The head's input has outliers, and nothing after it averages their rounding away.
+        return p.project(self.hidden(p), self.head, norm=self.norm, precise=True)
+
+    def draft_logits(self, p: Recorder) -> Tensor:
+        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=True)

@@ -20,12 +20,17 @@ _REFUSED_PREFIXES = {"prism.hadamard.": "holds rotated weights"}
 
 
 def read_model(file: GgufFile, layout: CacheLayout) -> Decoder:
+    weights = supported_weights(file)
+    model = FAMILIES[weights.architecture](weights, layout)
+    weights.refuse_unused()
+    return model
+
+
+def supported_weights(file: GgufFile) -> Weights:
     weights = Weights(file)
     if weights.architecture not in FAMILIES:
         raise weights.refusal(f"is a {weights.architecture!r} model, and localspec runs {', '.join(FAMILIES)}")
     for prefix, feature in _REFUSED_PREFIXES.items():
         if any(key.startswith(prefix) for key in file.metadata.keys()):  # noqa: SIM118 (not a dict)
             raise weights.refusal(f"{feature} ({prefix}*), which localspec does not implement")
-    model = FAMILIES[weights.architecture](weights, layout)
-    weights.refuse_unused()
-    return model
+    return weights

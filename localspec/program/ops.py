@@ -63,6 +63,7 @@ class Project(RowOp):
     segments: tuple[Matrix, ...]
     add_to: Tensor | None
     last_row: bool
+    precise: bool  # a device that rounds its activations to 8 bits must keep more here
     out: Tensor
 
     @property

@@ -48,10 +48,11 @@ class Recorder:
         norm: Norm | None = None,
         add_to: Tensor | None = None,
         last_row: bool = False,
+        precise: bool = False,
     ) -> Tensor:
         segments = (matrices,) if isinstance(matrices, Matrix) else tuple(matrices)
         out = Tensor(sum(matrix.outputs for matrix in segments))
-        self._ops.append(ops.Project(x, norm, segments, add_to, last_row, out))
+        self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out))
         return out
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None = None) -> Tensor:

@@ -14,6 +14,8 @@ from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.estimates import Chance, PassCosts
 
 _PRIOR = 0.75
+# An idle drafter's measured costs shrink, so that a slow moment cannot bar it for good.
+_COST_KEPT_PER_IDLE_TOKEN = 0.999
 
 
 class DraftModel(Drafter):
@@ -22,13 +24,13 @@ class DraftModel(Drafter):
         self._device = device
         self._logits = Buffer("draft logits", np.dtype(np.float32), (1, model.vocabulary))
         self._prefill = record(state, device.prefill_rows, model.hidden)
-        self._step = record(state, VERIFY_ROWS, lambda p: p.propose(model.logits(p, last_row=True)))
-        self._check = record(state, 1, lambda p: p.export(model.logits(p), self._logits))
+        self._step = record(state, VERIFY_ROWS, lambda p: p.propose(model.draft_logits(p)))
+        self._check = record(state, 1, lambda p: p.export(model.draft_logits(p), self._logits))
         self.programs = (self._prefill, self._step, self._check)
         self._step_costs = PassCosts()
         self._seconds_per_token = 0.0  # in prefill
         self._passes: list[tuple[Span, Stopwatch]] = []  # of this round
-        self._length = self._drafted = 0
+        self._length = self._drafted = self._idle_tokens = 0
         self.forget()
 
     def warm_up(self, context: int) -> None:
@@ -56,9 +58,10 @@ class DraftModel(Drafter):
         chances = [_PRIOR]
         for chance in self._chances[:most]:  # with little evidence, a slot is taken to be like the one before
             chances.append(chance.estimate(chances[-1]))
-        step = self._step_costs.up_to(1)[0]
+        hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
+        step = hope * self._step_costs.up_to(1)[0]
         behind = self._length - 1 - self._evaluated
-        return Offer(chances[1:], [step * (slot + 1) for slot in range(most)], behind * self._seconds_per_token)
+        return Offer(chances[1:], [step * (slot + 1) for slot in range(most)], hope * behind * self._seconds_per_token)
 
     def catch_up(self) -> bool:
         if self._length - self._evaluated <= VERIFY_ROWS:  # the first step takes these in its stride
@@ -78,6 +81,7 @@ class DraftModel(Drafter):
                 chance.observe(slot < accepted)
             elif slot >= self._drafted:
                 chance.fade(len(tokens))
+        self._idle_tokens = 0 if self._drafted else self._idle_tokens + len(tokens)
         self._length += len(tokens)
         self._evaluated = min(self._evaluated, self._length - 1)
         self._drafted = 0

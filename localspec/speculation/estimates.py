@@ -6,27 +6,30 @@ from collections import deque
 
 
 class Chance:
-    """How often one kind of draft is accepted: recent outcomes, pulled towards a prior."""
+    """How often one kind of draft is accepted: recent outcomes, which a prior joins as a few of the oldest."""
 
     PRIOR_WEIGHT = 4.0  # in outcomes
     KEPT_PER_OUTCOME = 0.97
-    KEPT_PER_IDLE_TOKEN = 0.997
+    KEPT_PER_IDLE_TOKEN = 0.998  # sets what retrying a useless drafter costs: about 0.6% of the time
 
     def __init__(self) -> None:
         self._hits = self._tries = 0.0
+        self._prior_weight = self.PRIOR_WEIGHT
 
     def estimate(self, prior: float) -> float:
-        return (self._hits + self.PRIOR_WEIGHT * prior) / (self._tries + self.PRIOR_WEIGHT)
+        return (self._hits + self._prior_weight * prior) / (self._tries + self._prior_weight)
 
     def observe(self, hit: bool) -> None:
         self._hits = self._hits * self.KEPT_PER_OUTCOME + hit
         self._tries = self._tries * self.KEPT_PER_OUTCOME + 1
+        self._prior_weight *= self.KEPT_PER_OUTCOME
 
     def fade(self, idle_tokens: int) -> None:
         """Drifts back to the prior, which is hopeful. That is what gets a paused drafter tried again."""
         kept = self.KEPT_PER_IDLE_TOKEN**idle_tokens
         self._hits *= kept
         self._tries *= kept
+        self._prior_weight += (1 - kept) * (self.PRIOR_WEIGHT - self._prior_weight)
 
 
 class PassCosts:

@@ -1,16 +1,12 @@
 """What the converter writes, run by llama.cpp and compared with transformers."""
 
-import contextlib
-import json
-import socket
 import subprocess
-import time
-import urllib.request
 
 import numpy as np
 import pytest
 import torch
 from files.checkpoints import convert, weight_bytes
+from support.llama_cpp import next_token_logprobs
 from support.tiny_models import VOCABULARY_SIZE, make_gguf
 from transformers import AutoModelForCausalLM
 
@@ -30,28 +26,6 @@ MODELS = {
     "qwen2, yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
     "qwen3": ("qwen3", {}),
 }
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def llama_cpp_log_probabilities(llama_cpp, model, prompt):
-    """The likeliest next tokens, by id."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} -t 1 -c 256 -np 1 -fa off -ctk f32 -ctv f32 --no-warmup".split()
-    body = json.dumps({"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0}).encode()
-    command = [llama_cpp / "llama-server", "-m", model, *options]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(2400):
-                assert server.poll() is None, "llama.cpp could not load the file"
-                with contextlib.suppress(OSError), LOOPBACK.open(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.05)
-            with LOOPBACK.open(f"http://127.0.0.1:{port}/completion", body) as response:
-                [first] = json.load(response)["completion_probabilities"]
-        finally:
-            server.kill()
-    return {entry["id"]: entry["logprob"] for entry in first["top_logprobs"]}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -62,7 +36,7 @@ def test_llama_cpp_gives_the_log_probabilities_of_transformers(llama_cpp, tmp_pa
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([prompt])).logits[0, -1]
 
-    found = llama_cpp_log_probabilities(llama_cpp, model, prompt)
+    [found] = next_token_logprobs(llama_cpp, model, [prompt])
     assert logits.std() > 1
     assert len(found) == 20
     np.testing.assert_allclose(list(found.values()), logits.log_softmax(0)[list(found)], atol=2e-3)

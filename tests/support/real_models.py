@@ -6,8 +6,35 @@ from pathlib import Path
 import pytest
 
 from localspec.files.convert import convert_checkpoint
+from localspec.files.gguf_file import open_gguf
+from localspec.text.tokenizer import Tokenizer
 
 SMOLLM_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLE_TEXT = """\
+<|im_start|>user
+Why does the sea have tides? Then show me how to print the times of a day's high tides in Python.<|im_end|>
+<|im_start|>assistant
+Tides come mostly from the Moon. Its gravity pulls harder on the near side of the Earth than on the far side, so the \
+oceans form two bulges, and a coast passes through both of them in a little over a day. The Sun does the same with \
+about half the strength, which is why tides are largest at new moon and at full moon.
+
+```python
+from datetime import datetime, timedelta
+
+def high_tides(first, count=2):
+    period = timedelta(hours=12, minutes=25)
+    return [first + n * period for n in range(count)]
+
+for tide in high_tides(datetime(2024, 6, 1, 4, 30)):
+    print(tide.strftime("%H:%M"))
+```
+
+Real harbours differ from this by an hour or more, so check a local table before you sail.<|im_end|>
+"""
+
+
+def sample_ids(path):
+    return Tokenizer(open_gguf(path).metadata).encode(SAMPLE_TEXT, add_special=True, parse_special=True)
 
 
 @pytest.fixture(scope="session")

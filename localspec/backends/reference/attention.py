@@ -21,7 +21,7 @@ def rope_angles(op: ops.RopeAngles, frame: Frame) -> None:
 def remember(op: ops.Remember, frame: Frame) -> None:
     cache = op.cache
     tail = frame.tensors[op.x][:, -2 * cache.heads * cache.head_size :]
-    keys, values = tail.unflatten(-1, (2, cache.heads, cache.head_size)).unbind(1)
+    keys, values = torch.unflatten(tail, -1, (2, cache.heads, cache.head_size)).unbind(1)
     keys = _turn(frame.normalise(keys, op.norm), op.rope, frame)
     place = _places(cache, frame.positions, frame)
     for buffer, kind, heads in ((cache.keys, cache.key_type, keys), (cache.values, cache.value_type, values)):
@@ -30,8 +30,8 @@ def remember(op: ops.Remember, frame: Frame) -> None:
 
 def attend(op: ops.Attend, frame: Frame) -> None:
     cache = op.cache
-    queries = frame.tensors[op.x][:, : op.heads * cache.head_size].unflatten(-1, (op.heads, cache.head_size))
-    queries = _turn(frame.normalise(queries, op.norm), op.rope, frame).unflatten(1, (cache.heads, -1))
+    queries = frame.tensors[op.x][:, : op.heads * cache.head_size].reshape(-1, op.heads, cache.head_size)
+    queries = torch.unflatten(_turn(frame.normalise(queries, op.norm), op.rope, frame), 1, (cache.heads, -1))
     seen = np.arange(frame.positions[-1] + 1)
     keys, values = (
         frame.upload(gguf.dequantize(_slots(buffer, cache, frame)[_places(cache, seen, frame)], kind))

@@ -22,14 +22,15 @@ class Purpose(IntEnum):
 def uniform_noise(key: int, purpose: Purpose, position: int, count: int) -> Row:
     """The numbers of kernels/noise.h, for the first `count` tokens."""
 
-    def mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def mix(bits: NDArray[Any]) -> NDArray[Any]:
         bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
         bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-        return bits ^ bits >> 31
+        return np.asarray(bits ^ bits >> 31)
 
     golden = np.array([0x9E3779B97F4A7C15], np.uint64)
     stream = mix(mix(golden + np.uint64(key)) + golden * np.uint64(position * 4 + purpose))
-    return ((mix(stream + golden * np.arange(1, count + 1, dtype=np.uint64)) >> 12) + 0.5) * 2.0**-52
+    bits = mix(stream + golden * np.arange(1, count + 1, dtype=np.uint64)) >> 12
+    return np.asarray((bits.astype(np.float64) + 0.5) * 2.0**-52)
 
 
 def propose(op: ops.Propose, frame: Frame) -> None:

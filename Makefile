@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.cpp' -o -name '*.py')
+
+.PHONY: chat test lint
+
+# make chat ARGS="smollm2-360m --temp 0"
+chat: .venv/installed
+	$(BIN)/localspec chat $(ARGS)
+
+test: .venv/installed-for-tests
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp,$(BUILD_INPUTS))
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing localspec and compiling its kernels. This takes a few minutes, once."
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-for-tests: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing localspec with its test tools and compiling its kernels. This takes a few minutes, once."
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	touch $@ .venv/installed

@@ -1,0 +1,168 @@
+"""The sampler chain and the verifier on given logits: against the reference, and against known answers."""
+
+import numpy as np
+import pytest
+from support.passes import as_tensor, load
+
+from localspec.backends.cpu.library import open_installed
+from localspec.engine.requests import Sampling
+from localspec.engine.sampling import SamplerSetup
+from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer
+from localspec.program.recorder import Recorder
+from localspec.program.round_state import CONTROL, VERDICT, Fault, RoundState, Span
+
+PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+class Bench:
+    """The logits at position i are row i of a table, whatever the tokens."""
+
+    def __init__(self, device, target, draft=None):
+        self.state = state = RoundState(target.shape[1], 64)
+        rows = Buffer("rows", np.dtype(np.int32), (64,))
+        self._programs = {}
+        for name, table in (("verify", target), ("propose", target if draft is None else draft)):
+            state.tokens = rows
+            p = Recorder(state)
+            getattr(p, name)(p.embed(as_tensor(table)))
+            self._programs[name] = p.finish(VERIFY_ROWS)
+        self.device = load(device, list(self._programs.values()))
+        self.device.write(rows, np.arange(64) % len(target))
+
+    def start(self, history, control=(), **sampling):
+        self._anchor = len(history) - 1
+        setup = SamplerSetup(self.state.sampler, Sampling(**PLAIN | sampling), {})
+        setup.start_reply(self.device)
+        setup.start_round(self.device, self._anchor, certain_drafts=False)
+        values = self.device.read(self.state.sampler.control)
+        for field, value in dict(control).items():
+            values[field] = value
+        self.device.write(self.state.sampler.control, values)
+        self.device.write(self.state.sampler.tokens, np.array(history))
+        return self
+
+    def propose(self, count=1):
+        for slot in range(count):
+            self.device.run(self._programs["propose"], Span(self._anchor + slot, 1))
+        return self.device.read(self.state.sampler.proposals)[:count]
+
+    def verify(self, drafts=0):
+        if not isinstance(drafts, int):
+            self.device.write(self.state.sampler.tokens, np.array(drafts), self._anchor + 1)
+            drafts = len(drafts)
+        self.device.run(self._programs["verify"], Span(self._anchor, drafts + 1))
+        self.verdict = self.device.read(self.state.verdict)[0]
+        return self.verdict["tokens"][: self.verdict["accepted"] + 1].tolist()
+
+
+@pytest.fixture(params=["cpu", "torch"])
+def device(request):
+    return request.param
+
+
+def test_every_build_agrees_with_the_reference(new_cpu):
+    rng = np.random.default_rng(0)
+    target = 2.5 * rng.standard_normal((32, 301))
+    draft = (target + 0.5 * rng.standard_normal(target.shape))[:, :290]
+    ours, reference = Bench(new_cpu(), target, draft), Bench("torch", target, draft)
+    accepted = []
+    for key in range(150):
+        settings = {
+            "temperature": rng.choice([0, 0.6, 1.5]),
+            "top_k": rng.choice([0, 1, 5, 40, 1000]),
+            "top_p": rng.choice([1, 0.9, 0.3, 0]),
+            "min_p": rng.choice([0, 0.05, 1]),
+            "repeat_penalty": rng.choice([1, 1.4]),
+            "presence_penalty": rng.choice([0, 1.5]),
+            "frequency_penalty": rng.choice([0, -0.2]),
+            "repeat_last_n": rng.choice([0, 3, -1]),
+            "logit_bias": {3: 4.0, 7: -np.inf} if key % 3 else {},
+            "seed": key if key % 2 else None,
+        }
+        history, count = rng.integers(0, 12, rng.integers(1, 30)), int(rng.integers(1, 16))
+        control = {"key": key, "top_logprobs": 5, "certain_drafts": key % 4 == 0}
+        proposals = [bench.start(history, control, **settings).propose(count) for bench in (ours, reference)]
+        if settings["seed"] is None and settings["temperature"] > 0:
+            np.testing.assert_allclose(*proposals, atol=1e-5)
+        tokens = ours.verify(count)
+        assert tokens == reference.verify(count), settings
+        for field in ("logprobs", "top_tokens", "top_logprobs"):
+            np.testing.assert_allclose(
+                ours.verdict[field][: len(tokens)], reference.verdict[field][: len(tokens)], atol=1e-5
+            )
+        accepted.append((len(tokens) - 1) / count)
+    assert min(accepted) == 0 and max(accepted) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"top_k": 2}, [4, 2, 0, 0, 0]),
+        ({"top_p": 0.75}, [4, 2, 2, 0, 0]),
+        ({"top_k": 3, "top_p": 0.7}, [4, 2, 0, 0, 0]),
+        ({"min_p": 0.3}, [4, 2, 2, 0, 0]),
+        ({"temperature": 0.5, "top_p": 0.85}, [16, 4, 4, 1, 0]),
+        ({"logit_bias": {0: -np.inf, 4: np.log(3)}}, [0, 2, 2, 1, 3]),
+        ({"repeat_penalty": 2}, [2, 2**0.5, 2, 1, 1]),
+        ({"presence_penalty": np.log(2)}, [2, 1, 2, 1, 1]),
+        ({"frequency_penalty": np.log(2)}, [1, 1, 2, 1, 1]),
+        ({"frequency_penalty": np.log(2), "repeat_last_n": 1}, [2, 2, 2, 1, 1]),
+    ],
+)
+def test_known_distributions(device, settings, expected):
+    bench = Bench(device, np.log([[4, 2, 2, 1, 1]])).start([1, 0, 0], **settings)
+    np.testing.assert_allclose(bench.propose()[0], np.divide(expected, sum(expected)), atol=1e-6)
+
+
+def test_the_nucleus_of_a_flat_distribution_has_no_cap(device):
+    size = 248_320
+    assert np.array_equal(
+        Bench(device, np.zeros((1, size))).start([0], top_p=0.99).propose()[0] > 0, np.arange(size) < 245_837
+    )
+
+
+def test_ties_go_to_the_lowest_id(device):
+    logits = np.zeros((1, 500))
+    logits[0, [499, 130, 257]] = 1
+    assert Bench(device, logits).start([0], temperature=0).verify() == [130]
+
+
+def test_a_banned_draft_is_never_accepted(device):
+    bench = Bench(device, np.array([[0.0, 9.0, 1.0]]))
+    for key in range(20):
+        assert 1 not in bench.start([0], {"key": key, "certain_drafts": 1}, logit_bias={1: -np.inf}).verify([1, 1])
+
+
+def test_the_penalty_sees_earlier_drafts_of_the_block(device):
+    bench = Bench(device, np.array([[0.0, 3.0, 2.0, 1.5]])).start([0], temperature=0, presence_penalty=2)
+    assert bench.verify([1, 1, 1]) == [1, 2]
+    assert bench.verify([1, 2, 3]) == [1, 2, 3, 1]
+
+
+def test_each_row_has_its_own_mask_and_forced_token(device):
+    bench = Bench(device, np.arange(40.0)[None])
+    bench.start([0], {"masked": 1, "forced": [-1, 5, *[-1] * 14]}, temperature=0)
+    bench.device.write(bench.state.masks, np.array([[0, 0b10], [0, 0], [0b110, 0]]))
+    assert bench.verify([33, 5]) == [33, 5, 2]
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_logits_that_are_not_numbers_are_a_fault(device, bad):
+    bench = Bench(device, np.array([[0.0, bad, 1.0]])).start([0])
+    bench.verify()
+    assert bench.verdict["fault"] == Fault.NOT_FINITE
+
+
+def test_the_host_and_the_kernels_agree_on_layouts():
+    library = open_installed("portable")
+    for name, dtype in (("ls_control", CONTROL), ("ls_verdict", VERDICT)):
+        fields = {field: place.offset for field, place in library.ffi.typeof(name).fields}
+        assert fields == {field: offset for field, (_, offset) in dtype.fields.items()}
+        assert library.ffi.sizeof(name) == dtype.itemsize
+    calls = library.calls
+    assert (calls.LS_VERIFY_ROWS, calls.LS_PAGE_TOKENS, calls.LS_MAX_HEAD_SIZE) == (
+        VERIFY_ROWS,
+        PAGE_TOKENS,
+        MAX_HEAD_SIZE,
+    )
+    assert all(getattr(calls, f"LS_FAULT_{fault.name}") == fault for fault in Fault)

@@ -1,0 +1,138 @@
+"""The engine's cache reuse, defaults and refusals."""
+
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support.gguf_edit import edited
+from support.replies import GREEDY, open_engine, reply
+
+from localspec.backends import host
+from localspec.engine.events import Progress
+from localspec.engine.requests import Chat, Request, Sampling
+from localspec.errors import ContextOverflowError, LocalspecError
+
+PROMPT = np.random.default_rng(0).integers(3, 400, 600).tolist()
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_llama):
+    with open_engine(tiny_llama, "lookup") as engine:
+        yield engine
+
+
+def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(smollm_gguf):
+    engine = open_engine(smollm_gguf("Q8_0"))
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    first = reply(engine, Chat(messages), ignore_eos=False)
+    assert "Paris" in first.text and first.finish_reason == "stop"
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And of Italy?"}]
+    second = reply(engine, Chat(messages), ignore_eos=False)
+    assert second.timings.cache_n == len(first.prompt_ids) + len(first.ids) - 1
+    assert second.timings.cache_n + second.timings.prompt_n == len(second.prompt_ids)
+    afresh = reply(engine, Chat(messages), ignore_eos=False, cache_prompt=False)
+    assert (afresh.timings.cache_n, afresh.logprobs) == (0, second.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cached"), [(PROMPT, 599), (PROMPT[:300], 299), ([*PROMPT[:270], 1, 2], 270), ([1], 0)]
+)
+def test_a_changed_prompt_resumes_from_the_change(engine, prompt, cached):
+    expected = reply(engine, prompt, cache_prompt=False)
+    reply(engine, PROMPT, cache_prompt=False)
+    resumed = reply(engine, prompt)
+    assert (resumed.timings.cache_n, resumed.logprobs) == (cached, expected.logprobs)
+
+
+def test_prefill_that_was_done_survives_a_cancel(engine):
+    expected = reply(engine, PROMPT, cache_prompt=False)
+    *progress, cancelled = engine.generate(Request(PROMPT, GREEDY, cache_prompt=False), lambda: True)
+    assert cancelled.finish_reason == "cancelled" and isinstance(progress[-1], Progress)
+    resumed = reply(engine, PROMPT)
+    assert 0 < resumed.timings.cache_n == progress[-1].done < 599
+    assert resumed.ids == expected.ids
+
+
+def test_a_reply_stops_at_the_end_of_the_context(tiny_llama):
+    engine = open_engine(tiny_llama, tiny_llama, context=256, draft_len=15)
+    finished = reply(engine, PROMPT[:250], max_tokens=None)
+    assert (len(finished.ids), finished.finish_reason) == (6, "length")
+    with pytest.raises(ContextOverflowError, match=r"256 tokens.*-c"):
+        reply(engine, PROMPT[:256])
+    assert reply(engine, PROMPT[:255]).timings.cache_n == 250
+
+
+def test_sampler_defaults_come_from_the_catalogue_and_then_the_file(tiny_llama, tmp_path, monkeypatch):
+    path = edited(tiny_llama, tmp_path / "greedy.gguf", {"general.sampling.temp": 0.0})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "localspec").mkdir()
+    (tmp_path / "localspec/models.toml").write_text(f'[models.warm]\npath = "{path}"\nsampling.temperature = 2\n')
+    greedy = reply(open_engine(tiny_llama), [5]).ids
+    assert reply(open_engine(path), [5], Sampling()).ids == greedy
+    assert reply(open_engine("warm"), [5], Sampling(seed=1)).ids != greedy
+    assert reply(open_engine("warm"), [5], GREEDY).ids == greedy
+
+
+@pytest.mark.parametrize(
+    ("request_fields", "message"),
+    [
+        ({"prompt": []}, "prompt is empty"),
+        ({"prompt": [448]}, "from 0 to 447"),
+        ({"prompt": [-1]}, "from 0 to 447"),
+        ({"max_tokens": 0}, "at least 1"),
+        ({"drafters": ["mtp"]}, "No drafter named 'mtp'"),
+        ({"sampling": Sampling(temperature=-1)}, "temperature must be"),
+        ({"sampling": Sampling(top_p=float("nan"))}, "top_p must be"),
+        ({"sampling": Sampling(top_k=2**40)}, "top_k must be"),
+        ({"sampling": Sampling(repeat_penalty=0)}, "repeat_penalty must be"),
+        ({"sampling": Sampling(seed=2**64)}, "seed must be"),
+        ({"sampling": Sampling(logit_bias={448: 1})}, "names token 448"),
+        ({"sampling": Sampling(logit_bias={1: np.inf})}, "bias of token 1"),
+        ({"sampling": Sampling(logit_bias=dict.fromkeys(range(448), -np.inf))}, "Every token is banned"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_engine_goes_on(engine, request_fields, message):
+    expected = reply(engine, [5, 6])
+    with pytest.raises(LocalspecError, match=message):
+        list(engine.generate(Request(**{"prompt": [5]} | request_fields)))
+    assert reply(engine, [5, 6]).ids == expected.ids
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"context": 4096}, "from 2 to 2,048"),
+        ({"threads": 0}, "threads must be"),
+        ({"device": "tpu"}, "Unknown device"),
+        ({"device": "cpu:sse9"}, "It runs: portable"),
+        ({"device": "torch:nowhere"}, "PyTorch cannot use"),
+        ({"cache_type_k": "q3"}, "Unknown cache type"),
+        ({"draft": "lookup", "draft_len": 16}, "from 0 to 15"),
+        ({"draft": "lookup", "draft_len": 2, "draft_max": 3}, "one or the other"),
+        ({"draft": "none", "draft_len": 2}, "needs a drafter"),
+        ({"draft": "lookup,none"}, "comma list"),
+    ],
+)
+def test_bad_options_are_refused(tiny_llama, options, message):
+    with pytest.raises(LocalspecError, match=message):
+        open_engine(tiny_llama, **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", "torch"])
+def test_too_little_memory_is_refused_before_loading(tiny_llama, monkeypatch, device):
+    monkeypatch.setattr(host, "available_memory", lambda: 1 << 20)
+    with pytest.raises(LocalspecError, match=r"(?s)Not enough memory.*smaller context"):
+        open_engine(tiny_llama, device=device)
+
+
+def test_an_address_space_limit_is_a_clear_error(tiny_llama, tmp_path):
+    path = edited(tiny_llama, tmp_path / "long.gguf", {"llama.context_length": 1 << 22})
+    result = subprocess.run(
+        [sys.executable, "-m", "localspec", "run", path, "Hello", "-c", str(1 << 22), "-t", "1"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30)),
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode != 0 and "Not enough memory" in result.stderr and "Traceback" not in result.stderr

@@ -1,0 +1,45 @@
+"""A model that is not exactly what its family expects is refused at start, by name."""
+
+import numpy as np
+import pytest
+from support.gguf_edit import edited
+from support.random_weights import Type
+from support.replies import open_engine, reply
+
+from localspec.errors import LocalspecError
+from localspec.files.gguf_file import GgufTensor
+
+TERNARY = GgufTensor("", Type.TQ2_0, (256, 512), np.zeros(256 * 2 * 66, np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tensors": {"blk.1.ffn_up.weight": None}}, "lacks the tensor blk.1.ffn_up.weight"),
+        ({"tensors": {"blk.0.attn_k.weight": np.ones((256, 256))}}, r"blk.0.attn_k.weight in the shape \[256, 256\]"),
+        ({"tensors": {"blk.0.attn_sinks.weight": np.ones(4)}}, "no part of a llama model: 'blk.0.attn_sinks.weight'"),
+        ({"tensors": {"output_norm.weight": np.full(256, np.nan)}}, "damaged: the tensor output_norm.weight"),
+        ({"tensors": {"token_embd.weight": np.ones((400, 256))}}, "token_embd.weight in the shape"),
+        ({"tensors": {"blk.0.ffn_down.weight": TERNARY}}, "blk.0.ffn_down.weight is of type TQ2_0"),
+        ({"keys": {"general.architecture": "mamba"}}, "'mamba' model, and localspec runs llama"),
+        ({"keys": {"llama.block_count": 1}}, "no part of a llama model: 'blk.1"),
+        ({"keys": {"llama.block_count": 2**31 - 1}}, "lacks the tensor blk.2"),
+        ({"keys": {"llama.attention.head_count": 0}}, "head_count to 0"),
+        ({"keys": {"llama.attention.head_count_kv": 3}}, "cannot share evenly"),
+        ({"keys": {"llama.attention.key_length": 512, "llama.attention.value_length": 512}}, "heads of size 512"),
+        ({"keys": {"llama.rope.dimension_count": 66}}, "turns 66 of a head's 64"),
+        ({"keys": {"llama.rope.scaling.type": "longrope"}}, "'longrope'"),
+        ({"keys": {"llama.embedding_length": None}}, "lacks the key llama.embedding_length"),
+        ({"keys": {"prism.hadamard.block": 64}}, "rotated weights"),
+    ],
+)
+def test_refused_with_the_cause(tiny_llama, tmp_path, changes, message):
+    with pytest.raises(LocalspecError, match=message) as refusal:
+        open_engine(edited(tiny_llama, tmp_path / "model.gguf", **changes))
+    assert str(refusal.value).count("\n") <= 1
+
+
+def test_weights_that_are_not_numbers_give_an_error_and_no_text(tiny_llama, tmp_path):
+    path = edited(tiny_llama, tmp_path / "model.gguf", tensors={"blk.0.ffn_up.weight": np.full((512, 256), np.nan)})
+    with pytest.raises(LocalspecError, match="damaged"):
+        reply(open_engine(path), "Hello")

@@ -1,0 +1,88 @@
+"""The reference back end against transformers, and the cpu back end against the reference."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support.gguf_edit import edited
+from support.passes import ModelRunner, mean_kl, relative_error, same_bits
+from support.real_models import sample_ids
+from support.tiny_models import VOCABULARY_SIZE, make_gguf
+
+from localspec.files.decoding import decode_rows
+from localspec.files.gguf_file import open_gguf
+
+EXACT_CACHE = ("f32", "f32")
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY_SIZE, 90).tolist()
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 20000.0, **settings}}
+
+
+CONFIGS = {
+    "llama": ("llama", {}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama tied, linear": ("llama", {"tie_word_embeddings": True, **rope("linear", factor=3.0)}),
+    "llama 3": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
+    ),
+    "qwen2": ("qwen2", {}),
+    "qwen2 yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=512)),
+    "qwen3": ("qwen3", {}),
+}
+
+
+def transformers_logits(checkpoint, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_small_models_match_transformers(name, tmp_path):
+    family, config = CONFIGS[name]
+    path = make_gguf(tmp_path, family, **config)
+    expected = transformers_logits(tmp_path, TOKENS)
+    for device in ("torch", "cpu"):
+        assert relative_error(ModelRunner(path, device, cache=EXACT_CACHE).logits(TOKENS, [70, 1, 9]), expected) < 1e-4
+
+
+def test_fused_qkv_is_the_same_model(tmp_path):
+    path = make_gguf(tmp_path, "qwen2")
+    tensors, changes = open_gguf(path).tensors, {}
+    for block in ("blk.0", "blk.1"):
+        for suffix in ("weight", "bias"):
+            parts = [f"{block}.attn_{part}.{suffix}" for part in "qkv"]
+            changes |= dict.fromkeys(parts)
+            changes[f"{block}.attn_qkv.{suffix}"] = np.concatenate([decode_rows(tensors[part]) for part in parts])
+    fused = edited(path, tmp_path / "fused.gguf", tensors=changes)
+    assert same_bits(*(ModelRunner(each, "cpu").logits(TOKENS) for each in (path, fused)))
+
+
+@pytest.fixture(scope="module")
+def sample(smollm_gguf):
+    return sample_ids(smollm_gguf("Q8_0"))
+
+
+def test_smollm_matches_transformers(smollm_checkpoint, smollm_gguf, sample):
+    ours = ModelRunner(smollm_gguf("BF16"), "torch", cache=EXACT_CACHE).logits(sample)
+    assert relative_error(ours, transformers_logits(smollm_checkpoint, sample)) < 1e-4
+
+
+@pytest.mark.parametrize("weight_type", ["F16", "Q8_0", "Q4_0"])
+def test_smollm_on_the_cpu_is_close_to_the_reference(smollm_gguf, sample, weight_type):
+    ours, expected = (ModelRunner(smollm_gguf(weight_type), device).logits(sample) for device in ("cpu", "torch"))
+    assert mean_kl(ours, expected) < 0.004
+
+
+def test_smollm_has_the_same_bits_at_1_to_16_rows(smollm_gguf, sample):
+    runner, ids = ModelRunner(smollm_gguf("Q4_0"), "cpu"), sample[:136]
+    assert len(ids) == sum(range(1, 17))
+    assert same_bits(runner.logits(ids, 1), runner.logits(ids, list(range(1, 17))))
+
+
+def test_a_whole_model_has_the_same_bits_at_1_to_16_rows_in_every_build(new_cpu, tiny_llama):
+    runner, ids = ModelRunner(tiny_llama, new_cpu()), np.resize(TOKENS, 136)
+    assert same_bits(runner.logits(ids, 1), runner.logits(ids, list(range(1, 17))))

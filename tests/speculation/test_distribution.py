@@ -1,0 +1,83 @@
+"""With the policy on, both acceptance rules keep the target's distribution over whole replies."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+from scipy.stats import chisquare
+from support.devices import ModelledDevice
+from support.passes import ModelRunner
+from support.replies import generate, open_engine
+
+from localspec.engine.requests import Sampling
+from localspec.engine.session import Session
+from localspec.program.round_state import Span
+
+TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
+PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]
+REPLIES = 2500
+SIGNIFICANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def exact(tiny_llama):
+    """The probability of every possible reply, from the target's logits alone."""
+    runner, chances = ModelRunner(tiny_llama, "cpu"), {}
+    for ids in itertools.product(TOKENS, repeat=LENGTH):
+        logits = runner.logits([*PROMPT, *ids])[len(PROMPT) - 1 :, TOKENS]
+        penalties = [PRESENCE * np.equal(TOKENS, last) for last in (PROMPT[-1], *ids)]
+        steps = softmax((logits.astype(np.float64) - penalties) / TEMPERATURE, axis=1)
+        chances[ids] = np.prod([steps[index, TOKENS.index(token)] for index, token in enumerate(ids)])
+    return chances
+
+
+def sample(target, draft, exact, *, seeded):
+    """The p-value of the replies under the exact distribution, and the rounds that made them."""
+    engine = open_engine(target, draft, on=ModelledDevice(draft_share=0.03))
+    counts, rounds = Counter(), []
+    for index in range(REPLIES):
+        sampling = Sampling(
+            temperature=TEMPERATURE,
+            top_k=len(TOKENS),
+            top_p=1,
+            min_p=0,
+            presence_penalty=PRESENCE,
+            repeat_last_n=1,
+            logit_bias=dict.fromkeys(TOKENS, 50.0),
+            seed=index if seeded else None,
+        )
+        new_rounds, finished = generate(engine, PROMPT, sampling, LENGTH, cache_prompt=index % 20 > 0)
+        counts[finished.ids] += 1
+        rounds += new_rounds
+    observed, expected = np.array([[counts[ids], chance * REPLIES] for ids, chance in exact.items()]).T
+    # The rarest replies share one cell, as the test needs about five expected in each.
+    cells = np.maximum(np.argsort(np.argsort(expected)), max(1, (expected < 5).sum()))
+    cells -= cells.min()
+    return chisquare(np.bincount(cells, observed), np.bincount(cells, expected)).pvalue, rounds
+
+
+@pytest.mark.parametrize("seeded", [False, True], ids=["rejection", "seeded"])
+@pytest.mark.parametrize("drafters", ["{draft}", "lookup", "{draft},lookup"])
+def test_replies_follow_the_target(tiny_llama, useless_draft, exact, seeded, drafters, seeded_keys):
+    p_value, rounds = sample(tiny_llama, drafters.format(draft=useless_draft), exact, seeded=seeded)
+    assert p_value > SIGNIFICANCE
+    assert len({each.drafter for each in rounds} - {None}) == len(drafters.split(","))
+    assert sum(each.accepted > 0 for each in rounds) > REPLIES / 4
+    assert sum(each.accepted < each.drafted for each in rounds) > REPLIES / 4
+    assert len({each.drafted for each in rounds}) > 2
+
+
+def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, monkeypatch, seeded_keys):
+    """Deciding by the token that was drawn is the slip that the contract forbids."""
+    verify = Session.verify
+
+    def verify_likely_drafts(session, span):
+        sampler, read = session._state.sampler, session._device.read
+        drafts = read(sampler.tokens)[span.position + 1 : span.position + span.rows]
+        likely = read(sampler.proposals)[np.arange(len(drafts)), drafts] >= 0.3
+        return verify(session, Span(span.position, 1 + int(likely.cumprod().sum())))
+
+    monkeypatch.setattr(Session, "verify", verify_likely_drafts)
+    assert sample(tiny_llama, useless_draft, exact, seeded=False)[0] < SIGNIFICANCE**2

@@ -1,0 +1,87 @@
+"""Speculation does not lose. Times here are modelled, never measured."""
+
+import numpy as np
+import pytest
+from support.devices import ModelledDevice
+from support.replies import GREEDY, ScriptedDrafter, acceptance, generate, open_engine, reply
+
+from localspec.engine.requests import Request
+from localspec.speculation.estimates import PassCosts
+
+PROMPT = np.random.default_rng(0).integers(3, 400, 900).tolist()
+
+
+def modelled_run(target, draft, prompt, tokens, draft_share=0.08, **options):
+    device = ModelledDevice(draft_share)
+    engine = open_engine(target, draft, on=device, **options)
+    device.seconds = 0
+    return generate(engine, prompt, max_tokens=tokens)[0], device.seconds
+
+
+def test_a_good_drafter_gains(tiny_llama, tiny_draft):
+    plain, drafted = (modelled_run(tiny_llama, draft, PROMPT[:20], 300)[1] for draft in ("none", tiny_draft))
+    assert plain / drafted > 1.4
+
+
+def test_a_drafter_that_is_always_wrong_is_shortened_paused_and_tried_again(tiny_llama, useless_draft):
+    rounds, seconds = modelled_run(tiny_llama, useless_draft, PROMPT[:20], 1000)
+    lengths = [each.drafted for each in rounds]
+    assert max(lengths[:3]) > 2 and max(lengths[20:]) == 1
+    assert 0 < np.count_nonzero(lengths[200:]) < 80
+    assert modelled_run(tiny_llama, "none", PROMPT[:20], 1000)[1] / seconds > 0.96
+
+
+def test_a_long_prompt_with_a_short_answer_is_not_read_by_the_drafter(tiny_llama, tiny_draft):
+    rounds, seconds = modelled_run(tiny_llama, tiny_draft, PROMPT, 10)
+    assert not any(each.drafted for each in rounds)
+    assert seconds == modelled_run(tiny_llama, "none", PROMPT, 10)[1]
+
+
+def test_a_long_prompt_with_a_long_answer_is(tiny_llama, tiny_draft):
+    rounds, _ = modelled_run(tiny_llama, tiny_draft, PROMPT, 500, context=2048)
+    assert sum(each.accepted for each in rounds) > 100
+
+
+def test_a_drafter_as_slow_as_the_target_is_hardly_used(tiny_llama, tiny_draft):
+    rounds, _ = modelled_run(tiny_llama, tiny_draft, PROMPT[:20], 200, draft_share=1)
+    assert sum(each.drafted for each in rounds) < 5
+
+
+@pytest.mark.parametrize(("cap", "longest"), [(None, 15), (3, 3), (0, 0)])
+def test_a_drafter_that_is_always_right_runs_up_to_the_cap(tiny_llama, cap, longest):
+    engine = open_engine(tiny_llama, "lookup", on=ModelledDevice(), draft_max=cap)
+    truth = [*PROMPT[:20], *reply(engine, PROMPT[:20], max_tokens=200).ids]
+    drafter = ScriptedDrafter(engine, truth.__getitem__)
+    drafter.chance = 1.0
+    assert max(each.drafted for each in generate(engine, PROMPT[:20], max_tokens=200)[0]) == longest
+
+
+def test_a_drafter_paused_for_500_tokens_drafts_as_if_it_had_run_all_along(tiny_llama, tiny_draft):
+    def after_500_tokens(drafters):
+        engine = open_engine(tiny_llama, tiny_draft, draft_len=3)
+        first = reply(engine, PROMPT[:20], max_tokens=500, drafters=drafters)
+        rounds, finished = generate(engine, [*first.prompt_ids, *first.ids], max_tokens=100)
+        assert 0 < acceptance(finished) < 1
+        return [each.ids for each in rounds]
+
+    assert after_500_tokens([]) == after_500_tokens(None)
+
+
+def test_a_reply_can_be_cancelled_while_the_drafter_catches_up(tiny_llama, tiny_draft):
+    engine = open_engine(tiny_llama, tiny_draft, draft_len=3)
+    plain = reply(engine, PROMPT, drafters=[])
+    answers = iter([False, False, True])
+    [finished] = engine.generate(Request(PROMPT, GREEDY), lambda: next(answers))
+    assert (finished.finish_reason, finished.ids) == ("cancelled", ())
+    assert reply(engine, PROMPT).ids == plain.ids
+
+
+def test_costs_are_interpolated_and_a_slow_moment_is_forgotten():
+    costs = PassCosts()
+    for rows, seconds in [(1, 10), (5, 18), (3, 99), (3, 12), (3, 12)]:
+        costs.observe(rows, seconds)
+    assert costs.up_to(7) == [10, 11, 12, 15, 18, 20, 22]
+    costs.observe(7, 500)
+    for _ in range(PassCosts.LIFETIME + 1):
+        costs.observe(1, 10)
+    assert costs.up_to(7)[-1] < 20

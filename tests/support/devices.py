@@ -1,0 +1,60 @@
+"""Every build of the CPU kernels, and a device whose passes take a modelled time."""
+
+import functools
+import hashlib
+import runpy
+from pathlib import Path
+
+import pytest
+
+from localspec.backends.cpu.device import CpuDevice
+from localspec.backends.cpu.library import instruction_sets, open_installed, open_library
+from localspec.backends.device import Stopwatch
+from localspec.program.operands import Matrix
+from localspec.program.ops import Verify
+
+BUILD = runpy.run_path(str(Path(__file__).parents[2] / "kernels/build.py"))
+EMULATED_BUILDS = Path.home() / ".cache/localspec-dev/emulated"
+
+
+@functools.cache
+def library_for(name):
+    """The installed build if this processor runs it, else the same source over emulated intrinsics."""
+    if name in instruction_sets():
+        return open_installed(name)
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in BUILD["sources"]())).hexdigest()[:16]
+    path = EMULATED_BUILDS / f"{name}-{digest}.so"
+    if not path.exists():
+        for stale in EMULATED_BUILDS.glob(f"{name}-*.so"):
+            stale.unlink()
+        defines, _ = BUILD["INSTRUCTION_SETS"][name]
+        BUILD["build_library"](path, [*defines, "-DLS_EMULATED_INTRINSICS", "-O1"])
+    return open_library(f"emulated {name}", path)
+
+
+@pytest.fixture(params=BUILD["INSTRUCTION_SETS"])
+def new_cpu(request):
+    """Makes cpu devices, for each instruction set in turn."""
+    return lambda threads=2: CpuDevice(library_for(request.param), threads)
+
+
+class ModelledDevice(CpuDevice):
+    """Computes for real, but reports the times of a large target and a small drafter, so the policy is repeatable."""
+
+    def __init__(self, draft_share=0.08):
+        super().__init__(open_installed(instruction_sets()[-1]), 1)
+        self._draft_share = draft_share
+        self._is_target = {}
+        self.seconds = 0.0
+
+    def load(self, programs, progress):
+        super().load(programs, progress)
+        firsts = {each: next((matrix for op in each.ops for matrix in op.operands(Matrix)), None) for each in programs}
+        [target] = {firsts[program] for program in programs if isinstance(program.ops[-1], Verify)}
+        self._is_target = {program: first is target for program, first in firsts.items()}
+
+    def run(self, program, span):
+        super().run(program, span)
+        seconds = 0.04 * max(1, 0.5 + span.rows / 4.5) * (1 if self._is_target[program] else self._draft_share)
+        self.seconds += seconds
+        return Stopwatch(seconds)

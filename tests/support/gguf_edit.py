@@ -1,0 +1,30 @@
+"""Writes a GGUF again with some of its keys or tensors changed."""
+
+import gguf
+import numpy as np
+
+from localspec.files.gguf_file import open_gguf
+
+
+def edited(source, output, keys=(), tensors=()):
+    """`keys` and `tensors` map a name to its new value, or to None to drop it. A new tensor is a numpy array."""
+    file, keys, tensors = open_gguf(source), dict(keys), dict(tensors)
+    writer = gguf.GGUFWriter(output, keys.pop("general.architecture", file.metadata.string("general.architecture")))
+    for field in gguf.GGUFReader(source).fields.values():
+        if not field.name.startswith("GGUF.") and field.name != "general.architecture":
+            value = keys.pop(field.name, field.contents())
+            if value is not None:
+                writer.add_key_value(field.name, value, *field.types[:2])
+    for name, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(name, value, kind)
+    for name, tensor in (dict(file.tensors) | tensors).items():
+        if isinstance(tensor, np.ndarray):
+            writer.add_tensor(name, tensor.astype(np.float32))
+        elif tensor is not None:
+            writer.add_tensor(name, tensor.data.reshape(*tensor.shape[:-1], -1), raw_dtype=tensor.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return output

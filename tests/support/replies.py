@@ -1,0 +1,60 @@
+"""Drives the engine, and puts drafters of a test's own making into it."""
+
+import numpy as np
+
+from localspec.engine.engine import Engine
+from localspec.engine.events import Round
+from localspec.engine.requests import EngineOptions, Request, Sampling
+from localspec.speculation.drafter import Drafter, Offer
+from localspec.speculation.policy import Policy
+
+GREEDY = Sampling(temperature=0)
+
+
+def open_engine(model, draft="none", *, on=None, **options):
+    return Engine(EngineOptions(str(model), draft=str(draft), **{"context": 1024} | options), device=on)
+
+
+def generate(engine, prompt, sampling=GREEDY, max_tokens=48, **fields):
+    """The rounds and the result."""
+    *events, finished = engine.generate(Request(prompt, sampling, max_tokens, **{"ignore_eos": True} | fields))
+    return [event for event in events if isinstance(event, Round)], finished
+
+
+def reply(*arguments, **fields):
+    return generate(*arguments, **fields)[1]
+
+
+def acceptance(finished):
+    return finished.timings.draft_n_accepted / finished.timings.draft_n
+
+
+def fix_length(engine, length):
+    """As --draft-len does, without loading again."""
+    engine._policy = Policy(fixed_length=length)
+
+
+class ScriptedDrafter(Drafter):
+    """Proposes script(position) for each position. Making one adds it to the engine."""
+
+    name, certain, chance = "scripted", True, 0.9
+
+    def __init__(self, engine, script):
+        self._device, self._tokens, self.script = engine._device, engine._state.tokens, script
+        engine._session.drafters.append(self)
+
+    def begin(self, tokens, kept):
+        self._length = len(tokens)
+
+    def offer(self, most):
+        return Offer([self.chance] * most, [0.0] * most)
+
+    def draft(self, count):
+        drafts = [self.script(position) for position in range(self._length, self._length + count)]
+        self._device.write(self._tokens, np.array(drafts), self._length)
+
+    def commit(self, tokens, accepted):
+        self._length += len(tokens)
+
+    def forget(self):
+        pass

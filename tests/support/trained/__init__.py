@@ -1,0 +1,19 @@
+"""A tiny trained `qwen35` model with MTP, DFlash and DFlash2 drafters: an oracle that shares no code with the engine.
+
+A random drafter is never accepted, so only a trained one exercises what follows an acceptance.
+"""
+
+import pytest
+
+from .llama_server import llama_cpp_acceptance
+
+__all__ = ["llama_cpp_acceptance", "trained"]
+
+
+@pytest.fixture(scope="session")
+def trained():
+    """An `oracle.Trained`. The first use on a machine trains the models."""
+    from .cache import trained_folder  # these import torch, which most test runs never need
+    from .oracle import Trained
+
+    return Trained(trained_folder())
