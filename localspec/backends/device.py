@@ -40,8 +40,8 @@ class Device(ABC):
         """buffer[start : start + len(values)] = values"""
 
     @abstractmethod
-    def read(self, buffer: Buffer) -> NDArray[Any]:
-        """A copy of the buffer."""
+    def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
+        """A copy of buffer[start : start + count]; by default, of all of it."""
 
     @abstractmethod
     def close(self) -> None: ...

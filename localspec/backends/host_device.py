@@ -30,8 +30,8 @@ class HostDevice(Device):
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         self.arrays[buffer][start : start + len(values)] = values
 
-    def read(self, buffer: Buffer) -> NDArray[Any]:
-        return self.arrays[buffer].copy()
+    def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
+        return self.arrays[buffer][start:][:count].copy()
 
     def close(self) -> None:
         self.arrays.clear()

@@ -45,9 +45,9 @@ def option_group(name: str, build: Callable[..., object]) -> Callable[[Command],
 
 
 def engine_options(
-    device: Annotated[str, Option("--device", metavar="NAME", help="auto, cpu or torch[:DEVICE].")] = "auto",
+    device: Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, hip:N, cuda:N or torch.")] = "auto",
     draft: Annotated[
-        str, Option("--draft", "-md", metavar="LIST", help="auto, none, or a comma list of lookup and draft models.")
+        str, Option("--draft", "-md", metavar="LIST", help="auto, none, or a comma list of lookup, mtp and models.")
     ] = "auto",
     draft_max: Annotated[
         int | None, Option("--draft-max", metavar="N", help="The most tokens that the policy may draft in a round.")
@@ -61,6 +61,12 @@ def engine_options(
     cache_type_v: Annotated[
         str, Option("--cache-type-v", "-ctv", metavar="TYPE", help="Type of cached values.")
     ] = "f16",
+    cache_ram: Annotated[
+        int | None, Option("--cache-ram", "-cram", metavar="MIB", help="Host memory for the prompt cache.")
+    ] = None,
+    kernels: Annotated[
+        str, Option("--kernels", metavar="KIND", help="fast, or safe: a GPU's plain kernels, if the fast ones fail.")
+    ] = "fast",
 ) -> OptionsFor:
     return functools.partial(
         EngineOptions,
@@ -72,6 +78,8 @@ def engine_options(
         threads=threads,
         cache_type_k=cache_type_k,
         cache_type_v=cache_type_v,
+        cache_ram=cache_ram,
+        kernels=kernels,
     )
 
 
@@ -86,6 +94,8 @@ def engine_flags(options: EngineOptions) -> list[str]:
         "--threads": options.threads,
         "--cache-type-k": options.cache_type_k,
         "--cache-type-v": options.cache_type_v,
+        "--cache-ram": options.cache_ram,
+        "--kernels": options.kernels,
     }
     return [f"{flag}={value}" for flag, value in values.items() if value is not None]
 

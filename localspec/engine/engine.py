@@ -8,23 +8,18 @@ import numpy as np
 
 from localspec.backends.choice import open_device
 from localspec.backends.device import Device
-from localspec.engine.events import Event, ModelInfo, Progress
-from localspec.engine.loading import Report, Source, choose_context, drafter_names, make_policy, open_draft, open_source
+from localspec.engine.assembly import assemble
+from localspec.engine.events import Event
+from localspec.engine.loading import Report, make_policy
 from localspec.engine.reply import Reply
 from localspec.engine.requests import Chat, EngineOptions, Request, Sampling
 from localspec.engine.sampling import SamplerSetup, default_sampling
-from localspec.engine.session import Session
 from localspec.errors import ContextOverflowError, LocalspecError
-from localspec.models.families import read_model
-from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import VERIFY_ROWS, Matrix
-from localspec.program.round_state import RoundState, Span
-from localspec.speculation.draft_model import DraftModel
+from localspec.program.operands import VERIFY_ROWS
+from localspec.program.round_state import Span
 from localspec.speculation.drafter import Drafter
-from localspec.speculation.lookup import Lookup
 from localspec.text.stream import TextStream
 from localspec.text.template import ChatTemplate
-from localspec.text.tokenizer import Tokenizer
 
 
 class Engine:
@@ -81,46 +76,12 @@ class Engine:
         return self._session.verify(Span(position, rows)).seconds
 
     def _load(self, options: EngineOptions, report: Report) -> None:
-        target = open_source(options.model, report)
-        metadata = target.file.metadata
-        context = choose_context(options.context, target)
-        layout = CacheLayout(context, options.cache_type_k, options.cache_type_v)
-        model = read_model(target.file, layout)
-        self._tokenizer = Tokenizer(metadata)
+        loaded = assemble(options, self._device, report)
+        metadata = loaded.target.file.metadata
+        self.info, self._session, self._state = loaded.info, loaded.session, loaded.state
+        self._tokenizer = loaded.tokenizer
         self._template = ChatTemplate(metadata, self._tokenizer)
-        self._default_sampling = default_sampling(metadata, target.entry.sampling)
-        self._state = RoundState(model.vocabulary, context)
-
-        drafters: list[Drafter] = []
-        drafts: list[Source] = []
-        for name in drafter_names(options.draft, target.entry):
-            if name == Lookup.name:
-                drafters.append(Lookup(self._device, self._state.tokens))
-            else:
-                drafts.append(draft := open_draft(name, self._tokenizer.vocabulary, report))
-                drafters.append(DraftModel(draft.entry.name, read_model(draft.file, layout), self._device, self._state))
-
-        self._session = Session(model, drafters, self._device, self._state, layout)
-        programs = [*self._session.programs, *(program for drafter in drafters for program in drafter.programs)]
-        self._device.load(programs, lambda done, total: report(Progress("load", target.entry.name, done, total)))
-        self._session.forget()
-        SamplerSetup(self._state.sampler, Sampling(), {}).start_round(self._device, 0, certain_drafts=False)
-        for drafter in drafters:
-            drafter.warm_up(context)
-        self.info = ModelInfo(
-            name=target.entry.name,
-            path=target.file.path,
-            device=self._device.description,
-            threads=self._device.threads,
-            context=context,
-            drafters=tuple(drafter.name for drafter in drafters),
-            draft_paths=tuple(draft.file.path for draft in drafts),
-            file_bytes=sum(source.file.size_bytes for source in (target, *drafts)),
-            pass_bytes=sum(
-                matrix.weight.data.size for op in self._session.programs[-1].ops for matrix in op.operands(Matrix)
-            ),
-            cache_bytes_per_token=layout.bytes_per_token,
-        )
+        self._default_sampling = default_sampling(metadata, loaded.target.entry.sampling)
 
     def _prompt_ids(self, prompt: Chat | str | Sequence[int]) -> list[int]:
         if isinstance(prompt, Chat):

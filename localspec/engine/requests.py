@@ -10,13 +10,15 @@ class EngineOptions:
 
     model: str
     device: str = "auto"
-    draft: str = "auto"  # auto, none, or a comma list of lookup and models
+    draft: str = "auto"  # auto, none, or a comma list of lookup, mtp and models
     draft_max: int | None = None  # a cap for the policy
     draft_len: int | None = None  # a fixed length, which turns the policy off
     context: int | None = None
     threads: int | None = None
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    cache_ram: int | None = None  # MiB of host memory for other conversations and checkpoints
+    kernels: str = "fast"  # or safe, on a GPU
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """One sequence of tokens on a device: its prefill, and its rounds of drafting and verifying."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.backends.device import Device
 from localspec.engine.sampling import SamplerSetup
@@ -28,6 +29,8 @@ class Verdict:
 
     tokens: list[int]
     logprobs: list[float]
+    top_tokens: NDArray[np.int32]  # [token, TOP_LOGPROBS], filled as far as the sampler settings ask
+    top_logprobs: NDArray[np.float32]
     seconds: float  # of the target's pass
 
     @property
@@ -72,11 +75,15 @@ class Session:
             self.evaluated += rows
             yield
 
-    def speculate(self, choice: Choice, setup: SamplerSetup) -> Verdict:
-        """Drafts and verifies, waiting for the device only once."""
+    def speculate(
+        self, choice: Choice, setup: SamplerSetup, before_verify: Callable[[list[int]], None] | None = None
+    ) -> Verdict:
+        """Drafts and verifies. It waits for the device only once, and once more to show `before_verify` any drafts."""
         setup.start_round(self._device, self.evaluated, certain_drafts=bool(choice.drafter and choice.drafter.certain))
         if choice.drafter:
             choice.drafter.draft(choice.length)
+        if before_verify:
+            before_verify(self._device.read(self._state.tokens, len(self.tokens), choice.length).tolist())
         return self.verify(Span(self.evaluated, choice.length + 1))
 
     def verify(self, span: Span) -> Verdict:
@@ -84,8 +91,10 @@ class Session:
         verdict = self._device.read(self._state.verdict)[0]
         if verdict["fault"]:
             raise LocalspecError(_FAULTS[Fault(verdict["fault"])])
-        count = verdict["accepted"] + 1
-        return Verdict(verdict["tokens"][:count].tolist(), verdict["logprobs"][:count].tolist(), stopwatch.seconds)
+        tokens, logprobs, top_tokens, top_logprobs = (
+            verdict[field][: verdict["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
+        )
+        return Verdict(tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds)
 
     def commit(self, verdict: Verdict, count: int) -> None:
         """Makes the verdict's first `count` tokens real, for the target and every drafter alike."""
