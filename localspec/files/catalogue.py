@@ -17,7 +17,16 @@ PACKAGED_CATALOGUE = Path(__file__).with_name("models.toml")
 
 _VERSION = 1
 _SOURCE_OPTIONS = {"path": (), "repo": ("file", "type", "revision"), "checkpoint": ("type", "revision")}
-_ENTRY_KEYS = (*_SOURCE_OPTIONS, "file", "type", "revision", "draft", "context", "sampling")
+_ENTRY_KEYS = (
+    *_SOURCE_OPTIONS,
+    "file",
+    "type",
+    "revision",
+    "draft",
+    "context",
+    "sampling",
+    "sampling_without_thinking",
+)
 
 # The scalar fields of the engine's Sampling, with their ranges.
 SAMPLING_NUMBERS = {
@@ -37,6 +46,7 @@ class Entry:
     drafts: tuple[str, ...] = ()
     context: int | None = None
     sampling: Mapping[str, float | int] = field(default_factory=dict)
+    sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
         base.drafts if drafts is None else tuple(_model_name(draft, table.path) for draft in drafts),
         table.integer("context", 1) or base.context,
         {**base.sampling, **_read_sampling(table.table("sampling"))},
+        {**base.sampling_without_thinking, **_read_sampling(table.table("sampling_without_thinking"))},
     )
 
 

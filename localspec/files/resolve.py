@@ -23,6 +23,8 @@ class ResolvedModel:
     drafts: tuple[str, ...] = ()  # names, not yet resolved
     context: int | None = None
     sampling: Mapping[str, float | int] = field(default_factory=dict)
+    # Only what differs when thinking is off: it is laid over `sampling`.
+    sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)
 
 
 def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
@@ -43,7 +45,7 @@ def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
                 path = _existing_file(entry.source)
     except (PermissionError, NotADirectoryError) as error:
         raise LocalspecError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return ResolvedModel(name, path, entry.drafts, entry.context, entry.sampling)
+    return ResolvedModel(name, path, entry.drafts, entry.context, entry.sampling, entry.sampling_without_thinking)
 
 
 def _look_up(name: str) -> tuple[str, Entry]:
