@@ -1,6 +1,7 @@
 """Builds the native kernels on install. Everything else is in pyproject.toml."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -8,21 +9,32 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 kernels = runpy.run_path("kernels/build.py")
+gpu_kernels = runpy.run_path("kernels/build_gpu.py")
 PREFIX = "localspec.backends.cpu.kernels_"
 
 
 class BuildKernels(build_ext):
-    """The kernels are plain shared libraries, with no Python in them."""
+    """The kernels are plain shared libraries and code objects, with no Python in them."""
+
+    def run(self) -> None:
+        in_place = self.inplace or self.editable_mode
+        gpu_folder = gpu_kernels["IN_PLACE"] if in_place else Path(self.build_lib, "localspec/backends/gpu")
+        try:
+            with ThreadPoolExecutor(1) as worker:
+                gpu_build = worker.submit(gpu_kernels["build"], gpu_folder)
+                super().run()
+                gpu_build.result()
+        except (kernels["BuildError"], gpu_kernels["BuildError"]) as error:
+            raise CompileError(str(error)) from None
+        if not in_place:
+            gpu_kernels["copy_sources"](gpu_folder)
 
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split(".")).with_suffix(".so"))
 
     def build_extension(self, ext: Extension) -> None:
         flags = kernels["native_flags"](ext.name.removeprefix(PREFIX))
-        try:
-            kernels["build_library"](Path(self.get_ext_fullpath(ext.name)), flags)
-        except kernels["BuildError"] as error:
-            raise CompileError(str(error)) from None
+        kernels["build_library"](Path(self.get_ext_fullpath(ext.name)), flags)
 
 
 setup(

@@ -1,0 +1,50 @@
+// What the parts of the stand-in library offer each other.
+#pragma once
+#include <string>
+#include <vector>
+
+#include "machine.h"
+
+namespace stand_in {
+
+// ---- memory.cpp ----
+
+// NaN as f16 at any offset, and as f32 and f64; far out of range as an index.
+void poison(void* start, size_t bytes);
+bool is_poisoned(const void* start, size_t bytes);
+
+// `bytes`, rounded up to pages, between two wide regions that fault. Null if the host has no room.
+char* map_guarded(size_t bytes, size_t alignment, size_t offset = 0);
+
+constexpr int kPinned = -1;
+// `owner` is a card, or kPinned. A misaligned block starts one page past a multiple of 256 KiB.
+void* allocate(int owner, size_t bytes, bool misaligned);
+// The size of the block, or 0 if the owner has none that starts there.
+size_t release(int owner, void* start);
+size_t bytes_in_use(int owner);
+// Whether the range lies within one block of the owner's, and clear of forbidden ranges.
+bool owns(int owner, const void* start, size_t bytes);
+bool forbid(char* start, size_t bytes);
+// Forbidden bytes that share a page with allowed ones cannot fault. Returns some that were written to, or null.
+const void* spoiled_fringe();
+std::string describe_address(const void* address);
+
+// ---- tiles.cpp: from the operands that the lanes have posted ----
+
+void multiply_halves();
+void multiply_bytes();
+
+// ---- scheduler.cpp ----
+
+struct Launch {
+  const Kernel* kernel;
+  const char* name;
+  uint32_t grid[3];
+  uint32_t threads;
+  std::vector<char> arguments;
+};
+
+// Returns the fault, or nothing. The seed sets the order of workgroups, waves and lanes.
+std::string run(const Launch& launch, uint64_t seed);
+
+}  // namespace stand_in

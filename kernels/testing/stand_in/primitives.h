@@ -1,0 +1,158 @@
+// The primitives on the host. They fault where a card would quietly do something else.
+#pragma once
+#include "halves.h"
+#include "machine.h"
+
+// build.py rewrites the two markers after preprocessing, as a macro cannot see the name that follows it.
+#define LS_KERNEL(threads) STAND_IN_KERNEL threads STAND_IN_THREADS
+#define LS_SHARED STAND_IN_LDS
+#define LS_DEVICE inline
+#define LS_OUTLINED __attribute__((noinline)) inline
+#define LS_ANYWHERE inline
+#define LS_UNROLL
+#define LS_ROLLED
+
+#include "../../gpu/primitives/vectors.h"
+
+// ---- Position and order ----
+
+template <class T>
+inline T uniform(T value, int line = __builtin_LINE()) {
+  stand_in::check_uniform(__builtin_bit_cast(u32, value), line);
+  return value;
+}
+
+inline int thread_id() { return stand_in::machine.lane->thread; }
+inline int lane_id() { return thread_id() & 31; }
+inline int wave_id() { return thread_id() >> 5; }
+inline int group_x() { return stand_in::machine.group[0]; }
+inline int group_y() { return stand_in::machine.group[1]; }
+inline int group_z() { return stand_in::machine.group[2]; }
+inline int groups_x() { return stand_in::machine.groups_x; }
+inline void barrier(int line = __builtin_LINE()) { meet(stand_in::kBarrier, line); }
+inline void wave_barrier(int line = __builtin_LINE()) { meet(stand_in::kWaveBarrier, line); }
+
+// ---- Across lanes ----
+
+template <class T>
+inline T lane_read(T value, int lane, int line = __builtin_LINE()) {
+  if (u32(lane) >= 32) stand_in::fault("line %d reads lane %d", line, lane);
+  stand_in::machine.posted_word[lane_id()] = __builtin_bit_cast(u32, value);
+  meet(stand_in::kWord, line);
+  return __builtin_bit_cast(T, stand_in::machine.word[lane]);
+}
+
+inline u32 ballot(bool condition, int line = __builtin_LINE()) {
+  stand_in::machine.posted_word[lane_id()] = condition;
+  meet(stand_in::kBallot, line);
+  return stand_in::machine.votes;
+}
+
+namespace primitives {
+
+// One meeting serves all the reads, which must come before the next Published is made.
+struct Published {
+  explicit Published(Words4 words, int line = __builtin_LINE()) {
+    __builtin_memcpy(stand_in::machine.posted_a[lane_id()], &words, sizeof words);
+    meet(stand_in::kWords, line);
+  }
+  u32 read(int lane, int word) const { return stand_in::machine.words[lane][word]; }
+};
+
+template <class Words, class Sums, class Sum>
+inline Sums multiply_tiles(stand_in::Meeting meeting, Words a, Words b, Sums c, Sum (*products)[8], int line) {
+  __builtin_memcpy(stand_in::machine.posted_a[lane_id()], &a, sizeof a);
+  __builtin_memcpy(stand_in::machine.posted_b[lane_id()], &b, sizeof b);
+  meet(meeting, line);
+  typedef Sum Eight __attribute__((vector_size(32)));
+  return __builtin_bit_cast(Sums, __builtin_bit_cast(Eight, c) + *reinterpret_cast<Eight*>(products[lane_id()]));
+}
+
+inline float flushed(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
+
+}  // namespace primitives
+
+#ifndef LS_SAFE
+template <int Mask, class T>
+inline T lane_xor(T value, int line = __builtin_LINE()) {
+  static_assert(Mask >= 1 && Mask <= 16);
+  return lane_read(value, lane_id() ^ Mask, line);
+}
+
+inline Floats8 wmma_f16(Words4 a, Words4 b, Floats8 c, int line = __builtin_LINE()) {
+  return primitives::multiply_tiles(stand_in::kWmmaF16, a, b, c, stand_in::machine.float_products, line);
+}
+
+inline Ints8 wmma_i8(Words2 a, Words2 b, Ints8 c, int line = __builtin_LINE()) {
+  return primitives::multiply_tiles(stand_in::kWmmaI8, a, b, c, stand_in::machine.int_products, line);
+}
+
+inline u32 byte_permute(u32 high, u32 low, u32 selector) {
+  const u32 eights = selector & 0x08080808;
+  if ((selector & 0xf0f0f0f0) | ((selector ^ 0x04040404) & (eights - (eights >> 3))))
+    stand_in::fault("byte_permute has the selector %08x", selector);
+#ifdef __F16C__
+  return _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm_cvtsi64_si128(u64(high) << 32 | low), _mm_cvtsi32_si128(selector)));
+#else
+  const u32 source[4] = {low, high};
+  u32 result = 0;
+  for (int shift = 0; shift < 32; shift += 8) result |= u32(((const u8*)source)[selector >> shift & 15]) << shift;
+  return result;
+#endif
+}
+#endif
+
+// ---- Arithmetic ----
+
+inline u32 halves_add(u32 a, u32 b) { return stand_in::narrow(stand_in::widen(a) + stand_in::widen(b)); }
+inline u32 halves_mul(u32 a, u32 b) { return stand_in::narrow(stand_in::widen(a) * stand_in::widen(b)); }
+// The product is exact. The sum rounds twice, which moves about one inexact result in 8,000 by an ulp.
+inline u32 halves_fma(u32 a, u32 b, u32 c) {
+  return stand_in::narrow(stand_in::widen(a) * stand_in::widen(b) + stand_in::widen(c));
+}
+inline u32 pack_halves(float low, float high) { return stand_in::narrow(stand_in::Quad{low, high}); }
+inline float low_half(u32 pair) { return stand_in::widen(pair)[0]; }
+inline float high_half(u32 pair) { return stand_in::widen(pair)[1]; }
+
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float maximum(float a, float b) { return a > b || b != b ? a : b; }
+inline float minimum(float a, float b) { return a < b || b != b ? a : b; }
+inline float absolute(float x) { return __builtin_fabsf(x); }
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+inline float fast_exp2(float x) { return primitives::flushed(__builtin_exp2f(x)); }
+inline float fast_log2(float x) { return __builtin_log2f(primitives::flushed(x)); }
+inline float fast_rsqrt(float x) { return 1 / square_root(primitives::flushed(x)); }
+inline float reciprocal(float x) { return primitives::flushed(1 / primitives::flushed(x)); }
+inline float round_even(float x) { return __builtin_rintf(x); }
+inline double round_even(double x) { return __builtin_rint(x); }
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline int leading_zeros(u32 bits) { return bits ? __builtin_clz(bits) : 32; }
+
+// ---- Memory ----
+
+template <class T>
+inline T* global(T* pointer) {
+  return pointer;
+}
+
+template <class T>
+inline T load_streaming(const T* pointer) {
+  if (uintptr_t(pointer) % sizeof(T)) stand_in::fault("a load of %zu bytes is misaligned", sizeof(T));
+  return *pointer;
+}
+
+namespace primitives {
+
+template <class T>
+inline T replace(T* target, T value) {
+  const T old = *target;
+  *target = value;
+  return old;
+}
+
+}  // namespace primitives
+
+inline u32 atomic_add(u32* target, u32 value) { return primitives::replace(target, *target + value); }
+inline u64 atomic_add(u64* target, u64 value) { return primitives::replace(target, *target + value); }
+inline u32 atomic_max(u32* target, u32 value) { return primitives::replace(target, value > *target ? value : *target); }
+inline u64 atomic_max(u64* target, u64 value) { return primitives::replace(target, value > *target ? value : *target); }

@@ -1,0 +1,85 @@
+"""Finds and loads libamdhip64 and libcuda."""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from localspec.backends.gpu import system
+from localspec.backends.gpu.api import Api
+from localspec.backends.gpu.cuda import CudaApi
+from localspec.backends.gpu.driver import Kind
+from localspec.backends.gpu.hip import HipApi
+from localspec.errors import LocalspecError
+
+OVERRIDES: dict[Kind, str] = {"hip": "LOCALSPEC_HIP_LIBRARY", "cuda": "LOCALSPEC_CUDA_LIBRARY"}
+
+_OLDEST_HIP, _NEWEST_GUESSED_HIP = 6, 12
+_NAMES = {"hip": "AMD's HIP runtime (libamdhip64)", "cuda": "NVIDIA's driver (libcuda)"}
+_CURES = {
+    "hip": "Install ROCm 6.4 or later (its HIP runtime is enough), or set LOCALSPEC_HIP_LIBRARY to the file.",
+    "cuda": "Install NVIDIA's driver, version 525 or later, or set LOCALSPEC_CUDA_LIBRARY to the file.",
+}
+
+
+def load(kind: Kind) -> Api:
+    if kind == "hip":
+        # With more queues an RDNA4 card never idles, and some runs go at half speed. It is read as the runtime loads.
+        os.environ.setdefault("GPU_MAX_HW_QUEUES", "1")
+    if override := os.environ.get(OVERRIDES[kind]):
+        try:
+            return _open(kind, override)
+        except (OSError, AttributeError) as error:
+            raise LocalspecError(
+                f"{OVERRIDES[kind]} does not lead to {_NAMES[kind]}: {error}\nCorrect it, or unset it."
+            ) from None
+    failures = []
+    for candidate in hip_candidates() if kind == "hip" else ["libcuda.so.1"]:
+        try:
+            return _open(kind, candidate)
+        except (OSError, AttributeError) as error:
+            if not str(error).startswith(f"{candidate}: cannot open"):  # it is there, but too old or incomplete
+                failures.append(str(error))
+    state = f"cannot be used: {failures[0]}" if failures else "was not found."
+    raise LocalspecError(f"{_NAMES[kind]} {state}\n{_CURES[kind]}")
+
+
+def hip_candidates() -> Iterator[str]:
+    """What the user has chosen, then AMD's own packages, then the system's, and last the copy inside PyTorch."""
+    chosen = [Path(root) for variable in ("ROCM_PATH", "HIP_PATH") if (root := os.environ.get(variable))]
+    on_path = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+    packages = [Path(entry) for entry in sys.path if entry]
+    environments = [Path(root) for root in (sys.prefix, os.environ.get("CONDA_PREFIX")) if root]
+    opt = system.ROOT / "opt"
+    installs = [opt / "rocm", *_newest_first(opt.glob("rocm-*")), *_newest_first(opt.glob("rocm/core*"))]
+
+    yield from _libraries_in([root / name for root in chosen for name in ("lib", "lib64")] + on_path)
+    yield from _libraries_in([folder / "_rocm_sdk_core/lib" for folder in packages])
+    yield from _libraries_in([root / "lib" for root in environments + installs])
+    yield from (f"libamdhip64.so.{major}" for major in range(_NEWEST_GUESSED_HIP, _OLDEST_HIP - 1, -1))
+    yield from _libraries_in([folder / "torch/lib" for folder in packages])
+    yield from ("libamdhip64.so", "libamdhip64.so.5")  # so that the error can say that it is too old
+
+
+def _libraries_in(folders: list[Path]) -> Iterator[str]:
+    for folder in folders:
+        for path in _newest_first(folder.glob("libamdhip64.so*"))[:1]:
+            # An old one is not even opened: a newer one would be bound to the libraries that it brings in.
+            if _numbers(path)[1:2] not in ([major] for major in range(_OLDEST_HIP)):
+                yield str(path)
+
+
+def _newest_first(paths: Iterator[Path]) -> list[Path]:
+    return sorted(paths, key=_numbers, reverse=True)
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", path.name)]
+
+
+@cache
+def _open(kind: Kind, path: str) -> Api:
+    return (HipApi if kind == "hip" else CudaApi)(ctypes.CDLL(path), path)

@@ -1,0 +1,99 @@
+"""The stand-in for libamdhip64 and libcuda, which runs the GPU kernels' source on the CPU."""
+
+import contextlib
+import ctypes
+import functools
+import runpy
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from localspec.backends.gpu import system
+
+BUILD = runpy.run_path(str(Path(__file__).parents[2] / "kernels/testing/stand_in/build.py"))
+
+
+class Counters(ctypes.Structure):
+    """Totals over all processes. device_bytes, pinned_bytes and handles count what is held now."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in (
+            *("allocations", "device_bytes", "pinned_bytes", "handles"),
+            *("launches", "graph_launches", "waits", "uploaded", "downloaded"),
+        )
+    )
+
+
+class StandIn:
+    """The settings are environment variables, so they reach subprocesses too."""
+
+    def __init__(self, patch):
+        self._patch = patch
+        self.path = _library()
+        self._start = self._totals()
+        patch.setenv("LOCALSPEC_HIP_LIBRARY", str(self.path))
+        patch.setenv("STAND_IN_COUNTERS", _counter_file().name)
+
+    @property
+    def counters(self):
+        """A snapshot, counted from when this stand-in was set up."""
+        now = self._totals()
+        return Counters(*(getattr(now, name) - getattr(self._start, name) for name, _ in Counters._fields_))
+
+    def set_cards(self, *cards):
+        """Each is ARCHITECTURE:MIB or ARCHITECTURE:MIB:integrated. Those named sm_* are CUDA's."""
+        self._patch.setenv("STAND_IN_CARDS", " ".join(cards))
+        if any(card.startswith("sm_") for card in cards):
+            self._patch.setenv("LOCALSPEC_CUDA_LIBRARY", str(self.path))
+
+    def set_memory(self, mebibytes):
+        self.set_cards(f"gfx1201:{mebibytes}")
+
+    def set_seed(self, seed):
+        """For the order of workgroups, waves and lanes."""
+        self._patch.setenv("STAND_IN_SEED", str(seed))
+
+    def set_source(self, path):
+        """Modules that are loaded from now on hold this file's kernels, and not those of kernels.hip."""
+        self._patch.setenv("STAND_IN_SOURCE", str(path))
+
+    def fail_launches_of(self, kernel):
+        self._patch.setenv("STAND_IN_FAILING_KERNEL", kernel)
+
+    def misalign_allocations(self):
+        self._patch.setenv("STAND_IN_MISALIGNED", "1")
+
+    def forbid(self, address, size):
+        """In this process. Whole pages fault at once; other bytes read as NaN, and a write fails the next wait."""
+        assert ctypes.CDLL(str(self.path)).stand_in_forbid(ctypes.c_void_p(address), ctypes.c_size_t(size)) == 0
+
+    def _totals(self):
+        return Counters.from_buffer_copy(Path(_counter_file().name).read_bytes())
+
+
+@contextlib.contextmanager
+def using_stand_in():
+    """For fixtures that outlive a test. It has one gfx1201 card of 32,624 MiB, and hides the machine's own."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as empty:
+        patch.setattr(system, "ROOT", Path(empty))
+        yield StandIn(patch)
+
+
+@pytest.fixture
+def stand_in():
+    with using_stand_in() as made:
+        yield made
+
+
+@functools.cache
+def _library():
+    return BUILD["library"]()
+
+
+@functools.cache
+def _counter_file():
+    file = tempfile.NamedTemporaryFile(prefix="stand-in-counters-")  # noqa: SIM115 - lives as long as the process
+    file.truncate(ctypes.sizeof(Counters))
+    return file
