@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.cpp' -o -name '*.py')
+BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
 .PHONY: chat test lint
 
@@ -16,7 +16,7 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp,$(BUILD_INPUTS))
+	$(BIN)/clang-format --dry-run --Werror $(filter %.h %.hip %.cpp,$(BUILD_INPUTS))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@ pytest_plugins = [
     "support.devices",
     "support.llama_cpp",
     "support.real_models",
+    "support.stand_in",
     "support.tiny_models",
     "support.trained",
 ]
