@@ -25,6 +25,13 @@ MODELS = {
     "mistral, linear": ("mistral", {"head_dim": 32, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "qwen2, yarn": ("qwen2", {"rope_parameters": SCALED | {"rope_type": "yarn"}}),
     "qwen3": ("qwen3", {}),
+    "qwen3moe": ("qwen3moe", {}),
+    "qwen35 with MTP": ("qwen35", {"mtp": True}),
+    "qwen35, tied, irregular layers": (
+        "qwen35",
+        {"tie_word_embeddings": True, "layer_types": ["full_attention", "linear_attention"] * 2},
+    ),
+    "qwen35moe with MTP": ("qwen35moe", {"mtp": True}),
 }
 
 

@@ -1,6 +1,8 @@
 """Small seeded random models, saved by transformers and converted by localspec."""
 
+import copy
 import functools
+import re
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ CHAT_TEMPLATE = (
 QWEN2_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN35_PATTERN = QWEN2_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 TRAINING_TEXT = """\
 The user asks a question and the assistant writes an answer, while the system keeps them both on the subject.
 A small model guesses the next few words, and a large model checks all of those guesses in one pass.
@@ -45,16 +48,38 @@ DEFAULT_CONFIG = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
-# As in the real models, qwen3's heads together are wider than its residual stream.
-FAMILY_CONFIG = {"llama": {}, "mistral": {"sliding_window": None}, "qwen2": {}, "qwen3": {"head_dim": 128}}
+# The real head sizes. DeltaNet and attention alternate, so each kind has two layers, and the MTP block stands where
+# the interval would put a DeltaNet layer.
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "head_dim": 256,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "rms_norm_eps": 1e-6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+# As in the real models, the heads of qwen3 and later are together wider than the residual stream.
+FAMILY_CONFIG = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "qwen2": {},
+    "qwen3": {"head_dim": 128},
+    "qwen3moe": _EXPERTS | {"head_dim": 128, "norm_topk_prob": True},
+    "qwen35": _HYBRID,
+    "qwen35moe": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 512},
+}
+_MODEL_TYPES = {"qwen3moe": "qwen3_moe", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
 
 
 @functools.cache
-def _tokenizer_json(qwen_style: bool) -> str:
+def _tokenizer_json(family: str) -> str:
     tokenizer = Tokenizer(models.BPE())
-    if qwen_style:
+    if qwen_style := family.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
-        splitter = pre_tokenizers.Split(Regex(QWEN2_PATTERN), "isolated")
+        pattern = QWEN35_PATTERN if family.startswith("qwen35") else QWEN2_PATTERN
+        splitter = pre_tokenizers.Split(Regex(pattern), "isolated")
     else:
         splitter = pre_tokenizers.Digits(individual_digits=True)
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not qwen_style)
@@ -70,27 +95,58 @@ def _tokenizer_json(qwen_style: bool) -> str:
     return tokenizer.to_str()
 
 
-def make_checkpoint(folder: Path, family: str, *, seed: int = 0, **config_overrides) -> Path:
-    """Saves a model into `folder` and returns it. Models of one family share a tokenizer, whatever the seed."""
+def _random_parameter(family, name, noise):
+    if noise.ndim > 1:
+        # Unit gain keeps activations near 1; attention scores and logits get a spread of about 2.
+        gain = 2 if any(part in name for part in ("q_proj", "lm_head", "embed_tokens")) else 1
+        return gain * noise / noise.shape[-1] ** 0.5
+    if name.endswith(("A_log", "dt_bias")):
+        return noise - 1.5  # some heads forget within a few tokens, and some over hundreds
+    if name.endswith(".bias"):
+        return 0.3 * noise
+    stored_minus_one = family.startswith("qwen35") and "linear_attn" not in name
+    return 0.2 * noise if stored_minus_one else 1 + 0.2 * noise
+
+
+def _add_mtp_head(folder, config, random_parameter):
+    """transformers has no module for the head, and skips its tensors when it loads the checkpoint."""
+    from safetensors.torch import load_file, save_file
+
+    path, width = folder / "model.safetensors", config.hidden_size
+    tensors = load_file(path)
+    in_attention_layer = re.compile(rf".*\.layers\.{config.layer_types.index('full_attention')}\.(.*)")
+    matches = filter(None, map(in_attention_layer.fullmatch, sorted(tensors)))
+    shapes = {f"mtp.layers.0.{match[1]}": tensors[match[0]].shape for match in matches}
+    shapes |= {f"mtp.{norm}.weight": (width,) for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    shapes["mtp.fc.weight"] = (width, 2 * width)
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # they map the file that is to be replaced
+    save_file(tensors | {name: random_parameter(name, shapes[name]) for name in shapes}, path, {"format": "pt"})
+
+
+def make_checkpoint(folder: Path, family: str, *, seed: int = 0, mtp: bool = False, **config_overrides) -> Path:
+    """Saves a model into `folder` and returns it. Models of one family share a tokenizer, whatever the seed.
+
+    `mtp` adds a random MTP head to a qwen35 or qwen35moe model, and changes none of its other weights.
+    """
     import torch
     import transformers
 
+    def random_parameter(name, shape):
+        return _random_parameter(family, name, torch.randn(shape, generator=generator))
+
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model(family, **DEFAULT_CONFIG | FAMILY_CONFIG[family] | config_overrides)
+    settings = copy.deepcopy(DEFAULT_CONFIG | FAMILY_CONFIG[family] | config_overrides)
+    config = transformers.AutoConfig.for_model(_MODEL_TYPES.get(family, family), **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 1:
-                parameter.copy_(0.3 * noise if name.endswith(".bias") else 1 + 0.2 * noise)
-            else:
-                # Unit gain keeps activations near 1; attention scores and logits get a spread of about 2.
-                gain = 2 if any(part in name for part in ("q_proj", "lm_head", "embed_tokens")) else 1
-                parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+            parameter.copy_(random_parameter(name, parameter.shape))
     model.save_pretrained(folder)
+    if mtp:
+        _add_mtp_head(folder, config, random_parameter)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_tokenizer_json(family.startswith("qwen"))),
+        tokenizer_object=Tokenizer.from_str(_tokenizer_json(family)),
         bos_token="<|im_start|>",
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
@@ -99,10 +155,10 @@ def make_checkpoint(folder: Path, family: str, *, seed: int = 0, **config_overri
     return folder
 
 
-def make_gguf(folder: Path, family: str, weight_type: str = "F32", *, seed: int = 0, **config_overrides) -> Path:
-    """Saves a checkpoint into `folder`, and converts it to a file in that same folder."""
+def make_gguf(folder: Path, family: str, weight_type: str = "F32", *, seed: int = 0, **options) -> Path:
+    """Saves a checkpoint into `folder`, and converts it to a file in that same folder. See `make_checkpoint`."""
     output = folder / f"{family}-{seed}-{weight_type.lower()}.gguf"
-    convert_checkpoint(make_checkpoint(folder, family, seed=seed, **config_overrides), output, weight_type)
+    convert_checkpoint(make_checkpoint(folder, family, seed=seed, **options), output, weight_type)
     return output
 
 

@@ -1,24 +1,38 @@
 """How each family's configuration and tensors are named in a GGUF file."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.files.convert.hybrid import convert_hybrid
+from localspec.files.convert.parts import (
+    Attention,
+    Block,
+    Experts,
+    Network,
+    Table,
+    common_keys,
+    embedding_and_head,
+    require_silu,
+    swiglu_table,
+)
 from localspec.files.convert.plan import PlannedTensor, Weights
 from localspec.files.convert.rope import convert_rope
-from localspec.files.convert.settings import Keys, Settings, damaged, unsupported
+from localspec.files.convert.settings import Settings, unsupported
 
 _QKV = ("attn_q", "attn_k", "attn_v")
 _FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
 
 
-@dataclass(frozen=True)
-class Network:
-    architecture: str
-    keys: Keys  # without the architecture's prefix
-    tensors: list[PlannedTensor]
+def language_model_config(config: Settings) -> Settings:
+    """A multimodal checkpoint nests its language model's settings. Either level may say that the head is tied."""
+    text = config.section("text_config")
+    tied = any(source.get("tie_word_embeddings", bool, False) for source in (config, text))
+    outer = {"model_type": config.get("model_type", str), "tie_word_embeddings": tied}
+    return Settings(config.path, config.values | text.values | outer)
 
 
 def convert_network(config: Settings, weights: Weights) -> Network:
@@ -32,24 +46,30 @@ def require_known_family(config: Settings) -> None:
     model_type = config.get("model_type", str)
     if model_type not in _FAMILIES:
         raise unsupported(config.path, f"the model_type {model_type!r} (known: {', '.join(_FAMILIES)})")
-    if "quantization_config" in config.values:
+    if "quantization_config" in language_model_config(config).values:
         raise unsupported(config.path, "weights that are already quantized (quantization_config)")
 
 
 def _llama(config: Settings, weights: Weights) -> Network:
     attention = (*_QKV, "attn_output") if config.get("attention_bias", bool, False) else ()
     feed_forward = _FEED_FORWARD if config.get("mlp_bias", bool, False) else ()
-    return _dense("llama", config, weights, biased=attention + feed_forward, pair_neighbours=True)
+    return _plain("llama", config, weights, biased=attention + feed_forward, pair_neighbours=True)
 
 
 def _qwen2(config: Settings, weights: Weights) -> Network:
-    return _dense("qwen2", config, weights, biased=_QKV)
+    return _plain("qwen2", config, weights, biased=_QKV)
 
 
-def _qwen3(config: Settings, weights: Weights) -> Network:
+def _qwen3(config: Settings, weights: Weights, experts: Experts | None = None) -> Network:
     if config.get("attention_bias", bool, False):
         raise unsupported(config.path, "attention_bias in a qwen3 model")
-    return _dense("qwen3", config, weights, head_norms=True)
+    return _plain("qwen3moe" if experts else "qwen3", config, weights, head_norms=True, experts=experts)
+
+
+def _qwen3_moe(config: Settings, weights: Weights) -> Network:
+    if not config.get("norm_topk_prob", bool, False):  # a GGUF cannot say so
+        raise unsupported(config.path, "expert weights that are not renormalised (norm_topk_prob off)")
+    return _qwen3(config, weights, Experts.of(config))
 
 
 _FAMILIES: dict[str, Callable[[Settings, Weights], Network]] = {
@@ -57,10 +77,15 @@ _FAMILIES: dict[str, Callable[[Settings, Weights], Network]] = {
     "mistral": _llama,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_5": partial(convert_hybrid, with_experts=False),
+    "qwen3_5_text": partial(convert_hybrid, with_experts=False),
+    "qwen3_5_moe": partial(convert_hybrid, with_experts=True),
+    "qwen3_5_moe_text": partial(convert_hybrid, with_experts=True),
 }
 
 
-def _dense(
+def _plain(
     architecture: str,
     config: Settings,
     weights: Weights,
@@ -68,57 +93,35 @@ def _dense(
     biased: tuple[str, ...] = (),
     head_norms: bool = False,
     pair_neighbours: bool = False,
+    experts: Experts | None = None,
 ) -> Network:
-    """Attention and SwiGLU in every layer."""
+    """Attention in every layer, and then SwiGLU or experts."""
     _require_full_attention(config)
-    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-        raise unsupported(config.path, f"the activation {activation!r}")
-    width, hidden = config.size("hidden_size"), config.size("intermediate_size")
-    layers, heads = config.size("num_hidden_layers"), config.size("num_attention_heads")
-    kv_heads, head_size = config.size("num_key_value_heads", heads), config.size("head_dim", width // heads)
-    if head_size % 2 or heads % kv_heads:
-        raise damaged(config.path, f"it has {heads} heads of size {head_size} on {kv_heads} key heads")
-
-    layer = {  # GGUF name: (the checkpoint's name, shape)
-        "attn_norm": ("input_layernorm", (width,)),
-        "attn_q": ("self_attn.q_proj", (heads * head_size, width)),
-        "attn_k": ("self_attn.k_proj", (kv_heads * head_size, width)),
-        "attn_v": ("self_attn.v_proj", (kv_heads * head_size, width)),
-        "attn_output": ("self_attn.o_proj", (width, heads * head_size)),
-        "ffn_norm": ("post_attention_layernorm", (width,)),
-        "ffn_gate": ("mlp.gate_proj", (hidden, width)),
-        "ffn_up": ("mlp.up_proj", (hidden, width)),
-        "ffn_down": ("mlp.down_proj", (width, hidden)),
+    require_silu(config)
+    attention, hidden = Attention.of(config), config.size("intermediate_size")
+    layer: Table = {
+        "attn_norm": ("input_layernorm", (attention.width,)),
+        **attention.table(head_norms=head_norms),
+        "ffn_norm": ("post_attention_layernorm", (attention.width,)),
+        **({} if experts else swiglu_table(attention.width, hidden)),
     }
-    if head_norms:
-        layer["attn_q_norm"] = ("self_attn.q_norm", (head_size,))
-        layer["attn_k_norm"] = ("self_attn.k_norm", (head_size,))
 
-    rope_keys, tensors = convert_rope(config, head_size)
-    tensors += _embedding_and_head(config, weights)
-    for index in range(layers):
+    rope_keys, tensors = convert_rope(config, attention.head_size)
+    tensors += embedding_and_head(config, weights)
+    for index in range(config.size("num_hidden_layers")):
+        block = Block(weights, f"model.layers.{index}", index)
         for name, (stored_name, shape) in layer.items():
-            source, target = f"model.layers.{index}.{stored_name}", f"blk.{index}.{name}"
-            parts = [weights.take(f"{source}.weight", f"{target}.weight", shape)]
+            parts = [block.take(f"{name}.weight", f"{stored_name}.weight", shape)]
             if name in biased:
-                parts.append(weights.take(f"{source}.bias", f"{target}.bias", shape[:1]))
+                parts.append(block.take(f"{name}.bias", f"{stored_name}.bias", shape[:1]))
             if pair_neighbours and name in ("attn_q", "attn_k"):
-                parts = [_interleave_halves(part, head_size) for part in parts]
+                parts = [_interleave_halves(part, attention.head_size) for part in parts]
             tensors += parts
+        if experts:
+            tensors += experts.take(block)
 
-    keys: Keys = {
-        "block_count": layers,
-        "context_length": config.size("max_position_embeddings"),
-        "embedding_length": width,
-        "feed_forward_length": hidden,
-        "vocab_size": config.size("vocab_size"),
-        "attention.head_count": heads,
-        "attention.head_count_kv": kv_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps", 1e-6),
-    }
-    return Network(architecture, keys | rope_keys, tensors)
+    keys = common_keys(config, attention) | {"feed_forward_length": hidden} | rope_keys
+    return Network(architecture, keys | experts.keys() if experts else keys, tensors)
 
 
 def _require_full_attention(config: Settings) -> None:
@@ -132,19 +135,6 @@ def _require_full_attention(config: Settings) -> None:
     # A window as long as the context never hides a token.
     if windowed and (window := config.get("sliding_window", int, context)) < context:
         raise unsupported(config.path, f"a sliding_window of {window} tokens")
-
-
-def _embedding_and_head(config: Settings, weights: Weights) -> Iterator[PlannedTensor]:
-    shape = (config.size("vocab_size"), config.size("hidden_size"))
-    embedding = weights.take("model.embed_tokens.weight", "token_embd.weight", shape)
-    yield embedding
-    yield weights.take("model.norm.weight", "output_norm.weight", shape[1:])
-    tied = config.get("tie_word_embeddings", bool, False)
-    if not tied or "lm_head.weight" in weights:
-        head = weights.take("lm_head.weight", "output.weight", shape)
-        # Some tied checkpoints store the table twice. A GGUF marks a tied head by leaving it out.
-        if not (tied and all(np.array_equal(head.read(*rows), embedding.read(*rows)) for rows in head.chunks())):
-            yield head
 
 
 def _interleave_halves(tensor: PlannedTensor, head_size: int) -> PlannedTensor:

@@ -1,8 +1,8 @@
 """The tensors of a GGUF file that is yet to be written, and where their values come from."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +21,41 @@ class PlannedTensor:
     shape: tuple[int, ...]
     read: Callable[[int, int], NDArray[np.float32]]  # tensor[start:stop]
     row_group: int = 1  # start and stop are multiples of this
+    keep_f32: bool = False  # whatever the file's weight type
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         step = max(1, _CHUNK_VALUES // (self.row_group * math.prod(self.shape[1:]))) * self.row_group
         return ((start, min(start + step, self.shape[0])) for start in range(0, self.shape[0], step))
+
+    def mapped(
+        self, change: Callable[[NDArray[np.float32]], NDArray[np.float32]], shape: tuple[int, ...] | None = None
+    ) -> "PlannedTensor":
+        """`change` gets some rows, and treats each by itself."""
+
+        def read(start: int, stop: int) -> NDArray[np.float32]:
+            return np.ascontiguousarray(change(self.read(start, stop)))
+
+        return replace(self, shape=shape or self.shape, read=read)
+
+    def reordered(self, order: Sequence[int]) -> "PlannedTensor":
+        """With the rows cut into len(order) equal groups, group i of the result is group order[i] of this tensor."""
+        size = self.shape[0] // len(order)
+
+        def read(start: int, stop: int) -> NDArray[np.float32]:
+            groups = order[start // size : stop // size]
+            return np.concatenate([self.read(group * size, (group + 1) * size) for group in groups])
+
+        return replace(self, read=read, row_group=size)
+
+
+def stacked(tensors: Sequence[PlannedTensor]) -> PlannedTensor:
+    """Along a new first axis, under the first one's name."""
+    shape = tensors[0].shape
+
+    def read(start: int, stop: int) -> NDArray[np.float32]:
+        return np.stack([tensor.read(0, shape[0]) for tensor in tensors[start:stop]])
+
+    return PlannedTensor(tensors[0].name, (len(tensors), *shape), read)
 
 
 class Weights:
@@ -39,6 +70,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
+
+    def leave_out(self, prefix: str) -> None:
+        self._left = {name: tensor for name, tensor in self._left.items() if not name.startswith(prefix)}
 
     def take(self, name: str, gguf_name: str, shape: tuple[int, ...]) -> PlannedTensor:
         if name not in self._left:

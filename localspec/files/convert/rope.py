@@ -1,5 +1,7 @@
 """Rotary position settings, from either form of config.json."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,18 +13,42 @@ _YARN_OPTIONS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "
 
 def convert_rope(config: Settings, head_size: int) -> tuple[Keys, list[PlannedTensor]]:
     """Keys without the architecture's prefix, and the tensor that Llama 3's scaling is stored as."""
-    # transformers 5 keeps everything in rope_parameters; before, there were rope_scaling and top-level keys.
-    nested = config.section("rope_scaling").values or config.section("rope_parameters").values
-    rope = Settings(config.path, config.values | config.section("rope_parameters").values | nested)
-    if rope.get("partial_rotary_factor", float, 1.0) != 1:
+    if _rope_settings(config).get("partial_rotary_factor", float, 1.0) != 1:
         raise unsupported(config.path, "partial_rotary_factor")
+    return _convert(config, head_size)
+
+
+def convert_partial_rope(config: Settings, head_size: int) -> tuple[Keys, list[PlannedTensor]]:
+    """Qwen3.5 turns only the start of a head, and shares those pairs out among time, height and width."""
+    rope = _rope_settings(config)
+    rotated = int(head_size * rope.positive("partial_rotary_factor", 0.25))
+    if rotated % 2 or not 0 < rotated <= head_size:
+        raise damaged(config.path, f"its partial_rotary_factor turns {rotated} of a head's {head_size} values")
+    pairs = rotated // 2
+    # Text has the same position on all three axes, so any split gives the same result. Of 32 pairs: 11, 11, 10.
+    sections = [len(range(axis, pairs, 3)) for axis in range(3)]
+    keys, tensors = _convert(config, rotated)
+    return keys | {"rope.dimension_sections": [*sections, 0]}, tensors
+
+
+def _nested(config: Settings) -> dict[str, Any]:
+    # transformers 5 keeps everything in rope_parameters; before, there were rope_scaling and top-level keys.
+    return config.section("rope_scaling").values or config.section("rope_parameters").values
+
+
+def _rope_settings(config: Settings) -> Settings:
+    return Settings(config.path, config.values | config.section("rope_parameters").values | _nested(config))
+
+
+def _convert(config: Settings, rotated: int) -> tuple[Keys, list[PlannedTensor]]:
+    rope, nested = _rope_settings(config), _nested(config)
     if rope.get("rope_interleaved", bool, False):
         raise unsupported(config.path, "rope_interleaved")
     if any(isinstance(value, dict) for value in nested.values()):
         raise unsupported(config.path, "rope_parameters that differ between layers")
 
     base = rope.positive("rope_theta", 10000.0)
-    keys: Keys = {"rope.dimension_count": head_size, "rope.freq_base": base}
+    keys: Keys = {"rope.dimension_count": rotated, "rope.freq_base": base}
     scaling = Settings(config.path, nested)
     match scaling.get("rope_type", str, scaling.get("type", str, "default")):
         case "default":
@@ -32,7 +58,7 @@ def convert_rope(config: Settings, head_size: int) -> tuple[Keys, list[PlannedTe
         case "yarn":
             return keys | _yarn_keys(rope), []
         case "llama3":
-            divisors = _llama3_divisors(rope, base, head_size)
+            divisors = _llama3_divisors(rope, base, rotated)
             return keys, [PlannedTensor("rope_freqs.weight", divisors.shape, lambda start, stop: divisors[start:stop])]
         case other:
             raise unsupported(config.path, f"the RoPE scaling {other!r}")
