@@ -88,10 +88,9 @@ def _overlay(base: Catalogue, path: Path) -> Catalogue:
 
 def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
     """Keys that the table leaves out keep the values of `base`."""
-    for key, value in table.values.items():
-        if key[:1].isdigit() and isinstance(value, dict):  # TOML reads [models.a-1.7b] as a table 7b inside a-1
-            name = table.prefix.removeprefix("models.") + key
-            raise LocalspecError(f'{table.path}: a name with a dot needs quotes. Write [models."{name}"].')
+    if rest := _unquoted_rest(table.values):
+        name = table.prefix.removeprefix("models.") + rest
+        raise LocalspecError(f'{table.path}: a name with a dot needs quotes. Write [models."{name}"].')
     table.allow_only(_ENTRY_KEYS)
     source = _read_source(table, base.source if base else None)
     base = base or Entry(source)
@@ -103,6 +102,14 @@ def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
         {**base.sampling, **_read_sampling(table.table("sampling"))},
         {**base.sampling_without_thinking, **_read_sampling(table.table("sampling_without_thinking"))},
     )
+
+
+def _unquoted_rest(values: Mapping[str, object]) -> str:
+    """TOML reads [models.a3.5-0.8b] as a table 8b inside 5-0 inside a3. Given a3's values, this is "5-0.8b"."""
+    for key, value in values.items():
+        if key[:1].isdigit() and isinstance(value, dict):
+            return f"{key}.{_unquoted_rest(value)}".removesuffix(".")
+    return ""
 
 
 def _read_source(table: TomlTable, base: Source | None) -> Source:

@@ -23,7 +23,7 @@ CHECKPOINT_SETTINGS = (
 )
 
 _SIDE_FILE = re.compile(r"^(mtp-|dflash-|dspark-|eagle3-|imatrix)|mmproj", re.IGNORECASE)
-_WEIGHT_TYPE = re.compile(
+WEIGHT_TYPE = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|FP16|F32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
 )
 
@@ -47,7 +47,7 @@ def weight_type_of(name: str) -> str | None:
     """The type that a main model's path spells out; None for any other file, such as a drafter or a projector."""
     if not is_gguf_name(name) or _SIDE_FILE.search(PurePosixPath(name).name):
         return None
-    found: list[str] = _WEIGHT_TYPE.findall(name.upper())
+    found: list[str] = WEIGHT_TYPE.findall(name.upper())
     return found[-1] if found else None
 
 

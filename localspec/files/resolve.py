@@ -9,6 +9,7 @@ from localspec.errors import LocalspecError
 from localspec.files.catalogue import Entry, load_catalogue
 from localspec.files.conversion_types import conversion_type
 from localspec.files.fetch import Stage, fetch_converted, fetch_gguf
+from localspec.files.side_files import side_drafters
 from localspec.files.sources import HubCheckpoint, HubGguf, Repo, is_repo_id, looks_like_path
 from localspec.files.split_names import parse_split_name
 from localspec.files.suggestions import suggest
@@ -62,7 +63,7 @@ def _look_up(name: str) -> tuple[str, Entry]:
     if looks_like_path(name) or os.path.exists(expanded):  # noqa: PTH110
         path = Path(expanded).absolute()
         split = parse_split_name(path.name)
-        return split.stem if split else path.stem, Entry(path)
+        return split.stem if split else path.stem, Entry(path, side_drafters(path))
     if is_repo_id(base):
         if not wanted:
             raise LocalspecError(f"There is no file {base}. For a repository, add a weight type, as in {base}:Q8_0.")

@@ -31,6 +31,19 @@ def test_the_default_is_packaged_and_every_draft_is_an_entry():
     assert {draft for entry in entries.values() for draft in entry.drafts} <= entries.keys()
 
 
+def test_qwen_entries_change_their_sampling_when_thinking_is_off(user_catalogue):
+    (user_catalogue.parent / "mine.gguf").touch()
+    user_catalogue.write_text("""
+[models."qwen3.8-27b"]
+path = "mine.gguf"
+sampling_without_thinking.temperature = 0.5
+""")
+    model = resolve_model("Qwen3.8-27B")
+    assert (model.drafts, model.context) == (("qwen3.8-27b-dflash2",), 131072)
+    assert (model.sampling["temperature"], model.sampling["top_p"], model.sampling["top_k"]) == (1, 0.95, 20)
+    assert model.sampling_without_thinking == {"temperature": 0.5, "top_p": 0.8, "presence_penalty": 1.5}
+
+
 def test_sampling_keys_are_the_fields_of_a_request():
     fields = {field.name for field in dataclasses.fields(Sampling)}
     assert {*SAMPLING_NUMBERS, *SAMPLING_INTEGERS} == fields - {"logit_bias"}
@@ -85,6 +98,9 @@ path = "small.gguf"
         ("[models.smollm2-135m.sampling]\ntemprature = 1", "Did you mean temperature?"),
         ("[models.smollm2-135m.sampling]\ntop_p = 95", "sampling.top_p should be at most 1"),
         ("[models.smollm2-135m.sampling]\ntemperature = nan", "should be a finite number"),
+        ("[models.smollm2-135m.sampling_without_thinking]\ntop_k = -1", "thinking.top_k should be at least 0"),
+        ("[models.qwen3.5-0.8b]\ncontext = 1", 'Write [models."qwen3.5-0.8b"]'),
+        ("[models.qwen3.5-2b]\ncontext = 1", 'Write [models."qwen3.5-2b"]'),
         ("[models.smollm2-1.7b]\ncontext = 1", 'Write [models."smollm2-1.7b"]'),
         ("[models.a]\ncontext = 1", "a path, a repo or a checkpoint"),
         ("[models.a]\npath = 'a'\nrepo = 'b/c'", "repo cannot be used together with path"),
@@ -110,8 +126,8 @@ def test_a_path_is_a_model(tmp_path, monkeypatch):
     ("name", "message"),
     [
         ("smollm2-1.7", "Did you mean smollm2-1.7b?"),
-        ("", "Choose from smollm2-1.7b"),
-        ("x" * 5000, "Choose from smollm2-1.7b"),
+        ("", "Choose from qwen3.5-0.8b, "),
+        ("x" * 5000, "Choose from qwen3.5-0.8b, "),
         ("models/absent.gguf", "absent.gguf does not exist"),
         (".", "is a folder"),
         ("owner/repo", "as in owner/repo:Q8_0"),
