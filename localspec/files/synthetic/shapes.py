@@ -1,0 +1,155 @@
+"""The keys and tensor shapes of a `qwen35` model and of its DFlash2 drafter."""
+
+from dataclasses import dataclass
+from typing import Any
+
+Shapes = dict[str, tuple[int, ...]]
+
+_ATTENTION_INTERVAL = 4
+_HEAD_SIZE = 256
+_DELTA_HEAD_SIZE = 128
+_DELTA_TAPS = 4
+
+
+@dataclass(frozen=True)
+class Hybrid:
+    layers: int  # without the MTP block
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    key_heads: int  # DeltaNet's
+    value_heads: int
+    vocabulary: int
+    mtp: bool = True
+    tied: bool = False
+
+    architecture = "qwen35"
+
+    def keys(self) -> dict[str, Any]:
+        keys = _shared_keys(self.layers + self.mtp, self, self.heads, self.kv_heads, _HEAD_SIZE) | {
+            "full_attention_interval": _ATTENTION_INTERVAL,
+            "rope.dimension_count": 64,
+            "rope.dimension_sections": [11, 11, 10, 0],
+            "ssm.group_count": self.key_heads,
+            "ssm.time_step_rank": self.value_heads,
+            "ssm.state_size": _DELTA_HEAD_SIZE,
+            "ssm.inner_size": self.value_heads * _DELTA_HEAD_SIZE,
+            "ssm.conv_kernel": _DELTA_TAPS,
+        }
+        return keys | {"nextn_predict_layers": 1} if self.mtp else keys
+
+    def shapes(self) -> Shapes:
+        width = self.width
+        shapes: Shapes = {"token_embd.weight": (self.vocabulary, width), "output_norm.weight": (width,)}
+        if not self.tied:
+            shapes["output.weight"] = (self.vocabulary, width)
+        attention = _attention(width, self.heads, self.kv_heads, _HEAD_SIZE, gated=True)
+        rest = {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,), **_swiglu(width, self.hidden)}
+        for index in range(self.layers):
+            shapes |= _block(index, (self._delta_net() if (index + 1) % _ATTENTION_INTERVAL else attention) | rest)
+        if self.mtp:
+            head: Shapes = {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
+            shapes |= _block(self.layers, attention | rest | head | {"nextn.eh_proj.weight": (width, 2 * width)})
+        return shapes
+
+    def _delta_net(self) -> Shapes:
+        inner = self.value_heads * _DELTA_HEAD_SIZE
+        channels = inner + 2 * self.key_heads * _DELTA_HEAD_SIZE
+        return {
+            "attn_qkv.weight": (channels, self.width),
+            "attn_gate.weight": (inner, self.width),
+            "ssm_alpha.weight": (self.value_heads, self.width),
+            "ssm_beta.weight": (self.value_heads, self.width),
+            "ssm_a": (self.value_heads,),
+            "ssm_dt.bias": (self.value_heads,),
+            "ssm_conv1d.weight": (channels, _DELTA_TAPS),
+            "ssm_norm.weight": (_DELTA_HEAD_SIZE,),
+            "ssm_out.weight": (self.width, inner),
+        }
+
+
+@dataclass(frozen=True)
+class DFlash2:
+    target: Hybrid
+    target_layers: tuple[int, ...]
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int = 128
+    taps: int = 2
+    group_size: int = 16
+    selector_rank: int = 256
+
+    architecture = "dflash"
+
+    @property
+    def vocabulary(self) -> int:
+        return self.target.vocabulary
+
+    def keys(self) -> dict[str, Any]:
+        return _shared_keys(self.layers, self.target, self.heads, self.kv_heads, self.head_size) | {
+            "block_size": 8,
+            "target_layers": list(self.target_layers),
+            "attention.sliding_window": 2048,
+            "attention.sliding_window_pattern": [True] * self.layers,
+            "attention.causal": False,
+            "conv_kernel_size": self.taps,
+            "conv_group_size": self.group_size,
+            "selector_rank": self.selector_rank,
+            "selector_top_k": 16,
+        }
+
+    def shapes(self) -> Shapes:
+        width = self.target.width
+        layer = _attention(width, self.heads, self.kv_heads, self.head_size, gated=False)
+        layer |= _swiglu(width, self.target.hidden)
+        for sublayer in ("attn", "ffn"):
+            layer[f"{sublayer}_norm.weight"] = (width,)
+            layer[f"{sublayer}_conv_base"] = (2, self.taps, width)
+            layer[f"{sublayer}_conv_proj.weight"] = (2 * self.taps * width // self.group_size, width)
+        shapes: Shapes = {
+            "fc.weight": (width, len(self.target_layers) * width),
+            "enc.output_norm.weight": (width,),
+            "output_norm.weight": (width,),
+            "selector_predecessor.weight": (self.vocabulary, self.selector_rank),
+            "selector_successor.weight": (self.vocabulary, self.selector_rank),
+            "selector_hidden.weight": (self.selector_rank, width),
+        }
+        for index in range(self.layers):
+            shapes |= _block(index, layer)
+        return shapes
+
+
+def _shared_keys(blocks: int, target: Hybrid, heads: int, kv_heads: int, head_size: int) -> dict[str, Any]:
+    return {
+        "block_count": blocks,
+        "context_length": 262144,
+        "embedding_length": target.width,
+        "feed_forward_length": target.hidden,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e7,
+    }
+
+
+def _block(index: int, shapes: Shapes) -> Shapes:
+    return {f"blk.{index}.{name}": shape for name, shape in shapes.items()}
+
+
+def _attention(width: int, heads: int, kv_heads: int, head_size: int, *, gated: bool) -> Shapes:
+    return {
+        "attn_q.weight": ((2 if gated else 1) * heads * head_size, width),
+        "attn_k.weight": (kv_heads * head_size, width),
+        "attn_v.weight": (kv_heads * head_size, width),
+        "attn_output.weight": (width, heads * head_size),
+        "attn_q_norm.weight": (head_size,),
+        "attn_k_norm.weight": (head_size,),
+    }
+
+
+def _swiglu(width: int, hidden: int) -> Shapes:
+    return {"ffn_gate.weight": (hidden, width), "ffn_up.weight": (hidden, width), "ffn_down.weight": (width, hidden)}
