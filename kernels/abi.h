@@ -5,12 +5,16 @@
 #include <stdint.h>
 
 enum { LS_VERIFY_ROWS = 16, LS_PAGE_TOKENS = 256, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
+enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
+enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32 };
 
 // ---- What changes between passes ----
 
 typedef struct {
   int32_t position;
   int32_t rows;
+  int32_t replayed;
+  int32_t pending;
 } ls_span;
 
 typedef struct {
@@ -55,7 +59,24 @@ typedef struct {
   int32_t type;
   int32_t outputs;
   const float* bias;
+  const float* scales;
+  size_t expert_bytes;  // from one expert's packed matrix to the next
 } ls_matrix;
+
+typedef struct {
+  const uint8_t* tensor;  // as the file stores it
+  const uint8_t* grid;
+  int32_t type;
+  int32_t entries;
+  int32_t width;
+  float scale;
+} ls_table;
+
+typedef struct {
+  float* buffer;
+  int32_t rows;
+  int32_t width;
+} ls_ring;
 
 typedef struct {
   const float* angles;  // [rows][cosines, then sines]
@@ -71,7 +92,30 @@ typedef struct {
   int32_t value_type;
   int32_t heads;
   int32_t head_size;
+  int32_t pages;
+  int32_t key_rotation;
+  int32_t value_rotation;
 } ls_cache;
+
+typedef struct {
+  int32_t key_heads;
+  int32_t value_heads;
+  int32_t size;
+  int32_t taps;
+  const float* convolution;
+  const float* decay_rates;
+  const float* decay_bias;
+  ls_norm norm;
+  float* state;
+  ls_ring records;
+} ls_recurrence;
+
+typedef struct {
+  const float* hidden;
+  ls_table predecessors;
+  ls_table successors;
+  int32_t candidates;
+} ls_selector;
 
 typedef struct {
   const ls_control* control;
@@ -85,10 +129,8 @@ typedef struct {
 
 typedef struct {
   const int32_t* tokens;
-  const uint8_t* table;  // as the file stores it
-  int32_t type;
-  int32_t entries;
-  int32_t width;
+  ls_table table;
+  int32_t filler;
   float* out;
 } ls_embed;
 
@@ -114,6 +156,21 @@ typedef struct {
 } ls_swiglu;
 
 typedef struct {
+  const float* x;
+  int32_t width;
+  ls_norm norm;
+  const float* routes;
+  int32_t route_width;
+  int32_t experts;
+  int32_t used;
+  ls_matrix gate;
+  ls_matrix up;
+  ls_matrix down;
+  const float* shared;
+  float* out;
+} ls_experts;
+
+typedef struct {
   const float* frequencies;
   int32_t pairs;
   float magnitude;
@@ -135,20 +192,66 @@ typedef struct {
   ls_norm norm;
   ls_rope rope;
   ls_cache cache;
+  int32_t gated;
+  int32_t causal;
+  int32_t window;
   float* out;
 } ls_attend;
 
 typedef struct {
   const float* x;
   int32_t width;
-  float* ring;
-  int32_t ring_rows;
+  ls_recurrence recurrence;
+  float* out;
+} ls_delta_rule;
+
+typedef struct {
+  ls_recurrence recurrence;
+} ls_settle;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_norm norm;
+  const float* base;
+  int32_t taps;
+  const float* adjustments;
+  int32_t adjustment_width;
+  int32_t first_adjustment;
+  int32_t group_size;
+  const float* add_to;
+  float* out;
+} ls_convolve;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_norm norm;
+  ls_ring ring;
+  int32_t column;
 } ls_export;
+
+typedef struct {
+  ls_ring ring;
+  int32_t lag;
+  float* out;
+} ls_recall;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_norm norm;
+  const float* second;
+  ls_norm second_norm;
+  float* out;
+} ls_join;
 
 typedef struct {
   const float* logits;
   int32_t width;
   ls_sampler sampler;
+  int32_t block;
+  ls_selector selector;
 } ls_propose;
 
 typedef struct {
@@ -158,7 +261,23 @@ typedef struct {
   ls_verdict* verdict;
 } ls_verify;
 
-enum { LS_EMBED, LS_PROJECT, LS_SWIGLU, LS_ROPE_ANGLES, LS_REMEMBER, LS_ATTEND, LS_EXPORT, LS_PROPOSE, LS_VERIFY };
+enum {
+  LS_EMBED,
+  LS_PROJECT,
+  LS_SWIGLU,
+  LS_EXPERTS,
+  LS_ROPE_ANGLES,
+  LS_REMEMBER,
+  LS_ATTEND,
+  LS_DELTA_RULE,
+  LS_SETTLE,
+  LS_CONVOLVE,
+  LS_EXPORT,
+  LS_RECALL,
+  LS_JOIN,
+  LS_PROPOSE,
+  LS_VERIFY
+};
 
 typedef struct {
   int32_t kind;
@@ -179,8 +298,8 @@ void ls_pool_destroy(ls_pool* pool);
 // The size of an [outputs][width] matrix once packed; 0 for a type that has no kernel.
 size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width);
 // Packs rows [first, first + count) of the matrix at `source`. `first` is a multiple of 64; `packed` starts zeroed.
-void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, int32_t first,
-             int32_t count, uint8_t* packed);
+void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, const uint8_t* grid,
+             int32_t first, int32_t count, uint8_t* packed);
 
 size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows);
 void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace);

@@ -7,6 +7,22 @@ namespace {
 // Queries that share one read of a chunk.
 constexpr int kBlockQueries = 24;
 
+// The orthonormal Hadamard transform of each run of `run` values, which is its own inverse. A run of 1 changes nothing.
+void rotate(float* x, int size, int run) {
+  if (run == 1) return;
+  for (int half = 1; half < run; half *= 2) {
+    for (int first = 0; first < size; first += 2 * half) {
+      for (int i = first; i < first + half; i++) {
+        const float a = x[i], b = x[i + half];
+        x[i] = a + b;
+        x[i + half] = a - b;
+      }
+    }
+  }
+  const float scale = 1 / std::sqrt(float(run));
+  for (int i = 0; i < size; i++) x[i] *= scale;
+}
+
 void prepare_head(const float* x, int size, const ls_norm& norm, const ls_rope& rope, int row, float* out) {
   normalise(x, size, norm, out);
   const float *cosines = rope.angles + size_t(row) * 2 * rope.pairs, *sines = cosines + rope.pairs;
@@ -33,35 +49,57 @@ class QueryBlock {
     for (int i = 0; i < count; i++) {
       const int row = (first + i) / group, head = cache_head * group + (first + i) % group;
       float* query = queries_ + i * size_;
-      prepare_head(op.x + size_t(row) * op.width + head * size_, size_, op.norm, op.rope, row, query);
+      const float* x = op.x + size_t(row) * op.width + head * size_ * (op.gated ? 2 : 1);
+      prepare_head(x, size_, op.norm, op.rope, row, query);
+      rotate(query, size_, op.cache.key_rotation);
       for (int j = 0; j < size_; j++) query[j] *= scale;
-      states_[i] = {pass.position + row + 1, -INFINITY, Floats{}, op.out + (size_t(row) * op.heads + head) * size_};
+      states_[i] = {.start = op.window ? std::max(0, pass.position + row + 1 - op.window) : 0,
+                    .end = pass.position + (op.causal ? row + 1 : pass.rows),
+                    .gates = x + size_,
+                    .out = op.out + (size_t(row) * op.heads + head) * size_};
     }
     std::fill_n(sums_, count * size_, 0.0f);
   }
 
   void attend() {
-    for (int chunk = 0; chunk < states_[count_ - 1].end; chunk += kChunkTokens) {
+    const int first_chunk = states_[0].start / kChunkTokens * kChunkTokens;
+    for (int chunk = first_chunk; chunk < states_[count_ - 1].end; chunk += kChunkTokens) {
       score(chunk);
       for (int i = 0; i < count_; i++)
-        if (visible(i, chunk) > 0) weigh(i, visible(i, chunk));
+        if (visible(i, chunk).count() > 0) weigh(i, visible(i, chunk));
       add_values(chunk);
     }
-    for (int i = 0; i < count_; i++) {
-      const float scale = 1 / sum_lanes(states_[i].total);
-      for (int j = 0; j < size_; j++) states_[i].out[j] = sums_[i * size_ + j] * scale;
-    }
+    for (int i = 0; i < count_; i++) finish(states_[i], sums_ + i * size_);
   }
 
  private:
   struct State {
-    int end;  // one past the last position seen; never less than that of the query before
-    float peak;
-    Floats total;
+    int start, end;  // of the positions seen; neither is less than that of the query before
+    const float* gates;
     float* out;
+    float peak = -INFINITY;
+    Floats total{};
   };
 
-  int visible(int query, int chunk) const { return std::min(kChunkTokens, states_[query].end - chunk); }
+  struct Slots {
+    int start, end;
+
+    int count() const { return end - start; }
+    bool operator==(const Slots&) const = default;
+  };
+
+  Slots visible(int query, int chunk) const {
+    return {std::max(0, states_[query].start - chunk), std::min(kChunkTokens, states_[query].end - chunk)};
+  }
+
+  void finish(const State& state, const float* sums) const {
+    const float scale = 1 / sum_lanes(state.total);
+    for (int j = 0; j < size_; j++) state.out[j] = sums[j] * scale;
+    rotate(state.out, size_, op_.cache.value_rotation);
+    if (op_.gated)
+      for (int j = 0; j < size_; j += kLanes)
+        store(state.out + j, load<Floats>(state.out + j) * sigmoid(load<Floats>(state.gates + j)));
+  }
 
   void score(int chunk) {
     std::memset(scores_, 0, count_ * sizeof scores_[0]);
@@ -71,10 +109,11 @@ class QueryBlock {
   }
 
   // Turns a query's scores into weights, and rescales what it has gathered if its peak has risen.
-  void weigh(int query, int slots) {
+  void weigh(int query, Slots slots) {
     State& state = states_[query];
     float* scores = scores_[query];
-    std::fill(scores + slots, scores + kChunkTokens, -INFINITY);
+    std::fill(scores, scores + slots.start, -INFINITY);
+    std::fill(scores + slots.end, scores + kChunkTokens, -INFINITY);
     Floats peaks = splat(state.peak);
     for (int i = 0; i < kChunkTokens; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
     if (const float peak = max_lanes(peaks); peak > state.peak) {
@@ -94,11 +133,11 @@ class QueryBlock {
   void add_values(int chunk) {
     read_cached<Side::kValues>(op_.cache, cache_head_, chunk, [&]<class Format>(Format, auto values) {
       for (int first = 0, last; first < count_; first = last) {
-        const int slots = visible(first, chunk);
+        const Slots slots = visible(first, chunk);
         for (last = first + 1; last < count_ && visible(last, chunk) == slots;) last++;
-        if (slots > 0)
-          float_gemm<Format>({scores_[first], kChunkTokens}, values, {sums_ + first * size_, size_t(size_)},
-                             last - first, size_, slots);
+        if (slots.count() > 0)
+          float_gemm<Format>({scores_[first] + slots.start, kChunkTokens}, values.from(slots.start, 0),
+                             {sums_ + first * size_, size_t(size_)}, last - first, size_, slots.count());
       }
     });
   }
@@ -129,10 +168,13 @@ void run(const ls_remember& op, const Pass& pass) {
   pass.pool.for_each(heads, [&](int head) {
     for (int row = 0; row < pass.rows; row++) {
       const float* row_end = op.x + size_t(row + 1) * op.width;
-      float key[LS_MAX_HEAD_SIZE];
+      float key[LS_MAX_HEAD_SIZE], value[LS_MAX_HEAD_SIZE];
       prepare_head(row_end - (2 * heads - head) * size, size, op.norm, op.rope, row, key);
+      std::copy_n(row_end - (heads - head) * size, size, value);
+      rotate(key, size, op.cache.key_rotation);
+      rotate(value, size, op.cache.value_rotation);
       write_cached<Side::kKeys>(op.cache, head, pass.position + row, key);
-      write_cached<Side::kValues>(op.cache, head, pass.position + row, row_end - (heads - head) * size);
+      write_cached<Side::kValues>(op.cache, head, pass.position + row, value);
     }
   });
 }

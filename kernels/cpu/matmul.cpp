@@ -20,17 +20,19 @@ struct PackedSlice {
 
   const uint8_t* block;
   int slice;
+  Words table;  // of level + kZero
 
   LS_INLINE Words codes(int step, int vector) const {
     const uint8_t* lines = block + Tile::kCodesAt + slice * Tile::kSliceBytes + vector * sizeof(Words);
     Words codes{};
     LS_UNROLL for (int i = 0; i < Tile::kPieces.count; i++) {
-      const Piece piece = Tile::kPieces.list[i];
+      const formats::Piece piece = Tile::kPieces.list[i];
       if (piece.step != step) continue;
       const Words line = load<Words>(lines + piece.line * kLineBytes);
       const int shift = piece.line_bit - piece.code_bit;
       codes |= (shift >= 0 ? line >> shift : line << -shift) & mask_in_each_byte(piece.code_bit, piece.bits);
     }
+    if constexpr (Format::kHasTable) return look_up(table, codes);
     return codes;
   }
 
@@ -45,8 +47,14 @@ struct PackedSlice {
  private:
   LS_INLINE Floats factor(int halves_at, int smalls_at, int group, int vector) const {
     const int lane = vector * kLanes, at = (slice * kGroups + group) * kTileRows + lane;
-    if constexpr (!Tile::kTwoLevel) return load_halves(block + halves_at + 2 * at);
-    return load_halves(block + halves_at + 2 * lane) * to_floats(load_widened_i8(block + smalls_at + at));
+    using enum formats::Scales;
+    if constexpr (Format::kScales == kHalf) return load_halves(block + halves_at + 2 * lane);
+    const Ints smalls = load_widened_i8(block + smalls_at + at);
+    if constexpr (Format::kScales == kPowerOfTwo) return Floats((Words(smalls) & 255) << 23);
+    // An f16 has its exponent 112 lower than an fp32, and its subnormals lack the leading one.
+    if constexpr (Format::kScales == kByteFloat)
+      return smalls < 8 ? to_floats(smalls) * 0x1p-17f : Floats((smalls << 20) + (112 << 23));
+    return load_halves(block + halves_at + 2 * lane) * to_floats(smalls);
   }
 };
 
@@ -80,7 +88,7 @@ template <class Format, int Rows, class Slice>
 LS_INLINE void add_products(const Slice& weights, const ActivationSlice* inputs, float* sums) {
   constexpr int steps = kSliceSteps / Slice::kGroups;
   LS_UNROLL for (int group = 0; group < Slice::kGroups; group++) {
-    QuadSum<(1 << Format::kBits) - 1> dots[Rows][kTileVectors];
+    QuadSum<Format::kHasTable ? 2 * Format::kZero : (1 << Format::kBits) - 1> dots[Rows][kTileVectors];
     LS_UNROLL for (int step = 0; step < steps; step++) {
       Words codes[kTileVectors];
       LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) {
@@ -113,8 +121,8 @@ LS_INLINE void add_products(const Slice& weights, const ActivationSlice* inputs,
 
 // Calls use(slice, its activations, its tile's sums) across a panel, going round the four tiles at every slice.
 template <class Format, class Use>
-__attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, int panel, const Activations& input, int first,
-                                              PanelSums& sums, Use use) {
+__attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, Words table, int panel, const Activations& input,
+                                              int first, PanelSums& sums, Use use) {
   using Tile = TileBlock<Format>;
   constexpr int bytes_per_slice = Tile::kBytes / Tile::kSlices;
   const PanelPlaces places = panel_places<Format>(matrix.outputs, input.width);
@@ -125,7 +133,7 @@ __attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, int panel
   for (; blocks < end; blocks += Tile::kBytes) {
     LS_ROLLED for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
       LS_ROLLED for (int tile = 0; tile < kPanelTiles; tile++) {
-        const PackedSlice<Format> packed{blocks + tile * places.quarter_bytes, slice};
+        const PackedSlice<Format> packed{blocks + tile * places.quarter_bytes, slice, table};
         LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) {
           __builtin_prefetch(packed.block + Tile::kCodesAt + slice * bytes_per_slice + kPrefetchBytes + byte);
         }
@@ -166,14 +174,22 @@ struct OneRow {
 };
 
 template <class Format>
-void multiply_quantized(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
+void multiply_quantized(const ls_matrix& matrix, Words table, int panel, const Activations& input, int first, int count,
                         PanelSums& sums) {
-  if (count * input.terms == 1) return for_each_slice<Format>(matrix, panel, input, first, sums, OneRow<Format>{});
-  for_each_slice<Format>(matrix, panel, input, first, sums, AnyRows<Format>{count * input.terms});
+  if (count * input.terms == 1)
+    return for_each_slice<Format>(matrix, table, panel, input, first, sums, OneRow<Format>{});
+  for_each_slice<Format>(matrix, table, panel, input, first, sums, AnyRows<Format>{count * input.terms});
   if (input.terms == 2)
     for (int row = 0; row < count; row++)
       for (int i = 0; i < kPanelRows; i++) sums.rows[row][i] = sums.rows[2 * row][i] + sums.rows[2 * row + 1][i];
 }
+
+template <class Format>
+constexpr std::array<uint8_t, sizeof(Words)> kUnsignedLevels = [] {
+  std::array<uint8_t, sizeof(Words)> table{};
+  for (size_t i = 0; i < table.size(); i++) table[i] = uint8_t(Format::kLevels[i % 16] + Format::kZero);
+  return table;
+}();
 
 template <class Format>
 void multiply_floats(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
@@ -192,12 +208,19 @@ void multiply_floats(const ls_matrix& matrix, int panel, const Activations& inpu
 void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                     PanelSums& sums) {
   std::memset(sums.rows, 0, count * input.terms * sizeof sums.rows[0]);
+  float scale = matrix.scales ? matrix.scales[0] : 1;
   formats::Weights::with(matrix.type, [&]<class Format>(Format) {
-    if constexpr (formats::kIsFloat<Format>)
+    if constexpr (formats::kIsFloat<Format>) {
       multiply_floats<Format>(matrix, panel, input, first, count, sums);
-    else
-      multiply_quantized<Format>(matrix, panel, input, first, count, sums);
+    } else {
+      const Words table = load<Words>(kUnsignedLevels<Format>.data());
+      multiply_quantized<typename Format::Layout>(matrix, table, panel, input, first, count, sums);
+      scale *= Format::kUnit;
+    }
   });
+  if (scale != 1)
+    for (int row = 0; row < count; row++)
+      for (float& sum : sums.rows[row]) sum *= scale;
   if (!matrix.bias) return;
   const int outputs = std::min(kPanelRows, matrix.outputs - panel * kPanelRows);
   for (int row = 0; row < count; row++)

@@ -19,10 +19,16 @@ struct Pass : ls_span {
 void run(const ls_embed& op, const Pass& pass);
 void run(const ls_project& op, const Pass& pass);
 void run(const ls_swiglu& op, const Pass& pass);
+void run(const ls_experts& op, const Pass& pass);
 void run(const ls_rope_angles& op, const Pass& pass);
 void run(const ls_remember& op, const Pass& pass);
 void run(const ls_attend& op, const Pass& pass);
+void run(const ls_delta_rule& op, const Pass& pass);
+void run(const ls_settle& op, const Pass& pass);
+void run(const ls_convolve& op, const Pass& pass);
 void run(const ls_export& op, const Pass& pass);
+void run(const ls_recall& op, const Pass& pass);
+void run(const ls_join& op, const Pass& pass);
 void run(const ls_propose& op, const Pass& pass);
 void run(const ls_verify& op, const Pass& pass);
 
@@ -32,8 +38,17 @@ size_t workspace_bytes(const Op&, int) {
 }
 size_t workspace_bytes(const ls_project& op, int rows);
 size_t workspace_bytes(const ls_swiglu& op, int rows);
+size_t workspace_bytes(const ls_experts& op, int rows);
+size_t workspace_bytes(const ls_convolve& op, int rows);
 size_t workspace_bytes(const ls_propose& op, int rows);
 size_t workspace_bytes(const ls_verify& op, int rows);
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
+
+inline float* ring_row(const ls_ring& ring, int position) {
+  return ring.buffer + size_t(position % ring.rows) * ring.width;
+}
+
+// Zeros for an entry that the table lacks.
+void read_entry(const ls_table& table, int32_t entry, float* values);

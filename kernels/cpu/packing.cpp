@@ -7,14 +7,12 @@
 namespace {
 
 template <class Format>
-LS_INLINE void pack_block(const uint8_t* source, int lane, uint8_t* out) {
+LS_INLINE void pack_block(const uint8_t* source, const uint8_t* grid, int lane, uint8_t* out) {
   using Tile = TileBlock<Format>;
   formats::Block block;
-  Format::decode(source, block);
-  for (int i = 0; i < Tile::kHalves; i++) {
-    store(out + 2 * (i * kTileRows + lane), block.half[i]);
-    if constexpr (Format::kHasMinimum) store(out + Tile::kHalfMinAt + 2 * (i * kTileRows + lane), block.half_min[i]);
-  }
+  Format::decode(source, grid, block);
+  if constexpr (Tile::kHalves) store(out + 2 * lane, block.half);
+  if constexpr (Format::kHasMinimum) store(out + Tile::kHalfMinAt + 2 * lane, block.half_min);
   for (int i = 0; i < Tile::kSmalls; i++) {
     out[Tile::kSmallAt + i * kTileRows + lane] = block.small[i];
     if constexpr (Format::kHasMinimum) out[Tile::kSmallMinAt + i * kTileRows + lane] = block.small_min[i];
@@ -22,7 +20,7 @@ LS_INLINE void pack_block(const uint8_t* source, int lane, uint8_t* out) {
   for (int slice = 0; slice < Tile::kSlices; slice++) {
     uint32_t lines[Format::kBits] = {};
     LS_UNROLL for (int i = 0; i < Tile::kPieces.count; i++) {
-      const Piece piece = Tile::kPieces.list[i];
+      const formats::Piece piece = Tile::kPieces.list[i];
       const auto codes = load<uint32_t>(block.codes + slice * kSliceValues + 4 * piece.step);
       lines[piece.line] |= (codes >> piece.code_bit & mask_in_each_byte(0, piece.bits)) << piece.line_bit;
     }
@@ -33,7 +31,7 @@ LS_INLINE void pack_block(const uint8_t* source, int lane, uint8_t* out) {
 
 // Rows past the end of the matrix stay zero.
 template <class Format>
-void pack_panel(const uint8_t* source, int outputs, int width, int panel, uint8_t* packed) {
+void pack_panel(const uint8_t* source, const uint8_t* grid, int outputs, int width, int panel, uint8_t* packed) {
   const int rows = std::min(kPanelRows, outputs - panel * kPanelRows);
   const size_t row_bytes = formats::row_bytes<Format>(width);
   source += row_bytes * panel * kPanelRows;
@@ -48,7 +46,7 @@ void pack_panel(const uint8_t* source, int outputs, int width, int panel, uint8_
     for (int row = 0; row < rows; row++) {
       uint8_t* tile = packed + places.offset(panel, row / kTileRows);
       for (size_t block = 0; block < size_t(width / Format::kValues); block++)
-        pack_block<Format>(source + row * row_bytes + block * Format::kBytes, row % kTileRows,
+        pack_block<Format>(source + row * row_bytes + block * Format::kBytes, grid, row % kTileRows,
                            tile + block * TileBlock<Format>::kBytes);
     }
   }
@@ -67,10 +65,11 @@ size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width) {
   return bytes;
 }
 
-void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, int32_t first,
-             int32_t count, uint8_t* packed) {
+void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, const uint8_t* grid,
+             int32_t first, int32_t count, uint8_t* packed) {
   formats::Weights::with(type, [&]<class Format>(Format) {
-    pool->for_each(ceil_div(count, kPanelRows),
-                   [&](int panel) { pack_panel<Format>(source, outputs, width, first / kPanelRows + panel, packed); });
+    pool->for_each(ceil_div(count, kPanelRows), [&](int panel) {
+      pack_panel<Format>(source, grid, outputs, width, first / kPanelRows + panel, packed);
+    });
   });
 }

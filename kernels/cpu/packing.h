@@ -9,39 +9,12 @@
 #include <bit>
 
 #include "../formats/formats.h"
+#include "../formats/pieces.h"
 #include "ops.h"
 
 constexpr int kPanelRows = 64, kTileRows = 16, kPanelTiles = kPanelRows / kTileRows;
 constexpr int kSliceValues = 32, kSliceSteps = 8;  // a step is four columns, a byte each, in every lane
 constexpr int kLineBytes = 4 * kTileRows;
-
-// Bits [code_bit, code_bit + bits) of a step's codes lie at line_bit in the bytes of one of the slice's lines.
-struct Piece {
-  int step, line, line_bit, code_bit, bits;
-};
-
-struct Pieces {
-  std::array<Piece, 16> list{};
-  int count = 0;
-};
-
-// Whole codes first, as they take one mask to read; the other steps fill the bits that are left over.
-constexpr Pieces pieces_of(int bits) {
-  Pieces pieces;
-  const int whole = 8 / bits;
-  int step = 0;
-  for (; step < whole * bits; step++) pieces.list[pieces.count++] = {step, step / whole, step % whole * bits, 0, bits};
-  for (int line = 0, code_bit = 0; line < bits; line++) {
-    for (int line_bit = whole * bits; line_bit < 8;) {
-      const int taken = bits - code_bit < 8 - line_bit ? bits - code_bit : 8 - line_bit;
-      pieces.list[pieces.count++] = {step, line, line_bit, code_bit, taken};
-      line_bit += taken;
-      code_bit = (code_bit + taken) % bits;
-      step += code_bit == 0;
-    }
-  }
-  return pieces;
-}
 
 constexpr uint32_t mask_in_each_byte(int first_bit, int bits) {
   return (((1u << bits) - 1) << first_bit) * 0x01010101u;
@@ -50,16 +23,16 @@ constexpr uint32_t mask_in_each_byte(int first_bit, int bits) {
 // Offsets in one block of a tile. Each scale is stored for the 16 rows side by side.
 template <class Format>
 struct TileBlock {
-  static constexpr bool kTwoLevel = Format::kScales == formats::Scales::kTwoLevel;
   static constexpr int kGroups = Format::kValues / Format::kGroup, kSlices = Format::kValues / kSliceValues;
-  static constexpr int kHalves = kTwoLevel ? 1 : kGroups, kSmalls = kTwoLevel ? kGroups : 0;
+  static constexpr int kHalves = Format::kScales <= formats::Scales::kTwoLevel;
+  static constexpr int kSmalls = Format::kScales == formats::Scales::kHalf ? 0 : kGroups;
   static constexpr int kHalfMinAt = kHalves * 2 * kTileRows;
   static constexpr int kSmallAt = kHalfMinAt * (1 + Format::kHasMinimum);
   static constexpr int kSmallMinAt = kSmallAt + kSmalls * kTileRows;
   static constexpr int kCodesAt = kSmallMinAt + Format::kHasMinimum * kSmalls * kTileRows;
   static constexpr int kSliceBytes = Format::kBits * kLineBytes;
   static constexpr int kBytes = kCodesAt + kSlices * kSliceBytes;
-  static constexpr Pieces kPieces = pieces_of(Format::kBits);
+  static constexpr formats::Pieces kPieces = formats::pieces_of(Format::kBits, 8);
 };
 
 struct PanelPlaces {

@@ -13,6 +13,37 @@ int terms_of(const ls_project& op) { return op.precise ? 2 : 1; }
 
 }  // namespace
 
+void project_panel(const ls_matrix& matrix, int panel, const Activations& input, const float* add_to, float* out,
+                   size_t stride) {
+  const int batch = kBatchRows / input.terms, outputs = std::min(kPanelRows, matrix.outputs - panel * kPanelRows);
+  PanelSums sums;
+  for (int first = 0; first < input.rows; first += batch) {
+    const int count = std::min(batch, input.rows - first);
+    multiply_panel(matrix, panel, input, first, count, sums);
+    for (int row = 0; row < count; row++) {
+      const size_t at = (first + row) * stride + panel * kPanelRows;
+      if (add_to)
+        for (int i = 0; i < outputs; i++) sums.rows[row][i] += add_to[at + i];
+      std::copy_n(sums.rows[row], outputs, out + at);
+    }
+  }
+}
+
+void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, int panel, const Activations& input, float* out) {
+  const int outputs = std::min(kPanelRows, gate.outputs - panel * kPanelRows);
+  PanelSums gates, ups;
+  for (int first = 0; first < input.rows; first += kBatchRows) {
+    const int count = std::min(kBatchRows, input.rows - first);
+    multiply_panel(gate, panel, input, first, count, gates);
+    multiply_panel(up, panel, input, first, count, ups);
+    for (int row = 0; row < count; row++) {
+      float* columns = out + size_t(first + row) * gate.outputs + panel * kPanelRows;
+      for (int i = 0; i < outputs; i += kLanes)
+        store_some(columns + i, outputs - i, silu(load<Floats>(gates.rows[row] + i)) * load<Floats>(ups.rows[row] + i));
+    }
+  }
+}
+
 size_t workspace_bytes(const ls_project& op, int rows) { return Activations::bytes(rows, op.width, terms_of(op)); }
 
 void run(const ls_project& op, const Pass& pass) {
@@ -20,7 +51,6 @@ void run(const ls_project& op, const Pass& pass) {
   const std::span segments(op.segments, op.segment_count);
   const Activations input(pass.workspace, rows, op.width, terms_of(op));
   fill(input, op.x + size_t(pass.rows - rows) * op.width, op.norm, segments, pass.pool);
-  const int batch = kBatchRows / input.terms;
   int panels = 0, out_width = 0;
   for (const ls_matrix& matrix : segments) {
     panels += ceil_div(matrix.outputs, kPanelRows);
@@ -33,19 +63,7 @@ void run(const ls_project& op, const Pass& pass) {
       panel -= ceil_div(matrix->outputs, kPanelRows);
       column += matrix->outputs;
     }
-    column += panel * kPanelRows;
-    const int outputs = std::min(kPanelRows, matrix->outputs - panel * kPanelRows);
-    PanelSums sums;
-    for (int first = 0; first < rows; first += batch) {
-      const int count = std::min(batch, rows - first);
-      multiply_panel(*matrix, panel, input, first, count, sums);
-      for (int row = 0; row < count; row++) {
-        const size_t at = size_t(first + row) * out_width + column;
-        if (op.add_to)
-          for (int i = 0; i < outputs; i++) sums.rows[row][i] += op.add_to[at + i];
-        std::copy_n(sums.rows[row], outputs, op.out + at);
-      }
-    }
+    project_panel(*matrix, panel, input, op.add_to ? op.add_to + column : nullptr, op.out + column, out_width);
   });
 }
 
@@ -54,18 +72,6 @@ size_t workspace_bytes(const ls_swiglu& op, int rows) { return Activations::byte
 void run(const ls_swiglu& op, const Pass& pass) {
   const Activations input(pass.workspace, pass.rows, op.width, 1);
   fill(input, op.x, op.norm, std::array{op.gate, op.up}, pass.pool);
-  pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows), [&](int panel) {
-    const int outputs = std::min(kPanelRows, op.gate.outputs - panel * kPanelRows);
-    PanelSums gate, up;
-    for (int first = 0; first < pass.rows; first += kBatchRows) {
-      const int count = std::min(kBatchRows, pass.rows - first);
-      multiply_panel(op.gate, panel, input, first, count, gate);
-      multiply_panel(op.up, panel, input, first, count, up);
-      for (int row = 0; row < count; row++) {
-        float* out = op.out + size_t(first + row) * op.gate.outputs + panel * kPanelRows;
-        for (int i = 0; i < outputs; i += kLanes)
-          store_some(out + i, outputs - i, silu(load<Floats>(gate.rows[row] + i)) * load<Floats>(up.rows[row] + i));
-      }
-    }
-  });
+  pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows),
+                     [&](int panel) { swiglu_panel(op.gate, op.up, panel, input, op.out); });
 }

@@ -1,24 +1,66 @@
-// Ops that move whole rows in and out of a pass.
-#include <algorithm>
-
+// Ops that move, join and mix whole rows.
 #include "../formats/formats.h"
-#include "ops.h"
+#include "vector_math.h"
+
+void read_entry(const ls_table& table, int32_t entry, float* values) {
+  if (entry < 0 || entry >= table.entries) {
+    std::fill_n(values, table.width, 0.0f);
+    return;
+  }
+  formats::Weights::with(table.type, [&]<class Format>(Format) {
+    const uint8_t* row = table.tensor + entry * formats::row_bytes<Format>(table.width);
+    formats::dequantize_row<Format>(row, table.grid, table.width, values);
+  });
+  for (int i = 0; i < table.width; i++) values[i] *= table.scale;
+}
 
 void run(const ls_embed& op, const Pass& pass) {
-  formats::Weights::with(op.type, [&]<class Format>(Format) {
-    pass.pool.for_each(pass.rows, [&](int row) {
-      const int32_t token = op.tokens[pass.position + row];
-      float* out = op.out + size_t(row) * op.width;
-      if (token >= 0 && token < op.entries)
-        formats::dequantize_row<Format>(op.table + token * formats::row_bytes<Format>(op.width), op.width, out);
-      else
-        std::fill_n(out, op.width, 0.0f);
-    });
+  pass.pool.for_each(pass.rows, [&](int row) {
+    const int32_t token = row > 0 && op.filler >= 0 ? op.filler : op.tokens[pass.position + row];
+    read_entry(op.table, token, op.out + size_t(row) * op.table.width);
   });
 }
 
 void run(const ls_export& op, const Pass& pass) {
   for (int row = 0; row < pass.rows; row++)
-    std::copy_n(op.x + size_t(row) * op.width, op.width,
-                op.ring + size_t((pass.position + row) % op.ring_rows) * op.width);
+    normalise(op.x + size_t(row) * op.width, op.width, op.norm, ring_row(op.ring, pass.position + row) + op.column);
+}
+
+void run(const ls_recall& op, const Pass& pass) {
+  for (int row = 0; row < pass.rows; row++) {
+    float* out = op.out + size_t(row) * op.ring.width;
+    if (const int position = pass.position + row - op.lag; position >= 0)
+      std::copy_n(ring_row(op.ring, position), op.ring.width, out);
+    else
+      std::fill_n(out, op.ring.width, 0.0f);
+  }
+}
+
+void run(const ls_join& op, const Pass& pass) {
+  pass.pool.for_each(pass.rows, [&](int row) {
+    const size_t at = size_t(row) * op.width;
+    normalise(op.x + at, op.width, op.norm, op.out + 2 * at);
+    normalise(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
+  });
+}
+
+size_t workspace_bytes(const ls_convolve& op, int rows) { return sizeof(float) * rows * op.width; }
+
+void run(const ls_convolve& op, const Pass& pass) {
+  float* const normed = static_cast<float*>(pass.workspace);
+  const size_t width = op.width, groups = width / op.group_size;
+  pass.pool.for_each(pass.rows,
+                     [&](int row) { normalise(op.x + row * width, op.width, op.norm, normed + row * width); });
+  pass.pool.for_each(pass.rows, [&](int row) {
+    float* out = op.out + row * width;
+    for (size_t i = 0; i < width; i++) out[i] = op.add_to ? op.add_to[row * width + i] : 0;
+    for (int tap = 0; tap < std::min(op.taps, row + 1); tap++) {
+      const float* adjustments =
+          op.adjustments + size_t(row) * op.adjustment_width + op.first_adjustment + tap * groups;
+      const float *base = op.base + tap * width, *earlier = normed + (row - tap) * width;
+      for (size_t group = 0; group < groups; group++)
+        for (size_t i = group * op.group_size; i < (group + 1) * op.group_size; i++)
+          out[i] += (base[i] + adjustments[group]) * earlier[i];
+    }
+  });
 }

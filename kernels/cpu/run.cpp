@@ -14,14 +14,26 @@ void visit_op(const ls_op& op, Visit visit) {
       return visit(*static_cast<const ls_project*>(op.arguments));
     case LS_SWIGLU:
       return visit(*static_cast<const ls_swiglu*>(op.arguments));
+    case LS_EXPERTS:
+      return visit(*static_cast<const ls_experts*>(op.arguments));
     case LS_ROPE_ANGLES:
       return visit(*static_cast<const ls_rope_angles*>(op.arguments));
     case LS_REMEMBER:
       return visit(*static_cast<const ls_remember*>(op.arguments));
     case LS_ATTEND:
       return visit(*static_cast<const ls_attend*>(op.arguments));
+    case LS_DELTA_RULE:
+      return visit(*static_cast<const ls_delta_rule*>(op.arguments));
+    case LS_SETTLE:
+      return visit(*static_cast<const ls_settle*>(op.arguments));
+    case LS_CONVOLVE:
+      return visit(*static_cast<const ls_convolve*>(op.arguments));
     case LS_EXPORT:
       return visit(*static_cast<const ls_export*>(op.arguments));
+    case LS_RECALL:
+      return visit(*static_cast<const ls_recall*>(op.arguments));
+    case LS_JOIN:
+      return visit(*static_cast<const ls_join*>(op.arguments));
     case LS_PROPOSE:
       return visit(*static_cast<const ls_propose*>(op.arguments));
     case LS_VERIFY:

@@ -1,6 +1,7 @@
 // Drawing drafts, and verifying them so that the target's distribution is kept.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "../noise.h"
 #include "sampler_chain.h"
@@ -59,16 +60,8 @@ void report_top(std::span<const float> logits, float log_total, int count, const
   }
 }
 
-}  // namespace
-
-size_t workspace_bytes(const ls_propose& op, int) { return ChainMemory::bytes(op.sampler.vocabulary); }
-
-void run(const ls_propose& op, const Pass& pass) {
-  const ls_sampler& sampler = op.sampler;
+void propose(const ls_sampler& sampler, std::span<const float> logits, int position, const ChainMemory& memory) {
   const ls_control& control = *sampler.control;
-  const int position = pass.position + pass.rows;
-  const ChainMemory memory(pass.workspace, sampler.vocabulary);
-  const std::span logits(op.logits, std::min(op.width, sampler.vocabulary));
   std::span<Candidate> proposal = run_chain(sampler, logits, position, nullptr, memory);
   int32_t token = draw(proposal, noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position));
   if (token < 0) {
@@ -81,6 +74,40 @@ void run(const ls_propose& op, const Pass& pass) {
   float* dense = proposal_for(sampler, position);
   std::fill_n(dense, sampler.vocabulary, 0.0f);
   for (const Candidate& candidate : proposal) dense[candidate.token] = candidate.value;
+}
+
+// Writes the scores of the best logits, given the token before, and minus infinity for every other token.
+void select(const ls_selector& selector, int row, int32_t previous, std::span<const float> logits,
+            const ChainMemory& memory, float* scores) {
+  const int rank = selector.successors.width;
+  float context[LS_MAX_SELECTOR_RANK], successor[LS_MAX_SELECTOR_RANK];
+  read_entry(selector.predecessors, previous, context);
+  for (int i = 0; i < rank; i++) context[i] *= selector.hidden[row * rank + i];
+  std::fill_n(scores, logits.size(), -INFINITY);
+  for (const auto& [logit, token] : best_of(logits, selector.candidates, memory.candidates)) {
+    read_entry(selector.successors, token, successor);
+    scores[token] = std::inner_product(context, context + rank, successor, logit);
+  }
+}
+
+}  // namespace
+
+size_t workspace_bytes(const ls_propose& op, int) {
+  return ChainMemory::bytes(op.sampler.vocabulary) + sizeof(float) * op.sampler.vocabulary;
+}
+
+void run(const ls_propose& op, const Pass& pass) {
+  const ls_sampler& sampler = op.sampler;
+  float* const scores = static_cast<float*>(pass.workspace);
+  const ChainMemory memory(scores + sampler.vocabulary, sampler.vocabulary);
+  const size_t width = std::min(op.width, sampler.vocabulary);
+  if (!op.block) return propose(sampler, {op.logits, width}, pass.position + pass.rows, memory);
+  for (int row = 1; row < pass.rows; row++) {
+    const int position = pass.position + row;
+    const float* logits = op.logits + size_t(row) * op.width;
+    if (op.selector.hidden) select(op.selector, row, sampler.tokens[position - 1], {logits, width}, memory, scores);
+    propose(sampler, {op.selector.hidden ? scores : logits, width}, position, memory);
+  }
 }
 
 size_t workspace_bytes(const ls_verify& op, int) { return ChainMemory::bytes(op.sampler.vocabulary); }

@@ -73,6 +73,10 @@ LS_INLINE Ints load_widened_i8(const void* address) {
   if constexpr (kLanes == 16) return Ints(LS_X86(cvtepi8_epi32)(load<__m128i>(address)));
   return Ints(LS_X86(cvtepi8_epi32)(__m128i{load<long long>(address), 0}));
 }
+// Each byte of `indices` picks one of the 16 bytes that the table repeats.
+LS_INLINE Words look_up(Words table, Words indices) {
+  return Words(LS_X86(shuffle_epi8)(Register(table), Register(indices)));
+}
 
 #else
 
@@ -82,6 +86,16 @@ LS_INLINE Words load_widened_u16(const void* address) {
 }
 LS_INLINE Ints load_widened_i8(const void* address) {
   return __builtin_convertvector(load<VectorOf<int8_t, kLanes>::Type>(address), Ints);
+}
+LS_INLINE Words look_up(Words table, Words indices) {
+  using Bytes = VectorOf<uint8_t, 16>::Type;
+#if defined(__clang__)
+  Bytes picked;
+  for (int i = 0; i < 16; i++) picked[i] = Bytes(table)[Bytes(indices)[i]];
+  return Words(picked);
+#else
+  return Words(__builtin_shuffle(Bytes(table), Bytes(indices)));
+#endif
 }
 LS_INLINE Floats load_halves(const void* address) {
   const Words halves = load_widened_u16(address), rest = halves & 0x7fff;

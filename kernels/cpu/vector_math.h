@@ -51,6 +51,8 @@ LS_INLINE Floats exp(Floats x) {
 }
 
 LS_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+LS_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+LS_INLINE float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 inline float sum_of_squares(const float* x, int width) {
   Floats sums{};

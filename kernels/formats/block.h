@@ -2,76 +2,119 @@
 // These headers include nothing else, so that device code can use them too.
 #pragma once
 
+#ifndef LS_ANYWHERE
+#define LS_ANYWHERE inline
+#endif
+
 namespace formats {
 
 using u8 = unsigned char;
 using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned int;
+using u64 = unsigned long long;
 
 enum class Scales {
-  kHalf,      // scale = half[group]; minimum = half_min[group]
-  kTwoLevel,  // scale = half[0] * small[group]; minimum = half_min[0] * small_min[group]
+  kHalf,        // scale = half; minimum = half_min
+  kTwoLevel,    // scale = half * small[group]; minimum = half_min * small_min[group]
+  kPowerOfTwo,  // scale = 2^(small[group] - 127), the byte being unsigned
+  kByteFloat,   // scale = the f16 whose bits are small[group] << 7
 };
 
-// value = scale * (code - kZero) + minimum
+enum class Codes {
+  kAroundZero,    // value = scale * (code - kZero)
+  kAboveMinimum,  // value = scale * code + minimum
+  kInTable,       // value = scale * kLevels[code] * kUnit
+};
+
 struct Block {
   u8 codes[256];
-  u16 half[4];  // f16 bits
-  u16 half_min[4];
+  u16 half;  // f16 bits
+  u16 half_min;
   i8 small[16];
   i8 small_min[16];
 };
 
-// A format also has kId (its GGUF type), kValues and kBytes (of a block), kBits (of a code), and decode().
-struct Defaults {
-  static constexpr int kGroup = 32;  // values that share a scale: 16 or 32
-  static constexpr Scales kScales = Scales::kHalf;
-  static constexpr bool kHasMinimum = false;
-  static constexpr int kZero = 0;
+// A table of sixteen signed bytes, as numbers, since device code cannot index a host's constant.
+struct Levels {
+  u64 low = 0, high = 0;
+
+  constexpr Levels() = default;
+  constexpr Levels(const int (&levels)[16]) {
+    for (int i = 0; i < 16; i++) (i < 8 ? low : high) |= u64(u8(levels[i])) << i % 8 * 8;
+  }
+  constexpr LS_ANYWHERE int operator[](int code) const { return i8((code < 8 ? low : high) >> code % 8 * 8); }
 };
 
-inline u16 read_u16(const u8* bytes) { return u16(bytes[0] | bytes[1] << 8); }
-inline u32 read_u32(const u8* bytes) { return read_u16(bytes) | u32(read_u16(bytes + 2)) << 16; }
+// A format derives from this, and adds kId (its GGUF type), kBytes (of a block) and decode(bytes, grid, block).
+// A grid is a format's table of vectors, each element as the rank of its value. The host has it from the gguf package.
+template <int Values, int Bits, int Group, Scales ScaleKind, Codes CodeKind, int Zero = 0>
+struct Quantized {
+  using Layout = Quantized;  // what kernels are compiled for: formats that differ only in unit and table share one
+  static constexpr int kValues = Values, kBits = Bits;  // in a block; of a code
+  static constexpr int kGroup = Group;                  // values that share a scale: 16 or 32
+  static constexpr int kZero = Zero;                    // with a table, a bound on the size of its levels
+  static constexpr Scales kScales = ScaleKind;
+  static constexpr bool kHasMinimum = CodeKind == Codes::kAboveMinimum, kHasTable = CodeKind == Codes::kInTable;
+  static constexpr float kUnit = 1;
+  static constexpr Levels kLevels{};
+};
+
+LS_ANYWHERE u16 read_u16(const u8* bytes, int stride = 1) { return u16(bytes[0] | bytes[stride] << 8); }
+LS_ANYWHERE u32 read_u32(const u8* bytes) { return read_u16(bytes) | u32(read_u16(bytes + 2)) << 16; }
 
 // Byte j holds code j in its low half and code j + count in its high half.
-inline void split_nibbles(const u8* __restrict bytes, int count, u8* __restrict codes) {
+LS_ANYWHERE void split_nibbles(const u8* __restrict bytes, int count, u8* __restrict codes) {
   for (int j = 0; j < count; j++) {
     codes[j] = bytes[j] & 15;
     codes[j + count] = bytes[j] >> 4;
   }
 }
 
-inline float half_to_float(u16 half) {
+// Number `index` of a run of 4-bit numbers, two to a byte with the low half first.
+LS_ANYWHERE int nibble_at(const u8* bytes, int index) { return bytes[index / 2] >> index % 2 * 4 & 15; }
+
+LS_ANYWHERE float half_to_float(u16 half) {
   const u32 sign = u32(half & 0x8000) << 16, rest = half & 0x7fff;
   if (rest < 0x400) return (sign ? -0x1p-24f : 0x1p-24f) * float(rest);
   return __builtin_bit_cast(float, sign | ((rest << 13) + (rest >= 0x7c00 ? 0x70000000u : 0x38000000u)));
 }
 
 // Rounds to nearest, ties to even.
-inline u16 float_to_half(float value) {
+LS_ANYWHERE u16 float_to_half(float value) {
   const u32 bits = __builtin_bit_cast(u32, value), sign = bits >> 16 & 0x8000, rest = bits & 0x7fffffff;
   if (rest >= 0x47800000) return u16(sign | (rest > 0x7f800000 ? 0x7e00 : 0x7c00));
   // Adding a half leaves a subnormal's ten bits, rounded, at the bottom of the sum.
-  if (rest < 0x38800000) return u16(sign | (__builtin_bit_cast(u32, __builtin_fabsf(value) + 0.5f) & 0x7ff));
+  if (rest < 0x38800000) return u16(sign | (__builtin_bit_cast(u32, __builtin_bit_cast(float, rest) + 0.5f) & 0x7ff));
   return u16(sign | (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13);
+}
+
+template <Scales kind>
+LS_ANYWHERE float scale_of(u16 half, i8 small) {
+  if (kind == Scales::kHalf) return half_to_float(half);
+  if (kind == Scales::kTwoLevel) return half_to_float(half) * float(small);
+  if (kind == Scales::kPowerOfTwo) return __builtin_bit_cast(float, u32(u8(small)) << 23);
+  return half_to_float(u16(small << 7));
+}
+
+template <class Format>
+LS_ANYWHERE float value_at(const Block& block, int index) {
+  constexpr Levels levels = Format::kLevels;
+  constexpr bool has_half = Format::kScales <= Scales::kTwoLevel, has_small = Format::kScales != Scales::kHalf;
+  const int group = index / Format::kGroup, code = block.codes[index];
+  const float scale = scale_of<Format::kScales>(has_half ? block.half : 0, has_small ? block.small[group] : 0);
+  const float value = Format::kUnit * scale * float(Format::kHasTable ? levels[code] : code - Format::kZero);
+  if (!Format::kHasMinimum) return value;
+  return value + scale_of<Format::kScales>(block.half_min, has_small ? block.small_min[group] : 0);
 }
 
 // Writes the kValues values of one block.
 template <class Format>
-inline void dequantize(const u8* bytes, float* __restrict values) {
+LS_ANYWHERE void dequantize(const u8* bytes, const u8* grid, float* __restrict values) {
   Block block;
-  Format::decode(bytes, block);
-  constexpr bool two_level = Format::kScales == Scales::kTwoLevel;
-  for (int group = 0; group < Format::kValues / Format::kGroup; group++) {
-    float scale = half_to_float(block.half[two_level ? 0 : group]), minimum = 0;
-    if constexpr (two_level) scale *= block.small[group];
-    if constexpr (Format::kHasMinimum)
-      minimum =
-          two_level ? half_to_float(block.half_min[0]) * block.small_min[group] : half_to_float(block.half_min[group]);
-    for (int i = group * Format::kGroup; i < (group + 1) * Format::kGroup; i++)
-      values[i] = scale * float(block.codes[i] - Format::kZero) + minimum;
-  }
+  Format::decode(bytes, grid, block);
+  for (int first = 0; first < Format::kValues; first += Format::kGroup)
+    for (int i = 0; i < Format::kGroup; i++) values[first + i] = value_at<Format>(block, first + i);
 }
 
 }  // namespace formats

@@ -1,4 +1,4 @@
-// Unquantized formats.
+// Unquantized formats. read() takes bytes of any alignment.
 #pragma once
 #include "block.h"
 
@@ -11,17 +11,17 @@ struct FloatFormat {
 };
 
 struct F32 : FloatFormat<0, float> {
-  static float widen(float stored) { return stored; }
-  static float narrow(float value) { return value; }
+  static LS_ANYWHERE float read(const u8* bytes) { return __builtin_bit_cast(float, read_u32(bytes)); }
+  static LS_ANYWHERE float narrow(float value) { return value; }
 };
 
 struct F16 : FloatFormat<1, u16> {
-  static float widen(u16 stored) { return half_to_float(stored); }
-  static u16 narrow(float value) { return float_to_half(value); }
+  static LS_ANYWHERE float read(const u8* bytes) { return half_to_float(read_u16(bytes)); }
+  static LS_ANYWHERE u16 narrow(float value) { return float_to_half(value); }
 };
 
 struct BF16 : FloatFormat<30, u16> {
-  static float widen(u16 stored) { return __builtin_bit_cast(float, u32(stored) << 16); }
+  static LS_ANYWHERE float read(const u8* bytes) { return __builtin_bit_cast(float, u32(read_u16(bytes)) << 16); }
 };
 
 template <class Format>

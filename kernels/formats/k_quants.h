@@ -4,23 +4,55 @@
 
 namespace formats {
 
-// These formats subtract their minimum.
-inline u16 negated(u16 half) { return half ^ 0x8000; }
+template <int Bits, int Group, Codes Kind, int Zero = 0>
+using TwoLevel = Quantized<256, Bits, Group, Scales::kTwoLevel, Kind, Zero>;
 
-struct TwoLevel : Defaults {
-  static constexpr int kValues = 256;
-  static constexpr Scales kScales = Scales::kTwoLevel;
+// These formats subtract their minimum.
+LS_ANYWHERE u16 negated(u16 half) { return half ^ 0x8000; }
+
+// Two bits of code j of a run of 32, where 32 bytes hold four runs, one at each shift.
+LS_ANYWHERE u8 two_bits(const u8* bytes, int run, int j) { return bytes[run / 4 * 32 + j] >> (run % 4 * 2) & 3; }
+
+// 16 bytes of a 4-bit scale and minimum each; 64 bytes of codes; f16 scale and minimum.
+struct Q2_K : TwoLevel<2, 16, Codes::kAboveMinimum> {
+  static constexpr int kId = 10, kBytes = 84;
+
+  static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
+    for (int group = 0; group < 16; group++) {
+      block.small[group] = bytes[group] & 15;
+      block.small_min[group] = bytes[group] >> 4;
+    }
+    for (int run = 0; run < 8; run++)
+      for (int j = 0; j < 32; j++) block.codes[32 * run + j] = two_bits(bytes + 16, run, j);
+    block.half = read_u16(bytes + 80);
+    block.half_min = negated(read_u16(bytes + 82));
+  }
+};
+
+// 32 bytes of third bits; 64 bytes of low two bits; sixteen 6-bit scales in 12 bytes; f16 scale.
+struct Q3_K : TwoLevel<3, 16, Codes::kAroundZero, 4> {
+  static constexpr int kId = 11, kBytes = 110;
+
+  static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
+    for (int run = 0; run < 8; run++)
+      for (int j = 0; j < 32; j++)
+        block.codes[32 * run + j] = two_bits(bytes + 32, run, j) | (bytes[j] >> run & 1) << 2;
+    for (int group = 0; group < 16; group++) {
+      const int low = bytes[96 + group % 8] >> group / 8 * 4 & 15, high = bytes[104 + group % 4] >> group / 4 * 2 & 3;
+      block.small[group] = i8((low | high << 4) - 32);
+    }
+    block.half = read_u16(bytes + 108);
+  }
 };
 
 // f16 scale and minimum; eight 6-bit scales and minimums in 12 bytes; 32 bytes of fifth bits, if any; nibbles.
 template <int Id, int Bits>
-struct KNibbles : TwoLevel {
-  static constexpr int kId = Id, kBits = Bits, kBytes = 16 + 32 * Bits;
-  static constexpr bool kHasMinimum = true;
+struct KNibbles : TwoLevel<Bits, 32, Codes::kAboveMinimum> {
+  static constexpr int kId = Id, kBytes = 16 + 32 * Bits;
 
-  static void decode(const u8* __restrict bytes, Block& block) {
-    block.half[0] = read_u16(bytes);
-    block.half_min[0] = negated(read_u16(bytes + 2));
+  static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
+    block.half = read_u16(bytes);
+    block.half_min = negated(read_u16(bytes + 2));
     for (int j = 0; j < 4; j++) {
       const u8 scale = bytes[4 + j], minimum = bytes[8 + j], later_groups = bytes[12 + j];
       block.small[j] = scale & 63;
@@ -38,21 +70,16 @@ struct KNibbles : TwoLevel {
 using Q4_K = KNibbles<12, 4>;
 using Q5_K = KNibbles<13, 5>;
 
-// Code i's two bits, where each run of 32 bytes holds 128 codes, 32 at each shift.
-inline u8 two_bits(const u8* bytes, int run_of_32, int j) {
-  return bytes[run_of_32 / 4 * 32 + j] >> (run_of_32 % 4 * 2) & 3;
-}
-
 // 128 bytes of nibbles; 64 bytes of top two bits; 16 signed scales; f16 scale.
-struct Q6_K : TwoLevel {
-  static constexpr int kId = 14, kBytes = 210, kBits = 6, kGroup = 16, kZero = 32;
+struct Q6_K : TwoLevel<6, 16, Codes::kAroundZero, 32> {
+  static constexpr int kId = 14, kBytes = 210;
 
-  static void decode(const u8* __restrict bytes, Block& block) {
+  static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
     for (int half = 0; half < 2; half++) split_nibbles(bytes + 64 * half, 64, block.codes + 128 * half);
     for (int run = 0; run < 8; run++)
       for (int j = 0; j < 32; j++) block.codes[32 * run + j] |= two_bits(bytes + 128, run, j) << 4;
     for (int group = 0; group < 16; group++) block.small[group] = i8(bytes[192 + group]);
-    block.half[0] = read_u16(bytes + 208);
+    block.half = read_u16(bytes + 208);
   }
 };
 

@@ -44,6 +44,11 @@ struct X86 {
   static Register cvtepi8_epi32(Vector<long long, 16>::Type a) {
     return Register(from_lanes<int32_t, Bytes>([&](int i) { return as<int8_t>(a)[i]; }));
   }
+  static Register shuffle_epi8(Register a, Register b) {
+    return Register(from_lanes<uint8_t, Bytes>([table = as<uint8_t>(a), indices = as<uint8_t>(b)](int i) {
+      return indices[i] & 128 ? 0 : table[i / 16 * 16 + (indices[i] & 15)];
+    }));
+  }
   static Register maddubs_epi16(Register a, Register b) {
     const auto product = [u = as<uint8_t>(a), s = as<int8_t>(b)](int i) { return u[i] * s[i]; };
     return Register(from_lanes<int16_t, Bytes>(

@@ -1,5 +1,6 @@
 """From a --device value to a device."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 
 from localspec.backends.cpu.device import CpuDevice
@@ -10,7 +11,11 @@ from localspec.errors import LocalspecError
 MAX_THREADS = 512
 
 
-def open_device(name: str, threads: int | None = None) -> Device:
+def open_device(
+    name: str, threads: int | None = None, kernels: str = "fast", warn: Callable[[str], None] = lambda _: None
+) -> Device:
+    if kernels not in ("fast", "safe"):
+        raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
     if threads is None:
         threads = default_threads()
     if not 1 <= threads <= MAX_THREADS:

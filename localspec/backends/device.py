@@ -22,11 +22,16 @@ class Stopwatch:
 
 
 class Device(ABC):
-    """Writes and runs take effect in the order of the calls, and may be queued. Only a read waits for them."""
+    """Writes and runs take effect in the order of the calls, and may be queued. Only read and wait block."""
 
     description: str
     threads: int
     prefill_rows: int  # the most rows worth giving one pass
+    exact_prefill = True  # its bits do not depend on how a prompt is cut into passes
+
+    @abstractmethod
+    def memory_left(self, programs: Sequence[Program]) -> int:
+        """The bytes that would be free with these loaded; negative if they do not fit."""
 
     @abstractmethod
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
@@ -42,6 +47,9 @@ class Device(ABC):
     @abstractmethod
     def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
         """A copy of buffer[start : start + count]; by default, of all of it."""
+
+    def wait(self) -> None:  # noqa: B027 (only a device that queues its work has any to wait for)
+        """Returns when all that was asked for is done."""
 
     @abstractmethod
     def close(self) -> None: ...

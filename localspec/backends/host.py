@@ -30,6 +30,11 @@ def default_threads() -> int:
     return min(limits)
 
 
+def total_memory() -> int:
+    limits = [int(limit) for group in _control_groups() if (limit := _text(group / "memory.max")).isdigit()]
+    return min([1024 * _counters(Path("/proc/meminfo"))["MemTotal:"], *limits])
+
+
 def available_memory() -> int:
     limits = [1024 * _counters(Path("/proc/meminfo"))["MemAvailable:"]]
     for group in _control_groups():

@@ -21,7 +21,7 @@ class HostDevice(Device):
         self.arrays: dict[Buffer, NDArray[Any]] = {}
 
     def run(self, program: Program, span: Span) -> Stopwatch:
-        if not 0 < span.rows <= program.max_rows or span.position < 0:
+        if not span.fits(program.max_rows):
             raise ValueError(f"{span} is outside a program of {program.max_rows} rows")
         start = time.perf_counter()
         self._execute(program, span)

@@ -1,20 +1,23 @@
-"""From options to open model files: the target, and the draft models that may speak for it."""
+"""From options to open model files: the target, and the drafters that may speak for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from localspec.backends.host import total_memory
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.files.gguf_file import GgufFile, open_gguf
 from localspec.files.resolve import ResolvedModel, resolve_model
-from localspec.models.families import supported_weights
+from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
 from localspec.models.rotary import longest_context
 from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import MAX_DRAFTS, Policy
 from localspec.text.vocabulary import Vocabulary
 
-DEFAULT_CONTEXT = 8192
+DEFAULT_CONTEXT = 65536
+DEFAULT_CACHE_RAM = 8 << 30
+MTP = "mtp"
 
 Report = Callable[[Progress], None]
 
@@ -25,18 +28,34 @@ class Source:
     file: GgufFile
 
 
+@dataclass(frozen=True)
+class DraftSource:
+    name: str
+    kind: Kind
+    file: GgufFile  # the target's own, for an embedded MTP head
+
+
 def open_source(name: str, report: Report) -> Source:
     entry = resolve_model(name, lambda *progress: report(Progress(*progress)))
     return Source(entry, open_gguf(entry.path))
 
 
 def choose_context(asked: int | None, target: Source) -> int:
-    longest = longest_context(supported_weights(target.file))
+    longest = longest_context(model_weights(target.file))
     if asked is None:
         asked = target.entry.context or min(longest, DEFAULT_CONTEXT)
     if not 2 <= asked <= longest:
         raise LocalspecError(f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {asked:,}.")
     return asked
+
+
+def host_budget(mebibytes: int | None) -> int:
+    """The bytes that the prefix cache may take. As in llama.cpp, -1 is no limit."""
+    if mebibytes is None:
+        return min(DEFAULT_CACHE_RAM, total_memory() // 4)
+    if mebibytes < -1:
+        raise LocalspecError(f"--cache-ram takes a number of MiB, or -1 for no limit, not {mebibytes}.")
+    return total_memory() if mebibytes == -1 else mebibytes << 20
 
 
 def make_policy(options: EngineOptions) -> Policy:
@@ -50,20 +69,47 @@ def make_policy(options: EngineOptions) -> Policy:
     return Policy(MAX_DRAFTS if options.draft_max is None else options.draft_max, options.draft_len)
 
 
-def drafter_names(draft: str, target: ResolvedModel) -> list[str]:
+def open_drafters(draft: str, target: Source, vocabulary: Vocabulary, report: Report) -> tuple[list[DraftSource], bool]:
+    """The neural drafters that --draft asks for, and whether it asks for lookup."""
+    embedded = embeds_mtp(target.file)
     if draft == "auto":
-        return [*target.drafts, Lookup.name]
-    names = [] if draft == "none" else [name.strip() for name in draft.split(",")]
+        names = [*[MTP] * embedded, *target.entry.drafts, Lookup.name]
+    else:
+        names = [] if draft == "none" else [name.strip() for name in draft.split(",")]
     if any(name in ("", "auto", "none") for name in names):
-        raise LocalspecError(f"--draft takes auto, none, or a comma list of lookup and models, not {draft!r}.")
-    return list(dict.fromkeys(names))
+        raise LocalspecError(f"--draft takes auto, none, or a comma list of lookup, mtp and models, not {draft!r}.")
+
+    sources: dict[str, DraftSource] = {}
+    for name in dict.fromkeys(name for name in names if name != Lookup.name):
+        if name != MTP:
+            source = _open_draft(name, vocabulary, report)
+        elif embedded:
+            source = DraftSource(MTP, Kind.MTP, target.file)
+        else:
+            source = _side_head(target, vocabulary, report)
+        if draft == "auto" and source.name == MTP and MTP in sources:
+            continue  # a side file repeats the embedded head
+        if source.name in sources or source.name == Lookup.name:
+            raise LocalspecError(f"Two drafters would be called {source.name}. Leave one out, or rename its file.")
+        sources[source.name] = source
+    return list(sources.values()), Lookup.name in names
 
 
-def open_draft(name: str, target: Vocabulary, report: Report) -> Source:
+def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:
     source = open_source(name, report)
+    kind = kind_of(source.file)
     if difference := target.first_difference(Vocabulary.from_metadata(source.file.metadata)):
         raise LocalspecError(
             f"{source.file.path} cannot draft for this model, as their vocabularies differ: {difference}.\n"
             "Use a draft model of the same family, or --draft lookup."
         )
-    return source
+    return DraftSource(MTP if kind == Kind.MTP else source.entry.name, kind, source.file)
+
+
+def _side_head(target: Source, vocabulary: Vocabulary, report: Report) -> DraftSource:
+    for name in sorted(target.entry.drafts, key=lambda name: MTP not in name.lower()):  # fetches the likeliest first
+        if (source := _open_draft(name, vocabulary, report)).kind == Kind.MTP:
+            return source
+    raise LocalspecError(
+        f"{target.file.path} has no MTP head. Use a file that embeds one, or give --draft the path of its mtp-*.gguf."
+    )

@@ -1,19 +1,22 @@
-"""One sequence of tokens on a device: its prefill, and its rounds of drafting and verifying."""
+"""The current sequence of tokens on a device: its prefill, and its rounds of drafting and verifying."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.device import Device
+from localspec.engine.pages import shared_length
+from localspec.engine.prefix_cache import PrefixCache
 from localspec.engine.sampling import SamplerSetup
+from localspec.engine.stops import LONGEST_GAP, first_turn_end, plan_stops
 from localspec.errors import LocalspecError
 from localspec.models.decoder import Decoder
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS
-from localspec.program.recorder import record
-from localspec.program.round_state import Fault, RoundState, Span
+from localspec.program.recorder import record, settling
+from localspec.program.round_state import Fault, RoundState, Settled, Span
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Choice
 
@@ -42,52 +45,79 @@ class Session:
     """The cache holds tokens[:evaluated]. Between rounds that is every token but the last, the next round's anchor."""
 
     def __init__(
-        self, model: Decoder, drafters: Sequence[Drafter], device: Device, state: RoundState, layout: CacheLayout
+        self,
+        model: Decoder,
+        drafters: Sequence[Drafter],
+        device: Device,
+        state: RoundState,
+        layout: CacheLayout,
+        host_budget: int,
+        end_ids: Collection[int],
     ) -> None:
         self.drafters = drafters
         self._device, self._state, self._layout = device, state, layout
-        self._prefill = record(state, device.prefill_rows, model.hidden)
-        self._verify = record(state, VERIFY_ROWS, lambda p: p.verify(model.logits(p)))
-        self.programs = (self._prefill, self._verify)
-        self.tokens: list[int] = []
-        self.evaluated = 0
+        self._host_budget, self._end_ids = host_budget, end_ids
+        self.prefill_program = record(state, device.prefill_rows, model.hidden)
+        self.verify_program = record(state, VERIFY_ROWS, lambda p: p.verify(model.logits(p)))
+        self._settle = settling(self.verify_program)
+        self.programs = [self.prefill_program, self.verify_program, self._settle]
+        self.programs += [program for drafter in drafters for program in drafter.programs]
 
     def forget(self) -> None:
-        self.tokens, self.evaluated = [], 0
-        self._device.write(self._layout.page_table, np.arange(self._layout.pages, dtype=np.int32))
+        """Empties the cache, and must precede the first use. Until the next begin(), page n holds the nth run."""
+        self.tokens: list[int] = []
+        self.evaluated = self._checkpointed = 0
+        self._settled, self._stops = Settled(), list[int]()
+        self.cache = PrefixCache(self._device, self._layout, self._host_budget)
+        if self._layout.paged:
+            self._device.write(self._layout.page_table, np.arange(self._layout.pages, dtype=np.int32))
         for drafter in self.drafters:
             drafter.forget()
 
     def begin(self, prompt: Sequence[int]) -> None:
-        """Makes the prompt the sequence, keeping what is cached of the start that it shares with the one before."""
-        pairs = enumerate(zip(self.tokens, prompt, strict=False))
-        kept = next((index for index, (old, new) in pairs if old != new), min(len(self.tokens), len(prompt)))
-        self.tokens = list(prompt)
-        self.evaluated = min(self.evaluated, kept, len(prompt) - 1)
+        """Makes the prompt the sequence, from the longest start of it that the cache can serve."""
+        self._checkpoint()
+        prompt = list(prompt)
+        kept = shared_length(self.tokens, prompt)
+        resumed = self.cache.resume(prompt[:-1], self.evaluated)
+        self.tokens = prompt
+        self.evaluated = self._checkpointed = self._settled.count = resumed.position
+        # Where the cuts change the bits, they must not depend on whether some drafter has a state.
+        pauses = self.cache.has_state or not self._device.exact_prefill
+        self._stops = plan_stops(prompt, resumed, self._end_ids) if pauses else [len(prompt) - 1]
         self._device.write(self._state.tokens, np.array(prompt[kept:], np.int32), kept)
         for drafter in self.drafters:
-            drafter.begin(self.tokens, kept)
+            drafter.begin(prompt, kept, self.cache.pages.drafted(drafter.name))
 
     def prefill(self) -> Iterator[None]:
         """Evaluates all but the last token, pausing after each chunk. Chunks that were done stay cached."""
-        while rows := min(self._prefill.max_rows, len(self.tokens) - 1 - self.evaluated):
-            self._device.run(self._prefill, Span(self.evaluated, rows))
-            self.evaluated += rows
-            yield
+        system_end = first_turn_end(self.tokens, self._end_ids)
+        for stop in self._stops:
+            while rows := min(self.prefill_program.max_rows, stop - self.evaluated):
+                self.cache.pages.reserve(self.evaluated + rows)
+                self._device.run(self.prefill_program, self._settled.span(self.evaluated, rows, real=stop))
+                self.evaluated += rows
+                for drafter in self.drafters:
+                    drafter.follow(self.evaluated)
+                if self.evaluated == stop:
+                    self._checkpoint(opens_conversations=stop == system_end)
+                self._device.wait()  # so that progress is true, and a cancel finds nothing queued
+                yield
 
     def speculate(
         self, choice: Choice, setup: SamplerSetup, before_verify: Callable[[list[int]], None] | None = None
     ) -> Verdict:
         """Drafts and verifies. It waits for the device only once, and once more to show `before_verify` any drafts."""
+        self.cache.pages.reserve(self.evaluated + choice.length + 1)
         setup.start_round(self._device, self.evaluated, certain_drafts=bool(choice.drafter and choice.drafter.certain))
         if choice.drafter:
             choice.drafter.draft(choice.length)
         if before_verify:
             before_verify(self._device.read(self._state.tokens, len(self.tokens), choice.length).tolist())
-        return self.verify(Span(self.evaluated, choice.length + 1))
+        return self.verify(self._settled.span(self.evaluated, choice.length + 1, real=self.evaluated))
 
     def verify(self, span: Span) -> Verdict:
-        stopwatch = self._device.run(self._verify, span)
+        stopwatch = self._device.run(self.verify_program, span)
         verdict = self._device.read(self._state.verdict)[0]
         if verdict["fault"]:
             raise LocalspecError(_FAULTS[Fault(verdict["fault"])])
@@ -104,3 +134,16 @@ class Session:
         self.evaluated += count
         for drafter in self.drafters:
             drafter.commit(tokens, verdict.accepted)
+        if self.cache.has_state and self.evaluated + VERIFY_ROWS > self._checkpointed + LONGEST_GAP:
+            self._checkpoint()
+
+    def _checkpoint(self, *, opens_conversations: bool = False) -> None:
+        """Leaves nothing pending, and lets the cache know how far the sequence has got."""
+        span = self._settled.span(self.evaluated, 0, real=self.evaluated)
+        if span.replayed and self._settle.ops:
+            self._device.run(self._settle, span)
+        for drafter in self.drafters:
+            drafter.follow(self.evaluated)
+        self.cache.pages.record(self.tokens, self.evaluated, {each.name: each.evaluated for each in self.drafters})
+        self.cache.checkpoint(self.evaluated, opens_conversations=opens_conversations)
+        self._checkpointed = self.evaluated

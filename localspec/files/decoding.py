@@ -1,5 +1,6 @@
 """Stored tensors as fp32, through the gguf package's decoders."""
 
+from functools import cache
 from typing import Any
 
 import gguf
@@ -8,6 +9,16 @@ from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
 from localspec.files.gguf_file import GgufTensor
+
+
+@cache
+def grid_ranks(kind: gguf.GGMLQuantizationType) -> NDArray[np.uint8] | None:
+    """The vectors that a type's blocks pick from, if it has any, with each element as the rank of its value."""
+    decoder = getattr(gguf.quants, kind.name, None)
+    if decoder is None or decoder.grid_hex is None:
+        return None
+    decoder.init_grid()
+    return np.searchsorted(decoder.grid_map, decoder.grid.ravel()).astype(np.uint8)
 
 
 def decode_rows(tensor: GgufTensor, rows: NDArray[Any] | None = None) -> NDArray[np.float32]:

@@ -79,6 +79,11 @@ class Metadata:
         values = self._list(key, default, {int, float}, "a list of numbers")
         return list(map(float, values)) if key in self else values
 
+    def flags(self, key: str, default: None) -> list[bool] | None:
+        """Writers store these as bools or as integers."""
+        values = self._list(key, default, {bool, int}, "a list of true and false")
+        return None if values is None else list(map(bool, values))
+
     # Types are compared exactly, because a bool is an instance of int.
 
     def _scalar(self, key: str, default: Any, types: set[type], expected: str) -> Any:

@@ -1,11 +1,11 @@
 """The parts that families share. Each reads its weights when it is made, and records its ops when it is called."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import MAX_HEAD_SIZE, Rope, Tensor
+from localspec.program.operands import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_HEAD_SIZE, Norm, Rope, Tensor
 from localspec.program.recorder import Recorder
 
 
@@ -31,31 +31,88 @@ class Sizes:
 
 
 class Attention:
-    def __init__(self, weights: Weights, block: str, sizes: Sizes, layout: CacheLayout, *, head_norms: bool) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        block: str,
+        sizes: Sizes,
+        layout: CacheLayout,
+        *,
+        head_norms: bool,
+        gated: bool = False,
+        causal: bool = True,
+        window: int = 0,
+    ) -> None:
         width, queries, keys = sizes.width, sizes.heads * sizes.head_size, sizes.cache_heads * sizes.head_size
-        self.heads = sizes.heads
+        self.heads, self.gated, self.causal, self.window = sizes.heads, gated, causal, window
         self.norm = weights.norm(f"{block}.attn_norm", width)
-        fused = f"{block}.attn_qkv.weight" in weights
-        parts = {"attn_qkv": queries + 2 * keys} if fused else {"attn_q": queries, "attn_k": keys, "attn_v": keys}
-        self.qkv = [weights.matrix(f"{block}.{name}", outputs, width) for name, outputs in parts.items()]
+        parts = {f"{block}.attn_q": queries * (1 + gated), f"{block}.attn_k": keys, f"{block}.attn_v": keys}
+        self.qkv = weights.stacked(f"{block}.attn_qkv", parts, width)
         self.q_norm = weights.norm(f"{block}.attn_q_norm", sizes.head_size) if head_norms else None
         self.k_norm = weights.norm(f"{block}.attn_k_norm", sizes.head_size) if head_norms else None
         self.output = weights.matrix(f"{block}.attn_output", width, queries)
-        self.cache = layout.add_layer(sizes.cache_heads, sizes.head_size)
+        self.cache = layout.add_layer(sizes.cache_heads, sizes.head_size, window)
 
     def __call__(self, p: Recorder, x: Tensor, rope: Rope) -> Tensor:
-        qkv = p.project(x, self.qkv, norm=self.norm)
+        return p.project(self.mix(p, p.project(x, self.qkv, norm=self.norm), rope), self.output, add_to=x)
+
+    def mix(self, p: Recorder, qkv: Tensor, rope: Rope) -> Tensor:
         p.remember(qkv, self.cache, rope, norm=self.k_norm)
-        return p.project(p.attend(qkv, self.heads, self.cache, rope, norm=self.q_norm), self.output, add_to=x)
+        return p.attend(
+            qkv,
+            self.heads,
+            self.cache,
+            rope,
+            norm=self.q_norm,
+            gated=self.gated,
+            causal=self.causal,
+            window=self.window,
+        )
+
+    def remember_only(self, p: Recorder, x: Tensor, norm: Norm, rope: Rope) -> None:
+        """Caches the keys and values of norm(x), with no queries unless the file has fused them in."""
+        p.remember(p.project(x, self.qkv[-2:], norm=norm), self.cache, rope, norm=self.k_norm)
 
 
 class FeedForward:
-    def __init__(self, weights: Weights, block: str, width: int) -> None:
-        hidden = weights.size("feed_forward_length")
-        self.norm = weights.norm(f"{block}.ffn_norm", width)
-        self.gate = weights.matrix(f"{block}.ffn_gate", hidden, width)
-        self.up = weights.matrix(f"{block}.ffn_up", hidden, width)
-        self.down = weights.matrix(f"{block}.ffn_down", width, hidden)
+    def __init__(self, weights: Weights, block: str, norm: Norm, hidden: int, suffix: str = "") -> None:
+        width = len(norm.weight)
+        self.norm = norm
+        self.gate = weights.matrix(f"{block}.ffn_gate{suffix}", hidden, width)
+        self.up = weights.matrix(f"{block}.ffn_up{suffix}", hidden, width)
+        self.down = weights.matrix(f"{block}.ffn_down{suffix}", width, hidden)
+
+    def __call__(self, p: Recorder, x: Tensor, *, residual: bool = True) -> Tensor:
+        return p.project(p.swiglu(x, self.gate, self.up, norm=self.norm), self.down, add_to=x if residual else None)
+
+
+class Experts:
+    def __init__(self, weights: Weights, block: str, norm: Norm, *, shared: bool) -> None:
+        width, count = len(norm.weight), weights.size("expert_count", most=MAX_EXPERTS)
+        hidden = weights.count("expert_feed_forward_length") or weights.size("feed_forward_length")
+        self.norm = norm
+        self.used = weights.size("expert_used_count", most=min(count, MAX_EXPERTS_USED))
+        self.routers = [weights.matrix(f"{block}.ffn_gate_inp", count, width)]
+        if f"{block}.ffn_gate_up_exps.weight" in weights:
+            both = weights.expert_matrix(f"{block}.ffn_gate_up_exps", count, 2 * hidden, width)
+            self.gate, self.up = (replace(both, rows=range(first, first + hidden)) for first in (0, hidden))
+        else:
+            self.gate = weights.expert_matrix(f"{block}.ffn_gate_exps", count, hidden, width)
+            self.up = weights.expert_matrix(f"{block}.ffn_up_exps", count, hidden, width)
+        self.down = weights.expert_matrix(f"{block}.ffn_down_exps", count, width, hidden)
+        self.shared = None
+        if shared:
+            self.shared = FeedForward(weights, block, norm, weights.size("expert_shared_feed_forward_length"), "_shexp")
+            self.routers.append(weights.row(f"{block}.ffn_gate_inp_shexp", width))
 
     def __call__(self, p: Recorder, x: Tensor) -> Tensor:
-        return p.project(p.swiglu(x, self.gate, self.up, norm=self.norm), self.down, add_to=x)
+        routes = p.project(x, self.routers, norm=self.norm, precise=True)
+        shared = self.shared(p, x, residual=False) if self.shared else None
+        return p.experts(x, routes, self.used, self.gate, self.up, self.down, norm=self.norm, shared=shared)
+
+
+def feed_forward(weights: Weights, block: str, norm_name: str, *, shared_expert: bool = False) -> FeedForward | Experts:
+    norm = weights.norm(f"{block}.{norm_name}", weights.size("embedding_length"))
+    if weights.count("expert_count"):
+        return Experts(weights, block, norm, shared=shared_expert)
+    return FeedForward(weights, block, norm, weights.size("feed_forward_length"))

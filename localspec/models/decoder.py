@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
-from localspec.program.operands import Matrix, Rope, Tensor
+from localspec.program.operands import Matrix, Ring, Rope, Tensor
 from localspec.program.recorder import Recorder
 
 Mixer = Callable[[Recorder, Tensor, Rope], Tensor]
@@ -13,22 +15,39 @@ Layer = tuple[Mixer, Callable[[Recorder, Tensor], Tensor]]
 
 class Decoder:
     def __init__(self, weights: Weights, rotary: Rotary, layers: Sequence[Layer]) -> None:
-        width = weights.size("embedding_length")
+        self.architecture = weights.architecture
+        self.width = width = weights.size("embedding_length")
         self.vocabulary = len(weights.metadata.strings("tokenizer.ggml.tokens"))
         self.rotary = rotary
         self.layers = layers
-        self.embedding = weights.tensor("token_embd.weight", self.vocabulary, width)
+        self.embedding = weights.table("token_embd", self.vocabulary, width)
         self.norm = weights.norm("output_norm", width)
         if "output.weight" in weights:
             self.head = weights.matrix("output", self.vocabulary, width)
         else:
-            self.head = Matrix(self.embedding, weights.bias("output", self.vocabulary))
+            scales = np.array([self.embedding.scale], np.float32)
+            self.head = Matrix(self.embedding.tensor, weights.bias("output", self.vocabulary), scales)
+        self._exported_inputs: list[tuple[int, Ring, int]] = []
+        self._exported_outputs: list[Ring] = []
+
+    def export_layer_inputs(self, layers: Sequence[int], ring: Ring) -> None:
+        """Programs recorded from now on keep the residual stream entering each of these layers, side by side."""
+        self._exported_inputs += [(layer, ring, place * self.width) for place, layer in enumerate(layers)]
+
+    def export_output(self, ring: Ring) -> None:
+        """Programs recorded from now on keep the head's input, after its norm."""
+        self._exported_outputs.append(ring)
 
     def hidden(self, p: Recorder) -> Tensor:
         """The residual stream after the last layer, for the tokens of the pass."""
         x, rope = p.embed(self.embedding), self.rotary.record(p)
-        for mix, feed_forward in self.layers:
+        for index, (mix, feed_forward) in enumerate(self.layers):
+            for layer, ring, column in self._exported_inputs:
+                if layer == index:
+                    p.export(x, ring, column=column)
             x = feed_forward(p, mix(p, x, rope))
+        for ring in self._exported_outputs:
+            p.export(x, ring, norm=self.norm)
         return x
 
     def logits(self, p: Recorder) -> Tensor:

@@ -1,36 +1,88 @@
-"""The architectures that localspec runs."""
+"""The architectures that localspec runs, and what kind of model a file holds."""
 
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 
 from localspec.files.gguf_file import GgufFile
 from localspec.models.decoder import Decoder
+from localspec.models.dflash import DFlash
+from localspec.models.hybrid import hybrid
+from localspec.models.mtp import MtpHead, has_mtp_head
 from localspec.models.transformer import transformer
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import Ring
 
 FAMILIES: dict[str, Callable[[Weights, CacheLayout], Decoder]] = {
     "llama": partial(transformer, neighbours=True),
     "qwen2": transformer,
     "qwen3": partial(transformer, head_norms=True),
+    "qwen3moe": partial(transformer, head_norms=True),
+    "qwen35": hybrid,
+    "qwen35moe": hybrid,
+}
+_OTHER_DRAFTERS = {
+    "eagle3": "an EAGLE-3 drafter",
+    "gemma4-assistant": "a Gemma 4 assistant drafter",
+    "dflash-draft": "a fork's form of DFlash",
+    "qwen35-dflash-draft": "a fork's form of DFlash",
 }
 
-# Keys that change the arithmetic in ways that no tensor would reveal.
-_REFUSED_PREFIXES = {"prism.hadamard.": "holds rotated weights"}
+
+class Kind(Enum):
+    MODEL = "a model"
+    MTP = "an MTP head"
+    DFLASH = "a DFlash drafter"
+
+
+def kind_of(file: GgufFile) -> Kind:
+    weights = Weights(file)
+    name = weights.architecture
+    weights.refuse_keys(["prism.hadamard."], "holds rotated weights")
+    if name == "dflash":
+        return Kind.DFLASH
+    if name in _OTHER_DRAFTERS:
+        raise weights.refusal(f"is {_OTHER_DRAFTERS[name]} ({name}), which localspec does not implement")
+    if name not in FAMILIES:
+        raise weights.refusal(f"is a {name!r} model, and localspec runs {', '.join(FAMILIES)}")
+    has_trunk = any(tensor.startswith("blk.0.") for tensor in file.tensors)
+    return Kind.MTP if embeds_mtp(file) and not has_trunk else Kind.MODEL
+
+
+def embeds_mtp(file: GgufFile) -> bool:
+    weights = Weights(file)
+    return FAMILIES.get(weights.architecture) is hybrid and has_mtp_head(weights)
+
+
+def model_weights(file: GgufFile) -> Weights:
+    if (kind := kind_of(file)) != Kind.MODEL:
+        raise Weights(file).refusal(f"is {kind.value}, which can only be the --draft of its model")
+    return Weights(file)
 
 
 def read_model(file: GgufFile, layout: CacheLayout) -> Decoder:
-    weights = supported_weights(file)
+    weights = model_weights(file)
     model = FAMILIES[weights.architecture](weights, layout)
+    if embeds_mtp(file):  # checked even if it will not be used
+        MtpHead(weights, model, CacheLayout(1), Ring.of("unused", 1, model.width))
     weights.refuse_unused()
     return model
 
 
-def supported_weights(file: GgufFile) -> Weights:
+def read_mtp(file: GgufFile, target: Decoder, layout: CacheLayout, ring_rows: int) -> MtpHead:
+    """From a side file or the target's own. Makes the target export its output to a ring of `ring_rows`."""
     weights = Weights(file)
-    if weights.architecture not in FAMILIES:
-        raise weights.refusal(f"is a {weights.architecture!r} model, and localspec runs {', '.join(FAMILIES)}")
-    for prefix, feature in _REFUSED_PREFIXES.items():
-        if any(key.startswith(prefix) for key in file.metadata.keys()):  # noqa: SIM118 (not a dict)
-            raise weights.refusal(f"{feature} ({prefix}*), which localspec does not implement")
-    return weights
+    head = MtpHead(weights, target, layout, layout.add_ring("outputs", ring_rows, target.width, tail=1))
+    target.export_output(head.states)
+    if kind_of(file) == Kind.MTP:
+        weights.skip("token_embd", "output", "output_norm")  # copies of the target's, which are loaded already
+        weights.refuse_unused()
+    return head
+
+
+def read_dflash(file: GgufFile, target: Decoder, layout: CacheLayout, ring_rows: int) -> DFlash:
+    weights = Weights(file)
+    drafter = DFlash(weights, target, layout, ring_rows)
+    weights.refuse_unused()
+    return drafter

@@ -1,6 +1,6 @@
-"""llama, qwen2 and qwen3: attention and a feed-forward block in every layer."""
+"""llama, qwen2, qwen3 and qwen3moe: attention and a feed-forward block in every layer."""
 
-from localspec.models.blocks import Attention, FeedForward, Sizes
+from localspec.models.blocks import Attention, Sizes, feed_forward
 from localspec.models.decoder import Decoder
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
@@ -14,7 +14,7 @@ def transformer(
     layers = [
         (
             Attention(weights, f"blk.{index}", sizes, layout, head_norms=head_norms),
-            FeedForward(weights, f"blk.{index}", sizes.width),
+            feed_forward(weights, f"blk.{index}", "ffn_norm"),
         )
         for index in range(weights.size("block_count"))
     ]

@@ -1,13 +1,15 @@
 """Strict reading of a model's settings and tensors."""
 
 import math
+from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
 from localspec.errors import LocalspecError
 from localspec.files.decoding import decode_rows
 from localspec.files.gguf_file import GgufFile, GgufTensor
-from localspec.program.operands import Matrix, Norm, Vector
+from localspec.program.operands import Matrix, Norm, Table, Vector
 
 _NAMES_SHOWN = 4
 
@@ -30,13 +32,29 @@ class Weights:
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
 
-    def size(self, name: str, default: int | None = None) -> int:
+    def size(self, name: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
         """A positive whole setting of the architecture."""
         key = self.key(name)
         value = self.metadata.integer(key) if default is None else self.metadata.integer(key, default)
-        if not 0 < value < 2**31:
-            raise self.refusal(f"sets {key} to {value}, which is impossible")
+        if not 0 < value <= most:
+            raise self.refusal(f"sets {key} to {value}, and localspec runs 1 to {most}")
         return value
+
+    def count(self, name: str) -> int:
+        """A whole setting that may be 0 or absent."""
+        return self.size(name) if self.metadata.integer(self.key(name), 0) else 0
+
+    def pattern(self, name: str, length: int) -> list[bool] | None:
+        """One flag for each layer, if the file has the setting."""
+        flags = self.metadata.flags(self.key(name), None)
+        if flags is not None and len(flags) != length:
+            raise self.refusal(f"has {len(flags)} entries in {self.key(name)}, not {length}")
+        return flags
+
+    def refuse_keys(self, prefixes: Collection[str], feature: str) -> None:
+        for key in self.metadata.keys():  # noqa: SIM118 (not a dict)
+            if key.startswith(tuple(prefixes)):
+                raise self.refusal(f"{feature} ({key!r}), which localspec does not implement")
 
     def amount(self, name: str, default: float | None = None) -> float:
         """A positive real setting of the architecture."""
@@ -68,7 +86,35 @@ class Weights:
         return self.vector(f"{stem}.bias", outputs) if f"{stem}.bias" in self else None
 
     def matrix(self, stem: str, outputs: int, inputs: int) -> Matrix:
-        return Matrix(self.tensor(f"{stem}.weight", outputs, inputs), self.bias(stem, outputs))
+        return Matrix(self.tensor(f"{stem}.weight", outputs, inputs), self.bias(stem, outputs), self._scales(stem, 1))
+
+    def row(self, stem: str, inputs: int) -> Matrix:
+        """A matrix of one output, which files store as a vector."""
+        name = f"{stem}.weight"
+        shape = (1, inputs) if name in self and len(self._file.tensors[name].shape) == 2 else (inputs,)
+        return Matrix(replace(self.tensor(name, *shape), shape=(1, inputs)))
+
+    def stacked(self, fused: str, parts: dict[str, int], inputs: int) -> list[Matrix]:
+        """Matrices whose outputs lie side by side: the fused one if the file has it, else its parts."""
+        found = {fused: sum(parts.values())} if f"{fused}.weight" in self else parts
+        return [self.matrix(stem, outputs, inputs) for stem, outputs in found.items()]
+
+    def expert_matrix(self, stem: str, experts: int, outputs: int, inputs: int) -> Matrix:
+        return Matrix(self.tensor(f"{stem}.weight", experts, outputs, inputs), scales=self._scales(stem, experts))
+
+    def table(self, stem: str, entries: int, width: int) -> Table:
+        scales = self._scales(stem, 1)
+        return Table(self.tensor(f"{stem}.weight", entries, width), 1.0 if scales is None else float(scales[0]))
+
+    def _scales(self, stem: str, experts: int) -> Vector | None:
+        self._unused.pop(f"{stem}.input_scale", None)  # for activations in the weights' format, which these never are
+        name = f"{stem}.scale"
+        if name not in self:
+            return None
+        return np.resize(self.vector(name, 1 if self._file.tensors[name].shape == (1,) else experts), experts)
+
+    def skip(self, *stems: str) -> None:
+        self._unused = {name: None for name in self._unused if name.rpartition(".")[0] not in stems}
 
     def refuse_unused(self) -> None:
         if names := list(self._unused):

@@ -1,12 +1,12 @@
-"""The pages that every attention layer of every loaded model is cut into."""
+"""All that the loaded models remember of a sequence: pages of keys and values, and states that sum up its past."""
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
-from localspec.program.operands import PAGE_TOKENS, Buffer, Cache, row_bytes
+from localspec.program.operands import PAGE_TOKENS, VERIFY_ROWS, Buffer, Cache, Ring, row_bytes
 
-CACHE_TYPES = {"f32": GGMLQuantizationType.F32, "f16": GGMLQuantizationType.F16}
+CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
 
 
 class CacheLayout:
@@ -16,19 +16,42 @@ class CacheLayout:
         self.pages = -(-context // PAGE_TOKENS)
         self.page_table = Buffer("page table", np.dtype(np.int32), (self.pages,))
         self.paged: list[Buffer] = []
+        # To resume at a position takes, beside the pages before it, a checkpoint of these:
+        self.states: list[Buffer] = []
+        self.tails: list[tuple[Ring, int]] = []  # and of that many rows of each ring, just before the position
         self._types = _cache_type(key_type), _cache_type(value_type)
 
     @property
-    def bytes_per_token(self) -> int:
-        return sum(buffer.shape[1] for buffer in self.paged) // PAGE_TOKENS
+    def page_bytes(self) -> int:
+        return sum(buffer.shape[1] for buffer in self.paged)
 
-    def add_layer(self, heads: int, head_size: int) -> Cache:
+    @property
+    def checkpoint_bytes(self) -> int:
+        return sum(state.size_bytes for state in self.states) + sum(4 * ring.width * rows for ring, rows in self.tails)
+
+    def add_layer(self, heads: int, head_size: int, window: int = 0) -> Cache:
+        """A layer with a window is small and never grows, so it is a state, in f16 if the cache is quantized."""
+        types, pages = self._types, self.pages
+        if window:
+            key_type, value_type = (kind if kind == CACHE_TYPES["f32"] else CACHE_TYPES["f16"] for kind in types)
+            types, pages = (key_type, value_type), min(pages, -(-(window + VERIFY_ROWS) // PAGE_TOKENS))
+        for kind in types:
+            if head_size % GGML_QUANT_SIZES[kind][0]:
+                raise LocalspecError(f"Heads of size {head_size} cannot be cached as {kind.name.lower()}. Use f16.")
         keys, values = (
-            Buffer(name, np.dtype(np.uint8), (self.pages, PAGE_TOKENS * heads * row_bytes(kind, head_size)))
-            for name, kind in zip(("keys", "values"), self._types, strict=True)
+            Buffer(name, np.dtype(np.uint8), (pages, PAGE_TOKENS * heads * row_bytes(kind, head_size)))
+            for name, kind in zip(("keys", "values"), types, strict=True)
         )
-        self.paged += [keys, values]
-        return Cache(self.page_table, keys, values, *self._types, heads, head_size)
+        (self.states if window else self.paged).extend((keys, values))
+        return Cache(None if window else self.page_table, keys, values, *types, heads, head_size)
+
+    def add_state(self, name: str, *shape: int) -> Buffer:
+        self.states.append(Buffer(name, np.dtype(np.float32), shape))
+        return self.states[-1]
+
+    def add_ring(self, name: str, rows: int, width: int, *, tail: int) -> Ring:
+        self.tails.append((Ring.of(name, rows, width), tail))
+        return self.tails[-1][0]
 
 
 def _cache_type(name: str) -> GGMLQuantizationType:

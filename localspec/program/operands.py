@@ -2,17 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+from localspec.files.decoding import grid_ranks
 from localspec.files.gguf_file import GgufTensor
 
 VERIFY_ROWS = 16
 PAGE_TOKENS = 256
+# The limits of the kernels, as in kernels/abi.h.
 MAX_HEAD_SIZE = 256
+MAX_DELTA_SIZE, MAX_TAPS = 128, 4
+MAX_EXPERTS, MAX_EXPERTS_USED = 512, 16
+MAX_SELECTOR_RANK, MAX_SELECTOR_CANDIDATES = 512, 32
 
 Vector = NDArray[np.float32]  # a small constant, such as a norm's weight
 
@@ -45,12 +50,46 @@ class Norm:
     epsilon: float
 
 
+@dataclass(frozen=True)
+class WeightRows:
+    """Some rows of a stored matrix, or of each expert's. A device keeps one packed copy of equal ones."""
+
+    tensor: GgufTensor  # [outputs, inputs] or [experts, outputs, inputs]
+    rows: range
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.tensor.shape[:-2])
+
+    @property
+    def inputs(self) -> int:
+        return self.tensor.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.tensor.type, self.inputs)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.experts * len(self.rows) * self.row_bytes
+
+    def start_of(self, expert: int) -> int:
+        """Where an expert's rows start in the tensor's data."""
+        return (expert * self.tensor.shape[-2] + self.rows.start) * self.row_bytes
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """x -> weight x + bias, with the weight [outputs, inputs] as the file stores it."""
+    """x -> scale * (weight x) + bias, with the weight as the file stores it."""
 
     weight: GgufTensor
     bias: Vector | None = None
+    scales: Vector | None = None  # one, or one for each expert
+    rows: range | None = None  # of the weight; None is all
+
+    @property
+    def source(self) -> WeightRows:
+        return WeightRows(self.weight, self.rows or range(self.weight.shape[-2]))
 
     @property
     def type(self) -> GGMLQuantizationType:
@@ -58,7 +97,50 @@ class Matrix:
 
     @property
     def outputs(self) -> int:
-        return self.weight.shape[0]
+        return len(self.source.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One vector for each token, times `scale`. A token that it lacks has zeros."""
+
+    tensor: GgufTensor
+    scale: float = 1.0
+
+    @property
+    def type(self) -> GGMLQuantizationType:
+        return self.tensor.type
+
+    @property
+    def grid(self) -> NDArray[np.uint8] | None:
+        return grid_ranks(self.type)
+
+    @property
+    def entries(self) -> int:
+        return self.tensor.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.tensor.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """Keeps an fp32 row for each of the latest positions, at position % rows."""
+
+    buffer: Buffer
+
+    @classmethod
+    def of(cls, name: str, rows: int, width: int) -> Self:
+        return cls(Buffer(name, np.dtype(np.float32), (rows, width)))
+
+    @property
+    def rows(self) -> int:
+        return self.buffer.shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.buffer.shape[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +159,61 @@ class Rope:
 class Cache:
     """One layer's keys and values, each [page, bytes]. The order within a page is the device's own."""
 
-    page_table: Buffer  # the page of each run of PAGE_TOKENS positions
+    page_table: Buffer | None  # the page of each run of PAGE_TOKENS positions; None goes round the pages in order
     keys: Buffer
     values: Buffer
     key_type: GGMLQuantizationType
     value_type: GGMLQuantizationType
     heads: int
     head_size: int
+
+    @property
+    def pages(self) -> int:
+        return self.keys.shape[0]
+
+    # Before a head is quantized, an orthonormal Hadamard transform of each run of this many values evens it out.
+    # Queries get the keys' transform, and attention's output the values'.
+
+    @property
+    def key_rotation(self) -> int:
+        return math.gcd(self.head_size, MAX_HEAD_SIZE) if is_quantized(self.key_type) else 1
+
+    @property
+    def value_rotation(self) -> int:
+        return math.gcd(self.head_size, 64) if is_quantized(self.value_type) else 1
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """One Gated DeltaNet layer's constants and memory. Value head j reads key head j mod key_heads."""
+
+    key_heads: int
+    value_heads: int
+    size: int  # of every head
+    convolution: Vector  # [taps, the channels of q, k and v], oldest tap first
+    decay_rates: Vector
+    decay_bias: Vector
+    norm: Norm
+    state: Buffer  # [value head, size * size], in the device's own order
+    records: Ring  # the q, k, v, beta and alpha of recent positions, before any arithmetic
+
+    @property
+    def taps(self) -> int:
+        return len(self.convolution)
+
+
+@dataclass(frozen=True, eq=False)
+class Selector:
+    """Keeps the best `candidates` logits, and adds sum(predecessors[token before] * hidden * successors[token])."""
+
+    hidden: Tensor
+    predecessors: Table
+    successors: Table
+    candidates: int
+
+
+def is_quantized(kind: GGMLQuantizationType) -> bool:
+    return GGML_QUANT_SIZES[kind][0] > 1
 
 
 def row_bytes(kind: GGMLQuantizationType, width: int) -> int:

@@ -8,10 +8,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from gguf import GGMLQuantizationType
-
 from localspec.files.gguf_file import GgufTensor
-from localspec.program.operands import Buffer, Cache, Matrix, Norm, Rope, Tensor, Vector
+from localspec.program.operands import (
+    Buffer,
+    Cache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Ring,
+    Rope,
+    Selector,
+    Table,
+    Tensor,
+    Vector,
+)
 from localspec.program.round_state import Sampler
 
 Operand = TypeVar("Operand")
@@ -19,7 +29,7 @@ Operand = TypeVar("Operand")
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op either writes the tensor `out` and nothing else, or has no `out` and writes buffers."""
+    """An op writes the tensor `out`, or has no `out` and writes buffers. Only the delta rule does both."""
 
     def operands(self, kind: type[Operand]) -> Iterator[Operand]:
         return _find(self, kind)
@@ -36,23 +46,12 @@ class RowOp(Op):
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
-    """The table's row for the token at each position; zeros for a token that the table lacks."""
+    """The table's vector for the token at each position."""
 
     tokens: Buffer
-    table: GgufTensor
+    table: Table
+    filler: int  # unless it is -1, this token stands for those of all rows but the first
     out: Tensor
-
-    @property
-    def type(self) -> GGMLQuantizationType:
-        return self.table.type
-
-    @property
-    def entries(self) -> int:
-        return self.table.shape[0]
-
-    @property
-    def width(self) -> int:
-        return self.out.width
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +81,31 @@ class Swiglu(RowOp):
 
 
 @dataclass(frozen=True, eq=False)
+class Experts(RowOp):
+    """x + the sum of weight * down(silu(gate u) * (up u)) over the `used` experts with the best routes, best first.
+
+    u = norm(x), and the weights are the softmax of those routes. `shared` is added last, times sigmoid(the last route).
+    """
+
+    norm: Norm | None
+    routes: Tensor
+    used: int
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    shared: Tensor | None
+    out: Tensor
+
+    @property
+    def experts(self) -> int:
+        return self.gate.source.experts
+
+    @property
+    def route_width(self) -> int:
+        return self.routes.width
+
+
+@dataclass(frozen=True, eq=False)
 class RopeAngles(Op):
     """magnitude * cos, then magnitude * sin, of position * frequencies; the angle is formed in double precision."""
 
@@ -105,32 +129,102 @@ class Remember(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Attend(RowOp):
-    """Causal attention over the cache, for the query heads with which each row of x starts: normed, then turned."""
+    """Attention over the cache, for the query heads with which each row of x starts: normed, then turned."""
 
     heads: int
     norm: Norm | None
     rope: Rope
     cache: Cache
+    gated: bool  # each query is followed by as many gates, whose sigmoid multiplies its result
+    causal: bool  # else a row sees the later rows of its pass too
+    window: int  # unless it is 0, a row sees only positions less than this far behind it
     out: Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Export(RowOp):
-    """Keeps the row of each position in ring[position % ring_rows]."""
+class DeltaRule(RowOp):
+    """Gated DeltaNet, for rows of x that hold q, k, v, z, beta and alpha.
 
-    ring: Buffer
+    q, k and v go through the causal convolution and silu; q gets the length size^-0.5, and k the length 1. With
+    g = decay_rates * softplus(alpha + decay_bias), each head does S = e^g S; S += k (sigmoid(beta) (v - S'k))', and
+    gives norm(S'q) * silu(z). S is zero before position 0. See Span for which positions reach the stored state.
+    """
+
+    recurrence: Recurrence
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Settle(Op):
+    """The delta rule for a pass of no rows, which only replays."""
+
+    recurrence: Recurrence
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(RowOp):
+    """add_to + the sum over t of (base[t] + a[t]) * norm(x)[row - t], with zeros before the first row of the pass.
+
+    a is [taps, groups] of the row's own adjustments, from first_adjustment on; a group is group_size neighbours.
+    """
+
+    norm: Norm | None
+    base: Vector  # [taps, width]
+    adjustments: Tensor
+    first_adjustment: int
+    group_size: int
+    add_to: Tensor | None
+    out: Tensor
 
     @property
-    def ring_rows(self) -> int:
-        return self.ring.shape[0]
+    def taps(self) -> int:
+        return len(self.base)
+
+    @property
+    def adjustment_width(self) -> int:
+        return self.adjustments.width
+
+
+@dataclass(frozen=True, eq=False)
+class Export(RowOp):
+    """Keeps norm(x) in each position's row of the ring, from `column` on."""
+
+    norm: Norm | None
+    ring: Ring
+    column: int
+
+
+@dataclass(frozen=True, eq=False)
+class Recall(Op):
+    """The ring's row for each position less `lag`; zeros before position 0."""
+
+    ring: Ring
+    lag: int
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Join(RowOp):
+    """norm(x) and then second_norm(second), which is as wide."""
+
+    norm: Norm
+    second: Tensor
+    second_norm: Norm
+    out: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class Propose(Op):
-    """Draws the draft that follows the pass from row 0 of the logits, and records it and its distribution."""
+    """Draws drafts through the sampler chain, and records each and its distribution.
+
+    Row 0 of the logits gives the draft that follows the pass. In a `block`, instead, each later row in turn gives the
+    draft at its own position.
+    """
 
     logits: Tensor
     sampler: Sampler
+    block: bool
+    selector: Selector | None
 
     @property
     def width(self) -> int:

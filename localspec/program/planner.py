@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.files.gguf_file import GgufTensor
-from localspec.program.operands import Buffer, Matrix, Tensor
+from localspec.program.operands import Buffer, Matrix, Table, Tensor, WeightRows
+from localspec.program.ops import Experts
 from localspec.program.recorder import Program
 
 ALIGNMENT = 256
@@ -12,7 +12,8 @@ ALIGNMENT = 256
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    matrices: tuple[GgufTensor, ...]  # each once, in order of first use
+    matrices: tuple[WeightRows, ...]  # each once, in order of first use
+    tables: tuple[Table, ...]
     buffers: tuple[Buffer, ...]
     offsets: dict[Tensor, int]  # in the scratch area, which the programs share since they never run at once
     scratch_bytes: int
@@ -22,10 +23,20 @@ def plan_memory(programs: Sequence[Program]) -> MemoryPlan:
     every_op = [op for program in programs for op in program.ops]
     offsets: dict[Tensor, int] = {}
     return MemoryPlan(
-        matrices=tuple(dict.fromkeys(matrix.weight for op in every_op for matrix in op.operands(Matrix))),
+        matrices=tuple(dict.fromkeys(matrix.source for op in every_op for matrix in op.operands(Matrix))),
+        tables=tuple(dict.fromkeys(table for op in every_op for table in op.operands(Table))),
         buffers=tuple(dict.fromkeys(buffer for op in every_op for buffer in op.operands(Buffer))),
         offsets=offsets,
         scratch_bytes=max(_place_tensors(program, offsets) for program in programs),
+    )
+
+
+def weight_bytes_read(program: Program) -> int:
+    """Of the matrices as the file stores them, in a pass of one row."""
+    return sum(
+        matrix.source.size_bytes // matrix.source.experts * (op.used if isinstance(op, Experts) else 1)
+        for op in program.ops
+        for matrix in op.operands(Matrix)
     )
 
 

@@ -55,10 +55,35 @@ class Fault(IntEnum):
 
 @dataclass(frozen=True)
 class Span:
-    """The positions that one pass evaluates."""
+    """The positions that one pass evaluates, and what becomes of a recurrent state.
+
+    That state cannot be taken back, so positions that may yet be rejected stay out of it, and only their inputs are
+    recorded. A later pass replays those that were kept. Neither count exceeds VERIFY_ROWS.
+    """
 
     position: int
     rows: int
+    replayed: int = 0  # the positions just before the pass that the stored state lacks
+    pending: int = 0  # the last positions up to the end of the pass that it will lack afterwards
+
+    def fits(self, max_rows: int) -> bool:
+        return (
+            min(1, max_rows) <= self.rows <= max_rows
+            and 0 <= self.replayed <= min(self.position, VERIFY_ROWS)
+            and 0 <= self.pending <= min(self.replayed + self.rows, VERIFY_ROWS)
+        )
+
+
+class Settled:
+    """Follows how many positions a model's recurrent state holds."""
+
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
+
+    def span(self, position: int, rows: int, real: int) -> Span:
+        """For a pass that is about to run. The positions below `real` will never be taken back."""
+        replayed, self.count = position - self.count, min(real, position + rows)
+        return Span(position, rows, replayed, position + rows - self.count)
 
 
 @dataclass(frozen=True, eq=False)

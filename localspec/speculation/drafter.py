@@ -22,13 +22,19 @@ class Drafter(ABC):
     name: str
     certain = False  # its drafts are a function of the history, not draws
     programs: Sequence[Program] = ()
+    evaluated = 0  # the positions that its part of the cache holds
 
     def warm_up(self, context: int) -> None:  # noqa: B027 (optional)
         """Called once, when the programs are loaded. It may overwrite its cache."""
 
     @abstractmethod
-    def begin(self, tokens: Sequence[int], kept: int) -> None:
-        """A reply starts after these tokens. The first `kept` are those of the sequence before."""
+    def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
+        """A reply starts after these tokens. The first `kept` are those of the sequence before, and its part of the
+        cache holds the first `cached`."""
+
+    def follow(self, end: int) -> None:  # noqa: B027 (optional)
+        """The target has evaluated the positions before `end`. A drafter that could not read them later, or that has
+        a state to be checkpointed, brings itself exactly that far."""
 
     @abstractmethod
     def offer(self, most: int) -> Offer: ...

@@ -33,7 +33,7 @@ class Lookup(Drafter):
         self._chances = [Chance() for _ in _LENGTHS]
         self._matched, self._proposal = 0, ""
 
-    def begin(self, tokens: Sequence[int], kept: int) -> None:
+    def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
         # A reply that the new prompt does not continue, as after a retry, is still worth searching.
         if max(kept, self._reply_start) < len(self._sequence):
             reply = self._sequence[max(0, self._reply_start - _LENGTHS[-1]) :]

@@ -11,18 +11,20 @@ from localspec.program.round_state import Span
 POSITIONS = 275  # past the end of the first page, and of several chunks
 
 
-def attention(device, heads=4, cache_heads=2, size=32, pairs=16, neighbours=False, cache=("f16", "f16"), spoil=()):
+def attention(
+    device, heads=4, cache_heads=2, size=32, pairs=16, neighbours=False, cache=("f16", "f16"), spoil=(), **kind
+):
     rng = np.random.default_rng(1)
-    x = rng.standard_normal((POSITIONS, (heads + 2 * cache_heads) * size))
+    x = rng.standard_normal((POSITIONS, (heads * (1 + kind.get("gated", 0)) + 2 * cache_heads) * size))
     x[list(spoil)] = np.nan
     q_norm, k_norm = (Norm((1.5 + 0.2 * rng.standard_normal(size)).astype(np.float32), 1e-6) for _ in range(2))
     layout = CacheLayout(POSITIONS, *cache)
-    layer = layout.add_layer(cache_heads, size)
+    layer = layout.add_layer(cache_heads, size, kind.get("window", 0))
 
     def function(p, x):
         rope = Rope(p.rope_angles(np.geomspace(1, 1e-4, pairs, dtype=np.float32), 1.1), neighbours)
         p.remember(x, layer, rope, norm=k_norm)
-        return p.attend(x, heads, layer, rope, norm=q_norm)
+        return p.attend(x, heads, layer, rope, norm=q_norm, **kind)
 
     return Rows(device, x, function, layout)
 
@@ -32,7 +34,9 @@ def attention(device, heads=4, cache_heads=2, size=32, pairs=16, neighbours=Fals
     [
         {"heads": 2, "cache_heads": 2, "size": 16, "pairs": 8, "neighbours": True, "cache": ("f32", "f32")},
         {"heads": 3, "cache_heads": 1, "size": 80, "pairs": 40, "cache": ("f16", "f32")},
-        {"heads": 2, "cache_heads": 1, "size": 256, "pairs": 32, "cache": ("f32", "f16")},
+        {"heads": 2, "cache_heads": 1, "size": 256, "pairs": 32, "cache": ("f32", "f16"), "gated": True},
+        {"window": 40, "causal": False},
+        {"window": 70},
     ],
 )
 def test_matches_the_reference(new_cpu, shape):
@@ -40,15 +44,46 @@ def test_matches_the_reference(new_cpu, shape):
     assert relative_error(ours, expected) < 1e-4
 
 
-def test_same_bits_at_any_row_count_and_thread_count(new_cpu):
-    alone = attention(new_cpu(1)).in_passes_of(1)
-    assert same_bits(attention(new_cpu(5)).in_passes_of(list(range(1, 17))), alone)
+QUANTIZED = [("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0")]
 
 
-def test_a_block_across_a_page_ignores_rejected_slots_full_of_nan(new_cpu):
+@pytest.mark.parametrize("cache", QUANTIZED)
+def test_quantized_caches_match_the_reference(new_cpu, cache):
+    """The reference encodes with the gguf package. Now and then a value lies on the border between two codes."""
+    shape = {"heads": 2, "cache_heads": 1, "size": 128, "cache": cache}
+    ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_cpu(), "torch"))
+    assert relative_error(ours, expected) < 2e-3
+
+
+def test_the_rotation_evens_out_an_outlier(monkeypatch):
+    def error(cache):
+        layout, x = CacheLayout(64, cache, cache), np.random.default_rng(0).standard_normal((64, 3 * 64))
+        x[:, [64 + 40, 128 + 9]] += 30
+        layer = layout.add_layer(1, 64)
+
+        def function(p, x):
+            rope = Rope(p.rope_angles(np.ones(1, np.float32), 1.0), False)
+            p.remember(x, layer, rope)
+            return p.attend(x, 1, layer, rope)
+
+        return Rows("cpu", x, function, layout).in_passes_of()
+
+    exact, rotated = error("f32"), error("q4_0")
+    monkeypatch.setattr("localspec.program.operands.is_quantized", lambda _: False)
+    assert relative_error(rotated, exact) < 0.7 * relative_error(error("q4_0"), exact)
+
+
+@pytest.mark.parametrize("kind", [{}, {"window": 70}, {"cache": ("q5_1", "q4_0"), "gated": True}])
+def test_same_bits_at_any_row_count_and_thread_count(new_cpu, kind):
+    alone = attention(new_cpu(1), **kind).in_passes_of(1)
+    assert same_bits(attention(new_cpu(5), **kind).in_passes_of(list(range(1, 17))), alone)
+
+
+@pytest.mark.parametrize("cache", [("f16", "f16"), ("q8_0", "q5_1")])
+def test_a_block_across_a_page_ignores_rejected_slots_full_of_nan(new_cpu, cache):
     """Positions 259 to 265 stand for rejected drafts: first within the block, then left behind in the cache."""
-    alone = attention(new_cpu()).in_passes_of(1)
-    rows = attention(new_cpu(), spoil=range(259, 266))
+    alone = attention(new_cpu(), cache=cache).in_passes_of(1)
+    rows = attention(new_cpu(), cache=cache, spoil=range(259, 266))
     rows.run(Span(0, 250))
     in_block = rows.run(Span(250, 16))
     assert np.isnan(in_block[259:266]).all()

@@ -6,7 +6,7 @@ from support.passes import Rows, load, relative_error, ring, same_bits
 from support.random_weights import FLOAT_TYPES, WEIGHT_TYPES, Type, random_weight
 
 from localspec.files.decoding import decode_rows
-from localspec.program.operands import Matrix, Norm
+from localspec.program.operands import Matrix, Norm, Table
 from localspec.program.recorder import record
 from localspec.program.round_state import RoundState, Span
 
@@ -66,12 +66,12 @@ def test_extreme_codes_and_activations_do_not_overflow(new_cpu, kind, fill, rng)
 @each_type
 def test_embedding_rows_equal_the_gguf_decoder(new_cpu, kind, rng):
     table, state, out = random_weight(kind, 9, 512, rng), RoundState(12, 4), ring(4, 512)
-    program = record(state, 4, lambda p: p.export(p.embed(table), out))
+    program = record(state, 4, lambda p: p.export(p.embed(Table(table)), out))
     for device in (load(new_cpu(), [program]), load("torch", [program])):
         device.write(state.tokens, np.array([8, 0, 3, 11]))
         device.run(program, Span(0, 4))
-        np.testing.assert_allclose(device.read(out)[:3], decode_rows(table)[[8, 0, 3]], rtol=1e-6, atol=1e-7)
-        assert not device.read(out)[3].any()
+        np.testing.assert_allclose(device.read(out.buffer)[:3], decode_rows(table)[[8, 0, 3]], rtol=1e-6, atol=1e-7)
+        assert not device.read(out.buffer)[3].any()
 
 
 def test_segments_of_different_types_with_norm_bias_and_residual(new_cpu, rng):

@@ -7,7 +7,7 @@ from support.passes import as_tensor, load
 from localspec.backends.cpu.library import open_installed
 from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplerSetup
-from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer
+from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer, Table
 from localspec.program.recorder import Recorder
 from localspec.program.round_state import CONTROL, VERDICT, Fault, RoundState, Span
 
@@ -24,7 +24,7 @@ class Bench:
         for name, table in (("verify", target), ("propose", target if draft is None else draft)):
             state.tokens = rows
             p = Recorder(state)
-            getattr(p, name)(p.embed(as_tensor(table)))
+            getattr(p, name)(p.embed(Table(as_tensor(table))))
             self._programs[name] = p.finish(VERIFY_ROWS)
         self.device = load(device, list(self._programs.values()))
         self.device.write(rows, np.arange(64) % len(target))

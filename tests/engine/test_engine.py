@@ -113,6 +113,8 @@ def test_a_bad_request_is_refused_and_the_engine_goes_on(engine, request_fields,
         ({"draft": "lookup", "draft_len": 2, "draft_max": 3}, "one or the other"),
         ({"draft": "none", "draft_len": 2}, "needs a drafter"),
         ({"draft": "lookup,none"}, "comma list"),
+        ({"draft": "mtp"}, "has no MTP head"),
+        ({"cache_ram": -2}, "--cache-ram takes"),
     ],
 )
 def test_bad_options_are_refused(tiny_llama, options, message):
@@ -125,6 +127,14 @@ def test_too_little_memory_is_refused_before_loading(tiny_llama, monkeypatch, de
     monkeypatch.setattr(host, "available_memory", lambda: 1 << 20)
     with pytest.raises(LocalspecError, match=r"(?s)Not enough memory.*smaller context"):
         open_engine(tiny_llama, device=device)
+
+
+def test_the_default_context_is_long_unless_memory_is_short(tiny_llama, tmp_path, monkeypatch):
+    path = edited(tiny_llama, tmp_path / "long.gguf", {"llama.context_length": 1 << 18})
+    assert open_engine(path, context=None).info.context == 65536
+    monkeypatch.setattr("localspec.backends.cpu.device.available_memory", lambda: (1 << 30) + (30 << 20))
+    assert 20_000 < open_engine(path, context=None).info.context < 30_000  # of 1 KiB a token
+    assert open_engine(path, context=100_000).info.context == 100_000
 
 
 def test_an_address_space_limit_is_a_clear_error(tiny_llama, tmp_path):

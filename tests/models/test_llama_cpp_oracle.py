@@ -32,12 +32,38 @@ def tiny_f32(tmp_path_factory):
     return make_gguf(tmp_path_factory.mktemp("tiny-f32"), "qwen3")
 
 
-@pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "F16",
+        "BF16",
+        "Q8_0",
+        "Q4_0",
+        "Q4_1",
+        "Q5_0",
+        "Q5_1",
+        "Q4_K",
+        "Q5_K",
+        "Q6_K",
+        "Q2_K",
+        "Q3_K",
+        "IQ4_NL",
+        "IQ4_XS",
+        "IQ3_S",
+    ],
+)
 def test_every_type_agrees(llama_cpp, tiny_f32, tmp_path, kind):
     path = quantized(llama_cpp, tiny_f32, tmp_path, kind)
     assert kind in {tensor.type.name for tensor in open_gguf(path).tensors.values()}
     tokens = np.random.default_rng(0).integers(3, 448, 40).tolist()
     assert kl_from_llama_cpp(llama_cpp, path, tokens, ModelRunner(path, "cpu").logits(tokens), range(0, 40, 4)) < 0.004
+
+
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe", "qwen3moe"])
+def test_hybrids_and_experts_agree(llama_cpp, tmp_path, family):
+    path, tokens = make_gguf(tmp_path, family), np.random.default_rng(0).integers(3, 448, 40).tolist()
+    logits = ModelRunner(path, "cpu", cache=("f32", "f32")).logits(tokens, [30, 1, 4])
+    assert kl_from_llama_cpp(llama_cpp, path, tokens, logits, range(0, 40, 3)) < 1e-6
 
 
 def test_smollm_in_q4_k_m_agrees(llama_cpp, smollm_gguf, tmp_path):

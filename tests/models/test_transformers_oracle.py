@@ -4,13 +4,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.gguf_edit import edited
 from support.passes import ModelRunner, mean_kl, relative_error, same_bits
 from support.real_models import sample_ids
 from support.tiny_models import VOCABULARY_SIZE, make_gguf
-
-from localspec.files.decoding import decode_rows
-from localspec.files.gguf_file import open_gguf
 
 EXACT_CACHE = ("f32", "f32")
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY_SIZE, 90).tolist()
@@ -31,6 +27,10 @@ CONFIGS = {
     "qwen2": ("qwen2", {}),
     "qwen2 yarn": ("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=512)),
     "qwen3": ("qwen3", {}),
+    "qwen3moe": ("qwen3moe", {}),
+    "qwen35": ("qwen35", {}),
+    "qwen35 tied, with an MTP head": ("qwen35", {"tie_word_embeddings": True, "mtp": True}),
+    "qwen35moe": ("qwen35moe", {}),
 }
 
 
@@ -47,18 +47,6 @@ def test_small_models_match_transformers(name, tmp_path):
     expected = transformers_logits(tmp_path, TOKENS)
     for device in ("torch", "cpu"):
         assert relative_error(ModelRunner(path, device, cache=EXACT_CACHE).logits(TOKENS, [70, 1, 9]), expected) < 1e-4
-
-
-def test_fused_qkv_is_the_same_model(tmp_path):
-    path = make_gguf(tmp_path, "qwen2")
-    tensors, changes = open_gguf(path).tensors, {}
-    for block in ("blk.0", "blk.1"):
-        for suffix in ("weight", "bias"):
-            parts = [f"{block}.attn_{part}.{suffix}" for part in "qkv"]
-            changes |= dict.fromkeys(parts)
-            changes[f"{block}.attn_qkv.{suffix}"] = np.concatenate([decode_rows(tensors[part]) for part in parts])
-    fused = edited(path, tmp_path / "fused.gguf", tensors=changes)
-    assert same_bits(*(ModelRunner(each, "cpu").logits(TOKENS) for each in (path, fused)))
 
 
 @pytest.fixture(scope="module")

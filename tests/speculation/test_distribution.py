@@ -77,7 +77,7 @@ def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, mo
         sampler, read = session._state.sampler, session._device.read
         drafts = read(sampler.tokens)[span.position + 1 : span.position + span.rows]
         likely = read(sampler.proposals)[np.arange(len(drafts)), drafts] >= 0.3
-        return verify(session, Span(span.position, 1 + int(likely.cumprod().sum())))
+        return verify(session, Span(span.position, 1 + int(likely.cumprod().sum()), span.replayed))
 
     monkeypatch.setattr(Session, "verify", verify_likely_drafts)
     assert sample(tiny_llama, useless_draft, exact, seeded=False)[0] < SIGNIFICANCE**2

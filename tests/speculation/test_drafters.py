@@ -30,19 +30,19 @@ def test_lookup_continues_the_latest_of_the_longest_matches(tokens):
 
     length, end = max(((matched(end), end) for end in range(len(tokens))), default=(0, 0))
     lookup = Lookup(Recording(), None)
-    lookup.begin(tokens, 0)
+    lookup.begin(tokens, 0, 0)
     assert proposal(lookup, 5) == ((tokens[end:] * 5)[:5] if length >= 2 else [])
     assert lookup._device.start == len(tokens)
 
 
 def test_lookup_finds_an_earlier_reply_until_it_is_told_to_forget():
     lookup = Lookup(Recording(), None)
-    lookup.begin([1, 2, 3], 0)
+    lookup.begin([1, 2, 3], 0, 0)
     lookup.commit([10, 11, 12, 13], 0)
-    lookup.begin([7, 10, 11], 0)
+    lookup.begin([7, 10, 11], 0, 0)
     assert proposal(lookup, 8) == [12, 13]
     lookup.forget()
-    lookup.begin([7, 10, 11], 0)
+    lookup.begin([7, 10, 11], 0, 0)
     assert proposal(lookup, 8) == []
 
 

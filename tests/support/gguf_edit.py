@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 
+from localspec.files.decoding import decode_rows
 from localspec.files.gguf_file import open_gguf
 
 
@@ -28,3 +29,10 @@ def edited(source, output, keys=(), tensors=()):
     writer.write_tensors_to_file()
     writer.close()
     return output
+
+
+def with_noisy_output(source, output):
+    """A draft model for a random model, which agrees with it about three times in four."""
+    norm = decode_rows(open_gguf(source).tensors["output_norm.weight"])
+    noise = 0.2 * np.random.default_rng(0).standard_normal(len(norm))
+    return edited(source, output, tensors={"output_norm.weight": norm + noise})

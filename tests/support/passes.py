@@ -8,13 +8,13 @@ from localspec.backends.choice import open_device
 from localspec.files.gguf_file import GgufTensor, open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Buffer
-from localspec.program.recorder import record
+from localspec.program.operands import Ring, Table
+from localspec.program.recorder import record, settling
 from localspec.program.round_state import RoundState, Span
 
 
 def ring(rows, width):
-    return Buffer("ring", np.dtype(np.float32), (rows, width))
+    return Ring.of("ring", rows, width)
 
 
 def as_tensor(values, name="tensor"):
@@ -44,19 +44,20 @@ class Rows:
         self.count, state = len(rows), RoundState(len(rows), len(rows))
 
         def recorded(p):
-            out = function(p, p.embed(as_tensor(rows)))
+            out = function(p, p.embed(Table(as_tensor(rows))))
             self._out = ring(self.count, out.width)
             p.export(out, self._out)
 
         self._program = record(state, self.count, recorded)
-        self.device = load(device, [self._program])
+        self.tokens, self._settle = state.tokens, settling(self._program)
+        self.device = load(device, [self._program, self._settle])
         self.device.write(state.tokens, np.arange(self.count))
         if layout:
             shuffle_pages(self.device, layout)
 
     def run(self, span):
-        self.device.run(self._program, span)
-        return self.device.read(self._out)
+        self.device.run(self._program if span.rows else self._settle, span)
+        return self.device.read(self._out.buffer)
 
     def in_passes_of(self, sizes=None):
         return [self.run(span) for span in spans(self.count, sizes or self.count)][-1]
@@ -75,7 +76,7 @@ class ModelRunner:
         self.device.write(self._state.tokens, np.array(tokens))
         for span in spans(len(tokens), sizes or len(tokens)):
             self.device.run(self._program, span)
-        return self.device.read(self._logits)[: len(tokens)]
+        return self.device.read(self._logits.buffer)[: len(tokens)]
 
 
 def shuffle_pages(device, layout):

@@ -43,7 +43,7 @@ class ScriptedDrafter(Drafter):
         self._device, self._tokens, self.script = engine._device, engine._state.tokens, script
         engine._session.drafters.append(self)
 
-    def begin(self, tokens, kept):
+    def begin(self, tokens, kept, cached):
         self._length = len(tokens)
 
     def offer(self, most):

@@ -1,5 +1,6 @@
 """Runs each pass as one call into the native kernels."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Self
@@ -7,15 +8,17 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backends.cpu.binding import BoundProgram
+from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed
 from localspec.backends.device import LoadProgress
-from localspec.backends.host import allocate, require_memory
+from localspec.backends.host import allocate, available_memory, require_memory
 from localspec.backends.host_device import HostDevice
+from localspec.backends.weight_types import require_supported
 from localspec.errors import LocalspecError
+from localspec.files.decoding import grid_ranks
 from localspec.files.gguf_file import GgufTensor
-from localspec.program.operands import Buffer, Matrix, Tensor
-from localspec.program.planner import aligned, plan_memory
+from localspec.program.operands import Buffer, Tensor, WeightRows
+from localspec.program.planner import MemoryPlan, aligned, plan_memory
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 
@@ -35,8 +38,9 @@ class CpuDevice(HostDevice):
         if not pool:
             raise LocalspecError(f"The system refused to start {threads} threads. Ask for fewer with -t.")
         self._pool = self._ffi.gc(pool, self._calls.ls_pool_destroy)
-        self._packed: dict[GgufTensor, NDArray[np.uint8]] = {}
-        self._programs: dict[Program, BoundProgram] = {}
+        self._packed: dict[WeightRows, NDArray[np.uint8]] = {}
+        self._programs: dict[Program, Any] = {}  # the array of ops that ls_run takes
+        self._arguments: list[Any] = []  # owns the structs that those point to
 
     @classmethod
     def for_instruction_set(cls, name: str | None, threads: int) -> Self:
@@ -46,25 +50,22 @@ class CpuDevice(HostDevice):
             raise LocalspecError(f"This processor cannot run kernels named {name!r}. It runs: {', '.join(usable)}.")
         return cls(open_installed(name or usable[-1]), threads)
 
+    def memory_left(self, programs: Sequence[Program]) -> int:
+        return available_memory() - sum(self._needs(plan_memory(programs)))
+
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         self._plan = plan = plan_memory(programs)
-        for tensor in {tensor for program in programs for op in program.ops for tensor in op.operands(GgufTensor)}:
-            if not self._packed_bytes(tensor):
-                raise LocalspecError(
-                    f"The tensor {tensor.name} is of type {tensor.type.name}, which the cpu back end cannot run.\n"
-                    "Use a file in another quantization, such as Q8_0 or Q4_K_M."
-                )
-        *starts, weight_bytes = accumulate((aligned(self._packed_bytes(each)) for each in plan.matrices), initial=0)
-        require_memory(weight_bytes, sum(buffer.size_bytes for buffer in plan.buffers) + plan.scratch_bytes)
+        require_supported(plan)
+        require_memory(*self._needs(plan))
 
         self._allocate_buffers(plan.buffers)
         self._scratch = allocate(plan.scratch_bytes, huge_pages=True)
+        *starts, weight_bytes = accumulate(map(self._packed_bytes, plan.matrices), initial=0)
         weights = allocate(weight_bytes, huge_pages=True)
-        self._packed = {tensor: weights[start:] for tensor, start in zip(plan.matrices, starts, strict=True)}
-        self._programs = {program: BoundProgram(program, self._library, self._address_of) for program in programs}
+        self._packed = {source: weights[start:] for source, start in zip(plan.matrices, starts, strict=True)}
+        self._programs = {program: self._bind(program) for program in programs}
         workspace_bytes = max(
-            self._calls.ls_workspace_bytes(bound.ops, len(bound.ops), program.max_rows)
-            for program, bound in self._programs.items()
+            self._calls.ls_workspace_bytes(ops, len(ops), program.max_rows) for program, ops in self._programs.items()
         )
         self._workspace = self._ffi.from_buffer(allocate(workspace_bytes, huge_pages=True))
         self._pack_weights(progress)
@@ -76,24 +77,48 @@ class CpuDevice(HostDevice):
         self._ffi.release(self._pool)
 
     def _execute(self, program: Program, span: Span) -> None:
-        ops = self._programs[program].ops
+        ops = self._programs[program]
         self._calls.ls_run(self._pool, ops, len(ops), self._ffi.new("ls_span*", vars(span)), self._workspace)
 
-    def _packed_bytes(self, tensor: GgufTensor) -> int:
-        return int(self._calls.ls_packed_bytes(tensor.type, *tensor.shape))
+    def _bind(self, program: Program) -> Any:
+        binder = Binder(self._ffi, self._address_of, self._expert_bytes)
+        ops = self._ffi.new("ls_op[]", len(program.ops))
+        for slot, op in zip(ops, program.ops, strict=True):
+            name = "ls" + re.sub("(?=[A-Z])", "_", type(op).__name__).lower()
+            self._arguments.append(self._ffi.new(f"{name}*", binder.bind(op, self._ffi.typeof(name))))
+            slot.kind, slot.arguments = getattr(self._calls, name.upper()), self._arguments[-1]
+        return ops
+
+    def _needs(self, plan: MemoryPlan) -> tuple[int, int]:
+        """The bytes of the weights, and of all else."""
+        other_bytes = sum(buffer.size_bytes for buffer in plan.buffers) + plan.scratch_bytes
+        return sum(map(self._packed_bytes, plan.matrices)), other_bytes
+
+    def _expert_bytes(self, source: WeightRows) -> int:
+        return aligned(self._calls.ls_packed_bytes(source.tensor.type, len(source.rows), source.inputs))
+
+    def _packed_bytes(self, source: WeightRows) -> int:
+        return source.experts * self._expert_bytes(source)
 
     def _pack_weights(self, progress: LoadProgress) -> None:
-        done, total = 0, sum(tensor.data.size for tensor in self._packed)
-        for tensor, packed in self._packed.items():
-            outputs, width = tensor.shape
-            row_bytes = tensor.data.size // outputs
-            step = max(1, _PACK_STEP_BYTES // (row_bytes * _PANEL_ROWS)) * _PANEL_ROWS
-            source, target = (self._ffi.from_buffer("uint8_t[]", array) for array in (tensor.data, packed))
+        def pointer(array: NDArray[np.uint8] | None) -> Any:
+            return self._ffi.NULL if array is None else self._ffi.from_buffer("uint8_t[]", array)
+
+        done, total = 0, sum(source.size_bytes for source in self._packed)
+        for source, packed in self._packed.items():
+            tensor, outputs = source.tensor, len(source.rows)
+            step = max(1, _PACK_STEP_BYTES // (source.row_bytes * _PANEL_ROWS)) * _PANEL_ROWS
+            grid = pointer(grid_ranks(tensor.type))
             for first in range(0, outputs, step):
                 count = min(step, outputs - first)
-                self._calls.ls_pack(self._pool, tensor.type, outputs, width, source, first, count, target)
-                tensor.release(0, (first + count) * row_bytes)
-                done += count * row_bytes
+                for expert in range(source.experts):
+                    start = source.start_of(expert)
+                    rows, target = pointer(tensor.data[start:]), pointer(packed[expert * self._expert_bytes(source) :])
+                    self._calls.ls_pack(
+                        self._pool, tensor.type, outputs, source.inputs, rows, grid, first, count, target
+                    )
+                    tensor.release(start, start + (first + count) * source.row_bytes)
+                done += source.experts * count * source.row_bytes
                 progress(done, total)
 
     def _address_of(self, operand: object) -> int:
@@ -103,11 +128,11 @@ class CpuDevice(HostDevice):
                 array = self._scratch[self._plan.offsets[operand] :]
             case Buffer():
                 array = self.arrays[operand]
-            case Matrix():
-                array = self._packed[operand.weight]
+            case WeightRows():
+                array = self._packed[operand]
             case GgufTensor():
                 array = operand.data
-            case np.ndarray() if operand.flags.c_contiguous and operand.dtype == np.float32:
+            case np.ndarray() if operand.flags.c_contiguous and operand.dtype in (np.float32, np.uint8):
                 array = operand
             case _:
                 raise TypeError(f"{operand!r} has no address")

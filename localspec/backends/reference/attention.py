@@ -22,7 +22,8 @@ def remember(op: ops.Remember, frame: Frame) -> None:
     cache = op.cache
     tail = frame.tensors[op.x][:, -2 * cache.heads * cache.head_size :]
     keys, values = torch.unflatten(tail, -1, (2, cache.heads, cache.head_size)).unbind(1)
-    keys = _turn(frame.normalise(keys, op.norm), op.rope, frame)
+    keys = _rotate(_turn(frame.normalise(keys, op.norm), op.rope, frame), cache.key_rotation)
+    values = _rotate(values, cache.value_rotation)
     place = _places(cache, frame.positions, frame)
     for buffer, kind, heads in ((cache.keys, cache.key_type, keys), (cache.values, cache.value_type, values)):
         _slots(buffer, cache, frame)[place] = gguf.quantize(heads.contiguous().cpu().numpy(), kind).view(np.uint8)
@@ -30,18 +31,27 @@ def remember(op: ops.Remember, frame: Frame) -> None:
 
 def attend(op: ops.Attend, frame: Frame) -> None:
     cache = op.cache
-    queries = frame.tensors[op.x][:, : op.heads * cache.head_size].reshape(-1, op.heads, cache.head_size)
-    queries = torch.unflatten(_turn(frame.normalise(queries, op.norm), op.rope, frame), 1, (cache.heads, -1))
-    seen = np.arange(frame.positions[-1] + 1)
+    head_width = cache.head_size * (1 + op.gated)
+    heads = frame.tensors[op.x][:, : op.heads * head_width].reshape(-1, op.heads, head_width)
+    queries = _turn(frame.normalise(heads[..., : cache.head_size], op.norm), op.rope, frame)
+    queries = torch.unflatten(_rotate(queries, cache.key_rotation), 1, (cache.heads, -1))
+    seen = np.arange(max(0, frame.positions[0] - op.window + 1) if op.window else 0, frame.positions[-1] + 1)
     keys, values = (
         frame.upload(gguf.dequantize(_slots(buffer, cache, frame)[_places(cache, seen, frame)], kind))
         for buffer, kind in ((cache.keys, cache.key_type), (cache.values, cache.value_type))
     )
     # r: row, h: cache head, g: query head in its group, p: position seen, d: dimension
     scores = torch.einsum("rhgd,phd->hgrp", queries, keys) * cache.head_size**-0.5
-    hidden = frame.upload(seen > frame.positions[:, None])
+    behind = frame.positions[:, None] - seen
+    hidden = frame.upload((behind < 0) & op.causal | (behind >= op.window) & (op.window > 0))
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-    frame.tensors[op.out] = torch.einsum("hgrp,phd->rhgd", weights, values).flatten(1)
+    out = _rotate(torch.einsum("hgrp,phd->rhgd", weights, values), cache.value_rotation).flatten(1)
+    frame.tensors[op.out] = out * heads[..., cache.head_size :].sigmoid().flatten(1) if op.gated else out
+
+
+def _rotate(heads: torch.Tensor, run: int) -> torch.Tensor:
+    signs = 1.0 - 2.0 * (np.bitwise_count(np.arange(run)[:, None] & np.arange(run)) % 2)
+    return (heads.reshape(-1, run) @ torch.from_numpy(signs * run**-0.5).to(heads)).reshape(heads.shape)
 
 
 def _turn(heads: torch.Tensor, rope: Rope, frame: Frame) -> torch.Tensor:
@@ -61,4 +71,5 @@ def _slots(buffer: Buffer, cache: Cache, frame: Frame) -> NDArray[np.uint8]:
 
 
 def _places(cache: Cache, positions: NDArray[Any], frame: Frame) -> tuple[NDArray[Any], NDArray[Any]]:
-    return frame.buffers[cache.page_table][positions // PAGE_TOKENS], positions % PAGE_TOKENS
+    pages, slots = np.divmod(positions, PAGE_TOKENS)
+    return frame.buffers[cache.page_table][pages] if cache.page_table else pages % cache.pages, slots

@@ -7,11 +7,11 @@ import torch
 from localspec.backends.device import LoadProgress
 from localspec.backends.host import available_memory, require_memory
 from localspec.backends.host_device import HostDevice
-from localspec.backends.reference import attention, projections, rows, sampling
+from localspec.backends.reference import attention, delta_rule, projections, rows, sampling
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufTensor
 from localspec.program import ops
+from localspec.program.operands import WeightRows
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
@@ -19,8 +19,14 @@ from localspec.program.round_state import Span
 _FUNCTIONS = {
     ops.Embed: rows.embed,
     ops.Export: rows.export,
+    ops.Recall: rows.recall,
+    ops.Join: rows.join,
+    ops.Convolve: rows.convolve,
     ops.Project: projections.project,
     ops.Swiglu: projections.swiglu,
+    ops.Experts: projections.experts,
+    ops.DeltaRule: delta_rule.delta_rule,
+    ops.Settle: delta_rule.settle,
     ops.RopeAngles: attention.rope_angles,
     ops.Remember: attention.remember,
     ops.Attend: attention.attend,
@@ -43,23 +49,28 @@ class ReferenceDevice(HostDevice):
         torch.set_num_threads(threads)
         self.description = f"torch ({self._device})"
         self.threads = threads
-        self._decoded: dict[GgufTensor, torch.Tensor] = {}
+        self._decoded: dict[tuple[WeightRows, int], torch.Tensor] = {}
+
+    def memory_left(self, programs: Sequence[Program]) -> int:
+        return available_memory() - sum(buffer.size_bytes for buffer in plan_memory(programs).buffers)
 
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         plan = plan_memory(programs)
         buffer_bytes = sum(buffer.size_bytes for buffer in plan.buffers)
-        sizes = [4 * tensor.shape[0] * tensor.shape[1] for tensor in plan.matrices]
-        require_memory(max(sizes, default=0), buffer_bytes)
+        sizes = {
+            (each, expert): 4 * len(each.rows) * each.inputs for each in plan.matrices for expert in range(each.experts)
+        }
+        require_memory(max(sizes.values(), default=0), buffer_bytes)
         self._allocate_buffers(plan.buffers)
         # Weights that do not fit in half the room are decoded again by each op that reads them.
         on_card = self._device.type == "cuda"
         room = (torch.cuda.mem_get_info(self._device)[0] if on_card else available_memory() - buffer_bytes) // 2
-        done = 0
-        for tensor, size in zip(plan.matrices, sizes, strict=True):
+        done, total = 0, sum(sizes.values())
+        for key, size in sizes.items():
             done += size
             if done <= room:
-                self._decoded[tensor] = decode(tensor).to(self._device)
-            progress(done, sum(sizes))
+                self._decoded[key] = decode(*key).to(self._device)
+            progress(done, total)
 
     def close(self) -> None:
         super().close()

@@ -1,7 +1,7 @@
 """What the reference ops see of one pass."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from localspec.files.decoding import decode_rows
-from localspec.files.gguf_file import GgufTensor
-from localspec.program.operands import Buffer, Norm, Tensor
+from localspec.program.operands import Buffer, Matrix, Norm, Ring, Table, Tensor, WeightRows
 from localspec.program.round_state import Span
 
 
-def decode(tensor: GgufTensor) -> torch.Tensor:
-    return torch.from_numpy(decode_rows(tensor))
+def decode(source: WeightRows, expert: int) -> torch.Tensor:
+    start, tensor = source.start_of(expert), source.tensor
+    data = tensor.data[start : start + len(source.rows) * source.row_bytes]
+    return torch.from_numpy(decode_rows(replace(tensor, shape=(len(source.rows), source.inputs), data=data)))
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Frame:
     span: Span
     device: torch.device
     buffers: Mapping[Buffer, NDArray[Any]]
-    decoded: Mapping[GgufTensor, torch.Tensor]
+    decoded: Mapping[tuple[WeightRows, int], torch.Tensor]  # by expert
     tensors: dict[Tensor, torch.Tensor] = field(default_factory=dict)
 
     @property
@@ -33,8 +34,20 @@ class Frame:
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(np.array(array)).to(self.device)
 
-    def weight(self, tensor: GgufTensor) -> torch.Tensor:
-        return self.decoded[tensor] if tensor in self.decoded else decode(tensor).to(self.device)
+    def multiply(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
+        key = matrix.source, expert
+        out = x @ (self.decoded[key] if key in self.decoded else decode(*key).to(self.device)).T
+        if matrix.scales is not None:
+            out = out * float(matrix.scales[expert])
+        return out if matrix.bias is None else out + self.upload(matrix.bias)
+
+    def look_up(self, table: Table, tokens: NDArray[Any]) -> torch.Tensor:
+        known = tokens < table.entries
+        return self.upload(decode_rows(table.tensor, np.where(known, tokens, 0)) * known[:, None]) * table.scale
+
+    def recall(self, ring: Ring, positions: NDArray[np.int64]) -> torch.Tensor:
+        rows = self.buffers[ring.buffer][positions % ring.rows]
+        return self.upload(np.where(positions[:, None] >= 0, rows, np.float32(0)))
 
     def normalise(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         if norm is None:

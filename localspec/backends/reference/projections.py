@@ -5,21 +5,29 @@ from torch.nn import functional
 
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
-from localspec.program.operands import Matrix
 
 
 def project(op: ops.Project, frame: Frame) -> None:
     x = frame.tensors[op.x]
     x = frame.normalise(x[-1:] if op.last_row else x, op.norm)
-    out = torch.cat([_multiply(matrix, x, frame) for matrix in op.segments], dim=-1)
+    out = torch.cat([frame.multiply(matrix, x) for matrix in op.segments], dim=-1)
     frame.tensors[op.out] = out if op.add_to is None else out + frame.tensors[op.add_to]
 
 
 def swiglu(op: ops.Swiglu, frame: Frame) -> None:
+    frame.tensors[op.out] = _gated(op, frame.normalise(frame.tensors[op.x], op.norm), frame)
+
+
+def experts(op: ops.Experts, frame: Frame) -> None:
+    out, routes = frame.tensors[op.x].clone(), frame.tensors[op.routes]
     x = frame.normalise(frame.tensors[op.x], op.norm)
-    frame.tensors[op.out] = functional.silu(_multiply(op.gate, x, frame)) * _multiply(op.up, x, frame)
+    best, chosen = (each[:, : op.used] for each in routes[:, : op.experts].sort(descending=True, stable=True))
+    weights = best.softmax(-1)
+    for expert in sorted(set(chosen.flatten().tolist())):
+        rows, ranks = torch.where(chosen == expert)
+        out[rows] += weights[rows, ranks, None] * frame.multiply(op.down, _gated(op, x[rows], frame, expert), expert)
+    frame.tensors[op.out] = out if op.shared is None else out + routes[:, -1:].sigmoid() * frame.tensors[op.shared]
 
 
-def _multiply(matrix: Matrix, x: torch.Tensor, frame: Frame) -> torch.Tensor:
-    out = x @ frame.weight(matrix.weight).T
-    return out if matrix.bias is None else out + frame.upload(matrix.bias)
+def _gated(op: ops.Swiglu | ops.Experts, x: torch.Tensor, frame: Frame, expert: int = 0) -> torch.Tensor:
+    return functional.silu(frame.multiply(op.gate, x, expert)) * frame.multiply(op.up, x, expert)

@@ -1,17 +1,37 @@
-"""Ops that move whole rows in and out of a pass."""
+"""Ops that move, join and mix whole rows."""
 
-import numpy as np
+import torch
 
 from localspec.backends.reference.frame import Frame
-from localspec.files.decoding import decode_rows
 from localspec.program import ops
 
 
 def embed(op: ops.Embed, frame: Frame) -> None:
     tokens = frame.buffers[op.tokens][frame.positions]
-    known = tokens < op.entries
-    frame.tensors[op.out] = frame.upload(decode_rows(op.table, np.where(known, tokens, 0)) * known[:, None])
+    if op.filler >= 0:
+        tokens[1:] = op.filler
+    frame.tensors[op.out] = frame.look_up(op.table, tokens)
 
 
 def export(op: ops.Export, frame: Frame) -> None:
-    frame.buffers[op.ring][frame.positions % op.ring_rows] = frame.tensors[op.x].cpu().numpy()
+    rows = frame.normalise(frame.tensors[op.x], op.norm).cpu().numpy()
+    frame.buffers[op.ring.buffer][frame.positions % op.ring.rows, op.column : op.column + op.width] = rows
+
+
+def recall(op: ops.Recall, frame: Frame) -> None:
+    frame.tensors[op.out] = frame.recall(op.ring, frame.positions - op.lag)
+
+
+def join(op: ops.Join, frame: Frame) -> None:
+    halves = [frame.normalise(frame.tensors[x], norm) for x, norm in ((op.x, op.norm), (op.second, op.second_norm))]
+    frame.tensors[op.out] = torch.cat(halves, dim=-1)
+
+
+def convolve(op: ops.Convolve, frame: Frame) -> None:
+    x = frame.normalise(frame.tensors[op.x], op.norm)
+    groups = frame.tensors[op.adjustments][:, op.first_adjustment :][:, : op.taps * op.width // op.group_size]
+    weights = frame.upload(op.base) + groups.repeat_interleave(op.group_size, dim=-1).reshape(-1, op.taps, op.width)
+    out = torch.zeros_like(x) if op.add_to is None else frame.tensors[op.add_to].clone()
+    for tap in range(min(op.taps, len(x))):
+        out[tap:] += weights[tap:, tap] * x[: len(x) - tap]
+    frame.tensors[op.out] = out

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
+from localspec.program.operands import Selector
 from localspec.program.round_state import Fault, Sampler
 
 Row = NDArray[np.float64]
@@ -34,16 +35,26 @@ def uniform_noise(key: int, purpose: Purpose, position: int, count: int) -> Row:
 
 
 def propose(op: ops.Propose, frame: Frame) -> None:
-    control = frame.buffers[op.sampler.control][0]
-    position = frame.span.position + frame.span.rows
-    logits = np.full(op.sampler.vocabulary, -np.inf)
-    logits[: op.width] = frame.tensors[op.logits][0, : len(logits)].cpu().numpy()
-    proposal = _run_chain(logits, position, op.sampler, frame)
-    if not proposal.sum() > 0:  # a drafter with nothing to offer proposes token 0 with certainty
-        proposal = np.eye(1, len(logits))[0]
-    purpose = Purpose.TARGET if control["seeded"] else Purpose.DRAFT
-    frame.buffers[op.sampler.tokens][position] = _draw(proposal, control, purpose, position)
-    frame.buffers[op.sampler.proposals][position - control["anchor"] - 1] = proposal
+    control, tokens = frame.buffers[op.sampler.control][0], frame.buffers[op.sampler.tokens]
+    for row in range(1, frame.span.rows) if op.block else (0,):
+        position = frame.span.position + (row or frame.span.rows)
+        logits = np.full(op.sampler.vocabulary, -np.inf)
+        logits[: op.width] = frame.tensors[op.logits][row, : len(logits)].cpu().numpy()
+        if op.selector:
+            logits = _select(op.selector, row, tokens[position - 1 : position], logits, frame)
+        proposal = _run_chain(logits, position, op.sampler, frame)
+        if not proposal.sum() > 0:  # a drafter with nothing to offer proposes token 0 with certainty
+            proposal = np.eye(1, len(logits))[0]
+        tokens[position] = _draw(proposal, control, Purpose.TARGET if control["seeded"] else Purpose.DRAFT, position)
+        frame.buffers[op.sampler.proposals][position - control["anchor"] - 1] = proposal
+
+
+def _select(selector: Selector, row: int, previous: NDArray[Any], logits: Row, frame: Frame) -> Row:
+    best = np.argsort(-logits, kind="stable")[: selector.candidates]
+    context = frame.look_up(selector.predecessors, previous)[0] * frame.tensors[selector.hidden][row]
+    scores = np.full_like(logits, -np.inf)
+    scores[best] = logits[best] + (frame.look_up(selector.successors, best) @ context).cpu().numpy()
+    return scores
 
 
 def verify(op: ops.Verify, frame: Frame) -> None:

@@ -1,0 +1,140 @@
+// Gated DeltaNet. A head's state is [block of 32 value columns][key][32]; the columns never mix, so a block stays in
+// the first-level cache for a run of positions.
+#include "vector_math.h"
+
+namespace {
+
+constexpr int kColumns = 32, kVectors = kColumns / kLanes;
+constexpr int kRunPositions = 16;
+
+// What one position does to one head.
+struct Step {
+  alignas(64) float query[LS_MAX_DELTA_SIZE], key[LS_MAX_DELTA_SIZE], value[LS_MAX_DELTA_SIZE];
+  float decay, beta;
+};
+
+int channels_of(const ls_recurrence& layer) { return (2 * layer.key_heads + layer.value_heads) * layer.size; }
+
+// One value head, taken through the replayed positions and then the rows of the pass, with the same arithmetic.
+class Head {
+ public:
+  Head(const ls_delta_rule& op, const ls_span& span, int head)
+      : op_(op), layer_(op.recurrence), span_(span), head_(head), size_(layer_.size), channels_(channels_of(layer_)) {}
+
+  void advance() {
+    const int start = span_.position - span_.replayed, end = span_.position + span_.rows;
+    float* stored = layer_.state + size_t(head_) * size_ * size_;
+    if (start == 0)
+      std::fill_n(state_, size_ * size_, 0.0f);
+    else
+      std::copy_n(stored, size_ * size_, state_);
+    walk(start, end - span_.pending);
+    if (end - span_.pending > start) std::copy_n(state_, size_ * size_, stored);
+    walk(end - span_.pending, end);
+    for (int row = 0; row < span_.rows; row++) gate(row);
+  }
+
+ private:
+  const float* inputs_at(int position) const {
+    if (position < span_.position) return ring_row(layer_.records, position);
+    return op_.x + size_t(position - span_.position) * op_.width;
+  }
+
+  float* output_at(int row) const { return op_.out + (size_t(row) * layer_.value_heads + head_) * size_; }
+
+  void convolve(int position, int channel, float* out) const {
+    std::fill_n(out, size_, 0.0f);
+    for (int tap = std::max(0, layer_.taps - 1 - position); tap < layer_.taps; tap++) {
+      const float* inputs = inputs_at(position - (layer_.taps - 1) + tap) + channel;
+      const float* weights = layer_.convolution + tap * channels_ + channel;
+      for (int i = 0; i < size_; i += kLanes)
+        store(out + i, multiply_add(load<Floats>(weights + i), load<Floats>(inputs + i), load<Floats>(out + i)));
+    }
+    for (int i = 0; i < size_; i += kLanes) store(out + i, silu(load<Floats>(out + i)));
+  }
+
+  void give_length(float* vector, float length) const {
+    const float scale = length / std::sqrt(sum_of_squares(vector, size_) + layer_.norm.epsilon);
+    for (int i = 0; i < size_; i++) vector[i] *= scale;
+  }
+
+  void prepare(int position, Step& step) const {
+    const int key_head = head_ % layer_.key_heads;
+    convolve(position, key_head * size_, step.query);
+    convolve(position, (layer_.key_heads + key_head) * size_, step.key);
+    convolve(position, (2 * layer_.key_heads + head_) * size_, step.value);
+    give_length(step.query, 1 / std::sqrt(float(size_)));
+    give_length(step.key, 1);
+    const int width = position < span_.position ? layer_.records.width : op_.width;
+    const float* betas = inputs_at(position) + width - 2 * layer_.value_heads;
+    const float alpha = betas[layer_.value_heads + head_] + layer_.decay_bias[head_];
+    step.beta = sigmoid(betas[head_]);
+    step.decay = std::exp(layer_.decay_rates[head_] * (alpha > 20 ? alpha : std::log1p(std::exp(alpha))));
+  }
+
+  // `out` is null for a replayed position.
+  void update(const Step& step, int column, float* out) {
+    float* const block = state_ + column * size_;
+    Floats deltas[kVectors] = {}, outputs[kVectors] = {};
+    for (int key = 0; key < size_; key++) {
+      LS_UNROLL for (int i = 0; i < kVectors; i++) {
+        deltas[i] = multiply_add(load<Floats>(block + key * kColumns + i * kLanes), splat(step.key[key]), deltas[i]);
+      }
+    }
+    LS_UNROLL for (int i = 0; i < kVectors; i++) {
+      deltas[i] = step.beta * (load<Floats>(step.value + column + i * kLanes) - step.decay * deltas[i]);
+    }
+    const Floats decay = splat(step.decay);
+    for (int key = 0; key < size_; key++) {
+      const Floats key_part = splat(step.key[key]), query_part = splat(step.query[key]);
+      LS_UNROLL for (int i = 0; i < kVectors; i++) {
+        float* cell = block + key * kColumns + i * kLanes;
+        const Floats updated = multiply_add(deltas[i], key_part, load<Floats>(cell) * decay);
+        store(cell, updated);
+        outputs[i] = multiply_add(updated, query_part, outputs[i]);
+      }
+    }
+    if (out) std::memcpy(out + column, outputs, sizeof outputs);
+  }
+
+  void walk(int start, int end) {
+    Step steps[kRunPositions];
+    for (; start < end; start += kRunPositions) {
+      const int count = std::min(kRunPositions, end - start), first_row = start - span_.position;
+      for (int i = 0; i < count; i++) prepare(start + i, steps[i]);
+      for (int column = 0; column < size_; column += kColumns)
+        for (int i = 0; i < count; i++)
+          update(steps[i], column, first_row + i < 0 ? nullptr : output_at(first_row + i));
+    }
+  }
+
+  void gate(int row) const {
+    const float* gates = inputs_at(span_.position + row) + channels_ + head_ * size_;
+    float normed[LS_MAX_DELTA_SIZE];
+    normalise(output_at(row), size_, layer_.norm, normed);
+    for (int i = 0; i < size_; i += kLanes)
+      store(output_at(row) + i, load<Floats>(normed + i) * silu(load<Floats>(gates + i)));
+  }
+
+  const ls_delta_rule& op_;
+  const ls_recurrence& layer_;
+  const ls_span& span_;
+  const int head_, size_, channels_;
+  alignas(64) float state_[LS_MAX_DELTA_SIZE * LS_MAX_DELTA_SIZE];
+};
+
+}  // namespace
+
+void run(const ls_delta_rule& op, const Pass& pass) {
+  const ls_recurrence& layer = op.recurrence;
+  pass.pool.for_each(layer.value_heads, [&](int head) { Head(op, pass, head).advance(); });
+  const int channels = channels_of(layer), gates = 2 * layer.value_heads;
+  for (int row = std::max(0, pass.rows - pass.pending - (layer.taps - 1)); row < pass.rows; row++) {
+    const float* inputs = op.x + size_t(row) * op.width;
+    float* record = ring_row(layer.records, pass.position + row);
+    std::copy_n(inputs, channels, record);
+    std::copy_n(inputs + op.width - gates, gates, record + channels);
+  }
+}
+
+void run(const ls_settle& op, const Pass& pass) { run(ls_delta_rule{nullptr, 0, op.recurrence, nullptr}, pass); }

@@ -1,0 +1,47 @@
+"""The MTP head of a hybrid: one more layer, which predicts a token from the one before and the state that gave it."""
+
+from localspec.models.decoder import Decoder
+from localspec.models.hybrid import attention_layer, trunk_depth
+from localspec.models.weights import Weights
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import Ring, Tensor
+from localspec.program.recorder import Recorder
+
+
+def has_mtp_head(weights: Weights) -> bool:
+    return bool(weights.count("nextn_predict_layers")) and f"blk.{trunk_depth(weights)}.nextn.eh_proj.weight" in weights
+
+
+class MtpHead:
+    """`states` holds the target's output at each real position, and this head's own at each drafted one."""
+
+    def __init__(self, weights: Weights, target: Decoder, layout: CacheLayout, states: Ring) -> None:
+        block, width, vocabulary = f"blk.{trunk_depth(weights)}", target.width, target.vocabulary
+        if (weights.architecture, weights.size("embedding_length")) != (target.architecture, width):
+            raise weights.refusal(f"is the MTP head of another model than this {target.architecture} of width {width}")
+        own = f"{block}.nextn"
+        self.states, self.rotary = states, target.rotary
+        self.token_norm = weights.norm(f"{own}.enorm", width)
+        self.state_norm = weights.norm(f"{own}.hnorm", width)
+        self.merge = weights.matrix(f"{own}.eh_proj", width, 2 * width)
+        self.attention, self.feed_forward = attention_layer(weights, block, layout)
+        self.embedding, self.norm, self.head = target.embedding, target.norm, target.head
+        if f"{own}.embed_tokens.weight" in weights:
+            self.embedding = weights.table(f"{own}.embed_tokens", vocabulary, width)
+        if f"{own}.shared_head_norm.weight" in weights:
+            self.norm = weights.norm(f"{own}.shared_head_norm", width)
+        if f"{own}.shared_head_head.weight" in weights:
+            self.head = weights.matrix(f"{own}.shared_head_head", vocabulary, width)
+
+    def read(self, p: Recorder) -> None:
+        """Caches real positions."""
+        self.attention.remember_only(p, self._input(p), self.attention.norm, self.rotary.record(p))
+
+    def draft_logits(self, p: Recorder) -> Tensor:
+        x = self.feed_forward(p, self.attention(p, self._input(p), self.rotary.record(p)))
+        p.export(x, self.states, norm=self.norm)
+        return p.project(x, self.head, norm=self.norm, last_row=True)
+
+    def _input(self, p: Recorder) -> Tensor:
+        both = p.join(p.embed(self.embedding), self.token_norm, p.recall(self.states, lag=1), self.state_norm)
+        return p.project(both, self.merge)

@@ -1,0 +1,125 @@
+"""What drafters that run a network have in common: their estimates, and their place in the sequence."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from localspec.backends.device import Device, Stopwatch
+from localspec.errors import LocalspecError
+from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
+from localspec.program.recorder import Program, Recorder, record
+from localspec.program.round_state import RoundState, Span
+from localspec.speculation.drafter import Drafter, Offer
+from localspec.speculation.estimates import Chance, PassCosts
+
+# The prior chance of a first draft. It rises while the drafter is idle, so that even a good rival is challenged.
+_PRIOR, _HIGHEST_PRIOR = 0.75, 0.99
+_DOUBT_KEPT_PER_IDLE_TOKEN, _HOPE_KEPT_PER_ROUND = 0.997, 0.85
+# An idle drafter's measured costs shrink, so that a slow moment cannot bar it for good.
+_COST_KEPT_PER_IDLE_TOKEN = 0.999
+
+
+class NeuralDrafter(Drafter):
+    """`read` caches real positions, and `logits` gives those of a draft."""
+
+    longest = VERIFY_ROWS - 1
+
+    def __init__(
+        self,
+        name: str,
+        device: Device,
+        state: RoundState,
+        read: Callable[[Recorder], object],
+        step: Program,
+        logits: Callable[[Recorder], Tensor],
+    ) -> None:
+        def check(p: Recorder) -> None:
+            row = logits(p)
+            self._checked = Ring.of("draft logits", 1, row.width)
+            p.export(row, self._checked)
+
+        self.name = name
+        self._device = device
+        self._read, self._step, self._check = record(state, device.prefill_rows, read), step, record(state, 1, check)
+        self.programs = [self._read, self._step, self._check]
+        self._step_costs = PassCosts()
+        self._passes: list[tuple[Program, Span, Stopwatch]] = []  # whose time has not been taken yet
+        self._seconds_per_token = 0.0  # of reading
+        self._length = self._drafted = self._idle_tokens = 0
+        self.forget()
+
+    def warm_up(self, context: int) -> None:
+        """Times a few passes, so that the first offer has costs to go on, and checks that the weights make sense."""
+        self._run(self._read, Span(0, min(self._read.max_rows, 2 * VERIFY_ROWS, context)))
+        self._device.run(self._check, Span(1, 1))
+        if not np.isfinite(self._device.read(self._checked.buffer)).all():
+            raise LocalspecError(f"The drafter {self.name} is damaged: its output is not a number. Download it again.")
+        for _ in range(2):
+            self.begin([0], 0, 0)
+            self._propose(1)
+        self._device.wait()
+        self.forget()
+
+    def forget(self) -> None:
+        self.begin([], 0, 0)
+        self._prior = _PRIOR
+        self._chances = [Chance() for _ in range(self.longest)]
+
+    def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
+        self._length, self._drafted, self.evaluated = len(tokens), 0, cached
+
+    def offer(self, most: int) -> Offer:
+        self._take_times()
+        chances = [self._prior]
+        for chance in self._chances[:most]:  # with little evidence, a slot is taken to be like the one before
+            chances.append(chance.estimate(chances[-1]))
+        hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
+        seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
+        return Offer(chances[1:], seconds, hope * (self._length - 1 - self.evaluated) * self._seconds_per_token)
+
+    def draft(self, count: int) -> None:
+        self._propose(count)
+        self._drafted = count
+
+    def commit(self, tokens: Sequence[int], accepted: int) -> None:
+        tried = min(self._drafted, accepted + 1)
+        for slot, chance in enumerate(self._chances):
+            if slot < tried:
+                chance.observe(slot < accepted)
+            elif slot >= self._drafted:
+                chance.fade(len(tokens))
+        if self._drafted:
+            self._idle_tokens, self._prior = 0, _PRIOR + (self._prior - _PRIOR) * _HOPE_KEPT_PER_ROUND
+        else:
+            self._idle_tokens += len(tokens)
+            self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN ** len(tokens)
+        self._length += len(tokens)
+        self.evaluated = min(self.evaluated, self._length - 1)
+        self._drafted = 0
+
+    @abstractmethod
+    def _propose(self, count: int) -> None: ...
+
+    def _draft_seconds(self, most: int) -> list[float]:
+        """For 1, 2, ... most drafts. By default each takes one step."""
+        step = self._step_costs.up_to(1)[0]
+        return [step * (slot + 1) for slot in range(most)]
+
+    def _step_size(self, span: Span) -> int | None:
+        """The key under which a step's time is kept; None for a step that is not typical."""
+        return 1 if span.rows <= 2 else None
+
+    def _run(self, program: Program, span: Span) -> None:
+        self._passes.append((program, span, self._device.run(program, span)))
+        del self._passes[: -2 * VERIFY_ROWS]  # a drafter that no request asks for makes no offers
+
+    def _take_times(self) -> None:
+        for program, span, stopwatch in self._passes:
+            if not stopwatch.seconds:  # still queued
+                continue
+            if program is self._read and span.rows >= VERIFY_ROWS:
+                self._seconds_per_token = stopwatch.seconds / span.rows
+            elif program is self._step and (size := self._step_size(span)):
+                self._step_costs.observe(size, stopwatch.seconds)
+        self._passes.clear()
