@@ -9,6 +9,7 @@ import typer
 from localspec.cli.bench import bench
 from localspec.cli.chat import chat
 from localspec.cli.convert import convert
+from localspec.cli.doctor import doctor
 from localspec.cli.output import note
 from localspec.cli.pull import pull
 from localspec.cli.run import run
@@ -16,7 +17,7 @@ from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_error
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (chat, run, bench, pull, convert):
+for command in (chat, run, bench, pull, convert, doctor):
     app.command()(command)
 
 

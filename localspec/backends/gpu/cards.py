@@ -34,6 +34,13 @@ class Survey:
     def usable(self) -> list[Card]:
         return [card for card in self.cards if card_problem(card) is None]
 
+    def obstacles(self) -> list[str]:
+        """What stands between the user and a card. To have none, or only an integrated GPU, is no obstacle."""
+        problems = [card_problem(card) for card in self.cards if not card.integrated]
+        if self.expects_card or (self.api is None and os.environ.get(runtime.OVERRIDES[self.kind])):
+            problems.append(self.problem)
+        return list(filter(None, problems))
+
 
 def survey(kind: Kind) -> Survey:
     found = Survey(kind)
@@ -85,11 +92,8 @@ def find_card(warn: Callable[[str], None]) -> tuple[Kind, int] | None:
         found = survey(kind)
         if usable := found.usable():
             return kind, _best(usable).index
-        problems = [card_problem(card) for card in found.cards if not card.integrated]
-        if found.expects_card or (found.api is None and os.environ.get(runtime.OVERRIDES[kind])):
-            problems.append(found.problem)
-        for problem in problems:
-            warn(f"A graphics card is here but cannot be used, so replies will be slow. {problem}")
+        for problem in found.obstacles():
+            warn(f"A graphics card cannot be used. {problem}")
     return None
 
 

@@ -1,0 +1,47 @@
+"""Runs a card's self-test in a process of its own: AMD's runtime answers a memory fault by aborting."""
+
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import cast
+
+from localspec.backends.gpu import self_test
+from localspec.backends.gpu.driver import Kind
+from localspec.backends.gpu.self_test import Check, SelfTest
+from localspec.errors import LocalspecError
+
+LIMIT_SECONDS = 900
+CHILD_CODE = "import sys; from localspec.backends.gpu.isolation import write_report; write_report(*sys.argv[1:])"
+
+
+def isolated_report(kind: Kind, index: int, safe: bool) -> SelfTest:
+    """A crash, an error or a hang becomes a failed check."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        command = [sys.executable, "-P", "-c", CHILD_CODE, kind, str(index), "safe" if safe else "fast", str(result)]
+        try:
+            done = subprocess.run(
+                command, stdin=subprocess.DEVNULL, capture_output=True, timeout=LIMIT_SECONDS, check=False
+            )
+        except subprocess.TimeoutExpired:
+            return _unfinished(f"it was stopped after {LIMIT_SECONDS} seconds")
+        if done.returncode == 0:
+            return cast(SelfTest, pickle.loads(result.read_bytes()))
+    last_words = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    crash = [f"it crashed ({signal.strsignal(-done.returncode)})"] if done.returncode < 0 else []
+    return _unfinished(": ".join(crash + last_words) or f"it ended with status {done.returncode}")
+
+
+def write_report(kind: Kind, index: str, kernels: str, path: str) -> None:
+    try:
+        report = self_test.full_report(kind, int(index), kernels == "safe")
+    except LocalspecError as error:
+        report = _unfinished(" ".join(str(error).splitlines()))
+    Path(path).write_bytes(pickle.dumps(report))
+
+
+def _unfinished(reason: str) -> SelfTest:
+    return SelfTest(checks=[Check("the self-test runs to its end", False, reason)], speeds=[])

@@ -1,0 +1,74 @@
+"""localspec doctor"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from localspec.cli.options import Json
+from localspec.cli.output import note, write, write_json
+
+if TYPE_CHECKING:
+    from localspec.engine.diagnosis import CardReport, Diagnosis
+
+
+def doctor(
+    device: Annotated[
+        str, typer.Option("--device", metavar="NAME", help="auto (every card), cpu, hip[:N], cuda[:N] or torch.")
+    ] = "auto",
+    kernels: Annotated[
+        str, typer.Option("--kernels", metavar="KIND", help="The GPU kernels to test: fast or safe.")
+    ] = "fast",
+    as_json: Json = False,
+) -> None:
+    """Check what is installed, test each card, and say how to cure any problem."""
+    from localspec.engine.diagnosis import diagnose
+
+    found = diagnose(device, kernels, lambda card: note(f"Testing the {kernels} kernels on {card}..."))
+    if as_json:
+        write_json(found.for_bug_report())
+    else:
+        write("".join(f"{line}\n" for line in _describe(found)))
+    if found.problems:
+        raise typer.Exit(1)
+
+
+def _describe(found: "Diagnosis") -> Iterator[str]:
+    yield _row("Versions", ", ".join(f"{name} {version}" for name, version in found.versions.items()))
+    yield _row("Processor", f"{found.processor}, {found.memory_bytes / (1 << 30):.0f} GiB of memory")
+    if found.host_device:
+        yield _row("Kernels", found.host_device)
+    for name, value in found.environment.items():
+        yield _row("Setting", f"{name}={value}")
+    for runtime in found.runtimes:
+        yield _row(runtime.kind.upper(), f"{runtime.version}, from {runtime.path}")
+    for report in found.cards:
+        yield from _describe_card(report)
+    for label, findings in (("Advice", found.advice), ("Problem", found.problems)):
+        for finding in findings:
+            yield ""
+            yield _row(label, finding.cause)
+            if finding.cure:
+                yield _row("", finding.cure)
+    if not found.problems:
+        tested = any(report.self_test for report in found.cards)
+        yield ""
+        yield "No problems found." if tested else "No problems found. No graphics card was tested."
+
+
+def _describe_card(report: "CardReport") -> Iterator[str]:
+    card = report.card
+    sizes = f"{card.total_bytes >> 20:,} MiB, {card.compute_units} compute units"
+    yield _row(f"{card.kind}:{card.index}", f"{card.name}, {card.architecture}, {sizes}")
+    if report.unused_because:
+        yield _row("", report.unused_because)
+    if report.self_test:
+        for check in report.self_test.checks:
+            verdict = "ok" if check.passed else "FAILED"
+            yield _row("", f"{verdict:<7}{check.name}{': ' if check.detail else ''}{check.detail}")
+        for speed in report.self_test.speeds:
+            yield _row("", f"{speed.gigabytes_per_second:6,.0f} GB/s  {speed.name}")
+
+
+def _row(label: str, text: str) -> str:
+    return f"{label:<11}{text}"
