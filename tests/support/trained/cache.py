@@ -1,4 +1,4 @@
-"""Keeps the trained files between test runs, until this package's source changes."""
+"""Keeps the trained files between test runs, until the source that makes them changes."""
 
 import fcntl
 import hashlib
@@ -12,10 +12,12 @@ from .training import Models, train
 
 CACHE = Path.home() / ".cache/localspec-dev/trained"
 _WEIGHTS = "modules.pt"
+_ONLY_READERS = {"__init__.py", "llama_server.py", "oracle.py"}  # a change to these needs no new training
 
 
 def trained_folder() -> Path:
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    source = b"".join(path.read_bytes() for path in paths if path.name not in _ONLY_READERS)
     folder = CACHE / hashlib.sha256(source).hexdigest()[:16]
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "lock").open("w") as lock:
