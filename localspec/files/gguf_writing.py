@@ -43,8 +43,11 @@ def write_header(
             writer.add_uint32(key, value)
         elif isinstance(value, np.int32):
             writer.add_int32(key, int(value))
+        elif value == []:  # the gguf package cannot store one
+            continue
         elif isinstance(value, list):
-            writer.add_array(key, value)
+            # Naming the type of the items spares a check of each, which is slow on a large vocabulary.
+            writer.add_key_value(key, value, GGUFValueType.ARRAY, GGUFValueType.get_type(value[0]))
         else:
             writer.add_key_value(key, value, GGUFValueType.get_type(value))
     for name, shape, tensor_type in tensors:

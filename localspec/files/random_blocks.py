@@ -76,7 +76,7 @@ def _scaled_blocks(
         return scale * rng.uniform(0.4, 1.6, (count, columns))
 
     def halves() -> NDArray[np.float16]:
-        return (magnitudes(1) * rng.choice([-1, 1], (count, 1))).astype(np.float16)
+        return np.array(magnitudes(1) * rng.choice([-1, 1], (count, 1)), np.float16)
 
     if kind == Type.MXFP4:
         blocks[:, :1] = 127 + np.round(np.log2(magnitudes(1)))
