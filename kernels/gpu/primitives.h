@@ -38,7 +38,7 @@ using u64 = uint64_t;
 using i64 = int64_t;
 
 #if defined(LS_STAND_IN)
-#include "../testing/stand_in/primitives.h"
+#include "../testing/stand_in/host_primitives.h"
 #elif defined(__GFX12__)
 #include "primitives/gfx12.h"
 #elif defined(__CUDACC__)

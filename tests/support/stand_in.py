@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from localspec.backends.gpu import system
+from localspec.backends.gpu import cards, system
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "kernels/testing/stand_in/build.py"))
+PLANTED = BUILD["FOLDER"] / "planted.hip"
+PROBE_ALONE = BUILD["KERNELS"] / "gpu/probe.h"  # much quicker to compile than all the kernels
 
 
 class Counters(ctypes.Structure):
@@ -35,6 +37,8 @@ class StandIn:
         self._start = self._totals()
         patch.setenv("LOCALSPEC_HIP_LIBRARY", str(self.path))
         patch.setenv("STAND_IN_COUNTERS", _counter_file().name)
+        for name in (*cards.VISIBILITY["hip"], cards.ARCHITECTURE_OVERRIDE, "LOCALSPEC_CUDA_LIBRARY"):
+            patch.delenv(name, raising=False)
 
     @property
     def counters(self):
@@ -42,10 +46,10 @@ class StandIn:
         now = self._totals()
         return Counters(*(getattr(now, name) - getattr(self._start, name) for name, _ in Counters._fields_))
 
-    def set_cards(self, *cards):
+    def set_cards(self, *entries):
         """Each is ARCHITECTURE:MIB or ARCHITECTURE:MIB:integrated. Those named sm_* are CUDA's."""
-        self._patch.setenv("STAND_IN_CARDS", " ".join(cards))
-        if any(card.startswith("sm_") for card in cards):
+        self._patch.setenv("STAND_IN_CARDS", " ".join(entries))
+        if any(entry.startswith("sm_") for entry in entries):
             self._patch.setenv("LOCALSPEC_CUDA_LIBRARY", str(self.path))
 
     def set_memory(self, mebibytes):
@@ -68,6 +72,18 @@ class StandIn:
     def forbid(self, address, size):
         """In this process. Whole pages fault at once; other bytes read as NaN, and a write fails the next wait."""
         assert ctypes.CDLL(str(self.path)).stand_in_forbid(ctypes.c_void_p(address), ctypes.c_size_t(size)) == 0
+
+    def show_in_sysfs(self, version=120001, nodes=("kfd", "dri/renderD128")):
+        """In this process. Lists an AMD GPU under amdkfd, and makes its device files."""
+        listed = system.ROOT / "sys/class/kfd/kfd/topology/nodes"
+        _write(listed / "0/properties", "cpu_cores_count 16\ngfx_target_version 0\n")
+        _write(listed / f"{version}/properties", f"gfx_target_version {version}\ndrm_render_minor 128\n")
+        for node in nodes:
+            _write(system.ROOT / "dev" / node, "")
+
+    def show_on_the_bus(self, vendor="0x1002", device="0x7551"):
+        for name, value in (("vendor", vendor), ("device", device), ("class", "0x030000")):
+            _write(system.ROOT / f"sys/bus/pci/devices/{vendor}{device}/{name}", f"{value}\n")
 
     def _totals(self):
         return Counters.from_buffer_copy(Path(_counter_file().name).read_bytes())
@@ -97,3 +113,8 @@ def _counter_file():
     file = tempfile.NamedTemporaryFile(prefix="stand-in-counters-")  # noqa: SIM115 - lives as long as the process
     file.truncate(ctypes.sizeof(Counters))
     return file
+
+
+def _write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)

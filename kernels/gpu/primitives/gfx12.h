@@ -121,8 +121,7 @@ LS_DEVICE int leading_zeros(u32 bits) { return __builtin_clzg(bits, 32); }
 
 template <class T>
 LS_DEVICE T* global(T* pointer) {
-  __builtin_assume(!__builtin_amdgcn_is_shared(pointer) & !__builtin_amdgcn_is_private(pointer));
-  return pointer;
+  return (T*)(__attribute__((address_space(1))) T*)u64(pointer);  // without the integer, the two casts would cancel
 }
 
 template <class T>

@@ -14,14 +14,14 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
 KERNELS = FOLDER.parents[1]
 CACHE = Path.home() / ".cache/localspec-dev/stand-in"
-KEPT_BUILDS = 40
+KEPT_BUILDS = 12
 
 _HOST_FEATURES = ("avx2", "fma", "f16c")
 _COMPILER = (
@@ -49,20 +49,20 @@ def library() -> Path:
         with ThreadPoolExecutor(os.cpu_count()) as workers:
             _compile("-shared", *workers.map(compile_unit, FOLDER.glob("*.cpp")), "-ldl", "-pthread", "-o", output)
 
-    return _cached("library", builder, FOLDER.glob("*.*"), build)
+    sources = sorted(path for path in FOLDER.iterdir() if path.suffix in (".h", ".cpp", ".py"))
+    return _cached("library", [builder, *(path.read_text() for path in sources)], build)
 
 
 def kernels(variant: str, source: Path) -> Path:
     def build(output: Path) -> None:
-        expanded = output.with_suffix(".ii")
-        defines = ["-DLS_STAND_IN", *(["-DLS_SAFE"] if variant == "safe" else [])]
-        _compile(*defines, "-O2", "-I", KERNELS / "gpu", "-x", "c++", "-E", source, "-o", expanded)
-        expanded.write_text(_LDS.sub(_declare_lds, _KERNEL.sub(_export_kernel, expanded.read_text())))
-        _compile("-O2", "-ffp-contract=off", "-fno-exceptions", "-shared", expanded, runtime, "-o", output)
+        unit = output.with_suffix(".ii")
+        unit.write_text(_LDS.sub(_declare_lds, _KERNEL.sub(_export_kernel, expanded)))
+        _compile("-O2", "-ffp-contract=off", "-fno-exceptions", "-shared", unit, runtime, "-o", output)
 
     runtime = library()
-    headers = [*KERNELS.glob("*.h"), *(KERNELS / "formats").rglob("*.h"), *(KERNELS / "gpu").rglob("*.h")]
-    return _cached(variant, str(runtime), [source, *headers], build)
+    defines = ["-DLS_STAND_IN", *(["-DLS_SAFE"] if variant == "safe" else [])]
+    expanded = _compile(*defines, "-O2", "-I", KERNELS / "gpu", "-x", "c++", "-E", "-include", source, os.devnull)
+    return _cached(f"{source.stem}-{variant}", [str(runtime), expanded], build)
 
 
 def _export_kernel(match: re.Match[str]) -> str:
@@ -80,13 +80,15 @@ def _declare_lds(match: re.Match[str]) -> str:
     )
 
 
-def _compile(*arguments: str | Path) -> None:
-    if subprocess.run([*_COMPILER, *arguments], check=False, stdout=sys.stderr.fileno()).returncode:
+def _compile(*arguments: str | Path) -> str:
+    done = subprocess.run([*_COMPILER, *arguments], check=False, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
         sys.exit("The stand-in does not compile.")
+    return done.stdout
 
 
-def _cached(kind: str, settings: str, sources: Iterable[Path], build: Callable[[Path], None]) -> Path:
-    digest = hashlib.sha256(repr((_COMPILER, settings, [path.read_bytes() for path in sorted(sources)])).encode())
+def _cached(kind: str, inputs: list[str], build: Callable[[Path], None]) -> Path:
+    digest = hashlib.sha256("\0".join([*_COMPILER, *inputs]).encode())
     path = CACHE / f"{kind}-{digest.hexdigest()[:16]}.so"
     CACHE.mkdir(parents=True, exist_ok=True)
     if not path.exists():

@@ -1,17 +1,24 @@
 // Conversions between f16 and f32, in hardware where the host has them.
 #pragma once
 #include <stdint.h>
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
 
 namespace stand_in {
 
 using Quad = float __attribute__((vector_size(16)));  // a pair of halves fills the first two
 
 #ifdef __F16C__
-inline Quad widen(uint32_t pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
-inline uint32_t narrow(Quad values) { return _mm_cvtsi128_si32(_mm_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+// In assembly, as the header of intrinsics takes longer to compile than most kernels.
+using Words = uint32_t __attribute__((vector_size(16)));
+inline Quad widen(uint32_t pair) {
+  Quad values;
+  asm("vcvtph2ps %1, %0" : "=x"(values) : "x"(Words{pair}));
+  return values;
+}
+inline uint32_t narrow(Quad values) {
+  Words pairs;
+  asm("vcvtps2ph $0, %1, %0" : "=x"(pairs) : "x"(values));
+  return pairs[0];
+}
 #else
 #ifdef __aarch64__
 using Half = __fp16;

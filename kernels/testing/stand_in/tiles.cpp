@@ -1,4 +1,8 @@
 // The matrix instructions, a whole wave at a time.
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
 #include "halves.h"
 #include "internal.h"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgpack
 from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection
 
 _METADATA_NOTE = 32
 
@@ -34,10 +35,9 @@ class KernelInfo:
 
 def read_kernels(path: Path) -> dict[str, KernelInfo]:
     with path.open("rb") as file:
-        notes = [note for section in ELFFile(file).iter_sections("SHT_NOTE") for note in section.iter_notes()]
-    [metadata] = [
-        note["n_descdata"] for note in notes if (note["n_name"], note["n_type"]) == ("AMDGPU", _METADATA_NOTE)
-    ]
+        sections = [each for each in ELFFile(file).iter_sections() if isinstance(each, NoteSection)]
+        notes = {(note["n_name"], note["n_type"]): note for section in sections for note in section.iter_notes()}
+    metadata = notes["AMDGPU", _METADATA_NOTE]["n_descdata"]
     return {kernel[".name"]: _kernel_info(kernel) for kernel in msgpack.unpackb(metadata)["amdhsa.kernels"]}
 
 

@@ -71,7 +71,7 @@ def find_nvrtc() -> Path | None:
 def compile_with_nvcc(nvcc: Path, source: Path, flags: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.cubin")
-        command = [nvcc, "-x", "cu", "--cubin", "--expt-relaxed-constexpr", *flags, source, "-o", output]
+        command = [str(nvcc), "-x", "cu", "--cubin", "--expt-relaxed-constexpr", *flags, str(source), f"-o={output}"]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             raise _failure("nvcc", done.stderr + done.stdout)

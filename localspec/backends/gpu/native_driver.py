@@ -101,7 +101,7 @@ class NativeDriver(Driver):
                 f"The host cannot pin {_mebibytes(size)} of memory for {self.card}. Close other programs and try again."
             )
         self._check(status, "allocate pinned memory")
-        memory = (ctypes.c_uint8 * held).from_address(start.value or 0)
+        memory: Any = (ctypes.c_uint8 * held).from_address(start.value or 0)
         weakref.finalize(memory, self._api.calls["free_pinned"], start).atexit = False
         self._pinned.append(_PinnedBlock(memory, ctypes.addressof(memory), held, self._create("map_pinned", start, 0)))
         return np.frombuffer(memory, np.uint8, size)

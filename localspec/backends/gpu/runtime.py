@@ -33,9 +33,8 @@ def load(kind: Kind) -> Api:
         try:
             return _open(kind, override)
         except (OSError, AttributeError) as error:
-            raise LocalspecError(
-                f"{OVERRIDES[kind]} does not lead to {_NAMES[kind]}: {error}\nCorrect it, or unset it."
-            ) from None
+            cure = _cure(str(error), "Correct it, or unset it.")
+            raise LocalspecError(f"{OVERRIDES[kind]} does not lead to {_NAMES[kind]}: {error}\n{cure}") from None
     failures = []
     for candidate in hip_candidates() if kind == "hip" else ["libcuda.so.1"]:
         try:
@@ -44,7 +43,13 @@ def load(kind: Kind) -> Api:
             if not str(error).startswith(f"{candidate}: cannot open"):  # it is there, but too old or incomplete
                 failures.append(str(error))
     state = f"cannot be used: {failures[0]}" if failures else "was not found."
-    raise LocalspecError(f"{_NAMES[kind]} {state}\n{_CURES[kind]}")
+    raise LocalspecError(f"{_NAMES[kind]} {state}\n{_cure(state, _CURES[kind])}")
+
+
+def _cure(failure: str, usual: str) -> str:
+    if "libstdc++" in failure and "version `" in failure:
+        return "Python has loaded an older libstdc++ than the runtime needs. Set LD_PRELOAD to a newer libstdc++.so.6."
+    return usual
 
 
 def hip_candidates() -> Iterator[str]:

@@ -92,7 +92,9 @@ inline u32 byte_permute(u32 high, u32 low, u32 selector) {
   if ((selector & 0xf0f0f0f0) | ((selector ^ 0x04040404) & (eights - (eights >> 3))))
     stand_in::fault("byte_permute has the selector %08x", selector);
 #ifdef __F16C__
-  return _mm_cvtsi128_si32(_mm_shuffle_epi8(_mm_cvtsi64_si128(u64(high) << 32 | low), _mm_cvtsi32_si128(selector)));
+  stand_in::Words picked;
+  asm("vpshufb %2, %1, %0" : "=x"(picked) : "x"(stand_in::Words{low, high}), "x"(stand_in::Words{selector}));
+  return picked[0];
 #else
   const u32 source[4] = {low, high};
   u32 result = 0;
