@@ -40,6 +40,8 @@ def run_benchmark(
 
     with Engine(options, progress) as engine:
         info = engine.info
+        for warning in info.warnings:
+            announce(f"Warning: {warning}")
         own = OwnRunner(engine)
         prompts = {category: [own.prompt_ids(text) for text in texts] for category, texts in plan.prompts.items()}
         _check_room(prompts, plan, info.context)

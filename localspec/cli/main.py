@@ -7,18 +7,23 @@ from typing import Annotated, NoReturn
 import typer
 
 from localspec.cli.bench import bench
+from localspec.cli.bench_server import bench_server
 from localspec.cli.chat import chat
+from localspec.cli.connect import connect
 from localspec.cli.convert import convert
 from localspec.cli.doctor import doctor
 from localspec.cli.output import note
 from localspec.cli.pull import pull
 from localspec.cli.run import run
+from localspec.cli.serve import serve
+from localspec.cli.service import service
 from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_error
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (chat, run, bench, pull, convert, doctor):
+for command in (chat, run, serve, connect, bench, bench_server, pull, convert, doctor):
     app.command()(command)
+app.add_typer(service)
 
 
 @app.callback(invoke_without_command=True)

@@ -14,6 +14,8 @@ from localspec.engine.requests import Chat, Request
 from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_acceptance
 
+_JSON_FIELDS = ("text", "prompt_ids", "ids", "logprobs", "finish_reason", "timings")
+
 
 @option_group("options_for", engine_options)
 @option_group("settings", reply_options)
@@ -33,6 +35,9 @@ def run(
     from localspec.engine.engine import Engine
 
     with ProgressDisplay() as display, Engine(options_for(model), display) as engine:
+        display.clear()
+        for warning in engine.info.warnings:
+            note(f"Warning: {warning}")
         for event in engine.generate(request):
             if isinstance(event, Progress):
                 display(event)
@@ -68,7 +73,7 @@ def _read_standard_input() -> str:
 
 def _conclude(reply: Finished, json: bool) -> None:
     if json:
-        write_json(asdict(reply))
+        write_json({field: value for field, value in asdict(reply).items() if field in _JSON_FIELDS})
     elif not reply.text.endswith("\n"):
         write("\n")
     timings = reply.timings

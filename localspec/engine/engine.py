@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -9,17 +10,16 @@ import numpy as np
 from localspec.backends.choice import open_device
 from localspec.backends.device import Device
 from localspec.engine.assembly import assemble
-from localspec.engine.events import Event
+from localspec.engine.events import Event, Spelling
 from localspec.engine.loading import Report, make_policy
+from localspec.engine.prompts import Prompter
 from localspec.engine.reply import Reply
-from localspec.engine.requests import Chat, EngineOptions, Request, Sampling
+from localspec.engine.requests import EngineOptions, Query, Request, Sampling
 from localspec.engine.sampling import SamplerSetup, default_sampling
-from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.errors import LocalspecError
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.round_state import Span
 from localspec.speculation.drafter import Drafter
-from localspec.text.stream import TextStream
-from localspec.text.template import ChatTemplate
 
 
 class Engine:
@@ -27,7 +27,8 @@ class Engine:
 
     def __init__(self, options: EngineOptions, progress: Report | None = None, *, device: Device | None = None) -> None:
         self._policy = make_policy(options)
-        self._device = device or open_device(options.device, options.threads)
+        self._warnings: list[str] = []
+        self._device = device or open_device(options.device, options.threads, options.kernels, self._warnings.append)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._load(options, progress or (lambda _: None))
@@ -43,27 +44,18 @@ class Engine:
         self._device.close()
 
     def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Event]:
-        """Prefill progress, the rounds, and then Finished. A request that is refused leaves the cache as it was."""
-        vocabulary = self._tokenizer.vocabulary
-        prompt = self._prompt_ids(request.prompt)
-        if request.max_tokens is not None and request.max_tokens < 1:
-            raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
-        room = self.info.context - len(prompt)
-        banned = vocabulary.stop_ids if request.ignore_eos else ()
-        reply = Reply(
-            session=self._session,
-            policy=self._policy,
-            drafters=self._drafters_named(request.drafters),
-            setup=SamplerSetup(self._state.sampler, request.sampling, self._default_sampling, banned),
-            stream=TextStream(vocabulary, request.stop),
-            end_ids=vocabulary.stop_ids,
-            limit=min(room, request.max_tokens or room),
-            cancelled=cancelled,
-        )
+        """Started, prefill progress, the rounds, and Finished. A request that is refused leaves the cache as it was."""
+        reply = self._prepare(request, cancelled)
         if not request.cache_prompt:
             self._session.forget()
         reply.setup.start_reply(self._device)
-        yield from reply.events(prompt, self.info.name)
+        yield from reply.events(self.info.name)
+
+    def answer(self, query: Query) -> Spelling:
+        """It touches no device, so another thread may call it while a reply is under way."""
+        if isinstance(query, Request):
+            return Spelling(tuple(self._prepare(query, lambda: False).prompt.ids))
+        return self._prompter.spell(query)
 
     def time_pass(self, rows: int, position: int = 0) -> float:
         """The seconds of one target pass with logits for each row. It empties the cache."""
@@ -77,29 +69,38 @@ class Engine:
 
     def _load(self, options: EngineOptions, report: Report) -> None:
         loaded = assemble(options, self._device, report)
-        metadata = loaded.target.file.metadata
-        self.info, self._session, self._state = loaded.info, loaded.session, loaded.state
-        self._tokenizer = loaded.tokenizer
-        self._template = ChatTemplate(metadata, self._tokenizer)
-        self._default_sampling = default_sampling(metadata, loaded.target.entry.sampling)
+        metadata, entry = loaded.target.file.metadata, loaded.target.entry
+        self._session, self._state = loaded.session, loaded.state
+        self._end_ids = loaded.tokenizer.vocabulary.stop_ids
+        self._prompter = Prompter(metadata, loaded.tokenizer, loaded.info.context, loaded.state.sampler.vocabulary)
+        self._default_sampling = default_sampling(metadata, entry.sampling)
+        self._sampling_without_thinking = self._default_sampling | dict(entry.sampling_without_thinking)
+        warnings = (*self._warnings, *loaded.info.warnings)
+        self.info = replace(loaded.info, warnings=warnings, chat_template=self._prompter.template.source)
 
-    def _prompt_ids(self, prompt: Chat | str | Sequence[int]) -> list[int]:
-        if isinstance(prompt, Chat):
-            ids = self._template.encode(prompt.messages)
-        elif isinstance(prompt, str):
-            ids = self._tokenizer.encode(prompt, add_special=True, parse_special=True)
-        else:
-            ids = list(prompt)
-        if not ids:
-            raise LocalspecError("The prompt is empty. Give some text to continue.")
-        if min(ids) < 0 or max(ids) >= len(self._tokenizer.vocabulary):
-            raise LocalspecError(f"The prompt's token ids must be from 0 to {len(self._tokenizer.vocabulary) - 1}.")
-        if len(ids) >= self.info.context:
-            raise ContextOverflowError(
-                f"The prompt has {len(ids):,} tokens, which leaves no room in a context of {self.info.context:,}. "
-                "Shorten it, or raise -c."
-            )
-        return ids
+    def _prepare(self, request: Request, cancelled: Callable[[], bool]) -> Reply:
+        prompt = self._prompter.prepare(request)
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
+        room = self.info.context - len(prompt.ids)
+        defaults = self._sampling_without_thinking if prompt.thinking_off else self._default_sampling
+        setup = SamplerSetup(
+            self._state.sampler, request.sampling, defaults, self._end_ids if request.ignore_eos else ()
+        )
+        setup.report_top(request.top_logprobs or 0)
+        return Reply(
+            session=self._session,
+            policy=self._policy,
+            drafters=self._drafters_named(request.drafters),
+            setup=setup,
+            write_masks=lambda masks: self._device.write(self._state.masks, masks),
+            prompt=prompt,
+            piece=self._prompter.piece,
+            end_ids=self._end_ids,
+            limit=min(room, request.max_tokens or room),
+            top_logprobs=request.top_logprobs,
+            cancelled=cancelled,
+        )
 
     def _drafters_named(self, names: Sequence[str] | None) -> list[Drafter]:
         if unknown := set(names or ()) - set(self.info.drafters):

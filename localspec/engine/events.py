@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from localspec.errors import ContextOverflowError
+from localspec.text.parts import Part as Part
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -29,6 +32,32 @@ class ModelInfo:
     file_bytes: int  # of the target and its drafters
     pass_bytes: int  # of the weights, as the file stores them, that one pass of the target reads
     cache_bytes_per_token: int  # of the target and its drafters
+    warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
+    chat_template: str = ""
+
+
+@dataclass(frozen=True)
+class Started:
+    """The first event of every reply that is not refused."""
+
+    prompt_n: int  # the whole prompt
+    cache_n: int
+    seconds: float  # to find and restore what was cached
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    piece: bytes
+    logprob: float  # before any sampler
+
+
+@dataclass(frozen=True)
+class Token(Candidate):
+    """The logprob is NaN for a token that was put in place of the model's own, to close the thinking."""
+
+    place: Literal["thinking", "answer", "end"]
+    top: tuple[Candidate, ...]
 
 
 @dataclass(frozen=True)
@@ -41,6 +70,8 @@ class Round:
     drafted: int
     accepted: int
     seconds: float
+    parts: tuple[Part, ...] = ()  # the text as thinking, content and tool calls, which may lag behind it
+    tokens: tuple[Token, ...] = ()  # one for each id, if the request gave top_logprobs
 
 
 @dataclass(frozen=True)
@@ -71,6 +102,30 @@ class Finished:
     logprobs: tuple[float, ...]  # of each id, before any sampler
     finish_reason: Literal["stop", "length", "cancelled"]
     timings: Timings
+    parts: tuple[Part, ...] = ()
+    thinking_n: int = 0  # of the ids
+    stop_string: str | None = None  # the one that ended the reply
 
 
-Event = Progress | Round | Finished
+Event = Progress | Started | Round | Finished
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The answer to a query. Control tokens are spelled out."""
+
+    ids: tuple[int, ...]
+    text: str = ""  # for Detokenize and Chat
+    pieces: tuple[bytes, ...] = ()  # for Tokenize
+
+
+class PromptTooLongError(ContextOverflowError):
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(tokens, context)  # what pickle makes it from again
+        self.tokens, self.context = tokens, context
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.tokens:,} tokens, which leaves no room in a context of {self.context:,}. "
+            "Shorten it, or raise -c."
+        )

@@ -1,16 +1,37 @@
 """The loop that makes one reply: prefill, then rounds until a stop."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from localspec.engine.events import Event, Finished, Progress, Round, Timings
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.engine.events import Candidate, Event, Finished, Part, Progress, Round, Started, Timings, Token
+from localspec.engine.prompts import Prompt
 from localspec.engine.sampling import SamplerSetup
 from localspec.engine.session import Session, Verdict
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Policy
-from localspec.text.stream import TextStream
+from localspec.text.reader import joined
+from localspec.text.thinking import Phase
+
+
+@dataclass
+class _Kept:
+    """What a reply takes from one verdict."""
+
+    verdict: Verdict
+    count: int = 0
+    text: str = ""
+    parts: list[Part] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+
+    def add(self, text: str, parts: list[Part]) -> None:
+        self.text += text
+        self.parts += parts
 
 
 @dataclass
@@ -19,19 +40,25 @@ class Reply:
     policy: Policy
     drafters: Sequence[Drafter]
     setup: SamplerSetup
-    stream: TextStream
+    write_masks: Callable[[NDArray[np.uint32]], None]
+    prompt: Prompt
+    piece: Callable[[int], bytes]
     end_ids: frozenset[int]
     limit: int
+    top_logprobs: int | None
     cancelled: Callable[[], bool]
     _rounds: list[Round] = field(default_factory=list)
     _ids: list[int] = field(default_factory=list)
     _logprobs: list[float] = field(default_factory=list)
+    _thinking_n: int = 0
     _reason: Literal["stop", "length"] | None = None
 
-    def events(self, prompt: Sequence[int], subject: str) -> Iterator[Event]:
+    def events(self, subject: str) -> Iterator[Event]:
+        prompt = self.prompt.ids
         start = time.perf_counter()
         self.session.begin(prompt)
         cached = self.session.evaluated
+        yield Started(len(prompt), cached, time.perf_counter() - start)
         to_read = len(prompt) - 1 - cached
         if to_read:
             yield Progress("prefill", subject, 0, to_read)
@@ -55,9 +82,16 @@ class Reply:
             draft_n_accepted=sum(each.accepted for each in self._rounds),
             rounds=len(self._rounds),
         )
-        text = "".join(each.text for each in self._rounds)
         yield Finished(
-            text, tuple(prompt), tuple(self._ids), tuple(self._logprobs), self._reason or "cancelled", timings
+            text="".join(each.text for each in self._rounds),
+            prompt_ids=tuple(prompt),
+            ids=tuple(self._ids),
+            logprobs=tuple(self._logprobs),
+            finish_reason=self._reason or "cancelled",
+            timings=timings,
+            parts=joined(part for each in self._rounds for part in each.parts),
+            thinking_n=self._thinking_n,
+            stop_string=self.prompt.reader.stop_string,
         )
 
     def _round(self) -> Round | None:
@@ -67,35 +101,66 @@ class Reply:
         while choice.drafter and choice.drafter.catch_up():
             if self.cancelled():
                 return None
-        verdict = self.session.speculate(choice, self.setup)
+        grammar = self.prompt.steering.grammar
+        self.setup.steer(self.prompt.steering.forced, masked=grammar is not None)
+        before_verify = (lambda drafts: self.write_masks(grammar.masks(drafts))) if grammar else None
+        verdict = self.session.speculate(choice, self.setup, before_verify)
         self.policy.observe(choice.length + 1, verdict.seconds)
-        text, count = self._keep(verdict)
-        self.session.commit(verdict, count)
+        kept = self._keep(verdict)
+        self.session.commit(kept.verdict, kept.count)
         return Round(
-            text=text,
-            ids=tuple(verdict.tokens[:count]),
+            text=kept.text,
+            ids=tuple(kept.verdict.tokens[: kept.count]),
             drafter=choice.drafter.name if choice.drafter else None,
             drafted=choice.length,
-            accepted=min(verdict.accepted, count),
+            accepted=min(kept.verdict.accepted, kept.count),
             seconds=time.perf_counter() - start,
+            parts=joined(kept.parts),
+            tokens=tuple(kept.tokens),
         )
 
-    def _keep(self, verdict: Verdict) -> tuple[str, int]:
-        """Takes tokens up to the first that ends the reply. Returns their text, and how many they are."""
-        text, before = "", len(self._ids)
-        for token, logprob in zip(verdict.tokens, verdict.logprobs, strict=True):
+    def _keep(self, verdict: Verdict) -> _Kept:
+        """Takes tokens up to the first that ends the reply or changes its course."""
+        reader, steering = self.prompt.reader, self.prompt.steering
+        kept = _Kept(verdict)
+        for row, (token, logprob) in enumerate(zip(verdict.tokens, verdict.logprobs, strict=True)):
+            grammar = steering.grammar
+            substitute = steering.substitute(self.piece(token), ends_reply=token in self.end_ids)
+            if substitute is not None:
+                # To the session and the drafters it is the target's own token, after a rejected draft.
+                token, logprob = substitute, math.nan
+                kept.verdict = replace(verdict, tokens=[*verdict.tokens[:row], token])
             self._ids.append(token)
             self._logprobs.append(logprob)
-            if token not in self.end_ids:
-                text += self.stream.push(token)
-            if token in self.end_ids or self.stream.stopped:
+            kept.count += 1
+            place = self._read(token, kept)
+            if self.top_logprobs is not None:
+                kept.tokens.append(Token(token, self.piece(token), logprob, place, self._top(verdict, row)))
+            if place == "end" or reader.stop_string or (self.prompt.one_call and reader.has_called):
                 self._reason = "stop"
             elif len(self._ids) == self.limit:
                 self._reason = "length"
             if self._reason:
-                text += self.stream.finish()
+                kept.add(*reader.finish(cut_off=place != "end"))
                 break
-        return text, len(self._ids) - before
+            if not steering.took(token, grammar) or substitute is not None:
+                break
+        return kept
+
+    def _read(self, token: int, kept: _Kept) -> Literal["thinking", "answer", "end"]:
+        if token in self.end_ids:
+            return "end"
+        reader = self.prompt.reader
+        was_thinking = reader.thinking.phase == Phase.THINKING
+        kept.add(*reader.push(self.piece(token)))
+        if was_thinking or reader.thinking.phase in (Phase.THINKING, Phase.GAP):
+            self._thinking_n += 1
+            return "thinking"
+        return "answer"
+
+    def _top(self, verdict: Verdict, row: int) -> tuple[Candidate, ...]:
+        ids, logprobs = (each[row, : self.top_logprobs].tolist() for each in (verdict.top_tokens, verdict.top_logprobs))
+        return tuple(Candidate(token, self.piece(token), value) for token, value in zip(ids, logprobs, strict=True))
 
 
 def _rates(stem: str, tokens: int, seconds: float) -> dict[str, float]:

@@ -2,6 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from localspec.text.parts import Schema
+from localspec.text.parts import Tool as Tool
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,21 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages for the model's chat template, each with a "role" and a "content"."""
+    """Messages for the model's chat template, each with a "role" and a string as its "content".
 
-    messages: Sequence[Mapping[str, str]]
+    An assistant's message may add "reasoning_content", and "tool_calls" of {"id", "name", "arguments"}, the arguments
+    as an object or as JSON text. A message with the role "tool" may add "tool_call_id".
+    """
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    only_tool: str | None = None  # the one tool that may be called
+    parallel_calls: bool = True
+    effort: str | None = None  # none, minimal, low, medium, high, xhigh or max; None is the template's default
+    thinking_budget: int | None = None  # tokens, after which the thinking is closed
+    answer_start: str = ""  # text for the model to continue, with no thinking
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
 
 @dataclass(frozen=True)
@@ -55,3 +71,22 @@ class Request:
     ignore_eos: bool = False  # bans the end-of-sequence tokens, as llama.cpp does
     drafters: Sequence[str] | None = None  # names from ModelInfo.drafters; None is all, empty is plain decoding
     cache_prompt: bool = True  # False forgets earlier requests first: their cache and their replies
+    schema: Schema | None = None  # the answer must be JSON that obeys it
+    top_logprobs: int | None = None  # any number, 0 included, fills Round.tokens
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    text: str
+    add_special: bool = False
+    parse_special: bool = True
+
+
+@dataclass(frozen=True)
+class Detokenize:
+    ids: Sequence[int]
+
+
+# Answered with a Spelling, even while a reply is under way. For a Chat that is its prompt. A Request is checked as it
+# would be before generating, and the answer is its prompt too.
+Query = Tokenize | Detokenize | Chat | Request

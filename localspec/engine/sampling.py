@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from localspec.backends.device import Device
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.files.metadata import Metadata
-from localspec.program.round_state import CONTROL, Sampler
+from localspec.program.round_state import CONTROL, TOP_LOGPROBS, Sampler
 
 _LARGEST_INTEGER = 2**31 - 1
 _LARGEST_BIAS = 1e6
@@ -80,6 +80,18 @@ class SamplerSetup:
             if not (abs(bias) <= _LARGEST_BIAS or bias == -math.inf):
                 raise LocalspecError(f"The logit bias of token {token} must be -inf or within a million, not {bias}.")
         control["seeded"], control["biased"], control["forced"] = self._seed is not None, bool(self._bias), -1
+
+    def report_top(self, count: int) -> None:
+        if not 0 <= count <= TOP_LOGPROBS:
+            raise LocalspecError(f"The number of top log-probabilities must be from 0 to {TOP_LOGPROBS}, not {count}.")
+        self._control["top_logprobs"] = count
+
+    def steer(self, forced: Sequence[int], *, masked: bool) -> None:
+        """From the next round on, the first rows must give these tokens, and the others obey their masks or not."""
+        rows = self._control["forced"][0]
+        rows[:] = -1
+        rows[: len(forced)] = forced[: len(rows)]
+        self._control["masked"] = masked
 
     def start_reply(self, device: Device) -> None:
         if self._bias:

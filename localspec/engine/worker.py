@@ -2,6 +2,7 @@
 
 The parent sends EngineOptions once, then a Request at a time and at most one _Cancel for each. The child answers the
 options with Progress and then ModelInfo, and a request with events up to Finished. An exception ends either answer.
+Queries have a pipe and a thread of their own, so that they need not wait for a reply to end.
 """
 
 import os
@@ -13,18 +14,22 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn, Self
 
-from localspec.engine.events import Event, Finished, ModelInfo, Progress
-from localspec.engine.requests import EngineOptions, Request
+from localspec.engine.events import Event, Finished, ModelInfo, Progress, Round, Spelling
+from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.errors import LocalspecError
 
 _CANCEL_POLL_SECONDS = 0.05
 _CLEAN_UP_SECONDS = 3.0  # what a child gets to remove half-written files before it is ended by force
-_CHILD_CODE = "import sys; from localspec.engine.worker import serve; serve(int(sys.argv[1]))"
+_CHILD_CODE = "import sys; from localspec.engine.worker import serve; serve(*sys.argv[1:])"
+_USER_ERRORS = (LocalspecError, OSError, MemoryError)
+
+_Message = Event | ModelInfo | Exception
 
 
 class WorkerCrashError(LocalspecError):
@@ -36,10 +41,17 @@ class _Cancel:
 
 
 class EngineWorker:
-    """An Engine behind a process boundary. It serves one thread at a time, but any thread may close it."""
+    """An Engine behind a process boundary. It serves one thread at a time, but any thread may ask or close it."""
 
-    def __init__(self, options: EngineOptions, progress: Callable[[Progress], None] | None = None) -> None:
-        """Starts nothing yet. `progress` hears of every load, a reload after a crash included."""
+    def __init__(
+        self, options: EngineOptions, progress: Callable[[Progress], None] | None = None, *, batch_seconds: float = 0.0
+    ) -> None:
+        """Starts nothing yet. `progress` hears of every load, a reload after a crash included.
+
+        Rounds cross in batches at least `batch_seconds` apart, as each waking of this process takes a core from a model
+        on the CPU.
+        """
+        self._batch_seconds = batch_seconds
         self._options = options
         self._progress = progress
         self._child: _Child | None = None
@@ -78,6 +90,14 @@ class EngineWorker:
         finally:
             child.cancel()
 
+    def ask(self, query: Query) -> Spelling:
+        """As Engine.answer. It loads nothing: without a loaded model it raises WorkerCrashError."""
+        with self._lock:
+            child = self._child if self._info else None
+        if child is None:
+            raise WorkerCrashError("The engine is not running.")
+        return child.ask(query)
+
     def close(self) -> None:
         """Ends the process for good, whatever it is doing. A call that waits on it raises WorkerCrashError."""
         with self._lock:
@@ -93,7 +113,7 @@ class EngineWorker:
             if self._closed:
                 raise WorkerCrashError("The engine has been shut down.")
             self._info = None
-            child = self._child = _Child()
+            child = self._child = _Child(self._batch_seconds)
         try:
             child.send(self._options)
             while isinstance(message := child.receive(), Progress):
@@ -110,21 +130,25 @@ class EngineWorker:
 class _Child:
     """The parent's end of one worker process."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch_seconds: float) -> None:
         self._connection, theirs = Pipe()
+        self._queries, their_queries = Pipe()
+        self._asking = threading.Lock()
+        self._batch: deque[_Message] = deque()
         self.answering = False  # the answer to the last message has not been read to its end
         self._cancel_sent = False
         # Whatever the child prints, native libraries included, lands here and never on the user's screen.
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        with theirs:
+        descriptors = [theirs.fileno(), their_queries.fileno()]
+        with theirs, their_queries:
             # Not multiprocessing.Process, which imports the parent's __main__ again and needs a real sys.stderr.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _CHILD_CODE, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", _CHILD_CODE, *map(str, descriptors), str(batch_seconds)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,  # the terminal's Ctrl+C is the front end's to interpret
             )
 
@@ -144,13 +168,26 @@ class _Child:
                 self._connection.send(_Cancel())
 
     def poll(self, seconds: float) -> bool:
-        return self._connection.poll(seconds)
+        return bool(self._batch) or self._connection.poll(seconds)
+
+    def ask(self, query: Query) -> Spelling:
+        try:
+            with self._asking:
+                self._queries.send(query)
+                answer: Spelling | Exception = self._queries.recv()
+        except (EOFError, OSError):
+            raise WorkerCrashError(self._cause_of_death()) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def receive(self) -> Event | ModelInfo:
         try:
-            message: Event | ModelInfo | Exception = self._connection.recv()
+            if not self._batch:
+                self._batch.extend(self._connection.recv())
         except (EOFError, OSError):
             raise WorkerCrashError(self._cause_of_death()) from None
+        message = self._batch.popleft()
         self.answering = not isinstance(message, Finished | ModelInfo | Exception)
         if isinstance(message, Exception):
             raise message
@@ -160,7 +197,7 @@ class _Child:
         """Discards the rest of a reply that its reader left, and tells whether the child can take another request."""
         self.cancel()
         while self.answering and self.alive:
-            with suppress(LocalspecError, OSError, MemoryError):
+            with suppress(*_USER_ERRORS):
                 self.receive()
         return self.alive
 
@@ -188,47 +225,76 @@ class _Child:
         return self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
-def serve(descriptor: int) -> NoReturn:
+def serve(descriptor: str, query_descriptor: str, batch_seconds: str) -> NoReturn:
     """The child's whole life."""
-    status = 0
     try:
         # SystemExit unwinds a download or a conversion, which then removes what it had half written.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        _answer_requests(Connection(descriptor))
+        _answer_requests(Connection(int(descriptor)), Connection(int(query_descriptor)), float(batch_seconds))
     except Exception:
-        status = 1
-        traceback.print_exc()
-        sys.stderr.flush()
+        _die()
     finally:
-        os._exit(status)  # a library's download threads must not keep the process alive
+        os._exit(0)  # a library's download threads must not keep the process alive
 
 
-def _answer_requests(connection: Connection) -> None:
+def _die() -> NoReturn:
+    traceback.print_exc()
+    sys.stderr.flush()
+    os._exit(1)
+
+
+def _answer_requests(connection: Connection, queries: Connection, batch_seconds: float) -> None:
     options: EngineOptions = connection.recv()
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     cancel = threading.Event()
     threading.Thread(target=_listen, args=(connection, requests, cancel), daemon=True).start()
     sending = threading.Lock()  # a download reports progress from several threads
 
-    def send(message: Event | ModelInfo | Exception) -> None:
+    def send(*batch: _Message) -> None:
         with sending, suppress(OSError):  # _listen ends the process once the parent is gone
-            connection.send(message)
+            connection.send(batch)
 
     from localspec.engine.engine import Engine  # only the child pays for numpy and the kernels
 
     try:
         engine = Engine(options, send)
-    except (LocalspecError, OSError, MemoryError) as error:
+    except _USER_ERRORS as error:
         send(_portable(error))
         return
+    threading.Thread(target=_answer_queries, args=(queries, engine.answer), daemon=True).start()
     with engine:
         send(engine.info)
         while True:
+            for batch in _batches(engine.generate(requests.get(), cancel.is_set), batch_seconds):
+                send(*batch)
+
+
+def _batches(events: Iterable[Event], seconds: float) -> Iterator[list[_Message]]:
+    """Only a round that follows closely on another is held back."""
+    batch: list[_Message] = []
+    due = 0.0
+    try:
+        for event in events:
+            batch.append(event)
+            if not isinstance(event, Round) or time.monotonic() >= due:
+                yield batch
+                batch, due = [], time.monotonic() + seconds if isinstance(event, Round) else 0.0
+    except _USER_ERRORS as error:
+        yield [*batch, _portable(error)]
+
+
+def _answer_queries(queries: Connection, answer: Callable[[Query], Spelling]) -> None:
+    try:
+        while True:
+            query = queries.recv()
             try:
-                for event in engine.generate(requests.get(), cancel.is_set):
-                    send(event)
-            except (LocalspecError, OSError, MemoryError) as error:
-                send(_portable(error))
+                queries.send(answer(query))
+            except _USER_ERRORS as error:
+                queries.send(_portable(error))
+    except (EOFError, OSError):
+        pass  # _listen ends the process once the parent is gone
+    except BaseException:  # a Rust library's panic is no Exception, and the parent must not be left waiting
+        _die()
 
 
 def _listen(connection: Connection, requests: queue.SimpleQueue[Request], cancel: threading.Event) -> NoReturn:

@@ -16,6 +16,10 @@ CPU_SECONDS = 3.0
 _PROGRAM = Path(__file__).with_name("sandbox_process.py")
 
 
+class TemplateRefusalError(LocalspecError):
+    """The template works, but objects to its input."""
+
+
 class _Child:
     """A running `sandbox_process.py`. It ends when this object is dropped, or when its input closes."""
 
@@ -60,7 +64,7 @@ class SandboxedTemplate:
         with self._lock:
             answer = self._exchange(request.encode())
         if "refused" in answer:
-            raise LocalspecError(
+            raise TemplateRefusalError(
                 f"The model's chat template refuses this conversation: {answer['refused']}. Change the messages."
             )
         if "failed" in answer:

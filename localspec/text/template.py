@@ -6,6 +6,7 @@ from functools import cached_property
 from localspec.errors import LocalspecError
 from localspec.files.metadata import Metadata
 from localspec.text.control_mask import ControlMask
+from localspec.text.id_cache import IdCache
 from localspec.text.sandbox import SandboxedTemplate
 from localspec.text.tokenizer import Tokenizer
 
@@ -21,20 +22,24 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._sandbox = SandboxedTemplate(self.source, str(metadata.path))
         self._mask = ControlMask(tokenizer.control_ids)
+        self._ids = IdCache(self._encode_stretch)
 
-    def render(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: object) -> str:
+    def render(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> str:
         """The prompt, for reading. Tokenize with `encode`: this text no longer shows who wrote a control token."""
         return self._mask.reveal(self._render_masked(messages, add_generation_prompt, variables))
 
-    def encode(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: object) -> list[int]:
+    def encode(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> list[int]:
         """The prompt's ids. As in transformers, there is a BOS only if the template writes one."""
         ids: list[int] = []
         for part in self._tokenizer.split_at_special(self._render_masked(messages, add_generation_prompt, variables)):
             if isinstance(part, int):
                 ids.append(part)
             else:
-                ids += self._tokenizer.encode(self._mask.reveal(part), add_special=False, parse_special=False)
+                ids += self._ids.of(part)
         return ids
+
+    def _encode_stretch(self, masked: str) -> list[int]:
+        return self._tokenizer.encode(self._mask.reveal(masked), add_special=False, parse_special=False)
 
     def _render_masked(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, object]) -> str:
         if not self.source:

@@ -12,7 +12,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.widgets import Footer
 
-from localspec.engine.events import Progress
+from localspec.engine.events import Progress, Started
 from localspec.engine.requests import Chat, EngineOptions, Request
 from localspec.engine.worker import EngineWorker, WorkerCrashError
 from localspec.errors import ContextOverflowError, LocalspecError
@@ -111,6 +111,8 @@ class ChatApp(App[Exception]):
         self._pace.frugal = engine_takes_every_core(info)
         self._progress = None
         self._status.show_model(info)
+        for warning in info.warnings:
+            await self._transcript.mount(Notice(warning, error=True))
         self._status.show(Tally())
 
     @work(group="exchange")
@@ -166,7 +168,7 @@ class ChatApp(App[Exception]):
             for event in self.engine.generate(request, reply.stop.is_set):
                 if isinstance(event, Progress):
                     self._progress = event
-                else:
+                elif not isinstance(event, Started):
                     self._progress = None
                     reply.add(event)
         except (LocalspecError, OSError, MemoryError) as error:

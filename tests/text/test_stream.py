@@ -3,20 +3,9 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text.vocabularies import metadata_of
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from localspec.errors import LocalspecError
-from localspec.text.stream import TextStream
-from localspec.text.vocabulary import Vocabulary
-
-LETTER_OF_BYTE = bytes_to_unicode()
-
-
-def stream_over(pieces, stop):
-    """A stream whose token i is pieces[i]."""
-    tokens = ["".join(LETTER_OF_BYTE[byte] for byte in piece) for piece in pieces]
-    return TextStream(Vocabulary.from_metadata(metadata_of(model="gpt2", tokens=tokens)), stop)
+from localspec.text.reader import ReplyReader
 
 
 def whole_text_answer(data, stop):
@@ -36,24 +25,25 @@ def whole_text_answer(data, stop):
 def test_any_split_gives_the_whole_text_answer(parts, stop, cuts):
     data = b"".join(parts)
     pieces = [data[start:end] for start, end in pairwise(sorted([0, *cuts, len(data)]))]
-    stream = stream_over(pieces, stop)
-    text = "".join(stream.push(token_id) for token_id in range(len(pieces))) + stream.finish()
-    assert (text, stream.stopped) == whole_text_answer(data, stop)
+    reader = ReplyReader(stop)
+    text = "".join(reader.push(piece)[0] for piece in pieces) + reader.finish(cut_off=False)[0]
+    assert (text, bool(reader.stop_string)) == whole_text_answer(data, stop)
 
 
 def test_it_stops_on_the_token_that_completes_the_stop_string():
-    stream = stream_over([b"a", b" b E", b"N", b"D c", b" d"], ["END"])
-    steps = [(stream.push(token_id), stream.stopped) for token_id in range(5)]
+    reader = ReplyReader(["END"])
+    steps = [(reader.push(piece)[0], bool(reader.stop_string)) for piece in [b"a", b" b E", b"N", b"D c", b" d"]]
     assert steps == [("a", False), (" b ", False), ("", False), ("", True), ("", True)]
-    assert (stream.finish(), stream.stop_string) == ("", "END")
+    assert (reader.finish(cut_off=True)[0], reader.stop_string) == ("", "END")
 
 
 def test_text_is_held_no_longer_than_needed():
-    stream = stream_over([b"EN", b"EN", b"x\xc3", b"\xa9E", b"\xc3"], ["END"])
-    assert [stream.push(token_id) for token_id in range(5)] == ["", "EN", "ENx", "é", ""]
-    assert stream.finish() == "E\ufffd"
+    reader = ReplyReader(["END"])
+    pieces = [b"EN", b"EN", b"x\xc3", b"\xa9E", b"\xc3"]
+    assert [reader.push(piece)[0] for piece in pieces] == ["", "EN", "ENx", "é", ""]
+    assert reader.finish(cut_off=False)[0] == "E\ufffd"
 
 
 def test_an_empty_stop_string_is_refused():
     with pytest.raises(LocalspecError, match="stop string is empty"):
-        stream_over([b"a"], ["x", ""])
+        ReplyReader(["x", ""])

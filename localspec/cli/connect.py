@@ -1,0 +1,56 @@
+"""localspec connect"""
+
+import re
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from localspec.cli.options import option_group
+from localspec.cli.output import note, write
+from localspec.cli.server_options import key_option
+from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT
+
+
+@option_group("key", key_option)
+def connect(
+    harness: Annotated[str, Argument(metavar="HARNESS", help="pi, dsh, hermes, opencode, codex or claude.")],
+    *,
+    merge: Annotated[bool, Option("--write", help="Merge it into the harness's file, and keep a backup.")] = False,
+    url: Annotated[
+        str, Option("--url", metavar="URL", help="The server's address.")
+    ] = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}",
+    model: Annotated[
+        str | None, Option("--model", metavar="NAME", help="With -c: configure this model, and ask no server.")
+    ] = None,
+    context: Annotated[
+        int | None, Option("--ctx-size", "-c", metavar="N", min=4, help="The context that goes with --model.")
+    ] = None,
+    key: str | None,
+) -> None:
+    """Print an agent harness's configuration for the server."""
+    from localspec.harnesses import merge as merging
+    from localspec.harnesses.ask import served_model
+    from localspec.harnesses.known import HARNESSES, Server
+
+    if harness.lower() not in HARNESSES:
+        raise BadParameter(f"{harness!r} is not one of {', '.join(HARNESSES)}.", param_hint="HARNESS")
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    if not re.fullmatch(r"https?://[^\s?#]+", url):
+        raise BadParameter(f"It should be like http://{DEFAULT_HOST}:{DEFAULT_PORT}.", param_hint="--url")
+    if (model is None) != (context is None):
+        raise BadParameter("Give both, or neither to ask the server.", param_hint="--model and -c")
+    if model is None or context is None:
+        model, context = served_model(url, key)
+
+    configuration = HARNESSES[harness.lower()](Server(url, model, context, key))
+    if merge:
+        written = merging.write(configuration, private=key is not None)
+        note(f"Wrote {configuration.path}." if written.changed else f"{configuration.path} is already up to date.")
+        if written.backup:
+            note(f"The file as it was: {written.backup}")
+    else:
+        write(configuration.format.dump(configuration.settings))
+        note(f"This belongs in {configuration.path}; --write merges it there.")
+    if configuration.warning:
+        note(f"Warning: {configuration.warning}")
+    note(f"Then run: {configuration.command}")

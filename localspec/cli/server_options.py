@@ -1,0 +1,71 @@
+"""The options that serve, service and connect share."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from localspec.cli.options import MODEL_HELP
+from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, Settings
+
+ServedModel = Annotated[str | None, Argument(metavar="MODEL", help=f"{MODEL_HELP} The catalogue's default if absent.")]
+ApiKey = Annotated[str | None, Option("--api-key", metavar="KEY", help="The key that clients must send.")]
+ApiKeyFile = Annotated[
+    Path | None, Option("--api-key-file", metavar="FILE", help="The same from a file, unseen in the process list.")
+]
+
+_HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?"
+
+
+def key_option(api_key: ApiKey = None, api_key_file: ApiKeyFile = None) -> str | None:
+    if api_key is not None and api_key_file is not None:
+        raise BadParameter("Give one or the other.", param_hint="--api-key and --api-key-file")
+    key = api_key if api_key_file is None else api_key_file.read_text("utf-8-sig", errors="replace").strip()
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        hint = "--api-key" if api_key_file is None else "--api-key-file"
+        raise BadParameter("The key must be one word of printable ASCII.", param_hint=hint)
+    return key
+
+
+def server_options(
+    host: Annotated[
+        str, Option("--host", metavar="ADDRESS", help="Where to listen. Any but loopback needs a key.")
+    ] = DEFAULT_HOST,
+    port: Annotated[int, Option("--port", metavar="N", min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    api_key: ApiKey = None,
+    api_key_file: ApiKeyFile = None,
+    idle_unload: Annotated[
+        float | None,
+        Option("--idle-unload", metavar="SECONDS", help="Free the card after this long. The next request reloads."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option("--allow-host", metavar="NAME", help="Another name that clients may call it by. May be repeated."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option("--allow-origin", metavar="ORIGIN", help="A web page that may call it. May be repeated."),
+    ] = None,
+) -> Settings:
+    if idle_unload is not None and not 0 < idle_unload < math.inf:
+        raise BadParameter("It must be above 0. Leave it out to keep the model loaded.", param_hint="--idle-unload")
+    hosts = tuple(name.lower() for name in allow_host or ())
+    origins = tuple(origin.lower().rstrip("/") for origin in allow_origin or ())
+    if not all(re.fullmatch(_HOST, name) for name in hosts):
+        raise BadParameter("Give a name alone, such as desk.local.", param_hint="--allow-host")
+    if not all(re.fullmatch(rf"[a-z][a-z0-9+.-]*://{_HOST}", origin) for origin in origins):
+        raise BadParameter("Give a scheme and a host, such as http://localhost:3000.", param_hint="--allow-origin")
+    return Settings(host.strip("[]"), port, key_option(api_key, api_key_file), idle_unload, hosts, origins)
+
+
+def server_flags(settings: Settings) -> list[str]:
+    """The inverse of server_options, but for the key."""
+    return [
+        f"--host={settings.host}",
+        f"--port={settings.port}",
+        *([f"--idle-unload={settings.idle_unload}"] if settings.idle_unload else []),
+        *(f"--allow-host={name}" for name in settings.allowed_hosts),
+        *(f"--allow-origin={origin}" for origin in settings.allowed_origins),
+    ]

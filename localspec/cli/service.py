@@ -1,0 +1,79 @@
+"""localspec service"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from localspec.cli.options import OptionsFor, engine_flags, engine_options, option_group
+from localspec.cli.output import note, write
+from localspec.cli.progress import ProgressDisplay
+from localspec.cli.server_options import ServedModel, server_flags, server_options
+from localspec.errors import LocalspecError
+from localspec.server.settings import DEFAULT_HOST, Settings, ip_address
+
+_NOT_RUNNING = 3  # as systemctl status has it
+
+service = typer.Typer(name="service", help="Run the server as a systemd user unit.", rich_markup_mode=None)
+
+
+@service.command()
+@option_group("options_for", engine_options)
+@option_group("settings", server_options)
+def install(model: ServedModel = None, *, settings: Settings, options_for: OptionsFor) -> None:
+    """Install or replace the units. It takes the options of `serve`."""
+    from localspec.engine.worker import EngineWorker
+    from localspec.files.catalogue import default_model
+    from localspec.service import manager
+
+    address = ip_address(DEFAULT_HOST if settings.host == "localhost" else settings.host)
+    if address is None or not settings.port:
+        raise LocalspecError("The service needs a fixed place: an IP address as --host, and a --port above 0.")
+    settings.require_key_for(settings.host)
+    options = options_for(_wherever(default_model() if model is None else model))
+    options = replace(options, draft=",".join(_wherever(name.strip()) for name in options.draft.split(",")))
+    manager.check_manager()
+    # A download is better watched here, and a wrong option better refused here, than in the journal.
+    with manager.paused(), ProgressDisplay() as display, EngineWorker(options, display) as worker:
+        warnings = worker.load().warnings
+    for warning in warnings:
+        note(f"Warning: {warning}")
+    arguments = [*server_flags(settings), *engine_flags(options), "--", options.model]
+    manager.install(arguments, str(address), settings.port, settings.api_key)
+    write(f"Installed in {manager.unit_folder()}. The first connection starts the server.\n")
+    status()
+
+
+@service.command()
+def status() -> None:
+    """Show whether it listens and runs, without starting it."""
+    from localspec.service import manager
+
+    state = manager.status()
+    if state is None:
+        write("The service is not installed. To install it, run: localspec service install\n")
+        raise typer.Exit(_NOT_RUNNING)
+    socket = f"listening on http://{state.address}" if state.listening else "not listening"
+    write(f"Socket: {socket}\nServer: {state.service}\nLog: journalctl --user -u localspec\n")
+    write(manager.describe_lingering() + "\n")
+    if state.failed or not state.listening:
+        raise typer.Exit(_NOT_RUNNING)
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop the service and remove its units. Models stay."""
+    from localspec.service import manager
+
+    write("Removed the service.\n" if manager.uninstall() else "The service is not installed.\n")
+
+
+def _wherever(name: str) -> str:
+    """A name that means the same model from the service's working folder."""
+    from localspec.files.catalogue import load_catalogue
+
+    if name in ("auto", "none", "lookup", "mtp") or name.partition(":")[0].lower() in load_catalogue().entries:
+        return name
+    expanded = os.path.expanduser(name)  # noqa: PTH111 (unlike Path's methods, these never raise)
+    return str(Path(expanded).absolute()) if os.path.exists(expanded) else name  # noqa: PTH110

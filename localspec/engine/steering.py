@@ -1,0 +1,68 @@
+"""Where a reply is not left to the model alone: closing its thinking, and holding its answer to a grammar.
+
+Every change of course is a function of the tokens so far, and ends the round. So a reply is the same whatever was
+drafted, and rounds of thinking do not pay for the masks of a grammar that binds only afterwards.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from localspec.text.parts import THINK_CLOSE
+from localspec.text.reader import ReplyReader
+from localspec.text.thinking import Phase
+
+if TYPE_CHECKING:
+    from localspec.text.matcher import Matcher
+
+CLOSING = f"\n{THINK_CLOSE}\n\n"
+
+
+class Steering:
+    def __init__(
+        self, reader: ReplyReader, encode: Callable[[str], list[int]], budget: int | None, matcher: "Matcher | None"
+    ) -> None:
+        self._reader, self._encode, self._budget, self._matcher = reader, encode, budget, matcher
+        self._thought = 0  # tokens
+        self.forced: list[int] = []  # the next tokens, whatever the model says
+        self._close_if_spent()
+
+    @property
+    def grammar(self) -> "Matcher | None":
+        """What binds the next token."""
+        return None if self.forced or self._thinking else self._matcher
+
+    def substitute(self, piece: bytes, *, ends_reply: bool) -> int | None:
+        """The token to put in place of one that must not stand."""
+        if not self._thinking or self.forced:
+            return None
+        if ends_reply and not self._reader.thinking.ends_with_calls:
+            self.forced = self._encode(CLOSING)
+        elif self._matcher:
+            # Where </think> is several tokens, its last may run on into the answer, past the grammar.
+            held, tag = self._reader.thinking.held.encode(), THINK_CLOSE.encode()
+            thought, _, answer = (held + piece).partition(tag)
+            if answer.strip(b"\n"):
+                self.forced = self._encode((thought + tag)[len(held) :].decode(errors="replace"))
+        return self.forced[0] if self.forced else None
+
+    def took(self, token: int, grammar: "Matcher | None") -> bool:
+        """Follows the reader's taking of a token that `grammar` bound. Tells whether the round may go on."""
+        if grammar:
+            grammar.take(token)
+        if self.forced:
+            del self.forced[0]
+        else:
+            self._thought += 1
+            if self._close_if_spent():
+                return False
+        return self.grammar is grammar
+
+    @property
+    def _thinking(self) -> bool:
+        return self._reader.thinking.phase == Phase.THINKING
+
+    def _close_if_spent(self) -> bool:
+        spent = self._budget is not None and self._thought >= self._budget
+        if spent and self._thinking and not self._reader.mid_character:
+            self.forced = self._encode(CLOSING)
+        return bool(self.forced)

@@ -1,0 +1,1 @@
+"""Points agent harnesses at the server."""

@@ -1,0 +1,31 @@
+"""Asks a running server what it serves."""
+
+import httpx2
+
+from localspec.errors import LocalspecError
+
+_LOAD_SECONDS = 900  # the answer waits for the first load
+
+
+def served_model(url: str, key: str | None) -> tuple[str, int]:
+    """Its name and its context."""
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    try:
+        # A proxy from the environment would not reach this machine's loopback, and would see the key.
+        answer = httpx2.get(
+            f"{url}/props", headers=headers, timeout=httpx2.Timeout(_LOAD_SECONDS, connect=10), trust_env=False
+        )
+    except (httpx2.HTTPError, httpx2.InvalidURL):
+        raise LocalspecError(
+            f"No server answers at {url}. Start one with `localspec serve`, or name another with --url.\n"
+            "To configure a harness without asking the server, give both --model and -c."
+        ) from None
+    if answer.status_code == 401:
+        raise LocalspecError(f"The server at {url} needs its API key. Give it with --api-key-file or --api-key.")
+    try:
+        properties = answer.json()
+        if answer.is_error:
+            raise LocalspecError(f"The server at {url} answers: {properties['error']['message']}")
+        return str(properties["model_alias"]), int(properties["default_generation_settings"]["n_ctx"])
+    except (ValueError, KeyError, TypeError):
+        raise LocalspecError(f"What answers at {url} is not a localspec server. Check --url.") from None

@@ -1,0 +1,1 @@
+"""The HTTP server. It sees only the engine's requests and events."""

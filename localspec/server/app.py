@@ -1,0 +1,159 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import StrictInt
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from localspec.engine.events import ModelInfo, Spelling
+from localspec.engine.requests import Detokenize, Query, Tokenize
+from localspec.errors import LocalspecError
+from localspec.server import discovery
+from localspec.server.body import read_body
+from localspec.server.errors import ApiError, api_error
+from localspec.server.exchange import Exchange, error_response
+from localspec.server.guard import BrowserGuard, check_key
+from localspec.server.metrics import Metrics
+from localspec.server.protocols.chat import ChatCompletion
+from localspec.server.protocols.common import Fields, Generation
+from localspec.server.protocols.completions import Completion
+from localspec.server.protocols.messages import Messages
+from localspec.server.protocols.responses import Responses
+from localspec.server.scheduler import Job, Scheduler
+from localspec.server.settings import Settings
+
+_GENERATING: dict[str, type[Generation]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
+
+
+class _Text(Fields):
+    model: str | None = None
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _Ids(Fields):
+    model: str | None = None
+    tokens: list[StrictInt]
+
+
+class _Routes:
+    def __init__(self, scheduler: Scheduler, metrics: Metrics, first_load: asyncio.Event) -> None:
+        self._scheduler, self._models = scheduler, scheduler.models
+        self._metrics, self._first_load = metrics, first_load
+
+    def generating(self, api: type[Generation]) -> Callable[[Request], Awaitable[Response]]:
+        async def generate(request: Request) -> Response:
+            body = await read_body(request, api)
+            asked, writer = body.translate()
+            job = Job(self._models.key_for(body.model), request=asked)
+            return Exchange(self._scheduler, job, writer, stream=bool(body.stream))
+
+        return generate
+
+    async def count_tokens(self, request: Request) -> Response:
+        body = await read_body(request, Messages)
+        return JSONResponse({"input_tokens": len((await self._ask(body.model, body.chat())).ids)})
+
+    async def apply_template(self, request: Request) -> Response:
+        body = await read_body(request, ChatCompletion)
+        return JSONResponse({"prompt": (await self._ask(body.model, body.chat())).text})
+
+    async def tokenize(self, request: Request) -> Response:
+        body = await read_body(request, _Text)
+        answer = await self._ask(body.model, Tokenize(body.content, body.add_special, body.parse_special))
+        if not body.with_pieces:
+            return JSONResponse({"tokens": answer.ids})
+        pairs = zip(answer.ids, answer.pieces, strict=True)
+        return JSONResponse({"tokens": [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]})
+
+    async def detokenize(self, request: Request) -> Response:
+        body = await read_body(request, _Ids)
+        return JSONResponse({"content": (await self._ask(body.model, Detokenize(body.tokens))).text})
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": discovery.model_list(self._models, await self._current())})
+
+    async def model(self, name: str) -> Response:
+        for entry in discovery.model_list(self._models, await self._current()):
+            if entry["id"].lower() == name.lower():
+                return JSONResponse(entry)
+        raise ApiError(404, "No such model is installed. /v1/models lists those that are.", "model", "model_not_found")
+
+    async def props(self) -> Response:
+        return JSONResponse(discovery.properties(self._models, await self._current()))
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def health(self) -> Response:
+        if self._models.loading or not self._first_load.is_set():
+            raise ApiError(503, "Loading model", code="loading")
+        return JSONResponse({"status": "ok"})
+
+    async def _current(self) -> ModelInfo:
+        await self._first_load.wait()
+        if not self._models.current:
+            raise ApiError(503, "The model could not be loaded. The server's log says why.", code="model_not_loaded")
+        return self._models.current
+
+    async def _ask(self, model: str | None, query: Query) -> Spelling:
+        return await self._scheduler.ask(self._models.key_for(model), query)
+
+
+def _text_or_bytes(piece: bytes) -> str | list[int]:
+    with suppress(UnicodeDecodeError):
+        return piece.decode()
+    return list(piece)
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
+    return error_response(api_error(error))
+
+
+def build_app(settings: Settings, scheduler: Scheduler, metrics: Metrics, first_load: asyncio.Event) -> FastAPI:
+    """`first_load` is set when the first load has ended, well or badly."""
+
+    async def require_key(request: Request) -> None:
+        check_key(request, settings.api_key)
+
+    routes = _Routes(scheduler, metrics, first_load)
+    keyed = APIRouter(dependencies=[Depends(require_key)])
+    for path, api in _GENERATING.items():
+        keyed.post(path)(routes.generating(api))
+    keyed.post("/v1/messages/count_tokens")(routes.count_tokens)
+    keyed.post("/apply-template")(routes.apply_template)
+    keyed.post("/tokenize")(routes.tokenize)
+    keyed.post("/detokenize")(routes.detokenize)
+    keyed.get("/v1/models")(routes.models)
+    keyed.get("/models")(routes.models)
+    keyed.get("/v1/models/{name:path}")(routes.model)
+    keyed.get("/props")(routes.props)
+    keyed.get("/metrics")(routes.metrics)
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.include_router(keyed)
+    app.get("/health")(routes.health)
+    for kind in (ApiError, HTTPException, LocalspecError, ClientDisconnect):
+        app.add_exception_handler(kind, _answer_error)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    app.add_middleware(BrowserGuard, settings=settings)
+    return app

@@ -1,0 +1,1 @@
+"""Measures what the server adds to the engine, and whether it lasts."""

@@ -1,0 +1,70 @@
+"""A `localspec serve` process of the benchmark's own, and a client that costs little."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from localspec.errors import LocalspecError
+from localspec.server.settings import DEFAULT_HOST
+
+COMMAND = (sys.executable, "-P", "-m", "localspec")
+
+
+@dataclass(frozen=True)
+class ServerProcess:
+    pid: int
+    port: int
+
+    def connect(self, timeout: float | None = None) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection(DEFAULT_HOST, self.port, timeout=timeout)
+
+    def ask(self, path: str, body: object = None) -> bytes:
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        with closing(self.connect()) as connection:
+            connection.request("GET" if data is None else "POST", path, data)
+            response = connection.getresponse()
+            answer = response.read()
+        if response.status != http.client.OK:
+            raise LocalspecError(f"The server refused {path}: {json.loads(answer)['error']['message']}")
+        return answer
+
+    def properties(self) -> dict[str, Any]:
+        return dict(json.loads(self.ask("/props")))
+
+    def metric(self, name: str) -> float:
+        line = re.search(rf"(?m)^{name} (\S+)$", self.ask("/metrics").decode())
+        assert line
+        return float(line[1])
+
+
+def chunks_of(stream: bytes) -> list[dict[str, Any]]:
+    chunks = [json.loads(line.removeprefix(b"data: ")) for line in stream.splitlines() if line.startswith(b"data: {")]
+    if "error" in chunks[-1]:
+        raise LocalspecError(f"The server failed: {chunks[-1]['error']['message']}")
+    return chunks
+
+
+@contextmanager
+def running_server(arguments: Sequence[str]) -> Iterator[ServerProcess]:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen([*COMMAND, "serve", "--port=0", *arguments], stdin=subprocess.DEVNULL, stderr=log) as process,
+    ):
+        try:
+            while not (ready := re.search(r"(?s):(\d+)\n.*\nReady\n", text := Path(log.name).read_text())):
+                if process.poll() is not None:
+                    cause = Path(log.name).read_text().rpartition("localspec: ")[2] or text
+                    raise LocalspecError(cause.strip())
+                time.sleep(0.05)
+            yield ServerProcess(process.pid, int(ready[1]))
+        finally:
+            process.terminate()

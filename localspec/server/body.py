@@ -1,0 +1,68 @@
+"""Reads a request's JSON within the server's limits."""
+
+import json
+import re
+from typing import Any, NoReturn, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+
+from localspec.server.errors import ApiError
+from localspec.server.settings import MAX_BODY_BYTES, MAX_NESTING
+
+Model = TypeVar("Model", bound=BaseModel)
+
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+async def read_body(request: Request, model: type[Model]) -> Model:
+    """Whatever the Content-Type, so that `curl -d` works. The Origin check is what keeps web pages out."""
+    too_large = ApiError(413, f"The request is larger than {MAX_BODY_BYTES >> 20} MiB. Shorten it.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+    try:
+        return model.model_validate(_parse(data))
+    except ValidationError as invalid:
+        raise _explain(invalid) from None
+
+
+def _parse(data: bytearray) -> dict[str, Any]:
+    too_deep = ApiError(400, f"The request is nested more than {MAX_NESTING} levels deep. Flatten it.")
+    try:
+        text = data.decode("utf-8-sig")
+        body = json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"The request is not valid JSON in UTF-8: {error}.") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "The request must be a JSON object.")
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for each in children for child in each if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    if _SURROGATE_ESCAPE.search(text):  # JavaScript leaves half a pair where it cuts a string short
+        whole = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return dict(json.loads(whole))
+    return body
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is no JSON value")
+
+
+def _explain(invalid: ValidationError) -> ApiError:
+    # Of a union's failures, the one that got furthest says most.
+    error = max(invalid.errors(include_input=False), key=lambda each: len(each["loc"]))
+    steps = [str(step) for step in error["loc"] if step not in ("str", "int", "float", "bool") and "[" not in str(step)]
+    param = ".".join(steps)
+    if "max_tokens" in param:  # see ApiError
+        return ApiError(400, f"The output cap is not valid: {error['msg']}.")
+    return ApiError(400, f"{param} is not valid: {error['msg']}.", param)

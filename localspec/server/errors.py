@@ -1,0 +1,62 @@
+"""What a client is told when its request fails."""
+
+from dataclasses import dataclass, field
+
+from localspec.engine.events import PromptTooLongError
+from localspec.engine.worker import WorkerCrashError
+from localspec.errors import ContextOverflowError, LocalspecError
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "unavailable_error",
+}
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    """Harnesses retry a 500, so what will fail again is a 400.
+
+    Hermes takes "max_tokens", "context size", "context window" or "token limit" anywhere in an error for an overflow,
+    and compacts its history. So only a real overflow may say them.
+    """
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    details: dict[str, int] = field(default_factory=dict)
+
+    def body(self) -> dict[str, object]:
+        """One shape that both OpenAI's and Anthropic's clients read."""
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code, **self.details}
+        return {"type": "error", "error": error}
+
+
+def unsupported(param: str, cure: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"{param} is not supported. {cure}", param, "unsupported_parameter")
+
+
+def api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ContextOverflowError):
+        message, details = f"prompt is too long. {error}", {}
+        if isinstance(error, PromptTooLongError):
+            # Each harness looks for other words, and this holds them all.
+            details = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
+            message = (
+                f"prompt is too long: {error.tokens} tokens > {error.context} maximum. This model's maximum context "
+                f"length is {error.context} tokens; the request exceeds the available context size."
+            )
+        return ApiError(400, message, "messages", "context_length_exceeded", details)
+    if isinstance(error, WorkerCrashError):
+        return ApiError(500, f"{error} The next request starts it again.", code="engine_crashed")
+    if isinstance(error, LocalspecError):
+        return ApiError(400, str(error))
+    return ApiError(500, str(error) or type(error).__name__)

@@ -1,0 +1,85 @@
+"""A server's life, from its sockets to its last signal."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from localspec.engine.events import Progress
+from localspec.engine.requests import EngineOptions
+from localspec.errors import LocalspecError
+from localspec.server.app import build_app
+from localspec.server.errors import ApiError
+from localspec.server.listening import Notifier, describe, open_sockets
+from localspec.server.metrics import Metrics
+from localspec.server.models import Models
+from localspec.server.scheduler import Scheduler
+from localspec.server.settings import Settings
+
+_GRACE_SECONDS = 1  # for clients to read that the server is going
+_IDLE_CONNECTION_SECONDS = 600  # longer than clients keep theirs, so that none reuses one as it closes
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own handling would wait for replies to end, and then die of the signal."""
+        yield
+
+
+def serve(options: EngineOptions, settings: Settings, progress: Callable[[Progress], None]) -> None:
+    """Returns after SIGTERM, SIGINT or SIGHUP. Raises if the model cannot be loaded at the start."""
+    asyncio.run(_serve(options, settings, progress, open_sockets(settings)))
+
+
+async def _serve(
+    options: EngineOptions, settings: Settings, progress: Callable[[Progress], None], sockets: list[socket.socket]
+) -> None:
+    notifier, metrics, first_load, stop = Notifier(), Metrics(), asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for listener in sockets:
+        if listener.family != socket.AF_UNIX:  # connections inherit it; without it, small writes wait 40 ms
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    scheduler = Scheduler(Models(options, metrics, progress), metrics, settings.idle_unload)
+    config = uvicorn.Config(
+        build_app(settings, scheduler, metrics, first_load),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    server = _Server(config)
+    addresses = ", ".join(map(describe, sockets))
+    log.info("Listening on %s", addresses)
+    notifier.send(STATUS="Loading the model")
+    loading, stopping = asyncio.create_task(scheduler.load_default()), asyncio.create_task(stop.wait())
+    serving = asyncio.create_task(server.serve(sockets))
+    try:
+        await asyncio.wait([loading, stopping, serving], return_when=asyncio.FIRST_COMPLETED)
+        if loading.done():
+            loading.result()
+            first_load.set()
+            log.info("Ready")
+            notifier.send(READY="1", STATUS=f"Serving on {addresses}")
+            await asyncio.wait([stopping, serving], return_when=asyncio.FIRST_COMPLETED)
+    except ApiError as error:
+        raise LocalspecError(error.message) from None
+    finally:
+        notifier.send(STOPPING="1")
+        loading.cancel()
+        first_load.set()
+        server.should_exit = True
+        await asyncio.gather(asyncio.to_thread(scheduler.close), serving)

@@ -1,0 +1,103 @@
+"""Which model the server holds, and which others it may switch to."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from localspec.engine.events import ModelInfo, Progress
+from localspec.engine.requests import EngineOptions
+from localspec.engine.worker import EngineWorker, WorkerCrashError
+from localspec.files.installed import installed_models, is_installed
+from localspec.server.metrics import Metrics
+
+_BATCH_SECONDS = 0.04
+_DRAFTS_FOR_ANY_MODEL = ("auto", "none", "lookup")
+
+log = logging.getLogger(__name__)
+
+
+class Models:
+    """A model is known by its key: the name that loads it. Only the scheduler's thread loads and unloads."""
+
+    def __init__(self, options: EngineOptions, metrics: Metrics, progress: Callable[[Progress], None]) -> None:
+        self._default, self._metrics, self._progress = options, metrics, progress
+        # A context and draft models that were chosen for one model need not suit another.
+        draft = options.draft if options.draft in _DRAFTS_FOR_ANY_MODEL else "auto"
+        self._others = replace(options, context=None, draft=draft)
+        self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
+        self._key = options.model
+        self._worker: EngineWorker | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+        self.loading = False
+
+    @property
+    def current(self) -> ModelInfo | None:
+        """What a request that names no model gets. None until the first load is over."""
+        return self.known.get(self._key) or self.known.get(self._default.model)
+
+    @property
+    def pid(self) -> int | None:
+        worker = self._worker
+        return worker.pid if worker else None
+
+    def installed(self) -> list[str]:
+        return installed_models(with_drafts=self._others.draft == "auto")
+
+    def key_for(self, name: str | None) -> str | None:
+        """None for any name but that of a model on this disk. A client never causes a download, nor names a path."""
+        name = (name or "").lower()
+        if key := next((key for key, info in list(self.known.items()) if info.name.lower() == name), None):
+            return key if key == self._default.model or key == self._key or self._may_load(key) else None
+        if name == self._default.model.lower():
+            return self._default.model
+        return name if self._may_load(name) else None
+
+    def name_of(self, key: str | None) -> str:
+        info = self.known.get(key) if key else self.current
+        return info.name if info else key or ""
+
+    def ready_worker(self, key: str | None) -> EngineWorker | None:
+        with self._lock:
+            return self._worker if key in (None, self._key) and self.pid and not self.loading else None
+
+    def load(self, key: str | None) -> tuple[EngineWorker, ModelInfo]:
+        if worker := self.ready_worker(key):
+            return worker, worker.load()
+        key = key or self._key
+        self.unload()  # first, as two models seldom fit
+        options = self._default if key == self._default.model else replace(self._others, model=key)
+        worker = EngineWorker(options, self._progress, batch_seconds=_BATCH_SECONDS)
+        with self._lock:
+            if self._closed:
+                raise WorkerCrashError("The server is shutting down.")
+            self._worker, self._key, self.loading = worker, key, True
+        try:
+            info = self.known[key] = worker.load()
+        except BaseException:
+            self.unload()
+            raise
+        finally:
+            self.loading = False
+        self._metrics.loads.inc()
+        drafters = ", ".join(info.drafters) or "none"
+        log.info("Loaded %s on %s: context %d, drafters %s", info.name, info.device, info.context, drafters)
+        for warning in info.warnings:
+            log.warning("Warning: %s", warning)
+        return worker, info
+
+    def unload(self) -> None:
+        with self._lock:
+            worker, self._worker, self._key = self._worker, None, self._default.model
+        if worker:
+            worker.close()
+
+    def close(self) -> None:
+        """Any thread may call it."""
+        with self._lock:
+            self._closed = True
+        self.unload()
+
+    def _may_load(self, name: str) -> bool:
+        return is_installed(name, with_drafts=self._others.draft == "auto")

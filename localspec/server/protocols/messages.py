@@ -1,0 +1,256 @@
+"""/v1/messages, Anthropic's API."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from localspec.engine.events import Finished, Part, Round, Started
+from localspec.engine.requests import Chat, Request, Tool
+from localspec.server.errors import ApiError, unsupported
+from localspec.server.protocols.common import (
+    Content,
+    Conversation,
+    Fields,
+    Format,
+    Json,
+    ToolChoice,
+    ToolName,
+    Writer,
+    first,
+    frame,
+    new_id,
+    outcome,
+    text_of,
+    timings,
+)
+
+# Claude Code opens its system prompt with this and a value that changes, which would defeat the cache.
+_ATTRIBUTION = "x-anthropic-billing-header:"
+_SIGNATURE = "localspec"  # clients keep only thinking that has one
+_CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use"}
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "arguments": ("input_json_delta", "partial_json"),
+}
+
+
+class _Block(Fields):
+    type: str = "text"
+    text: str = ""
+    thinking: str = ""
+    id: str | None = None
+    name: str = ""
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Content = None
+
+
+class _Message(Fields):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Block]
+
+
+class _Tool(Fields):
+    type: str | None = None
+    name: ToolName
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class _Choice(Fields):
+    type: Literal["auto", "none", "any", "tool"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Fields):
+    type: str
+    budget_tokens: int | None = None
+
+
+class _Output(Fields):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class Messages(Conversation):
+    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {**Conversation.UNSUPPORTED, "mcp_servers": ([],)}
+
+    messages: list[_Message] = Field(min_length=1)
+    system: Content = None
+    tools: list[_Tool] | None = None
+    tool_choice: _Choice | None = None
+    stop_sequences: list[str] | None = None
+    thinking: _Thinking | None = None
+    output_config: _Output | None = None
+    output_format: Format | None = None
+
+    def chat(self) -> Chat:
+        system = self.system
+        if isinstance(system, list):
+            system = [block for block in system if not str(block.get("text")).startswith(_ATTRIBUTION)]
+        messages = [{"role": "system", "content": text_of(system, "system")}] if system else []
+        for index, message in enumerate(self.messages):
+            messages += _turns(message, f"messages.{index}.content")
+        continued = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+        answer_start = messages.pop()["content"] if continued else ""
+
+        # As with Anthropic's own models, there is thinking only on request.
+        effort = self.output_config.effort if self.output_config else None
+        if self.thinking.type == "disabled" if self.thinking else effort is None:
+            effort = "none"
+        choice = self.tool_choice or _Choice()
+        return Chat(
+            messages,
+            tools=[_tool(tool, index) for index, tool in enumerate(self.tools or ())],
+            tool_choice=_CHOICES[choice.type],
+            only_tool=choice.name if choice.type == "tool" else None,
+            parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+            effort=effort,
+            thinking_budget=first(self.thinking.budget_tokens if self.thinking else None, self.budget),
+            answer_start=answer_start,
+            variables=({} if effort else {"enable_thinking": True}) | (self.chat_template_kwargs or {}),
+        )
+
+    def translate(self) -> tuple[Request, Writer]:
+        wanted = (self.output_config.format if self.output_config else None) or self.output_format
+        request = self.request(self.chat(), stop=self.stop_sequences or (), schema=wanted.wanted() if wanted else None)
+        return request, _MessageWriter()
+
+
+def _tool(tool: _Tool, index: int) -> Tool:
+    if tool.type not in (None, "custom"):
+        raise unsupported(f"tools.{index}, of type {tool.type[:40]},", "Only tools with an input_schema are.")
+    return Tool(tool.name, tool.description or "", tool.input_schema or {"type": "object"}, bool(tool.strict))
+
+
+def _turns(message: _Message, param: str) -> list[Json]:
+    """Tool results come inside a user's message, and become messages of their own before it."""
+    blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
+    results, thoughts, calls, texts = [], [], [], []
+    for block in blocks:
+        if block.type == "tool_result":
+            results.append(
+                {"role": "tool", "content": text_of(block.content, param), "tool_call_id": block.tool_use_id}
+            )
+        elif block.type == "thinking":
+            thoughts.append(block.thinking)
+        elif block.type == "tool_use":
+            calls.append({"id": block.id, "name": block.name, "arguments": block.input})
+        elif block.type != "redacted_thinking":
+            texts.append({"type": block.type, "text": block.text})
+    own = {
+        "role": message.role,
+        "content": text_of(texts, param),
+        "reasoning_content": "\n".join(thoughts) or None,
+        "tool_calls": calls,
+    }
+    return [*results, own] if texts or not results else [*results]
+
+
+def _empty_block(part: Part) -> Json:
+    if part.kind == "call":
+        return {"type": "tool_use", "id": new_id("toolu_"), "name": part.text, "input": {}}
+    return (
+        {"type": "thinking", "thinking": "", "signature": ""}
+        if part.kind == "thinking"
+        else {"type": "text", "text": ""}
+    )
+
+
+class _MessageWriter(Writer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._id = new_id("msg_")
+        self._index = -1
+        self._open: str | None = None  # the kind of part that the last block still takes
+
+    def opening(self, started: Started | None) -> Iterable[str]:
+        usage = _usage(started.prompt_n, started.cache_n, 0) if started else _usage(0, 0, 0)
+        return [_event("message_start", message=self._message() | {"usage": usage})]
+
+    def keep_alive(self) -> str:
+        return _event("ping")
+
+    def round(self, done: Round) -> Iterator[str]:
+        for part in done.parts:
+            if part.kind != self._open:
+                yield from self._close_block()
+                if part.kind != "call_end":
+                    self._index += 1
+                    self._open = "arguments" if part.kind == "call" else part.kind
+                    yield _event("content_block_start", index=self._index, content_block=_empty_block(part))
+            if part.kind in _DELTAS:
+                yield self._delta(*_DELTAS[part.kind], part.text)
+
+    def closing(self, reply: Finished) -> Iterator[str]:
+        yield from self._close_block()
+        yield _event("message_delta", delta=_ending(reply), **_totals(reply))
+        yield _event("message_stop")
+
+    def failure(self, error: ApiError) -> Iterable[str]:
+        return [frame(error.body(), "error")]
+
+    def whole(self, rounds: Sequence[Round], reply: Finished) -> Json:
+        """A call's input must be an object, so one that was cut off, or is not valid JSON, is left out."""
+        blocks, call, arguments = [], {}, ""
+        ending = _ending(reply)
+        for part in reply.parts:
+            if part.kind == "call":
+                call = _empty_block(part)
+            elif part.kind == "arguments":
+                arguments = part.text
+            elif part.kind == "call_end":
+                with suppress(ValueError, RecursionError):
+                    blocks.append(call | {"input": json.loads(arguments, parse_constant=str)})
+            elif part.kind == "thinking":
+                blocks.append({"type": "thinking", "thinking": part.text, "signature": _SIGNATURE})
+            else:
+                blocks.append({"type": "text", "text": part.text})
+        if ending["stop_reason"] == "tool_use" and all(block["type"] != "tool_use" for block in blocks):
+            ending["stop_reason"] = _STOP_REASONS["length"]
+        return self._message() | {"content": blocks} | ending | _totals(reply)
+
+    def _message(self) -> Json:
+        identity = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return identity | {"content": [], "stop_reason": None, "stop_sequence": None}
+
+    def _delta(self, kind: str, field: str, text: str) -> str:
+        return _event("content_block_delta", index=self._index, delta={"type": kind, field: text})
+
+    def _close_block(self) -> Iterator[str]:
+        kind, self._open = self._open, None
+        if kind == "thinking":
+            yield self._delta("signature_delta", "signature", _SIGNATURE)
+        if kind:
+            yield _event("content_block_stop", index=self._index)
+
+
+def _event(kind: str, **fields: object) -> str:
+    return frame({"type": kind, **fields}, kind)
+
+
+def _ending(reply: Finished) -> Json:
+    if outcome(reply) == "stop" and reply.stop_string:
+        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
+    return {"stop_reason": _STOP_REASONS[outcome(reply)], "stop_sequence": None}
+
+
+def _usage(prompt: int, cached: int, output: int) -> Json:
+    """Here input_tokens leaves out the cached ones."""
+    return {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": output,
+    }
+
+
+def _totals(reply: Finished) -> Json:
+    return {"usage": _usage(len(reply.prompt_ids), reply.timings.cache_n, len(reply.ids)), "timings": timings(reply)}

@@ -1,0 +1,45 @@
+"""How a server is set up, and its fixed limits. Cheap to import."""
+
+import ipaddress
+from dataclasses import dataclass, field
+
+from localspec.errors import LocalspecError
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 9931
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_WAITING = 64
+MAX_STOP_STRINGS = 256
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = DEFAULT_HOST
+    port: int = DEFAULT_PORT
+    api_key: str | None = field(default=None, repr=False)
+    idle_unload: float | None = None  # seconds
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+
+    def require_key_for(self, host: str) -> None:
+        if not (self.api_key or is_loopback(host)):
+            raise LocalspecError(
+                f"Other machines can reach {host or 'every address'}, so the server needs a key. "
+                "Add --api-key-file FILE or --api-key KEY."
+            )
+
+
+def is_loopback(host: str) -> bool:
+    address = ip_address(host)
+    if isinstance(address, ipaddress.IPv6Address):
+        address = address.ipv4_mapped or address
+    return host.lower() == "localhost" or bool(address and address.is_loopback)
+
+
+def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

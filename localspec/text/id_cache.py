@@ -1,0 +1,30 @@
+"""Remembers the ids of stretches of text, so that each turn of a conversation is tokenized once."""
+
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+
+CAPACITY = 8_000_000  # characters: several conversations that fill the largest context
+_ENTRY_COST = 100  # in characters, so that a great many short stretches are bounded too
+
+
+class IdCache:
+    """Forgets what was used longest ago. Safe to share between threads."""
+
+    def __init__(self, encode: Callable[[str], Iterable[int]], capacity: int = CAPACITY) -> None:
+        self._encode = encode
+        self._room = capacity
+        self._ids: OrderedDict[str, Sequence[int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def of(self, text: str) -> Sequence[int]:
+        with self._lock:
+            if text in self._ids:
+                self._ids.move_to_end(text)
+                return self._ids[text]
+            ids = self._ids[text] = array("i", self._encode(text))
+            self._room -= len(text) + _ENTRY_COST
+            while self._room < 0:
+                self._room += len(self._ids.popitem(last=False)[0]) + _ENTRY_COST
+            return ids

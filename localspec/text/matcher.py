@@ -1,0 +1,75 @@
+"""Tells which tokens a grammar allows, through llguidance."""
+
+from collections.abc import Callable, Sequence
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.errors import LocalspecError
+from localspec.text.tokenizer import Tokenizer
+
+
+class _Pieces:
+    """A vocabulary in the form that llguidance.TokenizerWrapper reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, piece: Callable[[int], bytes], end_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_ids[0]
+        pieces = [b"" if token in end_ids else piece(token) for token in range(len(tokenizer.vocabulary))]
+        self.special_token_ids = [token for token, text in enumerate(pieces) if not text]
+        self.tokens = [text or b"<[%d]>" % token for token, text in enumerate(pieces)]
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError("Only whole characters can be encoded.")  # this is how the wrapper finds that out
+        return self._tokenizer.encode(text, add_special=False, parse_special=False)
+
+
+class GrammarCompiler:
+    """Slow to make, as it indexes the vocabulary. `width` is that of the model's logits."""
+
+    def __init__(self, tokenizer: Tokenizer, piece: Callable[[int], bytes], width: int) -> None:
+        end_ids = sorted(tokenizer.vocabulary.stop_ids)
+        if not end_ids:
+            raise LocalspecError("This model has no end-of-sequence token, so it cannot be held to a grammar.")
+        pieces = llguidance.TokenizerWrapper(_Pieces(tokenizer, piece, end_ids))
+        self._tokenizer = llguidance.LLTokenizer(pieces, n_vocab=width, eos_token=end_ids)
+
+    def compile(self, grammar: str) -> "Matcher":
+        return Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
+
+
+class Matcher:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+        self.masks([])  # some faults show only now
+
+    def masks(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
+        """[row, word]: a bit for each token allowed after the first `row` drafts.
+
+        The verifier stops at the first draft that is not allowed, so the rows after it only repeat its mask.
+        """
+        ahead = self._matcher.deep_copy() if drafts else self._matcher
+        rows = [self._mask(ahead)]
+        for draft in drafts:
+            if not rows[-1][draft >> 5] >> (draft & 31) & 1:
+                break
+            ahead.consume_token(draft)
+            rows.append(self._mask(ahead))
+        return np.stack(rows + rows[-1:] * (len(drafts) + 1 - len(rows)))
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    @staticmethod
+    def _mask(matcher: llguidance.LLMatcher) -> NDArray[np.uint32]:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)
+        if matcher.is_error():
+            cause = matcher.get_error().strip().partition("\n")[0][:300]
+            raise LocalspecError(f"The JSON schema cannot be enforced: {cause}. Simplify it.")
+        return mask

@@ -1,0 +1,30 @@
+"""What a reply is made of, and the tools that it may call. Cheap to import."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Schema = Mapping[str, Any]
+CallForm = Literal["xml", "json"]
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Schema
+    strict: bool = False  # its calls obey the schema even where a call is optional
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a reply. A tool call is one "call" (the tool's name), any "arguments" (JSON text), and "call_end".
+
+    A call that was cut off has no "call_end".
+    """
+
+    kind: Literal["thinking", "content", "call", "arguments", "call_end"]
+    text: str = ""
