@@ -23,12 +23,12 @@ KERNELS = FOLDER.parents[1]
 CACHE = Path.home() / ".cache/localspec-dev/stand-in"
 KEPT_BUILDS = 12
 
-_HOST_FEATURES = ("avx2", "fma", "f16c")
+_HAS_AVX2 = {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
 _COMPILER = (
     *shlex.split(os.environ.get("CXX", "c++")),
     *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-math-errno", "-U_FORTIFY_SOURCE"),
     *("-fno-stack-protector", "-fcf-protection=none", "-fno-threadsafe-statics", "-Wall", "-Wno-psabi"),
-    *(f"-m{name}" for name in _HOST_FEATURES if set(_HOST_FEATURES) <= set(Path("/proc/cpuinfo").read_text().split())),
+    *(("-mavx2", "-mfma", "-mf16c", "-mtune=skylake") if _HAS_AVX2 else ()),  # generic tuning splits wide moves
 )
 
 _GAP = r"(?:\s|\#[^\n]*\n)*"  # the preprocessor leaves line markers between tokens

@@ -50,10 +50,18 @@ inline u32 ballot(bool condition, int line = __builtin_LINE()) {
 
 namespace primitives {
 
+// A word at a time: operands are often built so, and one wide load would wait for those stores to retire.
+template <int N>
+inline void post(const Vector<u32, N>& words, u32 (*slots)[4]) {
+  volatile u32* slot = slots[lane_id()];
+#pragma GCC unroll 4
+  for (int i = 0; i < N; i++) slot[i] = words[i];
+}
+
 // One meeting serves all the reads, which must come before the next Published is made.
 struct Published {
   explicit Published(Words4 words, int line = __builtin_LINE()) {
-    __builtin_memcpy(stand_in::machine.posted_a[lane_id()], &words, sizeof words);
+    post(words, stand_in::machine.posted_a);
     meet(stand_in::kWords, line);
   }
   u32 read(int lane, int word) const { return stand_in::machine.words[lane][word]; }
@@ -61,8 +69,8 @@ struct Published {
 
 template <class Words, class Sums, class Sum>
 inline Sums multiply_tiles(stand_in::Meeting meeting, Words a, Words b, Sums c, Sum (*products)[8], int line) {
-  __builtin_memcpy(stand_in::machine.posted_a[lane_id()], &a, sizeof a);
-  __builtin_memcpy(stand_in::machine.posted_b[lane_id()], &b, sizeof b);
+  post(a, stand_in::machine.posted_a);
+  post(b, stand_in::machine.posted_b);
   meet(meeting, line);
   typedef Sum Eight __attribute__((vector_size(32)));
   return __builtin_bit_cast(Sums, __builtin_bit_cast(Eight, c) + *reinterpret_cast<Eight*>(products[lane_id()]));

@@ -9,8 +9,6 @@ import msgpack
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import NoteSection
 
-_METADATA_NOTE = 32
-
 
 @dataclass(frozen=True)
 class Argument:
@@ -36,8 +34,8 @@ class KernelInfo:
 def read_kernels(path: Path) -> dict[str, KernelInfo]:
     with path.open("rb") as file:
         sections = [each for each in ELFFile(file).iter_sections() if isinstance(each, NoteSection)]
-        notes = {(note["n_name"], note["n_type"]): note for section in sections for note in section.iter_notes()}
-    metadata = notes["AMDGPU", _METADATA_NOTE]["n_descdata"]
+        notes = [note for section in sections for note in section.iter_notes()]
+    [metadata] = [note["n_descdata"] for note in notes if note["n_name"] == "AMDGPU"]
     return {kernel[".name"]: _kernel_info(kernel) for kernel in msgpack.unpackb(metadata)["amdhsa.kernels"]}
 
 
