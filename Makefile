@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
-.PHONY: chat test lint
+.PHONY: chat test test-harnesses lint
 
 # make chat ARGS="smollm2-360m --temp 0"
 chat: .venv/installed
@@ -10,6 +10,12 @@ chat: .venv/installed
 
 test: .venv/installed-for-tests
 	$(BIN)/pytest $(ARGS)
+
+# Installs five real agent harnesses, about 2 GB, and runs each against the server.
+HARNESSES ?= $(HOME)/.cache/localspec-dev/harnesses
+test-harnesses: .venv/installed-for-tests
+	PYTHON=$(PYTHON) scripts/get-harnesses "$(HARNESSES)"
+	LOCALSPEC_HARNESSES="$(abspath $(HARNESSES))" $(BIN)/pytest -m harness tests/server/test_harnesses.py $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -106,7 +106,7 @@ class Prompter:
         return tuple(pieces[token] for token in ids)
 
     def _encode(self, text: str, *, trusted: bool = True) -> list[int]:
-        return self._tokenizer.encode(text, add_special=False, parse_special=trusted)
+        return self._tokenizer.encode(text, add_special=False, parse_special=trusted, continues=True)
 
     def _raw_ids(self, prompt: str | Sequence[int]) -> list[int]:
         if isinstance(prompt, str):

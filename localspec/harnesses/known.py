@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted  # a bare "no" or "1:30" is not text to all
+
 from localspec.harnesses.formats import JSON, TOML, YAML_FORMAT, Format
 
 KEY_VARIABLE = "LOCALSPEC_API_KEY"
@@ -64,11 +66,11 @@ def _dsh(server: Server) -> Configuration:
         "baseURL": server.api,
         "apiKeyEnv": KEY_VARIABLE,
         "streamIdleTimeoutMs": _PREFILL_PATIENCE_MS,  # it ignores keep-alives
-        "models": [{"id": server.model, "contextWindow": server.context, "maxTokens": server.longest_reply}],
+        "models": [{"id": Quoted(server.model), "contextWindow": server.context, "maxTokens": server.longest_reply}],
     }
     patches = [
         {"id": "llm-pi-ai", "config": {"providers": {_PROVIDER: provider}}},
-        {"id": "agent-default-model", "config": {"provider": _PROVIDER, "model": server.model}},
+        {"id": "agent-default-model", "config": {"provider": _PROVIDER, "model": Quoted(server.model)}},
     ]
     path = _folder("DSH_HOME", "~/.dsh") / "cordis.patch.yml"
     return Configuration(path, YAML_FORMAT, patches, f"{_key_prefix(server)} dsh")
@@ -78,8 +80,8 @@ def _hermes(server: Server) -> Configuration:
     model = {
         "provider": "custom",
         "base_url": server.api,
-        "api_key": server.key or NO_KEY,
-        "default": server.model,
+        "api_key": Quoted(server.key or NO_KEY),
+        "default": Quoted(server.model),
         "context_length": server.context,
     }
     warning = None

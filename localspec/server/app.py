@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import StrictInt
 from starlette.exceptions import HTTPException
@@ -16,7 +16,7 @@ from localspec.engine.events import ModelInfo, Spelling
 from localspec.engine.requests import Detokenize, Query, Tokenize
 from localspec.errors import LocalspecError
 from localspec.server import discovery
-from localspec.server.body import read_body
+from localspec.server.body import JsonAnswer, read_body
 from localspec.server.errors import ApiError, api_error
 from localspec.server.exchange import Exchange, error_response
 from localspec.server.guard import BrowserGuard, check_key
@@ -66,35 +66,35 @@ class _Routes:
 
     async def count_tokens(self, request: Request) -> Response:
         body = await read_body(request, Messages)
-        return JSONResponse({"input_tokens": len((await self._ask(body.model, body.chat())).ids)})
+        return JsonAnswer({"input_tokens": len((await self._ask(body.model, body.chat())).ids)})
 
     async def apply_template(self, request: Request) -> Response:
         body = await read_body(request, ChatCompletion)
-        return JSONResponse({"prompt": (await self._ask(body.model, body.chat())).text})
+        return JsonAnswer({"prompt": (await self._ask(body.model, body.chat())).text})
 
     async def tokenize(self, request: Request) -> Response:
         body = await read_body(request, _Text)
         answer = await self._ask(body.model, Tokenize(body.content, body.add_special, body.parse_special))
         if not body.with_pieces:
-            return JSONResponse({"tokens": answer.ids})
+            return JsonAnswer({"tokens": answer.ids})
         pairs = zip(answer.ids, answer.pieces, strict=True)
-        return JSONResponse({"tokens": [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]})
+        return JsonAnswer({"tokens": [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]})
 
     async def detokenize(self, request: Request) -> Response:
         body = await read_body(request, _Ids)
-        return JSONResponse({"content": (await self._ask(body.model, Detokenize(body.tokens))).text})
+        return JsonAnswer({"content": (await self._ask(body.model, Detokenize(body.tokens))).text})
 
     async def models(self) -> Response:
-        return JSONResponse({"object": "list", "data": discovery.model_list(self._models, await self._current())})
+        return JsonAnswer({"object": "list", "data": discovery.model_list(self._models, await self._current())})
 
     async def model(self, name: str) -> Response:
         for entry in discovery.model_list(self._models, await self._current()):
             if entry["id"].lower() == name.lower():
-                return JSONResponse(entry)
+                return JsonAnswer(entry)
         raise ApiError(404, "No such model is installed. /v1/models lists those that are.", "model", "model_not_found")
 
     async def props(self) -> Response:
-        return JSONResponse(discovery.properties(self._models, await self._current()))
+        return JsonAnswer(discovery.properties(self._models, await self._current()))
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -102,7 +102,7 @@ class _Routes:
     async def health(self) -> Response:
         if self._models.loading or not self._first_load.is_set():
             raise ApiError(503, "Loading model", code="loading")
-        return JSONResponse({"status": "ok"})
+        return JsonAnswer({"status": "ok"})
 
     async def _current(self) -> ModelInfo:
         await self._first_load.wait()

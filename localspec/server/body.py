@@ -1,10 +1,12 @@
-"""Reads a request's JSON within the server's limits."""
+"""Reads a request's JSON within the server's limits, and writes the answer's."""
 
 import json
+import math
 import re
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ValidationError
 
 from localspec.server.errors import ApiError
@@ -13,6 +15,12 @@ from localspec.server.settings import MAX_BODY_BYTES, MAX_NESTING
 Model = TypeVar("Model", bound=BaseModel)
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class JsonAnswer(JSONResponse):
+    def render(self, content: object) -> bytes:
+        """ASCII, because a call's arguments may spell half a surrogate pair, which UTF-8 cannot hold."""
+        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:
@@ -35,7 +43,7 @@ def _parse(data: bytearray) -> dict[str, Any]:
     too_deep = ApiError(400, f"The request is nested more than {MAX_NESTING} levels deep. Flatten it.")
     try:
         text = data.decode("utf-8-sig")
-        body = json.loads(text, parse_constant=_refuse_constant)
+        body = json.loads(text, parse_constant=finite, parse_float=finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -54,8 +62,10 @@ def _parse(data: bytearray) -> dict[str, Any]:
     return body
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is no JSON value")
+def finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number[:40]} is not a finite number")
+    return value
 
 
 def _explain(invalid: ValidationError) -> ApiError:

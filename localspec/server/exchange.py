@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started
+from localspec.server.body import JsonAnswer
 from localspec.server.errors import ApiError, api_error
 from localspec.server.protocols.common import Writer
 from localspec.server.scheduler import Job, News, Scheduler
@@ -24,7 +25,7 @@ _STREAM_HEADERS = [
 
 
 def error_response(error: ApiError) -> Response:
-    return JSONResponse(error.body(), error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
+    return JsonAnswer(error.body(), error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
 
 
 class Exchange(Response):
@@ -68,7 +69,7 @@ class Exchange(Response):
                 elif isinstance(news, Round):
                     rounds.append(news)
                 elif isinstance(news, Finished):
-                    return JSONResponse(self._writer.whole(rounds, news))
+                    return JsonAnswer(self._writer.whole(rounds, news))
 
     async def _send_stream(self, send: Send) -> None:
         began = wrote = time.monotonic()

@@ -73,7 +73,7 @@ class ByteLevelEncoder:
         if metadata.flag("tokenizer.ggml.normalizer.nfc", False):
             self._tokenizer.normalizer = normalizers.NFC()
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
         if len(text) > MAX_CHARACTERS:
             raise ContextOverflowError(
                 f"The text has {len(text):,} characters, and the tokenizer takes {MAX_CHARACTERS:,}. Shorten it."

@@ -1,16 +1,18 @@
 """Writes, in llguidance's Lark dialect, the grammar of an answer that must be JSON or must call tools."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Schema, Tool
-from localspec.text.schema import branches, declared_parameters, resolved, types_of
+from localspec.text.schema import branches, declared_parameters, parameter_types, resolved, types_of
 
 # Unbounded white space lets a model that is at a loss write blanks until the context is full.
 _JSON_SPACE = r"[ \t\n]{1,40}"
 _ANYTHING = "/(?s:.*)/"
 _VALUE_END = "\n</parameter>\n"
+_BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back-references and word boundaries
 
 
 def answer_grammar(
@@ -30,7 +32,7 @@ def answer_grammar(
     answers = []
     if tools and choice != "none":
         body = rules.add(" | ".join(rules.call(form, tool, choice == "required" or tool.strict) for tool in tools))
-        more = f" ({_literal(chr(10) + CALL_OPEN)} {body})*" if parallel else ""
+        more = rf' ("\n" {_literal(CALL_OPEN)} {body})*' if parallel else ""
         if choice == "auto" and schema is None:
             answers.append(f"{rules.add(f'{_ANYTHING} {_literal(CALL_OPEN)}', lazy=True)} {body}{more}")
         else:
@@ -83,11 +85,20 @@ class _Rules:
     def _parameters(self, tool: Tool) -> str:
         root = tool.parameters
         required = resolved(root, root).get("required")
+        required = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
+        declared = declared_parameters(root)
+        declared |= {key: {"type": "string"} for key in required if key not in declared}
+        if not declared and "properties" not in root and root.get("additionalProperties") is not False:
+            return self._any_parameters()
         members = []
-        for key, schema in declared_parameters(root).items():
-            values = [value for branch in branches(schema, root) for value in self._values(branch, tool)]
-            optional = "" if isinstance(required, list) and key in required else "?"
-            members.append(f"({_literal(f'<parameter={key}>' + chr(10))} ({' | '.join(values)})){optional}")
+        for key, schema in declared.items():
+            if isinstance(schema, Mapping) and "string" not in parameter_types(root, key):
+                values = [self._json_value(schema, tool)]
+            else:
+                values = [value for branch in branches(schema, root) for value in self._values(branch, tool)]
+            optional = "" if key in required else "?"
+            tag = _literal(f"<parameter={key}>\n")
+            members.append(f"({tag} ({' | '.join(values)})){optional}")
         return " ".join(members)
 
     def _values(self, branch: Schema, tool: Tool) -> list[str]:
@@ -98,20 +109,24 @@ class _Rules:
         types = types_of(branch)
         values = []
         if "string" in types:
-            values.append(self.add(f"{self.terminal(_bare_string(branch))} {_literal(_VALUE_END)}", lazy=True))
+            values.append(
+                self.add(f"{self.terminal(_bare_string(branch, tool.strict))} {_literal(_VALUE_END)}", lazy=True)
+            )
         if others := sorted(types - {"string"}):
-            shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
-            schema = {**shared, **branch, "type": others}
-            values.append(f"{self.json(schema, strict=tool.strict)} {_literal(_VALUE_END)}")
+            values.append(self._json_value({**branch, "type": others}, tool))
         return values
 
+    def _json_value(self, schema: Schema, tool: Tool) -> str:
+        shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
+        return f"{self.json({**shared, **schema}, strict=tool.strict)} {_literal(_VALUE_END)}"
 
-def _bare_string(schema: Schema) -> str:
+
+def _bare_string(schema: Schema, strict: bool) -> str:
     shortest, longest, pattern = schema.get("minLength"), schema.get("maxLength"), schema.get("pattern")
     bounds = f"{shortest if isinstance(shortest, int) else 0},{longest if isinstance(longest, int) else ''}"
     text = f"/(?s:.{{{bounds}}})/"
-    if isinstance(pattern, str):
+    if isinstance(pattern, str) and (strict or not _BEYOND_REGULAR.search(pattern)):
         before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
-        inner = pattern.removeprefix("^").removesuffix("$").replace("\\/", "/").replace("/", "\\/")
-        text += f" & /{before}(?:{inner.replace(chr(10), '[' + chr(92) + 'n]')}){after}/"
+        inner = pattern.removeprefix("^").removesuffix("$").replace("\\/", "/").replace("/", "\\/").replace("\n", "\\n")
+        text += f" & /{before}(?:{inner}){after}/"
     return text

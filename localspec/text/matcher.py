@@ -16,7 +16,7 @@ class _Pieces:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, piece: Callable[[int], bytes], end_ids: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._piece = tokenizer, piece
         self.eos_token_id = end_ids[0]
         pieces = [b"" if token in end_ids else piece(token) for token in range(len(tokenizer.vocabulary))]
         self.special_token_ids = [token for token, text in enumerate(pieces) if not text]
@@ -25,7 +25,14 @@ class _Pieces:
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise TypeError("Only whole characters can be encoded.")  # this is how the wrapper finds that out
-        return self._tokenizer.encode(text, add_special=False, parse_special=False)
+        ids = []
+        for part in self._tokenizer.split_at_special(text):
+            if isinstance(part, int) and self._piece(part):
+                ids.append(part)
+            else:
+                spelling = self._tokenizer.vocabulary.tokens[part] if isinstance(part, int) else part
+                ids += self._tokenizer.encode(spelling, add_special=False, parse_special=False, continues=True)
+        return ids
 
 
 class GrammarCompiler:
@@ -37,16 +44,17 @@ class GrammarCompiler:
             raise LocalspecError("This model has no end-of-sequence token, so it cannot be held to a grammar.")
         pieces = llguidance.TokenizerWrapper(_Pieces(tokenizer, piece, end_ids))
         self._tokenizer = llguidance.LLTokenizer(pieces, n_vocab=width, eos_token=end_ids)
+        self._words = -(-width // 32)
 
     def compile(self, grammar: str) -> "Matcher":
-        return Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0))
+        return Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0), self._words)
 
 
 class Matcher:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: llguidance.LLMatcher, words: int) -> None:
+        self._matcher, self._words = matcher, words
         self.masks([])  # some faults show only now
 
     def masks(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
@@ -66,9 +74,8 @@ class Matcher:
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
 
-    @staticmethod
-    def _mask(matcher: llguidance.LLMatcher) -> NDArray[np.uint32]:
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)
+    def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.uint32]:
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]  # it may have a spare word
         if matcher.is_error():
             cause = matcher.get_error().strip().partition("\n")[0][:300]
             raise LocalspecError(f"The JSON schema cannot be enforced: {cause}. Simplify it.")

@@ -30,8 +30,8 @@ class SentencePieceEncoder:
         joiners = {token[at - 1] for token in inner for at in range(1, len(token)) if token[at] == SPACE_MARK}
         self._word_start = re.compile(f"(?<![{re.escape(''.join(sorted(joiners)) + SPACE_MARK)}])(?={SPACE_MARK})")
 
-    def encode(self, text: str) -> list[int]:
-        words = self._word_start.split(self._prefix + text.replace(" ", SPACE_MARK))
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
+        words = self._word_start.split(("" if continues else self._prefix) + text.replace(" ", SPACE_MARK))
         ids_of_word = {word: self._encode_word(word) for word in set(words)}
         return [token_id for word in words for token_id in ids_of_word[word]]
 

@@ -45,15 +45,16 @@ class Tokenizer:
         self._added_bos = _added_token(metadata, "bos", vocabulary.bos_id, by_default=self._encoder.adds_bos)
         self._added_eos = _added_token(metadata, "eos", vocabulary.eos_id, by_default=False)
 
-    def encode(self, text: str, *, add_special: bool, parse_special: bool) -> list[int]:
+    def encode(self, text: str, *, add_special: bool, parse_special: bool, continues: bool = False) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for, unless the text already has them there.
 
         `parse_special` reads the spelling of a control token as that token. User-defined tokens are always read.
+        `continues`: the ids must spell exactly this text, so it gets no space prefix.
         """
         text = _SURROGATE.sub("\ufffd", text)
         ids: list[int] = []
         for part in self.split_at_special(text) if parse_special else self._user_defined.split(text):
-            ids += [part] if isinstance(part, int) else self._encoder.encode(part)
+            ids += [part] if isinstance(part, int) else self._encoder.encode(part, continues=continues)
         if add_special and self._added_bos is not None and ids[:1] != [self._added_bos]:
             ids.insert(0, self._added_bos)
         if add_special and self._added_eos is not None and ids[-1:] != [self._added_eos]:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from localspec.engine.engine import Engine
-from localspec.engine.events import Finished, Round
-from localspec.engine.requests import EngineOptions, Request, Sampling
-from localspec.engine.worker import EngineWorker, WorkerCrashError
+from localspec.engine.events import Finished, PromptTooLongError, Round, Started
+from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
+from localspec.engine.worker import EngineWorker, WorkerCrashError, _batches
 from localspec.errors import ContextOverflowError, LocalspecError
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True, cache_prompt=False)
@@ -137,3 +137,31 @@ def test_a_parent_killed_in_mid_conversion_leaves_no_process_and_no_half_file(sm
     assert parent.returncode == -signal.SIGKILL, parent.stderr
     wait_until(lambda: not is_running(int(parent.stdout)))
     assert [path for path in (tmp_path / "data").rglob("*") if path.is_file() and path.stat().st_size] == []
+
+
+def test_a_query_is_answered_while_a_reply_is_under_way(worker, expected):
+    events = worker.generate(LONG)
+    next(events)
+    assert worker.ask(Tokenize("Hello world")).ids == worker.ask(SHORT).ids == expected[1].prompt_ids
+    with pytest.raises(PromptTooLongError) as caught:
+        worker.ask(Request([5] * 3000))
+    assert (caught.value.tokens, caught.value.context) == (3000, 2048)
+    events.close()
+
+
+def test_a_query_loads_nothing(options):
+    with EngineWorker(options) as worker:
+        with pytest.raises(WorkerCrashError, match="not running"):
+            worker.ask(Tokenize("Hello"))
+        assert worker.pid is None
+
+
+def test_batches_hold_back_only_rounds_after_the_first_and_lose_none_to_an_error():
+    started, done, error = Started(1, 0, 0.0), Round("a", (1,), None, 0, 0, 0.0), LocalspecError("No.")
+
+    def events():
+        yield from (started, done, done, done)
+        raise error
+
+    assert list(_batches(events(), 3600)) == [[started], [done], [done, done, error]]
+    assert list(_batches(events(), 0)) == [[started], [done], [done], [done], [error]]

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from localspec.engine.events import Finished, Part, Round, Started
 from localspec.engine.requests import Chat, Request, Tool
+from localspec.server.body import finite
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.common import (
     Content,
@@ -208,7 +209,7 @@ class _MessageWriter(Writer):
                 arguments = part.text
             elif part.kind == "call_end":
                 with suppress(ValueError, RecursionError):
-                    blocks.append(call | {"input": json.loads(arguments, parse_constant=str)})
+                    blocks.append(call | {"input": json.loads(arguments, parse_constant=finite, parse_float=finite)})
             elif part.kind == "thinking":
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": _SIGNATURE})
             else:

@@ -1,0 +1,29 @@
+import pytest
+from server.running import running_server
+from server.stand_in import make_stand_in
+
+from localspec.cli.main import execute
+
+
+@pytest.fixture(scope="session")
+def stand_in(smollm_gguf, tmp_path_factory):
+    return make_stand_in(smollm_gguf("Q8_0"), tmp_path_factory.mktemp("stand-in") / "stand-in.gguf")
+
+
+@pytest.fixture(scope="session")
+def scripted(stand_in):
+    with running_server(
+        stand_in, "-c", 8192, "--allow-host=desk.test", "--allow-origin=http://ui.test", scripted=True
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def localspec(capfd):
+    """Runs a command line in this process. Gives its status, its output and its errors."""
+
+    def call(*arguments):
+        capfd.readouterr()
+        return execute(list(map(str, arguments))), *capfd.readouterr()
+
+    return call

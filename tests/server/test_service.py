@@ -1,0 +1,193 @@
+"""The units under systemd's own tools, and `localspec service` against a stand-in for systemctl."""
+
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import pytest
+from server.running import CHAT, free_port, user
+
+from localspec.errors import LocalspecError
+from localspec.server import listening
+from localspec.server.settings import Settings
+from localspec.service import unit_files
+from localspec.service.unit_files import PACKAGED, SERVICE, SOCKET
+
+ANALYZE, ACTIVATE = shutil.which("systemd-analyze"), shutil.which("systemd-socket-activate")
+needs_systemd = pytest.mark.skipif(not (ANALYZE and ACTIVATE), reason="systemd's tools are not installed")
+
+SYSTEMCTL = """#!/bin/sh
+echo "$*" >> "$FAKE/calls"
+if [ -e "$FAKE/no-session" ]; then echo "Failed to connect to bus: No medium found" >&2; exit 1; fi
+case "$2 $3" in
+  "show localspec.socket") printf 'ActiveState=active\\nListen=127.0.0.1:4321 (Stream)\\n' ;;
+  "show localspec.service") printf 'ActiveState=%s\\nStatusText=\\n' "${SERVICE_STATE:-inactive}" ;;
+esac
+"""
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """Only the stand-ins are on the path, so the user's real manager is out of reach."""
+    (tmp_path / "bin").mkdir()
+    for name, script in {"systemctl": SYSTEMCTL, "loginctl": '#!/bin/sh\necho "${LINGER:-no}"\n'}.items():
+        (tmp_path / "bin" / name).write_text(script)
+        (tmp_path / "bin" / name).chmod(0o755)
+    for name, value in {"PATH": tmp_path / "bin", "FAKE": tmp_path, "XDG_CONFIG_HOME": tmp_path / "config"}.items():
+        monkeypatch.setenv(name, str(value))
+    return tmp_path
+
+
+def units_in(home):
+    return [home / "config/systemd/user" / name for name in (SERVICE, SOCKET)]
+
+
+def changes(home):
+    calls = [line.removeprefix("--user ") for line in (home / "calls").read_text().splitlines()]
+    (home / "calls").unlink()
+    return [call for call in calls if not call.startswith(("show", "reset-failed"))]
+
+
+def verify(units, folder, **variables):
+    environment = {"HOME": str(folder), "XDG_RUNTIME_DIR": str(folder), **variables}
+    result = subprocess.run([ANALYZE, "--user", "verify", *units], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+@needs_systemd
+def test_systemd_has_nothing_to_say_about_the_packaged_units(tmp_path):
+    assert verify([PACKAGED / SERVICE, PACKAGED / SOCKET], tmp_path) == ""
+
+
+@needs_systemd
+def test_systemd_reads_awkward_words_back_as_they_were(tmp_path):
+    words = ["a b", "100%h", 'say "hi"', "back\\slash", "é", ";", "x\nExecStartPre=/bin/false"]
+    (tmp_path / SERVICE).write_text(unit_files.service_unit([sys.executable, *words], {"HF_HOME": "/a b/%u"}))
+    (tmp_path / SOCKET).write_text(unit_files.socket_unit("::1", 4321))
+    units = [tmp_path / SERVICE, tmp_path / SOCKET]
+    assert verify(units, tmp_path) == ""
+    dump = verify(units, tmp_path, SYSTEMD_LOG_LEVEL="debug")
+    [command] = {line.partition("Command Line: ")[2] for line in dump.splitlines() if sys.executable in line} - {""}
+    assert shlex.split(command.replace("\\n", "\n")) == [sys.executable, *words]
+    assert "Environment: HF_HOME=/a b/%u" in dump and "[::1]:4321" in dump
+
+
+def test_the_hardening_leaves_the_cards_alone():
+    settings = {line.partition("=")[0] for line in (PACKAGED / SERVICE).read_text().splitlines() if line[:1] != "#"}
+    assert "NoNewPrivileges" in settings
+    assert not settings & {"PrivateDevices", "DevicePolicy", "DeviceAllow", "ProtectClock", "PrivateUsers"}
+
+
+@contextmanager
+def notifications(folder):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver:
+        receiver.bind(str(folder / "notify"))
+        receiver.settimeout(120)
+        yield receiver
+
+
+@needs_systemd
+def test_the_installed_command_is_activated_by_its_socket_and_says_when_it_is_ready(home, localspec, tiny_llama):
+    port = free_port()
+    assert localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port", port, "--api-key=sesame")[0] == 0
+    assert verify(units_in(home), home) == ""
+    [line] = (line for line in units_in(home)[0].read_text().splitlines() if line.startswith("ExecStart="))
+    command = [word.removeprefix(":") for word in shlex.split(line.removeprefix("ExecStart="))]
+    activator = [ACTIVATE, f"--listen=127.0.0.1:{port}", f"--setenv=NOTIFY_SOCKET={home / 'notify'}", *command]
+    with notifications(home) as receiver, subprocess.Popen(activator, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert "Listening on" in process.stderr.readline()
+            assert Path(f"/proc/{process.pid}/comm").read_text().startswith("systemd-socket")
+            with httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
+                body = {"messages": user("Hello"), "max_tokens": 2}
+                assert client.post(CHAT, json=body, headers={"x-api-key": "sesame"}).status_code == 200
+                assert client.post(CHAT, json=body).status_code == 401
+            assert receiver.recv(4096) == b"STATUS=Loading the model"
+            assert receiver.recv(4096) == f"READY=1\nSTATUS=Serving on http://127.0.0.1:{port}".encode()
+        finally:
+            process.terminate()
+        assert (receiver.recv(4096), process.wait(60)) == (b"STOPPING=1", 0)
+
+
+def test_a_passed_socket_that_others_can_reach_needs_a_key(monkeypatch):
+    with socket.socket() as unbound:  # its address is 0.0.0.0, and it never listens
+        monkeypatch.setattr(listening, "_FIRST_PASSED_DESCRIPTOR", os.dup(unbound.fileno()))
+    monkeypatch.setenv("LISTEN_PID", str(os.getpid()))
+    monkeypatch.setenv("LISTEN_FDS", "1")
+    with pytest.raises(LocalspecError, match="needs a key"):
+        listening.open_sockets(Settings(port=0))
+
+
+def test_install_status_and_uninstall(home, localspec, tiny_llama, monkeypatch):
+    assert localspec("service", "status")[0] == 3
+    monkeypatch.chdir(tiny_llama.parent)
+    options = [tiny_llama.name, "-md", f"lookup,{tiny_llama.name}", "-c", 256, "--idle-unload=600", "--port=4321"]
+    status, out, _ = localspec("service", "install", *options, "--api-key=sesame")
+    assert status == 0 and "http://127.0.0.1:4321" in out and "loginctl enable-linger" in out
+    assert changes(home) == ["daemon-reload", "daemon-reload", "enable --now localspec.socket"]
+    service, listener = (path.read_text() for path in units_in(home))
+    assert f'"--" "{tiny_llama}"' in service and f'"--draft=lookup,{tiny_llama}"' in service
+    assert '"--idle-unload=600.0"' in service and "sesame" not in service
+    assert "ListenStream=127.0.0.1:4321\n" in listener
+    key = home / "config/localspec/service-api-key"
+    assert (key.read_text(), key.stat().st_mode & 0o777) == ("sesame\n", 0o600)
+
+    status, _, errors = localspec("service", "install", "no-such-model")
+    assert status == 1 and "no model called" in errors and units_in(home)[0].read_text() == service
+    assert changes(home)[1:] == ["stop localspec.socket localspec.service", "start localspec.socket"]
+
+    monkeypatch.setenv("LINGER", "yes")
+    status, out, _ = localspec("service", "status")
+    assert status == 0 and "Lingering is on" in out
+    monkeypatch.setenv("SERVICE_STATE", "failed")
+    assert localspec("service", "status")[0] == 3
+
+    assert localspec("service", "uninstall")[:2] == (0, "Removed the service.\n")
+    assert "disable --now localspec.socket localspec.service" in changes(home)
+    assert not any(path.exists() for path in (*units_in(home), key))
+    assert "not installed" in localspec("service", "uninstall")[1]
+
+
+def test_a_unit_of_the_users_own_is_left_alone(home, localspec):
+    units_in(home)[0].parent.mkdir(parents=True)
+    units_in(home)[0].write_text("[Service]\n")
+    for command in (["install", "no-such-model"], ["uninstall"]):
+        status, _, errors = localspec("service", *command)
+        assert status == 1 and "not written by localspec" in errors
+    assert units_in(home)[0].read_text() == "[Service]\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [([], "systemd user session"), (["--host=0.0.0.0"], "needs a key"), (["--port=0"], "fixed place")],
+)
+def test_a_refused_install_writes_nothing(home, localspec, arguments, named):
+    (home / "no-session").touch()
+    status, _, errors = localspec("service", "install", "no-such-model", *arguments)
+    assert status == 1 and named in errors and len(errors.splitlines()) <= 2
+    assert not (home / "config").exists()
+
+
+def test_the_build_ships_the_units(tmp_path):
+    root = Path(__file__).parents[2]
+    command = [
+        sys.executable,
+        "setup.py",
+        "-q",
+        "egg_info",
+        "--egg-base",
+        tmp_path,
+        "build_py",
+        "--build-lib",
+        tmp_path,
+    ]
+    subprocess.run(command, cwd=root, check=True, capture_output=True)
+    shipped = {path.name: path.read_text() for path in (tmp_path / "localspec/service/units").iterdir()}
+    assert shipped == {path.name: path.read_text() for path in (root / "systemd").iterdir()}
