@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
-.PHONY: chat test test-harnesses lint
+.PHONY: chat test test-full test-harnesses lint
 
 # make chat ARGS="smollm2-360m --temp 0"
 chat: .venv/installed
@@ -10,6 +10,10 @@ chat: .venv/installed
 
 test: .venv/installed-for-tests
 	$(BIN)/pytest $(ARGS)
+
+# Adds the slow checks of the GPU kernels on the CPU.
+test-full: .venv/installed-for-tests
+	$(BIN)/pytest -m 'not harness' $(ARGS)
 
 # Installs five real agent harnesses, about 2 GB, and runs each against the server.
 HARNESSES ?= $(HOME)/.cache/localspec-dev/harnesses
