@@ -301,5 +301,12 @@ size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width);
 void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, const uint8_t* grid,
              int32_t first, int32_t count, uint8_t* packed);
 
+// The same for a GPU. `source` has `count` rows, and `packed` takes their whole panels of 64.
+size_t ls_lane_panel_bytes(int32_t type, int32_t width);
+void ls_pack_lanes(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid,
+                   int32_t count, uint8_t* packed);
+// The type whose inner loop a GPU runs for this one.
+int32_t ls_lane_layout(int32_t type);
+
 size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows);
 void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace);

@@ -18,6 +18,7 @@ enum class Scales {
   kHalf,        // scale = half; minimum = half_min
   kTwoLevel,    // scale = half * small[group]; minimum = half_min * small_min[group]
   kPowerOfTwo,  // scale = 2^(small[group] - 127), the byte being unsigned
+  kNone,        // the codes are f16 values
   kByteFloat,   // scale = the f16 whose bits are small[group] << 7
 };
 

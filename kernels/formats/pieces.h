@@ -1,6 +1,7 @@
 // How codes of any width fill lines of machine words with no bit to spare. A line's words are cut into fields of 8 or
 // 16 bits, and a step is one code in each field: `field_bits` steps of n-bit codes take n lines.
 #pragma once
+#include "block.h"
 
 namespace formats {
 
@@ -30,6 +31,19 @@ constexpr Pieces pieces_of(int bits, int field_bits) {
     }
   }
   return pieces;
+}
+
+template <int Bits, int FieldBits>
+constexpr Pieces kPiecesOf = pieces_of(Bits, FieldBits);
+
+// Calls visit(piece) with each as a constant, so that no table exists when the code runs.
+template <int Bits, int FieldBits, int Index = 0, class Visit>
+LS_ANYWHERE void for_each_piece(Visit&& visit) {
+  if constexpr (Index < kPiecesOf<Bits, FieldBits>.count) {
+    constexpr Piece piece = kPiecesOf<Bits, FieldBits>.list[Index];
+    visit(piece);
+    for_each_piece<Bits, FieldBits, Index + 1>(visit);
+  }
 }
 
 }  // namespace formats

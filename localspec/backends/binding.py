@@ -21,9 +21,7 @@ class Binder:
         if ctype.kind == "array":
             return [self.bind(item, ctype.item) for item in value]
         if ctype.kind == "pointer":
-            return self._ffi.cast(
-                ctype, value if isinstance(value, int) else 0 if value is None else self._address_of(value)
-            )
+            return self._ffi.cast(ctype, 0 if value is None else self._address_of(value))
         return value
 
     def _field(self, value: object, name: str) -> object:

@@ -5,8 +5,8 @@ from gguf import GGMLQuantizationType
 from localspec.errors import LocalspecError
 from localspec.program.planner import MemoryPlan
 
-_NAMES = """F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_XXS IQ2_XS IQ2_S
-IQ1_S IQ1_M MXFP4 NVFP4"""
+_NAMES = """F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_XXS IQ2_XS
+IQ2_S IQ1_S IQ1_M MXFP4 NVFP4"""
 NATIVE_TYPES = [GGMLQuantizationType[name] for name in _NAMES.split()]
 
 

@@ -18,7 +18,7 @@ def grid_ranks(kind: gguf.GGMLQuantizationType) -> NDArray[np.uint8] | None:
     if decoder is None or decoder.grid_hex is None:
         return None
     decoder.init_grid()
-    return np.searchsorted(decoder.grid_map, decoder.grid.ravel()).astype(np.uint8)
+    return np.array(np.searchsorted(decoder.grid_map, decoder.grid.ravel()), np.uint8)
 
 
 def decode_rows(tensor: GgufTensor, rows: NDArray[Any] | None = None) -> NDArray[np.float32]:

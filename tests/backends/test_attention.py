@@ -1,8 +1,8 @@
-"""Attention over the paged cache, at every instruction set."""
+"""Attention over the paged cache, in every native build."""
 
 import numpy as np
 import pytest
-from support.passes import Rows, relative_error, same_bits
+from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error, same_bits
 
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Norm, Rope
@@ -39,20 +39,22 @@ def attention(
         {"window": 70},
     ],
 )
-def test_matches_the_reference(new_cpu, shape):
-    ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_cpu(), "torch"))
-    assert relative_error(ours, expected) < 1e-4
+def test_matches_the_reference(new_device, shape):
+    if new_device.gpu:  # which has no f32 cache
+        shape = shape | {"cache": ("f16", "f16")}
+    ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_device(), "torch"))
+    assert relative_error(ours, expected) < (SIXTEEN_BIT_LIMIT**0.5 if new_device.gpu else 1e-4)
 
 
 QUANTIZED = [("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0")]
 
 
 @pytest.mark.parametrize("cache", QUANTIZED)
-def test_quantized_caches_match_the_reference(new_cpu, cache):
+def test_quantized_caches_match_the_reference(new_device, cache):
     """The reference encodes with the gguf package. Now and then a value lies on the border between two codes."""
     shape = {"heads": 2, "cache_heads": 1, "size": 128, "cache": cache}
-    ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_cpu(), "torch"))
-    assert relative_error(ours, expected) < 2e-3
+    ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_device(), "torch"))
+    assert relative_error(ours, expected) < (SIXTEEN_BIT_LIMIT**0.5 if new_device.gpu else 2e-3)
 
 
 def test_the_rotation_evens_out_an_outlier(monkeypatch):
@@ -74,16 +76,16 @@ def test_the_rotation_evens_out_an_outlier(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [{}, {"window": 70}, {"cache": ("q5_1", "q4_0"), "gated": True}])
-def test_same_bits_at_any_row_count_and_thread_count(new_cpu, kind):
-    alone = attention(new_cpu(1), **kind).in_passes_of(1)
-    assert same_bits(attention(new_cpu(5), **kind).in_passes_of(list(range(1, 17))), alone)
+def test_same_bits_at_any_row_count_and_thread_count(new_device, kind):
+    alone = attention(new_device(1), **kind).in_passes_of(1)
+    assert same_bits(attention(new_device(5), **kind).in_passes_of(list(range(1, 17))), alone)
 
 
 @pytest.mark.parametrize("cache", [("f16", "f16"), ("q8_0", "q5_1")])
-def test_a_block_across_a_page_ignores_rejected_slots_full_of_nan(new_cpu, cache):
+def test_a_block_across_a_page_ignores_rejected_slots_full_of_nan(new_device, cache):
     """Positions 259 to 265 stand for rejected drafts: first within the block, then left behind in the cache."""
-    alone = attention(new_cpu(), cache=cache).in_passes_of(1)
-    rows = attention(new_cpu(), cache=cache, spoil=range(259, 266))
+    alone = attention(new_device(), cache=cache).in_passes_of(1)
+    rows = attention(new_device(), cache=cache, spoil=range(259, 266))
     rows.run(Span(0, 250))
     in_block = rows.run(Span(250, 16))
     assert np.isnan(in_block[259:266]).all()

@@ -28,8 +28,8 @@ def delta_rule(device, key_heads=2, heads=4, size=32, taps=4):
 
 
 @pytest.mark.parametrize("shape", [{}, {"key_heads": 1, "heads": 3, "size": 128}, {"heads": 2, "size": 96, "taps": 2}])
-def test_matches_the_reference(new_cpu, shape):
-    ours, expected = (delta_rule(device, **shape).in_passes_of([1, 2, 50, 7]) for device in (new_cpu(), "torch"))
+def test_matches_the_reference(new_device, shape):
+    ours, expected = (delta_rule(device, **shape).in_passes_of([1, 2, 50, 7]) for device in (new_device(), "torch"))
     assert relative_error(ours[:SPOILT], expected[:SPOILT]) < 1e-5
 
 
@@ -49,9 +49,9 @@ def with_rejections(rows, passes_a_round):
 
 
 @pytest.mark.parametrize("passes_a_round", [1, 3])
-def test_replay_gives_the_bits_of_one_row_at_a_time(new_cpu, passes_a_round):
+def test_replay_gives_the_bits_of_one_row_at_a_time(new_device, passes_a_round):
     assert same_bits(
-        with_rejections(delta_rule(new_cpu()), passes_a_round), delta_rule(new_cpu(1)).in_passes_of(1)[:60]
+        with_rejections(delta_rule(new_device()), passes_a_round), delta_rule(new_device(1)).in_passes_of(1)[:60]
     )
 
 

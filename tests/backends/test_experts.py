@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.passes import Rows, relative_error, same_bits
+from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error, same_bits
 from support.random_weights import Type, random_weight
 
 from localspec.program.operands import Matrix, Norm
@@ -34,12 +34,13 @@ def experts(device, kinds=(Type.Q4_K, Type.MXFP4), shared=True, rows=40, spoil=N
 @pytest.mark.parametrize(
     ("kind", "limit"), [({}, 5e-4), ({"kinds": (Type.F32, Type.BF16), "shared": False, "rows": 170}, 1e-5)]
 )
-def test_matches_the_reference(new_cpu, kind, limit):
-    assert relative_error(*(experts(device, **kind).in_passes_of() for device in (new_cpu(), "torch"))) ** 2 < limit
+def test_matches_the_reference(new_device, kind, limit):
+    limit = SIXTEEN_BIT_LIMIT if new_device.gpu else limit
+    assert relative_error(*(experts(device, **kind).in_passes_of() for device in (new_device(), "torch"))) ** 2 < limit
 
 
-def test_same_bits_at_1_to_16_rows_and_beside_a_row_that_is_not_a_number(new_cpu):
-    alone = experts(new_cpu(1)).in_passes_of(1)
-    assert same_bits(experts(new_cpu(3)).in_passes_of([16, 2, 7, 15]), alone)
-    spoilt = experts(new_cpu(), spoil=4).run(Span(0, 8))
+def test_same_bits_at_1_to_16_rows_and_beside_a_row_that_is_not_a_number(new_device):
+    alone = experts(new_device(1)).in_passes_of(1)
+    assert same_bits(experts(new_device(3)).in_passes_of([16, 2, 7, 15]), alone)
+    spoilt = experts(new_device(), spoil=4).run(Span(0, 8))
     assert np.isnan(spoilt[4]).all() and same_bits(spoilt[:4], alone[:4]) and same_bits(spoilt[5:8], alone[5:8])

@@ -28,7 +28,8 @@ def earlier_rows(p, x):
     ],
     ids=["export and recall", "join", "convolve"],
 )
-def test_matches_the_reference(new_cpu, function):
+def test_matches_the_reference(new_device, function):
     assert (
-        relative_error(*(Rows(device, X, function).in_passes_of([8, 1, 5]) for device in (new_cpu(), "torch"))) < 1e-6
+        relative_error(*(Rows(device, X, function).in_passes_of([8, 1, 5]) for device in (new_device(), "torch")))
+        < 1e-6
     )

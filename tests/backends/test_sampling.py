@@ -55,16 +55,16 @@ class Bench:
         return self.verdict["tokens"][: self.verdict["accepted"] + 1].tolist()
 
 
-@pytest.fixture(params=["cpu", "torch"])
+@pytest.fixture(params=["cpu", "torch", "gpu"])
 def device(request):
-    return request.param
+    return request.getfixturevalue("new_gpu")() if request.param == "gpu" else request.param
 
 
-def test_every_build_agrees_with_the_reference(new_cpu):
+def test_every_build_agrees_with_the_reference(new_device):
     rng = np.random.default_rng(0)
     target = 2.5 * rng.standard_normal((32, 301))
     draft = (target + 0.5 * rng.standard_normal(target.shape))[:, :290]
-    ours, reference = Bench(new_cpu(), target, draft), Bench("torch", target, draft)
+    ours, reference = Bench(new_device(), target, draft), Bench("torch", target, draft)
     accepted = []
     for key in range(150):
         settings = {

@@ -71,6 +71,6 @@ def test_smollm_has_the_same_bits_at_1_to_16_rows(smollm_gguf, sample):
     assert same_bits(runner.logits(ids, 1), runner.logits(ids, list(range(1, 17))))
 
 
-def test_a_whole_model_has_the_same_bits_at_1_to_16_rows_in_every_build(new_cpu, tiny_llama):
-    runner, ids = ModelRunner(tiny_llama, new_cpu()), np.resize(TOKENS, 136)
+def test_a_whole_model_has_the_same_bits_at_1_to_16_rows_in_every_build(new_device, tiny_llama):
+    runner, ids = ModelRunner(tiny_llama, new_device()), np.resize(TOKENS, 136)
     assert same_bits(runner.logits(ids, 1), runner.logits(ids, list(range(1, 17))))

@@ -12,6 +12,7 @@ from localspec.backends.cpu.library import instruction_sets, open_installed, ope
 from localspec.backends.device import Stopwatch
 from localspec.program.operands import Matrix
 from localspec.program.ops import Verify
+from support.cards import GuardedGpu
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "kernels/build.py"))
 EMULATED_BUILDS = Path.home() / ".cache/localspec-dev/emulated"
@@ -32,10 +33,31 @@ def library_for(name):
     return open_library(f"emulated {name}", path)
 
 
-@pytest.fixture(params=BUILD["INSTRUCTION_SETS"])
-def new_cpu(request):
-    """Makes cpu devices, for each instruction set in turn."""
-    return lambda threads=2: CpuDevice(library_for(request.param), threads)
+@pytest.fixture
+def new_gpu(stand_in):
+    """Makes devices that run the GPU kernels' source. Each runs its waves and workgroups in another order."""
+    made = []
+
+    def make(_threads=None, **options):
+        stand_in.set_seed(len(made))
+        made.append(GuardedGpu(**options))
+        return made[-1]
+
+    yield make
+    for device in made:
+        device.close()
+
+
+@pytest.fixture(params=[*BUILD["INSTRUCTION_SETS"], "gpu", pytest.param("safe gpu", marks=pytest.mark.full)])
+def new_device(request):
+    """Makes devices of each native build in turn. Its `gpu` tells whether they multiply in f16."""
+    gpu = request.param.endswith("gpu")
+    if gpu:
+        make = functools.partial(request.getfixturevalue("new_gpu"), safe=request.param != "gpu")
+    else:
+        make = functools.partial(lambda threads=2: CpuDevice(library_for(request.param), threads))
+    make.gpu = gpu
+    return make
 
 
 class ModelledDevice(CpuDevice):

@@ -12,6 +12,9 @@ from localspec.program.operands import Ring, Table
 from localspec.program.recorder import record, settling
 from localspec.program.round_state import RoundState, Span
 
+# The normalised squared error of a matmul whose activations have 8 bits, or 16
+EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT = 5e-4, 1e-5
+
 
 def ring(rows, width):
     return Ring.of("ring", rows, width)
@@ -23,7 +26,7 @@ def as_tensor(values, name="tensor"):
 
 
 def load(device, programs):
-    device = open_device(device, 2) if isinstance(device, str) else device
+    device = open_device(device, 1 if device == "torch" else 2) if isinstance(device, str) else device
     device.load(programs, lambda *_: None)
     return device
 

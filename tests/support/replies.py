@@ -12,7 +12,7 @@ GREEDY = Sampling(temperature=0)
 
 
 def open_engine(model, draft="none", *, on=None, **options):
-    return Engine(EngineOptions(str(model), draft=str(draft), **{"context": 1024} | options), device=on)
+    return Engine(EngineOptions(str(model), draft=str(draft), **{"context": 1024, "threads": 1} | options), device=on)
 
 
 def generate(engine, prompt, sampling=GREEDY, max_tokens=48, **fields):

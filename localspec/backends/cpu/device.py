@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
-from localspec.backends.cpu.library import Library, instruction_sets, open_installed
+from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
 from localspec.backends.device import LoadProgress
 from localspec.backends.host import allocate, available_memory, require_memory
 from localspec.backends.host_device import HostDevice
@@ -34,10 +34,7 @@ class CpuDevice(HostDevice):
         self.description = f"cpu ({library.name}, {threads} thread{'s' * (threads > 1)})"
         self.threads = threads
         self._library, self._ffi, self._calls = library, library.ffi, library.calls
-        pool = self._calls.ls_pool_create(threads)
-        if not pool:
-            raise LocalspecError(f"The system refused to start {threads} threads. Ask for fewer with -t.")
-        self._pool = self._ffi.gc(pool, self._calls.ls_pool_destroy)
+        self._pool = start_pool(library, threads)
         self._packed: dict[WeightRows, NDArray[np.uint8]] = {}
         self._programs: dict[Program, Any] = {}  # the array of ops that ls_run takes
         self._arguments: list[Any] = []  # owns the structs that those point to
@@ -101,9 +98,7 @@ class CpuDevice(HostDevice):
         return source.experts * self._expert_bytes(source)
 
     def _pack_weights(self, progress: LoadProgress) -> None:
-        def pointer(array: NDArray[np.uint8] | None) -> Any:
-            return self._ffi.NULL if array is None else self._ffi.from_buffer("uint8_t[]", array)
-
+        pointer = self._library.pointer
         done, total = 0, sum(source.size_bytes for source in self._packed)
         for source, packed in self._packed.items():
             tensor, outputs = source.tensor, len(source.rows)

@@ -5,7 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from cffi import FFI
+from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
 
@@ -15,6 +17,17 @@ class Library:
     name: str
     ffi: Any
     calls: Any
+
+    def pointer(self, array: NDArray[np.uint8] | None) -> Any:
+        return self.ffi.NULL if array is None else self.ffi.from_buffer("uint8_t[]", array)
+
+
+def start_pool(library: Library, threads: int) -> Any:
+    """Its threads end when it is released or collected."""
+    pool = library.calls.ls_pool_create(threads)
+    if not pool:
+        raise LocalspecError(f"The system refused to start {threads} threads. Ask for fewer with -t.")
+    return library.ffi.gc(pool, library.calls.ls_pool_destroy)
 
 
 def instruction_sets() -> list[str]:

@@ -1,0 +1,175 @@
+// The argument of each kernel, in plain C that the host reads too. Kernel `name` takes a `name_arguments`.
+// A grid is fixed for the most rows that its list of launches serves; `span` says how many are live.
+#pragma once
+#include "../abi.h"
+
+enum { LS_TILE_ROWS = 16, LS_WIDE_ROWS = 64, LS_WIDE_PANELS = 4, LS_NARROW_WAVES = 8 };
+enum { LS_CHUNK_TOKENS = 32, LS_ATTEND_WAVES = 16, LS_WAVE_DIMENSIONS = 128, LS_LOOK_UP_VALUES = 256 };
+
+// ---- Matmuls ----
+
+// Up to 16 of the (row, rank) pairs that chose one expert, each as row * used + rank.
+typedef struct {
+  int32_t expert;
+  int32_t count;
+  int32_t pairs[LS_TILE_ROWS];
+} expert_tile;
+
+typedef struct {
+  int32_t gated;  // the two segments are a gate and its up projection, and do not lie side by side
+  int32_t segment_count;
+  ls_matrix segments[LS_MAX_SEGMENTS];
+  const float* add_to;
+  float* out;
+  int32_t out_width;
+} matmul_outputs;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_norm norm;
+  float norm_bound;  // no weight of the norm is larger
+} matmul_inputs;
+
+typedef struct {
+  const ls_span* span;
+  matmul_inputs inputs;
+  matmul_outputs outputs;
+  const float* zeros;  // 32 of them
+  int32_t last_row;
+  const expert_tile* tiles;  // if given, outputs have a row for each pair
+  int32_t pairs_per_input;
+} multiply_narrow_arguments;
+
+typedef struct {
+  const ls_span* span;
+  matmul_inputs inputs;
+  uint32_t* fragments;  // [16 rows][unit][step][lane] of 8 halves
+  float* row_scales;
+} convert_rows_arguments;
+
+typedef struct {
+  const ls_span* span;
+  int32_t width;
+  const uint32_t* fragments;
+  const float* row_scales;
+  matmul_outputs outputs;
+} multiply_wide_arguments;
+
+typedef struct {
+  const ls_span* span;
+  const float* routes;
+  int32_t route_width;
+  int32_t experts;
+  int32_t used;
+  int32_t* chosen;  // [pair]
+  float* weights;   // [pair]
+  expert_tile* tiles;
+  int32_t tile_count;
+} route_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_experts op;
+  const float* weights;
+  const float* results;  // [pair][width]
+} combine_experts_arguments;
+
+// ---- Attention ----
+
+typedef struct {
+  const ls_span* span;
+  ls_rope_angles op;
+} rope_angles_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_remember op;
+} remember_arguments;
+
+// Query i of a cache head is head i % group of row i / group.
+typedef struct {
+  const ls_span* span;
+  ls_attend op;
+  int32_t capacity;  // queries of a cache head
+  int32_t splits;
+  uint32_t* queries;  // [cache head][query] of halves, padded with zeros to a multiple of 64
+  float* sums;        // [cache head][query][split][head size]
+  float* weights;     // [cache head][query][split] of the peak score and the total weight
+} attend_arguments;
+typedef attend_arguments prepare_queries_arguments;
+typedef attend_arguments merge_splits_arguments;
+
+// ---- DeltaNet ----
+
+typedef struct {
+  const ls_span* span;
+  ls_delta_rule op;
+  int32_t records;  // a pass of more than 16 rows would overwrite records in use, and needs a launch for that
+} delta_rule_arguments;
+typedef delta_rule_arguments record_inputs_arguments;
+
+// ---- Rows ----
+
+typedef struct {
+  const ls_span* span;
+  ls_table table;
+  const int32_t* tokens;
+  int32_t per_row;  // tokens for each row; 0 takes those of the sequence
+  int32_t filler;
+  float* out;
+} look_up_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_export op;
+} export_rows_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_recall op;
+} recall_rows_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_join op;
+} join_rows_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_convolve op;
+} convolve_rows_arguments;
+
+// ---- Sampling ----
+
+// Each array is [workgroup][vocabulary].
+typedef struct {
+  uint64_t* keys;
+  float* logits;
+  uint32_t* counts;
+  int32_t threads;
+} chain_memory;
+
+// Row 0 has the anchor as its first token. -1 stands for no token.
+typedef struct {
+  int32_t* tokens;  // [row][candidate]
+  float* predecessors;
+  float* successors;  // [row][candidate][rank]
+  float* scores;      // [vocabulary]
+} shortlist;
+
+typedef struct {
+  const ls_span* span;
+  ls_propose op;
+  chain_memory memory;
+  shortlist candidates;
+} propose_arguments;
+typedef propose_arguments list_candidates_arguments;
+
+typedef struct {
+  const ls_span* span;
+  ls_verify op;
+  chain_memory memory;
+  int32_t* faults;  // [row]
+} verify_rows_arguments;
+typedef verify_rows_arguments accept_drafts_arguments;

@@ -1,0 +1,164 @@
+// Attention over the paged cache. The queries of every row and head that share a cache head are columns of the matrix
+// instruction, so the cache is read once for up to 128 of them. Chunk c always belongs to split c % splits, whatever
+// the rows and however long the context, which fixes the order of each query's sums. Prefill has one split.
+#pragma once
+#include "heads.h"
+
+// A chunk in LDS, as halves. The strides spread the banks.
+class StagedChunk {
+ public:
+  static constexpr int kKeyStride = LS_MAX_HEAD_SIZE / 8 + 1, kValueStride = LS_CHUNK_TOKENS / 8 + 1;
+
+  Words4* keys;    // [position][8 dimensions]
+  Words4* values;  // [dimension][8 positions]
+
+  // Half of the waves bring keys and half values, a wave to a slice and a lane to a position.
+  static LS_DEVICE CachedSlice fetch(const ls_cache& cache, int head, int chunk) {
+    CachedSlice stored{};
+    CacheFormats::with(type(cache), [&]<class Format>(Format) {
+      stored = SlicePlace<Format>(cache, brings_keys(), head, chunk * LS_CHUNK_TOKENS + lane_id(), slice()).read();
+    });
+    return stored;
+  }
+
+  LS_DEVICE void put(const ls_cache& cache, const CachedSlice& stored) const {
+    if (32 * slice() >= padded_size(cache)) return;
+    CachedSlice halves{};
+    CacheFormats::with(type(cache), [&]<class Format>(Format) { halves = expand<Format>(stored); });
+    const u32* words = halves.words;
+    if (brings_keys()) {
+      LS_UNROLL for (int i = 0; i < 4; i++) {
+        keys[lane_id() * kKeyStride + 4 * slice() + i] =
+            Words4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+      }
+    } else {
+      u16* column = reinterpret_cast<u16*>(values + 32 * slice() * kValueStride) + lane_id();
+      LS_UNROLL for (int i = 0; i < 32; i++) column[i * 8 * kValueStride] = u16(words[i / 2] >> i % 2 * 16);
+    }
+  }
+
+ private:
+  static LS_DEVICE bool brings_keys() { return wave_id() < LS_ATTEND_WAVES / 2; }
+  static LS_DEVICE int slice() { return wave_id() % (LS_ATTEND_WAVES / 2); }
+  static LS_DEVICE int type(const ls_cache& cache) { return brings_keys() ? cache.key_type : cache.value_type; }
+};
+
+// The positions that a query sees.
+struct Sight {
+  int start, end;
+
+  LS_DEVICE Sight(const ls_attend& op, const ls_span& span, int query) {
+    const int next = span.position + query / (op.heads / op.cache.heads) + 1;
+    start = op.window ? greater(0, next - op.window) : 0;
+    end = op.causal ? next : span.position + span.rows;
+  }
+};
+
+// A lane's share of one query's running softmax, for up to 128 dimensions of the result.
+class RunningQuery {
+ public:
+  LS_DEVICE RunningQuery(const attend_arguments& args, u64 index, int first_dimension)
+      : args_(args), index_(index), first_dimension_(first_dimension), padded_(padded_size(args.op.cache)) {
+    const Words4* query = reinterpret_cast<const Words4*>(args.queries) + index * (padded_ / 8) + lane_id() / 16;
+    LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = 16 * step < padded_ ? query[2 * step] : Words4{};
+  }
+
+  LS_DEVICE void take(const StagedChunk& chunk, int first_position, const Sight& sight) {
+    Floats8 scores[2] = {};
+    LS_UNROLL for (int run = 0; run < kSteps; run += 4) {
+      if (16 * run >= padded_) continue;
+      LS_UNROLL for (int i = 0; i < 8; i++) {
+        const int step = run + i / 2, position = 16 * (i % 2) + lane_id() % 16;
+        const Words4 keys = chunk.keys[position * StagedChunk::kKeyStride + 2 * step + lane_id() / 16];
+        scores[i % 2] = wmma_f16(keys, query_[step], scores[i % 2]);
+      }
+    }
+    Words4 weights[2];
+    weigh(scores, first_position + lane_id() / 16 * 8, sight, weights);
+    LS_UNROLL for (int run = 0; run < kTiles; run += 4) {
+      if (first_dimension_ + 16 * run >= padded_) continue;
+      LS_UNROLL for (int i = 0; i < 8; i++) {
+        const int tile = run + i % 4, dimension = first_dimension_ + 16 * tile + lane_id() % 16;
+        const Words4 values = chunk.values[dimension * StagedChunk::kValueStride + 2 * (i / 4) + lane_id() / 16];
+        sums_[tile] = wmma_f16(values, weights[i / 4], sums_[tile]);
+      }
+    }
+  }
+
+  LS_DEVICE void store(int split, bool live) const {
+    const float total = total_ + lane_xor<16>(total_);
+    const u64 at = index_ * args_.splits + split;
+    const int size = args_.op.cache.head_size;
+    if (!live) return;
+    if (first_dimension_ == 0 && lane_id() < 16) args_.weights[2 * at] = peak_, args_.weights[2 * at + 1] = total;
+    if (total == 0) return;
+    LS_UNROLL for (int tile = 0; tile < kTiles; tile++) {
+      const int dimension = first_dimension_ + 16 * tile;
+      if (dimension < size)
+        *reinterpret_cast<Floats8*>(args_.sums + at * size + dimension + lane_id() / 16 * 8) = sums_[tile];
+    }
+  }
+
+ private:
+  static constexpr int kSteps = LS_MAX_HEAD_SIZE / 16, kTiles = LS_WAVE_DIMENSIONS / 16;
+  static constexpr float kBoost = 10;  // weights are 2^10 too large, which keeps small ones within f16
+
+  LS_DEVICE void weigh(Floats8 (&scores)[2], int first_position, const Sight& sight, Words4 (&weights)[2]) {
+    float peak = peak_;
+    LS_UNROLL for (int i = 0; i < 16; i++) {
+      const int position = first_position + i / 8 * 16 + i % 8;
+      if (u32(position - sight.start) >= u32(sight.end - sight.start)) scores[i / 8][i % 8] = minus_infinity();
+      peak = maximum(peak, scores[i / 8][i % 8]);
+    }
+    peak = maximum(peak, lane_xor<16>(peak));
+    if (peak > peak_) {
+      const float shrink = fast_exp2(peak_ - peak);
+      LS_UNROLL for (int i = 0; i < 8 * kTiles; i++) sums_[i / 8][i % 8] *= shrink;
+      total_ *= shrink;
+      peak_ = peak;
+    }
+    LS_UNROLL for (int i = 0; i < 16; i += 2) {
+      const float even = fast_exp2(scores[i / 8][i % 8] - (peak - kBoost));
+      const float odd = fast_exp2(scores[i / 8][i % 8 + 1] - (peak - kBoost));
+      total_ += even + odd;
+      weights[i / 8][i % 8 / 2] = pack_halves(even, odd);
+    }
+  }
+
+  const attend_arguments& args_;
+  const u64 index_;
+  const int first_dimension_, padded_;
+  Words4 query_[kSteps];
+  Floats8 sums_[kTiles] = {};
+  float peak_ = -1e30f, total_ = 0;
+};
+
+// Grid: splits, cache heads, runs of queries. A head of more than 128 dimensions takes two waves for each 16 queries.
+LS_KERNEL(32 * LS_ATTEND_WAVES) void attend(const attend_arguments args) {
+  LS_SHARED Words4 keys[LS_CHUNK_TOKENS * StagedChunk::kKeyStride];
+  LS_SHARED Words4 values[LS_MAX_HEAD_SIZE * StagedChunk::kValueStride];
+  const StagedChunk staged{keys, values};
+  const ls_attend& op = args.op;
+  const ls_span span = *args.span;
+  const int split = group_x(), head = group_y(), parts = ceil_div(op.cache.head_size, LS_WAVE_DIMENSIONS);
+  const int per_group = 16 * LS_ATTEND_WAVES / parts, first = group_z() * per_group;
+  const int end = lesser(first + per_group, span.rows * (op.heads / op.cache.heads));
+  if (first >= end) return;
+
+  const int wave_first = first + wave_id() / parts * 16, query = lesser(wave_first + lane_id() % 16, end - 1);
+  const Sight sight(op, span, query);
+  RunningQuery running(args, u64(head) * args.capacity + query, wave_id() % parts * LS_WAVE_DIMENSIONS);
+  const int first_chunk = Sight(op, span, first).start / LS_CHUNK_TOKENS;
+  const int chunks = ceil_div(Sight(op, span, end - 1).end, LS_CHUNK_TOKENS);
+  int chunk = first_chunk + (split + args.splits - first_chunk % args.splits) % args.splits;
+  CachedSlice next{};
+  if (chunk < chunks) next = StagedChunk::fetch(op.cache, head, chunk);
+  LS_ROLLED for (; chunk < chunks; chunk += args.splits) {
+    staged.put(op.cache, next);
+    if (chunk + args.splits < chunks) next = StagedChunk::fetch(op.cache, head, chunk + args.splits);
+    barrier();
+    if (wave_first < end) running.take(staged, chunk * LS_CHUNK_TOKENS, sight);
+    barrier();
+  }
+  running.store(split, wave_first + lane_id() % 16 < end);
+}

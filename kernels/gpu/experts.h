@@ -1,0 +1,78 @@
+// Routing for a mixture of experts, and the sum of their results. The narrow matmul does the rest, tile by tile.
+#pragma once
+#include "waves.h"
+
+constexpr int kRouteThreads = LS_MAX_EXPERTS, kCombineThreads = 256;
+
+// A wave takes a row's best experts, with ties to the lowest. Logits that are not numbers still choose some.
+LS_DEVICE void choose_experts(const route_arguments& args, int row) {
+  constexpr int kEach = LS_MAX_EXPERTS / 32;
+  const auto larger = [](u32 a, u32 b) { return a > b ? a : b; };
+  u32 keys[kEach];  // 0 once taken
+  LS_UNROLL for (int i = 0; i < kEach; i++) {
+    const int expert = 32 * i + lane_id();
+    keys[i] = expert < args.experts ? larger(1, ordered(args.routes[u64(row) * args.route_width + expert])) : 0;
+  }
+  float peak = 0, weight = 0;  // lane i keeps rank i
+  int chosen = 0;
+  LS_ROLLED for (int rank = 0; rank < args.used; rank++) {
+    u32 best = 0, inverted_expert = 0;
+    LS_UNROLL for (int i = 0; i < kEach; i++) best = larger(best, keys[i]);
+    best = fold(best, larger);
+    LS_UNROLL for (int i = kEach - 1; i >= 0; i--) {
+      if (keys[i] == best) inverted_expert = ~u32(32 * i + lane_id());
+    }
+    const int expert = int(~fold(inverted_expert, larger));
+    LS_UNROLL for (int i = 0; i < kEach; i++) {
+      if (32 * i + lane_id() == expert) keys[i] = 0;
+    }
+    if (rank == 0) peak = from_ordered(best);
+    if (lane_id() == rank) chosen = expert, weight = fast_exp(from_ordered(best) - peak);
+  }
+  const float total = wave_sum(weight);
+  if (lane_id() >= args.used) return;
+  args.chosen[row * args.used + lane_id()] = chosen;
+  args.weights[row * args.used + lane_id()] = weight / total;
+}
+
+// Grid: one workgroup. Where a pair lands among its expert's varies from run to run, which changes no result.
+LS_KERNEL(kRouteThreads) void route(const route_arguments args) {
+  LS_SHARED u32 counts[LS_MAX_EXPERTS];
+  LS_SHARED u32 places[LS_MAX_EXPERTS];  // the next free one in each expert's tiles
+  LS_SHARED u32 tiles_taken[1];
+  const int pairs = args.span->rows * args.used, expert = thread_id();
+  counts[expert] = 0;
+  if (thread_id() == 0) tiles_taken[0] = 0;
+  for (int row = wave_id(); row < args.span->rows; row += kRouteThreads / 32) choose_experts(args, row);
+  barrier();
+  for (int pair = thread_id(); pair < pairs; pair += kRouteThreads) atomic_add(&counts[args.chosen[pair]], 1u);
+  barrier();
+  if (const int count = int(counts[expert])) {
+    const int tiles = ceil_div(count, LS_TILE_ROWS), first = int(atomic_add(tiles_taken, u32(tiles)));
+    places[expert] = first * LS_TILE_ROWS;
+    for (int i = 0; i < tiles; i++) {
+      args.tiles[first + i].expert = expert;
+      args.tiles[first + i].count = lesser(LS_TILE_ROWS, count - i * LS_TILE_ROWS);
+    }
+  }
+  barrier();
+  for (int tile = int(tiles_taken[0]) + thread_id(); tile < args.tile_count; tile += kRouteThreads)
+    args.tiles[tile].count = 0;
+  for (int pair = thread_id(); pair < pairs; pair += kRouteThreads) {
+    const u32 place = atomic_add(&places[args.chosen[pair]], 1u);
+    args.tiles[place / LS_TILE_ROWS].pairs[place % LS_TILE_ROWS] = pair;
+  }
+}
+
+// Grid: runs of columns, rows.
+LS_KERNEL(kCombineThreads) void combine_experts(const combine_experts_arguments args) {
+  const ls_experts& op = args.op;
+  const int row = group_y(), column = group_x() * kCombineThreads + thread_id();
+  if (row >= args.span->rows || column >= op.width) return;
+  const u64 at = u64(row) * op.width + column;
+  float sum = op.x[at];
+  for (int pair = row * op.used; pair < (row + 1) * op.used; pair++)
+    sum = multiply_add(args.weights[pair], args.results[u64(pair) * op.width + column], sum);
+  if (op.shared) sum = multiply_add(sigmoid(op.routes[u64(row) * op.route_width + op.experts]), op.shared[at], sum);
+  op.out[at] = sum;
+}

@@ -1,0 +1,150 @@
+// Attention's work on single heads, a wave to each: before the scores, and after them.
+#pragma once
+#include "cache.h"
+
+// A head in LDS.
+class Head {
+ public:
+  LS_DEVICE Head(float* values, int size) : values_(values), size_(size) {}
+
+  template <class ValueAt>
+  LS_DEVICE void fill(ValueAt value_at) const {
+    for (int i = lane_id(); i < size_; i += 32) values_[i] = value_at(i);
+    wave_barrier();
+  }
+
+  LS_DEVICE void norm_and_turn(const float* x, const ls_norm& norm, const ls_rope& rope, int row) const {
+    const float factor = norm_factor(norm, wave_sum(squares_from(x, size_, lane_id(), 32)), size_);
+    fill([&](int i) { return weighted(norm, x[i] * factor, i); });
+    const float* cosines = rope.angles + u64(row) * 2 * rope.pairs;
+    for (int pair = lane_id(); pair < rope.pairs; pair += 32) {
+      const int first = rope.neighbours ? 2 * pair : pair, second = first + (rope.neighbours ? 1 : rope.pairs);
+      const float a = values_[first], b = values_[second], cosine = cosines[pair], sine = cosines[rope.pairs + pair];
+      values_[first] = a * cosine - b * sine;
+      values_[second] = a * sine + b * cosine;
+    }
+    wave_barrier();
+  }
+
+  // The orthonormal Hadamard transform of each run of `run` values.
+  LS_DEVICE void rotate(int run) const {
+    for (int half = 1; half < run; half *= 2) {
+      const float scale = 2 * half == run ? 1 / square_root(float(run)) : 1;
+      for (int pair = lane_id(); pair < size_ / 2; pair += 32) {
+        const int first = 2 * pair - (pair & (half - 1));
+        const float a = values_[first], b = values_[first + half];
+        values_[first] = (a + b) * scale;
+        values_[first + half] = (a - b) * scale;
+      }
+      wave_barrier();
+    }
+  }
+
+  // Whether f16 holds every value, with room for the rounding of a quantized one.
+  LS_DEVICE bool fits() const {
+    bool fits = true;
+    for (int i = lane_id(); i < size_; i += 32) fits &= absolute(values_[i]) < 60000;
+    return ballot(!fits) == 0;
+  }
+
+  LS_DEVICE void store(const ls_cache& cache, bool keys, int head, int position) const {
+    if (32 * lane_id() >= size_) return;
+    CacheFormats::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {
+      SlicePlace<Format>(cache, keys, head, position, lane_id()).write(values_ + 32 * lane_id());
+    });
+  }
+
+ private:
+  float* const values_;
+  const int size_;
+};
+
+LS_DEVICE int padded_size(const ls_cache& cache) { return ceil_div(cache.head_size, 64) * 64; }
+
+// Of the queries of all cache heads.
+LS_DEVICE u64 query_index(const attend_arguments& args, int row, int head) {
+  const int group = args.op.heads / args.op.cache.heads;
+  return u64(head / group) * args.capacity + row * group + head % group;
+}
+
+LS_DEVICE const float* query_in_row(const ls_attend& op, int row, int head) {
+  return op.x + u64(row) * op.width + head * op.cache.head_size * (op.gated ? 2 : 1);
+}
+
+// Grid: rows.
+LS_KERNEL(32) void rope_angles(const rope_angles_arguments args) {
+  const int row = group_x(), pairs = args.op.pairs;
+  if (row >= args.span->rows) return;
+  for (int pair = lane_id(); pair < pairs; pair += 32) {
+    const double turns = double(args.span->position + row) * args.op.frequencies[pair] * 0.15915494309189535;
+    const float within_a_turn = float(turns - round_even(turns));
+    args.op.out[(2 * row) * pairs + pair] = args.op.magnitude * cosine_of_turns(within_a_turn);
+    args.op.out[(2 * row + 1) * pairs + pair] = args.op.magnitude * sine_of_turns(within_a_turn);
+  }
+}
+
+// Grid: cache heads, rows. The matrix instruction cannot leave a masked value out: it multiplies it by zero. So cached
+// values are always finite, and a position that is not has a key that is not a number, whose score can be left out.
+LS_KERNEL(32) void remember(const remember_arguments args) {
+  LS_SHARED float key_values[LS_MAX_HEAD_SIZE];
+  LS_SHARED float value_values[LS_MAX_HEAD_SIZE];
+  const ls_cache& cache = args.op.cache;
+  const int head = group_x(), row = group_y(), size = cache.head_size;
+  if (row >= args.span->rows) return;
+  const float* x = args.op.x + u64(row + 1) * args.op.width - (2 * cache.heads - head) * size;
+  const Head key(key_values, size), value(value_values, size);
+  key.norm_and_turn(x, args.op.norm, args.op.rope, row);
+  key.rotate(cache.key_rotation);
+  value.fill([&](int i) { return x[cache.heads * size + i]; });
+  value.rotate(cache.value_rotation);
+  if (!key.fits() || !value.fits()) {
+    key.fill([](int) { return float_of(kInfinityBits | 1 << 22); });
+    value.fill([](int) { return 0.0f; });
+  }
+  key.store(cache, true, head, args.span->position + row);
+  value.store(cache, false, head, args.span->position + row);
+}
+
+// Grid: heads, rows. Scores come out in units of log2.
+LS_KERNEL(32) void prepare_queries(const prepare_queries_arguments args) {
+  LS_SHARED float values[LS_MAX_HEAD_SIZE];
+  const ls_attend& op = args.op;
+  const int head = group_x(), row = group_y(), size = op.cache.head_size, words = padded_size(op.cache) / 2;
+  if (row >= args.span->rows) return;
+  const Head query(values, size);
+  query.norm_and_turn(query_in_row(op, row, head), op.norm, op.rope, row);
+  query.rotate(op.cache.key_rotation);
+  const float scale = kLog2E / square_root(float(size));
+  u32* out = args.queries + query_index(args, row, head) * words;
+  for (int i = lane_id(); i < words; i += 32)
+    out[i] = 2 * i < size ? pack_halves(values[2 * i] * scale, values[2 * i + 1] * scale) : 0;
+}
+
+// Grid: heads, rows. There are at most 32 splits, a lane to each. One that a query sees nothing of is left out.
+LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
+  LS_SHARED float values[LS_MAX_HEAD_SIZE];
+  LS_SHARED float shares[32];
+  const ls_attend& op = args.op;
+  const int head = group_x(), row = group_y(), size = op.cache.head_size;
+  if (row >= args.span->rows) return;
+  const u64 first = query_index(args, row, head) * args.splits;
+  const float* own = args.weights + 2 * (first + lesser(lane_id(), args.splits - 1));
+  const float peak = fold(own[0], [](float a, float b) { return maximum(a, b); });
+  const float share = lane_id() < args.splits && own[1] != 0 ? fast_exp2(own[0] - peak) : 0;
+  shares[lane_id()] = share / wave_sum(share * own[1]);
+  wave_barrier();
+
+  const Head result(values, size);
+  result.fill([&](int i) {
+    float sum = 0;
+    for (int split = 0; split < args.splits; split++) {
+      const float part = args.sums[(first + split) * size + i];
+      if (shares[split] != 0) sum = multiply_add(part, shares[split], sum);
+    }
+    return sum;
+  });
+  result.rotate(op.cache.value_rotation);
+  const float* gates = query_in_row(op, row, head) + size;
+  float* out = op.out + (u64(row) * op.heads + head) * size;
+  for (int i = lane_id(); i < size; i += 32) out[i] = op.gated ? values[i] * sigmoid(gates[i]) : values[i];
+}

@@ -1,0 +1,50 @@
+// What the two matmul kernels share: finding a panel, scaling activations to fit f16, and the epilogue.
+#pragma once
+#include "unpacking.h"
+
+constexpr int kPanelRows = formats::kLanePanelRows, kPanelTiles = 4, kUnitSteps = 4;
+
+// The largest power of two that keeps `bound` under 2^15. Only exponents change, so the scale is undone exactly.
+LS_DEVICE float scale_to_fit(float bound) {
+  constexpr int kLowest = 127 - 64;  // smaller rows, such as those of zeros, are all scaled alike
+  const int exponent = greater(int(bits_of(bound) >> 23 & 255), kLowest);
+  return float_of(u32(2 * 127 + 14 - exponent) << 23);
+}
+
+LS_DEVICE float inverse_of_power(float scale) { return float_of((2 * 127 << 23) - bits_of(scale)); }
+
+// One of an op's panels.
+struct Panel {
+  ls_matrix matrix;
+  int index;   // in its matrix
+  int column;  // of its matrix's first output in the op's
+
+  // Part 0 is the only one, or the gate; part 1 is the up projection.
+  LS_DEVICE Panel(const matmul_outputs& outputs, int panel, int part) : index(panel), column(0) {
+    int segment = part;
+    LS_UNROLL for (int i = 0; i < LS_MAX_SEGMENTS - 1; i++) {
+      const int rows = outputs.segments[i].outputs;
+      if (!outputs.gated && segment == i && i + 1 < outputs.segment_count && index * kPanelRows >= rows) {
+        index -= ceil_div(rows, kPanelRows);
+        column += rows;
+        segment++;
+      }
+    }
+    matrix = outputs.segments[segment];
+  }
+
+  template <class Format>
+  LS_DEVICE const u8* weights(int expert, int width) const {
+    return matrix.packed + expert * matrix.expert_bytes + index * formats::LaneUnit<Format>::panel_bytes(width);
+  }
+
+  // A gate waits in the output, where the same thread finds it again.
+  LS_DEVICE void finish(const matmul_outputs& outputs, int part, int row, int offset, float sum) const {
+    const int output = index * kPanelRows + offset;
+    if (output >= matrix.outputs) return;
+    const u64 at = u64(row) * outputs.out_width + column + output;
+    if (matrix.bias) sum += matrix.bias[output];
+    if (outputs.gated) sum = part == 0 ? silu(sum) : outputs.out[at] * sum;
+    outputs.out[at] = outputs.add_to ? sum + outputs.add_to[at] : sum;
+  }
+};

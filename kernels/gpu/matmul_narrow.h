@@ -1,0 +1,150 @@
+// The matmul of decoding and verifying: 16 rows at a time, as fast as the weights can be read.
+//
+// A workgroup takes one panel, and its waves take its units in turn. A row is a column of the matrix instruction, so
+// nothing about it depends on the others. Each wave converts the fp32 activations that it needs, and the norm's factor
+// is applied to the sums, so no launch has to come before this one.
+#pragma once
+#include "matmul.h"
+
+// One row's activations as a lane meets them, and its sums. The scale only ever falls, and takes the sums with it.
+class NarrowRow {
+ public:
+  Floats8 sums[kPanelTiles] = {};
+  float squares = 0;
+
+  LS_DEVICE NarrowRow(const multiply_narrow_arguments& args, int row)
+      : args_(args), x_(args.inputs.x + u64(row) * args.inputs.width), scale_(scale_to_fit(0)) {}
+
+  LS_DEVICE float inverse_scale() const { return inverse_of_power(scale_); }
+
+  template <class Format>
+  LS_DEVICE void multiply(const u8* panel, const u32* table) {
+    constexpr bool kRoomForTwo = formats::LaneUnit<Format>::kPlanes <= 8;
+    const int units = formats::LaneUnit<Format>::units(args_.inputs.width);
+    LaneWeights<Format> weights, next;
+    if (kRoomForTwo && wave_id() < units) next.template read<true>(panel, units, wave_id());
+    LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_NARROW_WAVES) {
+      Words4 inputs[kUnitSteps];
+      convert(unit, inputs);
+      if constexpr (kRoomForTwo) {
+        weights = next;
+        if (unit + LS_NARROW_WAVES < units) next.template read<true>(panel, units, unit + LS_NARROW_WAVES);
+      } else {
+        weights.template read<true>(panel, units, unit);
+      }
+      LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
+        LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+          sums[tile] = wmma_f16(weights.fragment(tile, step, table), inputs[step], sums[tile]);
+        }
+      }
+    }
+  }
+
+ private:
+  LS_DEVICE void convert(int unit, Words4 (&inputs)[kUnitSteps]) {
+    const matmul_inputs& source = args_.inputs;
+    const int first = unit * formats::kUnitValues + lane_id() / 16 * 32;
+    const bool inside = first < source.width;
+    const Floats4* x = reinterpret_cast<const Floats4*>(inside ? x_ + first : args_.zeros);
+    float values[32], even = 0, odd = 0;
+    LS_UNROLL for (int i = 0; i < 8; i++) {
+      const Floats4 four = x[i];
+      LS_UNROLL for (int j = 0; j < 4; j++) values[4 * i + j] = four[j];
+    }
+    LS_UNROLL for (int i = 0; i < 32; i += 2) {
+      even = multiply_add(values[i], values[i], even);
+      odd = multiply_add(values[i + 1], values[i + 1], odd);
+    }
+    if (source.norm.weight) {
+      const Floats4* weights = reinterpret_cast<const Floats4*>(source.norm.weight + (inside ? first : 0));
+      LS_UNROLL for (int i = 0; i < 8; i++) {
+        const Floats4 four = weights[i];
+        LS_UNROLL for (int j = 0; j < 4; j++) values[4 * i + j] *= four[j];
+      }
+    }
+    const float own = even + odd, both = own + lane_xor<16>(own);
+    squares += both;
+    if (both > limit_) make_room(both);
+    LS_UNROLL for (int i = 0; i < 16; i++) {
+      inputs[i / 4][i % 4] =
+          pack_halves(multiply_add(values[2 * i], scale_, 0), multiply_add(values[2 * i + 1], scale_, 0));
+    }
+  }
+
+  // With room to grow 16 times over, so that this is rare after a row's first unit.
+  LS_DEVICE void make_room(float unit_squares) {
+    limit_ = 256 * unit_squares;
+    const float scale = scale_to_fit(limit_ * fast_rsqrt(limit_) * args_.inputs.norm_bound);
+    const float shrink = scale * inverse_scale();
+    scale_ = scale;
+    LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) sums[i / 8][i % 8] *= shrink;
+  }
+
+  const multiply_narrow_arguments& args_;
+  const float* const x_;
+  float scale_;
+  float limit_ = 0x1p-126f;  // on a unit's sum of squares
+};
+
+// The rows of one workgroup: consecutive ones, or those that chose an expert.
+struct NarrowRows {
+  const multiply_narrow_arguments& args;
+  int count, expert = 0;
+
+  LS_DEVICE explicit NarrowRows(const multiply_narrow_arguments& args) : args(args) {
+    count = args.last_row ? 1 : lesser(LS_TILE_ROWS, args.span->rows - group_y() * LS_TILE_ROWS);
+    if (args.tiles) count = args.tiles[group_y()].count, expert = args.tiles[group_y()].expert;
+  }
+
+  LS_DEVICE int output(int index) const {
+    return args.tiles ? args.tiles[group_y()].pairs[index] : group_y() * LS_TILE_ROWS + index;
+  }
+
+  // Lanes without a row of their own repeat the last.
+  LS_DEVICE int input(int index) const {
+    return args.last_row ? args.span->rows - 1 : output(lesser(index, count - 1)) / args.pairs_per_input;
+  }
+};
+
+// Grid: panels, tiles of rows.
+LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_arguments args) {
+  // Each wave's sums and then its sum of squares, as [row]; until it has those, its table. The stride spreads the
+  // banks.
+  constexpr int kStride = kPanelRows + 4, kWaveWords = LS_TILE_ROWS * kStride;
+  LS_SHARED u32 partial[LS_NARROW_WAVES * kWaveWords];
+  const NarrowRows rows(args);
+  if (rows.count <= 0) return;
+  u32* const own = partial + wave_id() * kWaveWords;
+
+  LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
+    const Panel panel(args.outputs, group_x(), part);
+    const Decoding decoding = prepare_decoding(panel.matrix, rows.expert, own);
+    NarrowRow row(args, rows.input(lane_id() % 16));
+    formats::LaneLayouts::with(decoding.layout, [&]<class Format>(Format) {
+      row.multiply<Format>(panel.weights<Format>(rows.expert, args.inputs.width), own);
+    });
+    wave_barrier();
+    u32* const mine = own + lane_id() % 16 * kStride;
+    LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) {
+      mine[i / 8 * 16 + lane_id() / 16 * 8 + i % 8] = bits_of(row.sums[i / 8][i % 8] * row.inverse_scale());
+    }
+    if (lane_id() < 16) mine[kPanelRows] = bits_of(row.squares);
+    barrier();
+
+    if (const int index = thread_id() / 16; index < rows.count) {
+      const auto total = [&](int offset) {
+        float sum = 0;
+        LS_UNROLL for (int wave = 0; wave < LS_NARROW_WAVES; wave++) {
+          sum += float_of(partial[wave * kWaveWords + index * kStride + offset]);
+        }
+        return sum;
+      };
+      const float factor = norm_factor(args.inputs.norm, total(kPanelRows), args.inputs.width) * decoding.scale;
+      LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+        const int offset = 16 * tile + thread_id() % 16;
+        panel.finish(args.outputs, part, rows.output(index), offset, total(offset) * factor);
+      }
+    }
+    barrier();
+  }
+}

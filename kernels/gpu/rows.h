@@ -1,0 +1,89 @@
+// Ops that move, join and mix whole rows.
+#pragma once
+#include "unpacking.h"
+
+constexpr int kRowThreads = 256;
+
+// Grid: runs of 256 values, tokens. A lane decodes each block of the run.
+LS_KERNEL(32) void look_up(const look_up_arguments args) {
+  LS_SHARED formats::Block blocks[LS_LOOK_UP_VALUES / 32];
+  const ls_table& table = args.table;
+  const int index = group_y(), first = group_x() * LS_LOOK_UP_VALUES;
+  if (index >= args.span->rows * greater(1, args.per_row)) return;
+  const int count = lesser(LS_LOOK_UP_VALUES, table.width - first);
+  const int token =
+      index > 0 && args.filler >= 0 ? args.filler : args.tokens[index + (args.per_row ? 0 : args.span->position)];
+  float* out = args.out + u64(index) * table.width + first;
+  if (token < 0 || token >= table.entries) {
+    for (int i = lane_id(); i < count; i += 32) out[i] = 0;
+    return;
+  }
+  formats::Weights::with(table.type, [&]<class Format>(Format) {
+    const u8* bytes =
+        table.tensor + token * formats::row_bytes<Format>(table.width) + formats::row_bytes<Format>(first);
+    if constexpr (formats::kIsFloat<Format>) {
+      LS_ROLLED for (int i = lane_id(); i < count; i += 32) out[i] =
+          Format::read(bytes + i * Format::kBytes) * table.scale;
+    } else {
+      if (lane_id() < count / Format::kValues)
+        Format::decode(bytes + lane_id() * Format::kBytes, table.grid, blocks[lane_id()]);
+      wave_barrier();
+      LS_ROLLED for (int i = lane_id(); i < count; i += 32) {
+        out[i] = formats::value_at<Format>(blocks[i / Format::kValues], i % Format::kValues) * table.scale;
+      }
+    }
+  });
+}
+
+LS_DEVICE float row_factor(const float* x, int width, const ls_norm& norm) {
+  if (!norm.weight) return 1;
+  return norm_factor(norm, group_sum(squares_from(x, width, thread_id(), kRowThreads), kRowThreads), width);
+}
+
+LS_DEVICE void copy_normed(const float* x, int width, const ls_norm& norm, float* out) {
+  const float factor = row_factor(x, width, norm);
+  for (int i = thread_id(); i < width; i += kRowThreads) out[i] = weighted(norm, x[i] * factor, i);
+}
+
+// Grid: rows.
+LS_KERNEL(kRowThreads) void export_rows(const export_rows_arguments args) {
+  const ls_export& op = args.op;
+  if (group_x() >= args.span->rows) return;
+  copy_normed(op.x + u64(group_x()) * op.width, op.width, op.norm,
+              ring_row(op.ring, args.span->position + group_x()) + op.column);
+}
+
+// Grid: runs of columns, rows.
+LS_KERNEL(kRowThreads) void recall_rows(const recall_rows_arguments args) {
+  const ls_recall& op = args.op;
+  const int row = group_y(), column = group_x() * kRowThreads + thread_id(),
+            position = args.span->position + row - op.lag;
+  if (row >= args.span->rows || column >= op.ring.width) return;
+  op.out[u64(row) * op.ring.width + column] = position < 0 ? 0 : ring_row(op.ring, position)[column];
+}
+
+// Grid: the two halves, rows.
+LS_KERNEL(kRowThreads) void join_rows(const join_rows_arguments args) {
+  const ls_join& op = args.op;
+  if (group_y() >= args.span->rows) return;
+  const u64 at = u64(group_y()) * op.width;
+  if (group_x() == 0)
+    copy_normed(op.x + at, op.width, op.norm, op.out + 2 * at);
+  else
+    copy_normed(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
+}
+
+// Grid: runs of columns, rows.
+LS_KERNEL(kRowThreads) void convolve_rows(const convolve_rows_arguments args) {
+  const ls_convolve& op = args.op;
+  const int row = group_y(), own = group_x() * kRowThreads + thread_id(), column = lesser(own, op.width - 1);
+  if (row >= args.span->rows) return;
+  const float* adjustments = op.adjustments + u64(row) * op.adjustment_width + op.first_adjustment;
+  float sum = op.add_to ? op.add_to[u64(row) * op.width + column] : 0;
+  for (int tap = 0; tap < lesser(op.taps, row + 1); tap++) {
+    const float* x = op.x + u64(row - tap) * op.width;
+    const float weight = op.base[tap * op.width + column] + adjustments[(tap * op.width + column) / op.group_size];
+    sum = multiply_add(weight, weighted(op.norm, x[column] * row_factor(x, op.width, op.norm), column), sum);
+  }
+  if (own < op.width) op.out[u64(row) * op.width + own] = sum;
+}

@@ -1,0 +1,163 @@
+// Drawing drafts, and verifying them so that the target's distribution is kept. Only the verdict leaves the card.
+#pragma once
+#include "../noise.h"
+#include "sampler_chain.h"
+
+// -log(u), to float's relative precision even where u is close to 1.
+LS_DEVICE float exponential(double uniform) {
+  const float rest = float(1 - uniform);
+  if (rest > 0.0625f) return -kLn2 * fast_log2(float(uniform));
+  return rest * (1 + rest * (0.5f + rest * (1.0f / 3 + rest * (0.25f + rest * (0.2f + rest / 6)))));
+}
+
+// argmax(log weight + Gumbel noise), written as a race of exponentials; -1 when no weight is positive.
+template <class Weight>
+LS_DEVICE int draw(const Chain& chain, u64 stream, Weight weight_of) {
+  const u64 winner = chain.largest([&](auto visit) {
+    chain.for_each([&](u64 key) {
+      const int token = token_of(key);
+      if (const float weight = weight_of(key); weight > 0)
+        visit(key_of(weight / exponential(noise::uniform(stream, token)), token));
+    });
+  });
+  return winner ? token_of(winner) : -1;
+}
+
+LS_DEVICE bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
+
+LS_DEVICE float* proposal_for(const ls_sampler& sampler, int position) {
+  return sampler.proposals + u64(position - sampler.control->anchor - 1) * sampler.vocabulary;
+}
+
+LS_DEVICE void fill_row(float* row, int width, float value, int threads) {
+  for (int i = thread_id(); i < width; i += threads) row[i] = value;
+  barrier();
+}
+
+// Grid: the rows of a block.
+LS_KERNEL(kMostChainThreads) void list_candidates(const list_candidates_arguments args) {
+  const ls_propose& op = args.op;
+  const int row = group_x(), count = op.selector.candidates;
+  if (row >= args.span->rows) return;
+  int32_t* tokens = args.candidates.tokens + row * count;
+  if (thread_id() < count) tokens[thread_id()] = row + thread_id() == 0 ? op.sampler.tokens[args.span->position] : -1;
+  if (row == 0) return;
+  Chain chain(op.sampler, args.memory, row);
+  chain.keep_best(op.logits + u64(row) * op.width, lesser(op.width, op.sampler.vocabulary), count);
+  chain.for_each([&](u64 key) { tokens[chain.rank_of(key)] = token_of(key); });
+}
+
+// The scores of a row's candidates, given the token before, and minus infinity for every other token.
+LS_DEVICE const float* select(const propose_arguments& args, int row, int width) {
+  const ls_propose& op = args.op;
+  const shortlist& list = args.candidates;
+  const int count = op.selector.candidates, rank = op.selector.successors.width;
+  const int previous = op.sampler.tokens[args.span->position + row - 1];
+  int before = (row - 1) * count;
+  for (int i = (row - 1) * count; i < row * count; i++)
+    if (list.tokens[i] == previous) before = i;
+  fill_row(list.scores, width, minus_infinity(), args.memory.threads);
+  for (int own = row * count + wave_id(); own < (row + 1) * count; own += args.memory.threads / 32) {
+    float sum = 0;
+    for (int i = lane_id(); i < rank; i += 32)
+      sum = multiply_add(list.predecessors[before * rank + i] * op.selector.hidden[row * rank + i],
+                         list.successors[own * rank + i], sum);
+    sum = wave_sum(sum);
+    const int token = list.tokens[own];
+    if (lane_id() == 0 && token >= 0) list.scores[token] = op.logits[u64(row) * op.width + token] + sum;
+  }
+  barrier();
+  return list.scores;
+}
+
+// Grid: one workgroup. A block's drafts are drawn in turn, since each is history to the next.
+LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
+  const ls_propose& op = args.op;
+  const ls_control& control = *op.sampler.control;
+  const int width = lesser(op.width, op.sampler.vocabulary);
+  LS_ROLLED for (int row = op.block; row < (op.block ? args.span->rows : 1); row++) {
+    const int position = args.span->position + (op.block ? row : args.span->rows);
+    Chain chain(op.sampler, args.memory, 0);
+    chain.run(op.selector.hidden ? select(args, row, width) : op.logits + u64(row) * op.width, width, position,
+              nullptr);
+    const u64 stream = noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position);
+    const int token = draw(chain, stream, [&](u64 key) { return chain.probability(key); });
+    // A drafter with nothing to offer proposes token 0 with certainty, which the verifier treats like any draft.
+    if (thread_id() == 0) op.sampler.tokens[position] = greater(token, 0);
+    if (uses_rejection(control)) {
+      float* dense = proposal_for(op.sampler, position);
+      fill_row(dense, op.sampler.vocabulary, 0, args.memory.threads);
+      if (token >= 0) chain.for_each([&](u64 key) { dense[token_of(key)] = chain.probability(key); });
+      if (token < 0 && thread_id() == 0) dense[0] = 1;
+    }
+    barrier();
+  }
+}
+
+// With rejection sampling: the draft with probability min(1, p / q), else a draw from what p has beyond q.
+LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, int position, bool drafted) {
+  const ls_control& control = *sampler.control;
+  const int draft = drafted && uses_rejection(control) ? sampler.tokens[position] : -1;
+  const auto q = [&](u64 key) {
+    return control.certain_drafts ? float(token_of(key) == draft) : proposal_for(sampler, position)[token_of(key)];
+  };
+  enum Finding : u64 { kNothing, kExcess, kAccepted };
+  u64 finding = kNothing;
+  if (draft >= 0) {
+    const double chance = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
+    finding = chain.largest([&](auto visit) {
+      chain.for_each([&](u64 key) {
+        const float p = chain.probability(key);
+        visit(token_of(key) == draft && chance * q(key) < p ? kAccepted : p > q(key) ? kExcess : kNothing);
+      });
+    });
+  }
+  if (finding == kAccepted) return draft;
+  // Only rounding can reject a draft and leave no excess; p itself is then the right thing to draw from.
+  return draw(chain, noise::stream(control.key, noise::kTarget, position),
+              [&](u64 key) { return chain.probability(key) - (finding == kExcess ? q(key) : 0); });
+}
+
+// Grid: rows. Each is sampled as if every draft before it had been accepted.
+LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) {
+  const ls_sampler& sampler = args.op.sampler;
+  const ls_control& control = *sampler.control;
+  const int row = group_x(), width = sampler.vocabulary, position = args.span->position + row + 1;
+  if (row >= args.span->rows) return;
+  const float* logits = args.op.logits + u64(row) * width;
+  ls_verdict& verdict = *args.op.verdict;
+  Chain chain(sampler, args.memory, row);
+  const float log_total = chain.log_sum_exp(logits, width);
+  const bool finite = absolute(log_total) < float_of(kInfinityBits);
+  int token = control.forced[row];
+  if (finite && token < 0) {
+    chain.run(logits, width, position, control.masked ? args.op.masks + u64(row) * ceil_div(width, 32) : nullptr);
+    token = choose(chain, sampler, position, row + 1 < args.span->rows);
+  }
+  if (thread_id() == 0) {
+    args.faults[row] = !finite ? LS_FAULT_NOT_FINITE : token < 0 ? LS_FAULT_ALL_BANNED : LS_FAULT_NONE;
+    verdict.tokens[row] = token;
+    verdict.logprobs[row] = logits[greater(token, 0)] - log_total;
+  }
+  if (!finite || control.top_logprobs == 0) return;
+  if (thread_id() < control.top_logprobs)
+    verdict.top_tokens[row][thread_id()] = -1, verdict.top_logprobs[row][thread_id()] = minus_infinity();
+  chain.keep_best(logits, width, control.top_logprobs);
+  chain.for_each([&](u64 key) {
+    const int rank = chain.rank_of(key);
+    verdict.top_tokens[row][rank] = token_of(key);
+    verdict.top_logprobs[row][rank] = value_of(key) - log_total;
+  });
+}
+
+// Grid: one wave, a lane to a row.
+LS_KERNEL(32) void accept_drafts(const accept_drafts_arguments args) {
+  ls_verdict& verdict = *args.op.verdict;
+  const int row = lane_id();
+  const bool goes_on = row + 1 < args.span->rows && args.faults[row] == LS_FAULT_NONE &&
+                       verdict.tokens[row] == args.op.sampler.tokens[args.span->position + row + 1];
+  const u32 stops = ballot(!goes_on);
+  if (row != count_bits((stops & (0 - stops)) - 1)) return;
+  verdict.accepted = row;
+  verdict.fault = args.faults[row];
+}

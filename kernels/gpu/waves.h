@@ -1,0 +1,84 @@
+// Sums and small functions that many kernels share. Every sum has a fixed order.
+#pragma once
+#include "arguments.h"
+#include "primitives.h"
+
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+constexpr u32 kInfinityBits = 0x7f800000;
+
+LS_DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+LS_DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+LS_DEVICE float minus_infinity() { return -float_of(kInfinityBits); }
+LS_DEVICE int lesser(int a, int b) { return a < b ? a : b; }
+LS_DEVICE int greater(int a, int b) { return a > b ? a : b; }
+LS_DEVICE int ceil_div(int value, int step) { return (value + step - 1) / step; }
+
+LS_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
+LS_DEVICE float sigmoid(float x) { return reciprocal(1 + fast_exp(-x)); }
+LS_DEVICE float silu(float x) { return x * sigmoid(x); }
+
+// As an unsigned number, a float keeps its order.
+LS_DEVICE u32 ordered(float value) {
+  const u32 bits = bits_of(value + 0.0f);  // without the sign of a zero
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+LS_DEVICE float from_ordered(u32 key) { return float_of(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+// Every lane gets the result, of its run of `Lanes` lanes.
+template <int Lanes = 32, class T, class Combine>
+LS_DEVICE T fold(T value, Combine combine) {
+  if constexpr (Lanes == 1)
+    return value;
+  else
+    return fold<Lanes / 2>(combine(value, lane_xor<Lanes / 2>(value)), combine);
+}
+
+template <int Lanes = 32>
+LS_DEVICE float wave_sum(float value) {
+  return fold<Lanes>(value, [](float a, float b) { return a + b; });
+}
+
+template <class Combine>
+LS_DEVICE float group_fold(float value, int threads, Combine combine) {
+  LS_SHARED float partial[32];
+  value = fold(value, combine);
+  if (lane_id() == 0) partial[wave_id()] = value;
+  barrier();
+  value = partial[0];
+  for (int wave = 1; wave < threads / 32; wave++) value = combine(value, partial[wave]);
+  barrier();
+  return value;
+}
+
+LS_DEVICE float group_sum(float value, int threads) {
+  return group_fold(value, threads, [](float a, float b) { return a + b; });
+}
+
+LS_DEVICE float group_maximum(float value, int threads) {
+  return group_fold(value, threads, [](float a, float b) { return maximum(a, b); });
+}
+
+// What a norm multiplies by, beside its weights.
+LS_DEVICE float norm_factor(const ls_norm& norm, float squares, int width) {
+  return norm.weight ? fast_rsqrt(squares / float(width) + norm.epsilon) : 1;
+}
+
+LS_DEVICE float weighted(const ls_norm& norm, float value, int index) {
+  return norm.weight ? value * norm.weight[index] : value;
+}
+
+// The part of a sum of squares that falls to one of `step` threads.
+LS_DEVICE float squares_from(const float* x, int width, int first, int step) {
+  float squares = 0;
+  for (int i = first; i < width; i += step) squares = multiply_add(x[i], x[i], squares);
+  return squares;
+}
+
+LS_DEVICE float* ring_row(const ls_ring& ring, int position) {
+  return ring.buffer + u64(position % ring.rows) * ring.width;
+}
+
+template <class T>
+LS_DEVICE const T* at_byte(const void* address, u64 offset) {
+  return reinterpret_cast<const T*>(static_cast<const u8*>(address) + offset);
+}

@@ -1,0 +1,46 @@
+"""Launches before they have addresses. Their arguments name operands, so they can be studied without a card."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from cffi import FFI
+
+from localspec.backends.gpu.modules import declarations
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Memory that the launches of one op pass to each other. Ops share the largest that has its name."""
+
+    name: str
+    size_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    kernel: str
+    grid: tuple[int, ...]  # up to three sides
+    threads: int
+    arguments: dict[str, Any]  # the fields of the kernel's struct, but for `span`
+
+    @property
+    def struct(self) -> str:
+        return f"{self.kernel}_arguments"
+
+
+@cache
+def interface() -> Any:
+    """The structs of kernels/gpu/arguments.h."""
+    ffi = FFI()
+    ffi.cdef(declarations())
+    return ffi
+
+
+@cache
+def constant(name: str) -> int:
+    return int(getattr(interface().dlopen(None), f"LS_{name}"))
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)

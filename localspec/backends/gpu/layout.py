@@ -1,0 +1,99 @@
+"""Where all that a set of programs needs lies in a card's memory. No card is needed to work that out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backends.binding import Binder
+from localspec.backends.gpu import packing
+from localspec.backends.gpu.calls import Call, Workspace, ceil_div, interface
+from localspec.backends.gpu.driver import ALIGNMENT, Driver, Launch
+from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.weight_types import require_supported
+from localspec.files.gguf_file import GgufTensor
+from localspec.program.operands import Buffer, Tensor, WeightRows
+from localspec.program.planner import aligned, plan_memory
+from localspec.program.recorder import Program
+
+SPAN = Buffer("span", np.dtype(np.int32), (4,))
+_SCRATCH = "scratch"
+
+
+class Pool:
+    """Regions of one allocation, each under a key."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Any, int] = {}
+        self.addresses: dict[Any, int] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        return ceil_div(sum(map(aligned, self.sizes.values())), ALIGNMENT) * ALIGNMENT
+
+    def need(self, key: Any, size: int) -> None:
+        self.sizes[key] = max(size, self.sizes.get(key, 0))
+
+    def allocate(self, driver: Driver, *, zeroed: bool) -> None:
+        if not self.size_bytes:
+            return
+        address = driver.allocate(self.size_bytes)
+        if zeroed:
+            driver.zero(address, self.size_bytes)
+        for key, size in self.sizes.items():
+            self.addresses[key] = address
+            address += aligned(size)
+
+
+class Layout:
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._plan = plan_memory(programs)
+        require_supported(self._plan)
+        self.calls = {program: {rows: lower(program, rows) for rows in row_caps(program)} for program in programs}
+        self.weights, self.buffers, self.scratch = Pool(), Pool(), Pool()
+        self.constants: dict[int, NDArray[Any]] = {}  # by id, which is their key among the weights
+        self.scratch.need(_SCRATCH, self._plan.scratch_bytes)
+        for buffer in (SPAN, *self._plan.buffers):
+            self.buffers.need(buffer, buffer.size_bytes)
+        finder = Binder(interface(), self._find, packing.expert_bytes)
+        for call in (call for lists in self.calls.values() for calls in lists.values() for call in calls):
+            finder.bind(call.arguments, interface().typeof(call.struct))
+
+    @property
+    def size_bytes(self) -> int:
+        return self.weights.size_bytes + self.buffers.size_bytes + self.scratch.size_bytes
+
+    def allocate(self, driver: Driver) -> None:
+        for pool in (self.weights, self.buffers, self.scratch):
+            pool.allocate(driver, zeroed=pool is self.buffers)
+
+    def address_of(self, operand: object) -> int:
+        match operand:
+            case Tensor():
+                return self.scratch.addresses[_SCRATCH] + self._plan.offsets[operand]
+            case Workspace():
+                return self.scratch.addresses[operand.name]
+            case Buffer():
+                return self.buffers.addresses[operand]
+        return self.weights.addresses[id(operand) if isinstance(operand, np.ndarray) else operand]
+
+    def launch(self, call: Call) -> Launch:
+        ffi = interface()
+        binder = Binder(ffi, self.address_of, packing.expert_bytes)
+        struct = ffi.new(f"{call.struct}*", binder.bind(call.arguments | {"span": SPAN}, ffi.typeof(call.struct)))
+        x, y, z = (*call.grid, 1, 1)[:3]
+        return Launch(call.kernel, (x, y, z), call.threads, bytes(ffi.buffer(struct)))
+
+    def _find(self, operand: object) -> int:
+        match operand:
+            case Workspace():
+                self.scratch.need(operand.name, operand.size_bytes)
+            case WeightRows():
+                self.weights.need(operand, packing.packed_bytes(operand))
+            case GgufTensor():
+                self.weights.need(operand, operand.data.size)
+            case np.ndarray():
+                self.constants[id(operand)] = operand
+                self.weights.need(id(operand), operand.nbytes)
+        return 0
