@@ -29,6 +29,10 @@ class Policy:
         """Takes the time of a verify pass."""
         self._costs.observe(rows, seconds)
 
+    def plain_seconds(self) -> float | None:
+        """What a round without drafts would take, judging by recent passes."""
+        return self._costs.up_to(1)[0] if self._costs else None
+
     def choose(self, drafters: Sequence[Drafter], generated: int, remaining: int) -> Choice:
         """`remaining` is the most tokens that the reply may still take."""
         most = min(self._longest, remaining - 1)
