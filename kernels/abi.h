@@ -167,6 +167,7 @@ typedef struct {
   ls_matrix up;
   ls_matrix down;
   const float* shared;
+  const float* add_to;
   float* out;
 } ls_experts;
 

@@ -81,7 +81,7 @@ ls_matrix of_expert(ls_matrix matrix, int expert) {
 void combine(const ls_experts& op, const Memory& memory, int row) {
   const size_t at = size_t(row) * op.width;
   float* out = op.out + at;
-  std::copy_n(op.x + at, op.width, out);
+  for (int i = 0; i < op.width; i++) out[i] = op.add_to ? op.add_to[at + i] : 0;
   const auto add = [&](float weight, const float* result) {
     for (int i = 0; i < op.width; i++) out[i] += weight * result[i];
   };

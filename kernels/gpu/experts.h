@@ -70,7 +70,7 @@ LS_KERNEL(kCombineThreads) void combine_experts(const combine_experts_arguments 
   const int row = group_y(), column = group_x() * kCombineThreads + thread_id();
   if (row >= args.span->rows || column >= op.width) return;
   const u64 at = u64(row) * op.width + column;
-  float sum = op.x[at];
+  float sum = op.add_to ? op.add_to[at] : 0;
   for (int pair = row * op.used; pair < (row + 1) * op.used; pair++)
     sum = multiply_add(args.weights[pair], args.results[u64(pair) * op.width + column], sum);
   if (op.shared) sum = multiply_add(sigmoid(op.routes[u64(row) * op.route_width + op.experts]), op.shared[at], sum);

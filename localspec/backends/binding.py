@@ -11,7 +11,7 @@ class Binder:
         self._ffi, self._address_of, self._expert_bytes = ffi, address_of, expert_bytes
 
     def bind(self, value: Any, ctype: Any) -> Any:
-        """What cffi takes as the initialiser of a `ctype`. None gives null or zeros, and a dict names its fields."""
+        """What cffi takes as the initialiser of a `ctype`. None is null or zeros, and a dict names its fields."""
         if ctype.kind == "struct":
             if isinstance(value, dict):
                 types = dict(ctype.fields)
@@ -21,7 +21,8 @@ class Binder:
         if ctype.kind == "array":
             return [self.bind(item, ctype.item) for item in value]
         if ctype.kind == "pointer":
-            return self._ffi.cast(ctype, 0 if value is None else self._address_of(value))
+            address = 0 if value is None else value if isinstance(value, int) else self._address_of(value)
+            return self._ffi.cast(ctype, address)
         return value
 
     def _field(self, value: object, name: str) -> object:

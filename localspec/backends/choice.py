@@ -1,22 +1,35 @@
 """From a --device value to a device."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
-from localspec.backends.gpu.cards import KINDS, find_card, open_driver
+from localspec.backends.gpu.arrangement import Wishes
+from localspec.backends.gpu.cards import KINDS, find_card, open_driver, survey
+from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.driver import Kind
+from localspec.backends.gpu.link_trial import reach_each_other, try_link
+from localspec.backends.gpu.pair import PairDevice
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError
 
 MAX_THREADS = 512
+_USUAL_EXCHANGE_SECONDS = 15e-6  # for plans, which try nothing on the cards
 
 
 def open_device(
-    name: str, threads: int | None = None, kernels: str = "fast", warn: Callable[[str], None] = lambda _: None
+    name: str,
+    threads: int | None = None,
+    kernels: str = "fast",
+    warn: Callable[[str], None] = lambda _: None,
+    wishes: Wishes | None = None,
+    *,
+    tested: bool = True,
 ) -> Device:
-    """`warn` hears of a card that auto had to pass over."""
+    """`warn` hears of a card or a way of exchanging that had to be passed over. A plan needs no `tested` cards."""
     if kernels not in ("fast", "safe"):
         raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
     if threads is None:
@@ -24,18 +37,22 @@ def open_device(
     if not 1 <= threads <= MAX_THREADS:
         raise LocalspecError(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads}.")
     kind, _, detail = name.lower().partition(":")
-    if name.lower() == "auto":
-        if card := find_card(warn):
-            return _open_card(*card, threads, kernels == "safe")
-        kind = "cpu"
-    for vendor in KINDS:
-        if kind == vendor:
-            return _open_card(vendor, _card_index(name, detail), threads, kernels == "safe")
-    if kind not in ("cpu", "torch"):
-        raise LocalspecError(f"Unknown device {name!r}. Use auto, cpu, hip:N, cuda:N or torch[:DEVICE].")
+    vendor, indexes = _automatic_cards(warn) if name.lower() == "auto" else _named_cards(kind, detail)
+    if wishes and len(indexes) != 2:
+        raise LocalspecError("--split and --tensor-split need two cards, as in --device hip:0,1.")
+    if vendor:
+        safe, count = kernels == "safe", threads
+        if len(indexes) == 1:
+            return _open_card(vendor, indexes[0], count, safe, tested)
+        wishes = wishes or Wishes(one_will_do=kind == "auto")
+        return _open_pair(
+            lambda card: _open_card(vendor, indexes[card], count, safe, tested), wishes, safe, tested, warn
+        )
+    if kind not in ("cpu", "torch") and name.lower() != "auto":
+        raise LocalspecError(f"Unknown device {name!r}. Use auto, cpu, hip:N, hip:N,M, cuda:N or torch[:DEVICE].")
     if kernels == "safe":
         raise LocalspecError("--kernels safe is for a GPU, and none is in use. The CPU's are --device cpu:portable.")
-    if kind == "cpu":
+    if kind != "torch":
         return CpuDevice.for_instruction_set(detail or None, threads)
     if find_spec("torch") is None:
         raise LocalspecError("--device torch needs PyTorch, which is not installed. Run: pip install torch")
@@ -44,15 +61,47 @@ def open_device(
     return ReferenceDevice(detail or "cpu", threads)
 
 
-def _card_index(name: str, detail: str) -> int | None:
-    if "," in detail:
-        raise LocalspecError(f"{name} names several cards, and this version of localspec runs on one. Name one.")
-    if detail and not (detail.isascii() and detail.isdigit() and len(detail) < 9):
-        raise LocalspecError(f"Unknown device {name!r}. Give the card's number, as in hip:0.")
-    return int(detail) if detail else None
+def _automatic_cards(warn: Callable[[str], None]) -> tuple[Kind | None, Sequence[int | None]]:
+    """The best card, and the largest other one of its kind."""
+    if (best := find_card(warn)) is None:
+        return None, ()
+    kind, index = best
+    others = sorted((card for card in survey(kind).usable() if card.index != index), key=lambda card: -card.total_bytes)
+    return kind, [index, *(card.index for card in others[:1])]
 
 
-def _open_card(kind: Kind, index: int | None, threads: int, safe: bool) -> Device:
-    from localspec.backends.gpu.device import GpuDevice
+def _named_cards(kind: str, detail: str) -> tuple[Kind | None, Sequence[int | None]]:
+    vendor = next((each for each in KINDS if each == kind), None)
+    if vendor is None or not detail:
+        return vendor, [None]
+    if not re.fullmatch(r"[0-9]{1,4}(, ?[0-9]{1,4})?", detail):
+        raise LocalspecError(
+            f"Unknown device '{kind}:{detail}'. Give one card's number or two, as in hip:0 or hip:0,1."
+        )
+    indexes = list(map(int, detail.split(",")))
+    if len(set(indexes)) < len(indexes):
+        raise LocalspecError(f"{kind}:{detail} names one card twice. Name two different cards.")
+    return vendor, indexes
 
+
+def _open_card(kind: Kind, index: int | None, threads: int, safe: bool, tested: bool) -> GpuDevice:
     return GpuDevice(open_driver(kind, index), threads, safe=safe)
+
+
+def _open_pair(
+    open_card: Callable[[int], GpuDevice], wishes: Wishes, safe: bool, tested: bool, warn: Callable[[str], None]
+) -> PairDevice:
+    fast, seconds = not safe, _USUAL_EXCHANGE_SECONDS
+    if tested and wishes.split != "layer":
+        link = try_link(open_card, safe_kernels=safe)
+        fast, seconds = link.way == "fast", link.microseconds[link.way] / 1e6
+        if link.why_not_fast:
+            warn(f"Two cards exchange through the host's memory, which is slower: {link.why_not_fast}.")
+    with ExitStack() as on_failure:
+        cards = []
+        for card in (0, 1):
+            cards.append(open_card(card))
+            on_failure.callback(cards[-1].close)
+        pair = PairDevice(cards, wishes, fast=fast and reach_each_other(cards), exchange_seconds=seconds)
+        on_failure.pop_all()
+    return pair

@@ -1,12 +1,15 @@
 """What every back end offers the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
+from localspec.errors import LocalspecError
+from localspec.files.gguf_file import GgufTensor
 from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
@@ -21,17 +24,48 @@ class Stopwatch:
     seconds: float = 0.0
 
 
+@dataclass(frozen=True)
+class Usage:
+    place: str
+    free_bytes: int
+    weights: Mapping[GgufTensor, int]
+    buffers: Mapping[Buffer, int]
+    scratch_bytes: int  # with all that is in neither of those
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.weights.values()) + sum(self.buffers.values()) + self.scratch_bytes
+
+    def __add__(self, other: "Usage") -> "Usage":
+        """Of two devices in one place."""
+        return replace(
+            self,
+            weights=Counter(self.weights) + Counter(other.weights),
+            buffers=Counter(self.buffers) + Counter(other.buffers),
+            scratch_bytes=self.scratch_bytes + other.scratch_bytes,
+        )
+
+
+class DeviceFaultError(LocalspecError):
+    """The device can go on, but what its buffers held is lost."""
+
+
 class Device(ABC):
     """Writes and runs take effect in the order of the calls, and may be queued. Only read and wait block."""
 
     description: str
     threads: int
     prefill_rows: int  # the most rows worth giving one pass
+    on_card = False
     exact_prefill = True  # its bits do not depend on how a prompt is cut into passes
 
     @abstractmethod
-    def memory_left(self, programs: Sequence[Program]) -> int:
-        """The bytes that would be free with these loaded; negative if they do not fit."""
+    def usage(self, programs: Sequence[Program]) -> list[Usage]:
+        """What loading them would take of each memory, the host's or a card's. It allocates nothing."""
+
+    def free_memory(self) -> dict[str, int]:
+        """Of each place that it may use."""
+        return {usage.place: usage.free_bytes for usage in self.usage(())}
 
     @abstractmethod
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:

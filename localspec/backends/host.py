@@ -44,15 +44,6 @@ def available_memory() -> int:
     return min(limits)
 
 
-def require_memory(weight_bytes: int, other_bytes: int) -> None:
-    free = available_memory()
-    if weight_bytes + other_bytes > free:
-        raise LocalspecError(
-            f"Not enough memory: the weights need {_gigabytes(weight_bytes)} and the cache "
-            f"{_gigabytes(other_bytes)}, but {_gigabytes(free)} is free.\n{_CURE}"
-        )
-
-
 def allocate(size: int, *, huge_pages: bool = False) -> NDArray[np.uint8]:
     """Zeroed memory that becomes resident only where it is touched."""
     try:

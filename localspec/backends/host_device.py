@@ -2,16 +2,18 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
 from numpy.typing import NDArray
 
-from localspec.backends.device import Device, Stopwatch
-from localspec.backends.host import allocate
-from localspec.program.operands import Buffer
-from localspec.program.planner import aligned
+from localspec.backends import host
+from localspec.backends.device import Device, Stopwatch, Usage
+from localspec.files.gguf_file import GgufTensor
+from localspec.program.operands import Buffer, WeightRows
+from localspec.program.planner import MemoryPlan, aligned
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 
@@ -33,6 +35,13 @@ class HostDevice(Device):
     def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
         return self.arrays[buffer][start:][:count].copy()
 
+    def _usage(self, plan: MemoryPlan, size_of: Callable[[WeightRows], int]) -> Usage:
+        weights: Counter[GgufTensor] = Counter()
+        for source in plan.matrices:
+            weights[source.tensor] += size_of(source)
+        buffers = {buffer: buffer.size_bytes for buffer in plan.buffers}
+        return Usage("cpu", host.available_memory(), weights, buffers, plan.scratch_bytes)
+
     def close(self) -> None:
         self.arrays.clear()
 
@@ -41,6 +50,6 @@ class HostDevice(Device):
 
     def _allocate_buffers(self, buffers: Sequence[Buffer]) -> None:
         *starts, total = accumulate((aligned(buffer.size_bytes) for buffer in buffers), initial=0)
-        memory = allocate(total)
+        memory = host.allocate(total)
         for buffer, start in zip(buffers, starts, strict=True):
             self.arrays[buffer] = memory[start : start + buffer.size_bytes].view(buffer.dtype).reshape(buffer.shape)

@@ -12,6 +12,7 @@ from localspec.cli.chat import chat
 from localspec.cli.connect import connect
 from localspec.cli.convert import convert
 from localspec.cli.doctor import doctor
+from localspec.cli.fit import fit
 from localspec.cli.output import note
 from localspec.cli.pull import pull
 from localspec.cli.run import run
@@ -21,7 +22,7 @@ from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_error
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (chat, run, serve, connect, bench, bench_server, pull, convert, doctor):
+for command in (chat, run, serve, connect, bench, bench_server, pull, convert, fit, doctor):
     app.command()(command)
 app.add_typer(service)
 

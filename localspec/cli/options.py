@@ -45,7 +45,9 @@ def option_group(name: str, build: Callable[..., object]) -> Callable[[Command],
 
 
 def engine_options(
-    device: Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, hip:N, cuda:N or torch.")] = "auto",
+    device: Annotated[
+        str, Option("--device", metavar="NAME", help="auto, cpu, hip:0, hip:0,1, cuda:0 or torch.")
+    ] = "auto",
     draft: Annotated[
         str, Option("--draft", "-md", metavar="LIST", help="auto, none, or a comma list of lookup, mtp and models.")
     ] = "auto",
@@ -67,6 +69,15 @@ def engine_options(
     kernels: Annotated[
         str, Option("--kernels", metavar="KIND", help="fast, or safe: a GPU's plain kernels, if the fast ones fail.")
     ] = "fast",
+    split: Annotated[
+        str | None, Option("--split", "-sm", metavar="KIND", help="How two cards share a model: tensor or layer.")
+    ] = None,
+    tensor_split: Annotated[
+        str | None, Option("--tensor-split", "-ts", metavar="A,B", help="The two cards' shares of a layer split.")
+    ] = None,
+    device_draft: Annotated[
+        str | None, Option("--device-draft", "-devd", metavar="NAME", help="Where a draft model runs, such as cpu.")
+    ] = None,
 ) -> OptionsFor:
     return functools.partial(
         EngineOptions,
@@ -80,6 +91,9 @@ def engine_options(
         cache_type_v=cache_type_v,
         cache_ram=cache_ram,
         kernels=kernels,
+        split=split,
+        tensor_split=tensor_split,
+        device_draft=device_draft,
     )
 
 
@@ -96,6 +110,9 @@ def engine_flags(options: EngineOptions) -> list[str]:
         "--cache-type-v": options.cache_type_v,
         "--cache-ram": options.cache_ram,
         "--kernels": options.kernels,
+        "--split": options.split,
+        "--tensor-split": options.tensor_split,
+        "--device-draft": options.device_draft,
     }
     return [f"{flag}={value}" for flag, value in values.items() if value is not None]
 

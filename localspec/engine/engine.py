@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from localspec.backends.choice import open_device
 from localspec.backends.device import Device
 from localspec.engine.assembly import assemble
+from localspec.engine.devices import open_devices
 from localspec.engine.events import Event, Spelling
 from localspec.engine.loading import Report, make_policy
 from localspec.engine.prompts import Prompter
@@ -28,7 +28,7 @@ class Engine:
     def __init__(self, options: EngineOptions, progress: Report | None = None, *, device: Device | None = None) -> None:
         self._policy = make_policy(options)
         self._warnings: list[str] = []
-        self._device = device or open_device(options.device, options.threads, options.kernels, self._warnings.append)
+        self._device = device or open_devices(options, self._warnings.append)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._load(options, progress or (lambda _: None))

@@ -34,6 +34,7 @@ class ModelInfo:
     cache_bytes_per_token: int  # of the target and its drafters
     warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
     chat_template: str = ""
+    memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """From options to open model files: the target, and the drafters that may speak for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from localspec.backends.host import total_memory
@@ -15,7 +15,6 @@ from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import MAX_DRAFTS, Policy
 from localspec.text.vocabulary import Vocabulary
 
-DEFAULT_CONTEXT = 65536
 DEFAULT_CACHE_RAM = 8 << 30
 MTP = "mtp"
 
@@ -40,13 +39,14 @@ def open_source(name: str, report: Report) -> Source:
     return Source(entry, open_gguf(entry.path))
 
 
-def choose_context(asked: int | None, target: Source) -> int:
+def check_context(context: int, target: Source) -> int:
+    """Returns the longest that the model allows."""
     longest = longest_context(model_weights(target.file))
-    if asked is None:
-        asked = target.entry.context or min(longest, DEFAULT_CONTEXT)
-    if not 2 <= asked <= longest:
-        raise LocalspecError(f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {asked:,}.")
-    return asked
+    if not 2 <= context <= longest:
+        raise LocalspecError(
+            f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {context:,}."
+        )
+    return longest
 
 
 def host_budget(mebibytes: int | None) -> int:
@@ -69,7 +69,9 @@ def make_policy(options: EngineOptions) -> Policy:
     return Policy(MAX_DRAFTS if options.draft_max is None else options.draft_max, options.draft_len)
 
 
-def open_drafters(draft: str, target: Source, vocabulary: Vocabulary, report: Report) -> tuple[list[DraftSource], bool]:
+def open_drafters(
+    draft: str, target: Source, vocabulary: Vocabulary, report: Report, left_out: Collection[str] = ()
+) -> tuple[list[DraftSource], bool]:
     """The neural drafters that --draft asks for, and whether it asks for lookup."""
     embedded = embeds_mtp(target.file)
     if draft == "auto":
@@ -80,7 +82,7 @@ def open_drafters(draft: str, target: Source, vocabulary: Vocabulary, report: Re
         raise LocalspecError(f"--draft takes auto, none, or a comma list of lookup, mtp and models, not {draft!r}.")
 
     sources: dict[str, DraftSource] = {}
-    for name in dict.fromkeys(name for name in names if name != Lookup.name):
+    for name in dict.fromkeys(name for name in names if name not in (Lookup.name, *left_out)):
         if name != MTP:
             source = _open_draft(name, vocabulary, report)
         elif embedded:

@@ -23,6 +23,9 @@ class EngineOptions:
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of host memory for other conversations and checkpoints
     kernels: str = "fast"  # or safe, on a GPU
+    split: str | None = None  # tensor or layer, for two cards
+    tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
+    device_draft: str | None = None  # where draft models run, if not with the target
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """The current sequence of tokens on a device: its prefill, and its rounds of drafting and verifying."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backends.device import Device
+from localspec.backends.device import Device, DeviceFaultError
 from localspec.engine.pages import shared_length
 from localspec.engine.prefix_cache import PrefixCache
 from localspec.engine.sampling import SamplerSetup
@@ -79,7 +80,8 @@ class Session:
         self._checkpoint()
         prompt = list(prompt)
         kept = shared_length(self.tokens, prompt)
-        resumed = self.cache.resume(prompt[:-1], self.evaluated)
+        with self._forgetting_on_fault():
+            resumed = self.cache.resume(prompt[:-1], self.evaluated)
         self.tokens = prompt
         self.evaluated = self._checkpointed = self._settled.count = resumed.position
         # Where the cuts change the bits, they must not depend on whether some drafter has a state.
@@ -94,31 +96,34 @@ class Session:
         system_end = first_turn_end(self.tokens, self._end_ids)
         for stop in self._stops:
             while rows := min(self.prefill_program.max_rows, stop - self.evaluated):
-                self.cache.pages.reserve(self.evaluated + rows)
+                self._reserve(rows)
                 self._device.run(self.prefill_program, self._settled.span(self.evaluated, rows, real=stop))
                 self.evaluated += rows
                 for drafter in self.drafters:
                     drafter.follow(self.evaluated)
+                with self._forgetting_on_fault():
+                    self._device.wait()  # so that progress is true, and a cancel finds nothing queued
                 if self.evaluated == stop:
                     self._checkpoint(opens_conversations=stop == system_end)
-                self._device.wait()  # so that progress is true, and a cancel finds nothing queued
                 yield
 
     def speculate(
         self, choice: Choice, setup: SamplerSetup, before_verify: Callable[[list[int]], None] | None = None
     ) -> Verdict:
         """Drafts and verifies. It waits for the device only once, and once more to show `before_verify` any drafts."""
-        self.cache.pages.reserve(self.evaluated + choice.length + 1)
+        self._reserve(choice.length + 1)
         setup.start_round(self._device, self.evaluated, certain_drafts=bool(choice.drafter and choice.drafter.certain))
         if choice.drafter:
             choice.drafter.draft(choice.length)
         if before_verify:
-            before_verify(self._device.read(self._state.tokens, len(self.tokens), choice.length).tolist())
+            with self._forgetting_on_fault():
+                before_verify(self._device.read(self._state.tokens, len(self.tokens), choice.length).tolist())
         return self.verify(self._settled.span(self.evaluated, choice.length + 1, real=self.evaluated))
 
     def verify(self, span: Span) -> Verdict:
         stopwatch = self._device.run(self.verify_program, span)
-        verdict = self._device.read(self._state.verdict)[0]
+        with self._forgetting_on_fault():
+            verdict = self._device.read(self._state.verdict)[0]
         if verdict["fault"]:
             raise LocalspecError(_FAULTS[Fault(verdict["fault"])])
         tokens, logprobs, top_tokens, top_logprobs = (
@@ -137,6 +142,10 @@ class Session:
         if self.cache.has_state and self.evaluated + VERIFY_ROWS > self._checkpointed + LONGEST_GAP:
             self._checkpoint()
 
+    def _reserve(self, rows: int) -> None:
+        with self._forgetting_on_fault():
+            self.cache.pages.reserve(self.evaluated + rows)
+
     def _checkpoint(self, *, opens_conversations: bool = False) -> None:
         """Leaves nothing pending, and lets the cache know how far the sequence has got."""
         span = self._settled.span(self.evaluated, 0, real=self.evaluated)
@@ -145,5 +154,15 @@ class Session:
         for drafter in self.drafters:
             drafter.follow(self.evaluated)
         self.cache.pages.record(self.tokens, self.evaluated, {each.name: each.evaluated for each in self.drafters})
-        self.cache.checkpoint(self.evaluated, opens_conversations=opens_conversations)
+        with self._forgetting_on_fault():
+            self.cache.checkpoint(self.evaluated, opens_conversations=opens_conversations)
         self._checkpointed = self.evaluated
+
+    @contextmanager
+    def _forgetting_on_fault(self) -> Iterator[None]:
+        """Around each wait, which is when a device reports one."""
+        try:
+            yield
+        except DeviceFaultError:
+            self.forget()
+            raise

@@ -21,6 +21,8 @@ _ENTRY_KEYS = (
     *_SOURCE_OPTIONS,
     "file",
     "type",
+    "size_bytes",
+    "cache_bytes_per_token",
     "revision",
     "draft",
     "context",
@@ -47,6 +49,9 @@ class Entry:
     context: int | None = None
     sampling: Mapping[str, float | int] = field(default_factory=dict)
     sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)
+    # For an estimate of what fits, before the file is on disk:
+    size_bytes: int | None = None
+    cache_bytes_per_token: int | None = None  # in f16
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,8 @@ def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
         table.integer("context", 1) or base.context,
         {**base.sampling, **_read_sampling(table.table("sampling"))},
         {**base.sampling_without_thinking, **_read_sampling(table.table("sampling_without_thinking"))},
+        table.integer("size_bytes", 1) or (base.size_bytes if source == base.source else None),
+        table.integer("cache_bytes_per_token", 1) or base.cache_bytes_per_token,
     )
 
 

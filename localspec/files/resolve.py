@@ -30,7 +30,7 @@ class ResolvedModel:
 
 def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
     """Takes NAME, NAME:TYPE, a path, OWNER/REPO:TYPE or OWNER/REPO:FILE. Downloads and converts what is missing."""
-    name, entry = _look_up(name)
+    name, entry = look_up(name)
 
     def report(stage: Stage, done: int, total: int) -> None:
         if progress:
@@ -49,14 +49,14 @@ def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
     return ResolvedModel(name, path, entry.drafts, entry.context, entry.sampling, entry.sampling_without_thinking)
 
 
-def _look_up(name: str) -> tuple[str, Entry]:
+def look_up(name: str) -> tuple[str, Entry]:
     """The name to show for the model, and its entry."""
     entries = load_catalogue().entries
     base, colon, wanted = name.partition(":")
     if entry := entries.get(base.lower()):
         if not colon:
             return base.lower(), entry
-        return f"{base.lower()}:{wanted}", _with_type(entry, base, wanted)
+        return f"{base.lower()}:{wanted}", replace(_with_type(entry, base, wanted), size_bytes=None)
 
     # Unlike Path's methods, these two never raise, whatever the user typed.
     expanded = os.path.expanduser(name)  # noqa: PTH111

@@ -1,5 +1,7 @@
 """All that the loaded models remember of a sequence: pages of keys and values, and states that sum up its past."""
 
+import math
+
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
@@ -46,12 +48,18 @@ class CacheLayout:
         return Cache(None if window else self.page_table, keys, values, *types, heads, head_size)
 
     def add_state(self, name: str, *shape: int) -> Buffer:
-        self.states.append(Buffer(name, np.dtype(np.float32), shape))
+        """It is one row, so that two cards can divide it as they divide the rows of every other buffer."""
+        self.states.append(Buffer(name, np.dtype(np.float32), (1, math.prod(shape))))
         return self.states[-1]
 
     def add_ring(self, name: str, rows: int, width: int, *, tail: int) -> Ring:
         self.tails.append((Ring.of(name, rows, width), tail))
         return self.tails[-1][0]
+
+
+def bytes_per_value(cache_type: str) -> float:
+    values, size = GGML_QUANT_SIZES[_cache_type(cache_type)]
+    return size / values
 
 
 def _cache_type(name: str) -> GGMLQuantizationType:

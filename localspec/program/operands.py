@@ -20,6 +20,8 @@ MAX_EXPERTS, MAX_EXPERTS_USED = 512, 16
 MAX_SELECTOR_RANK, MAX_SELECTOR_CANDIDATES = 512, 32
 
 Vector = NDArray[np.float32]  # a small constant, such as a norm's weight
+Rows = range | tuple[int, ...]  # in rising order
+Columns = tuple[range, ...]  # of a matrix, each of whole blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +57,8 @@ class WeightRows:
     """Some rows of a stored matrix, or of each expert's. A device keeps one packed copy of equal ones."""
 
     tensor: GgufTensor  # [outputs, inputs] or [experts, outputs, inputs]
-    rows: range
+    rows: Rows
+    columns: Columns | None = None  # None is all
 
     @property
     def experts(self) -> int:
@@ -63,7 +66,7 @@ class WeightRows:
 
     @property
     def inputs(self) -> int:
-        return self.tensor.shape[-1]
+        return sum(map(len, self.columns)) if self.columns else self.tensor.shape[-1]
 
     @property
     def row_bytes(self) -> int:
@@ -73,9 +76,22 @@ class WeightRows:
     def size_bytes(self) -> int:
         return self.experts * len(self.rows) * self.row_bytes
 
-    def start_of(self, expert: int) -> int:
-        """Where an expert's rows start in the tensor's data."""
-        return (expert * self.tensor.shape[-2] + self.rows.start) * self.row_bytes
+    def stored(self, expert: int, first: int = 0, count: int | None = None) -> NDArray[np.uint8]:
+        """The bytes of some of these rows, in one run. They are copied only if the file has them apart."""
+        kind, rows = self.tensor.type, self.rows[first:][:count]
+        whole = self.tensor.data.reshape(self.experts, self.tensor.shape[-2], -1)[expert]
+        picked = whole[rows.start : rows.stop] if isinstance(rows, range) else whole[list(rows)]
+        if self.columns:
+            picked = np.hstack(
+                [picked[:, row_bytes(kind, run.start) : row_bytes(kind, run.stop)] for run in self.columns]
+            )
+        return picked.reshape(-1)
+
+    def release(self, expert: int, end: int) -> None:
+        """Lets the file's pages go, as far as the first `end` of these rows."""
+        stride = row_bytes(self.tensor.type, self.tensor.shape[-1])
+        start = expert * self.tensor.shape[-2] * stride
+        self.tensor.release(start, start + (self.rows[end - 1] + 1) * stride)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,11 +101,12 @@ class Matrix:
     weight: GgufTensor
     bias: Vector | None = None
     scales: Vector | None = None  # one, or one for each expert
-    rows: range | None = None  # of the weight; None is all
+    rows: Rows | None = None  # of the weight; None is all
+    columns: Columns | None = None
 
     @property
     def source(self) -> WeightRows:
-        return WeightRows(self.weight, self.rows or range(self.weight.shape[-2]))
+        return WeightRows(self.weight, self.rows or range(self.weight.shape[-2]), self.columns)
 
     @property
     def type(self) -> GGMLQuantizationType:
@@ -194,7 +211,7 @@ class Recurrence:
     decay_rates: Vector
     decay_bias: Vector
     norm: Norm
-    state: Buffer  # [value head, size * size], in the device's own order
+    state: Buffer  # one row of value_heads * size * size, in the device's own order
     records: Ring  # the q, k, v, beta and alpha of recent positions, before any arithmetic
 
     @property

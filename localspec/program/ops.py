@@ -82,7 +82,7 @@ class Swiglu(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Experts(RowOp):
-    """x + the sum of weight * down(silu(gate u) * (up u)) over the `used` experts with the best routes, best first.
+    """add_to + the sum of weight * down(silu(gate u) * (up u)) over the `used` experts with the best routes, best first.
 
     u = norm(x), and the weights are the softmax of those routes. `shared` is added last, times sigmoid(the last route).
     """
@@ -94,6 +94,7 @@ class Experts(RowOp):
     up: Matrix
     down: Matrix
     shared: Tensor | None
+    add_to: Tensor | None
     out: Tensor
 
     @property
@@ -239,6 +240,25 @@ class Verify(Op):
     sampler: Sampler
     masks: Buffer  # a set bit allows a token
     verdict: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Op):
+    """Two cards each have one of these at the same point. Each sends its x, if it has one.
+
+    `out`, if it is wanted, is the first card's rows plus the second's if `summed`, and else the two side by side.
+    """
+
+    x: Tensor | None
+    peer_width: int
+    summed: bool
+    first: bool  # this is the first card's
+    last_row: bool  # only row 0 is sent
+    out: Tensor | None
+
+    @property
+    def width(self) -> int:
+        return self.x.width if self.x else 0
 
 
 def _find(value: object, kind: type[Operand]) -> Iterator[Operand]:

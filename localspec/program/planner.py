@@ -27,7 +27,7 @@ def plan_memory(programs: Sequence[Program]) -> MemoryPlan:
         tables=tuple(dict.fromkeys(table for op in every_op for table in op.operands(Table))),
         buffers=tuple(dict.fromkeys(buffer for op in every_op for buffer in op.operands(Buffer))),
         offsets=offsets,
-        scratch_bytes=max(_place_tensors(program, offsets) for program in programs),
+        scratch_bytes=max((_place_tensors(program, offsets) for program in programs), default=0),
     )
 
 

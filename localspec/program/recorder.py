@@ -72,7 +72,7 @@ class Recorder:
         shared: Tensor | None = None,
     ) -> Tensor:
         out = Tensor(x.width)
-        self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, out))
+        self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, x, out))
         return out
 
     def rope_angles(self, frequencies: Vector, magnitude: float) -> Tensor:

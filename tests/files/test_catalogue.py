@@ -39,7 +39,7 @@ path = "mine.gguf"
 sampling_without_thinking.temperature = 0.5
 """)
     model = resolve_model("Qwen3.8-27B")
-    assert (model.drafts, model.context) == (("qwen3.8-27b-dflash2",), 131072)
+    assert (model.drafts, model.context) == (("qwen3.8-27b-dflash2",), 262144)
     assert (model.sampling["temperature"], model.sampling["top_p"], model.sampling["top_k"]) == (1, 0.95, 20)
     assert model.sampling_without_thinking == {"temperature": 0.5, "top_p": 0.8, "presence_penalty": 1.5}
 

@@ -43,8 +43,8 @@ class GuardedLayout(Layout):
 
 
 class GuardedGpu(GpuDevice):
-    def __init__(self, **options):
-        super().__init__(open_driver("hip", 0), 1, **options)
+    def __init__(self, index=0, **options):
+        super().__init__(open_driver("hip", index), 1, **options)
 
-    def _lay_out(self, programs):
+    def lay_out(self, programs):
         return GuardedLayout(programs)

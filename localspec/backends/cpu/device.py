@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
-from localspec.backends.device import LoadProgress
-from localspec.backends.host import allocate, available_memory, require_memory
+from localspec.backends.device import LoadProgress, Usage
+from localspec.backends.host import allocate
 from localspec.backends.host_device import HostDevice
 from localspec.backends.weight_types import require_supported
 from localspec.errors import LocalspecError
 from localspec.files.decoding import grid_ranks
 from localspec.files.gguf_file import GgufTensor
 from localspec.program.operands import Buffer, Tensor, WeightRows
-from localspec.program.planner import MemoryPlan, aligned, plan_memory
+from localspec.program.planner import aligned, plan_memory
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 
@@ -47,17 +47,17 @@ class CpuDevice(HostDevice):
             raise LocalspecError(f"This processor cannot run kernels named {name!r}. It runs: {', '.join(usable)}.")
         return cls(open_installed(name or usable[-1]), threads)
 
-    def memory_left(self, programs: Sequence[Program]) -> int:
-        return available_memory() - sum(self._needs(plan_memory(programs)))
+    def usage(self, programs: Sequence[Program]) -> list[Usage]:
+        plan = plan_memory(programs)
+        require_supported(plan)
+        return [self._usage(plan, self._packed_bytes)]
 
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         self._plan = plan = plan_memory(programs)
         require_supported(plan)
-        require_memory(*self._needs(plan))
-
+        *starts, weight_bytes = accumulate(map(self._packed_bytes, plan.matrices), initial=0)
         self._allocate_buffers(plan.buffers)
         self._scratch = allocate(plan.scratch_bytes, huge_pages=True)
-        *starts, weight_bytes = accumulate(map(self._packed_bytes, plan.matrices), initial=0)
         weights = allocate(weight_bytes, huge_pages=True)
         self._packed = {source: weights[start:] for source, start in zip(plan.matrices, starts, strict=True)}
         self._programs = {program: self._bind(program) for program in programs}
@@ -86,11 +86,6 @@ class CpuDevice(HostDevice):
             slot.kind, slot.arguments = getattr(self._calls, name.upper()), self._arguments[-1]
         return ops
 
-    def _needs(self, plan: MemoryPlan) -> tuple[int, int]:
-        """The bytes of the weights, and of all else."""
-        other_bytes = sum(buffer.size_bytes for buffer in plan.buffers) + plan.scratch_bytes
-        return sum(map(self._packed_bytes, plan.matrices)), other_bytes
-
     def _expert_bytes(self, source: WeightRows) -> int:
         return aligned(self._calls.ls_packed_bytes(source.tensor.type, len(source.rows), source.inputs))
 
@@ -107,12 +102,19 @@ class CpuDevice(HostDevice):
             for first in range(0, outputs, step):
                 count = min(step, outputs - first)
                 for expert in range(source.experts):
-                    start = source.start_of(expert)
-                    rows, target = pointer(tensor.data[start:]), pointer(packed[expert * self._expert_bytes(source) :])
+                    rows, target = source.stored(expert), packed[expert * self._expert_bytes(source) :]
                     self._calls.ls_pack(
-                        self._pool, tensor.type, outputs, source.inputs, rows, grid, first, count, target
+                        self._pool,
+                        tensor.type,
+                        outputs,
+                        source.inputs,
+                        pointer(rows),
+                        grid,
+                        first,
+                        count,
+                        pointer(target),
                     )
-                    tensor.release(start, start + (first + count) * source.row_bytes)
+                    source.release(expert, first + count)
                 done += source.experts * count * source.row_bytes
                 progress(done, total)
 

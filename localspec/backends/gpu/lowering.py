@@ -18,6 +18,8 @@ from localspec.program.recorder import Program
 NARROW_ROWS = 64
 _ROW_THREADS = 256
 _ATTENTION_GROUPS = 64  # that splits aim for: two on each pair of compute units
+_EXCHANGE_GROUPS = 64  # few enough to be resident together, since each waits for the other card
+_PACKET_BYTES = 16
 _ZEROS = np.zeros(32, np.float32)
 _MOST_TOKENS = 1 << 24  # that a sampler's key can tell apart
 
@@ -187,6 +189,18 @@ def _join(op: ops.Join, rows: int) -> Iterator[Call]:
 @calls_for.register
 def _convolve(op: ops.Convolve, rows: int) -> Iterator[Call]:
     yield Call("convolve_rows", (ceil_div(op.width, _ROW_THREADS), rows), _ROW_THREADS, {"op": op})
+
+
+@calls_for.register
+def _exchange(op: ops.Exchange, rows: int) -> Iterator[Call]:
+    """The link between the cards adds the mailboxes."""
+    groups = min(_EXCHANGE_GROUPS, ceil_div(exchange_bytes(op, rows) // _PACKET_BYTES, _ROW_THREADS))
+    yield Call("exchange", (groups,), _ROW_THREADS, {"op": op})
+
+
+def exchange_bytes(op: ops.Exchange, rows: int) -> int:
+    """The most that goes either way. A packet has three values and their check."""
+    return ceil_div((1 if op.last_row else rows) * max(op.width, op.peer_width), 3) * _PACKET_BYTES
 
 
 # ---- Sampling ----

@@ -43,7 +43,8 @@ class Piece:
     """Whole panels of one expert's matrix."""
 
     source: WeightRows
-    start: int  # in the tensor's data
+    expert: int
+    first: int
     rows: int
     offset: int  # in the packed matrix
     size_bytes: int  # once packed
@@ -54,9 +55,9 @@ def pieces(source: WeightRows, most_bytes: int) -> Iterator[Piece]:
     step = max(1, most_bytes // one_panel) * PANEL_ROWS
     for expert in range(source.experts):
         for first in range(0, len(source.rows), step):
-            rows, start = min(step, len(source.rows) - first), source.start_of(expert) + first * source.row_bytes
+            rows = min(step, len(source.rows) - first)
             offset = expert * expert_bytes(source) + first // PANEL_ROWS * one_panel
-            yield Piece(source, start, rows, offset, ceil_div(rows, PANEL_ROWS) * one_panel)
+            yield Piece(source, expert, first, rows, offset, ceil_div(rows, PANEL_ROWS) * one_panel)
 
 
 class Packer:
@@ -65,12 +66,12 @@ class Packer:
 
     def pack(self, piece: Piece, out: NDArray[np.uint8]) -> None:
         """Leaves none of the file resident."""
-        library, source, tensor = _library(), piece.source, piece.source.tensor
-        rows, grid = library.pointer(tensor.data[piece.start :]), library.pointer(grid_ranks(tensor.type))
+        library, source, kind = _library(), piece.source, piece.source.tensor.type
+        rows, grid = source.stored(piece.expert, piece.first, piece.rows), library.pointer(grid_ranks(kind))
         library.calls.ls_pack_lanes(
-            self._pool, tensor.type, source.inputs, rows, grid, piece.rows, library.pointer(out)
+            self._pool, kind, source.inputs, library.pointer(rows), grid, piece.rows, library.pointer(out)
         )
-        tensor.release(piece.start, piece.start + piece.rows * source.row_bytes)
+        source.release(piece.expert, piece.first + piece.rows)
 
     def close(self) -> None:
         _library().ffi.release(self._pool)

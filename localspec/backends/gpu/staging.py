@@ -47,6 +47,10 @@ class Staging:
 
     def wait(self) -> None:
         self._driver.synchronize()
+        self.note_idle()
+
+    def note_idle(self) -> None:
+        """The host has waited for all that the card was asked to do."""
         self._in_flight, self._used = [False, False], 0
         self._on_idle()
 

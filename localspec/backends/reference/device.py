@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from localspec.backends.device import LoadProgress
-from localspec.backends.host import available_memory, require_memory
+from localspec.backends.device import LoadProgress, Usage
+from localspec.backends.host import available_memory
 from localspec.backends.host_device import HostDevice
 from localspec.backends.reference import attention, delta_rule, projections, rows, sampling
 from localspec.backends.reference.frame import Frame, decode
@@ -51,8 +51,8 @@ class ReferenceDevice(HostDevice):
         self.threads = threads
         self._decoded: dict[tuple[WeightRows, int], torch.Tensor] = {}
 
-    def memory_left(self, programs: Sequence[Program]) -> int:
-        return available_memory() - sum(buffer.size_bytes for buffer in plan_memory(programs).buffers)
+    def usage(self, programs: Sequence[Program]) -> list[Usage]:
+        return [self._usage(plan_memory(programs), lambda _: 0)]  # weights are decoded as they are needed
 
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         plan = plan_memory(programs)
@@ -60,7 +60,6 @@ class ReferenceDevice(HostDevice):
         sizes = {
             (each, expert): 4 * len(each.rows) * each.inputs for each in plan.matrices for expert in range(each.experts)
         }
-        require_memory(max(sizes.values(), default=0), buffer_bytes)
         self._allocate_buffers(plan.buffers)
         # Weights that do not fit in half the room are decoded again by each op that reads them.
         on_card = self._device.type == "cuda"

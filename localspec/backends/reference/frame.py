@@ -14,9 +14,8 @@ from localspec.program.round_state import Span
 
 
 def decode(source: WeightRows, expert: int) -> torch.Tensor:
-    start, tensor = source.start_of(expert), source.tensor
-    data = tensor.data[start : start + len(source.rows) * source.row_bytes]
-    return torch.from_numpy(decode_rows(replace(tensor, shape=(len(source.rows), source.inputs), data=data)))
+    rows = replace(source.tensor, shape=(len(source.rows), source.inputs), data=source.stored(expert))
+    return torch.from_numpy(decode_rows(rows))
 
 
 @dataclass

@@ -19,8 +19,8 @@ def swiglu(op: ops.Swiglu, frame: Frame) -> None:
 
 
 def experts(op: ops.Experts, frame: Frame) -> None:
-    out, routes = frame.tensors[op.x].clone(), frame.tensors[op.routes]
-    x = frame.normalise(frame.tensors[op.x], op.norm)
+    x, routes = frame.normalise(frame.tensors[op.x], op.norm), frame.tensors[op.routes]
+    out = torch.zeros_like(x) if op.add_to is None else frame.tensors[op.add_to].clone()
     best, chosen = (each[:, : op.used] for each in routes[:, : op.experts].sort(descending=True, stable=True))
     weights = best.softmax(-1)
     for expert in sorted(set(chosen.flatten().tolist())):

@@ -1,0 +1,32 @@
+// Memory that another card or the host writes while a kernel runs. No cache holds it, and nothing orders its words.
+#pragma once
+
+#if defined(LS_STAND_IN)
+
+LS_DEVICE void store_shared(Words4* address, Words4 words) { stand_in::store_shared(address, &words); }
+LS_DEVICE Words4 load_shared(const Words4* address) { return *address; }
+LS_DEVICE void pause_briefly() { stand_in::pause(); }
+
+#elif defined(__GFX12__)
+
+LS_DEVICE void store_shared(Words4* address, Words4 words) { *static_cast<volatile Words4*>(address) = words; }
+LS_DEVICE Words4 load_shared(const Words4* address) { return *static_cast<const volatile Words4*>(address); }
+LS_DEVICE void pause_briefly() { __builtin_amdgcn_s_sleep(8); }  // 512 cycles
+
+#else
+
+LS_DEVICE void store_shared(Words4* address, Words4 words) {
+  asm volatile("st.volatile.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
+LS_DEVICE Words4 load_shared(const Words4* address) {
+  u32 a, b, c, d;
+  asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(address) : "memory");
+  return Words4{a, b, c, d};
+}
+
+LS_DEVICE void pause_briefly() { asm volatile("nanosleep.u32 200;"); }
+
+#endif

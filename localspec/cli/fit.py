@@ -1,0 +1,67 @@
+"""localspec fit"""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from localspec.cli.options import Json, Model, OptionsFor, engine_options, option_group
+from localspec.cli.output import note, write, write_json
+
+if TYPE_CHECKING:
+    from localspec.engine.fitting import Fit
+
+_ROWS = {
+    "Weights": "weight_bytes",
+    "Drafters": "drafter_bytes",
+    "Cache": "cache_bytes",
+    "State": "state_bytes",
+    "Scratch": "scratch_bytes",
+    "Total": "total_bytes",
+    "Free": "free_bytes",
+}
+
+
+@option_group("options_for", engine_options)
+def fit(
+    model: Model,
+    *,
+    cards: Annotated[
+        int | None, typer.Option("--cards", metavar="N", help="Plan for 1 or 2 empty R9700s, and not for this machine.")
+    ] = None,
+    json: Json = False,
+    options_for: OptionsFor,
+) -> None:
+    """Say what fits where, without loading or downloading. The exit status is 1 if it does not fit."""
+    from localspec.engine import fitting
+
+    found = fitting.fit(options_for(model), cards)
+    for warning in found.warnings:
+        note(f"Warning: {warning}")
+    if json:
+        write_json(asdict(found))
+    else:
+        write("".join(f"{line}\n" for line in _describe(found)))
+    if not found.fits:
+        raise typer.Exit(1)
+
+
+def _describe(found: "Fit") -> Iterator[str]:
+    verdict = "fits" if found.fits else "does not fit"
+    yield f"{found.model} {verdict} on {found.device} with a context of {found.context:,}."
+    if found.cures:
+        yield f"It would with any of: {'; '.join(found.cures)}."
+    if found.estimated:
+        yield f"This is an estimate: {found.download_bytes / 1e9:.1f} GB is not downloaded yet."
+    yield ""
+    yield f"{'GB':<10}" + "".join(f"{place.name:>10}" for place in found.places)
+    for label, field in _ROWS.items():
+        yield f"{label:<10}" + "".join(f"{getattr(place, field) / 1e9:>10.2f}" for place in found.places)
+    yield ""
+    yield f"The longest context that leaves {found.reserved_bytes / 1e9:.2f} GB free for the desktop:"
+    for each in found.longest_contexts:
+        yield f"  -ctk {each.cache_type_k:<4} -ctv {each.cache_type_v:<4} {f'{each.tokens:,}' if each.tokens else 'none':>10}"
+    yield ""
+    checkpoints = f", and checkpoints of {found.checkpoint_bytes / 1e6:,.0f} MB each" if found.checkpoint_bytes else ""
+    yield f"The host keeps up to {found.cache_ram_bytes / 1e9:.2f} GB of other conversations{checkpoints}."
