@@ -1,38 +1,74 @@
 """localspec chat"""
 
 import sys
-from typing import Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
+from localspec.cli.attaching import find_server, refuse_load_options
+from localspec.cli.completion import any_model
 from localspec.cli.options import MODEL_HELP, OptionsFor, System, engine_options, option_group, reply_options
+from localspec.cli.output import note
+from localspec.cli.server_options import key_option
 from localspec.engine.requests import Request
 from localspec.errors import LocalspecError
+
+if TYPE_CHECKING:
+    from localspec.conversations.store import Saved
+
+_MODEL_HELP = f"{MODEL_HELP} If absent: the server's, else the last one used, else one that you pick."
 
 
 @option_group("options_for", engine_options)
 @option_group("settings", reply_options)
+@option_group("key", key_option)
 def chat(
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help=f"{MODEL_HELP} The catalogue's default if absent.")
-    ] = None,
+    model: Annotated[str | None, Argument(metavar="MODEL", help=_MODEL_HELP, autocompletion=any_model)] = None,
     *,
+    resume: Annotated[bool, Option("--resume", "-r", help="Go on with the latest conversation.")] = False,
     system: System = None,
+    url: Annotated[str | None, Option("--url", metavar="URL", help="Use the server at this address.")] = None,
+    local: Annotated[bool, Option("--local", help="Load the model here, even if a server is running.")] = False,
+    key: str | None,
     settings: Request,
     options_for: OptionsFor,
 ) -> None:
-    """Chat in the terminal, with a live acceptance rate."""
+    """Chat in the terminal, with a live acceptance rate.
+
+    It uses a localspec server if one is running, and loads the model itself if not. In the chat, F1 shows the keys.
+    """
+    if local and (url is not None or key):
+        raise LocalspecError("--local uses no server, so it takes no --url and no key. Leave out one or the other.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise LocalspecError("The chat needs a terminal. In a pipe or a script, use 'localspec run'.")
+    options = options_for(model or "")
+    if server := None if local else find_server(url, key):
+        refuse_load_options(options, server)
 
-    from localspec.files.catalogue import default_model
     from localspec.tui.app import ChatApp
+    from localspec.tui.server_link import ServerLink
 
-    app = ChatApp(options_for(default_model() if model is None else model), settings, system)
+    app = ChatApp(options, settings, _conversation(resume, system), server and ServerLink(server, options.model))
     try:
         load_error = app.run()
     finally:
-        app.engine.close()
+        app.chat.session.close()
     if load_error:
         raise load_error
+    if app.chat.session.saved.path:
+        note("The conversation is saved. To go on with it: localspec chat --resume")
     raise typer.Exit(app.return_code or 0)
+
+
+def _conversation(resume: bool, system: str | None) -> "Saved":
+    from localspec.conversations.records import Conversation
+    from localspec.conversations.store import Saved, saved_paths
+
+    if resume and not saved_paths():
+        raise LocalspecError("There is no saved conversation to resume. Leave out --resume.")
+    saved = Saved.open(saved_paths()[0]) if resume else Saved(Conversation())
+    if system is not None:
+        saved.add(replace(saved.conversation.setup, system=system))
+    return saved

@@ -13,17 +13,25 @@ from localspec.cli.connect import connect
 from localspec.cli.convert import convert
 from localspec.cli.doctor import doctor
 from localspec.cli.fit import fit
+from localspec.cli.listing import list_models
 from localspec.cli.output import note
 from localspec.cli.pull import pull
+from localspec.cli.rm import rm
 from localspec.cli.run import run
 from localspec.cli.serve import serve
 from localspec.cli.service import service
 from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_error
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (chat, run, serve, connect, bench, bench_server, pull, convert, fit, doctor):
-    app.command()(command)
+_EPILOG = """\b
+To start:
+  localspec chat                    pick a model and talk to it
+  localspec run smollm2-135m "Hi"   one reply, for scripts and pipes
+  localspec COMMAND --help          a command's options"""
+
+app = typer.Typer(epilog=_EPILOG, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (chat, run, serve, connect, bench, bench_server, pull, list_models, rm, convert, fit, doctor):
+    app.command("list" if command is list_models else None)(command)
 app.add_typer(service)
 
 

@@ -1,6 +1,6 @@
 """localspec pull"""
 
-from localspec.cli.options import Model
+from localspec.cli.completion import Model
 from localspec.cli.output import write
 from localspec.cli.progress import ProgressDisplay
 from localspec.engine.events import Progress

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from localspec.cli.options import Json, Model, OptionsFor, System, engine_options, option_group, reply_options
+from localspec.cli.completion import Model
+from localspec.cli.options import Json, OptionsFor, System, engine_options, option_group, reply_options
 from localspec.cli.output import note, write, write_json
 from localspec.cli.progress import ProgressDisplay
 from localspec.engine.events import Finished, Progress, Round
@@ -29,7 +30,10 @@ def run(
     settings: Request,
     options_for: OptionsFor,
 ) -> None:
-    """Print one reply."""
+    """Print one reply.
+
+    A pipe gets the plain text alone. Progress and the figures go to standard error.
+    """
     request = replace(settings, prompt=_build_prompt(prompt, system, raw))
 
     from localspec.engine.engine import Engine

@@ -23,7 +23,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import exclusive_lock, require_space, write_error
-from localspec.files.hub_cache import cache_folder, ref_path, repo_folder
+from localspec.files.hub_cache import PARTIAL_SUFFIX, cache_folder, download_lock, ref_path, repo_folder
+from localspec.files.receipts import write_receipt
 from localspec.files.sources import Repo
 
 RETRY_DELAYS = (1.0, 2.0, 4.0, 8.0)  # seconds; any progress starts them afresh
@@ -54,7 +55,7 @@ class _RemoteFile:
 
     @property
     def partial(self) -> Path:
-        return self.blob.with_name(f"{self.blob.name}.localspec.incomplete")
+        return self.blob.with_name(self.blob.name + PARTIAL_SUFFIX)
 
     def bytes_on_disk(self) -> int:
         if self.blob.exists():
@@ -82,7 +83,7 @@ def download(listing: Listing, names: Sequence[str], progress: Callable[[int, in
         require_space(cache_folder(), total - sum(file.bytes_on_disk() for file in files), listing.repo.id)
         finished = 0
         for file in files:
-            with contextlib.closing(_fetch_blob(file)) as fetched:
+            with contextlib.closing(_fetch_blob(file, listing.repo)) as fetched:
                 for done in fetched:
                     if progress:
                         progress(finished + done, total)
@@ -110,15 +111,16 @@ def _hash(text: str | None, repo: Repo) -> str:
     return text
 
 
-def _fetch_blob(file: _RemoteFile) -> Generator[int, None, None]:
+def _fetch_blob(file: _RemoteFile, repo: Repo) -> Generator[int, None, None]:
     """Yields the bytes on disk as they grow."""
     yield file.bytes_on_disk()
-    with exclusive_lock(cache_folder() / ".locks" / f"{file.blob.name}.localspec.lock"):
+    with exclusive_lock(download_lock(file.blob.name)):
         if not file.blob.exists():
             file.blob.parent.mkdir(parents=True, exist_ok=True)
             file.partial.touch()
             yield from _complete_partial(file)
             _verify(file)
+            write_receipt(file.blob, file.partial, repo, file.name)
             file.partial.replace(file.blob)
     yield file.size
 

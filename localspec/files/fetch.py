@@ -28,11 +28,14 @@ Stage = Literal["download", "convert"]
 Report = Callable[[Stage, int, int], None]  # bytes done, and their total
 
 
+def converted_folder() -> Path:
+    return platformdirs.user_data_path("localspec") / "converted" / f"v{CONVERSION_VERSION}"
+
+
 def converted_path(source: HubCheckpoint) -> Path:
     owner, name = source.repo.id.split("/")
     revision = "" if source.repo.revision is None else f"@{quote(source.repo.revision, safe='')}"
-    folder = platformdirs.user_data_path("localspec") / "converted" / f"v{CONVERSION_VERSION}" / owner
-    return folder / f"{name}{revision}-{source.weight_type}.gguf"
+    return converted_folder() / owner / f"{name}{revision}-{source.weight_type}.gguf"
 
 
 def fetch_gguf(source: HubGguf, report: Report) -> Path:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from localspec.files.sources import Repo
 
+PARTIAL_SUFFIX = ".localspec.incomplete"  # of a blob that is being downloaded
+
 
 def cache_folder() -> Path:
     """Follows the library's environment variables."""
@@ -16,6 +18,10 @@ def cache_folder() -> Path:
 
 def repo_folder(repo: Repo) -> Path:
     return cache_folder() / f"models--{repo.id.replace('/', '--')}"
+
+
+def download_lock(blob_name: str) -> Path:
+    return cache_folder() / ".locks" / f"{blob_name}.localspec.lock"
 
 
 def ref_path(repo: Repo) -> Path:

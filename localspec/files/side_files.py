@@ -31,6 +31,10 @@ def side_drafters(model: Path) -> tuple[str, ...]:
     return tuple(min(candidates)[-1] for candidates in ranked.values() if candidates)
 
 
+def is_drafter_name(name: str) -> bool:
+    return _parse(Path(name)).kind is not None
+
+
 def _parse(path: Path) -> _Name:
     split = parse_split_name(path.name)
     stem = (split.stem if split else path.stem).upper()

@@ -1,11 +1,10 @@
 """Where the user types."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
 
 from textual import events
-from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import TextArea
 
@@ -15,38 +14,58 @@ from localspec.tui.wording import printable
 class MessageBox(TextArea):
     """Enter sends. A paste arrives as one event, so its line breaks send nothing."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "submit", "Send"),
-        Binding("ctrl+j,shift+enter", "new_line", "New line", key_display="^j"),
-    ]
-
     @dataclass
     class Submitted(Message):
         text: str
 
-    def __init__(self) -> None:
-        super().__init__(placeholder="Type a message", highlight_cursor_line=False)
+    def __init__(self, complete: Callable[[str], str]) -> None:
+        super().__init__(placeholder="Type a message, or / for commands", highlight_cursor_line=False)
         self.cursor_blink = False  # each blink is a repaint, paid for by the engine's cores
+        self.sent: list[str] = []  # the oldest first
+        self._complete = complete
+        self._steps_back = 0
+        self._unsent: dict[int, str] = {}  # what was typed at each step back, so that browsing loses nothing
 
-    def action_submit(self) -> None:
-        if self.text.strip():
-            self.post_message(self.Submitted(self.text))
-            self.clear()
-
-    def action_new_line(self) -> None:
-        self.insert("\n")
+    def set_text(self, text: str) -> None:
+        self.replace(_clean(text), (0, 0), self.document.end, maintain_selection_offset=False)
 
     def take_back(self, text: str) -> None:
         """Restores a message that got no reply, ahead of anything typed since."""
-        self.insert(f"{text}\n" if self.text else text, (0, 0))
+        self.set_text(f"{text}\n{self.text}" if self.text else text)
 
     def on_key(self, event: events.Key) -> None:
-        # Left to their bindings, these keys would act out of order with the characters that arrive in the same burst.
-        actions = {"enter": self.action_submit, "ctrl+j": self.action_new_line, "shift+enter": self.action_new_line}
-        if action := actions.get(event.key):
-            event.prevent_default().stop()
-            action()
+        # Left to bindings, these keys would act out of order with the characters that arrive in the same burst.
+        if event.key == "enter":
+            self._submit()
+        elif event.key in ("ctrl+j", "shift+enter", "alt+enter"):
+            self.replace("\n", *self.selection, maintain_selection_offset=False)
+        elif event.key == "tab":
+            if (completed := self._complete(self.text)) != self.text:
+                self.set_text(completed)
+        elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
+            self._recall(self._steps_back + 1)
+        elif event.key == "down" and self.navigator.is_last_wrapped_line(self.cursor_location):
+            self._recall(self._steps_back - 1)
+        else:
+            return
+        event.prevent_default().stop()
 
     def on_paste(self, event: events.Paste) -> None:
         # Textual calls TextArea's own handler next, which inserts the cleaned text.
-        event.text = printable(re.sub(r"\r\n?", "\n", event.text))
+        event.text = _clean(event.text)
+
+    def _submit(self) -> None:
+        if text := self.text.strip() and self.text:
+            self.sent = [*(earlier for earlier in self.sent if earlier != text), text]
+            self._steps_back, self._unsent = 0, {}
+            self.clear()
+            self.post_message(self.Submitted(text))
+
+    def _recall(self, steps_back: int) -> None:
+        if 0 <= steps_back <= len(self.sent):
+            self._unsent[self._steps_back], self._steps_back = self.text, steps_back
+            self.set_text(self._unsent[steps_back] if steps_back in self._unsent else self.sent[-steps_back])
+
+
+def _clean(text: str) -> str:
+    return printable(re.sub(r"\r\n?", "\n", text))

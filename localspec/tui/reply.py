@@ -1,53 +1,85 @@
-"""One reply, as the engine's thread builds it and the screen reads it."""
+"""Builds a reply from the engine's events, and works out where each character came from."""
 
-import threading
-from dataclasses import dataclass, replace
+import asyncio
+import codecs
+from collections import deque
 
-from localspec.engine.events import Finished, Round
-
-
-@dataclass(frozen=True)
-class Tally:
-    """What a reply amounts to so far."""
-
-    text: str = ""
-    tokens: int = 0
-    rounds: int = 0
-    seconds: float = 0.0
-    drafted: int = 0
-    accepted: int = 0
-    drafter: str | None = None  # of the latest round that had a draft
-    finished: Finished | None = None
+from localspec.conversations.records import Origins, Question, Reply
+from localspec.engine.events import Event, Finished, Part, Progress, Round, Started
+from localspec.text.parts import THINK_CLOSE, THINK_OPEN
+from localspec.tui.figures import Figures
 
 
-class Reply:
-    """The tally is replaced whole and never changed, so the screen can read it without a lock."""
+class LiveReply:
+    """Any thread may add to `inbox`. All else belongs to the screen's thread."""
 
-    def __init__(self) -> None:
-        self.tally = Tally()
-        self.stop = threading.Event()
+    def __init__(self, question: Question, *, retry: bool = False) -> None:
+        self.question, self.retry = question, retry
+        self.reply = Reply()
+        self.figures = Figures(self.reply.totals)
+        self.inbox: deque[Event] = deque()
+        self.stop = asyncio.Event()
+        self.progress: Progress | None = None
+        self.finished: Finished | None = None
+        # Parts lag behind tokens and leave out the tags, so the tokens' text waits here until a part claims it.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unclaimed = ""
+        self._sources: list[str | None] = []  # of each unclaimed character
+        self._thought = False
 
-    def add(self, event: Round | Finished) -> None:
-        old = self.tally
-        if isinstance(event, Finished):
-            timings = event.timings
-            self.tally = replace(
-                old,
-                text=event.text,
-                tokens=timings.predicted_n,
-                rounds=timings.rounds,
-                seconds=timings.predicted_ms / 1000,
-                drafted=timings.draft_n,
-                accepted=timings.draft_n_accepted,
-                finished=event,
-            )
-        else:
-            self.tally = Tally(
-                text=old.text + event.text,
-                tokens=old.tokens + len(event.ids),
-                rounds=old.rounds + 1,
-                seconds=old.seconds + event.seconds,
-                drafted=old.drafted + event.drafted,
-                accepted=old.accepted + event.accepted,
-                drafter=event.drafter or old.drafter,
-            )
+    @property
+    def has_text(self) -> bool:
+        return bool(self.reply.answer or self.reply.thinking)
+
+    def catch_up(self) -> None:
+        while self.inbox:
+            event = self.inbox.popleft()
+            self.progress = event if isinstance(event, Progress) else None
+            if isinstance(event, Started):
+                self.reply.totals.prompt, self.reply.totals.cached = event.prompt_n, event.cache_n
+            elif isinstance(event, Round):
+                self._add_round(event)
+            elif isinstance(event, Finished):
+                self.finished = event
+
+    def _add_round(self, done: Round) -> None:
+        self.figures.add(done)
+        for index, token in enumerate(done.tokens):
+            text = "" if token.place == "end" else self._decoder.decode(token.piece)
+            self._unclaimed += text
+            self._sources += [done.drafter if index < done.accepted else None] * len(text)
+            self._thought |= token.place == "thinking"
+        for part in done.parts:
+            self._add_part(part)
+
+    def _add_part(self, part: Part) -> None:
+        reply = self.reply
+        if part.kind == "thinking":
+            if not reply.thinking and self._unclaimed.lstrip().startswith(THINK_OPEN):
+                self._claim(THINK_OPEN)
+            _extend(reply.thinking_origins, self._claim(part.text))
+            reply.thinking += part.text
+        elif part.kind == "content":
+            if not reply.answer and self._thought:
+                self._claim(THINK_CLOSE)
+            _extend(reply.answer_origins, self._claim(part.text))
+            reply.answer += part.text
+
+    def _claim(self, text: str) -> list[str | None]:
+        """The source of each character. A mark for a character that the reply left unfinished is the target's."""
+        spelled = text if text in self._unclaimed else text.removesuffix("\ufffd")
+        start = self._unclaimed.find(spelled)
+        if start < 0:
+            return [None] * len(text)
+        end = start + len(spelled)
+        sources = self._sources[start:end]
+        self._unclaimed, self._sources = self._unclaimed[end:], self._sources[end:]
+        return sources + [None] * (len(text) - len(spelled))
+
+
+def _extend(origins: Origins, sources: list[str | None]) -> None:
+    for source in sources:
+        end = origins[-1][0] if origins else 0
+        if origins and origins[-1][1] == source:
+            origins.pop()
+        origins.append((end + 1, source))

@@ -1,60 +1,192 @@
-"""The live figures, and the progress of slow work."""
+"""The live figures: a panel for a wide terminal, and one line for a narrow one."""
 
-from textual.content import Content
-from textual.widgets import Static
+from collections.abc import Iterable, Iterator
 
-from localspec.engine.events import ModelInfo, Progress
-from localspec.tui.reply import Tally
-from localspec.tui.wording import describe_acceptance, describe_activity, describe_amount, printable
+from rich.text import Text
+from textual.strip import Strip
+from textual.widget import Widget
 
-_BAR_CELLS = 16
+from localspec.engine.events import Progress
+from localspec.tui.figures import RECENT_ROUNDS, Rate
+from localspec.tui.lines import BLANK, as_strip, wrap
+from localspec.tui.look import Look
+from localspec.tui.server_link import ServerLink
+from localspec.tui.session import Session
+from localspec.tui.wording import counted, describe_activity, describe_amount, describe_size, printable
+
+PANEL_WIDTH = 32
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_UNKNOWN = "–"
 
 
-class StatusPanel(Static):
-    """Two lines in a frame. Its height is fixed, so an update never lays the screen out again."""
+class Readout(Widget):
+    """Lines of a size that its style fixes, so an update never lays the screen out again."""
 
-    def __init__(self, model: str) -> None:
-        super().__init__()
-        self.border_title = Content(printable(model))
-        self._info: ModelInfo | None = None
+    ALLOW_SELECT = False
 
-    def show_model(self, info: ModelInfo) -> None:
-        self._info = info
-        self.border_title = Content(printable(info.name))
-        self.border_subtitle = Content(printable(info.device))
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id)
+        self.lines: list[Text] = []
 
-    def show(self, tally: Tally, progress: Progress | None = None) -> None:
-        figures = _fields(
-            ("acceptance", describe_acceptance(tally.accepted, tally.drafted)),
-            ("tokens a round", f"{tally.tokens / tally.rounds:.2f}" if tally.rounds else "–"),
-            ("tok/s", f"{tally.tokens / tally.seconds:.1f}" if tally.seconds else "–"),
+    def show(self, *lines: Text) -> None:
+        if [(line, line.style) for line in lines] != [(line, line.style) for line in self.lines]:
+            self.lines = list(lines)
+            self.refresh()
+
+    def render_line(self, y: int) -> Strip:
+        line = Text.assemble(self.lines[y] if y < len(self.lines) else "")
+        line.truncate(self.size.width, overflow="ellipsis")
+        return as_strip(line, self.size.width, self.rich_style)
+
+
+class Status:
+    """The session's figures at one moment."""
+
+    def __init__(self, session: Session, look: Look) -> None:
+        self._session, self._figures, self._look, self._palette = session, session.figures, look, look.palette
+        totals = session.figures.totals
+        self._a_round = f"{totals.tokens / totals.rounds:.2f}" if totals.rounds else _UNKNOWN
+        self._speed = f"{totals.tokens / totals.seconds:.1f}" if totals.seconds else _UNKNOWN
+        self._used = totals.prompt + totals.tokens
+        self._speed_up = f"≈{speed_up:.1f}×" if (speed_up := session.figures.speed_up) else _UNKNOWN
+
+    def line(self, width: int) -> Text:
+        """The first fields that fit."""
+        figures, info, muted = self._figures, self._session.info, self._palette.muted
+        fields = [Text.assemble(("acceptance ", muted), (_percent(figures.whole), f"bold {self._palette.good}"))]
+        if figures.bars:
+            fields[0].append(Text.assemble(" ", self._sparkline(6), " ", _percent(figures.recent)))
+        if figures.totals.rounds:
+            fields.append(Text.assemble(self._speed, (" tok/s", muted)))
+            fields += [Text.assemble(self._speed_up, (" est.", muted))] if figures.speed_up else []
+            fields += [Text(self._drafting())] if figures.bars else []
+        elif info:
+            fields.append(Text(printable(info.name)))
+        fields += [Text.assemble(("ctx ", muted), f"{self._used / info.context:.0%}")] if info else []
+        if figures.totals.rounds:
+            fields.append(Text.assemble(self._a_round, (" a round", muted)))
+        elif info:
+            fields.append(Text(printable(self._server() or info.device), muted))
+        return fitted(fields, Text(" · ", muted), width)
+
+    def panel(self, height: int) -> list[Text]:
+        """Gaps go first when the height is short, then the later positions."""
+        sections = [list(self._acceptance()), list(self._speeds()), list(self._origins()), list(self._model())]
+        spare = height - sum(map(len, sections))
+        gaps = [BLANK] if spare >= len(sections) + 5 else []
+        sections.insert(1, self._positions(spare - len(gaps) * len(sections)))
+        return [line for section in sections if section for line in (*section, *gaps)]
+
+    def _acceptance(self) -> Iterator[Text]:
+        whole = self._figures.whole
+        counts = f"{whole.accepted:,} of {whole.drafted:,}  " if whole.drafted else ""
+        rate = Text.assemble((counts, self._palette.muted), (_percent(whole), f"bold {self._palette.good}"))
+        yield _row(Text("Acceptance", "bold"), rate)
+        yield self._field(f"last {RECENT_ROUNDS} rounds", _percent(self._figures.recent))
+        yield self._sparkline(PANEL_WIDTH)
+
+    def _positions(self, room: int) -> list[Text]:
+        rates, muted = self._figures.by_position, self._palette.muted
+        if not rates:
+            return []
+        if room <= min(len(rates), 4):
+            return [_row(Text("by position", muted), self._levels(rates))]
+        lines = [Text("by draft position", muted)]
+        for number, rate in enumerate(rates[: room - 1], 1):
+            bar = self._bar(rate.value or 0, PANEL_WIDTH - 8, self._palette.good)
+            lines.append(Text.assemble((f"{number:>2} ", muted), bar, f"{_percent(rate):>5}"))
+        return lines
+
+    def _speeds(self) -> Iterator[Text]:
+        yield _row(Text("Speed", "bold"), Text.assemble((self._speed, "bold"), (" tok/s", self._palette.muted)))
+        yield self._field("tokens a round", self._a_round)
+        yield self._field("over plain (estimate)", self._speed_up)
+        yield self._field("drafting", self._drafting())
+
+    def _origins(self) -> Iterator[Text]:
+        counts = self._figures.by_origin
+        if total := counts.total():
+            yield Text("Tokens from", "bold")
+            for name in [*(name for name in self._look.drafters if counts[name]), None]:
+                colour = self._look.colours(name)[0] if name else self._palette.muted
+                label = Text.assemble(("■ ", colour), (printable(name or "the target"), self._palette.muted))
+                yield _row(label, Text(f"{counts[name] / total:.0%}"))
+
+    def _model(self) -> Iterator[Text]:
+        info, muted = self._session.info, self._palette.muted
+        if info is None:
+            return
+        yield _row(Text("Context", "bold"), Text(f"{self._used:,} of {info.context:,}"))
+        yield self._bar(self._used / info.context, PANEL_WIDTH, self._palette.accent)
+        yield self._field("cached", f"{self._figures.totals.cached:,}")
+        yield _row(
+            Text(printable(info.name), "bold"), Text(describe_size(info.memory_bytes) if info.memory_bytes else "")
         )
-        second_line = _progress_bar(progress) if progress else self._details(tally)
-        self.update(Content.assemble(figures, "\n", second_line), layout=False)
+        for detail in filter(None, (info.device, self._server())):
+            yield from wrap(Text(printable(detail), muted), PANEL_WIDTH)
 
-    def _details(self, tally: Tally) -> Content:
-        if self._info is None:
-            return Content("Starting the engine")
-        reply = tally.finished
-        used = f"{len(reply.prompt_ids) + len(reply.ids):,}" if reply else "–"
-        return _fields(
-            ("context", f"{used}/{self._info.context:,}"),
-            ("cached", f"{reply.timings.cache_n:,}" if reply else "–"),
-            ("drafter", tally.drafter or "–")
-            if tally.rounds
-            else ("drafters", ", ".join(self._info.drafters) or "none"),
-        )
+    def _server(self) -> str:
+        link = self._session.link
+        return link.server.url if isinstance(link, ServerLink) else ""
+
+    def _drafting(self) -> str:
+        figures, info, chosen = self._figures, self._session.info, self._session.settings.drafters
+        if info and not (info.drafters if chosen is None else chosen):
+            return "off"
+        if figures.paused:
+            return f"paused, {counted(figures.rounds_without_draft, 'round')}"
+        return f"{printable(figures.drafter)[:17]} ×{figures.length}" if figures.drafter else _UNKNOWN
+
+    def _field(self, label: str, value: str) -> Text:
+        return _row(Text(label, self._palette.muted), Text(value))
+
+    def _sparkline(self, width: int) -> Text:
+        rates = list(self._figures.bars)[-width:]
+        return self._levels([Rate()] * (width - len(rates)) + rates)
+
+    def _levels(self, rates: Iterable[Rate]) -> Text:
+        text = Text()
+        for rate in rates:
+            if rate.value is None:
+                text.append("·", self._palette.faint)
+            else:
+                text.append(_LEVELS[round(rate.value * (len(_LEVELS) - 1))], self._palette.good)
+        return text
+
+    def _bar(self, share: float, width: int, colour: str) -> Text:
+        return _bar(share, width, colour, self._palette.faint)
 
 
-def _fields(*fields: tuple[str, str]) -> Content:
-    parts = (Content.assemble((f"{label} ", "$text-muted"), (printable(value), "bold")) for label, value in fields)
-    return Content("   ").join(parts)
+def progress_line(progress: Progress, look: Look) -> Text:
+    bar = _bar(progress.done / max(progress.total, 1), 20, look.palette.accent, look.palette.faint)
+    return Text.assemble(bar, f" {describe_amount(progress)}  ", (describe_activity(progress), look.palette.muted))
 
 
-def _progress_bar(progress: Progress) -> Content:
-    filled = min(_BAR_CELLS, _BAR_CELLS * progress.done // max(progress.total, 1))
-    return Content.assemble(
-        ("━" * filled, "$accent"),
-        ("─" * (_BAR_CELLS - filled), "$text-muted"),
-        f" {describe_amount(progress)}  {describe_activity(progress)}",
-    )
+def legend(look: Look) -> Text:
+    keys = [Text(f" {printable(name)} ", f"on {look.colours(name)[1]}") for name in look.drafters]
+    return Text(" ").join([Text("Tokens from", look.palette.muted), *keys, Text(" the target")])
+
+
+def fitted(fields: list[Text], separator: Text, width: int) -> Text:
+    """The first field, and as many of the others as fit."""
+    line = Text.assemble(fields[0])
+    for field in fields[1:]:
+        if line.cell_len + separator.cell_len + field.cell_len <= width:
+            line.append(separator).append(field)
+    return line
+
+
+def _bar(share: float, width: int, colour: str, rest: str) -> Text:
+    cells = min(width, round(share * width))
+    return Text.assemble(("━" * cells, colour), ("━" * (width - cells), rest))
+
+
+def _row(label: Text, value: Text) -> Text:
+    label = Text.assemble(label)
+    label.truncate(PANEL_WIDTH - value.cell_len - 1, overflow="ellipsis", pad=True)
+    return Text.assemble(label, " ", value)
+
+
+def _percent(rate: Rate) -> str:
+    return _UNKNOWN if rate.value is None else f"{rate.value:.0%}"

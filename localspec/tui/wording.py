@@ -6,7 +6,7 @@ import re
 from localspec.engine.events import Progress
 
 # Every escape sequence starts with one of these, so removing them is safe however a stream is cut into pieces.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LINE_SEPARATORS = re.compile("[\u2028\u2029]")
 _ACTIVITIES = {"download": "Downloading", "convert": "Converting", "load": "Loading", "prefill": "Reading the prompt"}
 
@@ -39,3 +39,13 @@ def describe_amount(progress: Progress) -> str:
 
 def describe_acceptance(accepted: int, drafted: int) -> str:
     return f"{accepted / drafted:.0%} ({accepted}/{drafted})" if drafted else "–"
+
+
+def describe_size(size_bytes: int) -> str:
+    if size_bytes < 10**6:
+        return f"{size_bytes / 1e3:.0f} kB"
+    return f"{size_bytes / 1e6:.0f} MB" if size_bytes < 10**9 else f"{size_bytes / 1e9:.1f} GB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

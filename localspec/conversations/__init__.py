@@ -1,0 +1,1 @@
+"""Saved conversations: what they hold, their files, and their export."""

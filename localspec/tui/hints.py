@@ -1,0 +1,62 @@
+"""What the chat says to guide its user."""
+
+import functools
+
+from rich.text import Text
+
+from localspec.engine.worker import WorkerCrashError
+from localspec.errors import ContextOverflowError
+from localspec.tui.blocks import Notice
+from localspec.tui.commands import COMMANDS, completions
+from localspec.tui.look import Palette
+from localspec.tui.reply import LiveReply
+from localspec.tui.server_link import ServerLostError
+from localspec.tui.session import Session
+from localspec.tui.status import fitted
+from localspec.tui.wording import describe_error, printable
+
+WELCOME = (
+    "Conversations are saved as they go, and Ctrl+L finds them again.\n"
+    "Ctrl+O shows which words of a reply a drafter guessed."
+)
+
+_MORE_ROOM = "/trim hides the older half from the model, Ctrl+N starts afresh, and a larger -c makes more room."
+_KEYS = (("F1", "help"), ("^P", "commands"), ("^O", "origins"), ("^L", "chats"), ("^Q", "quit"), ("^J", "new line"))
+_KEYS_WITH_ROOM = (("^N", "new"), ("^R", "retry"), ("^Y", "copy"), ("^G", "editor"), ("F2", "panel"))
+
+
+@functools.cache
+def keys(palette: Palette, width: int, *, replying: bool) -> Text:
+    pairs = [("Esc", "stop")] * replying + [*_KEYS, *_KEYS_WITH_ROOM]
+    fields = [Text.assemble((key, f"bold {palette.accent}"), (f" {name}", palette.muted)) for key, name in pairs]
+    return fitted(fields, Text("  "), width)
+
+
+def for_command(typed: str, palette: Palette) -> Text | None:
+    """What may follow a command that is being typed."""
+    if not typed.startswith("/"):
+        return None
+    found, name = completions(typed), typed.split()[0]
+    if len(found) > 1 or (found and " " in typed):
+        start = max(typed.rfind("/"), typed.find(" ")) + 1 if " " in typed else 0
+        return Text("  ".join(" ".join(printable(line[start:]).split()) for line in found[:40]), palette.muted)
+    command = COMMANDS.get((found[0].strip() if found else name)[1:])
+    return command and Text.assemble((command.usage, palette.accent), (f"  {command.described}", palette.muted))
+
+
+def closing_notice(live: LiveReply, error: Exception | None, session: Session) -> Notice | None:
+    again = "Ctrl+R" if live.has_text or live.retry else "Enter"
+    if isinstance(error, ContextOverflowError):
+        return Notice(f"The conversation does not fit in the context.\n{_MORE_ROOM}", error=True)
+    if isinstance(error, WorkerCrashError):
+        return Notice(f"{error}\nThe conversation is kept. {again} starts the engine again.", error=True)
+    if isinstance(error, ServerLostError):
+        way_on = f"The conversation is kept. {again} tries again, and /local loads the model here."
+        return Notice(f"{error}\n{way_on}", error=True)
+    if error:
+        return Notice(describe_error(error), error=True)
+    if live.reply.ending == "length" and live.reply.totals.tokens == session.settings.max_tokens:
+        return Notice("That is the limit set by -n. To lift it: /set max_tokens default")
+    if live.reply.ending == "length":
+        return Notice(f"The context is full.\n{_MORE_ROOM}", error=True)
+    return Notice("The model gave an empty reply.") if live.reply.ending == "stop" and not live.has_text else None

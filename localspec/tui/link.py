@@ -1,0 +1,51 @@
+"""Where replies come from: an engine of the chat's own, or a server."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
+
+from localspec.engine.events import Event, ModelInfo, Progress
+from localspec.engine.requests import EngineOptions, Request
+from localspec.engine.worker import EngineWorker
+
+Hear = Callable[[Event], None]  # may be called from any thread
+
+T = TypeVar("T")
+
+
+class Link(Protocol):
+    model: str  # the name that loads it; empty until a server has said what it serves
+
+    async def load(self, report: Callable[[Progress], None]) -> ModelInfo: ...
+
+    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalLink:
+    def __init__(self, options: EngineOptions) -> None:
+        self.model = options.model
+        self.options = options
+        self.worker = EngineWorker(options, lambda progress: self._report(progress))
+        self._report: Callable[[Progress], None] = lambda _: None
+        self._thread = ThreadPoolExecutor(max_workers=1)  # so calls reach the engine one by one, in order
+
+    async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
+        self._report = report
+        return await self._call(self.worker.load)
+
+    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None:
+        def relay() -> None:
+            for event in self.worker.generate(request, stop.is_set):
+                hear(event)
+
+        await self._call(relay)
+
+    def close(self) -> None:
+        self.worker.close()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def _call(self, call: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.submit(call))

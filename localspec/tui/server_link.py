@@ -1,0 +1,212 @@
+"""A running server, heard as the engine's own events."""
+
+import asyncio
+import json
+import math
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from localspec.engine.events import Event, Finished, ModelInfo, Part, Progress, Round, Started, Timings, Token
+from localspec.engine.requests import Chat, Request
+from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.files.suggestions import suggest
+from localspec.tui.link import Hear
+
+Json = dict[str, Any]
+
+_SILENCE_SECONDS = 900  # an answer may wait for a load
+_PROBE_SECONDS = 1.0
+
+
+class ServerLostError(LocalspecError):
+    """No answer, or one that broke off."""
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    key: str | None = field(default=None, repr=False)
+
+    def client_settings(self) -> Json:
+        # A proxy from the environment would not reach this machine's loopback, and would see the key.
+        return {
+            "base_url": self.url,
+            "headers": {"authorization": f"Bearer {self.key}"} if self.key else {},
+            "trust_env": False,
+            "verify": self.url.startswith("https:"),  # reading the certificates takes longer than a key may wait
+        }
+
+    def is_running(self) -> bool:
+        """Another program on the port does not count. A server that is loading, or wants a key, does."""
+        try:
+            with httpx2.Client(**self.client_settings(), timeout=_PROBE_SECONDS) as client:
+                answer = client.get("/props").json()
+            return _is_localspec(answer) or answer["error"]["code"] in ("invalid_api_key", "model_not_loaded")
+        except httpx2.ReadTimeout:
+            return True
+        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError, AttributeError):
+            return False
+
+
+class ServerLink:
+    def __init__(self, server: Server, model: str = "") -> None:
+        """Without a model, it takes the one that the server holds."""
+        self.server, self.model = server, model
+
+    async def models(self) -> list[str]:
+        return [entry["id"] for entry in (await self._ask("/v1/models"))["data"]]
+
+    async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
+        properties = await self._ask("/props")
+        if not _is_localspec(properties):
+            raise self._stranger()
+        if self.model and not _names(self.model, properties):
+            # A server answers a name that it does not know with the model that it has.
+            if self.model.lower() not in map(str.lower, served := await self.models()):
+                raise LocalspecError(
+                    f"The server at {self.server.url} does not offer {self.model}. {suggest(self.model, served)}\n"
+                    "To load it beside the server, start the chat with --local."
+                )
+            await self._ask("/tokenize", {"model": self.model, "content": ""})  # loads it
+            properties = await self._ask("/props")
+        self.model = properties["model_alias"]
+        return ModelInfo(
+            name=self.model,
+            path=Path(properties["model_path"]),
+            device=properties["device"],
+            threads=properties.get("threads", 0),
+            context=properties["default_generation_settings"]["n_ctx"],
+            drafters=tuple(properties["drafters"]),
+            draft_paths=(),
+            file_bytes=0,
+            pass_bytes=0,
+            cache_bytes_per_token=0,
+            warnings=tuple(properties["warnings"]),
+            chat_template=properties["chat_template"],
+            memory_bytes=properties.get("memory_bytes", 0),
+        )
+
+    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None:
+        streaming = asyncio.create_task(self._stream(request, hear))
+        stopped = asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([streaming, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if streaming.done():
+                streaming.result()
+        finally:
+            streaming.cancel()  # hanging up ends the reply
+            stopped.cancel()
+
+    def close(self) -> None:
+        """It holds no connection between replies."""
+
+    async def _stream(self, request: Request, hear: Hear) -> None:
+        reader = _ChunkReader()
+        async with self._request("/v1/chat/completions", _body(request) | {"model": self.model}) as response:
+            async for line in response.aiter_lines():
+                if not line.startswith("data: {"):
+                    continue
+                chunk = json.loads(line.removeprefix("data: "))
+                if "error" in chunk:
+                    raise self._refusal(chunk["error"])
+                if chunk["model"] != self.model:
+                    raise LocalspecError(f"The server now has {chunk['model']}, not {self.model}. Choose with /model.")
+                for event in reader.events(chunk):
+                    hear(event)
+                    if isinstance(event, Finished):
+                        return
+        raise ServerLostError(f"The server at {self.server.url} hung up.")
+
+    async def _ask(self, path: str, body: Json | None = None) -> Json:
+        async with self._request(path, body) as response:
+            return dict(json.loads(await response.aread()))
+
+    @asynccontextmanager
+    async def _request(self, path: str, body: Json | None) -> AsyncIterator[httpx2.Response]:
+        timeout = httpx2.Timeout(_SILENCE_SECONDS, connect=5)
+        try:
+            async with (
+                httpx2.AsyncClient(**self.server.client_settings(), timeout=timeout) as client,
+                client.stream("GET" if body is None else "POST", path, json=body) as response,
+            ):
+                if response.is_error:
+                    raise self._refusal(json.loads(await response.aread())["error"])
+                yield response
+        except (httpx2.HTTPError, httpx2.InvalidURL):
+            raise ServerLostError(f"The server at {self.server.url} does not answer. Is it running?") from None
+        except (ValueError, KeyError, TypeError):
+            raise self._stranger() from None
+
+    def _refusal(self, error: Json) -> LocalspecError:
+        if error["code"] == "context_length_exceeded":
+            return ContextOverflowError("The conversation is too long for the server's context.")
+        if error["code"] == "invalid_api_key":
+            return LocalspecError(f"The server at {self.server.url} needs its key. Give --api-key-file or --api-key.")
+        return LocalspecError(f"The server answers: {error['message']}")
+
+    def _stranger(self) -> LocalspecError:
+        return LocalspecError(f"What answers at {self.server.url} is not a localspec server. Check --url.")
+
+
+class _ChunkReader:
+    def __init__(self) -> None:
+        self._parts: list[Part] = []  # a round's statistics come with its last chunk
+        self._started = False
+
+    def events(self, chunk: Json) -> Iterator[Event]:
+        if progress := chunk.get("prompt_progress"):
+            total, cached = progress["total"], progress["cache"]
+            if not self._started:
+                self._started = True
+                yield Started(total, cached, progress["time_ms"] / 1000)
+            yield Progress("prefill", "", progress["processed"] - cached, total - cached)
+        choice = chunk["choices"][0]
+        if text := choice["delta"].get("reasoning_content"):
+            self._parts.append(Part("thinking", text))
+        if text := choice["delta"].get("content"):
+            self._parts.append(Part("content", text))
+        if done := chunk.get("round"):
+            parts, self._parts = tuple(self._parts), []
+            tokens = tuple(
+                Token(each["id"], bytes(each["bytes"]), math.nan, each["place"], ()) for each in done["tokens"]
+            )
+            yield Round(
+                text="",
+                ids=tuple(token.id for token in tokens),
+                parts=parts,
+                tokens=tokens,
+                plain_seconds=done.get("plain_seconds"),
+                **{name: done[name] for name in ("drafter", "drafted", "accepted", "seconds")},
+            )
+        if reason := choice["finish_reason"]:
+            yield Finished("", (), (), (), "stop" if reason == "stop" else "length", Timings(**chunk["timings"]))
+
+
+def _body(request: Request) -> Json:
+    assert isinstance(request.prompt, Chat)
+    biases = {str(token): bias != -math.inf and bias for token, bias in request.sampling.logit_bias.items()}
+    return asdict(request.sampling) | {
+        "logit_bias": biases,  # false bans a token
+        "messages": request.prompt.messages,
+        "reasoning_effort": request.prompt.effort,
+        "max_tokens": request.max_tokens,
+        "stop": request.stop,
+        "ignore_eos": request.ignore_eos,
+        "drafters": request.drafters,
+        **dict.fromkeys(("stream", "return_progress", "return_rounds"), True),
+    }
+
+
+def _is_localspec(properties: Json) -> bool:
+    return str(properties.get("build_info")).startswith("localspec ")
+
+
+def _names(model: str, properties: Json) -> bool:
+    same_file = os.path.realpath(os.path.expanduser(model)) == os.path.realpath(properties["model_path"])  # noqa: PTH111
+    return same_file or model.lower() == str(properties["model_alias"]).lower()

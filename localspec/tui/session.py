@@ -1,0 +1,135 @@
+"""A conversation and the model behind it. It knows nothing of the screen."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from localspec.conversations.records import Conversation, Question, Totals
+from localspec.conversations.store import Record, Retry, Saved
+from localspec.engine.events import ModelInfo, Progress
+from localspec.engine.requests import Chat, Request
+from localspec.errors import LocalspecError
+from localspec.tui.figures import Figures
+from localspec.tui.link import Link
+from localspec.tui.reply import LiveReply
+
+USER_ERRORS = (LocalspecError, OSError, MemoryError)
+
+
+class Session:
+    def __init__(self, saved: Saved, settings: Request, warn: Callable[[str], None]) -> None:
+        """`settings` is the request for every reply, but for its prompt."""
+        self.settings = settings
+        self.effort: str | None = None
+        self.link: Link | None = None
+        self.info: ModelInfo | None = None
+        self.live: LiveReply | None = None
+        self._loading: asyncio.Task[ModelInfo] | None = None
+        self._load_progress: Progress | None = None
+        self._warn = warn
+        self.open(saved)
+
+    @property
+    def conversation(self) -> Conversation:
+        return self.saved.conversation
+
+    @property
+    def progress(self) -> Progress | None:
+        return (self.live and self.live.progress) or self._load_progress
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loading is not None and not self._loading.done()
+
+    def open(self, saved: Saved) -> None:
+        self.conclude()
+        self.saved = saved
+        turns = saved.conversation.turns
+        self.figures = Figures(turns[-1].reply.totals if turns else Totals())
+
+    def record(self, record: Record) -> None:
+        path = self.saved.path
+        try:
+            self.saved.add(record)
+        except LocalspecError as error:
+            self._warn(f"The conversation is not saved. {error}")
+            return
+        if path and path != self.saved.path:
+            self._warn("The saved conversation was changed elsewhere, so this one goes on as a copy.")
+
+    def connect(self, link: Link) -> asyncio.Task[ModelInfo]:
+        """The old model goes first, as two seldom fit."""
+        self.close()
+        self.link, self.info, self._loading = link, None, None
+        return self._load()
+
+    def close(self) -> None:
+        self.conclude()
+        if self._loading:
+            self._loading.cancel()
+        if self.link:
+            self.link.close()
+
+    def begin(self, question: Question, *, retry: bool = False) -> LiveReply:
+        assert self.link
+        if self.link.model not in ("", self.conversation.setup.model):
+            self.record(replace(self.conversation.setup, model=self.link.model))
+        if not retry:
+            self.record(question)
+        self.live = LiveReply(question, retry=retry)
+        self.figures = self.live.figures
+        return self.live
+
+    async def generate(self, live: LiveReply) -> Exception | None:
+        assert self.link
+        link, loading = self.link, self._load()
+        earlier = self.conversation.up_to(len(self.conversation.turns) - live.retry)
+        prompt = Chat(earlier.messages(live.question), effort=self.effort)
+        stopped = asyncio.create_task(live.stop.wait())
+        await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
+        stopped.cancel()
+        try:
+            if not live.stop.is_set():
+                loading.result()
+                await link.generate(replace(self.settings, prompt=prompt, top_logprobs=0), live.inbox.append, live.stop)
+        except USER_ERRORS as error:
+            return error
+        return None
+
+    def catch_up(self) -> None:
+        if self.live:
+            self.live.catch_up()
+            if self.live.reply.totals.prompt:  # a worker that was started again has finished loading
+                self._load_progress = None
+
+    def conclude(self, error: Exception | None = None) -> None:
+        """Ends the reply under way, and keeps what there is of it."""
+        self.catch_up()
+        live, self.live = self.live, None
+        if live is None:
+            return
+        live.stop.set()
+        if not self.is_loading:
+            self._load_progress = None
+        live.reply.ending = "error" if error else live.finished.finish_reason if live.finished else "cancelled"
+        if live.has_text:
+            self.record(Retry(live.reply) if live.retry else live.reply)
+
+    def _load(self) -> asyncio.Task[ModelInfo]:
+        """A load that failed is tried again."""
+        if self._loading is None or (self._loading.done() and self.info is None):
+            assert self.link
+            self._loading = asyncio.create_task(self._run_load(self.link))
+            self._loading.add_done_callback(lambda task: task.cancelled() or task.exception())  # it may go unawaited
+        return self._loading
+
+    async def _run_load(self, link: Link) -> ModelInfo:
+        def report(progress: Progress) -> None:
+            if link is self.link:
+                self._load_progress = progress
+
+        try:
+            self.info = await link.load(report)
+            return self.info
+        finally:
+            self._load_progress = None

@@ -1,0 +1,103 @@
+import fcntl
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from files.mock_hub import REPO
+from files.test_download import FILE, MODEL, hub, interrupt, serve_checkpoint  # noqa: F401
+from huggingface_hub import hf_hub_download, scan_cache_dir
+
+from localspec.files.hub_cache import PARTIAL_SUFFIX, cache_folder, download_lock
+from localspec.files.resolve import resolve_model
+
+pytestmark = pytest.mark.usefixtures("hub")
+
+
+def on_disk(cli):
+    return {model["name"]: model["size_bytes"] for model in json.loads(cli("list", "--json").out) if model["path"]}
+
+
+def blobs():
+    return list(cache_folder().glob("*/blobs/*"))
+
+
+def test_list_shows_the_catalogue_and_what_was_fetched(cli):
+    assert on_disk(cli) == {}
+    resolve_model(MODEL)
+    assert on_disk(cli) == {f"{REPO}:{FILE}": 3 << 20}
+    rows = [line.split() for line in cli("list").out.splitlines()]
+    assert rows[1] == [f"{REPO}:{FILE}", "3", "MB", "model"]
+    assert ["qwen3.8-27b-dflash2", "-", "drafter"] in rows
+
+
+def test_rm_asks_first_and_takes_only_that_model(cli, monkeypatch):
+    path, other = resolve_model(MODEL).path, resolve_model(f"{REPO}:F16").path
+    assert "--yes" in cli("rm", MODEL).refusal()
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "wb", 0) as keyboard, os.fdopen(theirs) as terminal:
+        monkeypatch.setattr(sys, "stdin", terminal)
+        keyboard.write(b"\ny\n")
+        declined = cli("rm", MODEL)
+        assert (declined.status, path.exists()) == (1, True)
+        assert str(path) in declined.err
+        assert cli("rm", MODEL).out == "Deleted 1 file, 3 MB.\n"
+    assert not path.is_symlink()
+    assert blobs() == [other.resolve()]
+    assert not scan_cache_dir(cache_folder()).warnings
+    assert "not on this disk" in cli("rm", MODEL, "-y").refusal()
+
+
+def test_rm_leaves_what_another_tool_fetched(cli):
+    resolve_model(MODEL).path.resolve().unlink()  # its receipt stays
+    path = Path(hf_hub_download(REPO, FILE, cache_dir=cache_folder()))
+    assert resolve_model(MODEL).path == path
+    assert "did not fetch" in cli("rm", MODEL, "-y").refusal()
+    assert path.exists()
+
+
+def test_rm_leaves_a_users_own_file(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "localspec").mkdir()
+    (tmp_path / "localspec/models.toml").write_text('models.mine.path = "mine.gguf"')
+    (path := tmp_path / "localspec/mine.gguf").touch()
+    for name in ("mine", path):
+        assert "yourself" in cli("rm", name, "-y").refusal()
+    assert path.exists()
+    assert "Did you mean mine?" in cli("rm", "mien", "-y").refusal()
+
+
+def test_a_checkpoint_goes_with_its_last_conversion(cli, tiny_llama, request):
+    serve_checkpoint(request.getfixturevalue("hub"), tiny_llama.parent)
+    del request.getfixturevalue("hub").files[tiny_llama.name]
+    resolve_model(f"{REPO}:Q8_0")
+    resolve_model(f"{REPO}:q4_0")
+    assert set(on_disk(cli)) == {f"{REPO}:Q8_0", f"{REPO}:Q4_0"}
+    assert cli("rm", f"{REPO}:Q8_0", "-y").out.startswith("Deleted 1 file")
+    assert cli("rm", f"{REPO}:Q4_0", "-y").status == 0
+    assert (on_disk(cli), blobs()) == ({}, [])
+
+
+def test_an_unfinished_download_goes_unless_it_is_under_way(cli):
+    with pytest.raises(KeyboardInterrupt):
+        resolve_model(MODEL, interrupt)
+    (partial,) = blobs()
+    with download_lock(partial.name.removesuffix(PARTIAL_SUFFIX)).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert cli("rm", MODEL, "-y").refusal()
+    assert cli("rm", MODEL, "-y").status == 0
+    assert blobs() == []
+
+
+def test_bash_completes_commands_options_and_models():
+    script = """
+    eval "$(_LOCALSPEC_COMPLETE=source_bash localspec)"
+    try() { COMP_WORDS=(localspec "$@"); COMP_CWORD=$#; _localspec_completion localspec; echo "${COMPREPLY[*]}"; }
+    try li; try chat --resu; try run smollm2-1; try rm smollm2-1
+    """
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    result = subprocess.run(["bash", "-c", script], env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["list", "--resume", "smollm2-1.7b smollm2-135m", ""], result.stderr

@@ -1,0 +1,138 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from localspec.conversations.attachments import read_attachment, typed_path
+from localspec.conversations.export import as_markdown, export
+from localspec.conversations.records import Attachment, Conversation, Question, Reply, Setup, Totals, Turn
+from localspec.conversations.store import Retry, Saved, folder, saved_paths
+from localspec.errors import LocalspecError
+
+SAMPLE = Path(__file__).with_name("version-1.jsonl")
+ENDLESS_WRITER = """
+from localspec.conversations.records import *
+from localspec.conversations.store import Saved
+saved = Saved(Conversation())
+while True:
+    saved.add(Question("q"))
+    saved.add(Reply("a" * 50_000))
+    print(flush=True)
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_data_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+
+
+def talk(saved, *answers):
+    for answer in answers:
+        saved.add(Question(f"{answer}?"))
+        saved.add(Reply(answer))
+    return saved
+
+
+def answers(path):
+    return [turn.reply.answer for turn in Saved.open(path).conversation.turns]
+
+
+def test_version_1_opens():
+    question = Question("What is this?", (Attachment("café.txt", "au lait\n"),))
+    reply = Reply("Coffee.", "French.", [(6, "mtp"), (7, None)], [(7, None)], Totals(30, 29, 6, 4, 3, 2, 0.25), "stop")
+    expected = Conversation(Setup("qwen3.8-27b", "Be brief.", 1), [Turn(question, reply)], Question("And then?"))
+    assert Saved.open(SAMPLE).conversation == expected
+
+
+def test_what_is_added_is_read_back_and_private():
+    saved = Saved(Conversation())
+    saved.add(Setup("m", "s"))
+    assert not saved_paths()
+    talk(saved, "one", "line\u2028\r\n\udce9").add(Question("unanswered"))
+    saved.add(Retry(Reply("two")))
+    assert saved_paths() == [saved.path]
+    assert Saved.open(saved.path).conversation == saved.conversation
+    assert (answers(saved.path), saved.conversation.unanswered) == (["one", "two"], Question("unanswered"))
+    assert folder().stat().st_mode & 0o077 == 0
+
+
+def test_a_file_cut_anywhere_keeps_its_finished_turns_and_goes_on():
+    path = talk(Saved(Conversation()), "one").path
+    finished = path.stat().st_size
+    content = talk(Saved.open(path), "twö").path.read_bytes()
+    for size in range(finished, len(content) - 1):
+        path.write_bytes(content[:size])
+        assert answers(talk(Saved.open(path), "three").path) == ["one", "three"]
+
+
+def test_a_kill_loses_no_finished_turn():
+    with subprocess.Popen([sys.executable, "-c", ENDLESS_WRITER], stdout=subprocess.PIPE) as writer:
+        finished = writer.stdout.read(5)
+        writer.send_signal(signal.SIGKILL)
+        finished += writer.stdout.read()
+    assert len(answers(*saved_paths())) >= len(finished) >= 5
+
+
+def test_two_windows_and_a_deletion_lose_nothing():
+    first = talk(Saved(Conversation()), "one")
+    second = Saved.open(first.path)
+    talk(first, "left")
+    talk(second, "right")
+    first.path.unlink()
+    talk(first, "more")
+    assert sorted(map(answers, saved_paths())) == [["one", "left", "more"], ["one", "right"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"version": 2}\n', "Upgrade localspec"),
+        ("[]", "not a saved conversation"),
+        ('{"version": 1}\n{"question": {"text": 3}}\n', "Line 2"),
+    ],
+)
+def test_a_file_that_cannot_be_read_says_why(tmp_path, content, message):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(LocalspecError, match=message):
+        Saved.open(tmp_path / "a.jsonl")
+
+
+def test_an_export_closes_cut_off_code_and_replaces_nothing(tmp_path):
+    conversation = talk(Saved(Conversation()), "../a b", "````py\nx = 1").conversation
+    assert as_markdown(conversation).endswith("## Assistant\n\n````py\nx = 1\n````\n")
+    assert [export(conversation, tmp_path).name for _ in range(2)] == ["a-b.md", "a-b-2.md"]
+    with pytest.raises(LocalspecError, match="exists"):
+        export(conversation, tmp_path / "a-b.md")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_text_file_as_editors_save_it(tmp_path, encoding, newline):
+    (tmp_path / "a.md").write_text("café\n```\n", encoding, newline=newline)
+    assert read_attachment(tmp_path / "a.md").fenced() == "a.md:\n````\ncafé\n```\n````"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"caf\xe9", "save it as UTF-8"), (b"a\0b", "not UTF-8"), (b"\n", "empty"), (b"a" * 4_000_001, "over 4 MB")],
+    ids=range(4),
+)
+def test_what_is_no_text_is_refused(tmp_path, content, message):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(LocalspecError, match=message):
+        read_attachment(tmp_path / "a")
+
+
+def test_a_pipe_is_refused_unopened(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(LocalspecError, match="not a plain file"):
+        read_attachment(tmp_path / "pipe")
+
+
+@pytest.mark.parametrize("typed", ["~/a b", "'~/a b' ", '"/h/a b"', r"/h/a\ b", "file:///h/a%20b"])
+def test_a_path_as_it_is_typed_or_dropped(typed, monkeypatch):
+    monkeypatch.setenv("HOME", "/h")
+    assert typed_path(typed) == Path("/h/a b")

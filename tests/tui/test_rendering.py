@@ -1,0 +1,96 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.style import Style
+
+from localspec.conversations.records import Question
+from localspec.engine.events import Round, Token
+from localspec.text.reader import ReplyReader, joined
+from localspec.text.thinking import Phase
+from localspec.tui.code import code_lines
+from localspec.tui.figures import Figures
+from localspec.tui.lines import as_strip
+from localspec.tui.look import DARK
+from localspec.tui.markdown import MarkdownLines
+from localspec.tui.reply import LiveReply
+
+PIECES = [
+    "word ",
+    "\n",
+    "\n\n",
+    "- ",
+    "1. ",
+    "  ",
+    "```",
+    "```py\n",
+    "# ",
+    "#",
+    "> ",
+    "**",
+    "|a|b|\n",
+    "|-|-|\n",
+    "---",
+    "界",
+]
+
+
+def drawn(text, width=30):
+    return [line.plain.rstrip() for line in MarkdownLines(width, DARK).of(text)]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sampled_from(PIECES), max_size=30))
+def test_streamed_markdown_ends_as_if_drawn_whole(pieces):
+    streamed, text = MarkdownLines(30, DARK), ""
+    for piece in pieces:
+        text += piece
+        streamed.of(text)
+    assert [line.plain.rstrip() for line in streamed.of(text)] == drawn(text)
+    assert all(line.cell_len <= 30 for line in streamed.of(text))
+
+
+def test_markdown_loses_no_text():
+    text = "<div>kept</div>\n[a]: b\n[site](http://a.test) ![cat](c.png)\n\n7. one\n   - inner\n8. two\n\n> said"
+    expected = ["<div>kept</div>", "[a]: b", "site (http://a.test) cat (c.png)", "", "7. one", "   • inner", "8. two"]
+    assert drawn(text, 40) == [*expected, "", "│ said"]
+
+
+def test_a_string_keeps_its_colour_across_the_pieces_of_a_long_block():
+    lines = code_lines('"""\n' + "return\n" * 30 + '"""\nreturn\n', "Python", 30, DARK)
+    colours = [part.style.color for line in lines for part in as_strip(line, 30, Style()) if "return" in part.text]
+    assert len(colours) == 31
+    assert len(set(colours[:30])) == 1
+    assert colours[30] not in (None, colours[0])
+
+
+@given(st.data(), st.sampled_from(["<think>\nthink é k\n\n</think>\n\nthink 界 <", "think <t é"]))
+def test_each_character_has_the_origin_of_the_token_that_ended_it(data, text):
+    live, reader, rest = LiveReply(Question("")), ReplyReader(["é!"], Phase.UNDECIDED), text.encode()
+    byte_sources = []
+    while rest:
+        sizes = data.draw(st.lists(st.integers(1, 4), min_size=1, max_size=3))
+        drafter, tokens, parts = data.draw(st.sampled_from(["a", "b"])), [], []
+        for number, size in enumerate(sizes, 1):
+            piece, rest = rest[:size], rest[size:]
+            parts += reader.push(piece)[1]
+            tokens.append(Token(0, piece, 0, "thinking" if reader.thinking.phase == Phase.THINKING else "answer", ()))
+            byte_sources += [drafter if number < len(sizes) else None] * len(piece)
+        parts += [] if rest else reader.finish(cut_off=True)[1]
+        live.inbox.append(Round("", (0,) * len(sizes), drafter, 3, len(sizes) - 1, 1, joined(parts), tuple(tokens)))
+    live.catch_up()
+
+    sources, reply = [byte_sources[len(text[: end + 1].encode()) - 1] for end in range(len(text))], live.reply
+    for part, origins in ((reply.thinking, reply.thinking_origins), (reply.answer, reply.answer_origins)):
+        found = [next(source for end, source in origins if at < end) for at in range(len(part))]
+        assert found == sources[text.rindex(part) :][: len(part)]
+
+
+def test_the_figures_of_known_rounds():
+    figures = Figures()
+    figures.add(Round("", (0,) * 4, "mtp", 3, 3, 0.5))  # before any plain pass was timed
+    for _ in range(16):
+        figures.add(Round("", (0,) * 2, "lookup", 2, 1, 0.04, plain_seconds=0.03))
+    assert (figures.whole.value, figures.recent.value) == (19 / 35, 0.5)
+    assert [rate.value for rate in figures.by_position] == [1, 1 / 17, 1]
+    assert figures.by_origin == {"mtp": 3, "lookup": 16, None: 17}
+    assert round(figures.speed_up, 6) == 1.5
+    assert (figures.drafter, figures.length, figures.paused) == ("lookup", 2, False)

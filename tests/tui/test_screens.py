@@ -1,0 +1,229 @@
+"""What is on screen. To write the snapshots again, run with LOCALSPEC_UPDATE_SNAPSHOTS=1."""
+
+import os
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from tui.driving import PuppetLink, chat, in_event_loop, until
+
+from localspec.conversations.records import Conversation, Question, Reply, Turn
+from localspec.conversations.store import Saved, folder
+from localspec.engine.events import Progress, Round
+from localspec.files.catalogue import load_catalogue
+from localspec.tui import picker, preferences
+from localspec.tui.dialogs import Confirm
+from localspec.tui.look import DARK, LIGHT
+
+ANSWER = """\
+## Binary search
+
+It **halves** the range at each step, so a sorted list of `n` items takes about log2(n) steps.
+
+```python
+def search(items, wanted):
+    return bisect_left(items, wanted)  # the first place
+```
+
+1. Keep the list sorted.
+2. Mind the ends.
+
+| Items | Steps |
+|---|---|
+| 1,000 | 10 |
+"""
+
+
+def check_snapshot(user, name):
+    path = Path(__file__).with_name("snapshots") / f"{name}.txt"
+    if os.environ.get("LOCALSPEC_UPDATE_SNAPSHOTS"):
+        path.write_text(user.screen())
+    assert user.screen() == path.read_text()
+
+
+async def ask(user, text="How does binary search work?"):
+    await user.enter(text)
+    await until(lambda: user.session.live.reply.totals.prompt)
+
+
+@pytest.mark.parametrize("size", [(40, 20), (80, 24), (160, 50)])
+@in_event_loop
+async def test_the_chat(size):
+    async with chat(link=(link := PuppetLink()), size=size) as user:
+        await ask(user)
+        link.say("They want a short answer, with code.", "thinking")
+        link.say(ANSWER)
+        link.finish()
+        await user.settle()
+        check_snapshot(user, "chat-{}x{}".format(*size))
+        await user.press("f2")
+        await user.sees("acceptance" if size[0] > 100 else "Acceptance")
+
+
+@in_event_loop
+async def test_origins_in_both_themes_and_a_paused_policy():
+    async with chat(link=(link := PuppetLink())) as user:
+        await ask(user)
+        link.say("a1 a2 a3 t1 a4 t2 b1 b2 b3 b4 t3")
+        for _ in range(5):
+            link.hear(Round("", (0,), None, 0, 0, 0.03))
+        await user.press("ctrl+o")
+        await user.sees("paused, 5 rounds")
+        check_snapshot(user, "origins")
+        for palette in (DARK, LIGHT):
+            tints = [user.style_of(word).bgcolor.name for word in ("a1 a2 a3", "b1 b2 b3 b4", "t1", " mtp ")]
+            assert tints == [palette.drafters[0][1], palette.drafters[1][1], palette.background, tints[0]]
+            await user.enter("/theme")
+        await user.enter("/theme")
+    assert preferences.starting_theme() == "light"
+
+
+@in_event_loop
+async def test_scrolling_up_holds_still_and_only_what_is_in_view_is_drawn():
+    turns = [Turn(Question(f"Question {number}"), Reply(ANSWER, ending="stop")) for number in range(200)]
+    async with chat(link=(link := PuppetLink()), saved=Saved(Conversation(turns=turns))) as user:
+        await ask(user)
+        link.say("first\n" * 30)
+        await user.sees("first")
+        await user.press("pageup")
+        await user.sees("More below")
+        before = user.screen().splitlines()[:18]
+        link.say("second\n" * 30)
+        await until(lambda: "second" in user.session.live.reply.answer)
+        await user.pause()
+        assert user.screen().splitlines()[:18] == before
+        await user.press("ctrl+end")
+        await user.sees("second")
+        assert sum(block._drawn_for is not None for block in user.chat.transcript.blocks) < 10
+
+
+@in_event_loop
+async def test_no_text_is_markup_or_an_escape_and_a_selection_is_copied():
+    text = "[bold]one[/nothing] <b>:smile:</b> &#27;\x1b[2J\x9b"
+    async with chat(link=(link := PuppetLink())) as user:
+        await user.paste(f"{text}\r\ntwo\rthree")
+        assert not user.session.live
+        await ask(user, "")
+        assert link.request.prompt.messages[0]["content"].endswith("[2J\ntwo\nthree")
+        link.say(text, "thinking")
+        link.say(text)
+        link.finish()
+        await user.settle()
+        for key in ("ctrl+o", "ctrl+o"):
+            assert user.screen().count("[bold]one[/nothing] <b>:smile:</b>") == 3
+            assert not {"\x1b", "\x9b"} & set(user.screen())
+            await user.press(key)
+
+        row = next(number for number, line in enumerate(user.screen().splitlines()) if line.startswith(" [bold]"))
+        await user.pilot.mouse_down(offset=(7, row))
+        await user.pilot.hover(offset=(9, row))
+        await user.pilot.mouse_up(offset=(9, row))
+        await user.press("ctrl+c")
+        assert user.app.clipboard == "one"
+
+        await user.press("ctrl+l")
+        await user.sees("[bold]one[/nothing]")
+        await user.press("ctrl+d")
+        await user.sees("Delete “[bold]one[/nothing]")
+
+
+@in_event_loop
+async def test_progress_bars():
+    async with chat(link=(link := PuppetLink())) as user:
+        await ask(user)
+        for stage, words in (("download", "Downloading"), ("convert", "Converting"), ("load", "Loading")):
+            link.hear(Progress(stage, "[m]", 5_000_000, 20_000_000))
+            await user.sees(f"━ 5/20 MB  {words} [m]")
+        link.hear(Progress("prefill", "m", 5, 20))
+        await user.sees("━ 5/20 tokens")
+
+
+@in_event_loop
+async def test_help_the_list_of_conversations_and_mistakes():
+    folder().mkdir(parents=True)
+    (folder() / "damaged.jsonl").write_text("{")
+    for day, title in enumerate(("Tides", "A [red]long[/] title " * 9), 1):
+        (saved := Saved(Conversation(turns=[Turn(Question(title), Reply("Yes."))]))).write_copy()
+        os.utime(saved.path, (0, time.mktime((2026, 1, day, 12, 0, 0, 0, 0, -1))))
+    async with chat(link=PuppetLink()) as user:
+        await user.press("f1")
+        check_snapshot(user, "help")
+        await user.press("escape", "ctrl+l")
+        await user.sees("3 conversations")
+        check_snapshot(user, "conversations")
+        await user.press("enter")
+        assert "is not a saved conversation" in user.notice
+
+        for typed, advice in {
+            "/retyr": "Did you mean /retry?",
+            "/set top_p 95": "at most 1",
+            "/set tmperature 1": "Did you mean temperature?",
+            "/set top_k 0.5": "whole number",
+            "/attach absent.txt": "No such file",
+            "/copy 1": "no reply yet",
+        }.items():
+            await user.enter(typed)
+            assert advice in user.notice
+            assert user.box.text == typed
+            await user.press("ctrl+c")
+        await ask(user, "/usr/bin is a folder")
+
+
+@in_event_loop
+async def test_a_disk_that_cannot_be_written_costs_no_reply():
+    folder().parent.mkdir(parents=True)
+    folder().touch()
+    async with chat(link=(link := PuppetLink())) as user:
+        await ask(user)
+        link.say("Kept.")
+        link.finish()
+        await user.settle()
+        assert "not saved" in user.notice
+        assert user.reply.answer == "Kept."
+
+
+def fit_of(gigabytes, where="hip:0", room=32):
+    size = int(gigabytes * 1e9)
+    return SimpleNamespace(
+        fits=gigabytes < room, estimated=True, download_bytes=size, total_bytes=size, where=where, context=4096
+    )
+
+
+@in_event_loop
+async def test_the_picker_recommends_and_asks_before_a_large_download(monkeypatch):
+    sizes = {"qwen3.8-27b": 18, "qwen3.8-27b-q6": 40}
+    monkeypatch.setattr("localspec.engine.fitting.fit", lambda options: fit_of(sizes.get(options.model, 0.5)))
+    async with chat() as user:
+        await user.sees("With its drafters")
+        check_snapshot(user, "picker")
+        await user.press("enter")
+        assert isinstance(user.app.screen, Confirm)
+        assert "qwen3.8-27b needs a download of 18.0 GB" in user.app.screen.question
+        await user.press("n", "escape")
+        assert user.session.link is None
+        await user.enter("Hi")
+        assert "/model" in user.notice
+
+
+@in_event_loop
+async def test_the_picker_loads_a_real_model(tiny_llama, tmp_path):
+    (tmp_path / "config/localspec").mkdir(parents=True)
+    (tmp_path / "config/localspec/models.toml").write_text(f'default = "mine"\nmodels.mine.path = "{tiny_llama}"')
+    preferences.remember("model", "gone.gguf")
+    async with chat(max_tokens=2) as user:
+        await user.sees("recommended")
+        (row,) = (line for line in user.screen().splitlines() if "recommended" in line)
+        assert row.split()[1:4] == ["mine", "on", "disk"]
+        await user.press("enter")
+        await user.send("Hi")
+        assert user.session.conversation.setup.model == preferences.recall("model") == "mine"
+
+
+def test_a_cpu_is_not_recommended_all_that_fits():
+    names = ("mine", *picker.FOR_A_CARD, *picker.FOR_A_CPU)
+    assert set(names[1:]) <= load_catalogue().entries.keys()
+    fits = {name: fit_of(1, "cpu") for name in names}
+    assert picker.recommend(fits, "mine") == "mine"
+    assert picker.recommend(fits | {"mine": fit_of(99, "cpu")}, "mine") == "smollm2-360m"
+    assert picker.recommend({"mine": "It is damaged."}, "mine") is None

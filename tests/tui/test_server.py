@@ -1,0 +1,113 @@
+"""The chat on a real server."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from server.running import running_server
+from server.scripted import SLOWLY, say
+from tui.driving import chat, in_event_loop, until
+
+from localspec.cli.attaching import find_server, refuse_load_options
+from localspec.engine.requests import EngineOptions, Sampling
+from localspec.errors import LocalspecError
+from localspec.service import manager
+from localspec.tui.server_link import Server, ServerLink
+
+
+@pytest.fixture(scope="module")
+def served(thinker):
+    with running_server(thinker, "-c", 1024, "--device=cpu", "--api-key=secret", scripted=True) as server:
+        yield Server(server.url, "secret")
+
+
+@in_event_loop
+async def test_a_server_gives_the_same_figures(served):
+    async with chat(link=ServerLink(served), ignore_eos=False, size=(120, 40)) as user:
+        await user.send(say("Hm, é.\n</think>\n\nYes, café."))
+        assert (user.reply.thinking, user.reply.answer, user.reply.ending) == ("Hm, é.", "Yes, café.", "stop")
+        assert {source for _, source in user.reply.answer_origins} == {"scripted", None}
+        assert user.session.figures.speed_up
+        for text in (served.url, "of 1,024", " MB", "by draft position"):
+            await user.sees(text)
+
+        await user.send("/draft none")
+        user.session.settings = replace(user.session.settings, sampling=Sampling(logit_bias={5: -math.inf, 6: 1.5}))
+        await user.send("/set max_tokens 3")
+        await user.send("More")
+        assert (user.reply.totals.tokens, user.reply.totals.drafted, user.reply.ending) == (3, 0, "length")
+        assert user.reply.totals.cached > 0
+
+        await user.send("/draft other")
+        assert "--local" in user.notice
+        user.box.clear()
+        await user.send("9 " * 1000)
+        assert "/trim" in user.notice
+
+
+@pytest.mark.parametrize(
+    ("key", "options", "cure"),
+    [
+        (None, {}, "--api-key"),
+        ("secret", {"model": "thinkr"}, "Did you mean thinker?"),
+        ("secret", {"draft": "mtp"}, "no drafter mtp"),
+        ("secret", {"context": 512}, "Leave out -c"),
+    ],
+)
+@in_event_loop
+async def test_what_a_server_cannot_honour_is_an_error(served, key, options, cure):
+    async with chat(link=ServerLink(Server(served.url, key), options.get("model", "")), **options) as user:
+        await until(lambda: user.app.return_value)
+    assert cure in str(user.app.return_value)
+
+
+def test_options_for_loading_are_refused(served):
+    refuse_load_options(EngineOptions("m", draft="none", context=1024), served)
+    with pytest.raises(LocalspecError, match="--device, --threads"):
+        refuse_load_options(EngineOptions("m", device="cpu", threads=2), served)
+
+
+def test_a_running_server_is_found(served, monkeypatch):
+    assert find_server(None, None) is None
+    monkeypatch.setenv("LOCALSPEC_URL", served.url)
+    assert find_server(None, "secret") == served
+    assert find_server(None, None) == Server(served.url)  # so that the user hears of its key
+    assert find_server(served.url.removeprefix("http://") + "/v1/", "secret") == served
+
+
+def test_the_service_is_found_with_its_key(served, monkeypatch):
+    address = served.url.replace("http://127.0.0.1", "0.0.0.0")
+    monkeypatch.setattr(manager, "status", lambda: manager.Status(True, address, "inactive", False))
+    monkeypatch.setattr("localspec.cli.attaching.DEFAULT_PORT", int(address.rpartition(":")[2]))
+    monkeypatch.delenv("LOCALSPEC_URL")
+    manager.key_path().parent.mkdir(parents=True)
+    manager.key_path().write_text("secret\n")
+    assert find_server(None, None) == served
+
+
+@in_event_loop
+async def test_a_lost_server_leaves_the_conversation_and_a_way_forward(tiny_llama):
+    with running_server(tiny_llama, "--device=cpu", scripted=True) as server:
+        async with chat(link=ServerLink(Server(server.url), str(tiny_llama)), ignore_eos=False) as user:
+            await user.enter(say("many words " * 40) + SLOWLY)
+            await until(lambda: user.session.live.has_text)
+            await user.press("escape")
+            await user.settle()
+            server.wait_for_queue(0, 0)
+            assert user.reply.ending == "cancelled"
+
+            await user.enter("Again")
+            await until(lambda: user.session.live.has_text)
+            server.process.kill()
+            await user.settle()
+            assert user.reply.answer.startswith("m")
+            await user.send("Hello?")
+            assert "/local" in user.notice
+            assert user.box.text == "Hello?"
+
+            user.box.clear()
+            await user.enter("/local")
+            await until(lambda: not isinstance(user.session.link, ServerLink))
+            await user.send("/set n 2")
+            await user.send("Hello?")
+            assert [turn.reply.ending for turn in user.turns] == ["cancelled", "error", "length"]
