@@ -61,7 +61,8 @@ def _describe(found: "Fit") -> Iterator[str]:
     yield ""
     yield f"The longest context that leaves {found.reserved_bytes / 1e9:.2f} GB free for the desktop:"
     for each in found.longest_contexts:
-        yield f"  -ctk {each.cache_type_k:<4} -ctv {each.cache_type_v:<4} {f'{each.tokens:,}' if each.tokens else 'none':>10}"
+        tokens = f"{each.tokens:,}" if each.tokens else "none"
+        yield f"  -ctk {each.cache_type_k:<4} -ctv {each.cache_type_v:<4} {tokens:>10}"
     yield ""
     checkpoints = f", and checkpoints of {found.checkpoint_bytes / 1e6:,.0f} MB each" if found.checkpoint_bytes else ""
     yield f"The host keeps up to {found.cache_ram_bytes / 1e9:.2f} GB of other conversations{checkpoints}."

@@ -82,7 +82,7 @@ class Swiglu(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Experts(RowOp):
-    """add_to + the sum of weight * down(silu(gate u) * (up u)) over the `used` experts with the best routes, best first.
+    """add_to + the sum of weight * down(silu(gate u) * (up u)) over the `used` experts whose routes are best, in order.
 
     u = norm(x), and the weights are the softmax of those routes. `shared` is added last, times sigmoid(the last route).
     """

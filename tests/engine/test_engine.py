@@ -125,14 +125,14 @@ def test_bad_options_are_refused(tiny_llama, options, message):
 @pytest.mark.parametrize("device", ["cpu", "torch"])
 def test_too_little_memory_is_refused_before_loading(tiny_llama, monkeypatch, device):
     monkeypatch.setattr(host, "available_memory", lambda: 1 << 20)
-    with pytest.raises(LocalspecError, match=r"(?s)Not enough memory.*smaller context"):
+    with pytest.raises(LocalspecError, match=r"(?s)Not enough memory on cpu.*a smaller file"):
         open_engine(tiny_llama, device=device)
 
 
 def test_the_default_context_is_long_unless_memory_is_short(tiny_llama, tmp_path, monkeypatch):
     path = edited(tiny_llama, tmp_path / "long.gguf", {"llama.context_length": 1 << 18})
     assert open_engine(path, context=None).info.context == 65536
-    monkeypatch.setattr("localspec.backends.cpu.device.available_memory", lambda: (1 << 30) + (30 << 20))
+    monkeypatch.setattr("localspec.backends.host.available_memory", lambda: (1 << 30) + (30 << 20))
     assert 20_000 < open_engine(path, context=None).info.context < 30_000  # of 1 KiB a token
     assert open_engine(path, context=100_000).info.context == 100_000
 

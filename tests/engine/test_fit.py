@@ -1,0 +1,99 @@
+"""The memory planner: against what is really allocated, and on the 27B's stand-ins."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from support.drafts import options_for
+from support.replies import open_engine, reply
+
+from localspec.backends.gpu import link_trial
+from localspec.cli.main import execute
+from localspec.engine.fitting import fit
+from localspec.engine.memory import RESERVED_BYTES
+from localspec.engine.requests import EngineOptions
+from localspec.errors import LocalspecError
+from localspec.files.synthetic import write_stand_in
+
+
+@pytest.fixture(scope="module")
+def headline(tmp_path_factory):
+    """The options for UD-Q4_K_XL with DFlash2."""
+    folder = tmp_path_factory.mktemp("27b")
+    for kind in ("UD-Q4_K_XL", "DFlash2"):
+        write_stand_in(folder / f"{kind}.gguf", kind)
+    return EngineOptions(str(folder / "UD-Q4_K_XL.gguf"), draft=f"{folder / 'DFlash2.gguf'},mtp,lookup")
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(link_trial, "_WIDTH", 200)
+
+
+@pytest.mark.parametrize(
+    "devices", [{"device": "hip:0"}, {"device": "hip:0,1"}, {"device": "hip:0,1", "tensor_split": "1,3"}]
+)
+def test_the_plan_equals_the_bytes_really_allocated(stand_in, trained, devices):
+    stand_in.set_cards("gfx1201:1000", "gfx1201:1000")
+    options = options_for(trained, "dflash2") | devices | {"context": 4096}
+    planned = fit(EngineOptions(**options | {"model": str(options["model"]), "draft": str(options["draft"])}))
+    assert stand_in.counters.allocations == 0
+    with open_engine(**options) as engine:
+        free = engine._device.free_memory()
+        assert {place.name: place.free_bytes - place.total_bytes for place in planned.places}.items() <= free.items()
+        assert engine.info.memory_bytes == planned.total_bytes == stand_in.counters.device_bytes
+
+
+def test_the_headline_model_fits_its_whole_context_on_two_cards(headline):
+    found = fit(headline, cards=2)
+    assert (found.fits, found.context, found.estimated) == (True, 262_144, False) and "tensor split" in found.device
+    assert all(place.total_bytes + RESERVED_BYTES < place.free_bytes for place in found.places)
+    assert found.checkpoint_bytes == pytest.approx(195 << 20, rel=0.02)
+
+
+def test_q6_with_mtp_fits_200000_tokens_on_one_card(tmp_path):
+    write_stand_in(tmp_path / "q6.gguf", "UD-Q6_K_XL")
+    options = EngineOptions(str(tmp_path / "q6.gguf"), draft="mtp", cache_type_k="q8_0", cache_type_v="q5_1")
+    found = fit(replace(options, context=200_000), cards=1)
+    assert found.fits and found.places[0].drafter_bytes > 2e8
+    assert next(each.tokens for each in found.longest_contexts if each.cache_type_v == "q5_1") >= 200_000
+
+
+def test_the_default_context_is_the_longest_that_leaves_the_reserve(headline):
+    found = fit(headline, cards=1)
+    assert 131_072 < found.context == found.longest_contexts[0].tokens < 262_144
+    [place], [longer] = found.places, fit(replace(headline, context=found.context + 2048), cards=1).places
+    assert place.total_bytes + RESERVED_BYTES <= place.free_bytes < longer.total_bytes + RESERVED_BYTES
+
+
+def test_a_model_that_does_not_fit_is_refused_before_loading_with_cures_that_work(stand_in, headline):
+    options = replace(headline, context=262_144, device="hip:0")
+    with pytest.raises(LocalspecError, match=r"(?s)Not enough memory on hip:0.*-c \d+, -ctk q8_0 -ctv q8_0.*two cards"):
+        open_engine(**vars(options))
+    assert stand_in.counters.device_bytes == 0 and stand_in.counters.uploaded < 1e8  # at most the self-test's
+    assert fit(replace(options, cache_type_k="q8_0", cache_type_v="q8_0")).fits
+
+
+def test_auto_takes_two_cards_when_they_are_faster_or_needed(stand_in, headline, trained):
+    stand_in.set_cards("gfx1036:512:integrated", "gfx1201:32624", "gfx1201:32624")
+    assert fit(replace(headline, context=4096)).device.endswith("tensor split, fast exchange")
+    with open_engine(trained.target) as engine:
+        assert " and " not in engine.info.device and reply(engine, [50], max_tokens=2).ids
+    stand_in.set_cards("gfx1201:32624", "gfx1201:16000")
+    assert fit(replace(headline, context=4096)).where == "hip:0"
+    unequal = fit(replace(headline, context=262_144))
+    assert unequal.fits and "layer split" in unequal.device
+    assert unequal.places[0].total_bytes / unequal.total_bytes == pytest.approx(2 / 3, abs=0.03)
+
+
+def test_an_entry_that_is_not_downloaded_is_a_labelled_estimate_close_to_the_plan(headline, capsys):
+    assert execute(["fit", "qwen3.8-27b", "--cards", "1", "-c", "100000", "--json"]) == 0
+    estimate = json.loads(capsys.readouterr().out)
+    assert estimate["estimated"] and estimate["download_bytes"] == 17_559_178_144 + 1_143_006_816
+    assert estimate["total_bytes"] == pytest.approx(fit(replace(headline, context=100_000), 1).total_bytes, rel=0.02)
+    assert execute(["fit", "qwen3.8-27b-q6", "--cards", "1", "-c", "262144"]) == 1
+    assert "This is an estimate" in capsys.readouterr().out
+    with pytest.raises(LocalspecError, match="size is not known"):
+        fit(EngineOptions("qwen3.8-27b:Q8_0"), 1)
