@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -79,18 +80,21 @@ def test_the_packaged_sources_are_all_that_a_first_use_needs(tmp_path, monkeypat
 
 
 @needs_nvcc
-def test_nvcc_compiles_every_kernel():
-    """The result is kept by its source, so this is slow only after a change."""
-    image = cuda_build.compiled_kernels("sm_90", safe=False).read_bytes()
-    built_for_amd = read_kernels(modules.code_object_path("gfx1201", safe=False))
-    assert [name for name in built_for_amd if f".text.{name}\0".encode() not in image] == []
+@pytest.mark.parametrize("defines", [[], ["-DLS_SAFE"]])
+def test_nvccs_front_end_accepts_every_kernel(tmp_path, defines):
+    """Generating their code takes minutes, so only the probe, which holds all the assembly, goes further."""
+    nvcc, source = cuda_build.find_nvcc(), modules.source_folder() / "gpu/kernels.hip"
+    if b"-fdevice-syntax-only" not in subprocess.run([nvcc, "--help"], capture_output=True, check=True).stdout:
+        pytest.skip("this nvcc cannot stop after its front end")
+    flags = ["-x", "cu", "--std=c++20", "--expt-relaxed-constexpr", "-arch=sm_90", "--ptx", "-fdevice-syntax-only"]
+    subprocess.run([nvcc, *flags, *defines, source, "-o", tmp_path / "unused"], check=True)
 
 
 @pytest.mark.parametrize(
     "absent", [pytest.param("find_nvrtc", marks=needs_nvcc), pytest.param("find_nvcc", marks=needs_nvrtc)]
 )
-@pytest.mark.parametrize(("architecture", "safe"), [("sm_75", False), ("sm_90", True)])
-def test_either_compiler_builds_the_portable_forms(monkeypatch, probe_source, absent, architecture, safe):
+@pytest.mark.parametrize(("architecture", "safe"), [("sm_90", False), ("sm_75", False), ("sm_90", True)])
+def test_either_compiler_builds_each_form_of_the_primitives(monkeypatch, probe_source, absent, architecture, safe):
     monkeypatch.setattr(cuda_build, absent, lambda: None)
     assert b".text.probe\0" in cuda_build.compile_source(probe_source, architecture, safe)
     with pytest.raises(LocalspecError, match=r"cannot compile the kernels: .*\nInstall the CUDA toolkit"):

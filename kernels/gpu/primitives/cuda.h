@@ -119,12 +119,13 @@ LS_DEVICE u32 byte_permute(u32 high, u32 low, u32 selector) {
     return d;                                                                       \
   }
 
-LS_DEVICE Floats8 wmma_f16(Words4 a, Words4 b, Floats8 c) {
+// Outlined: inlining a thousand of these, each with its shuffles, takes the compiler many minutes.
+LS_OUTLINED Floats8 wmma_f16(Words4 a, Words4 b, Floats8 c) {
   return fragments::multiply_tiles<float>(a, b, c, LS_MMA("m16n8k16.row.col.f32.f16.f16.f32"));
 }
 
 // Padded with zeros to k = 32, at which bytes have the fragments that halves have at k = 16.
-LS_DEVICE Ints8 wmma_i8(Words2 a, Words2 b, Ints8 c) {
+LS_OUTLINED Ints8 wmma_i8(Words2 a, Words2 b, Ints8 c) {
   return fragments::multiply_tiles<i32>(Words4{a[0], a[1], 0, 0}, Words4{b[0], b[1], 0, 0}, c,
                                         LS_MMA("m16n8k32.row.col.s32.s8.s8.s32"));
 }
