@@ -36,6 +36,24 @@ struct Block {
   i8 small_min[16];
 };
 
+// first, first + Step... below `last`, for a range-based loop.
+template <int Step>
+struct Indices {
+  int first, last;
+
+  LS_ANYWHERE Indices begin() const { return *this; }
+  LS_ANYWHERE int end() const { return last; }
+  LS_ANYWHERE int operator*() const { return first; }
+  LS_ANYWHERE void operator++() { first += Step; }
+  LS_ANYWHERE bool operator!=(int end) const { return first < end; }
+};
+
+// A decoder's Team says which turns of a loop fall to this thread. On a GPU that is by index % 32, so a later loop may
+// change a code only in a turn with the same remainder as the one that wrote it.
+struct Alone {
+  static LS_ANYWHERE Indices<1> share(int count) { return {0, count}; }
+};
+
 // A table of sixteen signed bytes, as numbers, since device code cannot index a host's constant.
 struct Levels {
   u64 low = 0, high = 0;
@@ -65,8 +83,9 @@ LS_ANYWHERE u16 read_u16(const u8* bytes, int stride = 1) { return u16(bytes[0] 
 LS_ANYWHERE u32 read_u32(const u8* bytes) { return read_u16(bytes) | u32(read_u16(bytes + 2)) << 16; }
 
 // Byte j holds code j in its low half and code j + count in its high half.
+template <class Team>
 LS_ANYWHERE void split_nibbles(const u8* __restrict bytes, int count, u8* __restrict codes) {
-  for (int j = 0; j < count; j++) {
+  for (int j : Team::share(count)) {
     codes[j] = bytes[j] & 15;
     codes[j + count] = bytes[j] >> 4;
   }

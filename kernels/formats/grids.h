@@ -26,9 +26,10 @@ struct IQ3_XXS : TwoLevelTable {
   static constexpr Levels kLevels{{4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62}};
   static constexpr float kUnit = 0.25f;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
     block.half = read_u16(bytes);
-    for (int i = 0; i < 64; i++) {
+    for (int i : Team::share(64)) {
       const u32 word = read_u32(bytes + 66 + i / 8 * 4);
       block.small[i / 8] = odd_scale(word >> 28);
       read_vector<4, 4>(grid, bytes[2 + i], with_parity(word >> i % 8 / 2 * 7) >> i % 2 * 4, block.codes + 4 * i);
@@ -41,10 +42,11 @@ struct IQ3_S : TwoLevelTable {
   static constexpr int kId = 21, kBytes = 110;
   static constexpr Levels kLevels{{1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}};
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
     block.half = read_u16(bytes);
-    for (int group = 0; group < 8; group++) block.small[group] = odd_scale(nibble_at(bytes + 106, group));
-    for (int i = 0; i < 64; i++)
+    for (int group : Team::share(8)) block.small[group] = odd_scale(nibble_at(bytes + 106, group));
+    for (int i : Team::share(64))
       read_vector<4, 4>(grid, bytes[2 + i] | (bytes[66 + i / 8] >> i % 8 & 1) << 8, nibble_at(bytes + 74, i),
                         block.codes + 4 * i);
   }
@@ -59,9 +61,10 @@ struct TwoBitGrid : TwoLevel<3, 16, Codes::kInTable, 43> {
 struct IQ2_XXS : TwoBitGrid {
   static constexpr int kId = 16, kBytes = 66;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
     block.half = read_u16(bytes);
-    for (int i = 0; i < 32; i++) {
+    for (int i : Team::share(32)) {
       const u8* run = bytes + 2 + i / 4 * 8;
       const u32 word = read_u32(run + 4);
       block.small[i / 2] = odd_scale(word >> 28);
@@ -74,9 +77,10 @@ struct IQ2_XXS : TwoBitGrid {
 struct IQ2_XS : TwoBitGrid {
   static constexpr int kId = 17, kBytes = 74;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
     block.half = read_u16(bytes);
-    for (int i = 0; i < 32; i++) {
+    for (int i : Team::share(32)) {
       const u32 both = read_u16(bytes + 2 + 2 * i);
       block.small[i / 2] = odd_scale(nibble_at(bytes + 66, i / 2));
       read_vector<3, 8>(grid, both & 511, with_parity(both >> 9), block.codes + 8 * i);
@@ -88,9 +92,10 @@ struct IQ2_XS : TwoBitGrid {
 struct IQ2_S : TwoBitGrid {
   static constexpr int kId = 22, kBytes = 82;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
     block.half = read_u16(bytes);
-    for (int i = 0; i < 32; i++) {
+    for (int i : Team::share(32)) {
       block.small[i / 2] = odd_scale(nibble_at(bytes + 74, i / 2));
       read_vector<3, 8>(grid, bytes[2 + i] | (bytes[66 + i / 4] >> i % 4 * 2 & 3) << 8, bytes[34 + i],
                         block.codes + 8 * i);
@@ -107,9 +112,10 @@ struct OneBitGrid : TwoBitGrid {
 struct IQ1_S : OneBitGrid {
   static constexpr int kId = 19, kBytes = 50;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
     block.half = read_u16(bytes);
-    for (int i = 0; i < 32; i++) {
+    for (int i : Team::share(32)) {
       const u32 word = read_u16(bytes + 34 + i / 4 * 2);
       block.small[i / 2] = odd_scale(word >> 12 & 7);
       read_vector<3, 8>(grid, bytes[2 + i] | (word >> i % 4 * 3 & 7) << 8, 255 * (word >> 15), block.codes + 8 * i);
@@ -122,10 +128,12 @@ struct IQ1_S : OneBitGrid {
 struct IQ1_M : OneBitGrid {
   static constexpr int kId = 29, kBytes = 56;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* bytes, const u8* grid, Block& block) {
-    block.half = 0;
-    for (int quarter = 0; quarter < 4; quarter++) block.half |= bytes[49 + 2 * quarter] >> 4 << 4 * quarter;
-    for (int i = 0; i < 32; i++) {
+    u32 half = 0;
+    for (int quarter = 0; quarter < 4; quarter++) half |= bytes[49 + 2 * quarter] >> 4 << 4 * quarter;
+    block.half = u16(half);
+    for (int i : Team::share(32)) {
       const u32 nibble = nibble_at(bytes + 32, i);
       block.small[i / 2] = odd_scale(read_u16(bytes + 48 + i / 8 * 2) >> i / 2 % 4 * 3 & 7);
       read_vector<3, 8>(grid, bytes[i] | (nibble & 7) << 8, 255 * (nibble >> 3), block.codes + 8 * i);

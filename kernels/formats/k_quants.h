@@ -17,13 +17,14 @@ LS_ANYWHERE u8 two_bits(const u8* bytes, int run, int j) { return bytes[run / 4 
 struct Q2_K : TwoLevel<2, 16, Codes::kAboveMinimum> {
   static constexpr int kId = 10, kBytes = 84;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
-    for (int group = 0; group < 16; group++) {
+    for (int group : Team::share(16)) {
       block.small[group] = bytes[group] & 15;
       block.small_min[group] = bytes[group] >> 4;
     }
     for (int run = 0; run < 8; run++)
-      for (int j = 0; j < 32; j++) block.codes[32 * run + j] = two_bits(bytes + 16, run, j);
+      for (int j : Team::share(32)) block.codes[32 * run + j] = two_bits(bytes + 16, run, j);
     block.half = read_u16(bytes + 80);
     block.half_min = negated(read_u16(bytes + 82));
   }
@@ -33,11 +34,12 @@ struct Q2_K : TwoLevel<2, 16, Codes::kAboveMinimum> {
 struct Q3_K : TwoLevel<3, 16, Codes::kAroundZero, 4> {
   static constexpr int kId = 11, kBytes = 110;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
     for (int run = 0; run < 8; run++)
-      for (int j = 0; j < 32; j++)
+      for (int j : Team::share(32))
         block.codes[32 * run + j] = two_bits(bytes + 32, run, j) | (bytes[j] >> run & 1) << 2;
-    for (int group = 0; group < 16; group++) {
+    for (int group : Team::share(16)) {
       const int low = bytes[96 + group % 8] >> group / 8 * 4 & 15, high = bytes[104 + group % 4] >> group / 4 * 2 & 3;
       block.small[group] = i8((low | high << 4) - 32);
     }
@@ -50,20 +52,21 @@ template <int Id, int Bits>
 struct KNibbles : TwoLevel<Bits, 32, Codes::kAboveMinimum> {
   static constexpr int kId = Id, kBytes = 16 + 32 * Bits;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
     block.half = read_u16(bytes);
     block.half_min = negated(read_u16(bytes + 2));
-    for (int j = 0; j < 4; j++) {
+    for (int j : Team::share(4)) {
       const u8 scale = bytes[4 + j], minimum = bytes[8 + j], later_groups = bytes[12 + j];
       block.small[j] = scale & 63;
       block.small_min[j] = minimum & 63;
       block.small[j + 4] = (later_groups & 15) | (scale >> 6) << 4;
       block.small_min[j + 4] = later_groups >> 4 | (minimum >> 6) << 4;
     }
-    for (int run = 0; run < 4; run++) split_nibbles(bytes + kBytes - 128 + 32 * run, 32, block.codes + 64 * run);
+    for (int run = 0; run < 4; run++) split_nibbles<Team>(bytes + kBytes - 128 + 32 * run, 32, block.codes + 64 * run);
     if constexpr (Bits == 5)
       for (int group = 0; group < 8; group++)
-        for (int j = 0; j < 32; j++) block.codes[32 * group + j] |= (bytes[16 + j] >> group & 1) << 4;
+        for (int j : Team::share(32)) block.codes[32 * group + j] |= (bytes[16 + j] >> group & 1) << 4;
   }
 };
 
@@ -74,11 +77,12 @@ using Q5_K = KNibbles<13, 5>;
 struct Q6_K : TwoLevel<6, 16, Codes::kAroundZero, 32> {
   static constexpr int kId = 14, kBytes = 210;
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
-    for (int half = 0; half < 2; half++) split_nibbles(bytes + 64 * half, 64, block.codes + 128 * half);
+    for (int half = 0; half < 2; half++) split_nibbles<Team>(bytes + 64 * half, 64, block.codes + 128 * half);
     for (int run = 0; run < 8; run++)
-      for (int j = 0; j < 32; j++) block.codes[32 * run + j] |= two_bits(bytes + 128, run, j) << 4;
-    for (int group = 0; group < 16; group++) block.small[group] = i8(bytes[192 + group]);
+      for (int j : Team::share(32)) block.codes[32 * run + j] |= two_bits(bytes + 128, run, j) << 4;
+    for (int group : Team::share(16)) block.small[group] = i8(bytes[192 + group]);
     block.half = read_u16(bytes + 208);
   }
 };

@@ -17,17 +17,19 @@ struct Plain : Quantized<32, Bits, 32, Scales::kHalf, Kind, Kind == Codes::kArou
     return Bits == 4 ? nibble : nibble | (bytes[(kCodesAt + j / 8) * stride] >> j % 8 & 1) << 4;
   }
 
+  template <class Team = Alone>
   static LS_ANYWHERE void decode(const u8* __restrict bytes, const u8*, Block& block) {
     block.half = read_u16(bytes);
     if (kMinimum) block.half_min = read_u16(bytes + 2);
     if (Bits == 8) {
-      for (int j = 0; j < 32; j++) block.codes[j] = u8(code(bytes, 1, j));
+      for (int j : Team::share(32)) block.codes[j] = u8(code(bytes, 1, j));
       return;
     }
-    split_nibbles(bytes + kBytes - 16, 16, block.codes);
+    split_nibbles<Team>(bytes + kBytes - 16, 16, block.codes);
     if (Bits == 5) {
       const u32 fifth_bits = read_u32(bytes + kCodesAt);
-      for (int j = 0; j < 32; j++) block.codes[j] |= (fifth_bits >> j & 1) << 4;
+      for (int half = 0; half < 32; half += 16)
+        for (int j : Team::share(16)) block.codes[half + j] |= (fifth_bits >> (half + j) & 1) << 4;
     }
   }
 

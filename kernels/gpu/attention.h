@@ -13,34 +13,31 @@ class StagedChunk {
   Words4* values;  // [dimension][8 positions]
 
   // Half of the waves bring keys and half values, a wave to a slice and a lane to a position.
-  static LS_DEVICE CachedSlice fetch(const ls_cache& cache, int head, int chunk) {
-    CachedSlice stored{};
-    CacheFormats::with(type(cache), [&]<class Format>(Format) {
-      stored = SlicePlace<Format>(cache, brings_keys(), head, chunk * LS_CHUNK_TOKENS + lane_id(), slice()).read();
-    });
-    return stored;
+  static LS_DEVICE SlicePlace own_place(const ls_cache& cache, int head) {
+    return SlicePlace(cache, brings_keys(), head, slice());
   }
 
-  LS_DEVICE void put(const ls_cache& cache, const CachedSlice& stored) const {
+  LS_DEVICE void put(const ls_cache& cache, int type, const CachedSlice& stored) const {
     if (32 * slice() >= padded_size(cache)) return;
-    CachedSlice halves{};
-    CacheFormats::with(type(cache), [&]<class Format>(Format) { halves = expand<Format>(stored); });
-    const u32* words = halves.words;
-    if (brings_keys()) {
-      LS_UNROLL for (int i = 0; i < 4; i++) {
-        keys[lane_id() * kKeyStride + 4 * slice() + i] =
-            Words4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    CacheFormats::with(type, [&]<class Format>(Format) {
+      LS_MARK("expand", Format::kId);
+      Words4 halves[4];
+      expand<Format>(stored, halves);
+      if (brings_keys()) {
+        LS_UNROLL for (int i = 0; i < 4; i++) keys[fresh_lane() * kKeyStride + 4 * slice() + i] = halves[i];
+        LS_MARK("keys", Format::kId);
+      } else {
+        u16* column = reinterpret_cast<u16*>(values + 32 * slice() * kValueStride) + fresh_lane();
+        LS_UNROLL for (int i = 0; i < 32; i++) column[i * 8 * kValueStride] =
+            u16(halves[i / 8][i / 2 % 4] >> i % 2 * 16);
+        LS_MARK("values", Format::kId);
       }
-    } else {
-      u16* column = reinterpret_cast<u16*>(values + 32 * slice() * kValueStride) + lane_id();
-      LS_UNROLL for (int i = 0; i < 32; i++) column[i * 8 * kValueStride] = u16(words[i / 2] >> i % 2 * 16);
-    }
+    });
   }
 
  private:
   static LS_DEVICE bool brings_keys() { return wave_id() < LS_ATTEND_WAVES / 2; }
   static LS_DEVICE int slice() { return wave_id() % (LS_ATTEND_WAVES / 2); }
-  static LS_DEVICE int type(const ls_cache& cache) { return brings_keys() ? cache.key_type : cache.value_type; }
 };
 
 // The positions that a query sees.
@@ -57,9 +54,9 @@ struct Sight {
 // A lane's share of one query's running softmax, for up to 128 dimensions of the result.
 class RunningQuery {
  public:
-  LS_DEVICE RunningQuery(const attend_arguments& args, u64 index, int first_dimension)
+  LS_DEVICE RunningQuery(const attend_arguments& args, u32 index, int first_dimension)
       : args_(args), index_(index), first_dimension_(first_dimension), padded_(padded_size(args.op.cache)) {
-    const Words4* query = reinterpret_cast<const Words4*>(args.queries) + index * (padded_ / 8) + lane_id() / 16;
+    const Words4* query = reinterpret_cast<const Words4*>(args.queries) + u64(index) * (padded_ / 8) + lane_id() / 16;
     LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = 16 * step < padded_ ? query[2 * step] : Words4{};
   }
 
@@ -67,6 +64,7 @@ class RunningQuery {
     Floats8 scores[2] = {};
     LS_UNROLL for (int run = 0; run < kSteps; run += 4) {
       if (16 * run >= padded_) continue;
+      LS_MARK("score", 0);
       LS_UNROLL for (int i = 0; i < 8; i++) {
         const int step = run + i / 2, position = 16 * (i % 2) + lane_id() % 16;
         const Words4 keys = chunk.keys[position * StagedChunk::kKeyStride + 2 * step + lane_id() / 16];
@@ -77,6 +75,7 @@ class RunningQuery {
     weigh(scores, first_position + lane_id() / 16 * 8, sight, weights);
     LS_UNROLL for (int run = 0; run < kTiles; run += 4) {
       if (first_dimension_ + 16 * run >= padded_) continue;
+      LS_MARK("gather", 0);
       LS_UNROLL for (int i = 0; i < 8; i++) {
         const int tile = run + i % 4, dimension = first_dimension_ + 16 * tile + lane_id() % 16;
         const Words4 values = chunk.values[dimension * StagedChunk::kValueStride + 2 * (i / 4) + lane_id() / 16];
@@ -87,7 +86,7 @@ class RunningQuery {
 
   LS_DEVICE void store(int split, bool live) const {
     const float total = total_ + lane_xor<16>(total_);
-    const u64 at = index_ * args_.splits + split;
+    const u64 at = u64(index_) * args_.splits + split;
     const int size = args_.op.cache.head_size;
     if (!live) return;
     if (first_dimension_ == 0 && lane_id() < 16) args_.weights[2 * at] = peak_, args_.weights[2 * at + 1] = total;
@@ -104,19 +103,25 @@ class RunningQuery {
   static constexpr float kBoost = 10;  // weights are 2^10 too large, which keeps small ones within f16
 
   LS_DEVICE void weigh(Floats8 (&scores)[2], int first_position, const Sight& sight, Words4 (&weights)[2]) {
-    float peak = peak_;
-    LS_UNROLL for (int i = 0; i < 16; i++) {
-      const int position = first_position + i / 8 * 16 + i % 8;
-      if (u32(position - sight.start) >= u32(sight.end - sight.start)) scores[i / 8][i % 8] = minus_infinity();
-      peak = maximum(peak, scores[i / 8][i % 8]);
+    if (first_position < sight.start || first_position + 24 > sight.end) {
+      LS_MARK("rare", 0);  // only at the ends of what a query sees
+      LS_UNROLL for (int i = 0; i < 16; i++) {
+        const int position = first_position + i / 8 * 16 + i % 8;
+        if (u32(position - sight.start) >= u32(sight.end - sight.start)) scores[i / 8][i % 8] = minus_infinity();
+      }
     }
+    LS_MARK("weigh", 0);
+    float peak = peak_;
+    LS_UNROLL for (int i = 0; i < 16; i++) peak = maximum(peak, scores[i / 8][i % 8]);
     peak = maximum(peak, lane_xor<16>(peak));
     if (peak > peak_) {
+      LS_MARK("rare", 0);
       const float shrink = fast_exp2(peak_ - peak);
       LS_UNROLL for (int i = 0; i < 8 * kTiles; i++) sums_[i / 8][i % 8] *= shrink;
       total_ *= shrink;
       peak_ = peak;
     }
+    LS_MARK("weigh", 0);
     LS_UNROLL for (int i = 0; i < 16; i += 2) {
       const float even = fast_exp2(scores[i / 8][i % 8] - (peak - kBoost));
       const float odd = fast_exp2(scores[i / 8][i % 8 + 1] - (peak - kBoost));
@@ -126,7 +131,7 @@ class RunningQuery {
   }
 
   const attend_arguments& args_;
-  const u64 index_;
+  const u32 index_;
   const int first_dimension_, padded_;
   Words4 query_[kSteps];
   Floats8 sums_[kTiles] = {};
@@ -134,7 +139,7 @@ class RunningQuery {
 };
 
 // Grid: splits, cache heads, runs of queries. A head of more than 128 dimensions takes two waves for each 16 queries.
-LS_KERNEL(32 * LS_ATTEND_WAVES) void attend(const attend_arguments args) {
+LS_KERNEL(32 * LS_ATTEND_WAVES) LS_ROOM_FOR(8) void attend(const attend_arguments args) {
   LS_SHARED Words4 keys[LS_CHUNK_TOKENS * StagedChunk::kKeyStride];
   LS_SHARED Words4 values[LS_MAX_HEAD_SIZE * StagedChunk::kValueStride];
   const StagedChunk staged{keys, values};
@@ -147,18 +152,19 @@ LS_KERNEL(32 * LS_ATTEND_WAVES) void attend(const attend_arguments args) {
 
   const int wave_first = first + wave_id() / parts * 16, query = lesser(wave_first + lane_id() % 16, end - 1);
   const Sight sight(op, span, query);
-  RunningQuery running(args, u64(head) * args.capacity + query, wave_id() % parts * LS_WAVE_DIMENSIONS);
+  RunningQuery running(args, head * args.capacity + query, wave_id() % parts * LS_WAVE_DIMENSIONS);
   const int first_chunk = Sight(op, span, first).start / LS_CHUNK_TOKENS;
   const int chunks = ceil_div(Sight(op, span, end - 1).end, LS_CHUNK_TOKENS);
   int chunk = first_chunk + (split + args.splits - first_chunk % args.splits) % args.splits;
+  const SlicePlace place = StagedChunk::own_place(op.cache, head);
   CachedSlice next{};
-  if (chunk < chunks) next = StagedChunk::fetch(op.cache, head, chunk);
+  if (chunk < chunks) place.read(chunk, next);
   LS_ROLLED for (; chunk < chunks; chunk += args.splits) {
-    staged.put(op.cache, next);
-    if (chunk + args.splits < chunks) next = StagedChunk::fetch(op.cache, head, chunk + args.splits);
-    barrier();
+    staged.put(op.cache, place.type(), next);
+    if (chunk + args.splits < chunks) place.read(chunk + args.splits, next);
+    lds_barrier();
     if (wave_first < end) running.take(staged, chunk * LS_CHUNK_TOKENS, sight);
-    barrier();
+    lds_barrier();
   }
   running.store(split, wave_first + lane_id() % 16 < end);
 }

@@ -6,45 +6,59 @@
 
 using CacheFormats = formats::List<formats::F16, formats::Q8_0, formats::Q5_1, formats::Q4_0>;
 
-// One position's slice. A quantized one has its codes first, and its scale last.
+// One position's slice, as it is stored.
 struct CachedSlice {
-  u32 words[16];
+  Words4 planes[4];
+  u32 rest, scale;
+
+  template <int Words>
+  LS_DEVICE u32 word(int index) const {
+    return index < Words / 4 * 4 ? planes[index / 4][index % 4] : rest;
+  }
 };
 
-template <class Format>
+// Where one slice of one head's keys, or of its values, lies in each chunk. It is the same for a whole wave when it
+// reads. The format is data here and not code, so that loads can stay in flight while a wave does something else.
 class SlicePlace {
  public:
-  LS_DEVICE SlicePlace(const ls_cache& cache, bool keys, int head, int position, int slice)
-      : slot_(position % LS_CHUNK_TOKENS), values_(lesser(32, cache.head_size - 32 * slice)) {
-    const int index = position / LS_PAGE_TOKENS;
-    const u64 page = cache.page_table ? cache.page_table[index] : index % cache.pages;
-    const u64 chunk_start = (page * cache.heads + head) * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS - slot_;
-    start_ = (keys ? cache.keys : cache.values) + chunk_start * formats::row_bytes<Format>(cache.head_size) +
-             LS_CHUNK_TOKENS * formats::row_bytes<Format>(32 * slice);
+  LS_DEVICE SlicePlace(const ls_cache& cache, bool keys, int head, int slice)
+      : cache_(cache), head_(head), type_(keys ? cache.key_type : cache.value_type) {
+    const int values = lesser(32, cache.head_size - 32 * slice);
+    CacheFormats::with(type_, [&]<class Format>(Format) {
+      constexpr int kWords = formats::LaneUnit<Format>::kPlanes;
+      position_bytes_ = u32(formats::row_bytes<Format>(cache.head_size));
+      start_ = (keys ? cache.keys : cache.values) + LS_CHUNK_TOKENS * formats::row_bytes<Format>(32 * slice);
+      if (values <= 0) return;
+      words_ = formats::kIsFloat<Format> ? ceil_div(values, 8) * 4 : kWords;
+      scale_bytes_ = int(formats::row_bytes<Format>(32)) - 4 * kWords;
+    });
   }
 
-  // Zeros for values past the end of the head.
-  LS_DEVICE CachedSlice read() const {
-    CachedSlice slice{};
-    LS_UNROLL for (int i = 0; i < kWords / 4; i++) {
-      if (8 * i >= values_) continue;
-      const Words4 words = load_streaming(plane<Words4>(16 * i));
-      LS_UNROLL for (int j = 0; j < 4; j++) slice.words[4 * i + j] = words[j];
+  LS_DEVICE int type() const { return type_; }
+
+  // A lane to each position of the chunk. Planes past the end of the head stay as they were.
+  LS_DEVICE void read(int chunk, CachedSlice& slice) const {
+    const u8* start = chunk_start(chunk);
+    const u8* scales = start + 4 * words_ * LS_CHUNK_TOKENS;
+    const u32 slot = fresh_lane();
+    LS_UNROLL for (int i = 0; i < 4; i++) {
+      if (i < words_ / 4) slice.planes[i] = load_streaming(at_byte<Words4>(start, 16 * slot) + i * LS_CHUNK_TOKENS);
     }
-    if constexpr (!formats::kIsFloat<Format>) {
-      if (values_ <= 0) return slice;
-      if (kWords % 4) slice.words[kWords - 1] = load_streaming(plane<u32>(4 * (kWords - 1)));
-      slice.words[15] =
-          Format::kHasMinimum ? load_streaming(plane<u32>(4 * kWords)) : load_streaming(plane<u16>(4 * kWords));
-    }
-    return slice;
+    if (words_ % 4) slice.rest = load_streaming(at_byte<u32>(scales, 4 * slot) - LS_CHUNK_TOKENS);
+    // A scale with no minimum comes in a word with its neighbour's.
+    if (scale_bytes_) slice.scale = load_streaming(at_byte<u32>(scales, scale_bytes_ * slot & ~3u));
   }
 
-  LS_DEVICE void write(const float* values) const {
+  template <class Format>
+  LS_DEVICE void write(int position, const float* values) const {
+    constexpr int kWords = formats::LaneUnit<Format>::kPlanes;
+    u8* const start = chunk_start(position / LS_CHUNK_TOKENS);
+    const auto put = [&]<class T>(int offset_in_slice, T value) {
+      reinterpret_cast<T*>(start + offset_in_slice * LS_CHUNK_TOKENS)[position % LS_CHUNK_TOKENS] = value;
+    };
     u32 words[kWords];
     if constexpr (formats::kIsFloat<Format>) {
-      LS_UNROLL for (int i = 0; i < 16; i++) words[i] =
-          2 * i < values_ ? pack_halves(values[2 * i], values[2 * i + 1]) : 0;
+      LS_UNROLL for (int i = 0; i < 16; i++) words[i] = i < words_ ? pack_halves(values[2 * i], values[2 * i + 1]) : 0;
     } else {
       float low = values[0], high = low;
       LS_UNROLL for (int i = 1; i < 32; i++) low = minimum(low, values[i]), high = maximum(high, values[i]);
@@ -52,42 +66,45 @@ class SlicePlace {
       int codes[32];
       LS_UNROLL for (int i = 0; i < 32; i++) codes[i] = Format::code_for(values[i], low, scale);
       formats::pack_slice(codes, words);
-      if (kWords % 4) *plane<u32>(4 * (kWords - 1)) = words[kWords - 1];
+      if (kWords % 4) put(4 * (kWords - 1), words[kWords - 1]);
       if (Format::kHasMinimum)
-        *plane<u32>(4 * kWords) = pack_halves(scale, low);
+        put(4 * kWords, pack_halves(scale, low));
       else
-        *plane<u16>(4 * kWords) = u16(pack_halves(scale, 0));
+        put(4 * kWords, u16(pack_halves(scale, 0)));
     }
     LS_UNROLL for (int i = 0; i < kWords / 4; i++) {
-      if (8 * i < values_)
-        *plane<Words4>(16 * i) = Words4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+      if (4 * i < words_) put(16 * i, Words4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]});
     }
   }
 
  private:
-  static constexpr int kWords = formats::LaneUnit<Format>::kPlanes;
-
-  template <class T>
-  LS_DEVICE T* plane(int offset_in_slice) const {
-    return reinterpret_cast<T*>(start_ + offset_in_slice * LS_CHUNK_TOKENS) + slot_;
+  LS_DEVICE u8* chunk_start(u32 chunk) const {
+    constexpr u32 kPageChunks = u32(LS_PAGE_TOKENS) / LS_CHUNK_TOKENS;
+    const u32 index = chunk / kPageChunks;
+    const u32 page = cache_.page_table ? load_uniform(cache_.page_table + index) : index % u32(cache_.pages);
+    const u32 chunks_before = (page * cache_.heads + head_) * kPageChunks + chunk % kPageChunks;
+    return start_ + u64(chunks_before) * (LS_CHUNK_TOKENS * position_bytes_);
   }
 
-  u8* start_;
-  const int slot_, values_;
+  const ls_cache& cache_;
+  const int head_, type_;
+  u8* start_ = nullptr;
+  u32 position_bytes_ = 0;
+  int words_ = 0, scale_bytes_ = 0;
 };
 
-// As 16 pairs of halves.
+// As 16 pairs of halves, for the lane that read it.
 template <class Format>
-LS_DEVICE CachedSlice expand(const CachedSlice& stored) {
+LS_DEVICE void expand(const CachedSlice& stored, Words4 (&halves)[4]) {
   if constexpr (formats::kIsFloat<Format>) {
-    return stored;
+    LS_UNROLL for (int i = 0; i < 4; i++) halves[i] = stored.planes[i];
   } else {
-    const u32 scale = spread_half(stored.words[15], 0), least = spread_half(stored.words[15], 1);
-    CachedSlice halves;
+    const u32 own = Format::kHasMinimum ? stored.scale : stored.scale >> fresh_lane() % 2 * 16;
+    const u32 scale = spread_half(own, 0), least = spread_half(own, 1);
+    const auto word_at = [&](int index) { return stored.word<Format::kBits>(index); };
     LS_UNROLL for (int pair = 0; pair < 16; pair++) {
-      const u32 levels = unpack_pair<Format::kBits, Format::kZero>([&](int word) { return stored.words[word]; }, pair);
-      halves.words[pair] = Format::kHasMinimum ? halves_fma(levels, scale, least) : halves_mul(levels, scale);
+      const u32 levels = unpack_pair<Format::kBits, Format::kZero>(word_at, pair);
+      halves[pair / 4][pair % 4] = Format::kHasMinimum ? halves_fma(levels, scale, least) : halves_mul(levels, scale);
     }
-    return halves;
   }
 }

@@ -5,7 +5,7 @@
 #include "waves.h"
 
 constexpr int kRunPositions = 16, kKeyLanes = 8, kKeyQuads = LS_MAX_DELTA_SIZE / (4 * kKeyLanes);
-constexpr int kLaneValues = LS_MAX_DELTA_SIZE / 32;
+static_assert(LS_MAX_DELTA_SIZE == 4 * 32, "a lane takes four of a head's channels");
 
 // What one position does to one head. A head smaller than the largest is padded with zeros.
 struct alignas(16) DeltaStep {
@@ -14,80 +14,114 @@ struct alignas(16) DeltaStep {
   float decay, beta;
 };
 
-// A wave's work on one position of one head.
+// A wave's work on one position of one head. Lanes past the end of a small head repeat its last channels.
 class DeltaPosition {
  public:
   LS_DEVICE DeltaPosition(const ls_delta_rule& op, const ls_span& span, int head, int position)
-      : op_(op), layer_(op.recurrence), span_(span), head_(head), position_(position) {}
+      : op_(op),
+        layer_(op.recurrence),
+        span_(span),
+        head_(here_uniform(head)),
+        position_(position),
+        lane_(fresh_lane()),
+        size_(here_uniform(layer_.size)),
+        taps_(here_uniform(layer_.taps)) {}
 
   LS_DEVICE void prepare(DeltaStep& step) const {
-    const int key_head = head_ % layer_.key_heads;
-    convolve(key_head, fast_rsqrt(float(layer_.size)), step.query);
-    convolve(layer_.key_heads + key_head, 1, step.key);
-    convolve(2 * layer_.key_heads + head_, 0, step.value);
-    if (lane_id() > 0) return;
-    const int width = position_ < span_.position ? layer_.records.width : op_.width;
+    LS_MARK("prepare", 0);
+    const float* taps[LS_MAX_TAPS];  // oldest first; one that does not exist is any row
+    LS_UNROLL for (int tap = 0; tap < LS_MAX_TAPS; tap++) {
+      taps[tap] = inputs_at(has_tap(tap) ? position_ - (taps_ - 1) + tap : position_);
+    }
+    const int key_head = head_ % layer_.key_heads,
+              width = position_ < span_.position ? layer_.records.width : op_.width;
     const float* betas = inputs_at(position_) + width - 2 * layer_.value_heads;
-    const float alpha = betas[layer_.value_heads + head_] + layer_.decay_bias[head_];
-    const float softplus = alpha > 20 ? alpha : kLn2 * fast_log2(1 + fast_exp(alpha));
-    step.beta = sigmoid(betas[head_]);
-    step.decay = fast_exp(layer_.decay_rates[head_] * softplus);
+    const float beta = betas[head_], alpha = betas[layer_.value_heads + head_] + layer_.decay_bias[head_];
+    const float rate = layer_.decay_rates[head_];
+    store(step.query, with_length(convolve(taps, key_head), fast_rsqrt(float(size_))));
+    store(step.key, with_length(convolve(taps, layer_.key_heads + key_head), 1));
+    store(step.value, convolve(taps, 2 * layer_.key_heads + head_));
+    if (lane_ > 0) return;
+    step.beta = sigmoid(beta);
+    step.decay = fast_exp(rate * (alpha > 20 ? alpha : kLn2 * fast_log2(1 + fast_exp(alpha))));
   }
 
   LS_DEVICE void gate(const DeltaStep& step) const {
-    const int size = layer_.size;
-    const float factor = norm_factor(layer_.norm, wave_sum(squares_from(step.value, size, lane_id(), 32)), size);
-    const float* gates = inputs_at(position_) + channels() + head_ * size;
-    float* out = op_.out + (u64(position_ - span_.position) * layer_.value_heads + head_) * size;
-    for (int i = lane_id(); i < size; i += 32) out[i] = step.value[i] * factor * layer_.norm.weight[i] * silu(gates[i]);
+    LS_MARK("gate", 0);
+    const Floats4 gates = read(inputs_at(position_) + channels() + head_ * size_), weights = read(layer_.norm.weight);
+    Floats4 values = read(step.value);
+    const float factor = norm_factor(layer_.norm, squares(values), size_);
+    LS_UNROLL for (int i = 0; i < 4; i++) values[i] = values[i] * factor * weights[i] * silu(gates[i]);
+    if (inside()) store(op_.out + (u64(position_ - span_.position) * layer_.value_heads + head_) * size_, values);
   }
 
   // Each head keeps its own channels, and the first heads those of the queries and keys.
   LS_DEVICE void record() const {
     const float* inputs = inputs_at(position_);
     float* record = ring_row(layer_.records, position_);
-    for (int i = lane_id(); i < layer_.size; i += 32) {
-      const int own = head_ * layer_.size + i, keys_at = layer_.key_heads * layer_.size;
-      record[2 * keys_at + own] = inputs[2 * keys_at + own];
-      if (head_ < layer_.key_heads) record[own] = inputs[own], record[keys_at + own] = inputs[keys_at + own];
-    }
-    const int gate = lane_id() * layer_.value_heads + head_;
-    if (lane_id() < 2) record[channels() + gate] = inputs[op_.width - 2 * layer_.value_heads + gate];
+    const int own = head_ * size_, keys_at = layer_.key_heads * size_;
+    const int gate = lane_ % 2 * layer_.value_heads + head_;
+    const Floats4 query = read(inputs + own), key = read(inputs + keys_at + own),
+                  value = read(inputs + 2 * keys_at + own);
+    const float beta_or_alpha = inputs[op_.width - 2 * layer_.value_heads + gate];
+    if (!inside()) return;
+    store(record + 2 * keys_at + own, value);
+    if (head_ < layer_.key_heads) store(record + own, query), store(record + keys_at + own, key);
+    if (lane_ < 2) record[channels() + gate] = beta_or_alpha;
   }
 
  private:
-  LS_DEVICE int channels() const { return (2 * layer_.key_heads + layer_.value_heads) * layer_.size; }
+  LS_DEVICE int channels() const { return (2 * layer_.key_heads + layer_.value_heads) * size_; }
+  LS_DEVICE bool inside() const { return 4 * lane_ < size_; }
+  LS_DEVICE bool has_tap(int tap) const { return tap < taps_ && position_ + tap >= taps_ - 1; }
 
   LS_DEVICE const float* inputs_at(int position) const {
     if (position < span_.position) return ring_row(layer_.records, position);
     return op_.x + u64(position - span_.position) * op_.width;
   }
 
-  // Of the channels of one head among all three kinds. A length of 0 leaves it as it comes.
-  LS_DEVICE void convolve(int head, float length, float* out) const {
-    float values[kLaneValues] = {}, squares = 0;
+  // A value at a time, as rows are not aligned. AMD's cards take the four in one instruction all the same.
+  LS_DEVICE Floats4 read(const float* head) const {
+    const float* own = at_byte<float>(head, 4 * u32(lesser(4 * lane_, size_ - 4)));
+    return Floats4{own[0], own[1], own[2], own[3]};
+  }
+
+  LS_DEVICE void store(float* head, Floats4 values) const {
+    LS_UNROLL for (int i = 0; i < 4; i++) head[4 * lane_ + i] = values[i];
+  }
+
+  LS_DEVICE float squares(Floats4 values) const {
+    float sum = 0;
+    LS_UNROLL for (int i = 0; i < 4; i++) sum = multiply_add(values[i], values[i], sum);
+    return wave_sum(inside() ? sum : 0);
+  }
+
+  LS_DEVICE Floats4 with_length(Floats4 values, float length) const {
+    const float scale = length * fast_rsqrt(squares(values) + layer_.norm.epsilon);
+    LS_UNROLL for (int i = 0; i < 4; i++) values[i] *= scale;
+    return values;
+  }
+
+  // Of the channels of one head among all three kinds.
+  LS_DEVICE Floats4 convolve(const float* (&taps)[LS_MAX_TAPS], int head) const {
+    Floats4 inputs[LS_MAX_TAPS], weights[LS_MAX_TAPS], values{};
     LS_UNROLL for (int tap = 0; tap < LS_MAX_TAPS; tap++) {
-      const int position = position_ - (layer_.taps - 1) + tap;
-      if (tap >= layer_.taps || position < 0) continue;
-      const float* inputs = inputs_at(position) + head * layer_.size;
-      const float* weights = layer_.convolution + tap * channels() + head * layer_.size;
-      LS_UNROLL for (int i = 0; i < kLaneValues; i++) {
-        const int channel = lesser(32 * i, layer_.size - 32) + lane_id();
-        values[i] = multiply_add(weights[channel], inputs[channel], values[i]);
-      }
+      inputs[tap] = read(taps[tap] + head * size_);
+      weights[tap] = read(layer_.convolution + lesser(tap, taps_ - 1) * channels() + head * size_);
     }
-    LS_UNROLL for (int i = 0; i < kLaneValues; i++) {
-      values[i] = 32 * i < layer_.size ? silu(values[i]) : 0;
-      squares = multiply_add(values[i], values[i], squares);
+    keep_order();
+    LS_UNROLL for (int i = 0; i < 4 * LS_MAX_TAPS; i++) {
+      const float sum = multiply_add(weights[i / 4][i % 4], inputs[i / 4][i % 4], values[i % 4]);
+      values[i % 4] = has_tap(i / 4) ? sum : values[i % 4];
     }
-    const float scale = length == 0 ? 1 : length * fast_rsqrt(wave_sum(squares) + layer_.norm.epsilon);
-    LS_UNROLL for (int i = 0; i < kLaneValues; i++) out[32 * i + lane_id()] = values[i] * scale;
+    LS_UNROLL for (int i = 0; i < 4; i++) values[i] = silu(inside() ? values[i] : 0);
+    return values;
   }
 
   const ls_delta_rule& op_;
   const ls_recurrence& layer_;
   const ls_span& span_;
-  const int head_, position_;
+  const int head_, position_, lane_, size_, taps_;
 };
 
 // A thread's part of the state. In memory that is [head][four keys][column][thread].
@@ -101,12 +135,14 @@ class StatePart {
   }
 
   LS_DEVICE void store() const {
+    const int size = here_uniform(size_);
     LS_UNROLL for (int i = 0; i < 2 * kKeyQuads; i++) {
-      if (exists(i)) stored_[i * 4 * size_] = cells_[i];
+      if (exists(i)) stored_[i * 4 * size] = cells_[i];
     }
   }
 
   LS_DEVICE void update(DeltaStep& step, bool with_output) {
+    LS_MARK("update", 0);
     const int column = thread_id() / kKeyLanes * 2;
     const float decay = step.decay, beta = step.beta, values[2] = {step.value[column], step.value[column + 1]};
     Floats4 keys[kKeyQuads];
@@ -119,6 +155,7 @@ class StatePart {
       }
     }
     if (!with_output) return;
+    LS_MARK("output", 0);
     read(step.query, keys);
     const float first = dot(keys, 0), second = dot(keys, 1);
     wave_barrier();

@@ -9,13 +9,14 @@ class Head {
 
   template <class ValueAt>
   LS_DEVICE void fill(ValueAt value_at) const {
-    for (int i = lane_id(); i < size_; i += 32) values_[i] = value_at(i);
+    for_each_loaded(lane_id(), size_, 32, value_at, [&](float value, int i) { values_[i] = value; });
     wave_barrier();
   }
 
   LS_DEVICE void norm_and_turn(const float* x, const ls_norm& norm, const ls_rope& rope, int row) const {
     const float factor = norm_factor(norm, wave_sum(squares_from(x, size_, lane_id(), 32)), size_);
-    fill([&](int i) { return weighted(norm, x[i] * factor, i); });
+    apply_norm(norm, x, factor, size_, lane_id(), 32, values_);
+    wave_barrier();
     const float* cosines = rope.angles + u64(row) * 2 * rope.pairs;
     for (int pair = lane_id(); pair < rope.pairs; pair += 32) {
       const int first = rope.neighbours ? 2 * pair : pair, second = first + (rope.neighbours ? 1 : rope.pairs);
@@ -49,9 +50,9 @@ class Head {
 
   LS_DEVICE void store(const ls_cache& cache, bool keys, int head, int position) const {
     if (32 * lane_id() >= size_) return;
-    CacheFormats::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {
-      SlicePlace<Format>(cache, keys, head, position, lane_id()).write(values_ + 32 * lane_id());
-    });
+    const SlicePlace place(cache, keys, head, lane_id());
+    CacheFormats::with(place.type(),
+                       [&]<class Format>(Format) { place.write<Format>(position, values_ + 32 * lane_id()); });
   }
 
  private:
@@ -134,17 +135,29 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   shares[lane_id()] = share / wave_sum(share * own[1]);
   wave_barrier();
 
-  const Head result(values, size);
-  result.fill([&](int i) {
-    float sum = 0;
-    for (int split = 0; split < args.splits; split++) {
-      const float part = args.sums[(first + split) * size + i];
-      if (shares[split] != 0) sum = multiply_add(part, shares[split], sum);
+  struct Dimensions {
+    float values[LS_MAX_HEAD_SIZE / 32];
+  } sums{};
+  const auto read_split = [&](int split) {
+    Dimensions part;
+    LS_UNROLL for (int i = 0; i < LS_MAX_HEAD_SIZE / 32; i++) {
+      part.values[i] = args.sums[(first + split) * size + lesser(32 * i + lane_id(), size - 1)];
     }
-    return sum;
+    return part;
+  };
+  for_each_loaded(0, args.splits, 1, read_split, [&](const Dimensions& part, int split) {
+    if (shares[split] == 0) return;
+    LS_UNROLL for (int i = 0; i < LS_MAX_HEAD_SIZE / 32; i++) {
+      sums.values[i] = multiply_add(part.values[i], shares[split], sums.values[i]);
+    }
   });
-  result.rotate(op.cache.value_rotation);
-  const float* gates = query_in_row(op, row, head) + size;
+  LS_UNROLL for (int i = 0; i < LS_MAX_HEAD_SIZE / 32; i++) values[32 * i + lane_id()] = sums.values[i];
+  wave_barrier();
+  Head(values, size).rotate(op.cache.value_rotation);
+
+  const float* gates = query_in_row(op, row, head) + (op.gated ? size : 0);
   float* out = op.out + (u64(row) * op.heads + head) * size;
-  for (int i = lane_id(); i < size; i += 32) out[i] = op.gated ? values[i] * sigmoid(gates[i]) : values[i];
+  for_each_loaded(
+      lane_id(), size, 32, [&](int i) { return gates[i]; },
+      [&](float gate, int i) { out[i] = op.gated ? values[i] * sigmoid(gate) : values[i]; });
 }

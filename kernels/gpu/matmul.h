@@ -13,6 +13,13 @@ LS_DEVICE float scale_to_fit(float bound) {
 
 LS_DEVICE float inverse_of_power(float scale) { return float_of((2 * 127 << 23) - bits_of(scale)); }
 
+// One output on its way to memory. One that is not live still has a row that exists.
+struct Result {
+  int row, offset;  // in the panel
+  bool live;
+  float sum;
+};
+
 // One of an op's panels.
 struct Panel {
   ls_matrix matrix;
@@ -39,12 +46,26 @@ struct Panel {
   }
 
   // A gate waits in the output, where the same thread finds it again.
-  LS_DEVICE void finish(const matmul_outputs& outputs, int part, int row, int offset, float sum) const {
-    const int output = index * kPanelRows + offset;
-    if (output >= matrix.outputs) return;
-    const u64 at = u64(row) * outputs.out_width + column + output;
-    if (matrix.bias) sum += matrix.bias[output];
-    if (outputs.gated) sum = part == 0 ? silu(sum) : outputs.out[at] * sum;
-    outputs.out[at] = outputs.add_to ? sum + outputs.add_to[at] : sum;
+  template <int Count>
+  LS_DEVICE void finish(const matmul_outputs& outputs, int part, Result (&results)[Count]) const {
+    const int first = index * kPanelRows;
+    const auto output = [&](int i) { return lesser(first + results[i].offset, matrix.outputs - 1); };
+    const auto at = [&](int i) { return u64(results[i].row) * outputs.out_width + column + output(i); };
+    const auto combine = [&](auto load, auto with) {
+      float loaded[Count];
+      LS_UNROLL for (int i = 0; i < Count; i++) loaded[i] = load(i);
+      keep_order();
+      LS_UNROLL for (int i = 0; i < Count; i++) results[i].sum = with(results[i].sum, loaded[i]);
+    };
+    const auto add = [](float a, float b) { return a + b; };
+    if (matrix.bias) combine([&](int i) { return matrix.bias[output(i)]; }, add);
+    if (part == 1) combine([&](int i) { return outputs.out[at(i)]; }, [](float up, float gate) { return gate * up; });
+    if (part == 0 && outputs.gated) {
+      LS_UNROLL for (Result& result : results) result.sum = silu(result.sum);
+    }
+    if (outputs.add_to) combine([&](int i) { return outputs.add_to[at(i)]; }, add);
+    LS_UNROLL for (int i = 0; i < Count; i++) {
+      if (results[i].live && first + results[i].offset < matrix.outputs) outputs.out[at(i)] = results[i].sum;
+    }
   }
 };

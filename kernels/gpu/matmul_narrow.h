@@ -12,58 +12,64 @@ class NarrowRow {
   Floats8 sums[kPanelTiles] = {};
   float squares = 0;
 
-  LS_DEVICE NarrowRow(const multiply_narrow_arguments& args, int row)
-      : args_(args), x_(args.inputs.x + u64(row) * args.inputs.width), scale_(scale_to_fit(0)) {}
+  LS_DEVICE NarrowRow(const matmul_inputs& source, int width, int row)
+      : source_(source), width_(width), row_bytes_(4 * u32(row * width)), scale_(scale_to_fit(0)) {}
 
   LS_DEVICE float inverse_scale() const { return inverse_of_power(scale_); }
 
+  // Loads arrive in order. So the next unit's weights are asked for once this one's activations are here, and nothing
+  // waits for them until the activations after that. Unscaled weights fill too many registers to be held twice.
   template <class Format>
-  LS_DEVICE void multiply(const u8* panel, const u32* table) {
+  LS_DEVICE void multiply(const u8* panel, const LevelTable& table) {
     constexpr bool kRoomForTwo = formats::LaneUnit<Format>::kPlanes <= 8;
-    const int units = formats::LaneUnit<Format>::units(args_.inputs.width);
+    const int units = formats::LaneUnit<Format>::units(width_);
+    if (wave_id() >= units) return;
     LaneWeights<Format> weights, next;
-    if (kRoomForTwo && wave_id() < units) next.template read<true>(panel, units, wave_id());
+    if constexpr (kRoomForTwo) next.template read<true>(panel, units, wave_id());
     LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_NARROW_WAVES) {
+      LS_MARK("unit", Format::kId);
+      if constexpr (!kRoomForTwo) weights.template read<true>(panel, units, unit);
       Words4 inputs[kUnitSteps];
       convert(unit, inputs);
       if constexpr (kRoomForTwo) {
-        weights = next;
+        weights = next.copy();
         if (unit + LS_NARROW_WAVES < units) next.template read<true>(panel, units, unit + LS_NARROW_WAVES);
-      } else {
-        weights.template read<true>(panel, units, unit);
       }
       LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
+        Words4 tiles[kPanelTiles];
+        weights.unpack(step, table, tiles);
         LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
-          sums[tile] = wmma_f16(weights.fragment(tile, step, table), inputs[step], sums[tile]);
+          sums[tile] = wmma_f16(tiles[tile], inputs[step], sums[tile]);
         }
       }
     }
   }
 
  private:
-  LS_DEVICE void convert(int unit, Words4 (&inputs)[kUnitSteps]) {
-    const matmul_inputs& source = args_.inputs;
-    const int first = unit * formats::kUnitValues + lane_id() / 16 * 32;
-    const bool inside = first < source.width;
-    const Floats4* x = reinterpret_cast<const Floats4*>(inside ? x_ + first : args_.zeros);
-    float values[32], even = 0, odd = 0;
+  static LS_DEVICE void read_slice(const float* array, u32 offset, float (&values)[32]) {
     LS_UNROLL for (int i = 0; i < 8; i++) {
-      const Floats4 four = x[i];
+      const Floats4 four = at_byte<Floats4>(array, offset)[i];
       LS_UNROLL for (int j = 0; j < 4; j++) values[4 * i + j] = four[j];
     }
+  }
+
+  // A slice past the end of the row repeats the last one, and meets weights of zero.
+  LS_DEVICE void convert(int unit, Words4 (&inputs)[kUnitSteps]) {
+    const int wanted = 4 * (unit * formats::kUnitValues + lane_id() / 16 * 32),
+              offset = lesser(wanted, 4 * (width_ - 32));
+    float values[32], weights[32], even = 0, odd = 0;
+    read_slice(source_.x, row_bytes_ + offset, values);
+    if (source_.norm.weight) read_slice(source_.norm.weight, here(offset), weights);
+    keep_order();
     LS_UNROLL for (int i = 0; i < 32; i += 2) {
       even = multiply_add(values[i], values[i], even);
       odd = multiply_add(values[i + 1], values[i + 1], odd);
     }
-    if (source.norm.weight) {
-      const Floats4* weights = reinterpret_cast<const Floats4*>(source.norm.weight + (inside ? first : 0));
-      LS_UNROLL for (int i = 0; i < 8; i++) {
-        const Floats4 four = weights[i];
-        LS_UNROLL for (int j = 0; j < 4; j++) values[4 * i + j] *= four[j];
-      }
-    }
-    const float own = even + odd, both = own + lane_xor<16>(own);
+    const float own = wanted == offset ? even + odd : 0, both = own + lane_xor<16>(own);
     squares += both;
+    if (source_.norm.weight) {
+      LS_UNROLL for (int i = 0; i < 32; i++) values[i] *= weights[i];
+    }
     if (both > limit_) make_room(both);
     LS_UNROLL for (int i = 0; i < 16; i++) {
       inputs[i / 4][i % 4] =
@@ -73,15 +79,17 @@ class NarrowRow {
 
   // With room to grow 16 times over, so that this is rare after a row's first unit.
   LS_DEVICE void make_room(float unit_squares) {
+    LS_MARK("rare", 0);
     limit_ = 256 * unit_squares;
-    const float scale = scale_to_fit(limit_ * fast_rsqrt(limit_) * args_.inputs.norm_bound);
+    const float scale = scale_to_fit(limit_ * fast_rsqrt(limit_) * source_.norm_bound);
     const float shrink = scale * inverse_scale();
     scale_ = scale;
     LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) sums[i / 8][i % 8] *= shrink;
   }
 
-  const multiply_narrow_arguments& args_;
-  const float* const x_;
+  const matmul_inputs& source_;
+  const int width_;
+  const u32 row_bytes_;  // from the first row to this one
   float scale_;
   float limit_ = 0x1p-126f;  // on a unit's sum of squares
 };
@@ -118,10 +126,12 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_argum
 
   LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
     const Panel panel(args.outputs, group_x(), part);
-    const Decoding decoding = prepare_decoding(panel.matrix, rows.expert, own);
-    NarrowRow row(args, rows.input(lane_id() % 16));
+    const LevelTable table(partial, wave_id() * kWaveWords);
+    const Decoding decoding = prepare_decoding(panel.matrix, rows.expert, table);
+    const int width = here_uniform(args.inputs.width);
+    NarrowRow row(args.inputs, width, rows.input(lane_id() % 16));
     formats::LaneLayouts::with(decoding.layout, [&]<class Format>(Format) {
-      row.multiply<Format>(panel.weights<Format>(rows.expert, args.inputs.width), own);
+      row.multiply<Format>(panel.weights<Format>(rows.expert, width), table);
     });
     wave_barrier();
     u32* const mine = own + lane_id() % 16 * kStride;
@@ -129,7 +139,7 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_argum
       mine[i / 8 * 16 + lane_id() / 16 * 8 + i % 8] = bits_of(row.sums[i / 8][i % 8] * row.inverse_scale());
     }
     if (lane_id() < 16) mine[kPanelRows] = bits_of(row.squares);
-    barrier();
+    lds_barrier();
 
     if (const int index = thread_id() / 16; index < rows.count) {
       const auto total = [&](int offset) {
@@ -140,11 +150,13 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_argum
         return sum;
       };
       const float factor = norm_factor(args.inputs.norm, total(kPanelRows), args.inputs.width) * decoding.scale;
+      Result results[kPanelTiles];
       LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
         const int offset = 16 * tile + thread_id() % 16;
-        panel.finish(args.outputs, part, rows.output(index), offset, total(offset) * factor);
+        results[tile] = {rows.output(index), offset, true, total(offset) * factor};
       }
+      panel.finish(args.outputs, part, results);
     }
-    barrier();
+    lds_barrier();
   }
 }

@@ -16,39 +16,54 @@ LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) 
   if (thread_id() == 0) args.row_scales[row] = norm_factor(args.inputs.norm, squares, width) * inverse_of_power(scale);
   Words4* fragments = reinterpret_cast<Words4*>(args.fragments) + u64(row / 16) * steps * 32 + row % 16;
   for (int eighth = thread_id(); eighth < 2 * steps; eighth += kConvertThreads) {
-    const auto value = [&](int i) { return weighted(args.inputs.norm, x[8 * eighth + i], 8 * eighth + i) * scale; };
     Words4 halves{};
     if (8 * eighth < width) {
-      LS_UNROLL for (int i = 0; i < 4; i++) halves[i] = pack_halves(value(2 * i), value(2 * i + 1));
+      float values[8];
+      LS_UNROLL for (int i = 0; i < 8; i++) values[i] = x[8 * eighth + i];
+      if (const float* weights = args.inputs.norm.weight) {
+        LS_UNROLL for (int i = 0; i < 8; i++) values[i] *= weights[8 * eighth + i];
+      }
+      LS_UNROLL for (int i = 0; i < 4; i++) halves[i] = pack_halves(values[2 * i] * scale, values[2 * i + 1] * scale);
     }
     fragments[(eighth / 8 * kUnitSteps + eighth % 4) * 32 + eighth / 4 % 2 * 16] = halves;
   }
 }
 
+// Each step's rows are asked for a step ahead, so a unit waits for memory only at its start.
 template <class Format>
-LS_DEVICE void multiply_tiles(const u8* panel, const u32* table, const Words4* fragments, int width,
+LS_DEVICE void multiply_tiles(const u8* panel, const LevelTable& table, const Words4* fragments, int width,
                               Floats8 (&sums)[kRowTiles][kPanelTiles]) {
-  const int units = formats::LaneUnit<Format>::units(width), tile_fragments = units * kUnitSteps * 32;
+  const int units = formats::LaneUnit<Format>::units(width);
   LS_ROLLED for (int unit = 0; unit < units; unit++) {
+    LS_MARK("unit", Format::kId);
     LaneWeights<Format> weights;
-    weights.template read<false>(panel, units, unit);
-    LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
-      Words4 inputs[kRowTiles];
+    Words4 inputs[kUnitSteps][kRowTiles];
+    const u32 lane = fresh_lane();
+    const auto read_inputs = [&](int step) {
       LS_UNROLL for (int rows = 0; rows < kRowTiles; rows++) {
-        inputs[rows] = (fragments + rows * tile_fragments + (unit * kUnitSteps + step) * 32)[lane_id()];
+        inputs[step][rows] =
+            at_byte<Words4>(fragments + u32(rows * units + unit) * kUnitSteps * 32, 16 * lane)[32 * step];
       }
-      LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
-        const Words4 fragment = weights.fragment(tile, step, table);
-        LS_UNROLL for (int rows = 0; rows < kRowTiles; rows++) {
-          sums[rows][tile] = wmma_f16(fragment, inputs[rows], sums[rows][tile]);
-        }
+    };
+    weights.template read<false>(panel, units, unit);
+    read_inputs(0);
+    keep_order();
+    LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
+      if (step + 1 < kUnitSteps) read_inputs(step + 1);
+      keep_order();
+      Words4 tiles[kPanelTiles];
+      weights.unpack(step, table, tiles);
+      LS_UNROLL for (int i = 0; i < kPanelTiles * kRowTiles; i++) {
+        const int tile = i / kRowTiles, rows = i % kRowTiles;
+        sums[rows][tile] = wmma_f16(tiles[tile], inputs[step][rows], sums[rows][tile]);
       }
+      keep_order();
     }
   }
 }
 
 // Grid: runs of 64 rows, fours of panels. Neighbouring workgroups read the same weights.
-LS_KERNEL(32 * LS_WIDE_PANELS) void multiply_wide(const multiply_wide_arguments args) {
+LS_KERNEL(32 * LS_WIDE_PANELS) LS_ROOM_FOR(6) void multiply_wide(const multiply_wide_arguments args) {
   // A wave's table, and later 16 rows of its sums on their way to being stored a row at a time.
   constexpr int kStride = kPanelRows + 4, kWaveWords = LS_TILE_ROWS * kStride;
   LS_SHARED u32 shared[LS_WIDE_PANELS * kWaveWords];
@@ -60,24 +75,32 @@ LS_KERNEL(32 * LS_WIDE_PANELS) void multiply_wide(const multiply_wide_arguments 
   LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
     const Panel panel(args.outputs, group_y() * LS_WIDE_PANELS + wave_id(), part);
     if (live_rows <= 0 || panel.index * kPanelRows >= panel.matrix.outputs) return;
-    const Decoding decoding = prepare_decoding(panel.matrix, 0, own);
+    const LevelTable table(shared, wave_id() * kWaveWords);
+    const Decoding decoding = prepare_decoding(panel.matrix, 0, table);
+    const int width = here_uniform(args.width);
     Floats8 sums[kRowTiles][kPanelTiles] = {};
     formats::LaneLayouts::with(decoding.layout, [&]<class Format>(Format) {
-      multiply_tiles<Format>(panel.weights<Format>(0, args.width), own, fragments, args.width, sums);
+      multiply_tiles<Format>(panel.weights<Format>(0, width), table, fragments, width, sums);
     });
+    const int lane = fresh_lane();
     LS_UNROLL for (int rows = 0; rows < kRowTiles; rows++) {
+      const int first = here_uniform(first_row) + rows * LS_TILE_ROWS;
+      const int count = lesser(LS_TILE_ROWS, first_row + live_rows - first);
+      if (count <= 0) continue;
+      const float factor = args.row_scales[first + lesser(lane % 16, count - 1)] * decoding.scale;
       wave_barrier();
       LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) {
-        own[lane_id() % 16 * kStride + i / 8 * 16 + lane_id() / 16 * 8 + i % 8] = bits_of(sums[rows][i / 8][i % 8]);
+        own[lane % 16 * kStride + i / 8 * 16 + lane / 16 * 8 + i % 8] = bits_of(sums[rows][i / 8][i % 8] * factor);
       }
       wave_barrier();
-      LS_ROLLED for (int index = 0; index < lesser(LS_TILE_ROWS, live_rows - rows * LS_TILE_ROWS); index++) {
-        const int row = first_row + rows * LS_TILE_ROWS + index;
-        const float factor = args.row_scales[row] * decoding.scale;
-        LS_UNROLL for (int half = 0; half < 2; half++) {
-          const int offset = 32 * half + lane_id();
-          panel.finish(args.outputs, part, row, offset, float_of(own[index * kStride + offset]) * factor);
+      LS_ROLLED for (int done = 0; done < count; done += 4) {
+        Result results[8];
+        LS_UNROLL for (int i = 0; i < 8; i++) {
+          const int index = done + i / 2, offset = i % 2 * 32 + lane;
+          results[i] = {first + lesser(index, count - 1), offset, index < count,
+                        float_of(own[index * kStride + offset])};
         }
+        panel.finish(args.outputs, part, results);
       }
     }
   }

@@ -4,7 +4,12 @@
 
 constexpr int kRowThreads = 256;
 
-// Grid: runs of 256 values, tokens. A lane decodes each block of the run.
+// The lanes of a wave share out the loops of a block's decoder.
+struct WholeWave {
+  static LS_DEVICE formats::Indices<32> share(int count) { return {fresh_lane(), count}; }
+};
+
+// Grid: runs of 256 values, tokens.
 LS_KERNEL(32) void look_up(const look_up_arguments args) {
   LS_SHARED formats::Block blocks[LS_LOOK_UP_VALUES / 32];
   const ls_table& table = args.table;
@@ -25,8 +30,9 @@ LS_KERNEL(32) void look_up(const look_up_arguments args) {
       LS_ROLLED for (int i = lane_id(); i < count; i += 32) out[i] =
           Format::read(bytes + i * Format::kBytes) * table.scale;
     } else {
-      if (lane_id() < count / Format::kValues)
-        Format::decode(bytes + lane_id() * Format::kBytes, table.grid, blocks[lane_id()]);
+      LS_ROLLED for (int i = 0; i < count / Format::kValues; i++) {
+        Format::template decode<WholeWave>(bytes + i * Format::kBytes, table.grid, blocks[i]);
+      }
       wave_barrier();
       LS_ROLLED for (int i = lane_id(); i < count; i += 32) {
         out[i] = formats::value_at<Format>(blocks[i / Format::kValues], i % Format::kValues) * table.scale;
@@ -41,8 +47,7 @@ LS_DEVICE float row_factor(const float* x, int width, const ls_norm& norm) {
 }
 
 LS_DEVICE void copy_normed(const float* x, int width, const ls_norm& norm, float* out) {
-  const float factor = row_factor(x, width, norm);
-  for (int i = thread_id(); i < width; i += kRowThreads) out[i] = weighted(norm, x[i] * factor, i);
+  apply_norm(norm, x, row_factor(x, width, norm), width, thread_id(), kRowThreads, out);
 }
 
 // Grid: rows.

@@ -26,9 +26,15 @@ class Chain {
   // Not finite if the logits are unusable.
   LS_DEVICE float log_sum_exp(const float* logits, int width) const {
     float peak = minus_infinity(), total = 0;
-    for_each_logit(logits, width, [&](float logit, int) { peak = maximum(peak, logit); });
+    for_each_logit(logits, width, [&](float logit, int) {
+      LS_MARK("peak", 0);
+      peak = maximum(peak, logit);
+    });
     peak = group_maximum(peak, threads_);
-    for_each_logit(logits, width, [&](float logit, int) { total += fast_exp(logit - peak); });
+    for_each_logit(logits, width, [&](float logit, int) {
+      LS_MARK("total", 0);
+      total += fast_exp(logit - peak);
+    });
     return peak + kLn2 * fast_log2(group_sum(total, threads_));
   }
 
@@ -37,6 +43,7 @@ class Chain {
     // The best of each thread's logits are enough candidates, so the last of those bounds the others from below.
     u64 own = 0;
     for_each_logit(logits, width, [&](float logit, int token) {
+      LS_MARK("best", 0);
       if (logit > minus_infinity() && key_of(logit, token) > own) own = key_of(logit, token);
     });
     const u64 best = largest([&](auto visit) { visit(own); });
@@ -47,8 +54,11 @@ class Chain {
     if (thread_id() == 0) listed[0] = 0;
     barrier();
     for_each_logit(logits, width, [&](float logit, int token) {
-      if (logit > minus_infinity() && key_of(logit, token) >= floor_)
+      LS_MARK("list", 0);
+      if (logit > minus_infinity() && key_of(logit, token) >= floor_) {
         keys_[atomic_add(listed, 1u)] = key_of(logit, token);
+        LS_MARK("rare", 0);
+      }
     });
     barrier();
     listed_ = int(listed[0]);
@@ -103,14 +113,7 @@ class Chain {
  private:
   template <class Visit>
   LS_DEVICE void for_each_logit(const float* logits, int width, Visit visit) const {
-    constexpr int kInFlight = 8;
-    LS_ROLLED for (int first = thread_id(); first < width; first += kInFlight * threads_) {
-      float values[kInFlight];
-      LS_UNROLL for (int i = 0; i < kInFlight; i++) values[i] = logits[lesser(first + i * threads_, width - 1)];
-      LS_UNROLL for (int i = 0; i < kInFlight; i++) {
-        if (first + i * threads_ < width) visit(values[i], first + i * threads_);
-      }
-    }
+    for_each_loaded(thread_id(), width, threads_, [&](int token) { return logits[token]; }, visit);
   }
 
   template <class Contribute>

@@ -16,26 +16,35 @@ LS_DEVICE constexpr u32 twice_as_half(u32 number) {
 
 LS_DEVICE constexpr u32 twice_negated(u32 number) { return twice_as_half(number) | 0x8000 * kBothHalves; }
 
-LS_DEVICE u32 spread_half(u32 word, int half) { return byte_permute(0, word, half ? 0x03020302 : 0x01000100); }
+// On AMD's cards this is free: a packed instruction can read either half of an operand twice.
+LS_DEVICE u32 spread_half(u32 word, int half) {
+#ifdef __GFX12__
+  const float value = half ? high_half(word) : low_half(word);
+  return pack_halves(value, value);
+#else
+  return byte_permute(0, word, half ? 0x03020302 : 0x01000100);
+#endif
+}
 
 // Codes 2 * pair and the next, less Zero, as halves. `pair` must be known when compiling.
 // Under the exponent at which its lowest bit counts one, a code reads as itself plus a power of two.
 template <int Bits, int Zero, class WordAt>
 LS_DEVICE u32 unpack_pair(WordAt word_at, int pair) {
-  constexpr int kInMantissa = 10 / Bits * Bits;
+  constexpr int kInMantissa = 10 / Bits * Bits, kAbove = 16 / Bits * Bits - kInMantissa;
   u32 codes = 0;
   int place = 0;
   formats::for_each_piece<Bits, 16>([&](formats::Piece piece) {
     if (piece.step != pair) return;
-    if (piece.bits == Bits) place = piece.line_bit % kInMantissa;
+    if (piece.bits == Bits) place = piece.line_bit - (piece.line_bit < kInMantissa ? 0 : kAbove);
     const int shift = piece.line_bit - piece.code_bit - place;
     const u32 word = word_at(piece.line), mask = ((1u << piece.bits) - 1) << (piece.code_bit + place);
     codes |= (shift >= 0 ? word >> shift : word << -shift) & mask * kBothHalves;
   });
   u32 halves = 0;
   LS_UNROLL for (int known = 0; known < kInMantissa; known += Bits) {
-    if (place == known)
-      halves = halves_add(codes | twice_as_half(1024 >> known), twice_negated((1024 >> known) + Zero));
+    if (place != known) continue;
+    halves = codes | twice_as_half(1024 >> known);
+    if (const int excess = (1024 >> known) + Zero) halves = halves_add(halves, twice_negated(excess));
   }
   return halves;
 }
@@ -48,7 +57,7 @@ LS_DEVICE T load(const T* address) {
 
 // A lane's Count words, of an array of such.
 template <int Count, bool Streaming>
-LS_DEVICE Words4 load_words(const u8* array, int lane) {
+LS_DEVICE Words4 load_words(const u8* array, u32 lane) {
   if constexpr (Count == 4) return load<Streaming>(at_byte<Words4>(array, 16 * lane));
   if constexpr (Count == 1) return Words4{load<Streaming>(at_byte<u32>(array, 4 * lane)), 0, 0, 0};
   if constexpr (Count == 2) {
@@ -58,6 +67,32 @@ LS_DEVICE Words4 load_words(const u8* array, int lane) {
   return Words4{};
 }
 
+constexpr u32 kTableBytes = 1024;
+
+// The two levels of each byte of codes, in LDS. Its offset is a multiple of its size, which saves an addition.
+struct LevelTable {
+  u32* lds;
+  u32 offset;
+
+  // Somewhere in the 2 KiB from `first_word` on.
+  LS_DEVICE LevelTable(u32* lds, int first_word)
+      : lds(lds), offset(here_uniform((4 * first_word + kTableBytes - 1) & ~(kTableBytes - 1))) {}
+
+  LS_DEVICE u32 levels(u32 codes, int byte) const {
+    return *at_byte<u32>(lds, ((byte ? codes >> (8 * byte - 2) : codes << 2) & (kTableBytes - 4)) | offset);
+  }
+
+  LS_DEVICE void fill(formats::Levels levels) const {
+    const int lane = fresh_lane();
+    const float low = float(levels[lane & 15]);
+    wave_barrier();
+    LS_UNROLL for (int first = 0; first < 256; first += 32) {
+      lds[offset / 4 + first + lane] = pack_halves(low, float(lane < 16 ? levels[first / 16] : levels[first / 16 + 1]));
+    }
+    wave_barrier();
+  }
+};
+
 // What a lane holds of one unit of a panel.
 template <class Format>
 class LaneWeights {
@@ -66,53 +101,79 @@ class LaneWeights {
 
   template <bool Streaming>
   LS_DEVICE void read(const u8* panel, int units, int unit) {
-    const u8* start = panel + u32(unit * Unit::kBytes);
+    const u8* start = panel + u32(unit) * Unit::kBytes;
+    const u32 lane = fresh_lane();
     LS_UNROLL for (int plane = 0; plane < Unit::kPlanes; plane++) {
-      codes_[plane] = load_words<4, Streaming>(start + plane * formats::kPlaneBytes, lane_id());
+      codes_[plane] = load_words<4, Streaming>(start + plane * formats::kPlaneBytes, lane);
     }
-    scales_ = load_words<Unit::kScaleWords, Streaming>(start + Unit::kScalesAt, lane_id());
-    const u8* halves = panel + u32(units * Unit::kBytes + unit / 4 * Unit::kHalvesBytes);
-    halves_ = load_words<Unit::kHalfWords, false>(halves, lane_id() % 16);
+    scales_ = load_words<Unit::kScaleWords, Streaming>(start + Unit::kScalesAt, lane);
+    const u8* halves = panel + (u32(units) * Unit::kBytes + u32(unit) / 4 * Unit::kHalvesBytes);
+    halves_ = load_words<Unit::kHalfWords, false>(halves, lane % 16);
   }
 
-  // Columns 8 * step onwards of the lane's slice. `table` is in LDS, and has the two levels of each byte.
-  LS_DEVICE Words4 fragment(int tile, int step, const u32* table) const {
+  // In other registers, which frees these for the next read.
+  LS_DEVICE LaneWeights copy() const {
+    LaneWeights other = *this;
+    LS_UNROLL for (int i = 0; i < 4 * Unit::kPlanes; i++) other.codes_[i / 4][i % 4] = here(codes_[i / 4][i % 4]);
+    LS_UNROLL for (int i = 0; i < Unit::kScaleWords; i++) other.scales_[i] = here(scales_[i]);
+    LS_UNROLL for (int i = 0; i < Unit::kHalfWords; i++) other.halves_[i] = here(halves_[i]);
+    return other;
+  }
+
+  // Columns 8 * step onwards of the lane's slice, in each tile.
+  LS_DEVICE void unpack(int step, const LevelTable& table, Words4 (&tiles)[4]) const {
     const int group = step * Unit::kGroups / 4;
-    Words4 weights;
-    LS_UNROLL for (int i = 0; i < 4; i++) {
-      if constexpr (Unit::kScales == Scales::kNone)
-        weights[i] = codes_[4 * step + i][tile];
-      else if constexpr (Unit::kHasTable)
-        weights[i] = halves_mul(table[codes_[step][tile] >> 8 * i & 255], factor(tile, 0, group));
-      else if constexpr (Unit::kHasMinimum)
-        weights[i] = halves_fma(levels(tile, 4 * step + i), factor(tile, 0, group), factor(tile, 1, group));
-      else
-        weights[i] = halves_mul(levels(tile, 4 * step + i), factor(tile, 0, group));
+    LS_UNROLL for (int i = 0; i < 16; i++) tiles[i / 4][i % 4] = levels(i / 4, 4 * step + i % 4, table);
+    if constexpr (Unit::kHasTable) keep_order();
+    if constexpr (Unit::kScales != Scales::kNone) {
+      LS_UNROLL for (int tile = 0; tile < 4; tile++) {
+        const u32 scale = spread_half(factors(tile / 2, 0, group), tile % 2);
+        LS_UNROLL for (int i = 0; i < 4; i++) {
+          if constexpr (Unit::kHasMinimum) {
+            u32 least = factors(tile / 2, 1, group);
+            if (is_raised(4 * step + i)) least = halves_fma(factors(tile / 2, 0, group), twice_negated(kRaise), least);
+            tiles[tile][i] = halves_fma(tiles[tile][i], scale, spread_half(least, tile % 2));
+          } else {
+            tiles[tile][i] = halves_mul(tiles[tile][i], scale);
+          }
+        }
+      }
     }
-    return weights;
   }
 
  private:
-  LS_DEVICE u32 levels(int tile, int pair) const {
-    return unpack_pair<Unit::kBits, Unit::kZero>([&](int plane) { return codes_[plane][tile]; }, pair);
+  // Two-bit codes have the least time to spare. Those at the top of a mantissa read as only 4 too much, which is little
+  // enough to take from the minimum, once for all of them.
+  static constexpr int kRaise = 4;
+  static LS_DEVICE bool is_raised(int pair) { return Unit::kBits == 2 && (pair % 8 == 4 || pair % 8 == 7); }
+
+  LS_DEVICE u32 levels(int tile, int pair, const LevelTable& table) const {
+    const auto word_at = [&](int plane) { return codes_[plane][tile]; };
+    if constexpr (Unit::kBits == 2) {
+      if (is_raised(pair)) return unpack_pair<2, -kRaise>(word_at, pair);
+    }
+    if constexpr (Unit::kScales == Scales::kNone)
+      return codes_[pair][tile];
+    else if constexpr (Unit::kHasTable)
+      return table.levels(codes_[pair / 4][tile], pair % 4);
+    else
+      return unpack_pair<Unit::kBits, Unit::kZero>(word_at, pair);
   }
 
-  // The scale (kind 0) or the minimum (kind 1), in both halves.
-  LS_DEVICE u32 factor(int tile, int kind, int group) const {
-    if constexpr (Unit::kScales == Scales::kHalf) return spread_half(scales_[2 * kind + tile / 2], tile % 2);
-    const u32 bytes = scales_[kind * Unit::kGroups + group], pick = tile * kBothHalves;
+  // The scales (kind 0) or the minimums (kind 1) of the first two tiles, or of the last two.
+  LS_DEVICE u32 factors(int two, int kind, int group) const {
+    if constexpr (Unit::kScales == Scales::kHalf) return scales_[2 * kind + two];
+    const u32 bytes = scales_[kind * Unit::kGroups + group], pick = two ? 0x00030002 : 0x00010000;
     if constexpr (Unit::kScales == Scales::kPowerOfTwo) return byte_permute(0, bytes, pick << 8 | 0x000c000c);
     if constexpr (Unit::kScales == Scales::kByteFloat) return byte_permute(0, bytes, pick | 0x0c000c00) << 7;
     constexpr u32 kBoost = 1 << formats::kBoostBits;
     const u32 small_plus_1152 = byte_permute(twice_as_half(1024), bytes, pick | 0x05000500);
     const u32 small = halves_fma(small_plus_1152, twice_as_half(kBoost), twice_negated(1152 * kBoost));
-    return halves_mul(small, spread_half(halves_[2 * kind + tile / 2], tile % 2));
+    return halves_mul(small, halves_[2 * kind + two]);
   }
 
   Words4 codes_[Unit::kPlanes], scales_, halves_;
 };
-
-constexpr int kTableWords = 256;
 
 // What a wave must know of a matrix to multiply by it.
 struct Decoding {
@@ -121,7 +182,7 @@ struct Decoding {
 };
 
 // Also fills the wave's table, if the format has one.
-LS_DEVICE Decoding prepare_decoding(const ls_matrix& matrix, int expert, u32* table) {
+LS_DEVICE Decoding prepare_decoding(const ls_matrix& matrix, int expert, const LevelTable& table) {
   Decoding decoding{};
   formats::Levels levels;
   formats::Weights::with(matrix.type, [&]<class Format>(Format) {
@@ -133,13 +194,6 @@ LS_DEVICE Decoding prepare_decoding(const ls_matrix& matrix, int expert, u32* ta
     }
   });
   if (matrix.scales) decoding.scale *= matrix.scales[expert];
-  if (levels.low) {
-    wave_barrier();
-    const float low = float(levels[lane_id() % 16]);
-    LS_UNROLL for (int first = 0; first < kTableWords; first += 32) {
-      table[first + lane_id()] = pack_halves(low, float(levels[first / 16 + lane_id() / 16]));
-    }
-    wave_barrier();
-  }
+  if (levels.low) table.fill(levels);
   return decoding;
 }

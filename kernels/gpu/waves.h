@@ -1,7 +1,7 @@
 // Sums and small functions that many kernels share. Every sum has a fixed order.
 #pragma once
 #include "arguments.h"
-#include "primitives.h"
+#include "hints.h"
 
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 constexpr u32 kInfinityBits = 0x7f800000;
@@ -67,11 +67,38 @@ LS_DEVICE float weighted(const ls_norm& norm, float value, int index) {
   return norm.weight ? value * norm.weight[index] : value;
 }
 
+// Calls use(load(i), i) for i = first, first + step... below `end`, with several loads in flight at once.
+template <int InFlight = 8, class Load, class Use>
+LS_DEVICE void for_each_loaded(int first, int end, int step, Load load, Use use) {
+  LS_ROLLED for (; first < end; first += InFlight * step) {
+    decltype(load(0)) loaded[InFlight];
+    LS_UNROLL for (int i = 0; i < InFlight; i++) loaded[i] = load(lesser(first + i * step, end - 1));
+    keep_order();
+    LS_UNROLL for (int i = 0; i < InFlight; i++) {
+      if (first + i * step < end) use(loaded[i], first + i * step);
+    }
+  }
+}
+
 // The part of a sum of squares that falls to one of `step` threads.
 LS_DEVICE float squares_from(const float* x, int width, int first, int step) {
   float squares = 0;
-  for (int i = first; i < width; i += step) squares = multiply_add(x[i], x[i], squares);
+  for_each_loaded(
+      first, width, step, [&](int i) { return x[i]; },
+      [&](float value, int) { squares = multiply_add(value, value, squares); });
   return squares;
+}
+
+// One of `step` threads' part of out = x * factor * the norm's weights, if it has any.
+LS_DEVICE void apply_norm(const ls_norm& norm, const float* x, float factor, int width, int first, int step,
+                          float* out) {
+  struct Loaded {
+    float value, weight;
+  };
+  const float* weights = norm.weight ? norm.weight : x;
+  for_each_loaded(
+      first, width, step, [&](int i) { return Loaded{x[i], weights[i]}; },
+      [&](Loaded each, int i) { out[i] = each.value * factor * (norm.weight ? each.weight : 1); });
 }
 
 LS_DEVICE float* ring_row(const ls_ring& ring, int position) {

@@ -1,0 +1,58 @@
+// Advice to AMD's compiler. None of it changes a result, and the other targets do without it.
+//
+//   LS_MARK(name, number)   labels its basic block in the assembly, for the budget report. "rare" is seldom entered
+//   LS_ROOM_FOR(waves)      after LS_KERNEL: use few enough registers for that many waves on a SIMD
+//   keep_order()            no instruction moves across this, so the loads above it are all in flight together
+//   here(value), here_uniform(value)   the value, made by this point. Nothing computed from it leaves the loop
+//   fresh_lane()            lane_id, likewise: a few instructions in the loop, in place of registers held across it
+//   load_uniform(pointer)   a scalar load, of memory that the kernel never writes
+//   lds_barrier()           a barrier that orders only LDS, and so does not wait for global loads
+#pragma once
+#include "primitives.h"
+
+#ifdef __GFX12__
+#define LS_MARK(name, number) asm volatile("; mark " name " %0" ::"n"(number))
+#define LS_ROOM_FOR(waves) __attribute__((amdgpu_waves_per_eu(waves)))
+
+LS_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+template <class T>
+LS_DEVICE T here(T value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+LS_DEVICE int here_uniform(int value) {
+  asm volatile("" : "+s"(value));
+  return value;
+}
+
+LS_DEVICE int load_uniform(const int* pointer) { return *(const __attribute__((address_space(4))) int*)u64(pointer); }
+#else
+#define LS_MARK(name, number) void()
+#define LS_ROOM_FOR(waves)
+
+LS_DEVICE void keep_order() {}
+
+template <class T>
+LS_DEVICE T here(T value) {
+  return value;
+}
+
+LS_DEVICE int here_uniform(int value) { return value; }
+LS_DEVICE int load_uniform(const int* pointer) { return *pointer; }
+#endif
+
+LS_DEVICE int fresh_lane() { return here(thread_id()) & 31; }
+
+#if defined(__GFX12__) && !defined(LS_SAFE)
+LS_DEVICE void lds_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+#else
+#define lds_barrier barrier  // a macro, so that the stand-in's faults name the caller's line
+#undef LS_ROOM_FOR
+#define LS_ROOM_FOR(waves)
+#endif
