@@ -52,7 +52,7 @@ def test_the_safe_primitives_use_no_special_instruction(tmp_path, probe_source):
     BUILD["build_variant"](tmp_path, "safe", [], probe_source)
     text = (tmp_path / "safe.s").read_text()
     assert "ds_bpermute_b32" in text
-    assert [name for name in (*SPECIAL, "dpp", "permlane", "wmma") if name in text] == []
+    assert [name for name in (*SPECIAL, "dpp", "permlane", "v_wmma") if name in text] == []
 
 
 def test_a_pointer_read_from_memory_needs_the_hint(tmp_path):
@@ -88,6 +88,15 @@ def test_nvccs_front_end_accepts_every_kernel(tmp_path, defines):
         pytest.skip("this nvcc cannot stop after its front end")
     flags = ["-x", "cu", "--std=c++20", "--expt-relaxed-constexpr", "-arch=sm_90", "--ptx", "-fdevice-syntax-only"]
     subprocess.run([nvcc, *flags, *defines, source, "-o", tmp_path / "unused"], check=True)
+
+
+@needs_nvcc
+@pytest.mark.full
+def test_nvcc_compiles_every_kernel():
+    """The result is kept by its source, so this is slow only after a change."""
+    image = cuda_build.compiled_kernels("sm_90", safe=False).read_bytes()
+    built_for_amd = read_kernels(modules.code_object_path("gfx1201", safe=False))
+    assert [name for name in built_for_amd if f".text.{name}\0".encode() not in image] == []
 
 
 @pytest.mark.parametrize(

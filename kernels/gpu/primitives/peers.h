@@ -23,7 +23,10 @@ LS_DEVICE void store_shared(Words4* address, Words4 words) {
 
 LS_DEVICE Words4 load_shared(const Words4* address) {
   u32 a, b, c, d;
-  asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(address) : "memory");
+  asm volatile("ld.volatile.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "l"(address)
+               : "memory");
   return Words4{a, b, c, d};
 }
 
