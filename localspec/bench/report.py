@@ -44,7 +44,7 @@ def _speeds(results: Results) -> list[str]:
         ratios = results.against.ratios
         values = (ratios.prefill, ratios.decode, ratios.decode, *ratios.passes.values())
         columns += [column("llama.cpp", results.against.speeds), ["speed ratio", *(f"{x:.2f}x" for x in values)]]
-    lines = _table(list(zip(*columns, strict=True)))
+    lines = table(list(zip(*columns, strict=True)))
     if results.against and (caveat := results.against.ratios.prefill_caveat):
         lines[1] += " *"
         lines.append(f"* {caveat}")
@@ -67,7 +67,7 @@ def _replies(results: Results, temperature: float) -> list[str]:
         if row.temperature == temperature:
             cells.append([f"{row.runner}, {row.setting}", "mean", *_figures(row.mean)])
             cells += [["", category, *_figures(figures)] for category, figures in row.categories.items()]
-    return _table(cells, text_columns=2)
+    return table(cells, text_columns=2)
 
 
 def _figures(figures: Figures) -> list[str]:
@@ -83,7 +83,7 @@ def _screening(comparison: Comparison) -> list[str]:
     cells = [["Screening of llama.cpp, tok/s", *(f"temp {value:g}" for value in TEMPERATURES)]]
     for name, rows in settings.items():
         cells.append([name, *(f"{rows[t].mean.tokens_per_second:.1f}" if t in rows else "" for t in TEMPERATURES)])
-    return _table(cells) + [f"Skipped {name}: {reason}" for name, reason in comparison.skipped.items()]
+    return table(cells) + [f"Skipped {name}: {reason}" for name, reason in comparison.skipped.items()]
 
 
 def _duels(comparison: Comparison) -> list[str]:
@@ -92,10 +92,10 @@ def _duels(comparison: Comparison) -> list[str]:
     for duel in duels:
         label = f"Temperature {duel.temperature:g}: {duel.setting} over {duel.peer_setting}"
         cells.append([label, *(f"{ratio:.2f}x" for ratio in (duel.mean, *duel.categories.values()))])
-    return _table(cells)
+    return table(cells)
 
 
-def _table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
+def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
     """Text goes left and numbers go right. Unlike a table fitted to the terminal, this never cuts a figure."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []

@@ -4,11 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from localspec.cli.options import (
+    MODEL_HELP,
     Json,
-    Model,
     OptionsFor,
     Seed,
     engine_flags,
@@ -18,12 +18,17 @@ from localspec.cli.options import (
 )
 from localspec.cli.output import note, write, write_json
 from localspec.cli.progress import ProgressDisplay
+from localspec.engine.requests import EngineOptions
+from localspec.errors import LocalspecError
 
 
 @option_group("options_for", engine_options)
 def bench(
-    model: Model,
+    model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP)] = None,
     *,
+    project: Annotated[
+        bool, Option("--project", help="In place of measuring, work out bounds for the 27B on an R9700. Needs no card.")
+    ] = False,
     against: Annotated[
         Path | None, Option("--against", metavar="DIR", help="Compare with the llama.cpp whose commands are in DIR.")
     ] = None,
@@ -40,6 +45,15 @@ def bench(
     options_for: OptionsFor,
 ) -> None:
     """Measure speed, acceptance, memory and start-up time."""
+    if project:
+        if quick or options_for("") != EngineOptions("") or {model, against, prompts, reply_tokens, seed} != {None}:
+            raise LocalspecError(
+                "--project has its own models and settings. Give it no MODEL, and no option but --json."
+            )
+        return _project(json)
+    if model is None:
+        raise LocalspecError("bench needs a MODEL to measure, or --project.")
+
     from localspec.bench.benchmark import run_benchmark
     from localspec.bench.plan import make_plan
     from localspec.bench.prompts import PACKAGED, read_prompts
@@ -58,3 +72,14 @@ def bench(
         write_json(asdict(results))
     else:
         write(format_report(results))
+
+
+def _project(json: bool) -> None:
+    from localspec.cli.budget import format_budget
+    from localspec.projection.budget import project
+
+    budget = project()
+    if json:
+        write_json(asdict(budget))
+    else:
+        write(format_budget(budget))

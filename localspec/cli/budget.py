@@ -1,0 +1,57 @@
+"""The budget report as plain text."""
+
+import textwrap
+
+from localspec.bench.report import table
+from localspec.projection.budget import LARGE_BYTES, PREFILL_TOKENS, Budget, ModelBudget, Target
+from localspec.projection.costs import BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS, SIMDS
+
+_METHOD = (
+    "These are projections for the 27B on one R9700, counted from the launch lists and the machine code. Nothing was "
+    f"timed. A launch costs {LAUNCH_SECONDS * 1e6:g} us plus the larger of its bytes at {BYTES_A_SECOND / 1e9:g} GB/s "
+    f"and its issue cycles at {CYCLES_A_SECOND / 1e9:g} GHz on the busiest of {SIMDS} SIMDs. A real card is slower "
+    "than these bounds: localspec doctor and localspec bench MODEL measure yours."
+)
+
+
+def format_budget(budget: Budget) -> str:
+    targets = [("Target", "", "Count", "Limit"), *map(_target, budget.targets)]
+    sections = [textwrap.wrap(_METHOD, 100), table(targets, text_columns=2), _loops(budget)]
+    sections += [section for model in budget.models for section in (_rounds(model), _prefill(model), _waves(model))]
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _target(target: Target) -> tuple[str, ...]:
+    limit = f"at {'most' if target.at_most else 'least'} {target.limit:g}"
+    return target.name, "met" if target.met else "MISSED", f"{target.value:.4g}", limit
+
+
+def _loops(budget: Budget) -> list[str]:
+    rows = [("Types", "Bytes", "Their cycles", "Loop's cycles", "Share", "Rarely, more", "For 64 rows")]
+    for loop in budget.inner_loops:
+        counts = (f"{count:,.0f}" for count in (loop.packed_bytes, loop.byte_cycles, loop.cycles))
+        rest = f"{loop.share:.1%}", str(loop.rare_cycles), f"{loop.prefill_cycles:,}"
+        rows.append((" ".join(loop.types), next(counts), next(counts), next(counts), *rest))
+    return ["The matmul's inner loop, for 64 by 64 weights and up to 16 rows", *table(rows)]
+
+
+def _rounds(model: ModelBudget) -> list[str]:
+    rows = [["Cache", "Drafter", "Drafts", "Context", "Round", *model.rounds[0].parts_ms]]
+    for each in model.rounds:
+        times = (f"{ms:.2f}" for ms in (each.least_ms, *each.parts_ms.values()))
+        rows.append([each.cache_type, each.drafter, str(each.drafts), f"{each.context:,}", *times])
+    return [f"{model.name}: lower bounds on a round, in ms", *table(rows, text_columns=2)]
+
+
+def _prefill(model: ModelBudget) -> list[str]:
+    parts = ", ".join(f"{name} {ms:.1f} ms" for name, ms in model.prefill_parts_ms.items() if ms)
+    rate = f"at most {model.most_prefill_per_second:,.0f} tok/s"
+    return [f"{model.name}: prefill of {PREFILL_TOKENS:,} tokens is {rate}", parts]
+
+
+def _waves(model: ModelBudget) -> list[str]:
+    rows = [("Kernel", "", "Most MB read", "Waves a SIMD")]
+    for each in model.kernels:
+        rows.append((each.kernel, "large" * each.large, f"{each.most_read_bytes / 1e6:,.1f}", f"{each.waves:.1f}"))
+    heading = f"{model.name}: the fewest waves of a launch that reads {LARGE_BYTES / 1e6:g} MB, or else of the largest"
+    return [heading, *table(rows, text_columns=2)]
