@@ -44,6 +44,8 @@ def _describe(found: "Diagnosis") -> Iterator[str]:
         yield _row(runtime.kind.upper(), f"{runtime.version}, from {runtime.path}")
     for report in found.cards:
         yield from _describe_card(report)
+    for check in found.link.checks if found.link else ():
+        yield _row("Two cards", f"{check.name}: {check.detail}")
     for label, findings in (("Advice", found.advice), ("Problem", found.problems)):
         for finding in findings:
             yield ""

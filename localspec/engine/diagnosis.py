@@ -12,7 +12,7 @@ from typing import Any
 
 from localspec.backends import host
 from localspec.backends.choice import open_device
-from localspec.backends.gpu import cards, runtime, system
+from localspec.backends.gpu import cards, link_trial, runtime, system
 from localspec.backends.gpu.driver import Card, Kind
 from localspec.backends.gpu.isolation import isolated_report
 from localspec.backends.gpu.self_test import SelfTest
@@ -25,6 +25,7 @@ _VARIABLES = (
     *runtime.OVERRIDES.values(),
     *cards.VISIBILITY["hip"],
     cards.ARCHITECTURE_OVERRIDE,
+    link_trial.SETTING,
     *("ROCM_PATH", "HIP_PATH", "GPU_MAX_HW_QUEUES"),
 )
 
@@ -59,6 +60,7 @@ class Diagnosis:
     host_device: str | None = None  # such as "cpu (avx2, 8 threads)"
     runtimes: list[Runtime] = field(default_factory=list)
     cards: list[CardReport] = field(default_factory=list)
+    link: SelfTest | None = None  # between the first two cards that were tested
     problems: list[Finding] = field(default_factory=list)
     advice: list[Finding] = field(default_factory=list)
 
@@ -125,6 +127,11 @@ def _examine(found: Diagnosis, survey: cards.Survey, chosen: list[Card], on_self
             found.problems.append(
                 Finding(cause, f"{other}, and report a bug with the output of localspec doctor --json.")
             )
+    if len(chosen) > 1:
+        found.link = isolated_report(survey.kind, chosen[0].index, found.kernels == "safe", chosen[1].index)
+        if not all(check.passed for check in found.link.checks):
+            cause = f"{chosen[0]} and {chosen[1]} cannot exchange data."
+            found.problems.append(Finding(cause, "Use one card, and report a bug with localspec doctor --json."))
     if survey.kind == "hip" and chosen:
         found.advice.extend(_advice_for_amd())
 

@@ -2,31 +2,16 @@
 
 import numpy as np
 import pytest
-from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error, same_bits
+from support.passes import SIXTEEN_BIT_LIMIT, Rows, loaded, relative_error, same_bits
 
+from localspec.backends.trials import ops
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Norm, Rope
+from localspec.program.operands import Rope
 from localspec.program.round_state import Span
 
-POSITIONS = 275  # past the end of the first page, and of several chunks
 
-
-def attention(
-    device, heads=4, cache_heads=2, size=32, pairs=16, neighbours=False, cache=("f16", "f16"), spoil=(), **kind
-):
-    rng = np.random.default_rng(1)
-    x = rng.standard_normal((POSITIONS, (heads * (1 + kind.get("gated", 0)) + 2 * cache_heads) * size))
-    x[list(spoil)] = np.nan
-    q_norm, k_norm = (Norm((1.5 + 0.2 * rng.standard_normal(size)).astype(np.float32), 1e-6) for _ in range(2))
-    layout = CacheLayout(POSITIONS, *cache)
-    layer = layout.add_layer(cache_heads, size, kind.get("window", 0))
-
-    def function(p, x):
-        rope = Rope(p.rope_angles(np.geomspace(1, 1e-4, pairs, dtype=np.float32), 1.1), neighbours)
-        p.remember(x, layer, rope, norm=k_norm)
-        return p.attend(x, heads, layer, rope, norm=q_norm, **kind)
-
-    return Rows(device, x, function, layout)
+def attention(device, **shape):
+    return loaded(device, ops.attention(**shape))
 
 
 @pytest.mark.parametrize(

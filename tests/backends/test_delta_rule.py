@@ -2,29 +2,16 @@
 
 import numpy as np
 import pytest
-from support.passes import Rows, relative_error, same_bits
+from support.passes import loaded, relative_error, same_bits
 
-from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Norm, Recurrence
+from localspec.backends.trials import ops
 from localspec.program.round_state import Settled
 
-POSITIONS = 80
-SPOILT = POSITIONS - 1  # the row that stands for a rejected draft
+SPOILT = ops.DELTA_POSITIONS - 1  # the row that stands for a rejected draft
 
 
-def delta_rule(device, key_heads=2, heads=4, size=32, taps=4):
-    rng, layout, channels = np.random.default_rng(2), CacheLayout(1), (2 * key_heads + heads) * size
-
-    def noise(*shape):
-        return rng.standard_normal(shape, np.float32)
-
-    state = layout.add_state("state", heads, size * size)
-    records = layout.add_ring("records", taps + 31, channels + 2 * heads, tail=taps - 1)
-    rates, norm = -np.exp(noise(heads) - 2), Norm(1 + 0.2 * noise(size), 1e-6)
-    layer = Recurrence(key_heads, heads, size, noise(taps, channels), rates, noise(heads), norm, state, records)
-    x = noise(POSITIONS, channels + heads * size + 2 * heads)
-    x[5, -1], x[SPOILT] = 100, np.nan  # softplus must not overflow
-    return Rows(device, x, lambda p, x: p.delta_rule(x, layer))
+def delta_rule(device, **shape):
+    return loaded(device, ops.delta_rule(**shape, spoil=[SPOILT]))
 
 
 @pytest.mark.parametrize("shape", [{}, {"key_heads": 1, "heads": 3, "size": 128}, {"heads": 2, "size": 96, "taps": 2}])

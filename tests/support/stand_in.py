@@ -66,6 +66,17 @@ class StandIn:
     def fail_launches_of(self, kernel):
         self._patch.setenv("STAND_IN_FAILING_KERNEL", kernel)
 
+    def deny_peer_access(self):
+        self._patch.setenv("STAND_IN_NO_PEERS", "1")
+
+    def set_bus(self, behaviour):
+        """Between two cards: "late", "damaged", or "" for a sound one."""
+        self._patch.setenv("STAND_IN_BUS", behaviour)
+
+    def stall_card(self, index):
+        """-1 for none."""
+        self._patch.setenv("STAND_IN_STALLED_CARD", str(index))
+
     def misalign_allocations(self):
         self._patch.setenv("STAND_IN_MISALIGNED", "1")
 

@@ -29,6 +29,19 @@ bool forbid(char* start, size_t bytes);
 const void* spoiled_fringe();
 std::string describe_address(const void* address);
 
+// The card, or kPinned, whose block holds the address; kNobody if there is none.
+constexpr int kNobody = -2;
+int owner_of(const void* address);
+
+// ---- peers.cpp ----
+
+void allow_access(int card, int peer);
+void mark_shared(const void* start);
+// Before a launch. Returns a fault if its arguments point into memory that the card cannot reach.
+std::string begin_launch(int card, const std::vector<char>& arguments, bool may_give_way);
+// After it: whether a lane gave way to the other card, so that the launch must be run again.
+bool gave_way();
+
 // ---- tiles.cpp: from the operands that the lanes have posted ----
 
 void multiply_halves();

@@ -50,6 +50,12 @@ extern STAND_IN_EXPORT Machine machine;
 [[noreturn]] STAND_IN_EXPORT void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
 STAND_IN_EXPORT void check_uniform(uint32_t value, int line);
 
+// A lane waits for another card. It may be ended here, and its whole launch run again later, so a kernel that pauses
+// must have no barrier, and must do no harm by starting over.
+STAND_IN_EXPORT void pause();
+// Sixteen bytes, which may be late or damaged if they go to another card.
+STAND_IN_EXPORT void store_shared(void* address, const void* words);
+
 // Inlined, so that the compiler saves only the live registers and the processor predicts the jump.
 __attribute__((always_inline)) inline void hand_over(Lane* from, Lane* to) {
   machine.lane = to;

@@ -98,6 +98,11 @@ bool owns(int owner, const void* start, size_t bytes) {
   return true;
 }
 
+int owner_of(const void* address) {
+  const Block* block = block_around(address, 1);
+  return block ? block->owner : kNobody;
+}
+
 bool forbid(char* start, size_t bytes) {
   Block* block = block_around(start, bytes);
   if (!block || !owns(block->owner, start, bytes)) return false;

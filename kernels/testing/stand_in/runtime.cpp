@@ -1,10 +1,13 @@
-// The entry points of libamdhip64 and libcuda that localspec uses. Work on a stream runs only when the host waits.
+// The entry points of libamdhip64 and libcuda that localspec uses. Work on a stream runs only when the host waits,
+// and then the streams take turns at random.
 //
 // Settings come from the environment, and are read when they matter:
 //   STAND_IN_CARDS           ARCHITECTURE:MIB[:integrated], separated by spaces. Those named sm_* are CUDA's
 //   STAND_IN_SEED            for the order of workgroups, waves and lanes
 //   STAND_IN_FAILING_KERNEL  a kernel whose launches are refused
 //   STAND_IN_MISALIGNED      if set, device memory is aligned only to a page
+//   STAND_IN_NO_PEERS        if set, no card can reach another's memory
+//   STAND_IN_STALLED_CARD    a card that moves only when nothing else can
 //   STAND_IN_COUNTERS        a file that holds Counters, shared by all processes
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -12,6 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -20,6 +24,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <random>
+#include <set>
 
 #include "internal.h"
 
@@ -54,10 +60,11 @@ using Graph = std::shared_ptr<std::vector<Launch>>;
 
 struct Stream {
   int card;
-  std::deque<std::function<void()>> queue;
+  std::deque<std::function<bool()>> queue;  // each tells whether it is done, or must wait for another stream
   uint64_t queued = 0, done = 0;
   Graph capture;
-  std::string fault;  // as on a card, it ends all later work
+  std::string fault;    // as on a card, it ends all later work
+  bool patient = true;  // a kernel that waits for another card gives way to it, and does not run out its own bound
 };
 
 struct Event {
@@ -73,6 +80,7 @@ struct Module {
 };
 
 std::mutex one_call_at_a_time;
+std::set<Stream*> streams;
 std::string last_detail;
 Counters private_counters, *counters = &private_counters;
 thread_local int current_card = 0;
@@ -139,27 +147,56 @@ int destroy(Handle* handle) {
   return kSuccess;
 }
 
-int enqueue(Stream* stream, std::function<void()> work) {
+int enqueue_retried(Stream* stream, std::function<bool()> work) {
   if (stream->capture) return fail(kInvalidValue, "only launches may be captured");
   stream->queue.push_back(std::move(work));
   stream->queued++;
   return kSuccess;
 }
 
+int enqueue(Stream* stream, std::function<void()> work) {
+  return enqueue_retried(stream, [=] { return work(), true; });
+}
+
+bool step(Stream* stream) {
+  if (stream->queue.empty() || (stream->fault.empty() && !stream->queue.front()())) return false;
+  stream->queue.pop_front();
+  stream->done++;
+  return true;
+}
+
+// Moves some stream on. When all are stuck, a waiting kernel is left to give up; failing that, a stalled card wakes.
+bool take_turn() {
+  static std::mt19937 random;
+  const int stalled = atoi(setting("STAND_IN_STALLED_CARD", "-1").c_str());
+  std::vector<Stream*> order(streams.begin(), streams.end());
+  std::shuffle(order.begin(), order.end(), random);
+  enum { kFirstLook, kSecondLook, kImpatient, kWaking };  // data may land between two looks
+  for (const int phase : {kFirstLook, kSecondLook, kImpatient, kWaking}) {
+    for (Stream* stream : order) {
+      stream->patient = phase != kImpatient;
+      if ((stream->card == stalled) == (phase == kWaking) && step(stream)) return true;
+    }
+  }
+  for (Stream* stream : order)
+    if (stream->patient = false; step(stream)) return true;
+  return false;
+}
+
 int wait_until(Stream* stream, uint64_t position) {
   counters->waits++;
-  for (; stream->done < position; stream->done++) {
-    if (stream->fault.empty()) stream->queue.front()();
-    stream->queue.pop_front();
-  }
+  while (stream->done < position)
+    if (!take_turn()) return fail(kNotReady, "the streams wait for each other for ever");
   const void* spoiled = spoiled_fringe();
   if (spoiled && stream->fault.empty()) stream->fault = "an overrun wrote to " + describe_address(spoiled);
   return stream->fault.empty() ? kSuccess : fail(kIllegalAddress, stream->fault);
 }
 
-void execute(Stream* stream, const Launch& launch) {
+bool execute(Stream* stream, const Launch& launch) {
   const uint64_t seed = strtoull(setting("STAND_IN_SEED", "0").c_str(), nullptr, 10);
+  stream->fault = begin_launch(stream->card, launch.arguments, stream->patient);
   if (stream->fault.empty()) stream->fault = run(launch, seed << 32 | stream->done);
+  return !gave_way();
 }
 
 int copy(Stream* stream, void* to, const void* from, size_t bytes, bool upload) {
@@ -168,6 +205,15 @@ int copy(Stream* stream, void* to, const void* from, size_t bytes, bool upload) 
   if (!owns(kPinned, upload ? from : to, bytes)) return fail(kInvalidValue, "a copy's host memory is not pinned");
   (upload ? counters->uploaded : counters->downloaded) += bytes;
   return enqueue(stream, [=] { memcpy(to, from, bytes); });
+}
+
+int allocate_on_card(void** result, size_t bytes, bool shared) {
+  const bool fits = bytes <= cards().at(current_card).bytes - bytes_in_use(current_card);
+  *result = fits ? allocate(current_card, bytes, getenv("STAND_IN_MISALIGNED")) : nullptr;
+  if (!*result) return fail(kOutOfMemory, "out of memory");
+  if (shared) mark_shared(*result);
+  counters->allocations++, counters->device_bytes += bytes;
+  return kSuccess;
 }
 
 // The builder compiles the kernels' source for the host, unless it has done so before, and prints the path.
@@ -248,13 +294,17 @@ BOTH(hipMemGetInfo, cuMemGetInfo_v2, (size_t* free, size_t* total), {
   return kSuccess;
 })
 
-BOTH(hipMalloc, cuMemAlloc_v2, (void** result, size_t bytes), {
-  const bool fits = bytes <= cards().at(current_card).bytes - bytes_in_use(current_card);
-  *result = fits ? allocate(current_card, bytes, getenv("STAND_IN_MISALIGNED")) : nullptr;
-  if (!*result) return fail(kOutOfMemory, "out of memory");
-  counters->allocations++, counters->device_bytes += bytes;
-  return kSuccess;
-})
+ENTRY(hipMalloc, (void** result, size_t bytes), { return allocate_on_card(result, bytes, false); })
+ENTRY(hipExtMallocWithFlags, (void** result, size_t bytes, unsigned flags),
+      { return allocate_on_card(result, bytes, flags); })
+ENTRY(cuMemAlloc_v2, (void** result, size_t bytes), { return allocate_on_card(result, bytes, true); })
+
+BOTH(hipDeviceCanAccessPeer, cuDeviceCanAccessPeer, (int* possible, int, int),
+     { return *possible = !getenv("STAND_IN_NO_PEERS"), kSuccess; })
+ENTRY(hipDeviceEnablePeerAccess, (int peer, unsigned),
+      { return allow_access(current_card, visible(false).at(peer)), kSuccess; })
+ENTRY(cuCtxEnablePeerAccess, (size_t context, unsigned),
+      { return allow_access(current_card, visible(true).at(context - 1)), kSuccess; })
 
 BOTH(hipFree, cuMemFree_v2, (void* start), {
   const size_t bytes = release(current_card, start);
@@ -294,8 +344,11 @@ ENTRY(stand_in_forbid, (char* start, size_t bytes), { return forbid(start, bytes
 
 // ---- Streams and events ----
 
-BOTH(hipStreamCreateWithFlags, cuStreamCreate, (Stream * *result, unsigned), { return create(result, {current_card}); })
-BOTH(hipStreamDestroy, cuStreamDestroy_v2, (Stream * stream), { return destroy(stream); })
+BOTH(hipStreamCreateWithFlags, cuStreamCreate, (Stream * *result, unsigned), {
+  create(result, {current_card});
+  return streams.insert(*result), kSuccess;
+})
+BOTH(hipStreamDestroy, cuStreamDestroy_v2, (Stream * stream), { return streams.erase(stream), destroy(stream); })
 BOTH(hipStreamSynchronize, cuStreamSynchronize, (Stream * stream), { return wait_until(stream, stream->queued); })
 BOTH(hipEventCreateWithFlags, cuEventCreate, (Event * *result, unsigned), { return create(result, {}); })
 BOTH(hipEventDestroy, cuEventDestroy_v2, (Event * event), { return destroy(event); })
@@ -306,6 +359,14 @@ BOTH(hipEventRecord, cuEventRecord, (Event * event, Stream* stream), {
     timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     event->seconds = now.tv_sec + now.tv_nsec * 1e-9;
+  });
+})
+
+BOTH(hipStreamWaitEvent, cuStreamWaitEvent, (Stream * stream, Event* event, unsigned), {
+  return enqueue_retried(stream, [=, then = *event] {
+    if (!streams.contains(then.stream)) return true;
+    stream->fault = then.stream->fault;
+    return then.stream->done >= then.position;
   });
 })
 
@@ -354,7 +415,7 @@ BOTH(hipModuleLaunchKernel, cuLaunchKernel,
        Launch launch{kernel, function->first.c_str(), {x, y, z}, uint32_t(threads), {arguments, arguments + bytes}};
        if (stream->capture) return stream->capture->push_back(launch), kSuccess;
        counters->launches++;
-       return enqueue(stream, [=] { execute(stream, launch); });
+       return enqueue_retried(stream, [=] { return execute(stream, launch); });
      })
 
 BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream * stream, int), {
@@ -371,6 +432,7 @@ BOTH(hipGraphExecDestroy, cuGraphExecDestroy, (Graph * graph), { return destroy(
 
 BOTH(hipGraphLaunch, cuGraphLaunch, (Graph * graph, Stream* stream), {
   counters->graph_launches++, counters->launches += (*graph)->size();
-  for (size_t i = 0; i < (*graph)->size(); i++) enqueue(stream, [=, held = *graph] { execute(stream, (*held)[i]); });
+  for (size_t i = 0; i < (*graph)->size(); i++)
+    enqueue_retried(stream, [=, held = *graph] { return execute(stream, (*held)[i]); });
   return kSuccess;
 })

@@ -9,7 +9,7 @@ from typing import Any
 from localspec.backends.gpu.driver import Card, Kind
 from localspec.errors import LocalspecError
 
-OUT_OF_MEMORY, NO_DEVICE = 2, 100
+OUT_OF_MEMORY, NO_DEVICE, ALREADY_REACHED = 2, 100, 704
 
 _P = c_void_p
 _CALLS: dict[str, tuple[str, str, list[Any]]] = {
@@ -32,6 +32,10 @@ _CALLS: dict[str, tuple[str, str, list[Any]]] = {
     "destroy_event": ("hipEventDestroy", "cuEventDestroy_v2", [_P]),
     "record_event": ("hipEventRecord", "cuEventRecord", [_P, _P]),
     "wait_for_event": ("hipEventSynchronize", "cuEventSynchronize", [_P]),
+    "follow_event": ("hipStreamWaitEvent", "cuStreamWaitEvent", [_P, _P, c_uint]),
+    "can_reach": ("hipDeviceCanAccessPeer", "cuDeviceCanAccessPeer", [_P, c_int, c_int]),
+    "reach": ("hipDeviceEnablePeerAccess", "cuCtxEnablePeerAccess", [_P, c_uint]),
+    "select": ("hipSetDevice", "cuCtxSetCurrent", [_P]),
     "time_events": ("hipEventElapsedTime", "cuEventElapsedTime", [_P, _P, _P]),
     "load_module": ("hipModuleLoad", "cuModuleLoad", [_P, c_char_p]),
     "unload_module": ("hipModuleUnload", "cuModuleUnload", [_P]),
@@ -92,6 +96,14 @@ class Api(ABC):
     @abstractmethod
     def select(self, card: Card) -> None:
         """Makes it the card of this thread's calls, with waits that sleep and do not spin."""
+
+    @abstractmethod
+    def handle(self, card: Card) -> int:
+        """What the calls "select" and "reach" know a card by, once it has been selected."""
+
+    def allocate_shared(self, address: Any, size: int) -> int:
+        """Returns a status."""
+        return int(self.calls["allocate"](address, size))
 
     @abstractmethod
     def module_path(self, card: Card, safe: bool) -> Path: ...

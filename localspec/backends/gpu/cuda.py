@@ -60,6 +60,9 @@ class CudaApi(Api):
             self._contexts[card.index] = context
         self.check(self._library.cuCtxSetCurrent(self._contexts[card.index]))
 
+    def handle(self, card: Card) -> int:
+        return self._contexts[card.index].value or 0
+
     def module_path(self, card: Card, safe: bool) -> Path:
         return compiled_kernels(card.architecture, safe)
 

@@ -113,6 +113,30 @@ class Driver(ABC):
     def synchronize(self) -> None: ...
 
     @abstractmethod
+    def drain(self) -> None:
+        """Waits for the stream, and reports no fault. Harmless once closed."""
+
+    # ---- With another card ----
+
+    @abstractmethod
+    def reach(self, peer: Card) -> bool:
+        """Lets this card's kernels write into the peer's shared memory, if the board allows it."""
+
+    @abstractmethod
+    def allocate_shared(self, size: int) -> int:
+        """As `allocate`, but a running kernel sees what another card writes there."""
+
+    @abstractmethod
+    def follow(self, event: Event) -> None:
+        """Later work on this stream waits for the event as it was last recorded, by any card. The host does not."""
+
+    @abstractmethod
+    def replay_beside(
+        self, prepared: Prepared, peer: "Driver", peers: Prepared, meetings: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        """Queues both cards' launches in turns. At a meeting, each waits until the other has done that many."""
+
+    @abstractmethod
     def close(self) -> None:
         """Frees everything, even after a fault. Closing twice is harmless."""
 

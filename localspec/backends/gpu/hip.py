@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from pathlib import Path
+from typing import Any
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.api import NO_DEVICE, Api
@@ -11,6 +12,7 @@ from localspec.backends.gpu.system import INTEGRATED_ARCHITECTURES
 
 _INVALID_DEVICE = 101
 _BLOCKING_SYNC = 4
+_FINE_GRAINED = 1
 _PORTABLE, _MAPPED, _COHERENT = 1, 2, 0x40000000
 
 # Of hipDeviceProp_tR0600: name, totalGlobalMem, multiProcessorCount, integrated and gcnArchName.
@@ -26,6 +28,7 @@ class HipApi(Api):
         super().__init__(library, path)
         self._properties = library["hipGetDevicePropertiesR0600"]
         self._set_device, self._set_flags = library["hipSetDevice"], library["hipSetDeviceFlags"]
+        self._allocate_with_flags = library["hipExtMallocWithFlags"]
         self._error_text = library["hipGetErrorString"]
         self._error_text.restype = ctypes.c_char_p
 
@@ -51,6 +54,12 @@ class HipApi(Api):
 
     def select(self, card: Card) -> None:
         self.check(self._set_device(card.index) or self._set_flags(_BLOCKING_SYNC))
+
+    def handle(self, card: Card) -> int:
+        return card.index
+
+    def allocate_shared(self, address: Any, size: int) -> int:
+        return int(self._allocate_with_flags(address, ctypes.c_size_t(size), _FINE_GRAINED))
 
     def module_path(self, card: Card, safe: bool) -> Path:
         return modules.code_object_path(card.architecture, safe)

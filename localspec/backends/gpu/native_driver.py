@@ -4,22 +4,23 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_float, c_int32, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.gpu import modules
-from localspec.backends.gpu.api import OUT_OF_MEMORY, Api
+from localspec.backends.gpu.api import ALREADY_REACHED, OUT_OF_MEMORY, Api
 from localspec.backends.gpu.driver import ALIGNMENT, Card, Driver, Event, Launch, OutOfMemoryError, Prepared
 from localspec.errors import LocalspecError
 
 _NON_BLOCKING_STREAM = 1
-_SLEEPING_EVENT = 1
+_SLEEPING_EVENT, _UNTIMED_EVENT = 1, 2
+_LAUNCHES_A_TURN = 8
 _RELAXED_CAPTURE = 2  # the garbage collector may free pinned memory in the middle of a capture
 
 _thread = threading.local()  # both libraries keep a current card for each thread
@@ -35,6 +36,12 @@ class _Entry(ctypes.Structure):
         ("arguments", ctypes.c_char_p),
         ("argument_bytes", c_size_t),
     )
+
+
+class _Side(ctypes.Structure):
+    """ls_side"""
+
+    _fields_ = (("card", c_void_p), ("stream", c_void_p), ("events", c_void_p * 2), ("launches", c_void_p))
 
 
 @dataclass(eq=False)
@@ -61,7 +68,7 @@ class NativeDriver(Driver):
     def __init__(self, api: Api, card: Card) -> None:
         self.card = card
         self._api = api
-        self._launch_all = _launch_loop()
+        self._launch_all = _launch_loop().ls_launch_all
         self._launcher = ctypes.cast(api.calls["launch"], c_void_p)
         self._closed = False
         self._owned: list[tuple[str, int]] = []  # each handle, after the call that frees it
@@ -86,12 +93,10 @@ class NativeDriver(Driver):
         self._module = self._modules[safe]
 
     def allocate(self, size: int) -> int:
-        size = _round_up(max(size, 1))
-        address = self._allocate(size)
-        if address % ALIGNMENT:
-            self._call("free", address)
-            address = self._allocate(size + ALIGNMENT)
-        return _round_up(self._own("free", address))
+        return self._allocate_aligned(size, self._api.calls["allocate"])
+
+    def allocate_shared(self, size: int) -> int:
+        return self._allocate_aligned(size, self._api.allocate_shared)
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         start, held = c_void_p(), max(size, 1)
@@ -168,11 +173,45 @@ class NativeDriver(Driver):
         while self._released_graphs:
             self._call("destroy_instance", self._released_graphs.pop())
 
+    def drain(self) -> None:
+        if not self._closed:
+            self._status("synchronize", self._stream)
+
+    def reach(self, peer: Card) -> bool:
+        possible = c_int32()
+        self._call("can_reach", byref(possible), self.card.index, peer.index)
+        return bool(possible.value) and self._status("reach", self._api.handle(peer), 0) in (0, ALREADY_REACHED)
+
+    def follow(self, event: Event) -> None:
+        self._call("follow_event", self._stream, cast(_Event, event).handle, 0)
+
+    def replay_beside(
+        self, prepared: Prepared, peer: Driver, peers: Prepared, meetings: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        drivers, lists = (self, cast(NativeDriver, peer)), (cast(_Prepared, prepared), cast(_Prepared, peers))
+        if not meetings and all(each.graph or not each.launches for each in lists):
+            for driver, each in zip(drivers, lists, strict=True):
+                driver.replay(each)
+            return
+        first, second = (len(each.launches) for each in lists)
+        turns = range(_LAUNCHES_A_TURN, max(first, second), _LAUNCHES_A_TURN)
+        ends = np.array(
+            [*(meetings or ((min(end, first), min(end, second)) for end in turns)), (first, second)], np.int32
+        )
+        sides = (_Side * 2)(*(driver._side(each) for driver, each in zip(drivers, lists, strict=True)))
+        roles = ("select", "launch", "record_event", "follow_event")
+        calls = (c_void_p * len(roles))(*(ctypes.cast(self._api.calls[role], c_void_p) for role in roles))
+        _thread.card = None
+        status = _launch_loop().ls_launch_pair(
+            calls, self._api.end_of_options, sides, ends.ctypes.data, len(ends), bool(meetings)
+        )
+        self._check(status, f"queue its work beside {peer.card}")
+
     def close(self) -> None:
         if self._closed:
             return
         # After a fault any of these may fail, and the fault has been reported already.
-        self._status("synchronize", self._stream)
+        self.drain()
         for prepared in list(self._prepared):
             self.release(prepared)
         for role, handle in reversed(self._owned + [("destroy_instance", graph) for graph in self._released_graphs]):
@@ -180,9 +219,26 @@ class NativeDriver(Driver):
         self._pinned.clear()
         self._closed = True
 
-    def _allocate(self, size: int) -> int:
+    @cached_property
+    def _meeting_events(self) -> list[int]:
+        return [self._own("destroy_event", self._create("create_event", _UNTIMED_EVENT)) for _ in range(2)]
+
+    def _side(self, prepared: _Prepared) -> _Side:
+        events = (c_void_p * 2)(*self._meeting_events)
+        return _Side(self._api.handle(self.card), self._stream, events, ctypes.addressof(prepared.entries))
+
+    def _allocate_aligned(self, size: int, allocator: Callable[[Any, int], int]) -> int:
+        size = _round_up(max(size, 1))
+        address = self._allocate(size, allocator)
+        if address % ALIGNMENT:
+            self._call("free", address)
+            address = self._allocate(size + ALIGNMENT, allocator)
+        return _round_up(self._own("free", address))
+
+    def _allocate(self, size: int, allocator: Callable[[Any, int], int]) -> int:
         address = c_void_p()
-        status = self._status("allocate", byref(address), size) if size <= self.card.total_bytes else OUT_OF_MEMORY
+        self._select()
+        status = allocator(byref(address), size) if size <= self.card.total_bytes else OUT_OF_MEMORY
         if status == OUT_OF_MEMORY:
             raise OutOfMemoryError(
                 f"{self.card} is out of memory: {_mebibytes(size)} more are needed, and "
@@ -271,9 +327,10 @@ class NativeDriver(Driver):
 
 @cache
 def _launch_loop() -> Any:
-    loop = ctypes.CDLL(str(modules.installed("launch_loop.so"))).ls_launch_all
-    loop.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_void_p]
-    return loop
+    library = ctypes.CDLL(str(modules.installed("launch_loop.so")))
+    library.ls_launch_all.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_void_p]
+    library.ls_launch_pair.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32]
+    return library
 
 
 def _require_portable_shape(launch: Launch) -> None:

@@ -1,10 +1,38 @@
-"""Checks the kernels on the user's own card."""
+"""Checks the kernels on the user's own card, against the CPU's in fp32."""
 
-from dataclasses import dataclass, field
+import contextlib
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
-from localspec.backends.gpu.cards import open_driver
-from localspec.backends.gpu.driver import Driver, Kind
+import numpy as np
+import platformdirs
+
+from localspec.backends.cpu.device import CpuDevice
+from localspec.backends.device import Device
+from localspec.backends.gpu import runtime, speeds
+from localspec.backends.gpu.cards import choose_card, open_driver, survey
+from localspec.backends.gpu.device import GpuDevice
+from localspec.backends.gpu.driver import Card, Driver, Kind
 from localspec.backends.gpu.probe import wrong_primitives
+from localspec.backends.host import default_threads
+from localspec.backends.trials.cases import Case, every_case
+from localspec.backends.trials.ops import decoded_weight
+from localspec.backends.trials.rows import Array, relative_error
+from localspec.errors import LocalspecError
+from localspec.files.disk import atomic_output
+from localspec.files.random_blocks import random_weight
+from localspec.program.operands import VERIFY_ROWS
+
+GRAPHS_SWITCH = "LOCALSPEC_GRAPHS"
+
+_RECORD_VERSION = 1
+_QUICK_COUNTS, _EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
+_PLAIN_CURE = f"Set {GRAPHS_SWITCH}=0 to launch them plainly"
 
 
 @dataclass(frozen=True)
@@ -26,13 +54,112 @@ class SelfTest:
     speeds: list[Speed] = field(default_factory=list)
 
 
+def uses_graphs(safe: bool) -> bool:
+    if (value := os.environ.get(GRAPHS_SWITCH) or "1") not in ("0", "1"):
+        raise LocalspecError(f"{GRAPHS_SWITCH} takes 0 (plain launches) or 1 (graphs), not {value!r}.")
+    return value == "1" and not safe
+
+
+def require_sound(kind: Kind, index: int | None, safe: bool) -> None:
+    """Runs the quick self-test, unless this card has passed it with this runtime and these kernels."""
+    card, graphs = choose_card(survey(kind), index), uses_graphs(safe)
+    record, path = _record_of(card, safe, graphs)
+    if path.exists():
+        return
+
+    def first_failure(graphs: bool) -> Check | None:
+        checks = check_kernels(kind, card.index, safe, graphs, _QUICK_COUNTS)
+        return next((check for check in checks if not check.passed), None)
+
+    if failure := first_failure(graphs):
+        cause = f"{card} fails its self-test, so it would give wrong answers: {failure.name}: {failure.detail}."
+        cure = "Use --device cpu" if safe else "Use --kernels safe"
+        if graphs and not first_failure(graphs=False):
+            cure = f"The kernels are wrong only in graphs. {_PLAIN_CURE}, or use --kernels safe"
+        raise LocalspecError(f"{cause}\n{cure}, and report a bug with the output of localspec doctor --json.")
+    # Without a cache folder that can be written to, the test runs every time.
+    with contextlib.suppress(LocalspecError), atomic_output(path, len(record)) as temporary:
+        temporary.write_text(record)
+
+
 def full_report(kind: Kind, index: int, safe: bool) -> SelfTest:
+    checks = check_kernels(kind, index, safe, False, _EVERY_COUNT)
+    if graphs := uses_graphs(safe):
+        in_graphs = check_kernels(kind, index, safe, True, _EVERY_COUNT)
+        if _all_pass(checks) and not _all_pass(in_graphs):
+            in_graphs.append(Check("graphs", False, f"the kernels are wrong only in graphs. {_PLAIN_CURE}"))
+        checks += in_graphs
+    return SelfTest(checks, list(_speeds(kind, index, safe, graphs)) if _all_pass(checks) else [])
+
+
+def check_kernels(kind: Kind, index: int, safe: bool, graphs: bool, counts: Sequence[int]) -> list[Check]:
+    """Rows must have the same bits at each of `counts` as alone."""
+    expected = _expected_results()
     with open_driver(kind, index) as driver:
         driver.load_kernels(safe)
-        return SelfTest([check_primitives(driver, graph) for graph in ((False,) if safe else (False, True))])
+        checks = [check_primitives(driver, graphs)]
+        device, cases = GpuDevice(driver, 1, safe=safe, graphs=graphs), every_case(random_weight)
+        _load(device, cases)
+        faults: dict[str, list[str]] = defaultdict(list)
+        for case, results in zip(cases, expected, strict=True):
+            faults[case.group] += [f"{case.name} {fault}" for fault in _faults(case, device, results, counts)]
+    for group, found in faults.items():
+        detail = "; ".join(found[:2]) + (f"; and {len(found) - 2} more" if found[2:] else "")
+        checks.append(Check(f"{group}, {_manner(graphs)}", not found, detail))
+    return checks
 
 
 def check_primitives(driver: Driver, graph: bool) -> Check:
     wrong = wrong_primitives(driver, graph)
-    name = f"primitives, {'in a graph' if graph else 'launched plainly'}"
-    return Check(name, not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
+    return Check(f"primitives, {_manner(graph)}", not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
+
+
+def _manner(graphs: bool) -> str:
+    return "in a graph" if graphs else "launched plainly"
+
+
+def _all_pass(checks: Sequence[Check]) -> bool:
+    return all(check.passed for check in checks)
+
+
+def _load(device: Device, cases: Sequence[Case]) -> None:
+    device.load([program for case in cases for program in case.programs], lambda *_: None)
+
+
+def _expected_results() -> list[list[Array]]:
+    cases = every_case(decoded_weight)
+    with contextlib.closing(CpuDevice.for_instruction_set(None, 1)) as device:
+        _load(device, cases)
+        return [case.results(device) for case in cases]
+
+
+def _faults(case: Case, device: Device, expected: list[Array], counts: Sequence[int]) -> Iterator[str]:
+    for ours, theirs in zip(case.results(device), expected, strict=True):
+        if ours.shape != theirs.shape or (theirs.dtype.kind == "i" and not np.array_equal(ours, theirs)):
+            yield "gives other tokens"
+            return
+        with np.errstate(all="ignore"):
+            error = relative_error(ours, theirs) if theirs.dtype.kind == "f" else 0
+        if not error < case.limit:
+            yield f"has an error of {error:.2g}, where the limit is {case.limit:.2g}"
+            return
+    if unsteady := case.unsteady_counts(counts):
+        yield f"has other bits at {unsteady[0]} rows than at one"
+
+
+def _speeds(kind: Kind, index: int, safe: bool, graphs: bool) -> Iterator[Speed]:
+    for weights, shape in speeds.matmuls():
+        with open_driver(kind, index) as driver:
+            device = GpuDevice(driver, default_threads(), safe=safe, graphs=graphs)
+            name = f"{weights.name}, {shape.role} ({shape.outputs} x {shape.inputs}), {speeds.ROWS} rows"
+            yield Speed(name, speeds.gigabytes_per_second(device, weights, shape))
+
+
+def _record_of(card: Card, safe: bool, graphs: bool) -> tuple[str, Path]:
+    """What a pass vouches for, and the file whose presence remembers it."""
+    api = runtime.load(card.kind)
+    kernels = hashlib.sha256(api.module_path(card, safe).read_bytes()).hexdigest()
+    passed = {"card": asdict(card), "runtime": [api.path, api.version()], "kernels": kernels, "graphs": graphs}
+    record = json.dumps({"version": _RECORD_VERSION, **passed}, indent=2) + "\n"
+    name = hashlib.sha256(record.encode()).hexdigest()[:16]
+    return record, platformdirs.user_cache_path("localspec") / "self-test" / f"{name}.json"

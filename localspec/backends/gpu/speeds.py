@@ -1,0 +1,70 @@
+"""Times the matmul of decoding at the 27B's shapes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from localspec.backends.device import Device
+from localspec.backends.gpu import packing
+from localspec.backends.trials.rows import as_tensor
+from localspec.files.gguf_file import GgufTensor
+from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
+from localspec.program import ops
+from localspec.program.operands import VERIFY_ROWS, Buffer, Matrix, Norm, Table, Tensor
+from localspec.program.recorder import Program
+from localspec.program.round_state import Span
+
+ROWS = 8
+ROTATION_BYTES = 3 * 64 << 20  # three times the Infinity Cache, so that no weight is still there at its next turn
+_TURNS, _TRIES = 8, 3
+
+
+@dataclass(frozen=True)
+class Shape:
+    role: str
+    outputs: int
+    inputs: int
+    normed: bool = False  # else it adds to the residual stream
+    gated: bool = False
+
+
+def matmuls() -> Iterator[tuple[Type, Shape]]:
+    """The feed-forward's, which hold most of the weights, in every layout. The others in their usual types."""
+    for layout in dict.fromkeys(map(packing.layout_of, WEIGHT_TYPES)):
+        yield layout, Shape("gate and up", 17408, 5120, normed=True, gated=True)
+        yield layout, Shape("down", 5120, 17408)
+    for kind in (Type.Q5_K, Type.MXFP4):
+        yield kind, Shape("DeltaNet's input", 16480, 5120, normed=True)
+        yield kind, Shape("attention's input", 14336, 5120, normed=True)
+        yield kind, Shape("a mixer's output", 5120, 6144)
+    yield Type.Q6_K, Shape("head", 248320, 5120, normed=True)
+
+
+def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
+    """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
+    rng = np.random.default_rng(0)
+    panel = random_weight(kind, packing.PANEL_ROWS, shape.inputs, rng)
+    data = np.resize(panel.data, shape.outputs * (panel.data.size // packing.PANEL_ROWS))
+    weight = GgufTensor(shape.role, kind, (shape.outputs, shape.inputs), data)
+    size = packing.packed_bytes(Matrix(weight).source) * (1 + shape.gated)
+
+    x, out = Tensor(shape.inputs), Tensor(shape.outputs)
+    norm = Norm(np.ones(shape.inputs, np.float32), 1e-6) if shape.normed else None
+
+    def on_new_weights() -> ops.Op:
+        if shape.gated:
+            return ops.Swiglu(x, norm, Matrix(replace(weight)), Matrix(replace(weight)), out)
+        return ops.Project(x, norm, (Matrix(replace(weight)),), None if norm else x, False, False, out)
+
+    turns = [on_new_weights() for _ in range(math.ceil(ROTATION_BYTES / size))] * _TURNS
+    tokens = Buffer("tokens", np.dtype(np.int32), (ROWS,))
+    embed = ops.Embed(tokens, Table(as_tensor(rng.standard_normal((ROWS, shape.inputs)))), -1, x)
+    program = Program((embed, *turns), VERIFY_ROWS)
+    device.load([program], lambda *_: None)
+    device.write(tokens, np.arange(ROWS))
+    stopwatches = [device.run(program, Span(0, ROWS)) for _ in range(_TRIES)]
+    device.wait()
+    return size * len(turns) / min(each.seconds for each in stopwatches) / 1e9
