@@ -51,7 +51,7 @@ def _describe(found: "Fit") -> Iterator[str]:
     verdict = "fits" if found.fits else "does not fit"
     yield f"{found.model} {verdict} on {found.device} with a context of {found.context:,}."
     if found.cures:
-        yield f"It would with any of: {'; '.join(found.cures)}."
+        yield f"Try {', or '.join(found.cures)}."
     if found.estimated:
         yield f"This is an estimate: {found.download_bytes / 1e9:.1f} GB is not downloaded yet."
     yield ""

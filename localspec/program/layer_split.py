@@ -14,8 +14,9 @@ Anchor = WeightRows | Buffer  # what ties an op to a card
 def split_layers(programs: Sequence[Program], first_share: float) -> Division:
     """The first card gets as near to `first_share` of the memory as whole blocks allow."""
     plan = plan_memory(programs)
+    anchors: list[Anchor] = [*plan.matrices, *plan.buffers]
     tables = (table.tensor.data.size for table in plan.tables)
-    wanted = first_share * (sum(each.size_bytes for each in (*plan.matrices, *plan.buffers)) + sum(tables))
+    wanted = first_share * (sum(each.size_bytes for each in anchors) + sum(tables))
     on_first: set[Anchor] = set()
     taken = 0
     for block in _blocks(programs):

@@ -85,7 +85,7 @@ class WeightRows:
             picked = np.hstack(
                 [picked[:, row_bytes(kind, run.start) : row_bytes(kind, run.stop)] for run in self.columns]
             )
-        return picked.reshape(-1)
+        return np.ravel(picked)
 
     def release(self, expert: int, end: int) -> None:
         """Lets the file's pages go, as far as the first `end` of these rows."""

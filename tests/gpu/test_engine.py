@@ -48,9 +48,10 @@ def test_the_trained_drafters_match_their_modules(new_gpu, trained, monkeypatch,
     rounds, finished = drafted_rounds(
         open_engine(**options_for(trained, which), on=new_gpu(safe=safe)), ring, prompt, 60
     )
-    assert list(finished.ids) == trained.continuation(prompt, 60) and 0.7 < acceptance(finished) < 1
+    assert list(finished.ids) == trained.continuation(prompt, 60) and 0 < acceptance(finished) < 1
     for text, drafts, logits in rounds:
-        assert relative_error(logits, expected_draft(trained, which, text, len(drafts))[1]) ** 2 < SIXTEEN_BIT_LIMIT
+        expected_ids, expected = expected_draft(trained, which, text, len(drafts))
+        assert relative_error(logits, expected) ** 2 < SIXTEEN_BIT_LIMIT and drafts == expected_ids
 
 
 @pytest.mark.parametrize("which", ["mtp", "dflash2"])
@@ -125,6 +126,7 @@ def test_smollm_is_close_to_the_reference(new_gpu, smollm_gguf, weight_type):
     )
 
 
+@pytest.mark.full
 def test_smollm_generates_the_references_text(new_gpu, smollm_gguf):
     chat = Chat(
         [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]

@@ -1,11 +1,13 @@
 """Two stand-in cards, which take turns at random and cannot read each other's memory."""
 
+import gguf
 import numpy as np
 import pytest
 from support.cards import GuardedGpu
 from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, export_draft_logits, options_for
 from support.gguf_edit import with_noisy_output
-from support.passes import SIXTEEN_BIT_LIMIT, relative_error
+from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error
+from support.random_weights import Type, random_weight
 from support.replies import acceptance, fix_length, generate, open_engine, reply
 from support.tiny_models import make_gguf
 
@@ -16,6 +18,7 @@ from localspec.backends.gpu.isolation import link_report
 from localspec.backends.gpu.pair import PairDevice
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
+from localspec.program.operands import Matrix
 
 PROMPT = np.random.default_rng(0).integers(3, 9, 70).tolist()
 SEEDED = Sampling(temperature=1, seed=4, logit_bias=dict.fromkeys(range(3, 9), 6.0))
@@ -186,3 +189,20 @@ def test_bad_options_are_refused(stand_in, small_model, options, message):
     with pytest.raises(LocalspecError, match=message):
         open_engine(small_model("qwen35"), **options)
     assert stand_in.counters.handles == 0
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.IQ4_XS, Type.NVFP4], ids=lambda kind: kind.name)
+def test_a_cut_falls_between_quantization_blocks(new_pair, kind):
+    rng = np.random.default_rng(0)
+
+    def feed_forward(hidden):
+        gate, up = (Matrix(random_weight(Type.Q8_0, hidden, 64, rng)) for _ in range(2))
+        down = Matrix(random_weight(kind, 64, hidden, rng))
+        return lambda p, x: p.project(p.swiglu(x, gate, up), down, add_to=x)
+
+    block = gguf.GGML_QUANT_SIZES[kind][0]
+    x, three_blocks = rng.standard_normal((5, 64)), feed_forward(3 * block)
+    outputs = (Rows(device, x, three_blocks).in_passes_of() for device in (new_pair("tensor, fast"), "torch"))
+    assert relative_error(*outputs) ** 2 < SIXTEEN_BIT_LIMIT
+    with pytest.raises(LocalspecError, match="one block"):
+        Rows(new_pair("tensor, fast"), x, feed_forward(block))
