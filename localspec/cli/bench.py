@@ -77,9 +77,10 @@ def bench(
 def _project(json: bool) -> None:
     from localspec.cli.budget import format_budget
     from localspec.projection.budget import project
+    from localspec.projection.two_cards import project_two_cards
 
-    budget = project()
+    budget, pair = project(), project_two_cards()
     if json:
-        write_json(asdict(budget))
+        write_json(asdict(budget) | {"two_cards": asdict(pair)})
     else:
-        write(format_budget(budget))
+        write(format_budget(budget, pair))

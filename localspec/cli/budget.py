@@ -3,6 +3,7 @@
 import textwrap
 
 from localspec.bench.report import table
+from localspec.projection import two_cards
 from localspec.projection.budget import LARGE_BYTES, PREFILL_TOKENS, Budget, ModelBudget, Target
 from localspec.projection.costs import BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS, SIMDS
 
@@ -14,16 +15,17 @@ _METHOD = (
 )
 
 
-def format_budget(budget: Budget) -> str:
-    targets = [("Target", "", "Count", "Limit"), *map(_target, budget.targets)]
+def format_budget(budget: Budget, pair: two_cards.PairBudget) -> str:
+    targets = [("Target", "", "Count", "Limit"), *map(_target, budget.targets + pair.targets)]
     sections = [textwrap.wrap(_METHOD, 100), table(targets, text_columns=2), _loops(budget)]
     sections += [section for model in budget.models for section in (_rounds(model), _prefill(model), _waves(model))]
+    sections.append(_pair_rounds(pair))
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
 
 def _target(target: Target) -> tuple[str, ...]:
-    limit = f"at {'most' if target.at_most else 'least'} {target.limit:g}"
-    return target.name, "met" if target.met else "MISSED", f"{target.value:.4g}", limit
+    limit = f"at {'most' if target.at_most else 'least'} {target.limit:,g}"
+    return target.name, "met" if target.met else "MISSED", f"{round(target.value, 3):,g}", limit
 
 
 def _loops(budget: Budget) -> list[str]:
@@ -41,6 +43,20 @@ def _rounds(model: ModelBudget) -> list[str]:
         times = (f"{ms:.2f}" for ms in (each.least_ms, *each.parts_ms.values()))
         rows.append([each.cache_type, each.drafter, str(each.drafts), f"{each.context:,}", *times])
     return [f"{model.name}: lower bounds on a round, in ms", *table(rows, text_columns=2)]
+
+
+def _pair_rounds(pair: two_cards.PairBudget) -> list[str]:
+    heading = (
+        f"{two_cards.MODEL} on two cards in a tensor split, with an f16 cache: lower bounds on a round, in ms. A fast "
+        f"exchange is taken to cost a launch, {two_cards.BUS_SECONDS * 1e6:g} us, and its payload at "
+        f"{two_cards.BUS_BYTES_A_SECOND / 1e9:g} GB/s; a safe one, twice that and {two_cards.EVENT_SECONDS * 1e6:g} us."
+    )
+    rows = [["Drafter", "Drafts", "Context", "Exchanges", "MB each way", "Computing", "Fast way", "Safe way"]]
+    for each in pair.rounds:
+        amounts = (each.payload_bytes / 1e6, each.computing_ms, each.least_ms_fast, each.least_ms_safe)
+        counts = (each.drafts, each.context, each.exchanges)
+        rows.append([each.drafter, *(f"{count:,}" for count in counts), *(f"{amount:.2f}" for amount in amounts)])
+    return [*textwrap.wrap(heading, 100), *table(rows)]
 
 
 def _prefill(model: ModelBudget) -> list[str]:

@@ -21,7 +21,7 @@ class Programs:
 
 def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> Programs:
     """With both drafters loaded, so the target exports its states for both."""
-    model, drafter = (str(_stand_in(folder, each)) for each in (kind, "DFlash2"))
+    model, drafter = (str(stand_in(folder, each)) for each in (kind, "DFlash2"))
     options = EngineOptions(
         model, draft=f"mtp,{drafter}", context=context, cache_type_k=cache_type, cache_type_v=cache_type
     )
@@ -30,7 +30,7 @@ def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> P
     return Programs(session.prefill_program, session.verify_program, mtp, dflash)
 
 
-def _stand_in(folder: Path, kind: str) -> Path:
+def stand_in(folder: Path, kind: str) -> Path:
     path = folder / f"{kind}.gguf"
     if not path.exists():
         write_stand_in(path, kind)
