@@ -12,6 +12,7 @@ from localspec.program import ops
 from localspec.program.operands import Matrix, Tensor
 from localspec.program.round_state import Span
 from localspec.projection import budget as report
+from localspec.projection import two_cards
 from localspec.projection.costs import Cost, cost_of
 from localspec.projection.machine_code import marked_loop
 
@@ -78,10 +79,12 @@ def test_the_cost_of_one_matmul_by_hand():
 def test_the_command_shows_each_target(budget, monkeypatch, capfd):
     missed = report.at_least("Something", 3, 4)
     monkeypatch.setattr(report, "project", lambda: report.Budget(1, [*budget.targets, missed], [], budget.models))
+    pair = two_cards.PairBudget([], [two_cards.PairRound(1024, "mtp", 3, 138, 18_000_000, 19.0, 21.25, 24.0)])
+    monkeypatch.setattr(two_cards, "project_two_cards", lambda: pair)
     assert execute(["bench", "--project"]) == 0
     text = capfd.readouterr().out
     assert (text.count(" met "), text.count(" MISSED ")) == (len(budget.targets), 1)
-    assert text.startswith("These are projections")
+    assert text.startswith("These are projections") and "21.25" in text.splitlines()[-1]
     assert execute(["bench", "--project", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["models"][0]["launches"] == budget.models[0].launches
 
