@@ -50,7 +50,8 @@ def chat(
     from localspec.tui.app import ChatApp
     from localspec.tui.server_link import ServerLink
 
-    app = ChatApp(options, settings, _conversation(resume, system), server and ServerLink(server, options.model))
+    link = ServerLink(server, options.model) if server else None
+    app = ChatApp(options, settings, _conversation(resume, system), link)
     try:
         load_error = app.run()
     finally:

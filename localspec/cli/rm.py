@@ -28,9 +28,8 @@ def rm(
         raise LocalspecError("There is no terminal to ask on. To delete without being asked, add --yes.")
     own = [file for file in files if file.to_delete]
     for file in files:
-        note(
-            f"{describe_size(file.size_bytes):>8}  {file.path}{'' if file.to_delete else '  (stays: localspec did not fetch it)'}"
-        )
+        remark = "" if file.to_delete else "  (stays: localspec did not fetch it)"
+        note(f"{describe_size(file.size_bytes):>8}  {file.path}{remark}")
     amount = f"{counted(len(own), 'file')}, {describe_size(sum(file.size_bytes for file in own))}"
     if not yes:
         print(f"Delete {amount}? [y/N] ", end="", file=sys.stderr, flush=True)

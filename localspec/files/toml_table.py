@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import re
 import reprlib
 import tomllib
 from collections.abc import Collection
@@ -33,7 +34,7 @@ class TomlTable:
         except UnicodeDecodeError:
             raise LocalspecError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
-            raise LocalspecError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+            raise LocalspecError(f"{path} is not valid TOML: {error}. {_cure(text, str(error))}") from None
 
     def error(self, key: str, problem: str) -> LocalspecError:
         return LocalspecError(f"{self.path}: {self._dotted(key)} {problem}")
@@ -90,3 +91,12 @@ class TomlTable:
 
     def _dotted(self, key: str) -> str:
         return self.prefix + (key if key.replace("-", "_").isidentifier() else repr(key))
+
+
+def _cure(text: str, error: str) -> str:
+    """Web pages and word processors put in characters that look like the right ones."""
+    place, lines = re.search(r"at line (\d+)", error), text.splitlines()
+    line = "".join(lines[int(place[1]) - 1 :][:1]) if place else ""
+    if "\xa0" in line:
+        return "That line has a no-break space: type a plain one."
+    return "That line has curly quotes: type straight ones." if re.search("[“”‘’]", line) else "Correct that line."

@@ -18,7 +18,7 @@ from localspec.text.parts import THINK_CLOSE, THINK_OPEN
 from localspec.tui import preferences
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
 from localspec.tui.desktop import copy_to_desktop, edit_text
-from localspec.tui.dialogs import Choose, Confirm, Help
+from localspec.tui.dialogs import Choose, Help, confirmed
 from localspec.tui.library import Library
 from localspec.tui.link import LocalLink
 from localspec.tui.look import DARK, LIGHT
@@ -146,7 +146,7 @@ class Actions:
     async def system(self, text: str) -> None:
         setup = self._session.conversation.setup
         if not text:
-            self._screen.box.take_back(f"/system {setup.system or ''}")
+            self._screen.box.borrow(f"/system {setup.system or ''}")
             return
         self._session.record(replace(setup, system=None if text.lower() == "none" else text))
         self._screen.say("There is now no system prompt." if text.lower() == "none" else f"System prompt: {text}")
@@ -213,13 +213,14 @@ class Actions:
         if options.model:  # a context and draft models that were chosen for one model need not suit another
             options = replace(options, context=None, draft=options.draft if options.draft in _ANY_MODEL else "auto")
         if not name:
-            if not (name := await app.push_screen_wait(Picker(options)) or ""):
+            if (picked := await app.push_screen_wait(Picker(options))) is None:
                 return
+            name = picked
         else:
             fit = await asyncio.to_thread(try_fit, replace(options, model=name))
             if isinstance(fit, str):
                 raise LocalspecError(fit)
-            if (question := download_question(name, fit)) and not await app.push_screen_wait(Confirm(question)):
+            if (question := download_question(name, fit)) and not await confirmed(app, question):
                 return
         await self._screen.connect(LocalLink(replace(options, model=name)))
 

@@ -1,6 +1,7 @@
 """The chat as a whole: how it starts and ends, and its command palette."""
 
 import asyncio
+import signal
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -48,20 +49,28 @@ class ChatApp(App[Exception]):
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for command in COMMANDS.values() if screen is self.chat else ():
-            yield SystemCommand(command.described, f"/{command.name}", partial(self.chat.action_run, command.name))
+            title = f"/{command.name:9} {command.described}"
+            yield SystemCommand(title, "", partial(self.chat.action_run, command.name))
 
     def on_mount(self) -> None:
+        for number in () if self.is_headless else (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, self._end_on_signal, number)
         self._start()
         self._read_history()
 
     def on_unmount(self) -> None:
         self.chat.session.close()
 
+    def _end_on_signal(self, number: int) -> None:
+        self.chat.session.close()  # first, as the terminal may be gone
+        self.exit(return_code=128 + number)
+
     @work
     async def _start(self) -> None:
         try:
             if self._link:
-                await self._attach(self._link)
+                await self._use_server(self._link)
             elif self.chat.options.model:
                 await self.chat.connect(LocalLink(self.chat.options))
             else:
@@ -69,7 +78,7 @@ class ChatApp(App[Exception]):
         except USER_ERRORS as error:
             self.exit(error)
 
-    async def _attach(self, link: Link) -> None:
+    async def _use_server(self, link: Link) -> None:
         session, names = self.chat.session, drafter_names(self.chat.options.draft)
         session.settings = replace(session.settings, drafters=names)
         await self.chat.connect(link)

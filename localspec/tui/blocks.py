@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from dataclasses import replace
 
 from rich.text import Text
 
@@ -61,7 +62,7 @@ class QuestionBlock(Block):
 
 
 class ReplyBlock(Block):
-    """Its reply may grow."""
+    """Its reply may grow. While it does, both the plain and the tinted form are kept up, so a switch is immediate."""
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
@@ -72,23 +73,33 @@ class ReplyBlock(Block):
 
     def _draw(self, look: Look) -> list[Text]:
         reply, muted = self.reply, look.palette.muted
-        if look != self._look:
-            self._look = look
-            self._thinking = _SourceLines(look, f"italic {muted}", Text.assemble(("│ ", look.palette.faint)))
-            self._source = _SourceLines(look, "", BLANK)
+        if (tinted := replace(look, origins=True, thinking=True)) != self._look:
+            self._look, margin = tinted, Text.assemble(("│ ", look.palette.faint))
+            self._thinking = {
+                origins: _SourceLines(replace(look, origins=origins), f"italic {muted}", margin)
+                for origins in (False, True)
+            }
+            self._source = _SourceLines(tinted, "", BLANK)
             self._markdown = MarkdownLines(look.width, look.palette)
+        if not reply.ending:
+            self._thought(not look.origins)
+            self._answer(not look.origins)
         lines = []
         if reply.thinking:
             title = "▾ Thinking" if look.thinking else f"▸ Thinking, {counted(len(reply.thinking.split()), 'word')}"
-            lines.append(Text(title, muted))
-            lines += self._thinking.of(reply.thinking, reply.thinking_origins) if look.thinking else []
-            lines += [BLANK] if reply.answer else []
-        lines += (
-            self._source.of(reply.answer, reply.answer_origins) if look.origins else self._markdown.of(reply.answer)
-        )
+            thought = self._thought(look.origins) if look.thinking or not reply.ending else []
+            lines += [Text(title, muted), *thought * look.thinking, *[BLANK] * bool(reply.answer)]
+        lines += self._answer(look.origins)
         if reply.ending:
             lines += wrap(Text(_summary(reply), muted), look.width)
         return lines or [Text("…", muted)]
+
+    def _thought(self, tinted: bool) -> list[Text]:
+        return self._thinking[tinted].of(self.reply.thinking, self.reply.thinking_origins)
+
+    def _answer(self, tinted: bool) -> list[Text]:
+        reply = self.reply
+        return self._source.of(reply.answer, reply.answer_origins) if tinted else self._markdown.of(reply.answer)
 
 
 class _SourceLines:

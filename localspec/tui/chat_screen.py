@@ -90,7 +90,7 @@ class ChatScreen(Screen[None]):
 
     def action_run(self, name: str) -> None:
         if commands.COMMANDS[name].needs_argument:
-            self.box.take_back(f"/{name} ")
+            self.box.borrow(f"/{name} ")
         else:
             self.run_command(name)
 
@@ -99,7 +99,7 @@ class ChatScreen(Screen[None]):
             self.session.live.stop.set()
         elif self._editing is not None:
             self._editing, self.attachments = None, []
-            self.box.clear()
+            self.box.give_up()
         self.clear_selection()
 
     def action_interrupt(self) -> None:
@@ -110,7 +110,7 @@ class ChatScreen(Screen[None]):
         elif self.session.live and not self.session.live.stop.is_set():
             self.action_stop()
         elif self.box.text:
-            self.box.clear()
+            self.box.give_up()
         else:
             self.app.exit()
 
@@ -178,7 +178,9 @@ class ChatScreen(Screen[None]):
 
     def start_edit(self, index: int) -> None:
         self._editing = index
-        self._take_back(self.session.conversation.turns[index].question)
+        question = self.session.conversation.turns[index].question
+        self.box.borrow(question.text)
+        self.attachments = [*question.attachments]
 
     def ask(self, question: Question, *, retry: bool = False) -> None:
         if self.session.link is None:
@@ -270,7 +272,7 @@ class ChatScreen(Screen[None]):
 
     def _refuse(self, error: Exception, typed: str) -> None:
         if typed:
-            self.box.take_back(typed)
+            self.box.borrow(typed)
         if self.session.live:
             self.flash(describe_error(error))
         else:

@@ -3,7 +3,7 @@
 import functools
 
 from pygments.lexer import Lexer
-from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.lexers import get_lexer_by_name
 from pygments.styles import get_style_by_name
 from pygments.token import Comment, Error, String, _TokenType
 from pygments.util import ClassNotFound
@@ -34,12 +34,21 @@ def code_lines(code: str, language: str, width: int, palette: Palette) -> list[T
 @functools.lru_cache(maxsize=512)
 def _piece(code: str, language: str, width: int, palette: Palette) -> tuple[list[Text], bool]:
     """The lines, and whether they end inside a string or a comment."""
-    text, unfinished = Text(), False
+    lines: list[list[tuple[str, Style]]] = [[]]  # runs of one style: the fewer, the quicker they are drawn
+    unfinished = False
     for kind, value in _lexer(language).get_tokens(code + "\n"):
-        text.append(value, _style(kind, palette.code_style))
-        unfinished = (kind in String or kind in Comment.Multiline) if value else unfinished
-    text.right_crop(1)
-    return [filled(line, width, f"on {palette.surface}", _MARGIN) for line in wrap(text, width - 2)], unfinished
+        style = _style(kind, palette.code_style)
+        for number, text in enumerate(value.split("\n")):
+            lines += [[]] if number else []
+            runs = lines[-1]
+            if runs and (runs[-1][1] == style or not text.strip()):
+                runs[-1] = (runs[-1][0] + text, runs[-1][1])
+            else:
+                runs.append((text, style))
+        if value:
+            unfinished = _is_a(kind, String) or _is_a(kind, Comment.Multiline)
+    wrapped = (part for runs in lines[:-1] for part in wrap(Text.assemble(*runs), width - 2))
+    return [filled(line, width, f"on {palette.surface}", _MARGIN) for line in wrapped], unfinished
 
 
 @functools.lru_cache(maxsize=64)
@@ -47,13 +56,17 @@ def _lexer(language: str) -> Lexer:
     try:
         return get_lexer_by_name(language or "text", stripnl=False)
     except ClassNotFound:
-        return TextLexer(stripnl=False)
+        return _lexer("text")
 
 
 @functools.cache
-def _style(kind: _TokenType, name: str) -> Style | None:
+def _style(kind: _TokenType, name: str) -> Style:
     style = get_style_by_name(name)
     while kind.parent and not style.styles_token(kind):
         kind = kind.parent
-    colour = None if kind in Error else style.style_for_token(kind)["color"]  # half-written code is full of errors
-    return Style(color=f"#{colour}") if colour else None
+    colour = None if _is_a(kind, Error) else style.style_for_token(kind)["color"]  # half-written code is full of errors
+    return Style(color=f"#{colour}") if colour else Style.null()
+
+
+def _is_a(kind: _TokenType, family: _TokenType) -> bool:
+    return kind[: len(family)] == family

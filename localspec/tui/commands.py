@@ -103,7 +103,7 @@ def completions(text: str) -> list[str]:
 
 
 def complete(text: str) -> str:
-    return os.path.commonprefix(completions(text)) or text
+    return os.path.commonprefix(completions(text)) or text  # noqa: RUF071 (by characters is meant)
 
 
 def _paths(typed: str) -> list[str]:

@@ -1,11 +1,11 @@
 """Small screens that ask one thing."""
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from rich.table import Table
 from rich.text import Text
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
@@ -45,6 +45,12 @@ class Confirm(Dialog[bool]):
 
     def compose(self) -> ComposeResult:
         yield self.frame("Are you sure?", "Y yes · N no", plain(self.question))
+
+
+async def confirmed(app: App[Any], question: str) -> bool:
+    """Only a worker may ask."""
+    answer = await app.push_screen_wait(Confirm(question))
+    return bool(answer)
 
 
 class Choose(Dialog[int]):

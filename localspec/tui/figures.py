@@ -32,7 +32,7 @@ class Figures:
     length: int = 0
     rounds_without_draft: int = 0
     _recent: deque[Rate] = field(default_factory=lambda: deque(maxlen=RECENT_ROUNDS))
-    _timed_seconds: float = 0.0  # of the rounds that came with the time of a plain pass
+    _timed_seconds: float = 0.0  # of the rounds for which the time of a plain pass is known
     _plain_seconds: float = 0.0
 
     def add(self, done: Round) -> None:
@@ -57,9 +57,9 @@ class Figures:
             self.drafter, self.length, self.rounds_without_draft = done.drafter, done.drafted, 0
         else:
             self.rounds_without_draft += 1
-        if done.plain_seconds:
+        if plain_seconds := done.plain_seconds if done.drafted else done.seconds:
             self._timed_seconds += done.seconds
-            self._plain_seconds += done.plain_seconds * len(done.ids)
+            self._plain_seconds += plain_seconds * len(done.ids)
 
     @property
     def whole(self) -> Rate:

@@ -40,8 +40,9 @@ def for_command(typed: str, palette: Palette) -> Text | None:
     if len(found) > 1 or (found and " " in typed):
         start = max(typed.rfind("/"), typed.find(" ")) + 1 if " " in typed else 0
         return Text("  ".join(" ".join(printable(line[start:]).split()) for line in found[:40]), palette.muted)
-    command = COMMANDS.get((found[0].strip() if found else name)[1:])
-    return command and Text.assemble((command.usage, palette.accent), (f"  {command.described}", palette.muted))
+    if not (command := COMMANDS.get((found[0].strip() if found else name)[1:])):
+        return None
+    return Text.assemble((command.usage, palette.accent), (f"  {command.described}", palette.muted))
 
 
 def closing_notice(live: LiveReply, error: Exception | None, session: Session) -> Notice | None:

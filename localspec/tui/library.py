@@ -15,7 +15,7 @@ from textual.widgets import Input, OptionList
 from localspec.conversations.export import export
 from localspec.conversations.store import Saved, saved_paths
 from localspec.errors import LocalspecError
-from localspec.tui.dialogs import Confirm, Dialog, one_line, plain
+from localspec.tui.dialogs import Dialog, confirmed, one_line, plain
 from localspec.tui.session import USER_ERRORS
 from localspec.tui.wording import counted, describe_error, printable
 
@@ -81,7 +81,7 @@ class Library(Dialog[Path]):
 
     @work
     async def action_delete(self) -> None:
-        if (entry := self._chosen()) and await self.app.push_screen_wait(Confirm(f"Delete “{entry.title}”?")):
+        if (entry := self._chosen()) and await confirmed(self.app, f"Delete “{entry.title}”?"):
             try:
                 entry.path.unlink(missing_ok=True)
             except OSError as error:

@@ -23,11 +23,21 @@ class MessageBox(TextArea):
         self.cursor_blink = False  # each blink is a repaint, paid for by the engine's cores
         self.sent: list[str] = []  # the oldest first
         self._complete = complete
+        self._set_aside = ""
         self._steps_back = 0
         self._unsent: dict[int, str] = {}  # what was typed at each step back, so that browsing loses nothing
 
     def set_text(self, text: str) -> None:
         self.replace(_clean(text), (0, 0), self.document.end, maintain_selection_offset=False)
+
+    def borrow(self, text: str) -> None:
+        """Sets aside what was typed, until `text` is sent or given up."""
+        self._set_aside = self._set_aside or self.text
+        self.set_text(text)
+
+    def give_up(self) -> None:
+        self.set_text(self._set_aside)
+        self._set_aside = ""
 
     def take_back(self, text: str) -> None:
         """Restores a message that got no reply, ahead of anything typed since."""
@@ -58,7 +68,7 @@ class MessageBox(TextArea):
         if text := self.text.strip() and self.text:
             self.sent = [*(earlier for earlier in self.sent if earlier != text), text]
             self._steps_back, self._unsent = 0, {}
-            self.clear()
+            self.give_up()
             self.post_message(self.Submitted(text))
 
     def _recall(self, steps_back: int) -> None:

@@ -13,7 +13,7 @@ from textual.widgets import OptionList
 from localspec.engine.requests import EngineOptions
 from localspec.files.catalogue import load_catalogue
 from localspec.files.inventory import is_drafter
-from localspec.tui.dialogs import Confirm, Dialog, plain
+from localspec.tui.dialogs import Dialog, confirmed, plain
 from localspec.tui.session import USER_ERRORS
 from localspec.tui.wording import describe_error, describe_size, printable
 
@@ -86,7 +86,7 @@ class Picker(Dialog[str]):
         name = self._names[chosen.option_index]
         fit = self.fits[name]
         question = f"{fit}\nLoad it all the same?" if isinstance(fit, str) else download_question(name, fit)
-        if question is None or await self.app.push_screen_wait(Confirm(question)):
+        if question is None or await confirmed(self.app, question):
             self.dismiss(name)
 
     def _row(self, name: str, recommended: bool) -> Text:

@@ -61,6 +61,7 @@ class Session:
         """The old model goes first, as two seldom fit."""
         self.close()
         self.link, self.info, self._loading = link, None, None
+        self.figures = Figures(self.figures.totals)
         return self._load()
 
     def close(self) -> None:

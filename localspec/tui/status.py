@@ -1,8 +1,10 @@
 """The live figures: a panel for a wide terminal, and one line for a narrow one."""
 
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 from rich.text import Text
+from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -30,9 +32,10 @@ class Readout(Widget):
         self.lines: list[Text] = []
 
     def show(self, *lines: Text) -> None:
-        if [(line, line.style) for line in lines] != [(line, line.style) for line in self.lines]:
-            self.lines = list(lines)
-            self.refresh()
+        earlier, self.lines = self.lines, list(lines)
+        for y, (old, new) in enumerate(zip_longest(earlier, lines, fillvalue=BLANK)):
+            if (old, old.style) != (new, new.style):
+                self.refresh(Region(0, y, self.size.width, 1))
 
     def render_line(self, y: int) -> Strip:
         line = Text.assemble(self.lines[y] if y < len(self.lines) else "")
@@ -56,7 +59,7 @@ class Status:
         figures, info, muted = self._figures, self._session.info, self._palette.muted
         fields = [Text.assemble(("acceptance ", muted), (_percent(figures.whole), f"bold {self._palette.good}"))]
         if figures.bars:
-            fields[0].append(Text.assemble(" ", self._sparkline(6), " ", _percent(figures.recent)))
+            fields[0].append(Text.assemble(" ", self._sparkline(6), (" now ", muted), _percent(figures.recent)))
         if figures.totals.rounds:
             fields.append(Text.assemble(self._speed, (" tok/s", muted)))
             fields += [Text.assemble(self._speed_up, (" est.", muted))] if figures.speed_up else []
@@ -66,13 +69,18 @@ class Status:
         fields += [Text.assemble(("ctx ", muted), f"{self._used / info.context:.0%}")] if info else []
         if figures.totals.rounds:
             fields.append(Text.assemble(self._a_round, (" a round", muted)))
+            fields += [Text(printable(info.name), muted)] if info else []
         elif info:
             fields.append(Text(printable(self._server() or info.device), muted))
         return fitted(fields, Text(" · ", muted), width)
 
     def panel(self, height: int) -> list[Text]:
-        """Gaps go first when the height is short, then the later positions."""
-        sections = [list(self._acceptance()), list(self._speeds()), list(self._origins()), list(self._model())]
+        """When the height is short, the gaps go, then the later positions, then the origins."""
+        sections = [
+            list(part()) for part in (self._acceptance, self._speeds, self._origins, self._context, self._model)
+        ]
+        if sum(map(len, sections)) >= height:
+            sections[2] = []
         spare = height - sum(map(len, sections))
         gaps = [BLANK] if spare >= len(sections) + 5 else []
         sections.insert(1, self._positions(spare - len(gaps) * len(sections)))
@@ -113,18 +121,19 @@ class Status:
                 label = Text.assemble(("■ ", colour), (printable(name or "the target"), self._palette.muted))
                 yield _row(label, Text(f"{counts[name] / total:.0%}"))
 
+    def _context(self) -> Iterator[Text]:
+        if info := self._session.info:
+            yield _row(Text("Context", "bold"), Text(f"{self._used:,} of {info.context:,}"))
+            yield self._bar(self._used / info.context, PANEL_WIDTH, self._palette.accent)
+            yield self._field("cached", f"{self._figures.totals.cached:,}")
+
     def _model(self) -> Iterator[Text]:
-        info, muted = self._session.info, self._palette.muted
-        if info is None:
-            return
-        yield _row(Text("Context", "bold"), Text(f"{self._used:,} of {info.context:,}"))
-        yield self._bar(self._used / info.context, PANEL_WIDTH, self._palette.accent)
-        yield self._field("cached", f"{self._figures.totals.cached:,}")
-        yield _row(
-            Text(printable(info.name), "bold"), Text(describe_size(info.memory_bytes) if info.memory_bytes else "")
-        )
-        for detail in filter(None, (info.device, self._server())):
-            yield from wrap(Text(printable(detail), muted), PANEL_WIDTH)
+        if info := self._session.info:
+            yield Text(printable(info.name), "bold")
+            for detail in filter(None, (info.device, self._server())):
+                yield from wrap(Text(printable(detail), self._palette.muted), PANEL_WIDTH)
+            if info.memory_bytes:
+                yield self._field("memory", describe_size(info.memory_bytes))
 
     def _server(self) -> str:
         link = self._session.link
@@ -143,7 +152,7 @@ class Status:
 
     def _sparkline(self, width: int) -> Text:
         rates = list(self._figures.bars)[-width:]
-        return self._levels([Rate()] * (width - len(rates)) + rates)
+        return self._levels(rates).append(" " * (width - len(rates)))
 
     def _levels(self, rates: Iterable[Rate]) -> Text:
         text = Text()

@@ -52,8 +52,9 @@ def test_rm_asks_first_and_takes_only_that_model(cli, monkeypatch):
 
 
 def test_rm_leaves_what_another_tool_fetched(cli):
-    resolve_model(MODEL).path.resolve().unlink()  # its receipt stays
-    path = Path(hf_hub_download(REPO, FILE, cache_dir=cache_folder()))
+    first = resolve_model(MODEL).path
+    first.resolve().unlink()  # its receipt stays
+    path = Path(hf_hub_download(REPO, FILE, revision=first.parent.name, cache_dir=cache_folder()))
     assert resolve_model(MODEL).path == path
     assert "did not fetch" in cli("rm", MODEL, "-y").refusal()
     assert path.exists()

@@ -95,3 +95,11 @@ def test_help_imports_nothing_heavy():
 def test_json_stays_valid_with_infinite_numbers(capfd):
     write_json({"logprobs": (-math.inf, -1.0, math.nan)})
     assert json.loads(capfd.readouterr().out) == {"logprobs": [None, -1.0, None]}
+
+
+@pytest.mark.parametrize(("line", "cause"), [('default =\xa0"a"', "no-break space"), ("default = “a”", "curly quotes")])
+def test_a_pasted_look_alike_in_the_catalogue_is_named(cli, tmp_path, monkeypatch, line, cause):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "localspec").mkdir()
+    (tmp_path / "localspec/models.toml").write_text(f"version = 1\n{line}\n")
+    assert cause in cli("list").refusal()

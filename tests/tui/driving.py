@@ -16,6 +16,8 @@ from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.tui.app import ChatApp
 from localspec.tui.blocks import Notice
 
+PATIENCE_SECONDS = 60
+
 
 def in_event_loop(test):
     @functools.wraps(test)
@@ -26,7 +28,7 @@ def in_event_loop(test):
 
 
 async def until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         await asyncio.sleep(0.01)

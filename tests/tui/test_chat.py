@@ -38,7 +38,7 @@ async def test_a_conversation_with_live_figures_and_a_fresh_start(tiny_llama):
         assert "drafting off" in " ".join(user.screen().split())
 
         await user.send("/draft missing.gguf")
-        await user.sees("does not exist")
+        await until(lambda: "does not exist" in user.notice)
         assert user.session.info.drafters == (tiny_llama.stem,)
         user.box.clear()
         await user.send("/draft lookup")
@@ -207,8 +207,7 @@ async def test_a_full_context_offers_a_way_forward(tiny_llama):
 
         await user.press("ctrl+p")
         await user.paste("make room")
-        await user.sees("/trim")
-        await until(lambda: "/retry" not in user.screen() and user.app.screen.query("CommandList").first().option_count)
+        await until(lambda: "/attach" not in user.screen() and "/trim      Hide" in user.screen())
         await user.press("enter")
         await until(lambda: user.session.conversation.setup.trimmed)
         await user.send("")

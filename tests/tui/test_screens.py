@@ -167,7 +167,15 @@ async def test_help_the_list_of_conversations_and_mistakes():
             assert advice in user.notice
             assert user.box.text == typed
             await user.press("ctrl+c")
-        await ask(user, "/usr/bin is a folder")
+        await user.paste("/usr/bin is a folder")
+        user.chat.action_run("system")  # as the palette does, over an unsent message
+        await user.sees("│ /system")
+        await user.enter("Be brief.")
+        await ask(user, "")
+        assert user.session.conversation.messages(user.session.live.question) == [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": "/usr/bin is a folder"},
+        ]
 
 
 @in_event_loop
