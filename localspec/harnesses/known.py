@@ -73,7 +73,8 @@ def _dsh(server: Server) -> Configuration:
         {"id": "agent-default-model", "config": {"provider": _PROVIDER, "model": Quoted(server.model)}},
     ]
     path = _folder("DSH_HOME", "~/.dsh") / "cordis.patch.yml"
-    return Configuration(path, YAML_FORMAT, patches, f"{_key_prefix(server)} dsh")
+    home = f"DSH_HOME={shlex.quote(str(path.parent))}"  # its build on PyPI has no default
+    return Configuration(path, YAML_FORMAT, patches, f"{home} {_key_prefix(server)} dsh")
 
 
 def _hermes(server: Server) -> Configuration:

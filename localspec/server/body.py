@@ -14,6 +14,7 @@ from localspec.server.settings import MAX_BODY_BYTES, MAX_NESTING
 
 Model = TypeVar("Model", bound=BaseModel)
 
+_UNION_MEMBER = re.compile(r"^(str|int|float|bool)$|^_|\[")  # pydantic puts types in a field's path
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -71,8 +72,7 @@ def finite(number: str) -> float:
 def _explain(invalid: ValidationError) -> ApiError:
     # Of a union's failures, the one that got furthest says most.
     error = max(invalid.errors(include_input=False), key=lambda each: len(each["loc"]))
-    steps = [str(step) for step in error["loc"] if step not in ("str", "int", "float", "bool") and "[" not in str(step)]
-    param = ".".join(steps)
+    param = ".".join(step for step in map(str, error["loc"]) if not _UNION_MEMBER.search(step))
     if "max_tokens" in param:  # see ApiError
         return ApiError(400, f"The output cap is not valid: {error['msg']}.")
     return ApiError(400, f"{param} is not valid: {error['msg']}.", param)

@@ -1,6 +1,7 @@
 """Carries one reply from the scheduler to its client, whatever the API."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterable
 
@@ -23,8 +24,12 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 
+log = logging.getLogger(__name__)
+
 
 def error_response(error: ApiError) -> Response:
+    if error.status < 500 and error.status != 404:  # the message may quote the request, so it stays out of the log
+        log.info("Refused a request: %d %s", error.status, error.code or "")
     return JsonAnswer(error.body(), error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
 
 

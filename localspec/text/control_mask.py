@@ -19,6 +19,7 @@ class ControlMask:
     def __init__(self, spellings: Collection[str]) -> None:
         self._spelling = any_of(spellings)
         self._beginnings = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
+        self._first_characters = {spelling[0] for spelling in spellings if spelling}
         self._longest = max(map(len, spellings), default=0)
         self._secret = f"{secrets.randbelow(10**24):024d}"
         self._masked = re.compile(self._secret + "([0-9]{7})")
@@ -41,6 +42,8 @@ class ControlMask:
         return self._masked.sub(lambda match: chr(min(int(match[1]), 0x10FFFF)), text)
 
     def _hide_in_text(self, text: str) -> str:
+        if not any(character in text for character in self._first_characters):
+            return text
         starts = set()
         match = self._spelling.search(text)
         while match:

@@ -73,6 +73,7 @@ def test_a_harness_finishes_a_tool_loop_with_its_second_request_cached(commands,
         (home / path).parent.mkdir()
         (home / path).write_text(text)
     variables = {"HOME": str(home), "PATH": f"{commands}:/usr/bin:/bin", "LANG": "C.UTF-8", "LOCALSPEC_API_KEY": KEY}
+    variables["DSH_HOME"] = str(home / "dsh")
 
     def run(*command):
         options = {"cwd": project, "env": variables | harness.variables, "stdin": subprocess.DEVNULL, "timeout": 300}

@@ -212,7 +212,7 @@ def test_a_warning_from_the_device_reaches_the_log(tiny_llama, tmp_path):
         "if sys.argv[0] == '-c':\n"
         "    from localspec.backends import choice\n"
         "    real = choice.open_device\n"
-        "    choice.open_device = lambda *given: given[-1]('The GPU is unusable.') or real(*given)\n"
+        "    choice.open_device = lambda *given, **named: given[3]('The GPU is unusable.') or real(*given, **named)\n"
     )
     with running_server(tiny_llama, "-c", 256, environment={"PYTHONPATH": str(tmp_path)}) as server:
         assert "Warning: The GPU is unusable." in server.log

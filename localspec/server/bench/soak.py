@@ -19,6 +19,9 @@ from localspec.server.bench.process import ServerProcess, running_server
 KILLS = 10
 _CLIENTS = 4
 _STUCK_SECONDS = 300
+_SETTLE_SECONDS = 0.2  # for the server to close its ends of the connections
+# The prompt cache grows up to its limit by design, which would hide a leak. The options may name another size.
+_SMALL_CACHE = "--cache-ram=64"
 _STAGES = 2 * KILLS  # a kill in each of the first half; the second half shows what one worker gathers
 _TOOL = {"name": "count", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
 _LAST_FRAMES = re.compile(rb"\[DONE\]|event: (message_stop|response\.completed|response\.incomplete)")
@@ -53,7 +56,7 @@ class Soak:
 def measure_soak(arguments: Sequence[str], requests: int) -> Soak:
     outcomes: Counter[str] = Counter()
     kills, readings = 0, []
-    with running_server(arguments) as server, ThreadPoolExecutor(_CLIENTS) as clients:
+    with running_server([_SMALL_CACHE, *arguments]) as server, ThreadPoolExecutor(_CLIENTS) as clients:
         for stage in range(_STAGES):
             numbers = range(requests * stage // _STAGES, requests * (stage + 1) // _STAGES)
             futures = [clients.submit(_one_request, server, random.Random(number)) for number in numbers]
@@ -63,8 +66,8 @@ def measure_soak(arguments: Sequence[str], requests: int) -> Soak:
                 kills += 1
             outcomes.update(future.result() for future in futures)
             worker = _worker(server)
+            time.sleep(_SETTLE_SECONDS)
             readings.append((_resident_mib(server.pid), _descriptors(server.pid), _resident_mib(worker)))
-        time.sleep(0.5)
         left = server.metric("localspec_requests_waiting") + server.metric("localspec_requests_running")
     early, later, last = readings[_STAGES // 10 - 1], readings[_STAGES * 3 // 5 - 1], readings[-1]
     return Soak(dict(outcomes), kills, int(left), (early[0], last[0]), (early[1], last[1]), (later[2], last[2]))
