@@ -1,6 +1,7 @@
 """The chat as a whole: how it starts and ends, and its command palette."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
@@ -53,9 +54,11 @@ class ChatApp(App[Exception]):
             yield SystemCommand(title, "", partial(self.chat.action_run, command.name))
 
     def on_mount(self) -> None:
-        for number in () if self.is_headless else (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, self._end_on_signal, number)
+        if not self.is_headless:  # the process is the chat's alone
+            gc.freeze()  # no collection need look at the libraries again
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(number, self._end_on_signal, number)
         self._start()
         self._read_history()
 

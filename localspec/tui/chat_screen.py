@@ -22,7 +22,7 @@ from localspec.tui.blocks import Block, Notice, QuestionBlock, ReplyBlock
 from localspec.tui.link import Link, LocalLink
 from localspec.tui.look import Look, Palette
 from localspec.tui.message_box import MessageBox
-from localspec.tui.pace import Pace, engine_takes_every_core
+from localspec.tui.pace import Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.reply import LiveReply
 from localspec.tui.session import USER_ERRORS, Session
 from localspec.tui.status import Readout, Status, legend, progress_line
@@ -74,7 +74,7 @@ class ChatScreen(Screen[None]):
         self.fold_panel(self._folded_by_user)
 
     def on_transcript_scrolled(self) -> None:
-        self.redraw()
+        self._hint.show(self._hint_line())
 
     def on_text_area_changed(self) -> None:
         self._hint.show(self._hint_line())
@@ -116,6 +116,7 @@ class ChatScreen(Screen[None]):
 
     def action_page(self, direction: int) -> None:
         self.transcript.scroll_lines(direction * max(self.transcript.size.height - 2, 1))
+        self.on_transcript_scrolled()  # in the same frame
 
     def action_follow(self) -> None:
         self.transcript.follow()
@@ -247,7 +248,8 @@ class ChatScreen(Screen[None]):
         if self.session.live is not live:
             return
         generating = asyncio.create_task(self.session.generate(live))
-        await self._keep_drawing(generating)
+        with no_full_collections():
+            await self._keep_drawing(generating)
         if self.session.live is not live:  # another conversation was opened
             return
         self.session.conclude(generating.result())

@@ -7,6 +7,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.styles import get_style_by_name
 from pygments.token import Comment, Error, String, _TokenType
 from pygments.util import ClassNotFound
+from rich.cells import cell_len
 from rich.style import Style
 from rich.text import Text
 
@@ -47,8 +48,14 @@ def _piece(code: str, language: str, width: int, palette: Palette) -> tuple[list
                 runs.append((text, style))
         if value:
             unfinished = _is_a(kind, String) or _is_a(kind, Comment.Multiline)
-    wrapped = (part for runs in lines[:-1] for part in wrap(Text.assemble(*runs), width - 2))
-    return [filled(line, width, f"on {palette.surface}", _MARGIN) for line in wrapped], unfinished
+    return [line for runs in lines[:-1] for line in _boxed(runs, width, f"on {palette.surface}")], unfinished
+
+
+def _boxed(runs: list[tuple[str, Style]], width: int, background: str) -> list[Text]:
+    spare = width - 1 - cell_len("".join(text for text, _ in runs))
+    if spare > 0:
+        return [Text.assemble(" ", *runs, " " * spare, style=background)]
+    return [filled(line, width, background, _MARGIN) for line in wrap(Text.assemble(*runs), width - 2)]
 
 
 @functools.lru_cache(maxsize=64)

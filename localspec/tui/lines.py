@@ -30,4 +30,6 @@ def indented(lines: Iterable[Text], first: Text, rest: Text | None = None) -> li
 
 
 def as_strip(line: Text, width: int, base: Style) -> Strip:
-    return Strip(Segment.apply_style(Text.assemble(line).render(CONSOLE), base)).crop_extend(0, width, base)
+    # Rich leaves out the style of a text that has no spans.
+    segments = line.render(CONSOLE) if line.spans else [Segment(line.plain, CONSOLE.get_style(line.style))]
+    return Strip(Segment.apply_style(segments, base)).crop_extend(0, width, base)

@@ -1,18 +1,32 @@
 """How often the screen is redrawn while the engine works."""
 
+import gc
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from localspec.engine.events import ModelInfo
 
 SHORTEST_PAUSE = 0.1
 _LONGEST_PAUSE = 0.4
 _SHARE_OF_A_CORE = 0.05
+_GC_THRESHOLDS = gc.get_threshold()
 
 
 def engine_takes_every_core(info: ModelInfo) -> bool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return info.threads >= cores
+
+
+@contextmanager
+def no_full_collections() -> Iterator[None]:
+    """One of Python's full garbage collections stalls the screen for a tenth of a second. Young ones go on."""
+    gc.set_threshold(*_GC_THRESHOLDS[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*_GC_THRESHOLDS)
 
 
 class Pace:

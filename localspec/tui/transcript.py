@@ -6,6 +6,8 @@ from typing import Any
 from rich.style import Style
 from rich.text import Text
 from textual import events
+from textual.filter import ANSIToTruecolor
+from textual.geometry import Region
 from textual.message import Message
 from textual.selection import Selection
 from textual.strip import Strip
@@ -61,9 +63,10 @@ class Transcript(Widget):
     def redraw(self) -> None:
         height, window = self.size.height, []
         if self.blocks and height:
-            end = (len(self.blocks) - 1, len(self._lines(len(self.blocks) - 1))) if self._top is None else None
-            top = self._moved(end, -height) if end else min(self._top or (0, 0), (len(self.blocks) - 1, _ROWS_A_BLOCK))
-            window = self._lines_from((top[0], min(top[1], len(self._lines(top[0])) - 1)), height)
+            last = len(self.blocks) - 1
+            block, line = self._top or self._moved((last, len(self._lines(last))), -height)
+            block = min(block, last)
+            window = self._lines_from((block, min(line, len(self._lines(block)) - 1)), height)
         same = len(window) == len(self._window) and all(
             new[0] == old[0] and new[1] is old[1] for new, old in zip(window, self._window, strict=True)
         )
@@ -72,20 +75,31 @@ class Transcript(Widget):
             self._strips = {place: self._strips[place] for place, _ in window if place in self._strips}
             self.refresh()
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Textual's own would double the cost of a frame, for borders and ANSI colours that are never here."""
+        strips = [self._strip(y).crop(crop.x, crop.right) for y in range(crop.y, crop.bottom)]
+        for line_filter in self.get_line_filters():
+            if not isinstance(line_filter, ANSIToTruecolor):
+                strips = [strip.apply_filter(line_filter, self.styles.background) for strip in strips]
+        return strips
+
     def render_line(self, y: int) -> Strip:
+        """Textual calls it to find what the mouse is on."""
+        return self._strip(y).apply_offsets(0, _row(self._window[y][0])) if y < len(self._window) else self._strip(y)
+
+    def _strip(self, y: int) -> Strip:
         palette = self.look.palette
         base = Style.parse(f"{palette.text} on {palette.background}")
         if y >= len(self._window):
             return Strip.blank(self.size.width, base)
         place, line = self._window[y]
-        if place in self._strips and self._strips[place][0] is line:
-            return self._strips[place][1]
-        row, shown = place[0] * _ROWS_A_BLOCK + place[1], Text.assemble(line)
-        if span := self.text_selection and self.text_selection.get_span(row):
-            shown.stylize(f"{palette.background} on {palette.accent}", span[0], None if span[1] < 0 else span[1])
-        strip = as_strip(shown, self.size.width, base).apply_offsets(0, row)
-        self._strips[place] = (line, strip)
-        return strip
+        if place not in self._strips or self._strips[place][0] is not line:
+            shown = line
+            if span := self.text_selection and self.text_selection.get_span(_row(place)):
+                shown = line.copy()
+                shown.stylize(f"{palette.background} on {palette.accent}", span[0], None if span[1] < 0 else span[1])
+            self._strips[place] = (line, as_strip(shown, self.size.width, base))
+        return self._strips[place][1]
 
     def get_selection(self, selection: Selection) -> tuple[str, str] | None:
         if not self._window:
@@ -95,7 +109,7 @@ class Transcript(Widget):
         texts = []
         for block in range(first[0], min(last[0] + 1, len(self.blocks))):
             for number, line in enumerate(self._lines(block)):
-                if first <= (block, number) <= last and (span := selection.get_span(block * _ROWS_A_BLOCK + number)):
+                if first <= (block, number) <= last and (span := selection.get_span(_row((block, number)))):
                     texts.append(line.plain[span[0] : None if span[1] < 0 else span[1]].rstrip())
         return "\n".join(texts), "\n"
 
@@ -135,3 +149,7 @@ class Transcript(Widget):
             found += [((block, number), line) for number, line in enumerate(lines, first)]
             block, first = block + 1, 0
         return found
+
+
+def _row(place: Place) -> int:
+    return place[0] * _ROWS_A_BLOCK + place[1]
