@@ -35,7 +35,6 @@ typedef struct {
   const ls_span* span;
   matmul_inputs inputs;
   matmul_outputs outputs;
-  const float* zeros;  // 32 of them
   int32_t last_row;
   const expert_tile* tiles;  // if given, outputs have a row for each pair
   int32_t pairs_per_input;

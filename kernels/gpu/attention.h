@@ -68,7 +68,7 @@ class RunningQuery {
       LS_UNROLL for (int i = 0; i < 8; i++) {
         const int step = run + i / 2, position = 16 * (i % 2) + lane_id() % 16;
         const Words4 keys = chunk.keys[position * StagedChunk::kKeyStride + 2 * step + lane_id() / 16];
-        scores[i % 2] = wmma_f16(keys, query_[step], scores[i % 2]);
+        scores[i % 2] = inlined_wmma(keys, query_[step], scores[i % 2]);
       }
     }
     Words4 weights[2];
@@ -79,7 +79,7 @@ class RunningQuery {
       LS_UNROLL for (int i = 0; i < 8; i++) {
         const int tile = run + i % 4, dimension = first_dimension_ + 16 * tile + lane_id() % 16;
         const Words4 values = chunk.values[dimension * StagedChunk::kValueStride + 2 * (i / 4) + lane_id() / 16];
-        sums_[tile] = wmma_f16(values, weights[i / 4], sums_[tile]);
+        sums_[tile] = inlined_wmma(values, weights[i / 4], sums_[tile]);
       }
     }
   }

@@ -56,3 +56,10 @@ LS_DEVICE void lds_barrier() {
 #undef LS_ROOM_FOR
 #define LS_ROOM_FOR(waves)
 #endif
+
+// wmma_f16. On AMD's cards a call to the portable one would spill a kernel's sums to scratch memory, so it is inlined.
+#if defined(__GFX12__) && defined(LS_SAFE)
+#define inlined_wmma portable::multiply_tiles<4, float>
+#else
+#define inlined_wmma wmma_f16
+#endif

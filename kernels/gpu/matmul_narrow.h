@@ -39,7 +39,7 @@ class NarrowRow {
         Words4 tiles[kPanelTiles];
         weights.unpack(step, table, tiles);
         LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
-          sums[tile] = wmma_f16(tiles[tile], inputs[step], sums[tile]);
+          sums[tile] = inlined_wmma(tiles[tile], inputs[step], sums[tile]);
         }
       }
     }
@@ -150,10 +150,11 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_argum
         return sum;
       };
       const float factor = norm_factor(args.inputs.norm, total(kPanelRows), args.inputs.width) * decoding.scale;
+      const int output_row = rows.output(index);
       Result results[kPanelTiles];
       LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
         const int offset = 16 * tile + thread_id() % 16;
-        results[tile] = {rows.output(index), offset, true, total(offset) * factor};
+        results[tile] = {output_row, offset, true, total(offset) * factor};
       }
       panel.finish(args.outputs, part, results);
     }

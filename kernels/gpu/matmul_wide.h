@@ -30,6 +30,12 @@ LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) 
 }
 
 // Each step's rows are asked for a step ahead, so a unit waits for memory only at its start.
+#ifdef LS_SAFE
+constexpr int kAhead = 0;  // the portable product needs those registers
+#else
+constexpr int kAhead = 1;
+#endif
+
 template <class Format>
 LS_DEVICE void multiply_tiles(const u8* panel, const LevelTable& table, const Words4* fragments, int width,
                               Floats8 (&sums)[kRowTiles][kPanelTiles]) {
@@ -46,16 +52,16 @@ LS_DEVICE void multiply_tiles(const u8* panel, const LevelTable& table, const Wo
       }
     };
     weights.template read<false>(panel, units, unit);
-    read_inputs(0);
+    if (kAhead) read_inputs(0);
     keep_order();
     LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
-      if (step + 1 < kUnitSteps) read_inputs(step + 1);
+      if (step + kAhead < kUnitSteps) read_inputs(step + kAhead);
       keep_order();
       Words4 tiles[kPanelTiles];
       weights.unpack(step, table, tiles);
       LS_UNROLL for (int i = 0; i < kPanelTiles * kRowTiles; i++) {
         const int tile = i / kRowTiles, rows = i % kRowTiles;
-        sums[rows][tile] = wmma_f16(tiles[tile], inputs[step][rows], sums[rows][tile]);
+        sums[rows][tile] = inlined_wmma(tiles[tile], inputs[step][rows], sums[rows][tile]);
       }
       keep_order();
     }

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import singledispatch
 from typing import Any
 
-import numpy as np
 from gguf import GGMLQuantizationType
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
@@ -20,7 +19,6 @@ _ROW_THREADS = 256
 _ATTENTION_GROUPS = 64  # that splits aim for: two on each pair of compute units
 _EXCHANGE_GROUPS = 64  # few enough to be resident together, since each waits for the other card
 _PACKET_BYTES = 16
-_ZEROS = np.zeros(32, np.float32)
 _MOST_TOKENS = 1 << 24  # that a sampler's key can tell apart
 
 
@@ -62,7 +60,7 @@ def _outputs(
 
 
 def _narrow(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], tile_count: int, **fields: Any) -> Call:
-    arguments = {"inputs": inputs, "outputs": outputs[0], "zeros": _ZEROS, "pairs_per_input": 1} | fields
+    arguments = {"inputs": inputs, "outputs": outputs[0], "pairs_per_input": 1} | fields
     return Call("multiply_narrow", (outputs[1], tile_count), 32 * constant("NARROW_WAVES"), arguments)
 
 
