@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
-.PHONY: chat test test-full test-harnesses lint
+.PHONY: chat test test-full test-harnesses cuda-check lint
 
 # make chat ARGS="smollm2-360m --temp 0"
 chat: .venv/installed
@@ -20,6 +20,10 @@ HARNESSES ?= $(HOME)/.cache/localspec-dev/harnesses
 test-harnesses: .venv/installed-for-tests
 	PYTHON=$(PYTHON) scripts/get-harnesses "$(HARNESSES)"
 	LOCALSPEC_HARNESSES="$(abspath $(HARNESSES))" $(BIN)/pytest -m harness tests/server/test_harnesses.py $(ARGS)
+
+# Builds, self-tests and benchmarks on an NVIDIA card, with no network. See docs/r9700.md.
+cuda-check:
+	scripts/cuda-check
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.driver import Kind
 from localspec.backends.gpu.link_trial import reach_each_other, try_link
 from localspec.backends.gpu.pair import PairDevice
+from localspec.backends.gpu.self_test import require_sound, uses_graphs
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError
 
@@ -85,7 +86,9 @@ def _named_cards(kind: str, detail: str) -> tuple[Kind | None, Sequence[int | No
 
 
 def _open_card(kind: Kind, index: int | None, threads: int, safe: bool, tested: bool) -> GpuDevice:
-    return GpuDevice(open_driver(kind, index), threads, safe=safe)
+    if tested:
+        require_sound(kind, index, safe)
+    return GpuDevice(open_driver(kind, index), threads, safe=safe, graphs=uses_graphs(safe))
 
 
 def _open_pair(

@@ -94,7 +94,7 @@ def test_one_wrong_bit_in_each_word_of_weights_is_refused(records, few_cases, mo
 
     def planted(packer, piece, out):
         pack(packer, piece, out)
-        out[:512:4] ^= 1
+        out[::4] ^= 1
 
     monkeypatch.setattr(packing.Packer, "pack", planted)
     with pytest.raises(LocalspecError, match=r"fails its self-test.*Q5_K has an error of .*\nUse --kernels safe"):
