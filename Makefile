@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two files at a time, each on one core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
 .PHONY: chat test test-full test-harnesses cuda-check lint
@@ -9,11 +11,11 @@ chat: .venv/installed
 	$(BIN)/localspec chat $(ARGS)
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Adds the slow checks of the GPU kernels on the CPU.
 test-full: .venv/installed-for-tests
-	$(BIN)/pytest -m 'not harness' $(ARGS)
+	$(PYTEST) -m 'not harness' $(ARGS)
 
 # Installs five real agent harnesses, about 2 GB, and runs each against the server.
 HARNESSES ?= $(HOME)/.cache/localspec-dev/harnesses

@@ -14,6 +14,8 @@ from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 
+HOST = "cpu"  # the name of the host's memory as a place
+
 LoadProgress = Callable[[int, int], None]  # bytes done, and bytes in all
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from localspec.backends import host
-from localspec.backends.device import Device, Stopwatch, Usage
+from localspec.backends.device import HOST, Device, Stopwatch, Usage
 from localspec.files.gguf_file import GgufTensor
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.planner import MemoryPlan, aligned
@@ -40,7 +40,7 @@ class HostDevice(Device):
         for source in plan.matrices:
             weights[source.tensor] += size_of(source)
         buffers = {buffer: buffer.size_bytes for buffer in plan.buffers}
-        return Usage("cpu", host.available_memory(), weights, buffers, plan.scratch_bytes)
+        return Usage(HOST, host.available_memory(), weights, buffers, plan.scratch_bytes)
 
     def close(self) -> None:
         self.arrays.clear()

@@ -18,6 +18,7 @@ from localspec.engine.requests import EngineOptions, Sampling
 from localspec.errors import LocalspecError
 
 _DRAFT_ROOM = 128  # context beyond the reply, for llama.cpp's longest draft
+_DRAFTER_KINDS = {"draft-simple": "model", "draft-mtp": "mtp", "draft-dflash": "dflash"}
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,9 @@ class PeerSetting:
     needs_temperature: bool = False  # at 0 it is another setting's twin
 
     @property
-    def needs_draft_model(self) -> bool:
-        return "draft-simple" in self.arguments
+    def drafter(self) -> str | None:
+        """The kind of file that it drafts with."""
+        return next((kind for mode, kind in _DRAFTER_KINDS.items() if mode in self.arguments), None)
 
 
 def _short_ngrams(mode: str) -> str:
@@ -44,6 +46,10 @@ SETTINGS = {
         f"--spec-type draft-simple {_PROBABILISTIC}", in_quick_run=True, needs_temperature=True
     ),
     "draft-simple n-max 7 p-min 0.75": PeerSetting(f"--spec-type draft-simple {_CONFIDENT}"),
+    "draft-mtp": PeerSetting("--spec-type draft-mtp", in_quick_run=True),
+    "draft-mtp n-max 7 p-min 0.75": PeerSetting(f"--spec-type draft-mtp {_CONFIDENT}"),
+    "draft-dflash": PeerSetting("--spec-type draft-dflash", in_quick_run=True),
+    "draft-dflash n-max 7": PeerSetting("--spec-type draft-dflash --spec-draft-n-max 7"),
     "ngram-simple + draft-simple": PeerSetting(
         f"--spec-type ngram-simple,draft-simple {_short_ngrams('ngram-simple')}"
     ),
@@ -72,14 +78,14 @@ class PeerRunner:
 
     def __init__(self, commands: Path, info: ModelInfo, options: EngineOptions) -> None:
         self._commands = commands
-        self._draft_model = info.draft_paths[0] if info.draft_paths else None
+        self._target, self._drafters = info.path, dict(info.drafter_files)
         self._model = ["-m", str(info.path), "-t", str(info.threads)]
         self._model += ["-ctk", options.cache_type_k, "-ctv", options.cache_type_v]
         self._on_cpu = not info.device.startswith(("hip", "cuda"))
         if self._on_cpu:
             self._model += ["-dev", "none"]
         self.settings = {
-            name: setting for name, setting in SETTINGS.items() if self._draft_model or not setting.needs_draft_model
+            name: setting for name, setting in SETTINGS.items() if setting.drafter in (None, *self._drafters)
         }
         self.model_type = ""  # in llama.cpp's words, once llama-bench has run
 
@@ -129,8 +135,8 @@ class PeerRunner:
         arguments = [*self._model, "-c", str(context), "-np", "1", "--no-webui", *extra]
         if setting != PLAIN:
             arguments += self.settings[setting].arguments.split()
-            if self.settings[setting].needs_draft_model:
-                arguments += ["-md", str(self._draft_model), *(["-devd", "none"] if self._on_cpu else [])]
+            if (kind := self.settings[setting].drafter) and self._drafters[kind] != self._target:
+                arguments += ["-md", str(self._drafters[kind]), *(["-devd", "none"] if self._on_cpu else [])]
         return running_server(self._commands / "llama-server", arguments)
 
     def _bench(self, *arguments: str) -> list[dict[str, Any]]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from localspec.backends.device import Device
 from localspec.backends.routed import RoutedDevice
 from localspec.engine.events import ModelInfo, Progress
-from localspec.engine.loading import DraftSource, Report, Source, check_context, host_budget, open_drafters, open_source
-from localspec.engine.memory import SHORTEST_DEFAULT_CONTEXT, MemoryUse, Place
+from localspec.engine.loading import DraftSource, Report, Source, check_context, open_drafters, open_source
+from localspec.engine.memory import SHORTEST_DEFAULT_CONTEXT, MemoryUse, Place, host_budget
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.engine.session import Session
@@ -94,11 +94,11 @@ class _Planner:
         drafters = [self._drafter(source, model, state, layout) for source in self._drafts]
         if self._lookup:
             drafters.append(Lookup(device, state.tokens))
-        budget = host_budget(options.cache_ram)
-        session = Session(model, drafters, device, state, layout, budget, self._tokenizer.vocabulary.stop_ids)
+        session = Session(model, drafters, device, state, layout, self._tokenizer.vocabulary.stop_ids)
 
         own = {model.embedding.tensor, *(source.tensor for source in plan_memory([session.verify_program]).matrices)}
         places = [Place.of(usage, layout, own) for usage in device.usage(session.programs)]
+        session.host_budget = host_budget(options.cache_ram, places)
         side_files = [source.file for source in self._drafts if source.file is not target.file]
         info = ModelInfo(
             name=target.entry.name,
@@ -111,9 +111,10 @@ class _Planner:
             file_bytes=sum(file.size_bytes for file in (target.file, *side_files)),
             pass_bytes=weight_bytes_read(session.verify_program),
             cache_bytes_per_token=layout.page_bytes // PAGE_TOKENS,
+            drafter_files=tuple({each.kind.name.lower(): each.file.path for each in reversed(self._drafts)}.items()),
             memory_bytes=sum(place.total_bytes for place in places),
         )
-        memory = MemoryUse(places, context, cache_types, longest)
+        memory = MemoryUse(places, context, cache_types, longest, session.host_budget)
         return Assembly(info, target, self._tokenizer, state, layout, session, memory)
 
     def _drafter(self, source: DraftSource, target: Decoder, state: RoundState, layout: CacheLayout) -> Drafter:

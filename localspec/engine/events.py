@@ -34,6 +34,8 @@ class ModelInfo:
     cache_bytes_per_token: int  # of the target and its drafters
     warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
     chat_template: str = ""
+    # The first file of each kind of drafter: model, mtp or dflash. An embedded head's is the target's own.
+    drafter_files: tuple[tuple[str, Path], ...] = ()
     memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
 
 

@@ -7,8 +7,15 @@ from pathlib import Path
 from localspec.backends.device import Device
 from localspec.engine.assembly import default_context, plan
 from localspec.engine.devices import open_devices
-from localspec.engine.loading import MTP, host_budget
-from localspec.engine.memory import CACHE_CHOICES, RESERVED_BYTES, SHORTEST_DEFAULT_CONTEXT, MemoryUse, Place
+from localspec.engine.loading import MTP
+from localspec.engine.memory import (
+    CACHE_CHOICES,
+    RESERVED_BYTES,
+    SHORTEST_DEFAULT_CONTEXT,
+    MemoryUse,
+    Place,
+    host_budget,
+)
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.files.catalogue import Entry
@@ -64,6 +71,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
             assembly = plan(options, device, lambda _: None, missing)
             memory, checkpoint_bytes = _with_estimates(assembly.memory, {}, missing), assembly.layout.checkpoint_bytes
         description = device.description
+    memory = replace(memory, host_budget=host_budget(options.cache_ram, memory.places))
     if options.context is None:
         memory = _shortened(memory, min(memory.context, max(memory.longest_fitting(), SHORTEST_DEFAULT_CONTEXT)))
     absent = [each for each in (entry, *drafts.values()) if _is_missing(each)]
@@ -80,7 +88,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         reserved_bytes=RESERVED_BYTES,
         longest_contexts=[LongestContext(*types, memory.longest_fitting(types)) for types in CACHE_CHOICES],
         checkpoint_bytes=checkpoint_bytes,
-        cache_ram_bytes=host_budget(options.cache_ram),
+        cache_ram_bytes=memory.host_budget,
         cures=[] if memory.fits else list(memory.cures()),
         warnings=warnings,
     )
@@ -103,7 +111,7 @@ def _empty(options: EngineOptions, entry: Entry, device: Device) -> MemoryUse:
     other_bytes = _OTHER_BYTES if device.on_card else _OTHER_BYTES // 2
     places = [Place(name, free, 0, 0, 0, 0, other_bytes) for name, free in device.free_memory().items()]
     context = options.context or default_context(None, longest, device.on_card)
-    return MemoryUse(places, context, (options.cache_type_k, options.cache_type_v), longest)
+    return MemoryUse(places, context, (options.cache_type_k, options.cache_type_v), longest, 0)
 
 
 def _with_estimates(memory: MemoryUse, targets: dict[str, Entry], drafts: dict[str, Entry]) -> MemoryUse:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from localspec.backends.host import total_memory
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
@@ -15,7 +14,6 @@ from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import MAX_DRAFTS, Policy
 from localspec.text.vocabulary import Vocabulary
 
-DEFAULT_CACHE_RAM = 8 << 30
 MTP = "mtp"
 
 Report = Callable[[Progress], None]
@@ -47,15 +45,6 @@ def check_context(context: int, target: Source) -> int:
             f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {context:,}."
         )
     return longest
-
-
-def host_budget(mebibytes: int | None) -> int:
-    """The bytes that the prefix cache may take. As in llama.cpp, -1 is no limit."""
-    if mebibytes is None:
-        return min(DEFAULT_CACHE_RAM, total_memory() // 4)
-    if mebibytes < -1:
-        raise LocalspecError(f"--cache-ram takes a number of MiB, or -1 for no limit, not {mebibytes}.")
-    return total_memory() if mebibytes == -1 else mebibytes << 20
 
 
 def make_policy(options: EngineOptions) -> Policy:

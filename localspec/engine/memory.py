@@ -4,13 +4,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from localspec.backends.device import Usage
+from localspec.backends.device import HOST, Usage
+from localspec.backends.host import total_memory
+from localspec.errors import LocalspecError
 from localspec.files.gguf_file import GgufTensor
 from localspec.program.cache_layout import CacheLayout, bytes_per_value
 from localspec.program.operands import PAGE_TOKENS
 
 RESERVED_BYTES = 1 << 30  # of each place, for the desktop and the GPU's runtime, unless -c asks for them
 SHORTEST_DEFAULT_CONTEXT = 4096
+DEFAULT_CACHE_RAM = 8 << 30
 CACHE_CHOICES = (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q5_1"), ("q4_0", "q4_0"))
 _CONTEXT_STEP = 1024
 _TOKEN_BYTES = 5  # its id, and its share of the page table and of rounding
@@ -52,6 +55,7 @@ class MemoryUse:
     context: int
     cache_types: tuple[str, str]
     longest: int  # that the model allows
+    host_budget: int  # of the prefix cache
 
     @property
     def fits(self) -> bool:
@@ -66,6 +70,8 @@ class MemoryUse:
 
         def tokens(place: Place) -> float:
             room = place.free_bytes - reserve - (place.total_bytes - place.cache_bytes - 4 * self.context)
+            if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
+                room -= min(self.host_budget, max(0, room) // 2)
             return room / (growth * place.cache_bytes / slots + _TOKEN_BYTES)
 
         fitting = min(map(tokens, self.places))
@@ -88,9 +94,26 @@ class MemoryUse:
                 break
         if all(place.total_bytes - place.drafter_bytes <= place.free_bytes for place in self.places):
             yield "--draft lookup"
-        if len(self.places) == 1 and self.places[0].name != "cpu":
+        if len(self.places) == 1 and self.places[0].name != HOST:
             yield "two cards" if self.places[0].total_bytes < 2 * self.places[0].free_bytes else "--device cpu"
         yield "a smaller file"
+
+
+def host_budget(mebibytes: int | None, places: Sequence[Place]) -> int:
+    """The bytes that the prefix cache may take. As in llama.cpp, -1 is no limit.
+
+    Where the model is in the same memory and both cannot have all they want, the default is half of what it leaves.
+    """
+    if mebibytes is not None:
+        if mebibytes < -1:
+            raise LocalspecError(f"--cache-ram takes a number of MiB, or -1 for no limit, not {mebibytes}.")
+        return total_memory() if mebibytes == -1 else mebibytes << 20
+    budget = min(DEFAULT_CACHE_RAM, total_memory() // 4)
+    for place in places:
+        if place.name == HOST:
+            spare = place.free_bytes - RESERVED_BYTES - place.total_bytes
+            budget = min(budget, max(0, spare, (spare + place.cache_bytes) // 2))
+    return budget
 
 
 def gigabytes(size: int) -> str:

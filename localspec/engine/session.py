@@ -52,12 +52,12 @@ class Session:
         device: Device,
         state: RoundState,
         layout: CacheLayout,
-        host_budget: int,
         end_ids: Collection[int],
     ) -> None:
         self.drafters = drafters
         self._device, self._state, self._layout = device, state, layout
-        self._host_budget, self._end_ids = host_budget, end_ids
+        self._end_ids = end_ids
+        self.host_budget = 0  # of the prefix cache, from the next forget() on
         self.prefill_program = record(state, device.prefill_rows, model.hidden)
         self.verify_program = record(state, VERIFY_ROWS, lambda p: p.verify(model.logits(p)))
         self._settle = settling(self.verify_program)
@@ -69,7 +69,7 @@ class Session:
         self.tokens: list[int] = []
         self.evaluated = self._checkpointed = 0
         self._settled, self._stops = Settled(), list[int]()
-        self.cache = PrefixCache(self._device, self._layout, self._host_budget)
+        self.cache = PrefixCache(self._device, self._layout, self.host_budget)
         if self._layout.paged:
             self._device.write(self._layout.page_table, np.arange(self._layout.pages, dtype=np.int32))
         for drafter in self.drafters:

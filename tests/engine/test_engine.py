@@ -133,7 +133,10 @@ def test_the_default_context_is_long_unless_memory_is_short(tiny_llama, tmp_path
     path = edited(tiny_llama, tmp_path / "long.gguf", {"llama.context_length": 1 << 18})
     assert open_engine(path, context=None).info.context == 65536
     monkeypatch.setattr("localspec.backends.host.available_memory", lambda: (1 << 30) + (30 << 20))
-    assert 20_000 < open_engine(path, context=None).info.context < 30_000  # of 1 KiB a token
+    assert 20_000 < open_engine(path, context=None, cache_ram=0).info.context < 30_000  # of 1 KiB a token
+    shared = open_engine(path, context=None)
+    shares = shared.info.context << 10, shared._session.host_budget
+    assert min(shares) > 10 << 20 and sum(shares) < 30 << 20
     assert open_engine(path, context=100_000).info.context == 100_000
 
 

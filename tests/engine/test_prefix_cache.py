@@ -47,10 +47,10 @@ def converse(engine, words, turns, length=300):
 def test_an_edit_3000_tokens_from_the_end_of_30_turns(hybrid, words, checkpoints):
     engine = open_engine(hybrid, context=16384)
     session = engine._session
-    session._host_budget = checkpoints * session._layout.checkpoint_bytes
+    session.host_budget = checkpoints * session._layout.checkpoint_bytes
     session.forget()
     history = converse(engine, words, 30)
-    assert session.cache.host_bytes <= session._host_budget
+    assert session.cache.host_bytes <= session.host_budget
     change = len(history) - 3000
     edit = [*history[:change], history[change] ^ 1, *words(30)]
     resumed = reply(engine, edit)

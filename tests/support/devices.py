@@ -1,5 +1,6 @@
 """Every build of the CPU kernels, and a device whose passes take a modelled time."""
 
+import fcntl
 import functools
 import hashlib
 import runpy
@@ -25,11 +26,14 @@ def library_for(name):
         return open_installed(name)
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in BUILD["sources"]())).hexdigest()[:16]
     path = EMULATED_BUILDS / f"{name}-{digest}.so"
-    if not path.exists():
-        for stale in EMULATED_BUILDS.glob(f"{name}-*.so"):
-            stale.unlink()
-        defines, _ = BUILD["INSTRUCTION_SETS"][name]
-        BUILD["build_library"](path, [*defines, "-DLS_EMULATED_INTRINSICS", "-O1"])
+    EMULATED_BUILDS.mkdir(parents=True, exist_ok=True)
+    with (EMULATED_BUILDS / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # test runs side by side build once
+        if not path.exists():
+            for stale in EMULATED_BUILDS.glob(f"{name}-*.so"):
+                stale.unlink()
+            defines, _ = BUILD["INSTRUCTION_SETS"][name]
+            BUILD["build_library"](path, [*defines, "-DLS_EMULATED_INTRINSICS", "-O1"])
     return open_library(f"emulated {name}", path)
 
 
