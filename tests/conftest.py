@@ -25,6 +25,15 @@ def private_folders(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_real_cards():
+    """`--device auto` must mean the same on every machine. `localspec doctor` is what tests a real card."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+            patch.setenv(name, "-1")
+        yield
+
+
 @pytest.fixture
 def seeded_keys(monkeypatch):
     """Makes replies without a seed repeatable. They still take the rejection rule."""

@@ -2,6 +2,7 @@
 
 from localspec.models.decoder import Decoder
 from localspec.models.hybrid import attention_layer, trunk_depth
+from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Ring, Tensor
@@ -20,11 +21,12 @@ class MtpHead:
         if (weights.architecture, weights.size("embedding_length")) != (target.architecture, width):
             raise weights.refusal(f"is the MTP head of another model than this {target.architecture} of width {width}")
         own = f"{block}.nextn"
-        self.states, self.rotary = states, target.rotary
+        self.states = states
         self.token_norm = weights.norm(f"{own}.enorm", width)
         self.state_norm = weights.norm(f"{own}.hnorm", width)
         self.merge = weights.matrix(f"{own}.eh_proj", width, 2 * width)
         self.attention, self.feed_forward = attention_layer(weights, block, layout)
+        self.rotary = Rotary.read(weights, self.attention.cache.head_size)
         self.embedding, self.norm, self.head = target.embedding, target.norm, target.head
         if f"{own}.embed_tokens.weight" in weights:
             self.embedding = weights.table(f"{own}.embed_tokens", vocabulary, width)
