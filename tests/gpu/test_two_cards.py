@@ -1,5 +1,7 @@
 """Two stand-in cards, which take turns at random and cannot read each other's memory."""
 
+import re
+
 import gguf
 import numpy as np
 import pytest
@@ -16,6 +18,9 @@ from localspec.backends.gpu import link_trial
 from localspec.backends.gpu.arrangement import Wishes
 from localspec.backends.gpu.isolation import link_report
 from localspec.backends.gpu.pair import PairDevice
+from localspec.backends.gpu.self_test import SelfTest
+from localspec.cli.main import execute
+from localspec.engine import diagnosis
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.program.operands import Matrix
@@ -206,3 +211,11 @@ def test_a_cut_falls_between_quantization_blocks(new_pair, kind):
     assert relative_error(*outputs) ** 2 < SIXTEEN_BIT_LIMIT
     with pytest.raises(LocalspecError, match="one block"):
         Rows(new_pair("tensor, fast"), x, feed_forward(block))
+
+
+def test_doctor_reports_the_exchange_in_use(monkeypatch, capfd):
+    isolated = diagnosis.isolated_report
+    # Each card's own self-test is tested elsewhere, and is slow here.
+    monkeypatch.setattr(diagnosis, "isolated_report", lambda *args: isolated(*args) if args[3:] else SelfTest())
+    assert execute(["doctor"]) == 0
+    assert re.search(r"Two cards +the fast exchange is in use: \d+ us the fast way", capfd.readouterr().out)
