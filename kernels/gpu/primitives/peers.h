@@ -9,8 +9,11 @@ LS_DEVICE void pause_briefly() { stand_in::pause(); }
 
 #elif defined(__GFX12__)
 
-LS_DEVICE void store_shared(Words4* address, Words4 words) { *static_cast<volatile Words4*>(address) = words; }
-LS_DEVICE Words4 load_shared(const Words4* address) { return *static_cast<const volatile Words4*>(address); }
+// The compiler never works out the address space of a volatile access.
+using SharedWords = volatile __attribute__((address_space(1))) Words4;
+
+LS_DEVICE void store_shared(Words4* address, Words4 words) { *(SharedWords*)address = words; }
+LS_DEVICE Words4 load_shared(const Words4* address) { return *(const SharedWords*)address; }
 LS_DEVICE void pause_briefly() { __builtin_amdgcn_s_sleep(8); }  // 512 cycles
 
 #else
