@@ -5,6 +5,7 @@ options with Progress and then ModelInfo, and a request with events up to Finish
 Queries have a pipe and a thread of their own, so that they need not wait for a reply to end.
 """
 
+import gc
 import os
 import queue
 import signal
@@ -261,6 +262,7 @@ def _answer_requests(connection: Connection, queries: Connection, batch_seconds:
     except _USER_ERRORS as error:
         send(_portable(error))
         return
+    gc.freeze()  # the collector need not walk the vocabulary and the programs during a request
     threading.Thread(target=_answer_queries, args=(queries, engine.answer), daemon=True).start()
     with engine:
         send(engine.info)

@@ -1,6 +1,7 @@
 """A server's life, from its sockets to its last signal."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -62,6 +63,7 @@ async def _serve(
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = _Server(config)
+    gc.freeze()  # the collector need not walk the web framework during a request
     addresses = ", ".join(map(describe, sockets))
     log.info("Listening on %s", addresses)
     notifier.send(STATUS="Loading the model")

@@ -47,7 +47,9 @@ class Models:
 
     def key_for(self, name: str | None) -> str | None:
         """None for any name but that of a model on this disk. A client never causes a download, nor names a path."""
-        name = (name or "").lower()
+        if not name:
+            return None
+        name = name.lower()
         if key := next((key for key, info in list(self.known.items()) if info.name.lower() == name), None):
             return key if key == self._default.model or key == self._key or self._may_load(key) else None
         if name == self._default.model.lower():

@@ -19,7 +19,7 @@ class ControlMask:
     def __init__(self, spellings: Collection[str]) -> None:
         self._spelling = any_of(spellings)
         self._beginnings = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
-        self._first_characters = {spelling[0] for spelling in spellings if spelling}
+        self._first_character = any_of({spelling[:1] for spelling in spellings})
         self._longest = max(map(len, spellings), default=0)
         self._secret = f"{secrets.randbelow(10**24):024d}"
         self._masked = re.compile(self._secret + "([0-9]{7})")
@@ -32,9 +32,9 @@ class ControlMask:
             return self._hide_in_text(value)
         if value is None or isinstance(value, int | float):
             return value
-        if isinstance(value, Mapping):
+        if isinstance(value, dict | Mapping):
             return {self._hide_in_text(str(key)): self.hide(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+        if isinstance(value, list | Sequence) and not isinstance(value, bytes | bytearray):
             return [self.hide(item, depth + 1) for item in value]
         raise LocalspecError(f"A chat template cannot take a value of type {type(value).__name__}. Pass JSON values.")
 
@@ -42,7 +42,7 @@ class ControlMask:
         return self._masked.sub(lambda match: chr(min(int(match[1]), 0x10FFFF)), text)
 
     def _hide_in_text(self, text: str) -> str:
-        if not any(character in text for character in self._first_characters):
+        if not self._first_character.search(text):
             return text
         starts = set()
         match = self._spelling.search(text)

@@ -1,11 +1,10 @@
 """Remembers the ids of stretches of text, so that each turn of a conversation is tokenized once."""
 
 import threading
-from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-CAPACITY = 8_000_000  # characters: several conversations that fill the largest context
+CAPACITY = 4_000_000  # characters: several conversations that fill the largest context
 _ENTRY_COST = 100  # in characters, so that a great many short stretches are bounded too
 
 
@@ -23,7 +22,7 @@ class IdCache:
             if text in self._ids:
                 self._ids.move_to_end(text)
                 return self._ids[text]
-            ids = self._ids[text] = array("i", self._encode(text))
+            ids = self._ids[text] = tuple(self._encode(text))
             self._room -= len(text) + _ENTRY_COST
             while self._room < 0:
                 self._room += len(self._ids.popitem(last=False)[0]) + _ENTRY_COST

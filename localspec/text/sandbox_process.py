@@ -28,6 +28,8 @@ MEMORY_BYTES = 1 << 30
 GROWTH_FACTOR = 8
 GROWTH_CHARACTERS = 1 << 20
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 
 class _RefusalError(Exception):
     """The template's own objection to its input."""
@@ -44,6 +46,12 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of what a template does, and Jinja finds a key only after an exception.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
         # Jinja would print an internal as empty text. Methods that mutate stay lazy, because `schema.update` may
         # be an honest test for a key of that name.

@@ -14,6 +14,7 @@ from localspec.server.protocols.common import (
     Fields,
     Function,
     Json,
+    Reasoning,
     ToolChoice,
     Writer,
     answer_tokens,
@@ -51,10 +52,6 @@ class _Tool(Fields):
     function: Function
 
 
-class _Reasoning(Fields):
-    effort: str | None = None
-
-
 class ChatCompletion(Conversation, ChunkFields):
     UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **Conversation.UNSUPPORTED,
@@ -74,7 +71,7 @@ class ChatCompletion(Conversation, ChunkFields):
     parallel_tool_calls: bool | None = None
     max_completion_tokens: int | None = None
     reasoning_effort: str | None = None
-    reasoning: _Reasoning | None = None
+    reasoning: Reasoning | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 

@@ -159,6 +159,10 @@ class Conversation(Generation, ABC):
         return None if self.thinking_budget_tokens == -1 else self.thinking_budget_tokens
 
 
+class Reasoning(Fields):
+    effort: str | None = None
+
+
 class Function(Fields):
     name: ToolName
     description: str | None = None

@@ -15,6 +15,7 @@ from localspec.server.protocols.common import (
     Format,
     Function,
     Json,
+    Reasoning,
     ToolChoice,
     Writer,
     answer_tokens,
@@ -55,10 +56,6 @@ class _Named(Fields):
     namespace: str | None = None
 
 
-class _Reasoning(Fields):
-    effort: str | None = None
-
-
 class _Text(Fields):
     format: Format | None = None
 
@@ -79,7 +76,7 @@ class Responses(Conversation):
     tool_choice: ToolChoice | _Named | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: int | None = None
-    reasoning: _Reasoning | None = None
+    reasoning: Reasoning | None = None
     text: _Text | None = None
     include: list[str] | None = None
     top_logprobs: int | None = None
