@@ -75,6 +75,7 @@ class Round:
     seconds: float
     parts: tuple[Part, ...] = ()  # the text as thinking, content and tool calls, which may lag behind it
     tokens: tuple[Token, ...] = ()  # one for each id, if the request gave top_logprobs
+    plain_seconds: float | None = None  # what a pass without drafts would take, judging by recent passes
 
 
 @dataclass(frozen=True)

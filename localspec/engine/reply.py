@@ -117,6 +117,7 @@ class Reply:
             seconds=time.perf_counter() - start,
             parts=joined(kept.parts),
             tokens=tuple(kept.tokens),
+            plain_seconds=self.policy.plain_seconds(),
         )
 
     def _keep(self, verdict: Verdict) -> _Kept:

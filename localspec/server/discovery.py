@@ -32,6 +32,8 @@ def properties(models: Models, current: ModelInfo) -> Json:
         "build_info": f"localspec {metadata.version('localspec')}",
         "is_sleeping": models.pid is None,
         "device": current.device,
+        "threads": current.threads,
+        "memory_bytes": current.memory_bytes,
         "drafters": current.drafters,
         "warnings": current.warnings,
         "worker_pid": models.pid,

@@ -124,4 +124,4 @@ def _statistics(done: Round) -> Json:
         for index, token in enumerate(done.tokens)
     ]
     figures = {"drafter": done.drafter, "drafted": done.drafted, "accepted": done.accepted, "seconds": done.seconds}
-    return figures | {"tokens": tokens}
+    return figures | {"plain_seconds": done.plain_seconds, "tokens": tokens}
