@@ -1,5 +1,6 @@
 """Markdown as screen lines. Only the last blocks of a growing text are parsed again."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from markdown_it import MarkdownIt
@@ -16,6 +17,7 @@ from localspec.tui.wording import printable
 # With HTML or references on, parts of a reply would vanish.
 _PARSER = MarkdownIt("gfm-like", {"html": False, "linkify": False}).disable("reference")
 _OPEN_BLOCKS = 2  # an unfinished line may yet turn out to belong to the block before it
+_FENCE = re.compile(r"(`{3,}|~{3,})([^`|\n]*)\n")  # with a bar, the line may be the head of a table
 _SPAN_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline", "image": "underline"}
 
 
@@ -34,16 +36,21 @@ class MarkdownLines:
     def of(self, text: str) -> list[Text]:
         """`text` must begin with all that was given before."""
         rest = printable(text)[self._settled_length :]
+        if (fence := _FENCE.match(rest)) and fence[1][:3] not in (code := rest[fence.end() :]):
+            # A code block that is still open needs no parser, which is slow on a long one.
+            return self._settled + code_lines(code, _language(fence[2]), self._width, self._palette)
         self._source = rest.split("\n")
         nodes = list(_blocks(Node(_PARSER.parse(rest)).children))
         known, self._open = self._open, {}
         lines: list[Text] = []
+        ends_in_code = nodes and nodes[-1].type == "fence" and _start(nodes[-1]) + 1 < len(self._source)
+        settled = len(nodes) - (1 if ends_in_code else _OPEN_BLOCKS)
         for number, node in enumerate(nodes):
             following = nodes[number + 1] if number + 1 < len(nodes) else None
             source = "\n".join(self._source[_start(node) if number else 0 : _start(following) if following else None])
             drawn = self._open[source] = known.get(source) or self._block(node, self._width)
             drawn = drawn + self._gap(following) if following else drawn
-            if number < len(nodes) - _OPEN_BLOCKS:
+            if number < settled:
                 self._settled += drawn
                 self._settled_length += len(source) + 1
             else:
@@ -63,7 +70,7 @@ class MarkdownLines:
         palette = self._palette
         match node.type:
             case "fence" | "code_block":
-                return code_lines(node.content, [*node.info.split(), ""][0], width, palette)
+                return code_lines(node.content, _language(node.info), width, palette)
             case "list_item":
                 marker = Text.assemble((f"{node.info}{node.markup} " if node.info else "• ", palette.accent))
                 return indented(self._children(node, width - marker.cell_len), marker)
@@ -110,3 +117,7 @@ def _blocks(nodes: Sequence[Node]) -> Iterator[Node]:
 def _start(node: Node) -> int:
     assert node.map
     return node.map[0]
+
+
+def _language(info: str) -> str:
+    return [*info.split(), ""][0]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from localspec.engine.events import ModelInfo
 
-SHORTEST_PAUSE = 0.1
+SHORTEST_PAUSE = 0.05
 _LONGEST_PAUSE = 0.4
 _SHARE_OF_A_CORE = 0.05
 _GC_THRESHOLDS = gc.get_threshold()
