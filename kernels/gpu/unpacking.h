@@ -126,12 +126,14 @@ class LaneWeights {
     LS_UNROLL for (int i = 0; i < 16; i++) tiles[i / 4][i % 4] = levels(i / 4, 4 * step + i % 4, table);
     if constexpr (Unit::kHasTable) keep_order();
     if constexpr (Unit::kScales != Scales::kNone) {
+      // In a register: AMD's simulator, the only check of the machine code, misreads a packed inline constant.
+      const u32 lowering = Unit::kBits == 2 ? here_uniform(int(twice_negated(kRaise))) : 0;
       LS_UNROLL for (int tile = 0; tile < 4; tile++) {
         const u32 scale = spread_half(factors(tile / 2, 0, group), tile % 2);
         LS_UNROLL for (int i = 0; i < 4; i++) {
           if constexpr (Unit::kHasMinimum) {
             u32 least = factors(tile / 2, 1, group);
-            if (is_raised(4 * step + i)) least = halves_fma(factors(tile / 2, 0, group), twice_negated(kRaise), least);
+            if (is_raised(4 * step + i)) least = halves_fma(factors(tile / 2, 0, group), lowering, least);
             tiles[tile][i] = halves_fma(tiles[tile][i], scale, spread_half(least, tile % 2));
           } else {
             tiles[tile][i] = halves_mul(tiles[tile][i], scale);
