@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import signal
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from textual import work
+from textual import events, work
 from textual.app import App, SystemCommand
 from textual.screen import Screen
 
@@ -61,6 +62,11 @@ class ChatApp(App[Exception]):
                     asyncio.get_running_loop().add_signal_handler(number, self._end_on_signal, number)
         self._start()
         self._read_history()
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key):
+            self.chat.key_time = time.monotonic()
+        await super().on_event(event)
 
     def on_unmount(self) -> None:
         self.chat.session.close()

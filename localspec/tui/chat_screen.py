@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -22,7 +23,7 @@ from localspec.tui.blocks import Block, Notice, QuestionBlock, ReplyBlock
 from localspec.tui.link import Link, LocalLink
 from localspec.tui.look import Look, Palette
 from localspec.tui.message_box import MessageBox
-from localspec.tui.pace import Pace, engine_takes_every_core, no_full_collections
+from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.reply import LiveReply
 from localspec.tui.session import USER_ERRORS, Session
 from localspec.tui.status import Readout, Status, legend, progress_line
@@ -54,6 +55,7 @@ class ChatScreen(Screen[None]):
         self.actions = Actions(self)
         self._editing: int | None = None  # the turn whose question is in the box
         self._folded_by_user: bool | None = None
+        self.key_time = 0.0  # of the latest key
         self._flash = ""
         self._pace = Pace()
         self._panel, self._line, self._hint, self._keys = map(Readout, ("panel", "line", "hint", "keys"))
@@ -207,7 +209,6 @@ class ChatScreen(Screen[None]):
     def redraw(self) -> None:
         if not self.is_attached:
             return
-        self.session.catch_up()
         self.transcript.redraw()
         look = self.transcript.look
         status = Status(self.session, look)
@@ -265,8 +266,11 @@ class ChatScreen(Screen[None]):
 
     async def _keep_drawing(self, task: asyncio.Task[Any]) -> None:
         while not task.done():
+            self.session.catch_up()
             self.redraw()
             await asyncio.wait([task], timeout=self._pace.pause())
+            if (wait := self.key_time + KEY_HEAD_START - time.monotonic()) > 0:
+                await asyncio.wait([task], timeout=wait)
 
     def _take_back(self, question: Question) -> None:
         self.box.take_back(question.text)

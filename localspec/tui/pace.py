@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 from localspec.engine.events import ModelInfo
 
-SHORTEST_PAUSE = 0.05
+SHORTEST_PAUSE = 0.1
+KEY_HEAD_START = 0.04  # a key's effect is drawn by itself, ahead of the stream's next and larger frame
 _LONGEST_PAUSE = 0.4
 _SHARE_OF_A_CORE = 0.05
 _GC_THRESHOLDS = gc.get_threshold()
