@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from localspec.cli.completion import any_model
 from localspec.cli.options import (
     MODEL_HELP,
     Json,
@@ -24,7 +25,7 @@ from localspec.errors import LocalspecError
 
 @option_group("options_for", engine_options)
 def bench(
-    model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP)] = None,
+    model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=any_model)] = None,
     *,
     project: Annotated[
         bool, Option("--project", help="In place of measuring, work out bounds for the 27B on an R9700. Needs no card.")

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from localspec.cli.options import Json, Model, OptionsFor, engine_flags, engine_options, option_group
+from localspec.cli.completion import Model
+from localspec.cli.options import Json, OptionsFor, engine_flags, engine_options, option_group
 from localspec.cli.output import write, write_json
 
 

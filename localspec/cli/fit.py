@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from localspec.cli.options import Json, Model, OptionsFor, engine_options, option_group
+from localspec.cli.completion import Model
+from localspec.cli.options import Json, OptionsFor, engine_options, option_group
 from localspec.cli.output import note, write, write_json
 
 if TYPE_CHECKING:

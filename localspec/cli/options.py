@@ -7,13 +7,12 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from localspec.engine.requests import EngineOptions, Request, Sampling
 
 MODEL_HELP = "A name in models.toml, the path of a GGUF file, or owner/repo:QUANT."
 
-Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]
 System = Annotated[str | None, Option("--system", metavar="TEXT", help="The system prompt.")]
 Seed = Annotated[

@@ -7,10 +7,14 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from localspec.cli.completion import any_model
 from localspec.cli.options import MODEL_HELP
 from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, Settings
 
-ServedModel = Annotated[str | None, Argument(metavar="MODEL", help=f"{MODEL_HELP} The catalogue's default if absent.")]
+ServedModel = Annotated[
+    str | None,
+    Argument(metavar="MODEL", help=f"{MODEL_HELP} The catalogue's default if absent.", autocompletion=any_model),
+]
 ApiKey = Annotated[str | None, Option("--api-key", metavar="KEY", help="The key that clients must send.")]
 ApiKeyFile = Annotated[
     Path | None, Option("--api-key-file", metavar="FILE", help="The same from a file, unseen in the process list.")

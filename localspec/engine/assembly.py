@@ -67,7 +67,7 @@ def plan(options: EngineOptions, device: Device, report: Report, left_out: Colle
 
 def default_context(in_catalogue: int | None, longest: int, on_card: bool) -> int:
     """Before memory has its say."""
-    if in_catalogue is not None and in_catalogue != longest:
+    if in_catalogue is not None and in_catalogue < longest:
         return in_catalogue
     return longest if on_card else min(longest, HOST_CONTEXT)
 
@@ -107,7 +107,6 @@ class _Planner:
             threads=device.threads,
             context=context,
             drafters=tuple(drafter.name for drafter in drafters),
-            draft_paths=tuple(file.path for file in side_files),
             file_bytes=sum(file.size_bytes for file in (target.file, *side_files)),
             pass_bytes=weight_bytes_read(session.verify_program),
             cache_bytes_per_token=layout.page_bytes // PAGE_TOKENS,

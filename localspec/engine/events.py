@@ -27,8 +27,7 @@ class ModelInfo:
     device: str  # such as "cpu (avx2, 8 threads)"
     threads: int
     context: int
-    drafters: tuple[str, ...]  # "lookup", and the name of each draft model
-    draft_paths: tuple[Path, ...]
+    drafters: tuple[str, ...]  # "lookup", "mtp", and the name of each other drafter
     file_bytes: int  # of the target and its drafters
     pass_bytes: int  # of the weights, as the file stores them, that one pass of the target reads
     cache_bytes_per_token: int  # of the target and its drafters

@@ -99,6 +99,7 @@ def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
     table.allow_only(_ENTRY_KEYS)
     source = _read_source(table, base.source if base else None)
     base = base or Entry(source)
+    same_file = base if source == base.source else Entry(source)  # sizes describe one file
     drafts = table.texts("draft")
     return Entry(
         source,
@@ -106,8 +107,8 @@ def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
         table.integer("context", 1) or base.context,
         {**base.sampling, **_read_sampling(table.table("sampling"))},
         {**base.sampling_without_thinking, **_read_sampling(table.table("sampling_without_thinking"))},
-        table.integer("size_bytes", 1) or (base.size_bytes if source == base.source else None),
-        table.integer("cache_bytes_per_token", 1) or base.cache_bytes_per_token,
+        table.integer("size_bytes", 1) or same_file.size_bytes,
+        table.integer("cache_bytes_per_token", 1) or same_file.cache_bytes_per_token,
     )
 
 

@@ -55,7 +55,7 @@ class _ScriptedLink:
     model = "scripted"
 
     async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
-        return ModelInfo(self.model, Path(), "none", 0, 131072, ("mtp",), (), 0, 0, 0)
+        return ModelInfo(self.model, Path(), "none", 0, 131072, ("mtp",), 0, 0, 0)
 
     async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None:
         threading.Thread(target=self._stream, args=(hear, stop), daemon=True).start()

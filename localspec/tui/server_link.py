@@ -83,7 +83,6 @@ class ServerLink:
             threads=properties.get("threads", 0),
             context=properties["default_generation_settings"]["n_ctx"],
             drafters=tuple(properties["drafters"]),
-            draft_paths=(),
             file_bytes=0,
             pass_bytes=0,
             cache_bytes_per_token=0,

@@ -75,9 +75,11 @@ draft = []
 path = "small.gguf"
 """)
     assert load_catalogue().entries == load_catalogue().entries | {
-        "smollm2-1.7b": Entry(HubCheckpoint(Repo("HuggingFaceTB/SmolLM2-1.7B-Instruct"), "Q4_0"), ("smollm2-135m",)),
-        "smollm2-360m": Entry(HubGguf(Repo("owner/repo", "v2"), "a/b.gguf")),
-        "smollm2-135m": Entry(user_catalogue.parent / "small.gguf"),
+        "smollm2-1.7b": Entry(
+            HubCheckpoint(Repo("HuggingFaceTB/SmolLM2-1.7B-Instruct"), "Q4_0"), ("smollm2-135m",), 8192
+        ),
+        "smollm2-360m": Entry(HubGguf(Repo("owner/repo", "v2"), "a/b.gguf"), context=8192),
+        "smollm2-135m": Entry(user_catalogue.parent / "small.gguf", context=8192),
     }
 
 

@@ -111,9 +111,7 @@ class PuppetLink:
     model = "puppet"
 
     async def load(self, report):
-        return ModelInfo(
-            "puppet", Path(), "hip:0 (a card)", 0, 8192, ("mtp", "lookup"), (), 0, 0, 0, memory_bytes=2 << 30
-        )
+        return ModelInfo("puppet", Path(), "hip:0 (a card)", 0, 8192, ("mtp", "lookup"), 0, 0, 0, memory_bytes=2 << 30)
 
     async def generate(self, request, hear, stop):
         self.request, self.hear, self._stop = request, hear, stop
