@@ -1,4 +1,6 @@
+import functools
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -43,7 +45,9 @@ def spawn():
 
     def start(*arguments, **streams):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-        started.append(subprocess.Popen([*COMMAND, *map(os.fspath, arguments)], **streams))
+        # A shell's background jobs ignore Ctrl+C, and pass that on.
+        heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        started.append(subprocess.Popen([*COMMAND, *map(os.fspath, arguments)], preexec_fn=heed_interrupts, **streams))
         return started[-1]
 
     yield start

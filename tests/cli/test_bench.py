@@ -2,6 +2,7 @@ import json
 import math
 
 import pytest
+from support.tiny_models import make_gguf
 
 from localspec.bench.peer_runner import SETTINGS
 
@@ -13,7 +14,8 @@ def prompts(tmp_path):
     return path
 
 
-def test_alone(cli, tiny_llama, prompts):
+def test_alone(cli, tmp_path, prompts):
+    tiny_llama = make_gguf(tmp_path, "llama")  # in F32, since a quantized head is rounded more coarsely in a drafter
     drafters = ("-md", f"lookup,{tiny_llama}", "--draft-len", 3)
     outcome = cli("bench", tiny_llama, "--prompts", prompts, "-n", 16, "-t", 1, "--seed", 1, *drafters, "--json")
     results = json.loads(outcome.out)

@@ -1,5 +1,7 @@
 """Whole models on the GPU kernels' source, through the launcher that a card would get."""
 
+import gc
+
 import numpy as np
 import pytest
 from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, export_draft_logits, options_for
@@ -83,6 +85,7 @@ def test_weights_stream_through_a_bounded_buffer_with_progress(stand_in, new_gpu
     expected, reports = ModelRunner(small_model("qwen35moe"), new_gpu()).logits(TOKENS[:3]), []
     for module in ("staging", "device"):
         monkeypatch.setattr(f"localspec.backends.gpu.{module}.HALF_BYTES", 20_480)
+    gc.collect()  # which frees the pinned memory of earlier tests' cards
     pinned, device = stand_in.counters.pinned_bytes, new_gpu()
     load = device.load
     device.load = lambda programs, _: load(programs, lambda *done: reports.append(done))

@@ -71,7 +71,7 @@ def test_a_reply_can_be_cancelled_while_the_drafter_catches_up(tiny_llama, tiny_
     engine = open_engine(tiny_llama, tiny_draft, draft_len=3)
     plain = reply(engine, PROMPT, drafters=[])
     answers = iter([False, False, True])
-    [finished] = engine.generate(Request(PROMPT, GREEDY), lambda: next(answers))
+    _, finished = engine.generate(Request(PROMPT, GREEDY), lambda: next(answers))
     assert (finished.finish_reason, finished.ids) == ("cancelled", ())
     assert reply(engine, PROMPT).ids == plain.ids
 

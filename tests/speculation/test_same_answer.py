@@ -100,7 +100,7 @@ def test_end_of_sequence_inside_an_accepted_block(tiny_llama):
     ScriptedDrafter(engine, beyond.__getitem__)
     fix_length(engine, 15)
 
-    drafted = reply(engine, PROMPT, sampling, ignore_eos=False)
+    drafted = reply(engine, PROMPT, sampling, ignore_eos=False, cache_prompt=False)
     assert dataclasses.replace(drafted, timings=plain.timings) == plain
     assert (drafted.timings.rounds, drafted.timings.draft_n_accepted) == (1, len(plain.ids))
     assert reply(engine, beyond[: len(PROMPT) + 20]).timings.cache_n == len(PROMPT) + len(plain.ids) - 1

@@ -76,7 +76,7 @@ class ModelledDevice(CpuDevice):
     def load(self, programs, progress):
         super().load(programs, progress)
         firsts = {each: next((matrix for op in each.ops for matrix in op.operands(Matrix)), None) for each in programs}
-        [target] = {firsts[program] for program in programs if isinstance(program.ops[-1], Verify)}
+        [target] = {firsts[program] for program in programs if any(isinstance(op, Verify) for op in program.ops)}
         self._is_target = {program: first is target for program, first in firsts.items()}
 
     def run(self, program, span):
