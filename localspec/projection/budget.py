@@ -16,7 +16,9 @@ from localspec.files.random_blocks import WEIGHT_TYPES
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
-from localspec.projection.costs import BYTES_A_SECOND, CYCLES_A_SECOND, SIMDS, UNIT_COLUMNS, Cost, cost_of
+from localspec.projection.costs import Cost, cost_of
+from localspec.projection.costs.matmuls import UNIT_COLUMNS
+from localspec.projection.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, SIMDS
 from localspec.projection.machine_code import marked_loop
 from localspec.projection.stand_ins import Programs, record_programs
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from localspec.backends.gpu.lowering import exchange_bytes, lower, row_caps
+from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.gpu.lowering.exchange import exchange_bytes
 from localspec.engine.fitting import fit
 from localspec.engine.requests import EngineOptions
 from localspec.program import ops
@@ -14,7 +15,8 @@ from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 from localspec.program.tensor_split import split_tensors
 from localspec.projection.budget import CONTEXTS, VERIFIED_ROWS, Target, at_least, at_most, drafting, price, verifying
-from localspec.projection.costs import LAUNCH_SECONDS, Cost, cost_of
+from localspec.projection.costs import Cost, cost_of
+from localspec.projection.costs.model import LAUNCH_SECONDS
 from localspec.projection.stand_ins import record_programs, stand_in
 
 MODEL, LAYERS = "UD-Q4_K_XL", 64

@@ -9,7 +9,7 @@ from localspec.backends.gpu import modules, packing
 from localspec.backends.gpu.calls import interface
 from localspec.backends.gpu.code_object import read_kernels, split_assembly
 from localspec.files.random_blocks import WEIGHT_TYPES
-from localspec.projection.costs import groups_a_pair
+from localspec.projection.costs.model import groups_a_pair
 from localspec.projection.machine_code import RARE, issue_cycles, marked_loop, read_blocks
 
 each_build = pytest.mark.parametrize("safe", [False, True], ids=["fast", "safe"])

@@ -9,7 +9,7 @@ import numpy as np
 
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.lowering import exchange_bytes
+from localspec.backends.gpu.lowering.exchange import exchange_bytes
 from localspec.program import ops
 from localspec.program.division import CARDS
 from localspec.program.recorder import Program

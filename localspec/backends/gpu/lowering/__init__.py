@@ -1,0 +1,29 @@
+"""From ops to launches. Grids depend on the most rows of a pass, and on nothing that changes while generating."""
+
+from collections.abc import Iterator, Sequence
+from functools import singledispatch
+from typing import Any
+
+from gguf import GGMLQuantizationType
+
+from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
+from localspec.backends.gpu.lowering import attention, delta_rule, exchange, matmuls, rows, sampling
+from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
+from localspec.backends.gpu.packing import PANEL_ROWS
+from localspec.errors import LocalspecError
+from localspec.program import ops
+from localspec.program.operands import VERIFY_ROWS, Matrix, Norm, Table, Tensor
+from localspec.program.recorder import Program
+
+__all__ = ["attention", "calls_for", "delta_rule", "exchange", "lower", "matmuls", "row_caps", "rows", "sampling"]
+
+
+def row_caps(program: Program) -> list[int]:
+    """The row counts for which a program gets a list of launches. A pass takes the first that holds it."""
+    has_experts = any(isinstance(op, ops.Experts) for op in program.ops)  # whose grids grow with the rows
+    caps = (*((1, 4, 8) if has_experts else ()), VERIFY_ROWS, matmuls.NARROW_ROWS)
+    return [*(cap for cap in caps if cap < program.max_rows), program.max_rows]
+
+
+def lower(program: Program, most_rows: int) -> list[Call]:
+    return [call for op in program.ops for call in calls_for(op, most_rows)]

@@ -1,0 +1,44 @@
+"""Drawing drafts, and verifying them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from localspec.backends.gpu.calls import Call, Workspace
+from localspec.backends.gpu.lowering.dispatch import calls_for
+from localspec.backends.gpu.lowering.rows import look_up
+from localspec.errors import LocalspecError
+from localspec.program import ops
+
+_MOST_TOKENS = 1 << 24  # that a sampler's key can tell apart
+
+
+def _chain_memory(vocabulary: int, groups: int) -> dict[str, Any]:
+    if vocabulary > _MOST_TOKENS:
+        raise LocalspecError(f"A GPU samples from at most {_MOST_TOKENS:,} tokens. Use --device cpu.")
+    sizes = {"keys": 8, "logits": 4, "counts": 4}
+    memory = {name: Workspace(f"sampler {name}", size * groups * vocabulary) for name, size in sizes.items()}
+    return memory | {"threads": 1024 if vocabulary > 8192 else 256}
+
+
+@calls_for.register
+def _propose(op: ops.Propose, rows: int) -> Iterator[Call]:
+    memory = _chain_memory(op.sampler.vocabulary, rows if op.selector else 1)
+    arguments: dict[str, Any] = {"op": op, "memory": memory}
+    if selector := op.selector:
+        count, tables = rows * selector.candidates, ("predecessors", "successors")
+        listed = {name: Workspace(name, 4 * count * selector.successors.width) for name in tables}
+        listed |= {"tokens": Workspace("candidates", 4 * count), "scores": Workspace("scores", 4 * op.width)}
+        arguments["candidates"] = listed
+        yield Call("list_candidates", (rows,), memory["threads"], arguments)
+        for name in tables:
+            table, tokens = getattr(selector, name), listed["tokens"]
+            yield look_up(table, count, tokens=tokens, per_row=selector.candidates, filler=-1, out=listed[name])
+    yield Call("propose", (1,), memory["threads"], arguments)
+
+
+@calls_for.register
+def _verify(op: ops.Verify, rows: int) -> Iterator[Call]:
+    memory = _chain_memory(op.sampler.vocabulary, rows)
+    arguments = {"op": op, "memory": memory, "faults": Workspace("faults", 4 * rows)}
+    yield Call("verify_rows", (rows,), memory["threads"], arguments)
+    yield Call("accept_drafts", (1,), 32, arguments)

@@ -1,0 +1,42 @@
+"""The work of sampling, with top-k and rejection, and with no penalty, bias or mask."""
+
+from localspec.backends.gpu.calls import Call, ceil_div
+from localspec.program.round_state import Span
+from localspec.projection.machine_code import marked_loop
+
+_LOGITS_A_TURN = 8  # for each thread
+
+
+def _sweeps(call: Call, *names: str) -> int:
+    """The cycles of these loops over one row of logits."""
+    turns = ceil_div(call.arguments["op"].sampler.vocabulary, _LOGITS_A_TURN * call.threads)
+    return turns * call.threads // 32 * sum(marked_loop(call.kernel, name).cycles for name in names)
+
+
+def _logit_bytes(call: Call) -> int:
+    return int(4 * call.arguments["op"].sampler.vocabulary)
+
+
+@measures("list_candidates")
+def _list_candidates(call: Call, span: Span) -> Work:
+    drafts = span.rows - 1
+    return Work(drafts * _logit_bytes(call), 0, max(1, drafts), drafts * _sweeps(call, "best", "list"))
+
+
+@measures("propose")
+def _propose(call: Call, span: Span) -> Work:
+    drafts = span.rows - 1 if call.arguments["op"].block else 1
+    size = drafts * _logit_bytes(call)
+    return Work(size, size, 1, drafts * _sweeps(call, "best", "list"))
+
+
+@measures("verify_rows")
+def _verify_rows(call: Call, span: Span) -> Work:
+    return Work(
+        span.rows * _logit_bytes(call), 0, span.rows, span.rows * _sweeps(call, "peak", "total", "best", "list")
+    )
+
+
+@measures("accept_drafts")
+def _accept_drafts(_: Call, span: Span) -> Work:
+    return Work(12 * span.rows, 8, 1)
