@@ -3,6 +3,7 @@
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.program.operands import Cache, row_bytes
 from localspec.program.round_state import Span
+from localspec.projection.costs.model import Work, measures
 from localspec.projection.machine_code import marked_cycles
 
 

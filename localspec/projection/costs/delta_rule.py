@@ -2,6 +2,7 @@
 
 from localspec.backends.gpu.calls import Call
 from localspec.program.round_state import Span
+from localspec.projection.costs.model import Work, measures
 from localspec.projection.machine_code import marked_cycles, marked_loop
 
 

@@ -7,6 +7,7 @@ from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.program.operands import VERIFY_ROWS, Matrix
 from localspec.program.round_state import Span
+from localspec.projection.costs.model import Work, measures
 from localspec.projection.machine_code import marked_loop
 
 UNIT_COLUMNS = 64  # of a panel, that one turn of a matmul's loop takes

@@ -3,6 +3,7 @@
 from localspec.backends.gpu.calls import Call
 from localspec.program.operands import row_bytes
 from localspec.program.round_state import Span
+from localspec.projection.costs.model import Work, measures
 
 
 @measures("look_up")

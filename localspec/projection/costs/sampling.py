@@ -2,6 +2,7 @@
 
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.program.round_state import Span
+from localspec.projection.costs.model import Work, measures
 from localspec.projection.machine_code import marked_loop
 
 _LOGITS_A_TURN = 8  # for each thread

@@ -1,18 +1,10 @@
 """From ops to launches. Grids depend on the most rows of a pass, and on nothing that changes while generating."""
 
-from collections.abc import Iterator, Sequence
-from functools import singledispatch
-from typing import Any
-
-from gguf import GGMLQuantizationType
-
-from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
+from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering import attention, delta_rule, exchange, matmuls, rows, sampling
-from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
-from localspec.backends.gpu.packing import PANEL_ROWS
-from localspec.errors import LocalspecError
+from localspec.backends.gpu.lowering.dispatch import calls_for
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS, Matrix, Norm, Table, Tensor
+from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import Program
 
 __all__ = ["attention", "calls_for", "delta_rule", "exchange", "lower", "matmuls", "row_caps", "rows", "sampling"]
