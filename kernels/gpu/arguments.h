@@ -1,5 +1,6 @@
 // The argument of each kernel, in plain C that the host reads too. Kernel `name` takes a `name_arguments`.
 // A grid is fixed for the most rows that its list of launches serves; `span` says how many are live.
+// With none, a launch writes nothing, so the card can skip a pass that is already queued.
 #pragma once
 #include "../abi.h"
 

@@ -195,6 +195,7 @@ LS_KERNEL(4 * LS_MAX_DELTA_SIZE) void delta_rule(const delta_rule_arguments args
   LS_SHARED DeltaStep steps[kRunPositions];
   const ls_delta_rule& op = args.op;
   const ls_span span = *args.span;
+  if (op.x && span.rows == 0) return;  // without inputs the op only replays, and always has no rows
   const int head = group_x(), waves = op.recurrence.size / 8;
   const int start = span.position - span.replayed, end = span.position + span.rows;
   StatePart state(op.recurrence, head, start == 0);

@@ -41,6 +41,7 @@ LS_KERNEL(kRouteThreads) void route(const route_arguments args) {
   LS_SHARED u32 places[LS_MAX_EXPERTS];  // the next free one in each expert's tiles
   LS_SHARED u32 tiles_taken[1];
   const int pairs = args.span->rows * args.used, expert = thread_id();
+  if (pairs == 0) return;
   counts[expert] = 0;
   if (thread_id() == 0) tiles_taken[0] = 0;
   for (int row = wave_id(); row < args.span->rows; row += kRouteThreads / 32) choose_experts(args, row);

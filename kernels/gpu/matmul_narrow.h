@@ -102,6 +102,7 @@ struct NarrowRows {
   LS_DEVICE explicit NarrowRows(const multiply_narrow_arguments& args) : args(args) {
     count = args.last_row ? 1 : lesser(LS_TILE_ROWS, args.span->rows - group_y() * LS_TILE_ROWS);
     if (args.tiles) count = args.tiles[group_y()].count, expert = args.tiles[group_y()].expert;
+    if (args.span->rows == 0) count = 0;
   }
 
   LS_DEVICE int output(int index) const {
