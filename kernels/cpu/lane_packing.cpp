@@ -62,18 +62,30 @@ class RowPacker {
   }
 
   static uint8_t scale_byte(int8_t small) {
-    if (Unit::kScales == Scales::kTwoLevel) return uint8_t(small + 128);
+    if (Unit::kScales == Scales::kTwoLevel) return uint8_t(small + Unit::kScaleBias);
     if (Unit::kScales == Scales::kByteFloat) return uint8_t(small);
     return uint8_t(std::clamp(uint8_t(small) - 127 + 15 + formats::kBoostBits, 0, 31) << 2);  // the top of an f16
   }
 
+  LS_INLINE void store_scale(int slice, int word, uint8_t byte) const {
+    uint8_t* const unit = unit_of(slice);
+    const int before = lane_of(slice) * Unit::kScaleWords;
+    if constexpr (Unit::kSixBits) {
+      const int nibble = Unit::nibble_bit(word, tile_), top = Unit::top_bit(word, tile_);
+      unit[Unit::kScalesAt + 2 * before + nibble / 8] |= (byte & 15) << nibble % 8;
+      unit[Unit::kTopsAt + before + top / 8] |= byte >> 4 << top % 8;
+    } else {
+      unit[Unit::kScalesAt + 4 * (before + word) + tile_] = byte;
+    }
+  }
+
   LS_INLINE void store_scales(int slice, const formats::Block& block, int first_group) const {
-    uint8_t* words = unit_of(slice) + Unit::kScalesAt + lane_of(slice) * 4 * Unit::kScaleWords;
-    if constexpr (Unit::kScales == Scales::kHalf) return store_halves(words, block);
+    if constexpr (Unit::kScales == Scales::kHalf)
+      return store_halves(unit_of(slice) + Unit::kScalesAt + lane_of(slice) * 4 * Unit::kScaleWords, block);
     for (int group = 0; group < Unit::kGroups; group++) {
-      words[4 * group + tile_] = scale_byte(block.small[first_group + group]);
+      store_scale(slice, group, scale_byte(block.small[first_group + group]));
       if (Unit::kHasMinimum)
-        words[4 * (Unit::kGroups + group) + tile_] = scale_byte(block.small_min[first_group + group]);
+        store_scale(slice, Unit::kGroups + group, scale_byte(block.small_min[first_group + group]));
     }
   }
 

@@ -4,6 +4,8 @@
 // the first or the second 32 columns (a slice) as i / 16 is 0 or 1. A unit is planes of [lane][tile] words of codes,
 // and then [lane] words of scales, so every load is contiguous across the wave. The f16 halves of two-level scales
 // follow the panel's units, as [256 columns][row of a tile].
+//
+// Scales of six bits take no more than that: [lane] of their low nibbles, and then [lane] of their top two bits.
 #pragma once
 #include "formats.h"
 #include "pieces.h"
@@ -38,9 +40,21 @@ struct LaneUnit : LayoutFor<Format>::Type {
   static constexpr int kScaleWords =
       Layout::kScales == Scales::kNone ? 0 : kKinds * (Layout::kScales == Scales::kHalf ? 2 : kGroups);
   static constexpr int kHalfWords = Layout::kScales == Scales::kTwoLevel ? 2 * kKinds : 0;
-  static constexpr int kScalesAt = kPlanes * kPlaneBytes, kBytes = kScalesAt + 32 * 4 * kScaleWords;
+  // Q6_K's scales have eight bits. Q2_K's have four, but its loop has no time to spread them.
+  static constexpr bool kSixBits = Layout::kScales == Scales::kTwoLevel && Layout::kBits >= 3 && Layout::kBits <= 5;
+  static constexpr int kScaleBias = !kSixBits ? 128 : Layout::kHasMinimum ? 0 : 32;  // of a two-level scale as stored
+  static constexpr int kScalesAt = kPlanes * kPlaneBytes, kTopsAt = kScalesAt + 32 * 2 * kScaleWords;
+  static constexpr int kBytes = kScalesAt + 32 * (kSixBits ? 3 : 4) * kScaleWords;
   static constexpr int kHalvesBytes = 16 * 4 * kHalfWords;
   static constexpr bool kBoosted = Layout::kScales == Scales::kTwoLevel || Layout::kScales == Scales::kPowerOfTwo;
+
+  // Where a six-bit scale's parts lie in its lane's nibbles and tops. A few shifts move those of all four tiles.
+  static constexpr LS_ANYWHERE int nibble_bit(int word, int tile) {
+    return kScaleWords == 2 ? 8 * tile + 4 * word : tile % 2 * 8 + tile / 2 * 4;
+  }
+  static constexpr LS_ANYWHERE int top_bit(int word, int tile) {
+    return kScaleWords == 2 ? tile % 2 * 8 + tile / 2 * 4 + 2 * word : 2 * tile;
+  }
 
   static LS_ANYWHERE int units(int width) { return (width + kUnitValues - 1) / kUnitValues; }
   static LS_ANYWHERE u64 panel_bytes(int width) { return u64(units(width)) * kBytes + width / 256 * kHalvesBytes; }

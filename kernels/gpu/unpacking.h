@@ -106,7 +106,15 @@ class LaneWeights {
     LS_UNROLL for (int plane = 0; plane < Unit::kPlanes; plane++) {
       codes_[plane] = load_words<4, Streaming>(start + plane * formats::kPlaneBytes, lane);
     }
-    scales_ = load_words<Unit::kScaleWords, Streaming>(start + Unit::kScalesAt, lane);
+    if constexpr (!Unit::kSixBits) {
+      scales_ = load_words<Unit::kScaleWords, Streaming>(start + Unit::kScalesAt, lane);
+    } else if constexpr (Unit::kScaleWords == 2) {
+      scales_[0] = load<Streaming>(at_byte<u32>(start + Unit::kScalesAt, 4 * lane));
+      scales_[1] = load<Streaming>(at_byte<u16>(start + Unit::kTopsAt, 2 * lane));
+    } else {
+      scales_[0] = load<Streaming>(at_byte<u16>(start + Unit::kScalesAt, 2 * lane));
+      scales_[1] = load<Streaming>(at_byte<u8>(start + Unit::kTopsAt, lane));
+    }
     const u8* halves = panel + (u32(units) * Unit::kBytes + u32(unit) / 4 * Unit::kHalvesBytes);
     halves_ = load_words<Unit::kHalfWords, false>(halves, lane % 16);
   }
@@ -115,7 +123,7 @@ class LaneWeights {
   LS_DEVICE LaneWeights copy() const {
     LaneWeights other = *this;
     LS_UNROLL for (int i = 0; i < 4 * Unit::kPlanes; i++) other.codes_[i / 4][i % 4] = here(codes_[i / 4][i % 4]);
-    LS_UNROLL for (int i = 0; i < Unit::kScaleWords; i++) other.scales_[i] = here(scales_[i]);
+    LS_UNROLL for (int i = 0; i < (Unit::kSixBits ? 2 : Unit::kScaleWords); i++) other.scales_[i] = here(scales_[i]);
     LS_UNROLL for (int i = 0; i < Unit::kHalfWords; i++) other.halves_[i] = here(halves_[i]);
     return other;
   }
@@ -162,15 +170,23 @@ class LaneWeights {
       return unpack_pair<Unit::kBits, Unit::kZero>(word_at, pair);
   }
 
+  // A byte for each tile. This undoes LaneUnit's nibble_bit and top_bit.
+  LS_DEVICE u32 scale_bytes(int word) const {
+    if constexpr (!Unit::kSixBits) return scales_[word];
+    u32 nibbles = scales_[0], tops = scales_[1] | scales_[1] << 12;
+    if constexpr (Unit::kScaleWords == 1) nibbles |= nibbles << 12, tops |= tops << 6;
+    return (nibbles >> 4 * word & 0x0f0f0f0f) | (tops << (4 - 2 * word) & 0x30303030);
+  }
+
   // The scales (kind 0) or the minimums (kind 1) of the first two tiles, or of the last two.
   LS_DEVICE u32 factors(int two, int kind, int group) const {
     if constexpr (Unit::kScales == Scales::kHalf) return scales_[2 * kind + two];
-    const u32 bytes = scales_[kind * Unit::kGroups + group], pick = two ? 0x00030002 : 0x00010000;
+    const u32 bytes = scale_bytes(kind * Unit::kGroups + group), pick = two ? 0x00030002 : 0x00010000;
     if constexpr (Unit::kScales == Scales::kPowerOfTwo) return byte_permute(0, bytes, pick << 8 | 0x000c000c);
     if constexpr (Unit::kScales == Scales::kByteFloat) return byte_permute(0, bytes, pick | 0x0c000c00) << 7;
     constexpr u32 kBoost = 1 << formats::kBoostBits;
-    const u32 small_plus_1152 = byte_permute(twice_as_half(1024), bytes, pick | 0x05000500);
-    const u32 small = halves_fma(small_plus_1152, twice_as_half(kBoost), twice_negated(1152 * kBoost));
+    const u32 biased = byte_permute(twice_as_half(1024), bytes, pick | 0x05000500);
+    const u32 small = halves_fma(biased, twice_as_half(kBoost), twice_negated((1024 + Unit::kScaleBias) * kBoost));
     return halves_mul(small, halves_[2 * kind + two]);
   }
 

@@ -59,11 +59,11 @@ def test_the_matrix_instruction_is_where_it_should_be(assembly):
 @each_layout
 def test_the_narrow_loop_streams_its_codes_in_128_bit_loads(layout):
     lines = marked_loop("multiply_narrow", "unit", layout).instructions
-    widths = [int(re.match(r"global_load_b(\d+)", line)[1]) for line in lines if "TH_LOAD_NT" in line]
+    widths = [int(re.match(r"global_load_[bu](\d+)", line)[1]) for line in lines if "TH_LOAD_NT" in line]
     unit_bytes = packing.panel_bytes(layout, 64)
     assert count(lines, "v_wmma_f32_16x16x16_f16") == 16
     assert 32 * sum(widths) // 8 == unit_bytes
-    assert sum(width < 128 for width in widths) <= 1  # the scales
+    assert sum(width < 128 for width in widths) <= 2  # the scales, in two parts if they have six bits
 
 
 @each_layout
