@@ -82,11 +82,6 @@ typedef struct {
   ls_rope_angles op;
 } rope_angles_arguments;
 
-typedef struct {
-  const ls_span* span;
-  ls_remember op;
-} remember_arguments;
-
 // Query i of a cache head is head i % group of row i / group.
 typedef struct {
   const ls_span* span;
@@ -94,11 +89,17 @@ typedef struct {
   int32_t capacity;  // queries of a cache head
   int32_t splits;
   uint32_t* queries;  // [cache head][query] of halves, padded with zeros to a multiple of 64
-  float* sums;        // [cache head][query][split][head size]
+  uint32_t* means;    // [cache head][query][split][head size] of halves
   float* weights;     // [cache head][query][split] of the peak score and the total weight
 } attend_arguments;
-typedef attend_arguments prepare_queries_arguments;
 typedef attend_arguments merge_splits_arguments;
+
+// Either op may be absent, and then has no heads.
+typedef struct {
+  const ls_span* span;
+  ls_remember remember;
+  attend_arguments attend;
+} prepare_heads_arguments;
 
 // ---- DeltaNet ----
 

@@ -84,6 +84,7 @@ class RunningQuery {
     }
   }
 
+  // As a mean of cached values, the result fits f16.
   LS_DEVICE void store(int split, bool live) const {
     const float total = total_ + lane_xor<16>(total_);
     const u64 at = u64(index_) * args_.splits + split;
@@ -91,10 +92,14 @@ class RunningQuery {
     if (!live) return;
     if (first_dimension_ == 0 && lane_id() < 16) args_.weights[2 * at] = peak_, args_.weights[2 * at + 1] = total;
     if (total == 0) return;
+    const float share = reciprocal(total);
+    Words4* const means = reinterpret_cast<Words4*>(args_.means) + at * (size / 8) + lane_id() / 16;
     LS_UNROLL for (int tile = 0; tile < kTiles; tile++) {
       const int dimension = first_dimension_ + 16 * tile;
-      if (dimension < size)
-        *reinterpret_cast<Floats8*>(args_.sums + at * size + dimension + lane_id() / 16 * 8) = sums_[tile];
+      Words4 mean;
+      LS_UNROLL for (int i = 0; i < 4; i++) mean[i] =
+          pack_halves(sums_[tile][2 * i] * share, sums_[tile][2 * i + 1] * share);
+      if (dimension < size) means[dimension / 8] = mean;
     }
   }
 

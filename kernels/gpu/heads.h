@@ -84,17 +84,15 @@ LS_KERNEL(32) void rope_angles(const rope_angles_arguments args) {
   }
 }
 
-// Grid: cache heads, rows. The matrix instruction cannot leave a masked value out: it multiplies it by zero. So cached
-// values are always finite, and a position that is not has a key that is not a number, whose score can be left out.
-LS_KERNEL(32) void remember(const remember_arguments args) {
-  LS_SHARED float key_values[LS_MAX_HEAD_SIZE];
-  LS_SHARED float value_values[LS_MAX_HEAD_SIZE];
-  const ls_cache& cache = args.op.cache;
-  const int head = group_x(), row = group_y(), size = cache.head_size;
-  if (row >= args.span->rows) return;
-  const float* x = args.op.x + u64(row + 1) * args.op.width - (2 * cache.heads - head) * size;
-  const Head key(key_values, size), value(value_values, size);
-  key.norm_and_turn(x, args.op.norm, args.op.rope, row);
+// The matrix instruction cannot leave a masked value out: it multiplies it by zero. So cached values are always finite,
+// and a position that is not has a key that is not a number, whose score can be left out.
+LS_DEVICE void remember(const ls_remember& op, const ls_span& span, int head, int row, float* lds) {
+  const ls_cache& cache = op.cache;
+  const int size = cache.head_size;
+  if (!cache.page_table && row + cache.pages * LS_PAGE_TOKENS < span.rows) return;  // a later row has its place
+  const float* x = op.x + u64(row + 1) * op.width - (2 * cache.heads - head) * size;
+  const Head key(lds, size), value(lds + LS_MAX_HEAD_SIZE, size);
+  key.norm_and_turn(x, op.norm, op.rope, row);
   key.rotate(cache.key_rotation);
   value.fill([&](int i) { return x[cache.heads * size + i]; });
   value.rotate(cache.value_rotation);
@@ -102,16 +100,14 @@ LS_KERNEL(32) void remember(const remember_arguments args) {
     key.fill([](int) { return float_of(kInfinityBits | 1 << 22); });
     value.fill([](int) { return 0.0f; });
   }
-  key.store(cache, true, head, args.span->position + row);
-  value.store(cache, false, head, args.span->position + row);
+  key.store(cache, true, head, span.position + row);
+  value.store(cache, false, head, span.position + row);
 }
 
-// Grid: heads, rows. Scores come out in units of log2.
-LS_KERNEL(32) void prepare_queries(const prepare_queries_arguments args) {
-  LS_SHARED float values[LS_MAX_HEAD_SIZE];
+// Scores come out in units of log2.
+LS_DEVICE void prepare_query(const attend_arguments& args, int head, int row, float* values) {
   const ls_attend& op = args.op;
-  const int head = group_x(), row = group_y(), size = op.cache.head_size, words = padded_size(op.cache) / 2;
-  if (row >= args.span->rows) return;
+  const int size = op.cache.head_size, words = padded_size(op.cache) / 2;
   const Head query(values, size);
   query.norm_and_turn(query_in_row(op, row, head), op.norm, op.rope, row);
   query.rotate(op.cache.key_rotation);
@@ -119,6 +115,17 @@ LS_KERNEL(32) void prepare_queries(const prepare_queries_arguments args) {
   u32* out = args.queries + query_index(args, row, head) * words;
   for (int i = lane_id(); i < words; i += 32)
     out[i] = 2 * i < size ? pack_halves(values[2 * i] * scale, values[2 * i + 1] * scale) : 0;
+}
+
+// Grid: cache heads and then query heads, rows.
+LS_KERNEL(32) void prepare_heads(const prepare_heads_arguments args) {
+  LS_SHARED float values[2 * LS_MAX_HEAD_SIZE];
+  const int query_head = group_x() - args.remember.cache.heads, row = group_y();
+  if (row >= args.span->rows) return;
+  if (query_head < 0)
+    remember(args.remember, *args.span, group_x(), row, values);
+  else
+    prepare_query(args.attend, query_head, row, values);
 }
 
 // Grid: heads, rows. There are at most 32 splits, a lane to each. One that a query sees nothing of is left out.
@@ -131,27 +138,22 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   const u64 first = query_index(args, row, head) * args.splits;
   const float* own = args.weights + 2 * (first + lesser(lane_id(), args.splits - 1));
   const float peak = fold(own[0], [](float a, float b) { return maximum(a, b); });
-  const float share = lane_id() < args.splits && own[1] != 0 ? fast_exp2(own[0] - peak) : 0;
-  shares[lane_id()] = share / wave_sum(share * own[1]);
+  const float share = lane_id() < args.splits && own[1] != 0 ? fast_exp2(own[0] - peak) * own[1] : 0;
+  shares[lane_id()] = share / wave_sum(share);
   wave_barrier();
 
-  struct Dimensions {
-    float values[LS_MAX_HEAD_SIZE / 32];
-  } sums{};
-  const auto read_split = [&](int split) {
-    Dimensions part;
-    LS_UNROLL for (int i = 0; i < LS_MAX_HEAD_SIZE / 32; i++) {
-      part.values[i] = args.sums[(first + split) * size + lesser(32 * i + lane_id(), size - 1)];
-    }
-    return part;
-  };
-  for_each_loaded(0, args.splits, 1, read_split, [&](const Dimensions& part, int split) {
+  float sums[8] = {};  // a lane has eight neighbours
+  static_assert(LS_MAX_HEAD_SIZE == 8 * 32);
+  const Words4* means =
+      reinterpret_cast<const Words4*>(args.means) + first * (size / 8) + lesser(lane_id(), size / 8 - 1);
+  const auto read_split = [&](int split) { return means[split * (size / 8)]; };
+  for_each_loaded(0, args.splits, 1, read_split, [&](const Words4& mean, int split) {
     if (shares[split] == 0) return;
-    LS_UNROLL for (int i = 0; i < LS_MAX_HEAD_SIZE / 32; i++) {
-      sums.values[i] = multiply_add(part.values[i], shares[split], sums.values[i]);
+    LS_UNROLL for (int i = 0; i < 8; i++) {
+      sums[i] = multiply_add(i % 2 ? high_half(mean[i / 2]) : low_half(mean[i / 2]), shares[split], sums[i]);
     }
   });
-  LS_UNROLL for (int i = 0; i < LS_MAX_HEAD_SIZE / 32; i++) values[32 * i + lane_id()] = sums.values[i];
+  LS_UNROLL for (int i = 0; i < 8; i++) values[8 * lane_id() + i] = sums[i];
   wave_barrier();
   Head(values, size).rotate(op.cache.value_rotation);
 

@@ -31,7 +31,7 @@ LARGE_BYTES = 10_000_000  # that a large launch reads
 
 _PARTS = {
     "matmul": ("multiply_narrow", "multiply_wide", "convert_rows"),
-    "attention": ("rope_angles", "remember", "prepare_queries", "attend", "merge_splits"),
+    "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
     "deltanet": ("delta_rule", "record_inputs"),
     "sampler": ("verify_rows", "accept_drafts"),
 }

@@ -21,17 +21,14 @@ def _rope_angles(call: Call, span: Span) -> Work:
     return Work(0, 8 * span.rows * call.arguments["op"].pairs, span.rows)
 
 
-@measures("remember")
-def _remember(call: Call, span: Span) -> Work:
-    cache = call.arguments["op"].cache
-    heads = span.rows * cache.heads
-    return Work(8 * heads * cache.head_size, span.rows * _position_bytes(cache), heads)
-
-
-@measures("prepare_queries")
-def _prepare_queries(call: Call, span: Span) -> Work:
-    values = _query_values(call, span)
-    return Work(4 * values, 2 * values, span.rows * call.grid[0])
+@measures("prepare_heads")
+def _prepare_heads(call: Call, span: Span) -> Work:
+    read = written = 0
+    if remember := call.arguments.get("remember"):
+        read, written = 8 * remember.cache.heads * remember.cache.head_size, _position_bytes(remember.cache)
+    if attend := call.arguments.get("attend"):
+        read, written = read + 4 * attend["op"].out.width, written + 2 * attend["op"].out.width
+    return Work(span.rows * read, span.rows * written, span.rows * call.grid[0])
 
 
 @measures("attend")
@@ -62,10 +59,10 @@ def _attend(call: Call, span: Span) -> Work:
         total += cache.heads * chunks * (staging + ceil_div(queries, 16) * parts * a_wave)
         groups += cache.heads * min(splits, chunks)
     values = _query_values(call, span)
-    return Work((end - first_seen(0)) * _position_bytes(cache) + 2 * values, 4 * values * splits, groups, total)
+    return Work((end - first_seen(0)) * _position_bytes(cache) + 2 * values, 2 * values * splits, groups, total)
 
 
 @measures("merge_splits")
 def _merge_splits(call: Call, span: Span) -> Work:
     values, gated = _query_values(call, span), call.arguments["op"].gated
-    return Work(4 * values * (call.arguments["splits"] + gated), 4 * values, span.rows * call.grid[0])
+    return Work(values * (2 * call.arguments["splits"] + 4 * gated), 4 * values, span.rows * call.grid[0])

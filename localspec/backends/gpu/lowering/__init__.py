@@ -18,4 +18,4 @@ def row_caps(program: Program) -> list[int]:
 
 
 def lower(program: Program, most_rows: int) -> list[Call]:
-    return [call for op in program.ops for call in calls_for(op, most_rows)]
+    return attention.joining_heads(call for op in program.ops for call in calls_for(op, most_rows))

@@ -1,6 +1,6 @@
 """RoPE, the cache and attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gguf import GGMLQuantizationType
 
@@ -22,7 +22,7 @@ def _rope_angles(op: ops.RopeAngles, rows: int) -> Iterator[Call]:
 def _remember(op: ops.Remember, rows: int) -> Iterator[Call]:
     if GGMLQuantizationType.F32 in (op.cache.key_type, op.cache.value_type):
         raise LocalspecError("A GPU's attention works in f16, so it has no f32 cache. Use f16, or --device cpu.")
-    yield Call("remember", (op.cache.heads, rows), 32, {"op": op})
+    yield Call("prepare_heads", (op.cache.heads, rows), 32, {"remember": op})
 
 
 @calls_for.register
@@ -37,9 +37,21 @@ def _attend(op: ops.Attend, rows: int) -> Iterator[Call]:
         "capacity": capacity,
         "splits": splits,
         "queries": Workspace("queries", 2 * queries * ceil_div(cache.head_size, 64) * 64),
-        "sums": Workspace("attention sums", 4 * queries * splits * cache.head_size),
+        "means": Workspace("attention means", 2 * queries * splits * cache.head_size),
         "weights": Workspace("attention weights", 8 * queries * splits),
     }
-    yield Call("prepare_queries", (op.heads, rows), 32, arguments)
+    yield Call("prepare_heads", (op.heads, rows), 32, {"attend": arguments})
     yield Call("attend", (splits, cache.heads, runs), 32 * waves, arguments)
     yield Call("merge_splits", (op.heads, rows), 32, arguments)
+
+
+def joining_heads(calls: Iterable[Call]) -> list[Call]:
+    """Where attention follows the caching of its keys and values, one launch prepares the heads of both."""
+    joined: list[Call] = []
+    for call in calls:
+        if joined and set(joined[-1].arguments) == {"remember"} and set(call.arguments) == {"attend"}:
+            caching = joined.pop()
+            grid = caching.grid[0] + call.grid[0], call.grid[1]
+            call = Call(call.kernel, grid, call.threads, caching.arguments | call.arguments)
+        joined.append(call)
+    return joined
