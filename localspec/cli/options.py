@@ -158,7 +158,7 @@ def reply_options(
         presence_penalty=presence_penalty,
         frequency_penalty=frequency_penalty,
         repeat_last_n=repeat_last_n,
-        seed=unless_minus_one(seed),
+        seed=seed,
         logit_bias=_parse_logit_bias(logit_bias or []),
     )
     return Request("", sampling, unless_minus_one(max_tokens), tuple(stop or ()), ignore_eos)

@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,30 +10,10 @@ from localspec.backends.device import Device
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.files.metadata import Metadata
+from localspec.files.sampler_settings import LARGEST_COUNT, NO_SEED, SAMPLER_SETTINGS, missed_bound
 from localspec.program.round_state import CONTROL, TOP_LOGPROBS, Sampler
 
-_LARGEST_INTEGER = 2**31 - 1
 _LARGEST_BIAS = 1e6
-
-
-@dataclass(frozen=True)
-class _Setting:
-    default: float  # llama.cpp's
-    low: float
-    high: float
-    file_key: str | None = None  # after general.sampling.
-
-
-_SETTINGS = {
-    "temperature": _Setting(0.8, 0, 100, "temp"),
-    "top_k": _Setting(40, 0, _LARGEST_INTEGER, "top_k"),
-    "top_p": _Setting(0.95, 0, 1, "top_p"),
-    "min_p": _Setting(0.05, 0, 1, "min_p"),
-    "repeat_penalty": _Setting(1.0, 0.01, 100, "penalty_repeat"),
-    "presence_penalty": _Setting(0.0, -100, 100),
-    "frequency_penalty": _Setting(0.0, -100, 100),
-    "repeat_last_n": _Setting(64, -1, _LARGEST_INTEGER, "penalty_last_n"),
-}
 
 
 def default_sampling(metadata: Metadata, catalogue: Mapping[str, float]) -> dict[str, float]:
@@ -42,7 +21,7 @@ def default_sampling(metadata: Metadata, catalogue: Mapping[str, float]) -> dict
         name: metadata.number(f"general.sampling.{setting.file_key}", setting.default)
         if setting.file_key
         else setting.default
-        for name, setting in _SETTINGS.items()
+        for name, setting in SAMPLER_SETTINGS.items()
     }
     values["top_k"] = max(values["top_k"], 0)  # some checkpoints write "off" as -1
     return values | dict(catalogue)
@@ -56,23 +35,16 @@ class SamplerSetup:
     ) -> None:
         self._sampler = sampler
         self._control = control = np.zeros(1, CONTROL)
-        for name, setting in _SETTINGS.items():
+        for name, setting in SAMPLER_SETTINGS.items():
             value = defaults.get(name, setting.default) if getattr(asked, name) is None else getattr(asked, name)
-            if not setting.low <= value <= setting.high:
-                limits = (
-                    f"at least {setting.low}"
-                    if setting.high == _LARGEST_INTEGER
-                    else f"from {setting.low} to {setting.high}"
-                )
-                raise LocalspecError(f"The sampler setting {name} must be {limits}, not {value}.")
-            if name == "repeat_last_n":
-                control["penalty_window"] = _LARGEST_INTEGER if value < 0 else value
+            if bound := missed_bound(value, setting.low, setting.high):
+                raise LocalspecError(f"The sampler setting {name} must be {bound}, not {value}.")
+            if name == "seed":
+                self._seed = None if value == NO_SEED else int(value)
+            elif name == "repeat_last_n":
+                control["penalty_window"] = LARGEST_COUNT if value < 0 else value
             else:
                 control[name] = value
-        # As in llama.cpp, a seed of -1 asks for none.
-        self._seed = None if asked.seed in (None, -1) else asked.seed
-        if self._seed is not None and not 0 <= self._seed < 2**64:
-            raise LocalspecError(f"The seed must be from 0 to 2^64 - 1, or -1 for none, not {self._seed}.")
         self._bias = dict(asked.logit_bias) | dict.fromkeys(banned, -math.inf)
         for token, bias in self._bias.items():
             if not 0 <= token < sampler.vocabulary:

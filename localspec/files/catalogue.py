@@ -1,7 +1,5 @@
 """Models known by name: the packaged models.toml, with the user's own laid over it."""
 
-import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +8,7 @@ import platformdirs
 
 from localspec.errors import LocalspecError
 from localspec.files.conversion_types import CONVERSION_TYPES
+from localspec.files.sampler_settings import SAMPLER_SETTINGS
 from localspec.files.sources import HubCheckpoint, HubGguf, Repo, Source, is_gguf_name, is_repo_id, looks_like_path
 from localspec.files.toml_table import TomlTable
 
@@ -29,17 +28,6 @@ _ENTRY_KEYS = (
     "sampling",
     "sampling_without_thinking",
 )
-
-# The scalar fields of the engine's Sampling, with their ranges.
-SAMPLING_NUMBERS = {
-    "temperature": (0, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repeat_penalty": (sys.float_info.epsilon, math.inf),
-    "presence_penalty": (-math.inf, math.inf),
-    "frequency_penalty": (-math.inf, math.inf),
-}
-SAMPLING_INTEGERS = {"top_k": 0, "repeat_last_n": -1, "seed": 0}
 
 
 @dataclass(frozen=True)
@@ -161,9 +149,11 @@ def _new_source(table: TomlTable, kind: str) -> Source:
 
 
 def _read_sampling(table: TomlTable) -> dict[str, float | int]:
-    table.allow_only([*SAMPLING_NUMBERS, *SAMPLING_INTEGERS])
-    values = {key: table.number(key, *limits) for key, limits in SAMPLING_NUMBERS.items()}
-    values |= {key: table.integer(key, lowest) for key, lowest in SAMPLING_INTEGERS.items()}
+    table.allow_only(SAMPLER_SETTINGS)
+    values = {
+        key: (table.integer if setting.whole else table.number)(key, setting.low, setting.high)
+        for key, setting in SAMPLER_SETTINGS.items()
+    }
     return {key: value for key, value in values.items() if value is not None}
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from localspec.errors import LocalspecError
+from localspec.files.sampler_settings import missed_bound
 from localspec.files.suggestions import suggest
 
 
@@ -65,20 +66,20 @@ class TomlTable:
             raise self._unexpected(key, expected)
         return [item.strip() for item in items]
 
-    def integer(self, key: str, lowest: float) -> int | None:
+    def integer(self, key: str, lowest: float, highest: float = math.inf) -> int | None:
         value: int | None = self._typed(key, {int}, "a whole number")
-        if value is not None and value < lowest:
-            raise self._unexpected(key, f"at least {lowest}")
+        if value is not None and (bound := missed_bound(value, lowest, highest)):
+            raise self._unexpected(key, bound)
         return value
 
     def number(self, key: str, lowest: float, highest: float) -> float | None:
         value = self._typed(key, {int, float}, "a number")
         if value is None:
             return None
-        if not math.isfinite(value):
+        if isinstance(value, float) and not math.isfinite(value):
             raise self._unexpected(key, "a finite number")
-        if not lowest <= value <= highest:
-            raise self._unexpected(key, f"at least {lowest}" if value < lowest else f"at most {highest}")
+        if bound := missed_bound(value, lowest, highest):
+            raise self._unexpected(key, bound)
         return float(value)
 
     def _typed(self, key: str, types: set[type], expected: str) -> Any:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.errors import LocalspecError
-from localspec.files.catalogue import SAMPLING_INTEGERS, SAMPLING_NUMBERS
+from localspec.files.sampler_settings import SAMPLER_SETTINGS
 from localspec.files.suggestions import suggest
 
-SETTINGS = (*SAMPLING_NUMBERS, *SAMPLING_INTEGERS, "max_tokens")
+SETTINGS = (*SAMPLER_SETTINGS, "max_tokens")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from localspec.engine.requests import Request
 from localspec.errors import LocalspecError
-from localspec.files.catalogue import SAMPLING_INTEGERS, SAMPLING_NUMBERS
+from localspec.files.sampler_settings import SAMPLER_SETTINGS, missed_bound
 from localspec.files.suggestions import suggest
 from localspec.tui.commands import SETTINGS
 
@@ -36,14 +36,14 @@ def with_setting(request: Request, argument: str) -> Request:
 
 
 def _number(name: str, text: str) -> float:
-    whole = name not in SAMPLING_NUMBERS
-    low, high = (SAMPLING_INTEGERS.get(name, 1), math.inf) if whole else SAMPLING_NUMBERS[name]
+    setting = SAMPLER_SETTINGS.get(name)  # max_tokens has none
+    whole, low, high = (setting.whole, setting.low, setting.high) if setting else (True, 1, math.inf)
     try:
         value = int(text) if whole else float(text)
     except ValueError:
         raise LocalspecError(f"{name} takes a {'whole ' * whole}number, not {text!r}.") from None
     if not whole and not math.isfinite(value):
         raise LocalspecError(f"{name} takes a finite number.")
-    if not low <= value <= high:
-        raise LocalspecError(f"{name} must be {f'at least {low:g}' if value < low else f'at most {high:g}'}.")
+    if bound := missed_bound(value, low, high):
+        raise LocalspecError(f"{name} must be {bound}.")
     return value

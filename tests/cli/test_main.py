@@ -41,7 +41,7 @@ def test_sampler_options_reach_the_request():
     )
     sampling = Sampling(0.5, 7, 0.9, 0.1, 1.1, 0.2, 0.3, -1, 4, {5: 0.5, 6: -math.inf})
     assert parse(reply_options, arguments.split()) == Request("", sampling, 9, ("a", "b"), ignore_eos=True)
-    assert parse(reply_options, ["-n", "-1", "--seed", "-1"]) == Request("")
+    assert parse(reply_options, ["-n", "-1", "--seed", "-1"]) == Request("", Sampling(seed=-1))
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,9 @@ import pytest
 
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
-from localspec.files.catalogue import SAMPLING_INTEGERS, SAMPLING_NUMBERS, Entry, default_model, load_catalogue
+from localspec.files.catalogue import Entry, default_model, load_catalogue
 from localspec.files.resolve import ResolvedModel, resolve_model
+from localspec.files.sampler_settings import SAMPLER_SETTINGS
 from localspec.files.sources import HubCheckpoint, HubGguf, Repo
 
 USER_FILE = """\
@@ -46,7 +47,7 @@ sampling_without_thinking.temperature = 0.5
 
 def test_sampling_keys_are_the_fields_of_a_request():
     fields = {field.name for field in dataclasses.fields(Sampling)}
-    assert {*SAMPLING_NUMBERS, *SAMPLING_INTEGERS} == fields - {"logit_bias"}
+    assert SAMPLER_SETTINGS.keys() == fields - {"logit_bias"}
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,8 @@ path = "small.gguf"
         ("[models.smollm2-135m]\nfile = 'a.gguf'", "file does not apply"),
         ("[models.smollm2-135m.sampling]\ntemprature = 1", "Did you mean temperature?"),
         ("[models.smollm2-135m.sampling]\ntop_p = 95", "sampling.top_p should be at most 1"),
+        ("[models.smollm2-135m.sampling]\ntemperature = 500", "sampling.temperature should be at most 100"),
+        (f"[models.smollm2-135m.sampling]\nmin_p = {10**400}", "sampling.min_p should be at most 1"),
         ("[models.smollm2-135m.sampling]\ntemperature = nan", "should be a finite number"),
         ("[models.smollm2-135m.sampling_without_thinking]\ntop_k = -1", "thinking.top_k should be at least 0"),
         ("[models.qwen3.5-0.8b]\ncontext = 1", 'Write [models."qwen3.5-0.8b"]'),
