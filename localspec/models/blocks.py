@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from localspec.models.weights import Weights
+from localspec.models.weights import MAX_EXPERT_HIDDEN, MAX_HEADS, Weights
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_HEAD_SIZE, Norm, Rope, Tensor
 from localspec.program.recorder import Recorder
@@ -18,7 +18,7 @@ class Sizes:
 
     @classmethod
     def read(cls, weights: Weights) -> Self:
-        width, heads = weights.size("embedding_length"), weights.size("attention.head_count")
+        width, heads = weights.size("embedding_length"), weights.size("attention.head_count", most=MAX_HEADS)
         cache_heads = weights.size("attention.head_count_kv", heads)
         head_size = weights.size("attention.key_length", width // heads)
         if heads % cache_heads:
@@ -89,7 +89,8 @@ class FeedForward:
 class Experts:
     def __init__(self, weights: Weights, block: str, norm: Norm, *, shared: bool) -> None:
         width, count = len(norm.weight), weights.size("expert_count", most=MAX_EXPERTS)
-        hidden = weights.count("expert_feed_forward_length") or weights.size("feed_forward_length")
+        key = "expert_feed_forward_length" if weights.count("expert_feed_forward_length") else "feed_forward_length"
+        hidden = weights.size(key, most=MAX_EXPERT_HIDDEN)
         self.norm = norm
         self.used = weights.size("expert_used_count", most=min(count, MAX_EXPERTS_USED))
         self.routers = [weights.matrix(f"{block}.ffn_gate_inp", count, width)]

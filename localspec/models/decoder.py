@@ -17,7 +17,7 @@ class Decoder:
     def __init__(self, weights: Weights, rotary: Rotary, layers: Sequence[Layer]) -> None:
         self.architecture = weights.architecture
         self.width = width = weights.size("embedding_length")
-        self.vocabulary = len(weights.metadata.strings("tokenizer.ggml.tokens"))
+        self.vocabulary = weights.vocabulary()
         self.rotary = rotary
         self.layers = layers
         self.embedding = weights.table("token_embd", self.vocabulary, width)

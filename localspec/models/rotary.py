@@ -25,7 +25,9 @@ class Rotary:
             raise weights.refusal(f"turns {size} of a head's {head_size} values at base {base}, which is impossible")
         frequencies = base ** -(np.arange(0, size, 2) / size)
         if "rope_freqs.weight" in weights:
-            frequencies /= weights.vector("rope_freqs.weight", size // 2)
+            if (divisors := weights.vector("rope_freqs.weight", size // 2)).min() <= 0:
+                raise weights.refusal("is damaged: the tensor rope_freqs.weight holds divisors that are not positive")
+            frequencies /= divisors
         magnitude = weights.amount("rope.scaling.attn_factor", 1.0)
 
         kind, factor, original = _scaling(weights)
@@ -36,13 +38,15 @@ class Rotary:
             def pair_that_turns(times: float) -> float:
                 return size * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
 
-            low = max(0, math.floor(pair_that_turns(weights.amount("rope.scaling.yarn_beta_fast", 32.0))))
+            low = max(0.0, pair_that_turns(weights.amount("rope.scaling.yarn_beta_fast", 32.0)) // 1)
             high = min(size - 1, math.ceil(pair_that_turns(weights.amount("rope.scaling.yarn_beta_slow", 1.0))))
             ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 1e-3), 0, 1)
             frequencies *= 1 - ramp + ramp / factor
             magnitude *= weights.amount("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
         elif kind != "none":
             raise weights.refusal(f"scales its positions by {kind!r}, which localspec does not implement")
+        if max(frequencies.max(), magnitude) > float(np.finfo(np.float32).max):
+            raise weights.refusal("scales its positions beyond the range of fp32, which is impossible")
         return cls(frequencies.astype(np.float32), magnitude, neighbours)
 
     def record(self, p: Recorder) -> Rope:

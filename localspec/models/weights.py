@@ -1,6 +1,5 @@
 """Strict reading of a model's settings and tensors."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -12,6 +11,10 @@ from localspec.files.gguf_file import GgufFile, GgufTensor
 from localspec.program.operands import Matrix, Norm, Table, Vector
 
 _NAMES_SHOWN = 4
+# Far above any real model. Kernels count the values of a pass's rows in 32 bits, and these keep them in range.
+MAX_INPUTS, MAX_VOCABULARY = 1 << 17, 1 << 20
+MAX_HEADS, MAX_EXPERT_HIDDEN = 1 << 10, 1 << 15
+_LARGEST_AMOUNT = 1e30  # fp32 holds it, and its inverse
 
 
 class Weights:
@@ -44,6 +47,11 @@ class Weights:
         """A whole setting that may be 0 or absent."""
         return self.size(name) if self.metadata.integer(self.key(name), 0) else 0
 
+    def vocabulary(self) -> int:
+        if not 0 < (tokens := len(self.metadata.strings("tokenizer.ggml.tokens"))) <= MAX_VOCABULARY:
+            raise self.refusal(f"has {tokens} tokens, and localspec runs 1 to {MAX_VOCABULARY}")
+        return tokens
+
     def pattern(self, name: str, length: int) -> list[bool] | None:
         """One flag for each layer, if the file has the setting."""
         flags = self.metadata.flags(self.key(name), None)
@@ -60,11 +68,14 @@ class Weights:
         """A positive real setting of the architecture."""
         key = self.key(name)
         value = self.metadata.number(key) if default is None else self.metadata.number(key, default)
-        if not 0 < value < math.inf:
+        if not 1 / _LARGEST_AMOUNT <= value <= _LARGEST_AMOUNT:
             raise self.refusal(f"sets {key} to {value}, which is impossible")
         return value
 
     def tensor(self, name: str, *shape: int) -> GgufTensor:
+        # Each matrix's outputs are another's inputs, a few times those, or the vocabulary. So this bounds them too.
+        if len(shape) > 1 and shape[-1] > MAX_INPUTS:
+            raise self.refusal(f"needs rows of {shape[-1]} in the tensor {name}, and localspec runs up to {MAX_INPUTS}")
         if name not in self:
             raise self.refusal(f"lacks the tensor {name}")
         tensor = self._file.tensors[name]
@@ -74,7 +85,8 @@ class Weights:
         return tensor
 
     def vector(self, name: str, *shape: int) -> Vector:
-        values = decode_rows(self.tensor(name, *shape))
+        with np.errstate(all="ignore"):
+            values = decode_rows(self.tensor(name, *shape))
         if not np.isfinite(values).all():
             raise self.refusal(f"is damaged: the tensor {name} holds values that are not numbers")
         return values

@@ -176,6 +176,14 @@ def test_a_damaged_file_is_named(checkpoint, name, change, message):
         convert(checkpoint)
 
 
+@pytest.mark.parametrize("shard", ["../model.safetensors", "a\0b", "\ud83d", 3])
+def test_an_index_may_name_only_files_beside_it(checkpoint, shard):
+    (checkpoint / "model.safetensors").unlink()
+    (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: shard}}))
+    with pytest.raises(LocalspecError, match="other than a file beside it"):
+        convert(checkpoint)
+
+
 def test_an_unknown_weight_type_lists_the_known_ones(checkpoint):
     with pytest.raises(LocalspecError, match=r"'Q4_K_M'.*Q8_0, Q4_0"):
         convert(checkpoint, "Q4_K_M")

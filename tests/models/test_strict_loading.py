@@ -1,5 +1,7 @@
 """A model that is not exactly what its family expects is refused at start, by name."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.gguf_edit import edited
@@ -7,7 +9,11 @@ from support.random_weights import Type
 from support.replies import open_engine, reply
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufTensor
+from localspec.files.gguf_file import GgufFile, GgufTensor
+from localspec.files.metadata import Metadata
+from localspec.models.blocks import Experts
+from localspec.models.weights import Weights
+from localspec.program.operands import Norm
 
 TERNARY = GgufTensor("", Type.TQ2_0, (256, 512), np.zeros(256 * 2 * 66, np.uint8))
 
@@ -30,6 +36,11 @@ TERNARY = GgufTensor("", Type.TQ2_0, (256, 512), np.zeros(256 * 2 * 66, np.uint8
         ({"keys": {"llama.rope.dimension_count": 66}}, "turns 66 of a head's 64"),
         ({"keys": {"llama.rope.scaling.type": "longrope"}}, "'longrope'"),
         ({"keys": {"llama.embedding_length": None}}, "lacks the key llama.embedding_length"),
+        ({"keys": {"llama.attention.head_count": 2**20}}, "head_count to 1048576, and localspec runs 1 to 1024"),
+        ({"keys": {"llama.attention.layer_norm_rms_epsilon": 1e-40}}, "epsilon to .*, which is impossible"),
+        ({"keys": {"llama.rope.freq_base": 1e38}}, "freq_base to .*, which is impossible"),
+        ({"tensors": {"rope_freqs.weight": np.zeros(32)}}, "divisors that are not positive"),
+        ({"tensors": {"rope_freqs.weight": np.full(32, 1e-44)}}, "beyond the range of fp32"),
         ({"keys": {"prism.hadamard.block": 64}}, "rotated weights"),
     ],
 )
@@ -43,3 +54,22 @@ def test_weights_that_are_not_numbers_give_an_error_and_no_text(tiny_llama, tmp_
     path = edited(tiny_llama, tmp_path / "model.gguf", tensors={"blk.0.ffn_up.weight": np.full((512, 256), np.nan)})
     with pytest.raises(LocalspecError, match="damaged"):
         reply(open_engine(path), "Hello")
+
+
+@pytest.mark.parametrize(
+    ("keys", "read", "message"),
+    [
+        ({}, lambda weights: weights.matrix("wide", 1, 2**17 + 1), "rows of 131073 in the tensor wide.weight"),
+        ({"tokenizer.ggml.tokens": []}, Weights.vocabulary, "has 0 tokens"),
+        ({"tokenizer.ggml.tokens": ["a"] * (2**20 + 1)}, Weights.vocabulary, "has 1048577 tokens"),
+        (
+            {"llama.expert_count": 1, "llama.expert_feed_forward_length": 2**15 + 1},
+            lambda weights: Experts(weights, "blk.0", Norm(np.ones(32), 1), shared=False),
+            "expert_feed_forward_length to 32769",
+        ),
+    ],
+)
+def test_sizes_that_the_kernels_could_not_count_are_refused(keys, read, message):
+    metadata = Metadata(Path(), keys | {"general.architecture": "llama"})
+    with pytest.raises(LocalspecError, match=message):
+        read(Weights(GgufFile(Path(), metadata, {}, 0)))

@@ -41,7 +41,7 @@ class StoredTensor:
 def shard_names(index: Path) -> list[str]:
     """The files that a model.safetensors.index.json lists."""
     names = Settings.load(index).get("weight_map", dict).values()
-    if not all(isinstance(name, str) and name == Path(name).name for name in names):
+    if not all(isinstance(name, str) and name.isprintable() and name == Path(name).name for name in names):
         raise damaged(index, "its weight_map names something other than a file beside it")
     return sorted(set(names))
 
