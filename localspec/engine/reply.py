@@ -161,7 +161,8 @@ class Reply:
 
     def _top(self, verdict: Verdict, row: int) -> tuple[Candidate, ...]:
         ids, logprobs = (each[row, : self.top_logprobs].tolist() for each in (verdict.top_tokens, verdict.top_logprobs))
-        return tuple(Candidate(token, self.piece(token), value) for token, value in zip(ids, logprobs, strict=True))
+        pairs = zip(ids, logprobs, strict=True)  # -1 fills the places for which no token is left
+        return tuple(Candidate(token, self.piece(token), value) for token, value in pairs if token >= 0)
 
 
 def _rates(stem: str, tokens: int, seconds: float) -> dict[str, float]:

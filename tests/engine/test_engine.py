@@ -6,8 +6,10 @@ import sys
 
 import numpy as np
 import pytest
+from fuzz.invented import Invention, family_keys, vocabulary_keys
+from fuzz.mutation import Choices
 from support.gguf_edit import edited
-from support.replies import GREEDY, open_engine, reply
+from support.replies import GREEDY, generate, open_engine, reply
 
 from localspec.backends import host
 from localspec.engine.events import Progress
@@ -68,11 +70,16 @@ def test_sampler_defaults_come_from_the_catalogue_and_then_the_file(tiny_llama, 
     path = edited(tiny_llama, tmp_path / "greedy.gguf", {"general.sampling.temp": 0.0})
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     (tmp_path / "localspec").mkdir()
-    (tmp_path / "localspec/models.toml").write_text(f'[models.warm]\npath = "{path}"\nsampling.temperature = 2\n')
+    (tmp_path / "localspec/models.toml").write_text(
+        f'[models.warm]\npath = "{path}"\nsampling = {{temperature = 2, seed = 7}}\n'
+    )
     greedy = reply(open_engine(tiny_llama), [5]).ids
     assert reply(open_engine(path), [5], Sampling()).ids == greedy
     assert reply(open_engine("warm"), [5], Sampling(seed=1)).ids != greedy
     assert reply(open_engine("warm"), [5], GREEDY).ids == greedy
+    engine = open_engine("warm")
+    of_catalogue, same, unseeded = (reply(engine, [5], Sampling(seed=seed)).ids for seed in (None, 7, -1))
+    assert of_catalogue == same != unseeded
 
 
 @pytest.mark.parametrize(
@@ -138,6 +145,13 @@ def test_the_default_context_is_long_unless_memory_is_short(tiny_llama, tmp_path
     shares = shared.info.context << 10, shared._session.host_budget
     assert min(shares) > 10 << 20 and sum(shares) < 30 << 20
     assert open_engine(path, context=100_000).info.context == 100_000
+
+
+def test_alternatives_end_where_a_small_vocabulary_does(tmp_path):
+    model = Invention(Choices(b""), family_keys(Choices(b""), "llama", 32) | vocabulary_keys(12))
+    model.as_model()
+    [first], _ = generate(open_engine(model.write(tmp_path / "small.gguf")), [3], max_tokens=1, top_logprobs=20)
+    assert sorted(each.id for each in first.tokens[0].top) == list(range(12))
 
 
 def test_an_address_space_limit_is_a_clear_error(tiny_llama, tmp_path):

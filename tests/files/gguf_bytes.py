@@ -27,7 +27,7 @@ def tensor(name, shape=(8,), weight_type=F32, offset=0):
     return text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), weight_type, offset)
 
 
-def gguf(keys=(), tensors=(), data=b"", *, version=3, key_count=None, tensor_count=None):
+def gguf(keys=(), tensors=(), data=b"", *, version=3, alignment=32, key_count=None, tensor_count=None):
     header = b"GGUF" + struct.pack("<IQQ", version, tensor_count or len(tensors), key_count or len(keys))
     header += b"".join([*keys, *tensors])
-    return header + bytes(-len(header) % 32) + data
+    return header + bytes(-len(header) % alignment) + data

@@ -16,7 +16,21 @@ from localspec.program.ops import Verify
 from support.cards import GuardedGpu
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "kernels/build.py"))
-EMULATED_BUILDS = Path.home() / ".cache/localspec-dev/emulated"
+
+
+def development_build(kind, name, flags):
+    """The path of a library that is kept for as long as the kernels' source and the flags stay the same."""
+    source = b"".join(path.read_bytes() for path in BUILD["sources"]())
+    folder = Path.home() / ".cache/localspec-dev" / kind
+    path = folder / f"{name}-{hashlib.sha256(source + ' '.join(flags).encode()).hexdigest()[:16]}.so"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # test runs side by side build once
+        if not path.exists():
+            for stale in folder.glob(f"{name}-*.so"):
+                stale.unlink()
+            BUILD["build_library"](path, flags)
+    return path
 
 
 @functools.cache
@@ -24,16 +38,8 @@ def library_for(name):
     """The installed build if this processor runs it, else the same source over emulated intrinsics."""
     if name in instruction_sets():
         return open_installed(name)
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in BUILD["sources"]())).hexdigest()[:16]
-    path = EMULATED_BUILDS / f"{name}-{digest}.so"
-    EMULATED_BUILDS.mkdir(parents=True, exist_ok=True)
-    with (EMULATED_BUILDS / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # test runs side by side build once
-        if not path.exists():
-            for stale in EMULATED_BUILDS.glob(f"{name}-*.so"):
-                stale.unlink()
-            defines, _ = BUILD["INSTRUCTION_SETS"][name]
-            BUILD["build_library"](path, [*defines, "-DLS_EMULATED_INTRINSICS", "-O1"])
+    defines, _ = BUILD["INSTRUCTION_SETS"][name]
+    path = development_build("emulated", name, [*defines, "-DLS_EMULATED_INTRINSICS", "-O1"])
     return open_library(f"emulated {name}", path)
 
 

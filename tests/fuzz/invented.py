@@ -1,0 +1,168 @@
+"""Tiny models of any shape. The keys are chosen, and the tensors are made up as the family's own loader asks."""
+
+import math
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from files import gguf_bytes
+from gguf import GGML_QUANT_SIZES, GGUFValueType
+from gguf import GGMLQuantizationType as Type
+
+from localspec.errors import LocalspecError
+from localspec.files.gguf_file import GgufFile, GgufTensor
+from localspec.files.metadata import Metadata
+from localspec.files.random_blocks import WEIGHT_TYPES, random_blocks
+from localspec.files.synthetic.vocabulary import tokenizer_keys
+from localspec.models.dflash import DFlash
+from localspec.models.families import FAMILIES
+from localspec.models.mtp import MtpHead
+from localspec.models.weights import Weights
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import Ring
+
+TEMPLATE = (Path(__file__).parents[1] / "server/thinking_xml.jinja").read_text()
+_MOST_VALUES = 1 << 19  # of a tensor
+_SIGNS = {"ssm_a": -1, "rope_freqs.weight": 1}
+_OPTIONAL = (
+    *("output.weight", "token_embd.weight", "rope_freqs.weight", ".bias", ".scale", "attn_qkv.weight"),
+    *("attn_qkv_gate.weight", "ssm_beta_alpha.weight", "ffn_gate_up_exps.weight", "selector_hidden.weight"),
+    *("embed_tokens.weight", "shared_head_norm.weight", "shared_head_head.weight"),
+)
+
+
+def vocabulary_keys(size, *, byte_level=True):
+    """A smaller vocabulary is the start of a larger one."""
+    tokens = ["<unk>", "<|im_start|>", "<|im_end|>", "a", "b", "ab", "<think>", "<0x0A>", "▁", "▁a", "Ġ"]
+    types = [2, 3, 3, 1, 1, 1, 4, 6, 1, 1, 1]
+    keys = {"tokens": [*tokens, *map(str, range(size))][:size], "token_type": [*types, *[1] * size][:size]}
+    keys |= {"bos_token_id": 1, "eos_token_id": 2, "mask_token_id": size - 1, "add_bos_token": True}
+    if byte_level:
+        keys |= {"model": "gpt2", "pre": "qwen2", "merges": ["a b"]}
+    else:
+        keys |= {"model": "llama", "scores": [float(-token) for token in range(size)]}
+    template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}<think>"
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": template}
+
+
+def talking_vocabulary_keys():
+    """It spells any text, and its template has thinking and tools."""
+    return tokenizer_keys(600, with_mask=False) | {"tokenizer.chat_template": TEMPLATE}
+
+
+def family_keys(choices, architecture, width, step=1):
+    """Sizes at the kernels' limits and between their vector widths, and now and then just past a limit.
+
+    The rows of every matrix are a multiple of `step`, if `width` is.
+    """
+
+    def row(*usual):
+        return -(-choices.pick(*usual) // step) * step
+
+    def size(*usual, past):
+        return choices.pick(*past) if choices.one_in(64) else choices.pick(*usual)
+
+    cache_heads, head_size = choices.pick(1, 2, 3), size(16, 32, 48, 96, 256, past=(8, 272))
+    cache_heads *= 2 if cache_heads * head_size % step else 1
+    depth = choices.pick(2, 1, 3)
+    keys = {
+        "block_count": depth,
+        "context_length": 1024,
+        "embedding_length": width,
+        "feed_forward_length": row(32, 1, 17, 65, 256),
+        "attention.head_count": cache_heads * choices.pick(1, 2, 5, 25),
+        "attention.head_count_kv": cache_heads,
+        "attention.key_length": head_size,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.freq_base": 1e4,
+        "rope.dimension_count": head_size if architecture == "dflash" else size(head_size, 2, 6, past=(3, 258)),
+        "rope.scaling.type": choices.pick("yarn", "linear", "none"),
+        "rope.scaling.factor": 2.0,
+        "rope.scaling.yarn_beta_fast": 32.0,
+    }
+    if architecture.endswith("moe"):
+        experts = size(2, 1, 17, 512, past=(513,))
+        keys |= {"expert_count": experts, "expert_used_count": min(experts, size(2, 1, 16, past=(17,)))}
+        keys |= {"expert_shared_feed_forward_length": row(32, 3)}
+    if architecture.startswith("qwen35"):
+        key_heads, state = choices.pick(1, 2), size(32, 64, 96, 128, past=(16, 160))
+        heads = key_heads * choices.pick(1, 3)
+        keys |= {"ssm.group_count": key_heads, "ssm.time_step_rank": heads, "ssm.state_size": state}
+        keys |= {"ssm.inner_size": heads * state, "ssm.conv_kernel": size(4, 1, 2, past=(5,))}
+        keys |= {"full_attention_interval": choices.pick(2, 1, 9), "block_count": depth + 1, "nextn_predict_layers": 1}
+    if architecture == "dflash":
+        keys |= {"block_size": size(8, 2, 16, 99, past=(1,)), "target_layers": size([0], [0, 0, 0], past=([3], [-1]))}
+        keys |= {"attention.sliding_window": choices.pick(0, 1, 17, 240, 2**31 - 1)}
+        keys |= {"attention.causal": choices.one_in(2), "conv_kernel_size": size(2, 1, 4, past=(5,))}
+        keys |= {"conv_group_size": choices.pick(width, 1), "selector_rank": size(32, 1, 33, 512, past=(513,))}
+        keys |= {"selector_top_k": size(4, 1, 32, past=(33,))}
+    return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
+
+
+class Invention(Weights):
+    """A file in the making. After a refusal it stays unfinished, to be refused again when it is opened."""
+
+    def __init__(self, choices, keys):
+        self.keys, self.tensors, self._choices, self._rng = keys, {}, choices, np.random.default_rng(0)
+        self._optional = tuple(ending for ending in _OPTIONAL if choices.one_in(2))
+        super().__init__(GgufFile(Path(), Metadata(Path(), keys), self.tensors, 0))
+
+    def __contains__(self, name):
+        wanted = name.endswith(self._optional)
+        if wanted and name.endswith(".scale"):
+            self.tensor(name, 1)
+        return wanted or name in self.tensors
+
+    def tensor(self, name, *shape):
+        if math.prod(shape) > _MOST_VALUES:
+            raise self.refusal("is too large to try")
+        if name not in self.tensors:
+            fitting = [kind for kind in WEIGHT_TYPES if shape[-1] % GGML_QUANT_SIZES[kind][0] == 0]
+            kind = self._choices.pick(*fitting) if len(shape) > 1 else Type.F32
+            blocks = math.prod(shape) // GGML_QUANT_SIZES[kind][0]
+            data = random_blocks(kind, blocks, shape[-1] ** -0.5 if len(shape) > 1 else 1, self._rng)
+            if sign := _SIGNS.get(name.split(".", 2)[-1] if name.startswith("blk.") else name):
+                data = (sign * (0.1 + abs(data.view(np.float32)))).view(np.uint8)
+            self.tensors[name] = GgufTensor(name, kind, shape, data.ravel())
+        return self.tensors[name]
+
+    def as_model(self):
+        with suppress(LocalspecError):
+            model = FAMILIES[self.architecture](self, CacheLayout(1))
+            self.as_drafter(model)
+            return model
+
+    def as_drafter(self, target):
+        with suppress(LocalspecError):
+            if self.architecture == "dflash":
+                DFlash(self, target, CacheLayout(1), 1)
+            elif self.count("nextn_predict_layers"):
+                MtpHead(self, target, CacheLayout(1), Ring.of("states", 1, target.width))
+
+    def parts(self):
+        """The file's header, and its data."""
+        alignment, entries, data = self.keys.get("general.alignment", 32), [], bytearray()
+        for name, tensor in self.tensors.items():
+            data += bytes(-len(data) % alignment)
+            entries.append(gguf_bytes.tensor(name, tensor.shape, tensor.type, len(data)))
+            data += tensor.data.tobytes()
+        keys = [gguf_bytes.key(name, *_stored(value)) for name, value in self.keys.items()]
+        return gguf_bytes.gguf(keys, entries, alignment=alignment), data
+
+    def write(self, path):
+        path.unlink(missing_ok=True)  # an earlier input's map of it may still be there
+        path.write_bytes(b"".join(self.parts()))
+        return path
+
+
+def _stored(value):
+    """A value's type and bytes."""
+    if isinstance(value, str):
+        return GGUFValueType.STRING, gguf_bytes.text(value)
+    if isinstance(value, list):
+        items = [_stored(item) for item in value]
+        kind = items[0][0] if items else GGUFValueType.INT64
+        return GGUFValueType.ARRAY, gguf_bytes.array(kind, len(items), b"".join(item for _, item in items))
+    kind, code = {bool: ("BOOL", "?"), int: ("INT64", "q"), float: ("FLOAT64", "d")}[type(value)]
+    return GGUFValueType[kind], struct.pack(f"<{code}", value)

@@ -1,0 +1,121 @@
+"""The JSON files of a checkpoint, and its table of tensors, through a whole conversion."""
+
+import json
+import math
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from localspec.files.convert import convert_checkpoint
+from localspec.files.convert.families import convert_network, language_model_config
+from localspec.files.convert.plan import PlannedTensor
+from localspec.files.convert.settings import Settings
+from localspec.files.gguf_file import open_gguf
+
+IS_JSON = True
+
+_SHARD = "shard.safetensors"
+_FILES = ("config", "generation_config", "tokenizer", "tokenizer_config", "added_tokens", "model.safetensors.index")
+_CONFIG = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "head_dim": 8,
+    "vocab_size": 264,
+    "max_position_embeddings": 64,
+    "rms_norm_eps": 1e-5,
+    "eos_token_id": [2, 1],
+}
+_FAMILIES = [
+    {
+        "model_type": "llama",
+        "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    },
+    {
+        "model_type": "qwen3_5_moe_text",
+        "rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "num_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 8,
+        "full_attention_interval": 4,
+        "shared_expert_intermediate_size": 8,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 4,
+        "linear_value_head_dim": 4,
+        "linear_conv_kernel_dim": 2,
+    },
+]
+_WORDS = {"a": 3, "b": 4, "ab": 5}
+_TOKENIZERS = [
+    {
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}]},
+        "model": {
+            "byte_fallback": True,
+            "vocab": _WORDS | {f"<0x{byte:02X}>": 6 + byte for byte in range(256)},
+            "merges": ["a b"],
+        },
+        "post_processor": {"single": [{"SpecialToken": {}}, {"Sequence": {}}]},
+    },
+    {
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "ByteLevel"}]},
+        "model": {"type": "BPE", "vocab": _WORDS, "merges": [["a", "b"]]},
+        "added_tokens": [{"id": 2, "content": "</s>", "special": True}],
+    },
+]
+
+
+class _Table(dict):
+    """Notes the tensors that a conversion asks for. They all lie over the same zeros."""
+
+    def take(self, name, gguf_name, shape):
+        self[name] = {"dtype": "F16", "shape": shape, "data_offsets": [0, 2 * math.prod(shape)]}
+        return PlannedTensor(gguf_name, shape, None)
+
+    def leave_out(self, prefix):
+        pass
+
+    def require_all_taken(self):
+        pass
+
+
+def seeds():
+    checkpoints = []
+    for family, tokenizer in zip(_FAMILIES, _TOKENIZERS, strict=True):
+        convert_network(language_model_config(Settings(Path(), _CONFIG | family)), table := _Table())
+        files = {
+            "config": _CONFIG | family,
+            "generation_config": {"temperature": 0.7, "top_k": 20, "bos_token_id": 1},
+            "tokenizer": tokenizer,
+            "tokenizer_config": {
+                "added_tokens_decoder": {"1": {"content": "<s>", "special": True}},
+                "eos_token": {"content": "</s>"},
+                "chat_template": [{"name": "default", "template": "a"}, {"name": "tools", "template": "b"}],
+            },
+            "added_tokens": {"<unk>": 0},
+            "model.safetensors.index": {"weight_map": {"any": _SHARD}},
+            "table": table,
+        }
+        checkpoints.append(json.dumps(files).encode())
+    return checkpoints
+
+
+@contextmanager
+def target(folder):
+    checkpoint, output = folder / "checkpoint", folder / "converted.gguf"
+
+    def run(data):
+        files = json.loads(data or "{}")
+        with suppress(FileNotFoundError):
+            shutil.rmtree(checkpoint)
+        checkpoint.mkdir()
+        for name in files.keys() & _FILES:
+            (checkpoint / f"{name}.json").write_text(json.dumps(files[name]))
+        table = json.dumps(files.get("table")).encode()
+        (checkpoint / _SHARD).write_bytes(len(table).to_bytes(8, "little") + table + bytes(8192))
+        convert_checkpoint(checkpoint, output, "F16")
+        assert open_gguf(output).tensors
+
+    yield run

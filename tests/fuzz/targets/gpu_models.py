@@ -1,0 +1,24 @@
+"""As the models target, on the GPU kernels' source, with a guard past every region of memory."""
+
+from contextlib import contextmanager
+
+from support.cards import GuardedGpu
+from support.stand_in import using_stand_in
+
+from fuzz.targets import models
+from localspec.errors import LocalspecError
+
+seeds = models.seeds
+
+
+@contextmanager
+def target(folder):
+    def run(data):
+        try:
+            models.try_model(folder, GuardedGpu, data)
+        except LocalspecError as refusal:
+            assert " failed to " not in str(refusal), "a kernel met a guard"
+            raise
+
+    with using_stand_in():
+        yield run

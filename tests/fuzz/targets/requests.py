@@ -1,0 +1,160 @@
+"""The body of a request to any route, through the real application to a real engine with a tiny model."""
+
+import asyncio
+import json
+import pickle
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import httpx2
+
+from fuzz.invented import Invention, family_keys, talking_vocabulary_keys
+from fuzz.mutation import Choices
+from localspec.engine.engine import Engine
+from localspec.engine.requests import EngineOptions
+from localspec.errors import LocalspecError
+from localspec.server.app import build_app
+from localspec.server.metrics import Metrics
+from localspec.server.models import Models
+from localspec.server.scheduler import Scheduler
+from localspec.server.settings import Settings
+
+IS_JSON = True
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string", "pattern": "^a/", "minLength": 1, "maxLength": 9},
+        "mode": {"anyOf": [{"enum": ["r", 1]}, {"const": None}, {"type": ["string", "integer"], "minimum": 0}]},
+        "edits": {"type": "array", "items": {"$ref": "#/$defs/edit"}, "maxItems": 2},
+    },
+    "required": ["path"],
+    "additionalProperties": False,
+    "$defs": {"edit": {"type": "number", "multipleOf": 2}},
+}
+_FUNCTION = {"name": "write", "description": "Writes.", "parameters": _SCHEMA, "strict": True}
+_CALL = {"name": "write", "arguments": '{"path": "a"}'}
+_TEXT = [{"type": "text", "text": "a"}]
+_SAMPLING = {"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "seed": 1, "repeat_last_n": 8, "n": 1}
+_SAMPLING |= {"presence_penalty": 1, "logit_bias": {"5": -1}, "stop": ["x"], "drafters": ["lookup"], "max_tokens": 2}
+_CHAT = {
+    "messages": [
+        {"role": "developer", "content": _TEXT},
+        {"role": "assistant", "reasoning_content": "b", "tool_calls": [{"id": "1", "function": _CALL}]},
+        {"role": "tool", "content": "c", "tool_call_id": "1"},
+    ],
+    "tools": [{"type": "function", "function": _FUNCTION}],
+    "reasoning_effort": "none",
+    "chat_template_kwargs": {"preserve_thinking": False},
+}
+_MESSAGES = {
+    "system": _TEXT,
+    "messages": [
+        {"role": "assistant", "content": [{"type": "thinking"}, {"type": "tool_use", "name": "write", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "content": _TEXT}, *_TEXT]},
+    ],
+    "tools": [{"name": "write", "input_schema": _SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "write"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+    "stop_sequences": ["x"],
+}
+_RESPONSES = {
+    "instructions": "a",
+    "input": [
+        {"type": "reasoning", "summary": _TEXT},
+        {"type": "function_call", "namespace": "files", **_CALL},
+        {"type": "function_call_output", "output": "b"},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "c"}]},
+    ],
+    "tools": [{"type": "namespace", "name": "files", "tools": [{"type": "function", **_FUNCTION}]}],
+    "tool_choice": "required",
+    "top_logprobs": 2,
+}
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True, "return_rounds": True}
+_BODIES = {
+    "/v1/chat/completions": [_CHAT, {"messages": [{"role": "user", "content": "a"}], "logprobs": True} | _STREAM],
+    "/v1/completions": [
+        {"prompt": [[1, 2]], "logprobs": 2, "model": "model"} | _SAMPLING,
+        {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
+    ],
+    "/v1/responses": [_RESPONSES, {"input": "a", "stream": True, "text": {"format": {"type": "json_object"}}}],
+    "/v1/messages": [_MESSAGES, {"messages": [{"role": "assistant", "content": "a"}], "stream": True}],
+    "/v1/messages/count_tokens": [_MESSAGES],
+    "/apply-template": [_CHAT],
+    "/tokenize": [{"content": "é<|im_end|>", "with_pieces": True, "add_special": True}],
+    "/detokenize": [{"tokens": [1, 599]}],
+}
+
+
+def seeds():
+    return [json.dumps({path: body}).encode() for path, bodies in _BODIES.items() for body in bodies]
+
+
+class _Worker:
+    """Stands in for the process boundary. Whatever model is asked for, it has the one engine, so it fetches nothing."""
+
+    pid = 1
+
+    def __init__(self, engine):
+        self._engine, self.faults = engine, []
+
+    def load(self):
+        return self._engine.info
+
+    def generate(self, request, cancelled):
+        with self._noting_faults():
+            short = replace(request, max_tokens=3 if request.max_tokens is None else min(request.max_tokens, 3))
+            yield from self._engine.generate(pickle.loads(pickle.dumps(short)), cancelled)
+
+    def ask(self, query):
+        with self._noting_faults():
+            return self._engine.answer(pickle.loads(pickle.dumps(query)))
+
+    def close(self):
+        pass
+
+    @contextmanager
+    def _noting_faults(self):
+        try:
+            yield
+        except LocalspecError:
+            raise
+        except BaseException as fault:
+            self.faults.append(fault)
+            raise LocalspecError("The engine would have crashed.") from None
+
+
+@contextmanager
+def target(folder):
+    keys = family_keys(Choices(b""), "llama", 32) | talking_vocabulary_keys() | {"llama.block_count": 1}
+    model = Invention(Choices(b""), keys)
+    model.as_model()
+    options = EngineOptions(str(model.write(folder / "model.gguf")), "cpu", threads=1, cache_ram=16)
+
+    async def post(path, body):
+        response = await client.post(path, content=json.dumps(body))
+        if worker.faults:
+            raise worker.faults.pop()
+        assert response.status_code < 500, response.text
+        if response.status_code != 200:
+            raise LocalspecError(response.json()["error"]["message"].replace("\n", " "))  # JSON has no lines
+
+    def run(data):
+        bodies = json.loads(data or "{}")
+        for path in bodies.keys() & _BODIES:
+            runner.run(post(path, bodies[path]))
+
+    with (
+        Engine(options) as engine,
+        patch("localspec.server.models.EngineWorker", return_value=(worker := _Worker(engine))),
+        asyncio.Runner() as runner,
+    ):
+        metrics = Metrics()
+        scheduler = Scheduler(Models(options, metrics, lambda _: None), metrics, None)
+        app = build_app(Settings(), scheduler, metrics, asyncio.Event())
+        client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost", trust_env=False)
+        try:
+            yield run
+        finally:
+            scheduler.close()
