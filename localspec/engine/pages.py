@@ -1,5 +1,6 @@
 """The cache's pages, as a tree in which conversations share their common beginnings."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,11 +42,6 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next((index for index in range(length) if first[index] != second[index]), length)
 
 
-def _age_order(page: Page) -> tuple[int, int]:
-    """A page comes before its parent."""
-    return page.last_used, -page.start
-
-
 class PageTree:
     """`path` is the current sequence, and the device's page table. `on_save` hears when host memory has been taken."""
 
@@ -53,14 +49,17 @@ class PageTree:
         self._device, self._layout, self._on_save = device, layout, on_save
         self.root = Page(None, -PAGE_TOKENS)
         self.path: list[Page] = []
-        self._resident: set[Page] = set()
-        self._saved: set[Page] = set()
+        # The pages off the path, on the device and on the host: the least recently used first, each before its parent.
+        self._idle = OrderedDict[Page, None]()
+        self._saved = OrderedDict[Page, None]()
+        self._returning = 0  # pages of the path that are still on the host
+        self._recorded: dict[str | None, int] = {}  # how far the path is, for each drafter and for the target (None)
         self._free_slots = list(reversed(range(layout.pages)))
         self._clock = 0
 
     @property
     def host_bytes(self) -> int:
-        return len(self._saved) * self._layout.page_bytes
+        return (len(self._saved) + self._returning) * self._layout.page_bytes
 
     def matches(self, tokens: list[int]) -> Iterator[tuple[Page, int]]:
         """Every page that holds some of the tokens, with the position at which it stops doing so."""
@@ -81,21 +80,25 @@ class PageTree:
         contents = page.saved if page.slot is None else self._read(page)
         copy = Page(page.parent, page.start, page.tokens[:length], drafted, saved=contents)
         page.parent.children.append(copy)
-        self._saved.add(copy)
+        self._saved[copy] = None
         return copy
 
     def switch(self, last: Page) -> None:
         """Makes the sequence that ends with this page the current one."""
-        for unused in reversed([page for page in self.path if not page.tokens]):
-            self._remove(unused)
-        self.path = last.lineage()
+        for page in reversed(self.path):
+            self._idle[page] = None
+            if not page.tokens:
+                self._remove(page)
+        self.path, self._recorded = last.lineage(), {}
         self._clock += 1
         for page in self.path:
             page.last_used = self._clock
-        for page in self.path:
-            if page in self._saved:
-                self._saved.remove(page)
-                self._place(page)
+            del (self._saved if page.slot is None else self._idle)[page]
+        returning = [page for page in self.path if page.slot is None]
+        self._returning = len(returning)
+        for page in returning:
+            self._returning -= 1
+            self._place(page)
         self._write_table(0)
 
     def reserve(self, end: int) -> None:
@@ -110,10 +113,11 @@ class PageTree:
 
     def record(self, tokens: list[int], evaluated: int, drafted: Mapping[str, int]) -> None:
         """Notes how far the target and each drafter have got in the current sequence."""
-        for page in self.path:
+        for page in self._unrecorded(None, evaluated):
             if len(page.tokens) < PAGE_TOKENS:
                 page.tokens = tokens[page.start : min(evaluated, page.start + PAGE_TOKENS)]
-            for name, end in drafted.items():
+        for name, end in drafted.items():
+            for page in self._unrecorded(name, min(end, evaluated)):
                 page.drafted[name] = max(page.drafted.get(name, 0), min(end - page.start, len(page.tokens)))
 
     def drafted(self, name: str) -> int:
@@ -123,20 +127,23 @@ class PageTree:
 
     def drop_oldest(self) -> Page | None:
         """Forgets the saved page that was used least recently, if any is not in use."""
-        page = min((page for page in self._saved if page.last_used < self._clock), key=_age_order, default=None)
+        page = next(iter(self._saved), None)
         if page:
             self._remove(page)
         return page
 
+    def _unrecorded(self, drafter: str | None, end: int) -> list[Page]:
+        start, self._recorded[drafter] = self._recorded.get(drafter, 0), end
+        return self.path[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
+
     def _place(self, page: Page) -> None:
         evicted = not self._free_slots
         if evicted:
-            oldest = min(self._resident, key=_age_order)
+            oldest = next(iter(self._idle))
             oldest.saved = self._read(oldest)
             self._release(oldest)
-            self._saved.add(oldest)
+            self._saved[oldest] = None
         page.slot = self._free_slots.pop()
-        self._resident.add(page)
         for buffer, contents in zip(self._layout.paged, page.saved, strict=False):
             self._device.write(buffer, contents, page.slot)
         page.saved = []
@@ -150,13 +157,13 @@ class PageTree:
     def _release(self, page: Page) -> None:
         if page.slot is not None:
             self._free_slots.append(page.slot)
-            self._resident.remove(page)
+            del self._idle[page]
         page.slot = None
 
     def _remove(self, page: Page) -> None:
         assert page.parent and not page.children
         self._release(page)
-        self._saved.discard(page)
+        self._saved.pop(page, None)
         page.parent.children.remove(page)
 
     def _write_table(self, first: int) -> None:

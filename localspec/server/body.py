@@ -35,12 +35,12 @@ async def read_body(request: Request, model: type[Model]) -> Model:
         if len(data) > MAX_BODY_BYTES:
             raise too_large
     try:
-        return model.model_validate(_parse(data))
+        return model.model_validate(parse_json(data))
     except ValidationError as invalid:
         raise _explain(invalid) from None
 
 
-def _parse(data: bytearray) -> dict[str, Any]:
+def parse_json(data: bytes | bytearray) -> dict[str, Any]:
     too_deep = ApiError(400, f"The request is nested more than {MAX_NESTING} levels deep. Flatten it.")
     try:
         text = data.decode("utf-8-sig")

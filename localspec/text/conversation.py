@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from localspec.errors import LocalspecError
@@ -99,11 +100,11 @@ class ChatDialect:
 
     def _alternating(self, messages: list[Message]) -> list[Message]:
         merged: list[Message] = []
-        for message in messages:
-            if merged and merged[-1]["role"] == message["role"] == "user" and not self._takes_two_questions:
-                merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{message['content']}"}
-            else:
-                merged.append(message)
+        for role, same_role in groupby(messages, key=lambda message: message["role"]):
+            run = list(same_role)
+            if role == "user" and len(run) > 1 and not self._takes_two_questions:
+                run = [run[0] | {"content": "\n\n".join(message["content"] for message in run)}]
+            merged += run
         return merged
 
     @cached_property

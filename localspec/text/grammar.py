@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Schema, Tool
-from localspec.text.schema import branches, declared_parameters, parameter_types, resolved, types_of
+from localspec.text.schema import branches, declared_parameters, definitions_for, resolved, types_of, value_types
 
 # Unbounded white space lets a model that is at a loss write blanks until the context is full.
 _JSON_SPACE = r"[ \t\n]{1,40}"
@@ -92,7 +92,7 @@ class _Rules:
             return self._any_parameters()
         members = []
         for key, schema in declared.items():
-            if isinstance(schema, Mapping) and "string" not in parameter_types(root, key):
+            if isinstance(schema, Mapping) and "string" not in value_types(schema, root):
                 values = [self._json_value(schema, tool)]
             else:
                 values = [value for branch in branches(schema, root) for value in self._values(branch, tool)]
@@ -117,7 +117,7 @@ class _Rules:
         return values
 
     def _json_value(self, schema: Schema, tool: Tool) -> str:
-        shared = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
+        shared = definitions_for(schema, tool.parameters)
         return f"{self.json({**shared, **schema}, strict=tool.strict)} {_literal(_VALUE_END)}"
 
 

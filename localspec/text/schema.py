@@ -73,11 +73,31 @@ def types_of(branch: Schema) -> frozenset[str]:
 
 
 def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
+    return value_types(declared_parameters(parameters).get(key, parameters.get("additionalProperties")), parameters)
+
+
+def value_types(schema: object, root: Schema) -> frozenset[str]:
     """A parameter that the schema does not describe is a string."""
-    schema = declared_parameters(parameters).get(key, parameters.get("additionalProperties"))
     if not isinstance(schema, Mapping):
         return _STRING
-    return frozenset().union(*map(types_of, branches(schema, parameters))) or _STRING
+    return frozenset().union(*map(types_of, branches(schema, root))) or _STRING
+
+
+def definitions_for(schema: Schema, root: Schema) -> dict[str, Any]:
+    """The root's definitions that the schema reaches; all of them if a reference does not plainly name one."""
+    tables = {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), Mapping)}
+    reached: dict[str, dict[str, Any]] = {key: {} for key in tables}
+    waiting: list[object] = [schema]
+    while waiting:
+        node = waiting.pop()
+        waiting += node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ()
+        if isinstance(node, Mapping) and "$ref" in node:
+            origin, table, name, *_ = [*str(node["$ref"]).split("/"), "", ""]
+            if origin != "#" or name not in tables.get(table, ()):
+                return tables
+            if name not in reached[table]:
+                waiting.append(reached[table].setdefault(name, tables[table][name]))
+    return reached
 
 
 def is_text(types: frozenset[str]) -> bool:

@@ -21,13 +21,18 @@ class _Trial:
     def __init__(self, parser: CallParser) -> None:
         self.parser = parser
         self.parts: list[Part] = []
-        self._read = 0
+        self.earlier: list[str] = []  # its text, but for the end that the splitter still holds
+        self._read = 0  # of that end
 
-    def survives(self, text: str) -> bool:
-        """`text` is all of it so far."""
-        self.parts += (parts := self.parser.push(text[self._read :]))
-        self._read = len(text)
+    def survives(self, end: str) -> bool:
+        self.parts += (parts := self.parser.push(end[self._read :]))
         return not any(part.kind == "content" for part in parts)
+
+    def shortened(self, end: str) -> str:
+        """Enough to find </think> in, so that a long call is not searched again for each token."""
+        self.earlier.append(end[: -len(THINK_CLOSE)])
+        self._read = len(end := end[-len(THINK_CLOSE) :])
+        return end
 
 
 class ThinkingSplitter:
@@ -65,28 +70,36 @@ class ThinkingSplitter:
         return parts, self._take(len(self._text) if self.phase == Phase.ANSWER else 0)
 
     def finish(self, *, cut_off: bool) -> tuple[list[Part], str]:
-        rest = self._take(len(self._text))
         if self._trial and self.ends_with_calls and not cut_off:
             return self._trial.parts + self._trial.parser.finish(cut_off=False), ""
+        self._end_trial()
+        rest = self._take(len(self._text))
         return (self._think(rest), "") if self.phase == Phase.THINKING else ([], rest)
 
     def _take(self, count: int) -> str:
         taken, self._text = self._text[:count], self._text[count:]
         return taken
 
+    def _end_trial(self) -> None:
+        if self._trial:
+            self._text, self._trial = "".join(self._trial.earlier) + self._text, None
+
     def _take_thinking(self) -> str:
+        if self._trial and THINK_CLOSE not in self._text and self._trial.survives(self._text):
+            self._text = self._trial.shortened(self._text)
+            return ""
+        self._end_trial()
         thought, closed, rest = self._text.partition(THINK_CLOSE)
         if closed:
-            self.phase, self._text, self._trial = Phase.GAP, rest, None
+            self.phase, self._text = Phase.GAP, rest
             return thought
         thought = ""
         while self._new_call_parser and (start := self._text.find(CALL_OPEN)) >= 0:
             thought += self._take(start)
-            self._trial = self._trial or _Trial(self._new_call_parser())
-            if self._trial.survives(self._text):
+            if (trial := _Trial(self._new_call_parser())).survives(self._text):
+                self._trial, self._text = trial, trial.shortened(self._text)
                 return thought
             thought += self._take(len(CALL_OPEN))
-            self._trial = None
         return thought + self._take(min(start_of_unfinished(tag, self._text) for tag in (THINK_CLOSE, CALL_OPEN)))
 
     def _think(self, text: str) -> list[Part]:

@@ -17,6 +17,7 @@ from localspec.text.grammar import answer_grammar
 from localspec.text.matcher import GrammarCompiler
 from localspec.text.parts import Tool
 from localspec.text.reader import joined
+from localspec.text.schema import definitions_for
 from localspec.text.tokenizer import Tokenizer
 
 SCHEMA = {
@@ -133,3 +134,10 @@ def test_a_schema_that_makes_no_sense_is_at_worst_refused(walker, parameter, roo
     assert CallParser("xml", [tool]).push(xml_call("t", a="1"))[-1].kind == "call_end"
     with suppress(LocalspecError):
         walker.matcher(None, "xml", [tool])
+
+
+def test_a_parameter_brings_only_the_definitions_that_it_reaches():
+    table = {"a": {"items": [{"$ref": "#/$defs/b/items"}]}, "b": {"items": {"$ref": "#/$defs/a"}}, "c": {}}
+    assert definitions_for({"$ref": "#/$defs/a"}, {"$defs": table})["$defs"].keys() == {"a", "b"}
+    assert definitions_for({"type": "integer"}, {"$defs": table}) == {"$defs": {}}
+    assert definitions_for({"$ref": "#/$defs/%63"}, {"$defs": table}) == {"$defs": table}
