@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
-.PHONY: chat test test-full test-harnesses cuda-check lint
+.PHONY: chat test test-full test-harnesses fuzz sanitize growth check-install cuda-check lint
 
 # make chat ARGS="smollm2-360m --temp 0"
 chat: .venv/installed
@@ -22,6 +22,27 @@ HARNESSES ?= $(HOME)/.cache/localspec-dev/harnesses
 test-harnesses: .venv/installed-for-tests
 	PYTHON=$(PYTHON) scripts/get-harnesses "$(HARNESSES)"
 	LOCALSPEC_HARNESSES="$(abspath $(HARNESSES))" $(BIN)/pytest -m harness tests/server/test_harnesses.py $(ARGS)
+
+# A minute for each parser. make fuzz ARGS="gguf requests --seconds 600"
+fuzz: .venv/installed-for-tests
+	$(BIN)/pip install --quiet 'atheris>=3'
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# The CPU kernels under ASan and UBSan. make sanitize ARGS=--instruction-set=avx2
+SANITIZED_TESTS := tests/backends tests/models/test_layouts.py tests/models/test_strict_loading.py \
+	tests/fuzz/test_targets.py::test_models_of_odd_shapes_run_or_are_refused
+sanitize: .venv/installed-for-tests
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 LOCALSPEC_FUZZ_INPUTS=400 OMP_NUM_THREADS=1 \
+	$(BIN)/pytest -p support.sanitized --capture=sys $(SANITIZED_TESTS) $(ARGS)
+
+# Time and memory at a usual size and at ten times that.
+growth: .venv/installed-for-tests
+	PYTHONPATH=tests $(BIN)/python -m growth
+
+# Installs the last commit from its sdist, its wheel and git, and uses each. make check-install ARGS=wheel
+check-install:
+	$(PYTHON) scripts/check-install $(ARGS)
 
 # Builds, self-tests and benchmarks on an NVIDIA card, with no network. See docs/r9700.md.
 cuda-check:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -37,7 +38,14 @@ class BuildKernels(build_ext):
         kernels["build_library"](Path(self.get_ext_fullpath(ext.name)), flags)
 
 
+class AnyPythonWheel(bdist_wheel):
+    """Nothing in it is linked to Python, so it is bound to its platform alone."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 setup(
     ext_modules=[Extension(PREFIX + name, sources=[]) for name in kernels["instruction_sets"]()],
-    cmdclass={"build_ext": BuildKernels},
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
 )
