@@ -43,7 +43,14 @@ class GrammarCompiler:
         if not end_ids:
             raise LocalspecError("This model has no end-of-sequence token, so it cannot be held to a grammar.")
         pieces = llguidance.TokenizerWrapper(_Pieces(tokenizer, piece, end_ids))
-        self._tokenizer = llguidance.LLTokenizer(pieces, n_vocab=width, eos_token=end_ids)
+        try:
+            self._tokenizer = llguidance.LLTokenizer(pieces, n_vocab=width, eos_token=end_ids)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Rust's, which no module exports
+                raise
+            raise LocalspecError(
+                "This model's tokens are too long to index, so it cannot be held to a grammar."
+            ) from None
         self._words = -(-width // 32)
 
     def compile(self, grammar: str) -> "Matcher":

@@ -44,6 +44,12 @@ def fuzz(name, seconds, folder):
                 kept.write_bytes(data)
                 traceback.print_exc()
 
+    def try_extreme(data):
+        """libFuzzer keeps an input that ends the process, but it has not started yet."""
+        (underway := findings / "crash").write_bytes(data)
+        try_input(data)
+        underway.unlink()
+
     def mutate(data, most, seed):
         changed = mutator.mutated(data, random.Random(seed))
         return changed if len(changed) <= most else data
@@ -52,7 +58,7 @@ def fuzz(name, seconds, folder):
     flags = [f"-max_total_time={seconds}", "-max_len=65536", "-print_final_stats=1", f"-artifact_prefix={findings}/"]
     own = {"custom_mutator": mutate, "custom_crossover": lambda first, *_: first} if mutator.is_json else {}
     with opened(name, folder) as attempt:
-        print("extremes:", len(list(map(try_input, mutator.extremes()))), flush=True)
+        print("extremes:", len(list(map(try_extreme, mutator.extremes()))), flush=True)
         atheris.Setup([sys.argv[0], str(corpus), *flags], try_input, **own)
         atheris.Fuzz()
 

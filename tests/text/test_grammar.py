@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 
 import jsonschema
 import numpy as np
@@ -117,6 +118,20 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(walker, form)
     walker.matcher(None, form, [Tool("t", "", schema)])
     with pytest.raises(LocalspecError, match="uniqueItems"):
         walker.matcher(None, form, [Tool("t", "", schema, strict=True)])
+
+
+@pytest.mark.parametrize("divisors", [[2**24], [1073741.824], [4096, 4097]])
+def test_divisors_that_would_exhaust_memory_never_reach_llguidance(divisors):
+    schema = {"properties": {"a": {"allOf": [{"multipleOf": each} for each in (10**9, 0.01, *divisors)]}}}
+    grammar = partial(answer_grammar, None, "json", choice="required", parallel=False, after_thinking=False)
+    assert grammar([Tool("t", "", schema)]).count("multipleOf") == len(divisors) + 1
+    with pytest.raises(LocalspecError, match=f"multipleOf {divisors[-1]}"):
+        grammar([Tool("t", "", schema, strict=True)])
+
+
+def test_a_vocabulary_that_llguidance_cannot_index_is_refused(walker):
+    with pytest.raises(LocalspecError, match="too long to index"):
+        GrammarCompiler(walker.tokenizer, lambda token: b"a" * 2000, len(walker.vocabulary))
 
 
 KEYWORDS = ["type", "properties", "required", "enum", "const", "anyOf", "$ref", "pattern", "maxLength", "a", "nullable"]
