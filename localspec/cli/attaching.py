@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from localspec.cli.options import engine_flags
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
-from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT
+from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, base_url
 
 if TYPE_CHECKING:
     from localspec.tui.server_link import Server
@@ -21,9 +21,9 @@ def find_server(url: str | None, key: str | None) -> "Server | None":
     from localspec.tui.server_link import Server
 
     if url is not None:
-        return Server(_base_url(url), key)
+        return Server(base_url(url), key)
     if place := os.environ.get("LOCALSPEC_URL"):
-        server = Server(_base_url(place), key)
+        server = Server(base_url(place), key)
     elif service := _service(key):
         return service  # its socket listens, so the first request starts it
     else:
@@ -52,10 +52,3 @@ def _service(key: str | None) -> "Server | None":
                 key = manager.key_path().read_text().strip()
             return Server(f"http://{address}", key)
     return None
-
-
-def _base_url(url: str) -> str:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    if not re.fullmatch(r"https?://[^\s?#]+", base):
-        raise LocalspecError(f"{url!r} is no server's address. It should be like http://{DEFAULT_HOST}:{DEFAULT_PORT}.")
-    return base

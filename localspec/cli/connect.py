@@ -1,6 +1,5 @@
 """localspec connect"""
 
-import re
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -8,7 +7,7 @@ from typer import Argument, BadParameter, Option
 from localspec.cli.options import option_group
 from localspec.cli.output import note, write
 from localspec.cli.server_options import key_option
-from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT
+from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, base_url
 
 
 @option_group("key", key_option)
@@ -34,9 +33,7 @@ def connect(
 
     if harness.lower() not in HARNESSES:
         raise BadParameter(f"{harness!r} is not one of {', '.join(HARNESSES)}.", param_hint="HARNESS")
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    if not re.fullmatch(r"https?://[^\s?#]+", url):
-        raise BadParameter(f"It should be like http://{DEFAULT_HOST}:{DEFAULT_PORT}.", param_hint="--url")
+    url = base_url(url)
     if (model is None) != (context is None):
         raise BadParameter("Give both, or neither to ask the server.", param_hint="--model and -c")
     if model is None or context is None:

@@ -1,29 +1,27 @@
-"""Which of the catalogue's models are on this disk. It uses no network, and converts nothing."""
+"""Whether a model is on this disk. It uses no network, and converts nothing."""
 
-import re
-from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from localspec.errors import LocalspecError
 from localspec.files.catalogue import Entry, load_catalogue
 from localspec.files.fetch import converted_path
 from localspec.files.hub_cache import cached_names, cached_snapshots
 from localspec.files.repo_files import gguf_parts
-from localspec.files.sources import HubCheckpoint, HubGguf, Repo, Source, is_repo_id, looks_like_path
+from localspec.files.resolve import look_up
+from localspec.files.side_files import is_drafter_name
+from localspec.files.sources import HubCheckpoint, HubGguf, Source
 
-_DRAFTER_FILE = re.compile(r"^mtp-|dflash", re.IGNORECASE)
 _BUILT_IN_DRAFTERS = ("lookup", "mtp")
 
 
 def installed_models(*, with_drafts: bool) -> list[str]:
     """Those that can run by themselves. `with_drafts`: the drafters that an entry names must be here too."""
-    entries = load_catalogue().entries
-    return [name for name, entry in entries.items() if _is_ready(entry, entries, with_drafts)]
+    return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry, with_drafts)]
 
 
 def is_installed(name: str, *, with_drafts: bool) -> bool:
     entries = load_catalogue().entries
-    return name in entries and _is_ready(entries[name], entries, with_drafts)
+    return name in entries and _is_ready(entries[name], with_drafts)
 
 
 def file_on_disk(source: Source) -> Path | None:
@@ -40,18 +38,26 @@ def file_on_disk(source: Source) -> Path | None:
         return None
 
 
-def _is_ready(entry: Entry, entries: Mapping[str, Entry], with_drafts: bool) -> bool:
+def source_of(name: str) -> Source | None:
+    """None for what names no model."""
+    try:
+        return look_up(name)[1].source
+    except LocalspecError:
+        return None
+
+
+def is_on_disk(name: str) -> bool:
+    source = source_of(name)
+    return bool(source and file_on_disk(source))
+
+
+def is_drafter(source: Source) -> bool:
+    name = source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
+    return is_drafter_name(PurePosixPath(name).name)
+
+
+def _is_ready(entry: Entry, with_drafts: bool) -> bool:
     path = file_on_disk(entry.source)
-    if path is None or _DRAFTER_FILE.search(path.name):
+    if path is None or is_drafter(path):
         return False
-    drafts = [_draft_source(name, entries) for name in entry.drafts if with_drafts and name not in _BUILT_IN_DRAFTERS]
-    return all(source and file_on_disk(source) for source in drafts)
-
-
-def _draft_source(name: str, entries: Mapping[str, Entry]) -> Source | None:
-    base, _, wanted = name.partition(":")
-    if entry := entries.get(base.lower()):
-        return HubGguf(entry.source.repo, wanted) if wanted and not isinstance(entry.source, Path) else entry.source
-    if looks_like_path(name):
-        return Path(name)
-    return HubGguf(Repo(base), wanted) if is_repo_id(base) else None
+    return not with_drafts or all(is_on_disk(name) for name in entry.drafts if name not in _BUILT_IN_DRAFTERS)

@@ -1,16 +1,13 @@
 """The models on this disk, and those that the catalogue offers. It uses no network."""
 
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from localspec.errors import LocalspecError
 from localspec.files.catalogue import load_catalogue
 from localspec.files.fetch import converted_folder
-from localspec.files.installed import file_on_disk
+from localspec.files.installed import file_on_disk, is_drafter, source_of
 from localspec.files.receipts import fetched_files
-from localspec.files.resolve import look_up
-from localspec.files.side_files import is_drafter_name
-from localspec.files.sources import HubCheckpoint, HubGguf, Source, is_gguf_name
+from localspec.files.sources import HubCheckpoint, Source, is_gguf_name
 from localspec.files.split_names import parse_split_name
 
 
@@ -34,27 +31,10 @@ def list_models() -> list[Listed]:
         repo_id, _, weight_type = f"{path.parent.name}/{path.stem.partition('@')[0]}".rpartition("-")
         others.append(f"{checkpoints.get(repo_id, repo_id)}:{weight_type}")
     for name in others:
-        source = _source(name)
+        source = source_of(name)
         if source and (other := _listed(name, source)).path and all(other.path != each.path for each in listed):
             listed.append(other)
     return listed
-
-
-def is_on_disk(name: str) -> bool:
-    source = _source(name)
-    return bool(source and file_on_disk(source))
-
-
-def is_drafter(source: Source) -> bool:
-    name = source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
-    return is_drafter_name(PurePosixPath(name).name)
-
-
-def _source(name: str) -> Source | None:
-    try:
-        return look_up(name)[1].source
-    except LocalspecError:
-        return None
 
 
 def _listed(name: str, source: Source) -> Listed:

@@ -1,6 +1,7 @@
 """How a server is set up, and its fixed limits. Cheap to import."""
 
 import ipaddress
+import re
 from dataclasses import dataclass, field
 
 from localspec.errors import LocalspecError
@@ -29,6 +30,14 @@ class Settings:
                 f"Other machines can reach {host or 'every address'}, so the server needs a key. "
                 "Add --api-key-file FILE or --api-key KEY."
             )
+
+
+def base_url(url: str) -> str:
+    """Of a server's address as a user types it."""
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    if not re.fullmatch(r"https?://[^\s?#]+", base):
+        raise LocalspecError(f"{url!r} is no server's address. It should be like http://{DEFAULT_HOST}:{DEFAULT_PORT}.")
+    return base
 
 
 def is_loopback(host: str) -> bool:

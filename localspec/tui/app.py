@@ -17,7 +17,7 @@ from textual.screen import Screen
 from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import LocalspecError
-from localspec.files.inventory import is_on_disk
+from localspec.files.installed import is_on_disk
 from localspec.tui import preferences
 from localspec.tui.actions import drafter_names, not_on_server
 from localspec.tui.chat_screen import ChatScreen

@@ -143,6 +143,7 @@ def test_mistakes_are_named(localspec, scripted):
         for arguments, named in [
             (["pi", "--url", nobody], "localspec serve"),
             (["pi", "--url", f"{scripted.url}/elsewhere"], "Not Found"),
+            (["pi", "--url", f"ftp://{nobody}"], "no server's address"),
             (["vim", "--url", nobody], "one of pi, dsh"),
             (["pi", "--url", nobody, "-c", 4096], "Give both"),
         ]:
