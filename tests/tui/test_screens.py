@@ -204,6 +204,7 @@ async def test_the_picker_recommends_and_asks_before_a_large_download(monkeypatc
     monkeypatch.setattr("localspec.engine.fitting.fit", lambda options: fit_of(sizes.get(options.model, 0.5)))
     async with chat() as user:
         await user.sees("With its drafters")
+        await user.sees("F1 help")  # the screen beneath is drawn on a timer
         check_snapshot(user, "picker")
         await user.press("enter")
         assert isinstance(user.app.screen, Confirm)
