@@ -1,13 +1,11 @@
 """Writes, in llguidance's Lark dialect, the grammar of an answer that must be JSON or must call tools."""
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
-from typing import Any, Literal
+from typing import Literal
 
-from localspec.errors import LocalspecError
+from localspec.text.enforceable import enforceable
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Schema, Tool
 from localspec.text.schema import branches, declared_parameters, definitions_for, resolved, types_of, value_types
 
@@ -15,7 +13,6 @@ from localspec.text.schema import branches, declared_parameters, definitions_for
 _JSON_SPACE = r"[ \t\n]{1,40}"
 _ANYTHING = "/(?s:.*)/"
 _VALUE_END = "\n</parameter>\n"
-_MOST_REMAINDERS = 1 << 17
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back-references and word boundaries
 
 
@@ -70,7 +67,7 @@ class _Rules:
     def json(self, schema: Schema, *, strict: bool) -> str:
         """Unless it is strict, keywords that llguidance lacks are passed over."""
         options = {"whitespace_pattern": _JSON_SPACE, "lenient": not strict, "coerce_one_of": not strict}
-        return self.add(f"%json {json.dumps({**_with_cheap_divisors(schema, strict), 'x-guidance': options})}")
+        return self.add(f"%json {json.dumps({**enforceable(schema, strict=strict), 'x-guidance': options})}")
 
     def call(self, form: CallForm, tool: Tool, obeys_schema: bool) -> str:
         """All of a call but its opening tag."""
@@ -123,26 +120,6 @@ class _Rules:
     def _json_value(self, schema: Schema, tool: Tool) -> str:
         shared = definitions_for(schema, tool.parameters)
         return f"{self.json({**shared, **schema}, strict=tool.strict)} {_literal(_VALUE_END)}"
-
-
-def _with_cheap_divisors(schema: Schema, strict: bool) -> Schema:
-    """llguidance may visit each remainder of a multipleOf, with no limit on its memory. Several may bind one number."""
-    remainders = 1
-
-    def checked(node: dict[str, Any]) -> dict[str, Any]:
-        nonlocal remainders
-        if type(divisor := node.get("multipleOf")) in (int, float):
-            digits = f"{Decimal(str(divisor)).normalize():f}".replace(".", "").lstrip("-0")[:20]
-            together = remainders if digits.rstrip("0") in ("", "1") else math.lcm(remainders, int(digits))
-            if together <= _MOST_REMAINDERS:
-                remainders = together
-            elif strict:
-                raise LocalspecError(f"The JSON schema cannot be enforced: multipleOf {divisor} is too large. Drop it.")
-            else:
-                del node["multipleOf"]
-        return node
-
-    return dict(json.loads(json.dumps(schema), object_hook=checked))
 
 
 def _bare_string(schema: Schema, strict: bool) -> str:

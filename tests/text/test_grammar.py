@@ -129,6 +129,15 @@ def test_divisors_that_would_exhaust_memory_never_reach_llguidance(divisors):
         grammar([Tool("t", "", schema, strict=True)])
 
 
+@pytest.mark.parametrize("part", [{"const": 512 - 2**63}, {"enum": [1, [-1e300]]}, {"minimum": -(2**63)}])
+def test_numbers_that_would_overflow_its_stack_never_reach_llguidance(walker, part):
+    schema = {"properties": {"a": {"type": "integer"} | part}}
+    assert walker.accepts(walker.matcher(None, "xml", [Tool("t", "", schema)]), xml_call("t", a=7))
+    with pytest.raises(LocalspecError, match=f"{min(part)} .* is out of range"):
+        walker.matcher(schema)
+    assert walker.accepts(walker.matcher({"const": -(2**53)}), str(-(2**53)))
+
+
 def test_a_vocabulary_that_llguidance_cannot_index_is_refused(walker):
     with pytest.raises(LocalspecError, match="too long to index"):
         GrammarCompiler(walker.tokenizer, lambda token: b"a" * 2000, len(walker.vocabulary))
