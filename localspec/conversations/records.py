@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]  # checked when a file is read
 # Each run of text from one source: the offset of its end, and its drafter, or None for the target.
-Origins = list[tuple[int, str | None]]
+Origins = list[tuple[Count, str | None]]
 Ending = Literal["stop", "length", "cancelled", "error"]
 
 _TITLE_LENGTH = 80
@@ -33,12 +36,12 @@ class Question:
 
 @dataclass
 class Totals:
-    prompt: int = 0
-    cached: int = 0
-    tokens: int = 0
-    rounds: int = 0
-    drafted: int = 0
-    accepted: int = 0
+    prompt: Count = 0
+    cached: Count = 0
+    tokens: Count = 0
+    rounds: Count = 0
+    drafted: Count = 0
+    accepted: Count = 0
     seconds: float = 0.0
 
 
@@ -62,7 +65,7 @@ class Turn:
 class Setup:
     model: str = ""
     system: str | None = None
-    trimmed: int = 0  # the first turns, which the model no longer sees
+    trimmed: Count = 0  # the first turns, which the model no longer sees
 
 
 @dataclass

@@ -146,14 +146,14 @@ def _read(path: Path, content: bytes) -> Iterator[Record]:
     header, *lines = content.split(b"\n")
     try:
         version = int(json.loads(header)["version"])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise LocalspecError(f"{path} is not a saved conversation. Move it out of that folder.") from None
     if version > VERSION:
         raise LocalspecError(f"{path} has version {version}, and this localspec reads {VERSION}. Upgrade localspec.")
     for number, text in enumerate(lines, 2):
         try:
             line = _LINE.validate_python(json.loads(text)) if text.strip() else _Line()
-        except ValueError:
+        except (ValueError, RecursionError):
             if number == len(lines) + 1:
                 return  # torn by a kill
             raise LocalspecError(f"Line {number} of {path} is damaged. Correct or remove that line.") from None

@@ -7,6 +7,8 @@ from typing import Any, TypeVar, overload
 
 from localspec.errors import LocalspecError
 
+LARGEST_AMOUNT = 1e30  # of a real setting: fp32 holds it, and its inverse
+
 Default = TypeVar("Default")
 
 _REQUIRED: Any = object()

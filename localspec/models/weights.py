@@ -8,13 +8,13 @@ import numpy as np
 from localspec.errors import LocalspecError
 from localspec.files.decoding import decode_rows
 from localspec.files.gguf_file import GgufFile, GgufTensor
+from localspec.files.metadata import LARGEST_AMOUNT
 from localspec.program.operands import Matrix, Norm, Table, Vector
 
 _NAMES_SHOWN = 4
 # Far above any real model. Kernels count the values of a pass's rows in 32 bits, and these keep them in range.
 MAX_INPUTS, MAX_VOCABULARY = 1 << 17, 1 << 20
 MAX_HEADS, MAX_EXPERT_HIDDEN = 1 << 10, 1 << 15
-_LARGEST_AMOUNT = 1e30  # fp32 holds it, and its inverse
 
 
 class Weights:
@@ -68,7 +68,7 @@ class Weights:
         """A positive real setting of the architecture."""
         key = self.key(name)
         value = self.metadata.number(key) if default is None else self.metadata.number(key, default)
-        if not 1 / _LARGEST_AMOUNT <= value <= _LARGEST_AMOUNT:
+        if not 1 / LARGEST_AMOUNT <= value <= LARGEST_AMOUNT:
             raise self.refusal(f"sets {key} to {value}, which is impossible")
         return value
 

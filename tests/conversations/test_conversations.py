@@ -92,6 +92,11 @@ def test_two_windows_and_a_deletion_lose_nothing():
         ('{"version": 2}\n', "Upgrade localspec"),
         ("[]", "not a saved conversation"),
         ('{"version": 1}\n{"question": {"text": 3}}\n', "Line 2"),
+        ('{"version": 1}\n{"setup": {"trimmed": -1}}\n', "Line 2"),
+        ('{"version": 1}\n{"reply": {"totals": {"tokens": 10000000000000000000}}}\n', "Line 2"),
+        ('{"version": Infinity}\n', "not a saved conversation"),
+        pytest.param("[" * 2000, "not a saved conversation", id="deep header"),
+        pytest.param('{"version": 1}\n' + "[" * 2000 + "\n", "Line 2", id="deep line"),
     ],
 )
 def test_a_file_that_cannot_be_read_says_why(tmp_path, content, message):

@@ -122,6 +122,8 @@ def test_a_window_that_is_not_in_use_is_no_obstacle(checkpoint):
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_size": "256"}, "hidden_size is '256'"),
         ({"hidden_size": None}, "lacks hidden_size"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps is 1000"),
+        ({"rope_parameters": {"rope_theta": 5e-324}}, "rope_theta is 5e-324"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         (
             {"intermediate_size": 768},
@@ -168,6 +170,7 @@ def safetensors_with(entry):
         ("model.safetensors", lambda _: safetensors_with({"dtype": "I8", "shape": [8], "data_offsets": [0, 8]}), "I8"),
         ("config.json", lambda content: content[:-9], "not JSON"),
         ("tokenizer.json", lambda _: b"[]", "no JSON object"),
+        ("generation_config.json", lambda _: b'{"temperature": 1e39}', "temperature is 1e"),
     ],
 )
 def test_a_damaged_file_is_named(checkpoint, name, change, message):
@@ -181,6 +184,13 @@ def test_an_index_may_name_only_files_beside_it(checkpoint, shard):
     (checkpoint / "model.safetensors").unlink()
     (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {NORM: shard}}))
     with pytest.raises(LocalspecError, match="other than a file beside it"):
+        convert(checkpoint)
+
+
+def test_text_that_utf_8_cannot_hold_is_refused(checkpoint):
+    (checkpoint / "chat_template.jinja").unlink(missing_ok=True)
+    edit_json(checkpoint / "tokenizer_config.json", chat_template="\ud83d")
+    with pytest.raises(LocalspecError, match="half a surrogate pair"):
         convert(checkpoint)
 
 

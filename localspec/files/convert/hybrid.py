@@ -20,6 +20,7 @@ from localspec.files.convert.plan import PlannedTensor, Weights
 from localspec.files.convert.rope import convert_partial_rope
 from localspec.files.convert.settings import Keys, Settings, damaged, unsupported
 
+_MOST_LAYERS = 1 << 16
 _IS_RECURRENT = {"linear_attention": True, "full_attention": False}
 
 
@@ -58,7 +59,7 @@ def convert_hybrid(config: Settings, weights: Weights, *, with_experts: bool) ->
 
 
 def _recurrent_layers(config: Settings) -> list[bool]:
-    depth = config.size("num_hidden_layers")
+    depth = config.size("num_hidden_layers", most=_MOST_LAYERS)
     if "layer_types" not in config.values:
         return _regular_layers(depth, config.size("full_attention_interval", 4))
     kinds = [str(kind) for kind in config.get("layer_types", list)]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from localspec.errors import LocalspecError
+from localspec.files.metadata import LARGEST_AMOUNT
 
 Value = TypeVar("Value")
 Default = TypeVar("Default")
@@ -63,21 +64,23 @@ class Settings:
                 raise damaged(self.path, f"it lacks {key}")
             return default
         value = self.values[key]
-        if kind is float and type(value) is int:
+        if kind is float and type(value) in (int, float):
+            if not abs(value) <= LARGEST_AMOUNT:
+                raise damaged(self.path, f"{key} is {reprlib.repr(value)}")
             return float(value)
         if type(value) is not kind:
             raise damaged(self.path, f"{key} is {reprlib.repr(value)}, not of type {kind.__name__}")
         return value
 
-    def size(self, key: str, default: int = _REQUIRED) -> int:
+    def size(self, key: str, default: int = _REQUIRED, *, most: int = 2**31 - 1) -> int:
         size = self.get(key, int, default)
-        if not 0 < size < 1 << 31:
-            raise damaged(self.path, f"{key} is {size}")
+        if not 0 < size <= most:
+            raise damaged(self.path, f"{key} is {reprlib.repr(size)}")
         return size
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
         number = self.get(key, float, default)
-        if not 0 < number < 1e38:
+        if number < 1 / LARGEST_AMOUNT:
             raise damaged(self.path, f"{key} is {number}")
         return number
 

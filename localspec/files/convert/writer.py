@@ -15,7 +15,7 @@ from localspec.files.conversion_types import CONVERSION_VERSION, conversion_type
 from localspec.files.convert.encode import NotFiniteError, encode
 from localspec.files.convert.families import convert_network, language_model_config, require_known_family
 from localspec.files.convert.plan import PlannedTensor, Weights
-from localspec.files.convert.settings import Keys, Settings
+from localspec.files.convert.settings import Keys, Settings, damaged
 from localspec.files.convert.tokenizer import convert_tokenizer
 from localspec.files.disk import atomic_output
 from localspec.files.gguf_writing import padding, require_replaceable, stored_bytes, write_header
@@ -47,7 +47,10 @@ def convert_checkpoint(
 
     with atomic_output(output, total) as temporary:
         require_replaceable(output)
-        write_header(temporary, network.architecture, keys, table)
+        try:
+            write_header(temporary, network.architecture, keys, table)
+        except UnicodeEncodeError:
+            raise damaged(checkpoint, "a token or a chat template holds half a surrogate pair") from None
         threads = min(_MAX_THREADS, os.cpu_count() or 1)
         with temporary.open("ab") as file, ThreadPoolExecutor(threads) as pool:
             done = 0
