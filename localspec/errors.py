@@ -7,3 +7,7 @@ class LocalspecError(Exception):
 
 class ContextOverflowError(LocalspecError):
     """The prompt leaves no room in the context for a reply."""
+
+
+# What is shown without a traceback.
+USER_ERRORS = (LocalspecError, OSError, MemoryError)

@@ -1,44 +1,33 @@
 """The engine in a process of its own, so that a native crash costs one reply and not the front end.
 
-The parent sends EngineOptions once, then a Request at a time and at most one _Cancel for each. The child answers the
+The parent sends EngineOptions once, then a Request at a time and at most one Cancel for each. The child answers the
 options with Progress and then ModelInfo, and a request with events up to Finished. An exception ends either answer.
 Queries have a pipe and a thread of their own, so that they need not wait for a reply to end.
 """
 
-import gc
 import os
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import time
-import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from multiprocessing.connection import Connection, Pipe
-from typing import NoReturn, Self
+from multiprocessing.connection import Pipe
+from typing import Self
 
-from localspec.engine.events import Event, Finished, ModelInfo, Progress, Round, Spelling
+from localspec.engine.events import Event, Finished, ModelInfo, Progress, Spelling
 from localspec.engine.requests import EngineOptions, Query, Request
-from localspec.errors import LocalspecError
+from localspec.engine.worker_process import CLEAN_UP_SECONDS, Cancel, Message
+from localspec.errors import USER_ERRORS, LocalspecError
 
 _CANCEL_POLL_SECONDS = 0.05
-_CLEAN_UP_SECONDS = 3.0  # what a child gets to remove half-written files before it is ended by force
-_CHILD_CODE = "import sys; from localspec.engine.worker import serve; serve(*sys.argv[1:])"
-_USER_ERRORS = (LocalspecError, OSError, MemoryError)
-
-_Message = Event | ModelInfo | Exception
+_CHILD_CODE = "import sys; from localspec.engine.worker_process import serve; serve(*sys.argv[1:])"
 
 
 class WorkerCrashError(LocalspecError):
     """The worker process died, or met a fault of its own. The next request starts another."""
-
-
-class _Cancel:
-    """Asks the child to end the reply under way."""
 
 
 class EngineWorker:
@@ -135,7 +124,7 @@ class _Child:
         self._connection, theirs = Pipe()
         self._queries, their_queries = Pipe()
         self._asking = threading.Lock()
-        self._batch: deque[_Message] = deque()
+        self._batch: deque[Message] = deque()
         self.answering = False  # the answer to the last message has not been read to its end
         self._cancel_sent = False
         # Whatever the child prints, native libraries included, lands here and never on the user's screen.
@@ -166,7 +155,7 @@ class _Child:
         if self.answering and not self._cancel_sent:
             self._cancel_sent = True
             with suppress(OSError):
-                self._connection.send(_Cancel())
+                self._connection.send(Cancel())
 
     def poll(self, seconds: float) -> bool:
         return bool(self._batch) or self._connection.poll(seconds)
@@ -198,7 +187,7 @@ class _Child:
         """Discards the rest of a reply that its reader left, and tells whether the child can take another request."""
         self.cancel()
         while self.answering and self.alive:
-            with suppress(*_USER_ERRORS):
+            with suppress(*USER_ERRORS):
                 self.receive()
         return self.alive
 
@@ -208,7 +197,7 @@ class _Child:
 
     def _reap(self) -> int:
         try:
-            return self.process.wait(_CLEAN_UP_SECONDS)
+            return self.process.wait(CLEAN_UP_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             return self.process.wait()
@@ -224,100 +213,3 @@ class _Child:
     def _last_words(self) -> str:
         self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 400))
         return self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
-
-
-def serve(descriptor: str, query_descriptor: str, batch_seconds: str) -> NoReturn:
-    """The child's whole life."""
-    try:
-        # SystemExit unwinds a download or a conversion, which then removes what it had half written.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        _answer_requests(Connection(int(descriptor)), Connection(int(query_descriptor)), float(batch_seconds))
-    except Exception:
-        _die()
-    finally:
-        os._exit(0)  # a library's download threads must not keep the process alive
-
-
-def _die() -> NoReturn:
-    traceback.print_exc()
-    sys.stderr.flush()
-    os._exit(1)
-
-
-def _answer_requests(connection: Connection, queries: Connection, batch_seconds: float) -> None:
-    options: EngineOptions = connection.recv()
-    requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
-    cancel = threading.Event()
-    threading.Thread(target=_listen, args=(connection, requests, cancel), daemon=True).start()
-    sending = threading.Lock()  # a download reports progress from several threads
-
-    def send(*batch: _Message) -> None:
-        with sending, suppress(OSError):  # _listen ends the process once the parent is gone
-            connection.send(batch)
-
-    from localspec.engine.engine import Engine  # only the child pays for numpy and the kernels
-
-    try:
-        engine = Engine(options, send)
-    except _USER_ERRORS as error:
-        send(_portable(error))
-        return
-    gc.freeze()  # the collector need not walk the vocabulary and the programs during a request
-    threading.Thread(target=_answer_queries, args=(queries, engine.answer), daemon=True).start()
-    with engine:
-        send(engine.info)
-        while True:
-            for batch in _batches(engine.generate(requests.get(), cancel.is_set), batch_seconds):
-                send(*batch)
-
-
-def _batches(events: Iterable[Event], seconds: float) -> Iterator[list[_Message]]:
-    """Only a round that follows closely on another is held back."""
-    batch: list[_Message] = []
-    due = 0.0
-    try:
-        for event in events:
-            batch.append(event)
-            if not isinstance(event, Round) or time.monotonic() >= due:
-                yield batch
-                batch, due = [], time.monotonic() + seconds if isinstance(event, Round) else 0.0
-    except _USER_ERRORS as error:
-        yield [*batch, _portable(error)]
-
-
-def _answer_queries(queries: Connection, answer: Callable[[Query], Spelling]) -> None:
-    try:
-        while True:
-            query = queries.recv()
-            try:
-                queries.send(answer(query))
-            except _USER_ERRORS as error:
-                queries.send(_portable(error))
-    except (EOFError, OSError):
-        pass  # _listen ends the process once the parent is gone
-    except BaseException:  # a Rust library's panic is no Exception, and the parent must not be left waiting
-        _die()
-
-
-def _listen(connection: Connection, requests: queue.SimpleQueue[Request], cancel: threading.Event) -> NoReturn:
-    """Reads the parent's messages while the main thread works, and ends the process when the parent is gone."""
-    with suppress(EOFError, OSError):
-        while True:
-            message = connection.recv()
-            if isinstance(message, _Cancel):
-                cancel.set()
-            else:
-                cancel.clear()  # messages keep their order, so a late cancel cannot hit this request
-                requests.put(message)
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_CLEAN_UP_SECONDS)
-    os._exit(1)
-
-
-def _portable(error: LocalspecError | OSError | MemoryError) -> Exception:
-    """The same error in a form that unpickles: libraries' subclasses often do not."""
-    if isinstance(error, MemoryError):
-        return MemoryError(str(error))
-    if isinstance(error, OSError):
-        return OSError(error.errno, error.strerror, error.filename) if error.errno else OSError(str(error))
-    return error

@@ -16,7 +16,7 @@ from textual.screen import Screen
 
 from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.requests import EngineOptions, Request
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.files.installed import is_on_disk
 from localspec.tui import preferences
 from localspec.tui.actions import drafter_names, not_on_server
@@ -24,7 +24,6 @@ from localspec.tui.chat_screen import ChatScreen
 from localspec.tui.commands import COMMANDS
 from localspec.tui.link import Link, LocalLink
 from localspec.tui.look import PALETTES
-from localspec.tui.session import USER_ERRORS
 from localspec.tui.wording import describe_error
 
 _CONVERSATIONS_IN_HISTORY = 20

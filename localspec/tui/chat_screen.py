@@ -16,7 +16,7 @@ from textual.screen import Screen
 from localspec.conversations.records import Attachment, Question
 from localspec.conversations.store import Saved
 from localspec.engine.requests import EngineOptions, Request
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui import commands, hints, preferences
 from localspec.tui.actions import Actions
 from localspec.tui.blocks import Block, Notice, QuestionBlock, ReplyBlock
@@ -25,7 +25,7 @@ from localspec.tui.look import Look, Palette
 from localspec.tui.message_box import MessageBox
 from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.reply import LiveReply
-from localspec.tui.session import USER_ERRORS, Session
+from localspec.tui.session import Session
 from localspec.tui.status import Readout, Status, legend, progress_line
 from localspec.tui.transcript import Transcript
 from localspec.tui.wording import describe_error, printable

@@ -14,9 +14,8 @@ from textual.widgets import Input, OptionList
 
 from localspec.conversations.export import export
 from localspec.conversations.store import Saved, saved_paths
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui.dialogs import Dialog, confirmed, one_line, plain
-from localspec.tui.session import USER_ERRORS
 from localspec.tui.wording import counted, describe_error, printable
 
 _MOST_ROWS = 300

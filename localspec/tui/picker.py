@@ -11,10 +11,10 @@ from textual.app import ComposeResult
 from textual.widgets import OptionList
 
 from localspec.engine.requests import EngineOptions
+from localspec.errors import USER_ERRORS
 from localspec.files.catalogue import load_catalogue
 from localspec.files.installed import is_drafter
 from localspec.tui.dialogs import Dialog, confirmed, plain
-from localspec.tui.session import USER_ERRORS
 from localspec.tui.wording import describe_error, describe_size, printable
 
 if TYPE_CHECKING:

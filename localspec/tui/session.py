@@ -8,12 +8,10 @@ from localspec.conversations.records import Conversation, Question, Totals
 from localspec.conversations.store import Record, Retry, Saved
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.requests import Chat, Request
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui.figures import Figures
 from localspec.tui.link import Link
 from localspec.tui.reply import LiveReply
-
-USER_ERRORS = (LocalspecError, OSError, MemoryError)
 
 
 class Session:

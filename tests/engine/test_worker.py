@@ -10,7 +10,8 @@ import pytest
 from localspec.engine.engine import Engine
 from localspec.engine.events import Finished, PromptTooLongError, Round, Started
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
-from localspec.engine.worker import EngineWorker, WorkerCrashError, _batches
+from localspec.engine.worker import EngineWorker, WorkerCrashError
+from localspec.engine.worker_process import _batches
 from localspec.errors import ContextOverflowError, LocalspecError
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True, cache_prompt=False)
