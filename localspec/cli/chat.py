@@ -1,6 +1,8 @@
 """localspec chat"""
 
+import shutil
 import sys
+import termios
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,6 +45,8 @@ def chat(
         raise LocalspecError("--local uses no server, so it takes no --url and no key. Leave out one or the other.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise LocalspecError("The chat needs a terminal. In a pipe or a script, use 'localspec run'.")
+    if not all(termios.tcgetwinsize(sys.stdout)):  # Textual would lay the screen out again without end
+        termios.tcsetwinsize(sys.stdout, shutil.get_terminal_size()[::-1])
     options = options_for(model or "")
     if server := None if local else find_server(url, key):
         refuse_load_options(options, server)

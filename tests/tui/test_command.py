@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import termios
 
 from server.running import wait_until
 from tui.driving import saved_conversations
@@ -29,6 +30,7 @@ def test_it_resumes_and_a_signal_ends_it_cleanly(tiny_llama):
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
         try:
             wait_until(lambda: b"Earlier" in screen())
+            assert all(termios.tcgetwinsize(theirs))  # a new terminal has no size, as on a serial line
             os.write(ours, b"\x1b[200~Two\rlines\x1b[201~\r")
             wait_until(lambda: b"4 tokens" in screen())
             process.terminate()
