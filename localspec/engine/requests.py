@@ -1,7 +1,7 @@
 """What a front end asks of the engine. Cheap to import, and safe to send to the worker process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from localspec.text.parts import Schema
@@ -26,6 +26,10 @@ class EngineOptions:
     split: str | None = None  # tensor or layer, for two cards
     tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
     device_draft: str | None = None  # where draft models run, if not with the target
+
+    def for_another_model(self) -> "EngineOptions":
+        """A context and draft models that were chosen for one model need not suit another."""
+        return replace(self, context=None, draft=self.draft if self.draft in ("none", "lookup") else "auto")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from localspec.files.installed import installed_models, is_installed
 from localspec.server.metrics import Metrics
 
 _BATCH_SECONDS = 0.04
-_DRAFTS_FOR_ANY_MODEL = ("auto", "none", "lookup")
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +21,7 @@ class Models:
 
     def __init__(self, options: EngineOptions, metrics: Metrics, progress: Callable[[Progress], None]) -> None:
         self._default, self._metrics, self._progress = options, metrics, progress
-        # A context and draft models that were chosen for one model need not suit another.
-        draft = options.draft if options.draft in _DRAFTS_FOR_ANY_MODEL else "auto"
-        self._others = replace(options, context=None, draft=draft)
+        self._others = options.for_another_model()
         self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
         self._key = options.model
         self._worker: EngineWorker | None = None

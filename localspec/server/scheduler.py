@@ -10,7 +10,7 @@ from contextlib import suppress
 from localspec.engine.events import Event, Finished, ModelInfo, Round, Spelling
 from localspec.engine.requests import Query, Request
 from localspec.engine.worker import EngineWorker, WorkerCrashError
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS
 from localspec.server.errors import ApiError, api_error
 from localspec.server.metrics import Metrics
 from localspec.server.models import Models
@@ -158,7 +158,7 @@ class Scheduler:
             # Why a request was refused may quote it, so that stays out of the log.
             refused = worker is not None and failure.status == 400
             self._metrics.requests.labels("refused" if refused else "failed").inc()
-            if not isinstance(error, LocalspecError | OSError | MemoryError):
+            if not isinstance(error, USER_ERRORS):
                 log.exception("A fault in the server")
             elif not refused and self.models.known:
                 log.error("%s", error)

@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from localspec.engine.events import ModelInfo
     from localspec.tui.chat_screen import ChatScreen
 
-_ANY_MODEL = ("none", "lookup")
-
 
 class Actions:
     def __init__(self, screen: "ChatScreen") -> None:
@@ -210,8 +208,8 @@ class Actions:
 
     async def _load_here(self, name: str) -> None:
         app, options = self._screen.app, self._screen.options
-        if options.model:  # a context and draft models that were chosen for one model need not suit another
-            options = replace(options, context=None, draft=options.draft if options.draft in _ANY_MODEL else "auto")
+        if options.model:
+            options = options.for_another_model()
         if not name:
             if (picked := await app.push_screen_wait(Picker(options))) is None:
                 return
