@@ -51,7 +51,8 @@ def pytest_collection_modifyitems(config, items):
     def is_for_this_build(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         wanted = config.stash[_BUILD]
-        return parameters.get("new_device", wanted) == wanted and not {"new_gpu", "stand_in"} & {*item.fixturenames}
+        on_gpu = parameters.get("device") == "gpu" or "stand_in" in item.fixturenames
+        return parameters.get("new_device", wanted) == wanted and not on_gpu
 
     items[:] = filter(is_for_this_build, items)
 
