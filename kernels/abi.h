@@ -6,7 +6,7 @@
 
 enum { LS_VERIFY_ROWS = 16, LS_PAGE_TOKENS = 256, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
 enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
-enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32 };
+enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_GRADES = 8 };
 
 // ---- What changes between passes ----
 
@@ -16,6 +16,14 @@ typedef struct {
   int32_t replayed;
   int32_t pending;
 } ls_span;
+
+typedef struct {
+  int32_t stopped;
+  int32_t graded;
+  int32_t submitted;
+  float survival;
+  int32_t grades[LS_VERIFY_ROWS];
+} ls_drafts;
 
 typedef struct {
   uint64_t key;
@@ -34,6 +42,10 @@ typedef struct {
   int32_t masked;
   int32_t top_logprobs;
   int32_t forced[LS_VERIFY_ROWS];
+  float chances[LS_GRADES];
+  float submit_floors[LS_VERIFY_ROWS];
+  float go_on_floors[LS_VERIFY_ROWS];
+  ls_drafts drafts;
 } ls_control;
 
 enum { LS_FAULT_NONE, LS_FAULT_NOT_FINITE, LS_FAULT_ALL_BANNED };
@@ -45,6 +57,7 @@ typedef struct {
   float logprobs[LS_VERIFY_ROWS];
   int32_t top_tokens[LS_VERIFY_ROWS][LS_TOP_LOGPROBS];
   float top_logprobs[LS_VERIFY_ROWS][LS_TOP_LOGPROBS];
+  ls_drafts drafts;
 } ls_verdict;
 
 // ---- Operands. A type is a GGUF type id; an absent operand is null ----
@@ -118,7 +131,7 @@ typedef struct {
 } ls_selector;
 
 typedef struct {
-  const ls_control* control;
+  ls_control* control;
   int32_t* tokens;
   const float* bias;
   float* proposals;
@@ -248,6 +261,11 @@ typedef struct {
 } ls_join;
 
 typedef struct {
+  const ls_control* control;
+  int32_t drafting;
+} ls_trim;
+
+typedef struct {
   const float* logits;
   int32_t width;
   ls_sampler sampler;
@@ -276,6 +294,7 @@ enum {
   LS_EXPORT,
   LS_RECALL,
   LS_JOIN,
+  LS_TRIM,
   LS_PROPOSE,
   LS_VERIFY
 };

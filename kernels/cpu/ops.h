@@ -29,6 +29,7 @@ void run(const ls_convolve& op, const Pass& pass);
 void run(const ls_export& op, const Pass& pass);
 void run(const ls_recall& op, const Pass& pass);
 void run(const ls_join& op, const Pass& pass);
+void run(const ls_trim& op, Pass& pass);
 void run(const ls_propose& op, const Pass& pass);
 void run(const ls_verify& op, const Pass& pass);
 

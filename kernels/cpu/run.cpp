@@ -34,6 +34,8 @@ void visit_op(const ls_op& op, Visit visit) {
       return visit(*static_cast<const ls_recall*>(op.arguments));
     case LS_JOIN:
       return visit(*static_cast<const ls_join*>(op.arguments));
+    case LS_TRIM:
+      return visit(*static_cast<const ls_trim*>(op.arguments));
     case LS_PROPOSE:
       return visit(*static_cast<const ls_propose*>(op.arguments));
     case LS_VERIFY:
@@ -55,6 +57,9 @@ size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows) {
 }
 
 void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace) {
-  const Pass pass{*span, *pool, workspace};
-  for (int i = 0; i < count; i++) visit_op(ops[i], [&](auto& op) { run(op, pass); });
+  Pass pass{*span, *pool, workspace};
+  for (int i = 0; i < count; i++) {
+    visit_op(ops[i], [&](auto& op) { run(op, pass); });
+    if (ops[i].kind == LS_TRIM && pass.rows == 0) return;
+  }
 }

@@ -62,13 +62,13 @@ ChainMemory::ChainMemory(void* memory, int vocabulary)
       logits(reinterpret_cast<float*>(candidates + vocabulary)),
       counts(reinterpret_cast<int32_t*>(logits + vocabulary)) {}
 
-float log_sum_exp(std::span<const float> logits) {
+Softmax softmax_of(std::span<const float> logits) {
   const int count = int(logits.size());
   Floats peaks = splat(-INFINITY), totals{};
   for (int i = 0; i < count; i += kLanes) peaks = max(load_some(&logits[i], count - i, -INFINITY), peaks);
   const float peak = max_lanes(peaks);
   for (int i = 0; i < count; i += kLanes) totals += exp(load_some(&logits[i], count - i, -INFINITY) - peak);
-  return peak + std::log(sum_lanes(totals));
+  return {peak, sum_lanes(totals)};
 }
 
 std::span<Candidate> best_of(std::span<const float> logits, int count, Candidate* out) {

@@ -19,8 +19,12 @@ struct ChainMemory {
   ChainMemory(void* memory, int vocabulary);
 };
 
-// Not finite if the logits are unusable.
-float log_sum_exp(std::span<const float> logits);
+// softmax = exp(logit - peak) / total. One of them is not finite if the logits are unusable.
+struct Softmax {
+  float peak, total;
+};
+
+Softmax softmax_of(std::span<const float> logits);
 
 // The best `count` logits above minus infinity, in no order; ties go to the lowest id. `out` may be overwritten as far
 // as there are logits.

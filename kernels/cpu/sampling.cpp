@@ -6,6 +6,9 @@
 #include "../noise.h"
 #include "sampler_chain.h"
 
+// After the interface, which ops.h brings in.
+#include "../stopping.h"
+
 namespace {
 
 // argmax(log weight + Gumbel noise), written as a race of exponentials; -1 when no weight is positive.
@@ -27,8 +30,10 @@ int32_t draw(std::span<const Candidate> weights, noise::u64 stream) {
 
 bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
 
+int slot_of(const ls_control& control, int position) { return position - control.anchor - 1; }
+
 float* proposal_for(const ls_sampler& sampler, int position) {
-  return sampler.proposals + size_t(position - sampler.control->anchor - 1) * sampler.vocabulary;
+  return sampler.proposals + size_t(slot_of(*sampler.control, position)) * sampler.vocabulary;
 }
 
 // Rejection sampling: the draft with probability min(1, p / q), else a draw from what p has beyond q.
@@ -61,7 +66,11 @@ void report_top(std::span<const float> logits, float log_total, int count, const
 }
 
 void propose(const ls_sampler& sampler, std::span<const float> logits, int position, const ChainMemory& memory) {
-  const ls_control& control = *sampler.control;
+  ls_control& control = *sampler.control;
+  const float confidence = 1 / softmax_of(logits).total;
+  const stopping::Ruling ruling(control, slot_of(control, position), control.drafts.survival, confidence);
+  ruling.note_in(control.drafts);
+  if (!ruling.submitted) return;
   std::span<Candidate> proposal = run_chain(sampler, logits, position, nullptr, memory);
   int32_t token = draw(proposal, noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position));
   if (token < 0) {
@@ -92,6 +101,8 @@ void select(const ls_selector& selector, int row, int32_t previous, std::span<co
 
 }  // namespace
 
+void run(const ls_trim& op, Pass& pass) { stopping::trim(op, pass); }
+
 size_t workspace_bytes(const ls_propose& op, int) {
   return ChainMemory::bytes(op.sampler.vocabulary) + sizeof(float) * op.sampler.vocabulary;
 }
@@ -102,7 +113,7 @@ void run(const ls_propose& op, const Pass& pass) {
   const ChainMemory memory(scores + sampler.vocabulary, sampler.vocabulary);
   const size_t width = std::min(op.width, sampler.vocabulary);
   if (!op.block) return propose(sampler, {op.logits, width}, pass.position + pass.rows, memory);
-  for (int row = 1; row < pass.rows; row++) {
+  for (int row = 1; row < pass.rows && !sampler.control->drafts.stopped; row++) {
     const int position = pass.position + row;
     const float* logits = op.logits + size_t(row) * op.width;
     if (op.selector.hidden) select(op.selector, row, sampler.tokens[position - 1], {logits, width}, memory, scores);
@@ -118,12 +129,14 @@ void run(const ls_verify& op, const Pass& pass) {
   const ChainMemory memory(pass.workspace, sampler.vocabulary);
   ls_verdict& verdict = *op.verdict;
   verdict.fault = LS_FAULT_NONE;
+  verdict.drafts = control.drafts;
   for (int row = 0; row < pass.rows; row++) {
     verdict.accepted = row;
     const int position = pass.position + row + 1;
     const bool drafted = row + 1 < pass.rows;
     const std::span logits(op.logits + size_t(row) * sampler.vocabulary, sampler.vocabulary);
-    const float log_total = log_sum_exp(logits);
+    const Softmax softmax = softmax_of(logits);
+    const float log_total = softmax.peak + std::log(softmax.total);
     if (!std::isfinite(log_total)) {
       verdict.fault = LS_FAULT_NOT_FINITE;
       return;

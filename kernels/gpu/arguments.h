@@ -189,6 +189,11 @@ typedef struct {
 } shortlist;
 
 typedef struct {
+  ls_span* span;
+  ls_trim op;
+} trim_arguments;
+
+typedef struct {
   const ls_span* span;
   ls_propose op;
   chain_memory memory;

@@ -37,7 +37,8 @@ LS_DEVICE Words4 receive(const exchange_arguments& args, const Words4* box, u32 
 LS_KERNEL(kExchangeThreads) void exchange(const exchange_arguments args) {
   const exchange_op& op = args.op;
   const u32 number = args.span->first_exchange + args.index, box = number % 2 * args.box_packets;
-  const int rows = op.last_row ? 1 : args.span->span.rows, out_width = op.width + op.peer_width;
+  // A pass that was trimmed to nothing still sends a row, which nothing reads: the boxes rely on every exchange.
+  const int rows = op.last_row ? 1 : greater(args.span->span.rows, 1), out_width = op.width + op.peer_width;
   const int own = group_x() * kExchangeThreads + thread_id(), threads = groups_x() * kExchangeThreads;
 
   for (int place = own; args.outbox && place * kPacketValues < rows * op.width; place += threads) {

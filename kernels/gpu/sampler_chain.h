@@ -23,8 +23,12 @@ class Chain {
         adjusted_(memory.logits + u64(workgroup) * sampler.vocabulary),
         counts_(memory.counts + u64(workgroup) * sampler.vocabulary) {}
 
-  // Not finite if the logits are unusable.
-  LS_DEVICE float log_sum_exp(const float* logits, int width) const {
+  // softmax = exp(logit - peak) / total
+  struct Softmax {
+    float peak, total;
+  };
+
+  LS_DEVICE Softmax softmax_of(const float* logits, int width) const {
     float peak = minus_infinity(), total = 0;
     for_each_logit(logits, width, [&](float logit, int) {
       LS_MARK("peak", 0);
@@ -35,7 +39,7 @@ class Chain {
       LS_MARK("total", 0);
       total += fast_exp(logit - peak);
     });
-    return peak + kLn2 * fast_log2(group_sum(total, threads_));
+    return {peak, group_sum(total, threads_)};
   }
 
   // The candidates become the best `count` logits above minus infinity.

@@ -3,6 +3,9 @@
 #include "../noise.h"
 #include "sampler_chain.h"
 
+// After the interface, which arguments.h brings in.
+#include "../stopping.h"
+
 // -log(u), to float's relative precision even where u is close to 1.
 LS_DEVICE float exponential(double uniform) {
   const float rest = float(1 - uniform);
@@ -25,13 +28,20 @@ LS_DEVICE int draw(const Chain& chain, u64 stream, Weight weight_of) {
 
 LS_DEVICE bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
 
+LS_DEVICE int slot_of(const ls_control& control, int position) { return position - control.anchor - 1; }
+
 LS_DEVICE float* proposal_for(const ls_sampler& sampler, int position) {
-  return sampler.proposals + u64(position - sampler.control->anchor - 1) * sampler.vocabulary;
+  return sampler.proposals + u64(slot_of(*sampler.control, position)) * sampler.vocabulary;
 }
 
 LS_DEVICE void fill_row(float* row, int width, float value, int threads) {
   for (int i = thread_id(); i < width; i += threads) row[i] = value;
   barrier();
+}
+
+// Grid: one wave. The launches after it find the pass shorter, or empty.
+LS_KERNEL(32) void trim(const trim_arguments args) {
+  if (thread_id() == 0) stopping::trim(args.op, *args.span);
 }
 
 // Grid: the rows of a block.
@@ -73,13 +83,19 @@ LS_DEVICE const float* select(const propose_arguments& args, int row, int width)
 // Grid: one workgroup. A block's drafts are drawn in turn, since each is history to the next.
 LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
   const ls_propose& op = args.op;
-  const ls_control& control = *op.sampler.control;
+  ls_control& control = *op.sampler.control;
   const int width = lesser(op.width, op.sampler.vocabulary);
-  LS_ROLLED for (int row = op.block; row < (op.block ? args.span->rows : 1); row++) {
+  float survival = control.drafts.survival;  // every thread follows it, so none reads what another has written
+  LS_ROLLED for (int row = op.block; row < (op.block ? args.span->rows : lesser(args.span->rows, 1)); row++) {
     const int position = args.span->position + (op.block ? row : args.span->rows);
     Chain chain(op.sampler, args.memory, 0);
-    chain.run(op.selector.hidden ? select(args, row, width) : op.logits + u64(row) * op.width, width, position,
-              nullptr);
+    const float* logits = op.selector.hidden ? select(args, row, width) : op.logits + u64(row) * op.width;
+    const float confidence = 1 / chain.softmax_of(logits, width).total;
+    const stopping::Ruling ruling(control, slot_of(control, position), survival, confidence);
+    survival = ruling.survival;
+    if (thread_id() == 0) ruling.note_in(control.drafts);
+    if (!ruling.submitted) return;
+    chain.run(logits, width, position, nullptr);
     const u64 stream = noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position);
     const int token = draw(chain, stream, [&](u64 key) { return chain.probability(key); });
     // A drafter with nothing to offer proposes token 0 with certainty, which the verifier treats like any draft.
@@ -90,6 +106,7 @@ LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
       if (token >= 0) chain.for_each([&](u64 key) { dense[token_of(key)] = chain.probability(key); });
       if (token < 0 && thread_id() == 0) dense[0] = 1;
     }
+    if (!ruling.goes_on) return;
     barrier();
   }
 }
@@ -127,7 +144,8 @@ LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) 
   const float* logits = args.op.logits + u64(row) * width;
   ls_verdict& verdict = *args.op.verdict;
   Chain chain(sampler, args.memory, row);
-  const float log_total = chain.log_sum_exp(logits, width);
+  const Chain::Softmax softmax = chain.softmax_of(logits, width);
+  const float log_total = softmax.peak + kLn2 * fast_log2(softmax.total);
   const bool finite = absolute(log_total) < float_of(kInfinityBits);
   int token = control.forced[row];
   if (finite && token < 0) {
@@ -160,4 +178,5 @@ LS_KERNEL(32) void accept_drafts(const accept_drafts_arguments args) {
   if (row != count_bits((stops & (0 - stops)) - 1)) return;
   verdict.accepted = row;
   verdict.fault = args.faults[row];
+  verdict.drafts = args.op.sampler.control->drafts;
 }

@@ -88,6 +88,7 @@ class RoutedDevice(Device):
         (sampler, positions), self._drafted = self._drafted, None
         first, count = min(positions), max(positions) + 1 - min(positions)
         self._main.write(sampler.tokens, self.side.read(sampler.tokens, first, count), first)
-        control = self.side.read(sampler.control)[0]
+        [control] = controls = self.side.read(sampler.control)
+        self._main.write(sampler.control, controls)  # which says where the draft stopped
         if not control["seeded"] and control["temperature"] > 0:  # only rejection sampling needs the distributions
             self._main.write(sampler.proposals, self.side.read(sampler.proposals, 0, count))

@@ -105,14 +105,14 @@ class Reply:
         self.setup.steer(self.prompt.steering.forced, masked=grammar is not None)
         before_verify = (lambda drafts: self.write_masks(grammar.masks(drafts))) if grammar else None
         verdict = self.session.speculate(choice, self.setup, before_verify)
-        self.policy.observe(choice.length + 1, verdict.seconds)
+        self.policy.observe(verdict.submitted + 1, verdict.seconds)
         kept = self._keep(verdict)
         self.session.commit(kept.verdict, kept.count)
         return Round(
             text=kept.text,
             ids=tuple(kept.verdict.tokens[: kept.count]),
             drafter=choice.drafter.name if choice.drafter else None,
-            drafted=choice.length,
+            drafted=verdict.submitted,
             accepted=min(kept.verdict.accepted, kept.count),
             seconds=time.perf_counter() - start,
             parts=joined(kept.parts),

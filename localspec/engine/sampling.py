@@ -11,7 +11,7 @@ from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.files.metadata import Metadata
 from localspec.files.sampler_settings import LARGEST_COUNT, NO_SEED, SAMPLER_SETTINGS, missed_bound
-from localspec.program.round_state import CONTROL, TOP_LOGPROBS, Sampler
+from localspec.program.round_state import CONTROL, TOP_LOGPROBS, Sampler, StopRule
 
 _LARGEST_BIAS = 1e6
 
@@ -71,8 +71,11 @@ class SamplerSetup:
             dense[list(self._bias)] = list(self._bias.values())
             device.write(self._sampler.bias, dense)
 
-    def start_round(self, device: Device, anchor: int, *, certain_drafts: bool) -> None:
+    def start_round(self, device: Device, anchor: int, *, certain_drafts: bool, rule: StopRule | None = None) -> None:
         # Without a seed the key is new each round, so a position that is drafted twice never meets the same noise.
         self._control["key"] = secrets.randbits(64) if self._seed is None else self._seed
         self._control["anchor"], self._control["certain_drafts"] = anchor, certain_drafts
+        for name, values in vars(rule or StopRule()).items():
+            self._control[name] = 0
+            self._control[name][0, : len(values)] = values
         device.write(self._sampler.control, self._control)

@@ -36,6 +36,8 @@ class Verdict:
     top_tokens: NDArray[np.int32]  # [token, TOP_LOGPROBS], filled as far as the sampler settings ask
     top_logprobs: NDArray[np.float32]
     seconds: float  # of the target's pass
+    submitted: int  # drafts, which are fewer than were asked for if the draft stopped early
+    grades: list[int]
 
     @property
     def accepted(self) -> int:
@@ -112,13 +114,17 @@ class Session:
     ) -> Verdict:
         """Drafts and verifies. It waits for the device only once, and once more to show `before_verify` any drafts."""
         self._reserve(choice.length + 1)
-        setup.start_round(self._device, self.evaluated, certain_drafts=bool(choice.drafter and choice.drafter.certain))
+        certain = bool(choice.drafter and choice.drafter.certain)
+        setup.start_round(self._device, self.evaluated, certain_drafts=certain, rule=choice.rule)
         if choice.drafter:
             choice.drafter.draft(choice.length)
         if before_verify:
             with self._forgetting_on_fault():
                 before_verify(self._device.read(self._state.tokens, len(self.tokens), choice.length).tolist())
-        return self.verify(self._settled.span(self.evaluated, choice.length + 1, real=self.evaluated))
+        verdict = self.verify(self._settled.span(self.evaluated, choice.length + 1, real=self.evaluated))
+        if choice.drafter:
+            choice.drafter.review(verdict.submitted, verdict.grades)
+        return verdict
 
     def verify(self, span: Span) -> Verdict:
         stopwatch = self._device.run(self.verify_program, span)
@@ -129,7 +135,12 @@ class Session:
         tokens, logprobs, top_tokens, top_logprobs = (
             verdict[field][: verdict["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
         )
-        return Verdict(tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds)
+        drafts = verdict["drafts"]
+        submitted = int(drafts["submitted"]) if drafts["stopped"] else span.rows - 1
+        grades = drafts["grades"][: drafts["graded"]].tolist()
+        return Verdict(
+            tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds, submitted, grades
+        )
 
     def commit(self, verdict: Verdict, count: int) -> None:
         """Makes the verdict's first `count` tokens real, for the target and every drafter alike."""

@@ -49,10 +49,18 @@ def _blocks(programs: Sequence[Program]) -> Iterator[set[Anchor]]:
             block = set()
 
 
+def _trimming_last(program: Program) -> Sequence[ops.Op]:
+    """Only the second card knows where a draft stopped, so the layers take every row, and the verifier fewer."""
+    match program.ops:
+        case (ops.Trim() as trim, *layers, ops.Verify() as verify):
+            return *layers, trim, verify
+    return program.ops
+
+
 def _divide(program: Program, on_first: set[Anchor]) -> list[Program]:
     divided: list[list[ops.Op]] = [[], []]
     held: list[set[Tensor]] = [set(), set()]
-    for op in program.ops:
+    for op in _trimming_last(program):
         out = getattr(op, "out", None)
         for card in CARDS if isinstance(op, ops.RopeAngles) else (int(on_first.isdisjoint(_anchors(op))),):
             for tensor in dict.fromkeys(op.operands(Tensor)):

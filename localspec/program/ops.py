@@ -29,7 +29,7 @@ Operand = TypeVar("Operand")
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op writes the tensor `out`, or has no `out` and writes buffers. Only the delta rule does both."""
+    """An op writes the tensor `out`, or has no `out` and writes buffers or the span. Only the delta rule does both."""
 
     def operands(self, kind: type[Operand]) -> Iterator[Operand]:
         return _find(self, kind)
@@ -215,8 +215,19 @@ class Join(RowOp):
 
 
 @dataclass(frozen=True, eq=False)
+class Trim(Op):
+    """Once the round's draft has stopped, cuts the rest of the pass short.
+
+    A `drafting` pass does nothing more. Any other keeps the anchor and the drafts that were submitted.
+    """
+
+    control: Buffer
+    drafting: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Propose(Op):
-    """Draws drafts through the sampler chain, and records each and its distribution.
+    """Draws drafts through the sampler chain, and records each and its distribution, until the StopRule ends them.
 
     Row 0 of the logits gives the draft that follows the pass. In a `block`, instead, each later row in turn gives the
     draft at its own position.

@@ -133,9 +133,14 @@ class Recorder:
         return out
 
     def propose(self, logits: Tensor, *, block: bool = False, selector: Selector | None = None) -> None:
+        """Unless it draws a whole block, the pass is one step of several, and so it also begins with a Trim."""
+        if not block:
+            self._ops.insert(0, ops.Trim(self._state.sampler.control, drafting=True))
         self._ops.append(ops.Propose(logits, self._state.sampler, block, selector))
 
     def verify(self, logits: Tensor) -> None:
+        """The pass also begins with a Trim."""
+        self._ops.insert(0, ops.Trim(self._state.sampler.control, drafting=False))
         self._ops.append(ops.Verify(logits, self._state.sampler, self._state.masks, self._state.verdict))
 
 

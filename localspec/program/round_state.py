@@ -1,5 +1,6 @@
 """The device memory through which the host steers a round, and hears how it went."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -8,6 +9,19 @@ import numpy as np
 from localspec.program.operands import VERIFY_ROWS, Buffer
 
 TOP_LOGPROBS = 20
+GRADES = 8
+
+# How far a round's drafting got. The host zeroes it, and each Propose fills it in.
+DRAFTS = np.dtype(
+    [
+        ("stopped", np.int32),
+        ("graded", np.int32),  # slots: those submitted, and perhaps one more
+        ("submitted", np.int32),
+        ("survival", np.float32),
+        ("grades", np.int32, VERIFY_ROWS),
+    ],
+    align=True,
+)
 
 CONTROL = np.dtype(
     [
@@ -27,6 +41,10 @@ CONTROL = np.dtype(
         ("masked", np.int32),  # obey Verify.masks
         ("top_logprobs", np.int32),
         ("forced", np.int32, VERIFY_ROWS),  # the token that a row must give, or -1
+        ("chances", np.float32, GRADES),  # these three are a StopRule's. Zeros never stop a draft
+        ("submit_floors", np.float32, VERIFY_ROWS),
+        ("go_on_floors", np.float32, VERIFY_ROWS),
+        ("drafts", DRAFTS),
     ],
     align=True,
 )
@@ -40,9 +58,24 @@ VERDICT = np.dtype(
         ("logprobs", np.float32, VERIFY_ROWS),
         ("top_tokens", np.int32, (VERIFY_ROWS, TOP_LOGPROBS)),
         ("top_logprobs", np.float32, (VERIFY_ROWS, TOP_LOGPROBS)),
+        ("drafts", DRAFTS),
     ],
     align=True,
 )
+
+
+@dataclass(frozen=True)
+class StopRule:
+    """Lets the device end a draft on the drafter's own confidence, with no word from the host.
+
+    A slot's confidence c is the largest value of its logits' softmax, and its grade is GRADES * (1 - sqrt(1 - c)),
+    rounded down and below GRADES. Its survival is the product of the chances of its grade and of those before it.
+    None of that depends on the token that is drawn for the slot, so stopping cannot bias the output.
+    """
+
+    chances: Sequence[float] = ()  # that a draft of each grade is accepted
+    submit_floors: Sequence[float] = ()  # for each slot, the least survival at which it is submitted
+    go_on_floors: Sequence[float] = ()  # and at which the next is tried
 
 
 class Fault(IntEnum):

@@ -42,6 +42,8 @@ class MtpDrafter(AttachedDrafter):
 
 
 class DFlashDrafter(AttachedDrafter):
+    stepwise = False
+
     def __init__(self, name: str, network: DFlash, device: Device, state: RoundState) -> None:
         def step(p: Recorder) -> None:
             logits, selector = network.block_logits(p)

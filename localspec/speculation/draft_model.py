@@ -42,6 +42,10 @@ class DraftModel(NeuralDrafter):
         for end in range(self._length, self._length + count):
             self._advance(self._step, end)
 
+    def _take_back(self, skipped: int) -> None:
+        super()._take_back(skipped)
+        self.evaluated -= skipped
+
     def _advance(self, program: Program, end: int) -> None:
         self._run(program, self._settled.span(self.evaluated, end - self.evaluated, real=self._length - 1))
         self.evaluated = end

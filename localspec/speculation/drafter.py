@@ -14,10 +14,12 @@ class Offer:
     chances: Sequence[float]  # that draft i is accepted, given that those before it were; one for each possible draft
     seconds: Sequence[float]  # to make drafts 0 to i
     catch_up_seconds: float = 0.0  # to read the tokens that went by while it was idle
+    chances_by_grade: Sequence[float] = ()  # of a drafter whose confidence can stop a draft; see StopRule
+    stepwise: bool = False  # stopping saves the time of the later drafts
 
 
 class Drafter(ABC):
-    """Each round is offer(), then perhaps draft(), then commit()."""
+    """Each round is offer(), then perhaps draft() and review(), then commit()."""
 
     name: str
     certain = False  # its drafts are a function of the history, not draws
@@ -45,7 +47,10 @@ class Drafter(ABC):
 
     @abstractmethod
     def draft(self, count: int) -> None:
-        """Puts drafts after the last real token, in the device's token buffer."""
+        """Puts drafts after the last real token, in the device's token buffer. The StopRule may leave fewer."""
+
+    def review(self, submitted: int, grades: Sequence[int]) -> None:  # noqa: B027 (optional)
+        """How far the draft really got. One more slot than was submitted may have a grade."""
 
     @abstractmethod
     def commit(self, tokens: Sequence[int], accepted: int) -> None:

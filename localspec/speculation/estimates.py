@@ -19,7 +19,7 @@ class Chance:
     def estimate(self, prior: float) -> float:
         return (self._hits + self._prior_weight * prior) / (self._tries + self._prior_weight)
 
-    def observe(self, hit: bool) -> None:
+    def observe(self, hit: float) -> None:
         self._hits = self._hits * self.KEPT_PER_OUTCOME + hit
         self._tries = self._tries * self.KEPT_PER_OUTCOME + 1
         self._prior_weight *= self.KEPT_PER_OUTCOME

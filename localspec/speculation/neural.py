@@ -9,7 +9,7 @@ from localspec.backends.device import Device, Stopwatch
 from localspec.errors import LocalspecError
 from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
 from localspec.program.recorder import Program, Recorder, record
-from localspec.program.round_state import RoundState, Span
+from localspec.program.round_state import GRADES, RoundState, Span
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.estimates import Chance, PassCosts
 
@@ -18,12 +18,15 @@ _PRIOR, _HIGHEST_PRIOR = 0.75, 0.99
 _DOUBT_KEPT_PER_IDLE_TOKEN, _HOPE_KEPT_PER_ROUND = 0.997, 0.85
 # An idle drafter's measured costs shrink, so that a slow moment cannot bar it for good.
 _COST_KEPT_PER_IDLE_TOKEN = 0.999
+# A little above each grade's confidence: sampling accepts more than the likeliest token.
+_GRADE_PRIORS = tuple(0.98 - 0.75 * (1 - (grade + 0.5) / GRADES) ** 2 for grade in range(GRADES))
 
 
 class NeuralDrafter(Drafter):
     """`read` caches real positions, and `logits` gives those of a draft."""
 
     longest = VERIFY_ROWS - 1
+    stepwise = True
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class NeuralDrafter(Drafter):
         self._step_costs = PassCosts()
         self._passes: list[tuple[Program, Span, Stopwatch]] = []  # whose time has not been taken yet
         self._seconds_per_token = 0.0  # of reading
-        self._length = self._drafted = self._idle_tokens = 0
+        self._idle_tokens = 0
         self.forget()
 
     def warm_up(self, context: int) -> None:
@@ -65,9 +68,12 @@ class NeuralDrafter(Drafter):
         self.begin([], 0, 0)
         self._prior = _PRIOR
         self._chances = [Chance() for _ in range(self.longest)]
+        self._chances_by_grade = [Chance() for _ in range(GRADES)]
 
     def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
-        self._length, self._drafted, self.evaluated = len(tokens), 0, cached
+        self._length, self.evaluated = len(tokens), cached
+        self._asked = self._submitted = 0
+        self._grades: Sequence[int] = ()
 
     def offer(self, most: int) -> Offer:
         self._take_times()
@@ -76,30 +82,45 @@ class NeuralDrafter(Drafter):
             chances.append(chance.estimate(chances[-1]))
         hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
         seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
-        return Offer(chances[1:], seconds, hope * (self._length - 1 - self.evaluated) * self._seconds_per_token)
+        catch_up = hope * (self._length - 1 - self.evaluated) * self._seconds_per_token
+        return Offer(chances[1:], seconds, catch_up, list(map(self._chance_of, range(GRADES))), self.stepwise)
 
     def draft(self, count: int) -> None:
         self._propose(count)
-        self._drafted = count
+        self._asked = count
+
+    def review(self, submitted: int, grades: Sequence[int]) -> None:
+        self._submitted, self._grades = submitted, grades
+        if self.stepwise and (skipped := self._asked - len(grades)):
+            self._take_back(skipped)
 
     def commit(self, tokens: Sequence[int], accepted: int) -> None:
-        tried = min(self._drafted, accepted + 1)
-        for slot, chance in enumerate(self._chances):
-            if slot < tried:
-                chance.observe(slot < accepted)
-            elif slot >= self._drafted:
-                chance.fade(len(tokens))
-        if self._drafted:
+        for chance in (*self._chances[len(self._grades) :], *self._chances_by_grade):
+            chance.fade(len(tokens))
+        for slot, grade in enumerate(self._grades[: accepted + 1]):
+            if slot < self._submitted:
+                self._chances[slot].observe(slot < accepted)
+                self._chances_by_grade[grade].observe(slot < accepted)
+            else:  # leaving out the drafts that were held back would flatter the slot
+                self._chances[slot].observe(self._chance_of(grade))
+        if self._grades:
             self._idle_tokens, self._prior = 0, _PRIOR + (self._prior - _PRIOR) * _HOPE_KEPT_PER_ROUND
         else:
             self._idle_tokens += len(tokens)
             self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN ** len(tokens)
         self._length += len(tokens)
         self.evaluated = min(self.evaluated, self._length - 1)
-        self._drafted = 0
+        self._grades = ()
 
     @abstractmethod
     def _propose(self, count: int) -> None: ...
+
+    def _take_back(self, skipped: int) -> None:
+        """The last steps did nothing, since the draft had stopped."""
+        del self._passes[-skipped:]
+
+    def _chance_of(self, grade: int) -> float:
+        return self._chances_by_grade[grade].estimate(_GRADE_PRIORS[grade])
 
     def _draft_seconds(self, most: int) -> list[float]:
         """For 1, 2, ... most drafts. By default each takes one step."""

@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from localspec.program.operands import VERIFY_ROWS
+from localspec.program.round_state import StopRule
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.estimates import PassCosts
 
 MAX_DRAFTS = VERIFY_ROWS - 1
 _SHORTEST_HORIZON = 64
+# How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
+_CONFIDENT_STEPS = 3
 
 
 @dataclass(frozen=True)
 class Choice:
     drafter: Drafter | None = None
     length: int = 0
+    rule: StopRule | None = None  # which may end the draft before its length
 
 
 class Policy:
@@ -46,13 +51,26 @@ class Policy:
         # Catching up pays back over the rest of the reply, taken to be as long again as the reply so far.
         horizon = min(remaining, max(generated, _SHORTEST_HORIZON))
         verify = self._costs.up_to(most + 1)
-        best, best_seconds = Choice(), verify[0]
+        best, best_seconds = None, verify[0]
         for drafter, offer in offers:
             for slot, tokens in enumerate(_expected_tokens(offer)):
                 seconds = (offer.seconds[slot] + verify[slot + 1]) / tokens + offer.catch_up_seconds / horizon
                 if seconds < best_seconds:
-                    best, best_seconds = Choice(drafter, slot + 1), seconds
-        return best
+                    best, best_seconds = (drafter, offer, slot + 1), seconds
+        return _with_stops(*best, verify, best_seconds) if best else Choice()
+
+
+def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[float], token_seconds: float) -> Choice:
+    """A slot is worth its time if the chance that it gives a token is at least that time's share of a token's."""
+    if not offer.chances_by_grade:
+        return Choice(drafter, length)
+    if offer.stepwise:
+        length = min(length + _CONFIDENT_STEPS, len(offer.chances))
+    submit = [(more - fewer) / token_seconds for fewer, more in pairwise(verify[: length + 1])]
+    # The next step is paid for whatever its draft is like, and its row only if that looks good.
+    steps = [(more - fewer) / token_seconds for fewer, more in pairwise(offer.seconds[:length])] * offer.stepwise
+    go_on = [step / chance + row for step, chance, row in zip(steps, offer.chances[1:], submit[1:], strict=False)]
+    return Choice(drafter, length, StopRule(offer.chances_by_grade, submit, go_on))
 
 
 def _expected_tokens(offer: Offer) -> Iterator[float]:

@@ -57,7 +57,7 @@ class Figures:
             self.drafter, self.length, self.rounds_without_draft = done.drafter, done.drafted, 0
         else:
             self.rounds_without_draft += 1
-        if plain_seconds := done.plain_seconds if done.drafted else done.seconds:
+        if plain_seconds := done.plain_seconds if done.drafter else done.seconds:
             self._timed_seconds += done.seconds
             self._plain_seconds += plain_seconds * len(done.ids)
 

@@ -9,7 +9,7 @@ from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer, Table
 from localspec.program.recorder import Recorder
-from localspec.program.round_state import CONTROL, VERDICT, Fault, RoundState, Span
+from localspec.program.round_state import CONTROL, DRAFTS, GRADES, VERDICT, Fault, RoundState, Span
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -153,9 +153,27 @@ def test_logits_that_are_not_numbers_are_a_fault(device, bad):
     assert bench.verdict["fault"] == Fault.NOT_FINITE
 
 
+@pytest.mark.parametrize(
+    ("submit", "go_on", "graded", "submitted"),
+    [(0, 0, 4, 4), (0.5, 0, 2, 1), (0.1, 0, 3, 2), (0, 0.5, 2, 2), (0.95, 0, 1, 0)],
+)
+def test_a_draft_stops_where_its_survival_falls_below_a_floor(device, submit, go_on, graded, submitted):
+    """The survivals are 0.9, 0.45, 0.09 and 0.063."""
+    confidences, grades = np.array([0.99, 0.7, 0.2, 0.9, 0.5]), [7, 3, 0, 5]
+    logits = np.log(np.column_stack([*[(1 - confidences) / 9] * 9, confidences]))
+    chances = np.interp(np.arange(GRADES), [0, 3, 5, 7], [0.2, 0.5, 0.7, 0.9])
+    rule = {"chances": chances, "submit_floors": submit, "go_on_floors": go_on}
+    bench = Bench(device, logits).start([0], rule, temperature=0)
+    bench.propose(4)
+    assert bench.verify(4) == [9] * (submitted + 1)
+    drafts = bench.verdict["drafts"]
+    assert (drafts["submitted"], drafts["grades"][: drafts["graded"]].tolist()) == (submitted, grades[:graded])
+    assert np.count_nonzero(bench.device.read(bench.state.sampler.tokens)) == submitted
+
+
 def test_the_host_and_the_kernels_agree_on_layouts():
     library = open_installed("portable")
-    for name, dtype in (("ls_control", CONTROL), ("ls_verdict", VERDICT)):
+    for name, dtype in (("ls_control", CONTROL), ("ls_verdict", VERDICT), ("ls_drafts", DRAFTS)):
         fields = {field: place.offset for field, place in library.ffi.typeof(name).fields}
         assert fields == {field: offset for field, (_, offset) in dtype.fields.items()}
         assert library.ffi.sizeof(name) == dtype.itemsize

@@ -8,7 +8,7 @@ from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, exp
 from support.gguf_edit import with_noisy_output
 from support.passes import SIXTEEN_BIT_LIMIT, ModelRunner, mean_kl, relative_error, same_bits
 from support.real_models import sample_ids
-from support.replies import GREEDY, acceptance, fix_length, generate, open_engine, reply
+from support.replies import GREEDY, acceptance, check_early_stops, fix_length, generate, open_engine, reply
 
 from localspec.engine.requests import Chat, Sampling
 from localspec.errors import LocalspecError
@@ -41,6 +41,8 @@ def test_every_drafter_gives_the_ids_of_plain_decoding(new_gpu, small_model, tmp
         fix_length(engine, length)
         drafted = reply(engine, prompt, SEEDED, 20, drafters=[name], cache_prompt=False)
         assert (drafted.ids, drafted.logprobs) == (plain.ids, plain.logprobs) and acceptance(drafted) > 0
+        if name != "lookup":
+            check_early_stops(engine, prompt, SEEDED, plain, name)
 
 
 @pytest.mark.parametrize("which", TRAINED_DRAFTERS)

@@ -10,7 +10,7 @@ from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, exp
 from support.gguf_edit import with_noisy_output
 from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error
 from support.random_weights import Type, random_weight
-from support.replies import acceptance, fix_length, generate, open_engine, reply
+from support.replies import acceptance, check_early_stops, fix_length, generate, open_engine, reply
 from support.tiny_models import make_gguf
 
 from localspec.backends.device import DeviceFaultError
@@ -70,6 +70,7 @@ def test_a_split_matches_one_card_and_keeps_the_contract(new_gpu, new_pair, smal
         fix_length(engine, length)
         drafted = reply(engine, PROMPT, SEEDED, 12, drafters=[name])
         assert (drafted.ids, drafted.logprobs) == (plain.ids, plain.logprobs) and drafted.timings.draft_n
+    check_early_stops(engine, PROMPT, SEEDED, plain, "noisy" if family == "llama" else "mtp")
 
 
 @pytest.mark.parametrize("way", ["tensor, fast", "layer"])
@@ -172,6 +173,8 @@ def test_a_draft_model_on_another_device(small_model, tmp_path, device, draft_de
         reply(engine, [100, 101], max_tokens=2)
         drafted = reply(engine, PROMPT[:9], SEEDED, 12)
         assert (drafted.ids, drafted.timings.cache_n) == (plain.ids, 8) and acceptance(drafted) > 0.4
+        check_early_stops(engine, PROMPT[:9], SEEDED, plain, "noisy")
+        fix_length(engine, 3)
         # With the wrong distributions every draft would be accepted.
         assert 0.4 < acceptance(reply(engine, PROMPT[:9], Sampling(temperature=1), 50)) < 1
 

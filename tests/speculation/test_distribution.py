@@ -8,12 +8,13 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 from support.devices import ModelledDevice
+from support.gguf_edit import edited
 from support.passes import ModelRunner
-from support.replies import generate, open_engine
+from support.replies import fix_rules, generate, open_engine
 
 from localspec.engine.requests import Sampling
 from localspec.engine.session import Session
-from localspec.program.round_state import Span
+from localspec.program.round_state import GRADES, Span, StopRule
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
 PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]
@@ -33,9 +34,11 @@ def exact(tiny_llama):
     return chances
 
 
-def sample(target, draft, exact, *, seeded):
+def sample(target, draft, exact, *, seeded, rules=None):
     """The p-value of the replies under the exact distribution, and the rounds that made them."""
     engine = open_engine(target, draft, on=ModelledDevice(draft_share=0.03))
+    if rules:
+        fix_rules(engine, LENGTH - 1, rules)
     counts, rounds = Counter(), []
     for index in range(REPLIES):
         sampling = Sampling(
@@ -67,6 +70,16 @@ def test_replies_follow_the_target(tiny_llama, useless_draft, exact, seeded, dra
     assert sum(each.accepted > 0 for each in rounds) > REPLIES / 4
     assert sum(each.accepted < each.drafted for each in rounds) > REPLIES / 4
     assert len({each.drafted for each in rounds}) > 2
+
+
+def test_stopping_on_confidence_keeps_the_distribution(tiny_llama, useless_draft, exact, tmp_path, seeded_keys):
+    """Every other grade stops the draft, so where it ends is a wild function of the drafts before."""
+    sharp = edited(useless_draft, tmp_path / "sharp.gguf", tensors={"output_norm.weight": np.full(256, 4.0)})
+    chances, floors = np.arange(GRADES) % 2, [0.5] * LENGTH
+    rules = [StopRule(chances, floors), StopRule(1 - chances, floors), StopRule(chances, go_on_floors=floors)]
+    p_value, rounds = sample(tiny_llama, sharp, exact, seeded=False, rules=rules)
+    assert p_value > SIGNIFICANCE
+    assert min(Counter(each.drafted for each in rounds if each.drafter)[length] for length in range(3)) > REPLIES / 10
 
 
 def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, monkeypatch, seeded_keys):

@@ -26,9 +26,9 @@ def test_a_good_drafter_gains(tiny_llama, tiny_draft):
 def test_a_drafter_that_is_always_wrong_is_shortened_paused_and_tried_again(tiny_llama, useless_draft):
     rounds, seconds = modelled_run(tiny_llama, useless_draft, PROMPT[:20], 1000)
     lengths = [each.drafted for each in rounds]
-    assert max(lengths[:3]) > 2 and max(lengths[20:]) == 1
+    assert max(lengths[:3]) > 1 and max(lengths[20:]) == 1
     assert 0 < np.count_nonzero(lengths[200:]) < 80
-    assert modelled_run(tiny_llama, "none", PROMPT[:20], 1000)[1] / seconds > 0.96
+    assert modelled_run(tiny_llama, "none", PROMPT[:20], 1000)[1] / seconds > 0.97
 
 
 def test_a_long_prompt_with_a_short_answer_is_not_read_by_the_drafter(tiny_llama, tiny_draft):

@@ -12,7 +12,7 @@ from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.cpu.library import instruction_sets, open_installed, open_library
 from localspec.backends.device import Stopwatch
 from localspec.program.operands import Matrix
-from localspec.program.ops import Verify
+from localspec.program.ops import Trim, Verify
 from support.cards import GuardedGpu
 
 BUILD = runpy.run_path(str(Path(__file__).parents[2] / "kernels/build.py"))
@@ -86,7 +86,16 @@ class ModelledDevice(CpuDevice):
         self._is_target = {program: first is target for program, first in firsts.items()}
 
     def run(self, program, span):
+        rows = self._rows_evaluated(program, span)
         super().run(program, span)
-        seconds = 0.04 * max(1, 0.5 + span.rows / 4.5) * (1 if self._is_target[program] else self._draft_share)
+        seconds = 0.04 * max(1, 0.5 + rows / 4.5) * (1 if self._is_target[program] else self._draft_share)
+        seconds *= rows > 0 or span.rows == 0
         self.seconds += seconds
         return Stopwatch(seconds)
+
+    def _rows_evaluated(self, program, span):
+        if program.ops and isinstance(trim := program.ops[0], Trim):
+            drafts = self.read(trim.control)[0]["drafts"]
+            if drafts["stopped"]:
+                return 0 if trim.drafting else 1 + int(drafts["submitted"])
+        return span.rows

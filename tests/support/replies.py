@@ -1,10 +1,14 @@
 """Drives the engine, and puts drafters of a test's own making into it."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 
 from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
+from localspec.program.round_state import GRADES, StopRule
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.policy import Policy
 
@@ -32,6 +36,26 @@ def acceptance(finished):
 def fix_length(engine, length):
     """As --draft-len does, without loading again."""
     engine._policy = Policy(fixed_length=length)
+
+
+def fix_rules(engine, length, rules):
+    """Each round asks for `length` drafts, under the next of these rules."""
+    policy, turns = Policy(fixed_length=length), itertools.cycle(rules)
+    choose = policy.choose
+    policy.choose = lambda *arguments: replace(choose(*arguments), rule=next(turns))
+    engine._policy = policy
+
+
+def check_early_stops(engine, prompt, sampling, plain, drafter):
+    """Stops drafts of 4 in each way. The reply must be the plain one, and each round as long as its rule allows."""
+    sure = [1] * GRADES
+    rules = [StopRule(sure, go_on_floors=[0, 2]), StopRule(sure, [2]), StopRule(sure, [0, 2]), StopRule()]
+    fix_rules(engine, 4, rules)
+    rounds, stopped = generate(engine, prompt, sampling, len(plain.ids), drafters=[drafter])
+    assert (stopped.ids, stopped.logprobs) == (plain.ids, plain.logprobs)
+    left = len(plain.ids) - np.cumsum([0, *(len(each.ids) for each in rounds[:-1])])
+    assert [each.drafted for each in rounds] == np.minimum(np.resize([2, 0, 1, 4], len(rounds)), left - 1).tolist()
+    return stopped
 
 
 class ScriptedDrafter(Drafter):

@@ -30,6 +30,7 @@ _FUNCTIONS = {
     ops.RopeAngles: attention.rope_angles,
     ops.Remember: attention.remember,
     ops.Attend: attention.attend,
+    ops.Trim: sampling.trim,
     ops.Propose: sampling.propose,
     ops.Verify: sampling.verify,
 }
@@ -80,3 +81,5 @@ class ReferenceDevice(HostDevice):
         with torch.inference_mode():
             for op in program.ops:
                 _FUNCTIONS[type(op)](op, frame)  # type: ignore[operator]
+                if isinstance(op, ops.Trim) and not frame.span.rows:
+                    return

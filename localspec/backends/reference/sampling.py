@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
 from localspec.program.operands import Selector
-from localspec.program.round_state import Fault, Sampler
+from localspec.program.round_state import GRADES, Fault, Sampler, Span
 
 Row = NDArray[np.float64]
 
@@ -34,6 +34,15 @@ def uniform_noise(key: int, purpose: Purpose, position: int, count: int) -> Row:
     return np.asarray((bits.astype(np.float64) + 0.5) * 2.0**-52)
 
 
+def trim(op: ops.Trim, frame: Frame) -> None:
+    drafts, span = frame.buffers[op.control][0]["drafts"], frame.span
+    if drafts["stopped"] and op.drafting:
+        frame.span = Span(span.position, 0)
+    elif drafts["stopped"]:
+        rows = min(span.rows, 1 + int(drafts["submitted"]))
+        frame.span = Span(span.position, rows, span.replayed, max(0, span.pending - span.rows + rows))
+
+
 def propose(op: ops.Propose, frame: Frame) -> None:
     control, tokens = frame.buffers[op.sampler.control][0], frame.buffers[op.sampler.tokens]
     for row in range(1, frame.span.rows) if op.block else (0,):
@@ -42,11 +51,28 @@ def propose(op: ops.Propose, frame: Frame) -> None:
         logits[: op.width] = frame.tensors[op.logits][row, : len(logits)].cpu().numpy()
         if op.selector:
             logits = _select(op.selector, row, tokens[position - 1 : position], logits, frame)
+        slot = position - control["anchor"] - 1
+        if not _is_submitted(logits, slot, control):
+            return
         proposal = _run_chain(logits, position, op.sampler, frame)
         if not proposal.sum() > 0:  # a drafter with nothing to offer proposes token 0 with certainty
             proposal = np.eye(1, len(logits))[0]
         tokens[position] = _draw(proposal, control, Purpose.TARGET if control["seeded"] else Purpose.DRAFT, position)
-        frame.buffers[op.sampler.proposals][position - control["anchor"] - 1] = proposal
+        frame.buffers[op.sampler.proposals][slot] = proposal
+        if control["drafts"]["stopped"]:
+            return
+
+
+def _is_submitted(logits: Row, slot: int, control: Any) -> bool:
+    """Applies the StopRule, and notes what it finds."""
+    with np.errstate(invalid="ignore"):
+        confidence = np.nan_to_num(1 / np.exp(logits - logits.max()).sum())
+    drafts, grade = control["drafts"], min(GRADES - 1, int(GRADES * (1 - np.sqrt(1 - confidence))))
+    drafts["survival"] = (drafts["survival"] if slot else 1) * control["chances"][grade]
+    submitted = bool(drafts["survival"] >= control["submit_floors"][slot])
+    drafts["graded"], drafts["submitted"], drafts["grades"][slot] = slot + 1, slot + submitted, grade
+    drafts["stopped"] = not submitted or drafts["survival"] < control["go_on_floors"][slot]
+    return submitted
 
 
 def _select(selector: Selector, row: int, previous: NDArray[Any], logits: Row, frame: Frame) -> Row:
@@ -59,8 +85,8 @@ def _select(selector: Selector, row: int, previous: NDArray[Any], logits: Row, f
 
 def verify(op: ops.Verify, frame: Frame) -> None:
     control, verdict = frame.buffers[op.sampler.control][0], frame.buffers[op.verdict][0]
-    verdict["fault"] = Fault.NONE
-    for row, logits in enumerate(frame.tensors[op.logits].cpu().double()):
+    verdict["fault"], verdict["drafts"] = Fault.NONE, control["drafts"]
+    for row, logits in enumerate(frame.tensors[op.logits][: frame.span.rows].cpu().double()):
         verdict["accepted"] = row
         position = frame.span.position + row + 1
         draft = int(frame.buffers[op.sampler.tokens][position]) if row + 1 < frame.span.rows else None

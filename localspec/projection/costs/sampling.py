@@ -18,6 +18,11 @@ def _logit_bytes(call: Call) -> int:
     return int(4 * call.arguments["op"].sampler.vocabulary)
 
 
+@measures("trim")
+def _trim(_: Call, span: Span) -> Work:
+    return Work(24, 12, 1)
+
+
 @measures("list_candidates")
 def _list_candidates(call: Call, span: Span) -> Work:
     drafts = span.rows - 1
@@ -28,7 +33,7 @@ def _list_candidates(call: Call, span: Span) -> Work:
 def _propose(call: Call, span: Span) -> Work:
     drafts = span.rows - 1 if call.arguments["op"].block else 1
     size = drafts * _logit_bytes(call)
-    return Work(size, size, 1, drafts * _sweeps(call, "best", "list"))
+    return Work(size, size, 1, drafts * _sweeps(call, "peak", "total", "best", "list"))
 
 
 @measures("verify_rows")

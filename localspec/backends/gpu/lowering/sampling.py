@@ -21,6 +21,11 @@ def _chain_memory(vocabulary: int, groups: int) -> dict[str, Any]:
 
 
 @calls_for.register
+def _trim(op: ops.Trim, rows: int) -> Iterator[Call]:
+    yield Call("trim", (1,), 32, {"op": op})
+
+
+@calls_for.register
 def _propose(op: ops.Propose, rows: int) -> Iterator[Call]:
     memory = _chain_memory(op.sampler.vocabulary, rows if op.selector else 1)
     arguments: dict[str, Any] = {"op": op, "memory": memory}
