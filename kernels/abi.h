@@ -328,5 +328,8 @@ void ls_pack_lanes(ls_pool* pool, int32_t type, int32_t width, const uint8_t* so
 // The type whose inner loop a GPU runs for this one.
 int32_t ls_lane_layout(int32_t type);
 
+// Reads the bytes, each thread in `streams` places at once, to time the memory. It returns the XOR of one word a line.
+uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, int32_t streams);
+
 size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows);
 void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace);

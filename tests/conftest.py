@@ -1,4 +1,6 @@
+import os
 import random
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -22,7 +24,16 @@ def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or f"{shared}/huggingface")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_pass_costs():
+    """What one test has measured must not steer the policy in another."""
+    shutil.rmtree(f"{os.environ['XDG_CACHE_HOME']}/localspec/pass-costs", ignore_errors=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

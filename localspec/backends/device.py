@@ -87,5 +87,9 @@ class Device(ABC):
     def wait(self) -> None:  # noqa: B027 (only a device that queues its work has any to wait for)
         """Returns when all that was asked for is done."""
 
+    def read_bandwidth(self) -> float | None:
+        """Bytes a second, of doing nothing but read the loaded weights, if the device can time that."""
+        return None
+
     @abstractmethod
     def close(self) -> None: ...

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from localspec.bench.figures import Row, fastest
 from localspec.bench.footprint import peak_resident_bytes, seconds_to_first_token
 from localspec.bench.own_runner import ALL_DRAFTERS, OwnRunner
 from localspec.bench.peer_build import PeerBuild
 from localspec.bench.peer_runner import PeerRunner, find_commands
-from localspec.bench.plan import DECODE_TOKENS, PLAIN, TEMPERATURES, Plan
+from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PLAIN, TEMPERATURES, Plan
 from localspec.bench.results import Comparison, Duel, Memory, Ratios, Results, Speeds
 from localspec.bench.screening import SURVIVORS, Screening, screen
 from localspec.bench.turns import Announce, PromptIds, Runner, time_replies, time_speeds
@@ -70,8 +71,10 @@ def run_benchmark(
         method=_method(plan, compared=peer is not None),
         first_token_seconds=first_token_seconds,
         memory=memory,
+        memory_gb_per_second=median(own.bandwidths) / 1e9 if own.bandwidths else None,
         speeds=speeds[own],
         replies=replies,
+        over_plain=_over_plain(replies),
         against=_compare(peer, build, screening, speeds[own], speeds[peer], replies) if peer and build else None,
     )
 
@@ -84,28 +87,41 @@ def _check_room(prompts: PromptIds, plan: Plan, context: int) -> None:
             f"The longest prompt and its reply need {needed} tokens, but the context holds {context}. "
             "Raise -c or lower -n."
         )
+    if plan.depth and (needed := plan.depth + plan.prefill_tokens + 2) > context:
+        raise LocalspecError(f"--depth needs {needed} tokens, but the context holds {context}. Raise -c or lower it.")
 
 
 def _compare(
     peer: PeerRunner, build: PeerBuild, screening: Screening, ours: Speeds, theirs: Speeds, replies: list[Row]
 ) -> Comparison:
     lacks_llamafile = bool(build.features) and "LLAMAFILE" not in build.features
+    own, rival = ours.deep, theirs.deep
     ratios = Ratios(
         prefill=ours.prefill_per_second / theirs.prefill_per_second,
         prefill_caveat=_LLAMAFILE_CAVEAT if lacks_llamafile and "Q8_0" in peer.model_type else None,
         decode=ours.decode_per_second / theirs.decode_per_second,
         passes={rows: theirs.pass_ms[rows] / ms for rows, ms in ours.pass_ms.items()},
-        speculative=[_duel([row for row in replies if row.temperature == value]) for value in TEMPERATURES],
+        deep_prefill=own.prefill_per_second / rival.prefill_per_second if own and rival else None,
+        deep_decode=own.decode_per_second / rival.decode_per_second if own and rival else None,
+        speculative=[_over_peer([row for row in replies if row.temperature == value]) for value in TEMPERATURES],
     )
     tried = {row.setting: peer.settings[row.setting].arguments for row in screening.rows}
     return Comparison(build, theirs, tried, screening.skipped, screening.rows, ratios)
 
 
-def _duel(rows: list[Row]) -> Duel:
+def _over_plain(replies: list[Row]) -> list[Duel]:
+    own = [row for row in replies if row.runner == OwnRunner.name]
+    plain = {row.temperature: row for row in own if row.setting == PLAIN}
+    return [_duel(row, plain[row.temperature]) for row in own if row.setting != PLAIN]
+
+
+def _over_peer(rows: list[Row]) -> Duel:
     """Our side is what a user gets by default, and is not picked after the fact as the peer's is."""
     own = {row.setting: row for row in rows if row.runner == OwnRunner.name}
-    ours = own.get(ALL_DRAFTERS, own[PLAIN])
-    theirs = fastest(row for row in rows if row.runner == PeerRunner.name)[0]
+    return _duel(own.get(ALL_DRAFTERS, own[PLAIN]), fastest(row for row in rows if row.runner == PeerRunner.name)[0])
+
+
+def _duel(ours: Row, theirs: Row) -> Duel:
     categories = {
         category: figures.tokens_per_second / theirs.categories[category].tokens_per_second
         for category, figures in ours.categories.items()
@@ -126,6 +142,8 @@ def _method(plan: Plan, compared: bool) -> list[str]:
         "and no reply can draw on an earlier one.",
         "The mean is geometric, over the categories. Its acceptance is over all drafted tokens.",
     ]
+    if plan.depth:
+        method.append(f"At depth, each side reads {plan.depth:,} tokens once; a figure is the median of {DEEP_RUNS} runs.")
     if compared:
         method += [
             "The two sides take turns, prompt by prompt, on the same files, threads and prompt ids. llama.cpp gets a "

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from localspec.bench.figures import Decoded
-from localspec.bench.plan import DECODE_TOKENS, PASS_ROWS, PLAIN
+from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, PLAIN
+from localspec.bench.results import Deep
 from localspec.engine.engine import Engine
 from localspec.engine.events import Finished
 from localspec.engine.requests import Chat, Request, Sampling
@@ -20,6 +21,7 @@ class OwnRunner:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.most_tokens = 0  # that the cache has held
+        self.bandwidths: list[float] = []  # of the memory, straight after each timing of decode
         loaded = engine.info.drafters
         self.settings: dict[str, tuple[str, ...]] = {PLAIN: ()}
         if loaded:
@@ -33,12 +35,24 @@ class OwnRunner:
 
     def prefill_per_second(self, tokens: int) -> float:
         # The prompt's last token belongs to the first round.
-        prompt = list(itertools.islice(itertools.cycle(self._filler), tokens + 1))
-        return self._finish(prompt, Sampling(temperature=0), 1).timings.prompt_per_second
+        return self._finish(self._filling(tokens + 1), Sampling(temperature=0), 1).timings.prompt_per_second
 
     def decode_per_second(self) -> float:
         reply = self._finish(self._filler[:1], Sampling(temperature=0), DECODE_TOKENS, ignore_eos=True)
+        if bandwidth := self._engine.read_bandwidth():
+            self.bandwidths.append(bandwidth)
         return reply.timings.predicted_per_second
+
+    def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
+        greedy, context = Sampling(temperature=0), self._filling(depth + 1)
+        self._finish(context, greedy, 1)
+        prefill, decode = [], []
+        for run in range(DEEP_RUNS):  # each has tokens of its own, which the cache cannot hold already
+            prompt = context + self._filling(run + prefill_tokens)[run:]
+            prefill.append(self._finish(prompt, greedy, 1, cached=True).timings.prompt_per_second)
+            reply = self._finish(context, greedy, DECODE_TOKENS, ignore_eos=True, cached=True)
+            decode.append(reply.timings.predicted_per_second)
+        return Deep(depth, statistics.median(prefill), statistics.median(decode))
 
     def pass_seconds(self) -> dict[int, float]:
         return {rows: statistics.mean(self._engine.time_pass(rows) for _ in range(3)) for rows in PASS_ROWS}
@@ -52,6 +66,9 @@ class OwnRunner:
     def _filler(self) -> tuple[int, ...]:
         return self.prompt_ids("The cost of a pass hardly depends on which tokens it reads.")
 
+    def _filling(self, count: int) -> list[int]:
+        return list(itertools.islice(itertools.cycle(self._filler), count))
+
     def _finish(
         self,
         prompt: Chat | Sequence[int],
@@ -59,9 +76,10 @@ class OwnRunner:
         tokens: int,
         drafters: Sequence[str] = (),
         ignore_eos: bool = False,
+        cached: bool = False,
     ) -> Finished:
-        # Without cache_prompt=False, lookup would copy the reply that an earlier setting gave to the same prompt.
-        request = Request(prompt, sampling, tokens, ignore_eos=ignore_eos, drafters=drafters, cache_prompt=False)
+        # With the cache, lookup would copy the reply that an earlier setting gave to the same prompt.
+        request = Request(prompt, sampling, tokens, ignore_eos=ignore_eos, drafters=drafters, cache_prompt=cached)
         *_, last = self._engine.generate(request)
         assert isinstance(last, Finished)
         self.most_tokens = max(self.most_tokens, len(last.prompt_ids) + len(last.ids))

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from localspec.bench.figures import Decoded
 from localspec.bench.llama_server import LlamaServer, ServerStartError, cause_in, clean_environment, running_server
 from localspec.bench.peer_build import PeerBuild, assess_build, machine_flags
-from localspec.bench.plan import DECODE_TOKENS, PASS_ROWS, PLAIN
+from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, PLAIN
+from localspec.bench.results import Deep
 from localspec.engine.events import ModelInfo
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.errors import LocalspecError
@@ -106,6 +108,10 @@ class PeerRunner:
 
     def decode_per_second(self) -> float:
         return float(self._bench("-p", "0", "-n", str(DECODE_TOKENS), "-r", "1")[0]["avg_ts"])
+
+    def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
+        sizes = "-p", str(prefill_tokens), "-n", str(DECODE_TOKENS), "-d", str(depth)
+        return Deep(depth, *(median(test["samples_ts"]) for test in self._bench(*sizes, "-r", str(DEEP_RUNS))))
 
     def pass_seconds(self) -> dict[int, float]:
         tests = self._bench("-p", ",".join(map(str, PASS_ROWS)), "-n", "0", "-r", "3")

@@ -8,6 +8,7 @@ from localspec.engine.requests import Sampling
 TEMPERATURES = (0.0, 0.7)
 PASS_ROWS = (1, 2, 4, 8, 16)
 DECODE_TOKENS = 32
+DEEP_RUNS = 3
 PLAIN = "plain"  # the name of each runner's setting without a drafter
 
 
@@ -19,6 +20,7 @@ class Plan:
     quick: bool
     prefill_tokens: int
     repetitions: int  # of the prefill, decode and pass timings
+    depth: int | None = None  # tokens in the cache, for a second timing of prefill and decode
 
     @property
     def screening_tokens(self) -> int:
@@ -38,10 +40,12 @@ class Plan:
         )
 
 
-def make_plan(prompts: Prompts, reply_tokens: int | None, seed: int | None, quick: bool) -> Plan:
+def make_plan(
+    prompts: Prompts, reply_tokens: int | None, seed: int | None, quick: bool, depth: int | None = None
+) -> Plan:
     if quick:
-        return Plan(first_of_each(prompts), reply_tokens or 48, seed, quick, prefill_tokens=128, repetitions=1)
-    return Plan(prompts, reply_tokens or 128, seed, quick, prefill_tokens=256, repetitions=3)
+        return Plan(first_of_each(prompts), reply_tokens or 48, seed, quick, prefill_tokens=128, repetitions=1, depth=depth)
+    return Plan(prompts, reply_tokens or 128, seed, quick, prefill_tokens=256, repetitions=3, depth=depth)
 
 
 def first_of_each(prompts: Prompts) -> Prompts:

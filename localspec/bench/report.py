@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from localspec.bench.figures import Figures, Row, fastest
 from localspec.bench.plan import TEMPERATURES
-from localspec.bench.results import Comparison, Results, Speeds
+from localspec.bench.results import Comparison, Duel, Results, Speeds
 
 _WIDTH = 100
 
@@ -15,8 +15,10 @@ _WIDTH = 100
 def format_report(results: Results) -> str:
     sections = [_heading(results), _speeds(results), _footprint(results)]
     sections += [_replies(results, temperature) for temperature in TEMPERATURES]
-    if results.against:
-        sections += [_screening(results.against), _duels(results.against)]
+    if results.over_plain:
+        sections.append(_duels("Speed over plain decoding", results.over_plain))
+    if peer := results.against:
+        sections += [_screening(peer), _duels("Speed over llama.cpp's best setting", peer.ratios.speculative)]
     sections.append(
         ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in results.method)]
     )
@@ -35,19 +37,26 @@ def _heading(results: Results) -> list[str]:
 def _speeds(results: Results) -> list[str]:
     def column(title: str, speeds: Speeds) -> list[str]:
         rates = (speeds.prefill_per_second, speeds.decode_per_second, speeds.decode_gb_per_second)
-        return [title, *(f"{value:.1f}" for value in (*rates, *speeds.pass_ms.values()))]
+        deep = (speeds.deep.prefill_per_second, speeds.deep.decode_per_second) if speeds.deep else ()
+        return [title, *(f"{value:.1f}" for value in (*rates, *speeds.pass_ms.values(), *deep))]
 
     labels = ["Without speculation", "Prefill, tok/s", "Plain decode, tok/s", "Plain decode, GB/s"]
     labels += [f"Pass of {rows} row{'s' * (rows > 1)}, ms" for rows in results.speeds.pass_ms]
+    if results.speeds.deep:
+        labels += [f"{name} after {results.speeds.deep.depth:,} tokens, tok/s" for name in ("Prefill", "Decode")]
     columns = [labels, column("localspec", results.speeds)]
     if results.against:
         ratios = results.against.ratios
-        values = (ratios.prefill, ratios.decode, ratios.decode, *ratios.passes.values())
+        values = [ratios.prefill, ratios.decode, ratios.decode, *ratios.passes.values()]
+        values += filter(None, (ratios.deep_prefill, ratios.deep_decode))
         columns += [column("llama.cpp", results.against.speeds), ["speed ratio", *(f"{x:.2f}x" for x in values)]]
     lines = table(list(zip(*columns, strict=True)))
     if results.against and (caveat := results.against.ratios.prefill_caveat):
         lines[1] += " *"
         lines.append(f"* {caveat}")
+    if ceiling := results.memory_gb_per_second:
+        share = results.speeds.decode_gb_per_second / ceiling
+        lines.append(f"Only reading the weights: {ceiling:.1f} GB/s, of which plain decode reaches {share:.0%}")
     return lines
 
 
@@ -86,11 +95,10 @@ def _screening(comparison: Comparison) -> list[str]:
     return table(cells) + [f"Skipped {name}: {reason}" for name, reason in comparison.skipped.items()]
 
 
-def _duels(comparison: Comparison) -> list[str]:
-    duels = comparison.ratios.speculative
-    cells = [["Speed over llama.cpp's best setting", "mean", *duels[0].categories]]
+def _duels(title: str, duels: Sequence[Duel]) -> list[str]:
+    cells = [[title, "mean", *duels[0].categories]]
     for duel in duels:
-        label = f"Temperature {duel.temperature:g}: {duel.setting} over {duel.peer_setting}"
+        label = f"Temperature {duel.temperature:g}: {duel.setting} over {duel.rival_setting}"
         cells.append([label, *(f"{ratio:.2f}x" for ratio in (duel.mean, *duel.categories.values()))])
     return table(cells)
 

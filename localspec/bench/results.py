@@ -7,6 +7,15 @@ from localspec.bench.peer_build import PeerBuild
 
 
 @dataclass(frozen=True)
+class Deep:
+    """After `depth` tokens."""
+
+    depth: int
+    prefill_per_second: float
+    decode_per_second: float
+
+
+@dataclass(frozen=True)
 class Speeds:
     """One runner without speculation. Each figure is the median of the repetitions."""
 
@@ -14,6 +23,7 @@ class Speeds:
     decode_per_second: float
     decode_gb_per_second: float
     pass_ms: dict[int, float]  # by the number of rows
+    deep: Deep | None
 
 
 @dataclass(frozen=True)
@@ -25,11 +35,11 @@ class Memory:
 
 @dataclass(frozen=True)
 class Duel:
-    """localspec with all its drafters, against llama.cpp's best setting, which may be plain decoding."""
+    """The speed of one of localspec's settings over that of a rival: llama.cpp's best, or plain decoding."""
 
     temperature: float
     setting: str
-    peer_setting: str
+    rival_setting: str
     categories: dict[str, float]
     mean: float
 
@@ -42,6 +52,8 @@ class Ratios:
     prefill_caveat: str | None
     decode: float
     passes: dict[int, float]
+    deep_prefill: float | None
+    deep_decode: float | None
     speculative: list[Duel]
 
 
@@ -64,6 +76,8 @@ class Results:
     method: list[str]
     first_token_seconds: float
     memory: Memory
+    memory_gb_per_second: float | None  # of only reading the weights; None on a card
     speeds: Speeds
     replies: list[Row]
+    over_plain: list[Duel]
     against: Comparison | None

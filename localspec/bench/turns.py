@@ -7,7 +7,7 @@ from typing import Protocol
 
 from localspec.bench.figures import Decoded, Row, summarize
 from localspec.bench.plan import Plan
-from localspec.bench.results import Speeds
+from localspec.bench.results import Deep, Speeds
 from localspec.engine.requests import Sampling
 
 PromptIds = Mapping[str, Sequence[Sequence[int]]]  # by category
@@ -20,6 +20,7 @@ class Runner(Protocol):
     def prefill_per_second(self, tokens: int) -> float: ...
     def decode_per_second(self) -> float: ...
     def pass_seconds(self) -> dict[int, float]: ...
+    def at_depth(self, depth: int, prefill_tokens: int) -> Deep: ...
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded: ...
 
 
@@ -31,6 +32,10 @@ def time_speeds(runners: Sequence[Runner], plan: Plan, pass_bytes: int, announce
         prefill.append({runner: runner.prefill_per_second(plan.prefill_tokens) for runner in order})
         decode.append({runner: runner.decode_per_second() for runner in order})
         passes.append({runner: runner.pass_seconds() for runner in order})
+    deep = {}
+    if plan.depth:
+        announce(f"Prefill and decode after {plan.depth:,} tokens")
+        deep = {runner: runner.at_depth(plan.depth, plan.prefill_tokens) for runner in runners}
     speeds = {}
     for runner in runners:
         per_second = median(turn[runner] for turn in decode)
@@ -39,6 +44,7 @@ def time_speeds(runners: Sequence[Runner], plan: Plan, pass_bytes: int, announce
             decode_per_second=per_second,
             decode_gb_per_second=per_second * pass_bytes / 1e9,
             pass_ms={rows: 1000 * median(turn[runner][rows] for turn in passes) for rows in passes[0][runner]},
+            deep=deep.get(runner),
         )
     return speeds
 

@@ -41,13 +41,17 @@ def bench(
         int | None,
         Option("--n-predict", "-n", metavar="N", min=2, help="The most tokens in a reply: 128, or 48 with --quick."),
     ] = None,
+    depth: Annotated[
+        int | None, Option("--depth", metavar="N", min=1, help="Also time prefill and decode after N tokens.")
+    ] = None,
     seed: Seed = None,
     json: Json = False,
     options_for: OptionsFor,
 ) -> None:
     """Measure speed, acceptance, memory and start-up time."""
     if project:
-        if quick or options_for("") != EngineOptions("") or {model, against, prompts, reply_tokens, seed} != {None}:
+        given = {model, against, prompts, reply_tokens, depth, seed} - {None}
+        if quick or given or options_for("") != EngineOptions(""):
             raise LocalspecError(
                 "--project has its own models and settings. Give it no MODEL, and no option but --json."
             )
@@ -61,7 +65,7 @@ def bench(
     from localspec.bench.report import format_report
 
     options = options_for(model)
-    plan = make_plan(read_prompts(prompts or PACKAGED), reply_tokens, unless_minus_one(seed), quick)
+    plan = make_plan(read_prompts(prompts or PACKAGED), reply_tokens, unless_minus_one(seed), quick, depth)
     with ProgressDisplay() as display:
 
         def announce(step: str) -> None:

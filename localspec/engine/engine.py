@@ -10,7 +10,7 @@ import numpy as np
 from localspec.backends.device import Device
 from localspec.engine.assembly import assemble
 from localspec.engine.devices import open_devices
-from localspec.engine.events import Event, Spelling
+from localspec.engine.events import Event, Finished, Spelling
 from localspec.engine.loading import Report, make_policy
 from localspec.engine.prompts import Prompter
 from localspec.engine.reply import Reply
@@ -20,6 +20,7 @@ from localspec.errors import LocalspecError
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.round_state import Span
 from localspec.speculation.drafter import Drafter
+from localspec.speculation.saved_costs import SavedCosts
 
 
 class Engine:
@@ -49,7 +50,10 @@ class Engine:
         if not request.cache_prompt:
             self._session.forget()
         reply.setup.start_reply(self._device)
-        yield from reply.events(self.info.name)
+        for event in reply.events(self.info.name):
+            if isinstance(event, Finished) and reply.drafters:
+                self._saved_costs.write(self._policy.costs)
+            yield event
 
     def answer(self, query: Query) -> Spelling:
         """It touches no device, so another thread may call it while a reply is under way."""
@@ -67,6 +71,10 @@ class Engine:
         self._device.write(self._state.tokens, np.arange(rows) % self._state.sampler.vocabulary, position)
         return self._session.verify(Span(position, rows)).seconds
 
+    def read_bandwidth(self) -> float | None:
+        """Bytes a second, of doing nothing but read the weights. None on a card, where `doctor` has the figures."""
+        return self._device.read_bandwidth()
+
     def _load(self, options: EngineOptions, report: Report) -> None:
         loaded = assemble(options, self._device, report)
         metadata, entry = loaded.target.file.metadata, loaded.target.entry
@@ -77,6 +85,9 @@ class Engine:
         self._sampling_without_thinking = self._default_sampling | dict(entry.sampling_without_thinking)
         warnings = (*self._warnings, *loaded.info.warnings)
         self.info = replace(loaded.info, warnings=warnings, chat_template=self._prompter.template.source)
+        setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
+        self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
+        self._policy.costs = self._saved_costs.read()
 
     def _prepare(self, request: Request, cancelled: Callable[[], bool]) -> Reply:
         prompt = self._prompter.prepare(request)

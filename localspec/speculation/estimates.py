@@ -3,6 +3,8 @@
 import bisect
 import statistics
 from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
 
 
 class Chance:
@@ -32,21 +34,31 @@ class Chance:
         self._prior_weight += (1 - kept) * (self.PRIOR_WEIGHT - self._prior_weight)
 
 
+class Cost(NamedTuple):
+    rows: int
+    seconds: float
+    age: int  # in passes
+
+
 class PassCosts:
-    """Seconds for a pass of each number of rows: the median of recent passes, and straight lines between those."""
+    """Seconds for a pass of each number of rows: the median of recent passes, and straight lines between those.
+
+    An earlier run's costs fill the gaps. Only their proportions are trusted, since its context and load were others.
+    """
 
     SAMPLES = 5
     LIFETIME = 200  # in passes. Costs grow with the context, and one slow pass must not bar its row count for good
     EXTRA_ROW = 0.04  # a hopeful guess, as a share of a pass, so that row counts not yet measured get tried
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[Cost] = ()) -> None:
+        self._earlier = list(earlier)
         self._samples: dict[int, deque[float]] = {}
         self._medians: dict[int, float] = {}
         self._measured_at: dict[int, int] = {}
         self._passes = 0
 
     def __bool__(self) -> bool:
-        return bool(self._medians)
+        return bool(self._medians or self._earlier)
 
     def observe(self, rows: int, seconds: float) -> None:
         self._passes += 1
@@ -55,11 +67,22 @@ class PassCosts:
         self._medians[rows], self._measured_at[rows] = statistics.median_low(samples), self._passes
         for stale in [count for count, at in self._measured_at.items() if self._passes - at > self.LIFETIME]:
             del self._samples[stale], self._medians[stale], self._measured_at[stale]
+        self._earlier = [cost for cost in self._earlier if cost.age + self._passes <= self.LIFETIME]
+
+    def known(self) -> list[Cost]:
+        """In order of rows."""
+        fresh = [Cost(rows, each, self._passes - self._measured_at[rows]) for rows, each in self._medians.items()]
+        changes = [self._medians[cost.rows] / cost.seconds for cost in self._earlier if cost.rows in self._medians]
+        if fresh and not changes:  # nothing relates the two runs
+            return sorted(fresh)
+        scale = statistics.median_low(changes or [1])
+        gaps = (cost for cost in self._earlier if cost.rows not in self._medians)
+        return sorted([*fresh, *(Cost(rows, scale * seconds, age + self._passes) for rows, seconds, age in gaps)])
 
     def up_to(self, most_rows: int) -> list[float]:
         """The cost of 1, 2, ... most_rows rows."""
-        counts = sorted(self._medians)
-        costs = [self._medians[count] for count in counts]
+        known = self.known()
+        counts, costs = [cost.rows for cost in known], [cost.seconds for cost in known]
         for index in reversed(range(len(costs) - 1)):  # fewer rows are never slower: such a measurement is noise
             costs[index] = min(costs[index], costs[index + 1])
         mean_slope = (costs[-1] - costs[0]) / max(1, counts[-1] - counts[0])

@@ -28,15 +28,15 @@ class Policy:
     def __init__(self, longest: int = MAX_DRAFTS, fixed_length: int | None = None) -> None:
         self._longest = longest if fixed_length is None else fixed_length
         self._fixed = fixed_length is not None
-        self._costs = PassCosts()
+        self.costs = PassCosts()  # of verify passes
 
     def observe(self, rows: int, seconds: float) -> None:
         """Takes the time of a verify pass."""
-        self._costs.observe(rows, seconds)
+        self.costs.observe(rows, seconds)
 
     def plain_seconds(self) -> float | None:
         """What a round without drafts would take, judging by recent passes."""
-        return self._costs.up_to(1)[0] if self._costs else None
+        return self.costs.up_to(1)[0] if self.costs else None
 
     def choose(self, drafters: Sequence[Drafter], generated: int, remaining: int) -> Choice:
         """`remaining` is the most tokens that the reply may still take."""
@@ -45,12 +45,12 @@ class Policy:
         if self._fixed and offers:
             drafter, offer = max(offers, key=lambda pair: max(_expected_tokens(pair[1])))
             return Choice(drafter, len(offer.chances))
-        if not (offers and self._costs):
+        if not (offers and self.costs):
             return Choice()
 
         # Catching up pays back over the rest of the reply, taken to be as long again as the reply so far.
         horizon = min(remaining, max(generated, _SHORTEST_HORIZON))
-        verify = self._costs.up_to(most + 1)
+        verify = self.costs.up_to(most + 1)
         best, best_seconds = None, verify[0]
         for drafter, offer in offers:
             for slot, tokens in enumerate(_expected_tokens(offer)):

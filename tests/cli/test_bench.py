@@ -32,6 +32,9 @@ def test_alone(cli, tmp_path, prompts):
         assert model["mean"]["acceptance"] == 1  # the model drafts for itself
         speeds = [model["categories"][name]["tokens_per_second"] for name in ("greeting", "story")]
         assert model["mean"]["tokens_per_second"] == pytest.approx(math.sqrt(math.prod(speeds)))
+    assert results["memory_gb_per_second"] > 0 and len(results["over_plain"]) == 4
+    gain = model["categories"]["story"]["tokens_per_second"] / plain["categories"]["story"]["tokens_per_second"]
+    assert results["over_plain"][-1]["categories"]["story"] == pytest.approx(gain)
 
 
 def test_lookup_cannot_copy_the_plain_reply_to_the_same_prompt(cli, tiny_llama, prompts):
@@ -42,8 +45,9 @@ def test_lookup_cannot_copy_the_plain_reply_to_the_same_prompt(cli, tiny_llama, 
     assert all(row["mean"]["tokens_per_round"] < 1.5 for row in rows)
 
 
-def test_a_context_too_small_for_the_replies_is_refused(cli, tiny_llama):
-    outcome = cli("bench", tiny_llama, "-c", 1024, "-n", 1000, "-t", 1)
+@pytest.mark.parametrize("flag", ["-n", "--depth"])
+def test_a_context_too_small_is_refused(cli, tiny_llama, flag):
+    outcome = cli("bench", tiny_llama, "-c", 1024, flag, 1000, "-t", 1)
     assert (outcome.status, outcome.out) == (1, "")
     assert "Raise -c" in outcome.err.splitlines()[-1]
 
@@ -51,8 +55,9 @@ def test_a_context_too_small_for_the_replies_is_refused(cli, tiny_llama):
 def test_against_llama_cpp(cli, tiny_llama, llama_cpp, prompts, monkeypatch):
     monkeypatch.setitem(SETTINGS, "unknown", type(SETTINGS["ngram-mod"])("--spec-type unknown", in_quick_run=True))
     arguments = ("--prompts", prompts, "--quick", "-n", 8, "-t", 1, "--seed", 1, "-md", tiny_llama)
-    outcome = cli("bench", tiny_llama, "--against", llama_cpp.parent, *arguments)
+    outcome = cli("bench", tiny_llama, "--against", llama_cpp.parent, "--depth", 300, *arguments)
     assert outcome.status == 0, outcome.err
     for expected in ("Against llama.cpp b", "speed ratio", "llama.cpp, plain", "Temperature 0.7: all drafters over"):
         assert expected in outcome.out
+    assert [line[-1] for line in outcome.out.splitlines() if "after 300 tokens" in line] == ["x", "x"]
     assert [line.partition(":")[0] for line in outcome.out.splitlines() if "Skipped" in line] == ["Skipped unknown"]

@@ -46,5 +46,4 @@ def test_stopping_gains_on_a_real_model(smollm_gguf, monkeypatch):
     stopping, seconds = run()
     monkeypatch.setattr(policy, "_with_stops", lambda drafter, _, length, *__: policy.Choice(drafter, length))
     fixed, fixed_seconds = run()
-    print(acceptance(stopping), acceptance(fixed), seconds, fixed_seconds)
     assert stopping.ids == fixed.ids and acceptance(stopping) > acceptance(fixed) and seconds < fixed_seconds

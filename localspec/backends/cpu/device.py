@@ -1,6 +1,7 @@
 """Runs each pass as one call into the native kernels."""
 
 import re
+import time
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Self
@@ -58,7 +59,7 @@ class CpuDevice(HostDevice):
         *starts, weight_bytes = accumulate(map(self._packed_bytes, plan.matrices), initial=0)
         self._allocate_buffers(plan.buffers)
         self._scratch = allocate(plan.scratch_bytes, huge_pages=True)
-        weights = allocate(weight_bytes, huge_pages=True)
+        self._weights = weights = allocate(weight_bytes, huge_pages=True)
         self._packed = {source: weights[start:] for source, start in zip(plan.matrices, starts, strict=True)}
         self._programs = {program: self._bind(program) for program in programs}
         workspace_bytes = max(
@@ -67,10 +68,21 @@ class CpuDevice(HostDevice):
         self._workspace = self._ffi.from_buffer(allocate(workspace_bytes, huge_pages=True))
         self._pack_weights(progress)
 
+    def read_bandwidth(self) -> float:
+        """The best of several ways to read, since processors differ in how many streams they need."""
+
+        def seconds(streams: int) -> float:
+            start = time.perf_counter()
+            self._calls.ls_read_through(self._pool, self._library.pointer(self._weights), self._weights.size, streams)
+            return time.perf_counter() - start
+
+        return self._weights.size / min(map(seconds, (1, 2, 4, 8, 16)))
+
     def close(self) -> None:
         super().close()
         self._programs.clear()
         self._packed.clear()
+        self._weights = np.empty(0, np.uint8)
         self._ffi.release(self._pool)
 
     def _execute(self, program: Program, span: Span) -> None:

@@ -11,7 +11,7 @@ from localspec.backends.trials import ops
 from localspec.backends.trials.rows import Array, Rows, as_tensor, same_bits, spans
 from localspec.files.random_blocks import WEIGHT_TYPES
 from localspec.program.operands import VERIFY_ROWS, Buffer, Selector, Table, Tensor
-from localspec.program.ops import Embed, Propose, Verify
+from localspec.program.ops import Embed, Propose, Trim, Verify
 from localspec.program.recorder import Program
 from localspec.program.round_state import CONTROL, RoundState, Span
 
@@ -71,6 +71,8 @@ class SamplingCase(Case):
         {"temperature": 0},
         {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "penalty_window": 8},
         {"temperature": 1.2, "top_p": 0.7, "seeded": 1},
+        {"temperature": 0, "chances": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
+        {"temperature": 0, "chances": 0.5, "go_on_floors": 0.6},  # the second step is skipped
     )
 
     def __init__(self, vocabulary: int) -> None:
@@ -91,10 +93,11 @@ class SamplingCase(Case):
         hidden = by_position(0.1 * rng.standard_normal((self._ROWS, self._RANK)))
         tables = [table(rng.standard_normal((vocabulary, self._RANK))) for _ in range(2)]
         selector = Selector(hidden.out, tables[0], tables[1], 5)
+        control = state.sampler.control
         self.programs = [
-            Program((step, Propose(step.out, state.sampler, False, None)), 1),
+            Program((Trim(control, True), step, Propose(step.out, state.sampler, False, None)), 1),
             Program((block, hidden, Propose(block.out, state.sampler, True, selector)), self._ROWS),
-            Program((target, Verify(target.out, state.sampler, state.masks, state.verdict)), self._ROWS),
+            Program((Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.verdict)), self._ROWS),
         ]
 
     def results(self, device: Device) -> list[Array]:
