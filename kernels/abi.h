@@ -7,6 +7,7 @@
 enum { LS_VERIFY_ROWS = 16, LS_PAGE_TOKENS = 256, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
 enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
 enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_GRADES = 8 };
+enum { LS_SKETCH_CLASSES = 256, LS_SKETCH_PICKS = 32 };
 
 // ---- What changes between passes ----
 
@@ -155,6 +156,7 @@ typedef struct {
   ls_norm norm;
   int32_t segment_count;
   ls_matrix segments[LS_MAX_SEGMENTS];
+  ls_matrix sketch;
   const float* add_to;
   float* out;
 } ls_project;
@@ -317,7 +319,7 @@ void ls_pool_destroy(ls_pool* pool);
 
 // The size of an [outputs][width] matrix once packed; 0 for a type that has no kernel.
 size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width);
-// Packs rows [first, first + count) of the matrix at `source`. `first` is a multiple of 64; `packed` starts zeroed.
+// `source` has rows [first, first + count) of the matrix. `first` is a multiple of 64; `packed` starts zeroed.
 void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, const uint8_t* grid,
              int32_t first, int32_t count, uint8_t* packed);
 
@@ -327,6 +329,10 @@ void ls_pack_lanes(ls_pool* pool, int32_t type, int32_t width, const uint8_t* so
                    int32_t count, uint8_t* packed);
 // The type whose inner loop a GPU runs for this one.
 int32_t ls_lane_layout(int32_t type);
+
+// Rounds `count` rows of any type to Q3_K, as a file would store them. `width` is a multiple of 256.
+void ls_sketch(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid, int32_t count,
+               uint8_t* sketch);
 
 // Reads the bytes, each thread in `streams` places at once, to time the memory. It returns the XOR of one word a line.
 uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, int32_t streams);

@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -24,7 +25,7 @@ def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
-        shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or f"{shared}/huggingface")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -29,12 +29,11 @@ LS_INLINE void pack_block(const uint8_t* source, const uint8_t* grid, int lane, 
   }
 }
 
-// Rows past the end of the matrix stay zero.
+// `source` starts at the panel's first row. Rows past the end of the matrix stay zero.
 template <class Format>
 void pack_panel(const uint8_t* source, const uint8_t* grid, int outputs, int width, int panel, uint8_t* packed) {
   const int rows = std::min(kPanelRows, outputs - panel * kPanelRows);
   const size_t row_bytes = formats::row_bytes<Format>(width);
-  source += row_bytes * panel * kPanelRows;
   if constexpr (formats::kIsFloat<Format>) {
     uint8_t* out = packed + row_bytes * panel * kPanelRows;
     for (size_t column = 0; column < size_t(width); column++)
@@ -69,7 +68,8 @@ void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const 
              int32_t first, int32_t count, uint8_t* packed) {
   formats::Weights::with(type, [&]<class Format>(Format) {
     pool->for_each(ceil_div(count, kPanelRows), [&](int panel) {
-      pack_panel<Format>(source, grid, outputs, width, first / kPanelRows + panel, packed);
+      const uint8_t* rows = source + formats::row_bytes<Format>(width) * panel * kPanelRows;
+      pack_panel<Format>(rows, grid, outputs, width, first / kPanelRows + panel, packed);
     });
   });
 }

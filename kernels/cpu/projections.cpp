@@ -11,6 +11,41 @@ void fill(const Activations& input, const float* x, const ls_norm& norm, std::sp
 
 int terms_of(const ls_project& op) { return op.precise ? 2 : 1; }
 
+struct Pick {
+  float peak;
+  int panel;
+};
+
+// The best panel of each class, with the LS_SKETCH_PICKS best of those first. Ties go to the first panel.
+std::array<Pick, LS_SKETCH_CLASSES> pick_panels(const float* estimates, int panels) {
+  std::array<Pick, LS_SKETCH_CLASSES> picks;
+  for (int i = 0; i < LS_SKETCH_CLASSES; i++) picks[i] = {-INFINITY, i};
+  for (int panel = 0; panel < panels; panel++) {
+    Pick& best = picks[panel % LS_SKETCH_CLASSES];
+    Floats peaks = splat(best.peak);
+    for (int i = 0; i < kPanelRows; i += kLanes) peaks = max(load<Floats>(estimates + panel * kPanelRows + i), peaks);
+    if (const float peak = max_lanes(peaks); peak > best.peak) best = {peak, panel};
+  }
+  std::nth_element(picks.begin(), picks.begin() + LS_SKETCH_PICKS, picks.end(),
+                   [](Pick a, Pick b) { return a.peak != b.peak ? a.peak > b.peak : a.panel < b.panel; });
+  return picks;
+}
+
+void project_through_sketch(const ls_project& op, const Activations& input, ls_pool& pool) {
+  const size_t width = op.sketch.outputs;
+  const int panels = op.sketch.outputs / kPanelRows;
+  pool.for_each(panels, [&](int panel) { project_panel(op.sketch, panel, input, nullptr, op.out, width); });
+  for (int row = 0; row < input.rows; row++) {
+    float* const out = op.out + row * width;
+    const auto picks = pick_panels(out, panels);
+    pool.for_each(LS_SKETCH_PICKS, [&](int rank) {
+      PanelSums sums;
+      multiply_panel(op.segments[0], picks[rank].panel, input, row, 1, sums);
+      std::copy_n(sums.rows[0], kPanelRows, out + picks[rank].panel * kPanelRows);
+    });
+  }
+}
+
 }  // namespace
 
 void project_panel(const ls_matrix& matrix, int panel, const Activations& input, const float* add_to, float* out,
@@ -50,7 +85,12 @@ void run(const ls_project& op, const Pass& pass) {
   const int rows = op.last_row ? 1 : pass.rows;
   const std::span segments(op.segments, op.segment_count);
   const Activations input(pass.workspace, rows, op.width, terms_of(op));
-  fill(input, op.x + size_t(pass.rows - rows) * op.width, op.norm, segments, pass.pool);
+  const float* const x = op.x + size_t(pass.rows - rows) * op.width;
+  if (op.sketch.packed) {
+    fill(input, x, op.norm, std::array{op.sketch, op.segments[0]}, pass.pool);
+    return project_through_sketch(op, input, pass.pool);
+  }
+  fill(input, x, op.norm, segments, pass.pool);
   int panels = 0, out_width = 0;
   for (const ls_matrix& matrix : segments) {
     panels += ceil_div(matrix.outputs, kPanelRows);

@@ -4,7 +4,7 @@
 #pragma once
 #include "../abi.h"
 
-enum { LS_TILE_ROWS = 16, LS_WIDE_ROWS = 64, LS_WIDE_PANELS = 4, LS_NARROW_WAVES = 8 };
+enum { LS_TILE_ROWS = 16, LS_WIDE_ROWS = 64, LS_WIDE_PANELS = 4, LS_NARROW_WAVES = 8, LS_PICK_THREADS = 1024 };
 enum { LS_CHUNK_TOKENS = 32, LS_ATTEND_WAVES = 16, LS_WAVE_DIMENSIONS = 128, LS_LOOK_UP_VALUES = 256 };
 
 // ---- Matmuls ----
@@ -43,6 +43,13 @@ typedef struct {
 
 typedef struct {
   const ls_span* span;
+  const float* estimates;  // [row][panel][64]
+  int32_t panels;
+  expert_tile* tiles;  // [row][pick]
+} pick_panels_arguments;
+
+typedef struct {
+  const ls_span* span;
   matmul_inputs inputs;
   uint32_t* fragments;  // [16 rows][unit][step][lane] of 8 halves
   float* row_scales;
@@ -55,6 +62,19 @@ typedef struct {
   const float* row_scales;
   matmul_outputs outputs;
 } multiply_wide_arguments;
+
+typedef convert_rows_arguments round_rows_arguments;  // whose fragments are of bytes
+
+typedef struct {
+  const ls_span* span;
+  int32_t width;
+  const uint32_t* fragments;
+  const float* row_scales;
+  uint32_t* weights;     // [panel][part] of bytes
+  float* weight_scales;  // [panel][part][64]
+  matmul_outputs outputs;
+} multiply_bytes_arguments;
+typedef multiply_bytes_arguments round_weights_arguments;
 
 typedef struct {
   const ls_span* span;

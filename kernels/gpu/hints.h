@@ -57,9 +57,11 @@ LS_DEVICE void lds_barrier() {
 #define LS_ROOM_FOR(waves)
 #endif
 
-// wmma_f16. On AMD's cards a call to the portable one would spill a kernel's sums to scratch memory, so it is inlined.
+// On AMD's cards a call to a portable product would spill a kernel's sums to scratch memory, so these are inlined.
 #if defined(__GFX12__) && defined(LS_SAFE)
 #define inlined_wmma portable::multiply_tiles<4, float>
+#define inlined_wmma_i8 portable::multiply_byte_tiles
 #else
 #define inlined_wmma wmma_f16
+#define inlined_wmma_i8 wmma_i8
 #endif

@@ -6,6 +6,15 @@
 
 constexpr int kRowTiles = LS_WIDE_ROWS / LS_TILE_ROWS, kConvertThreads = 256;
 
+LS_DEVICE Floats8 weighted_eight(const ls_norm& norm, const float* x, int first) {
+  Floats8 values;
+  LS_UNROLL for (int i = 0; i < 8; i++) values[i] = x[first + i];
+  if (norm.weight) {
+    LS_UNROLL for (int i = 0; i < 8; i++) values[i] *= norm.weight[first + i];
+  }
+  return values;
+}
+
 // Grid: rows.
 LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) {
   const int row = group_x(), width = args.inputs.width, steps = ceil_div(width, formats::kUnitValues) * kUnitSteps;
@@ -18,11 +27,7 @@ LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) 
   for (int eighth = thread_id(); eighth < 2 * steps; eighth += kConvertThreads) {
     Words4 halves{};
     if (8 * eighth < width) {
-      float values[8];
-      LS_UNROLL for (int i = 0; i < 8; i++) values[i] = x[8 * eighth + i];
-      if (const float* weights = args.inputs.norm.weight) {
-        LS_UNROLL for (int i = 0; i < 8; i++) values[i] *= weights[8 * eighth + i];
-      }
+      const Floats8 values = weighted_eight(args.inputs.norm, x, 8 * eighth);
       LS_UNROLL for (int i = 0; i < 4; i++) halves[i] = pack_halves(values[2 * i] * scale, values[2 * i + 1] * scale);
     }
     fragments[(eighth / 8 * kUnitSteps + eighth % 4) * 32 + eighth / 4 % 2 * 16] = halves;
@@ -68,12 +73,43 @@ LS_DEVICE void multiply_tiles(const u8* panel, const LevelTable& table, const Wo
   }
 }
 
+constexpr int kStoreStride = kPanelRows + 4, kStoreWords = LS_TILE_ROWS * kStoreStride;
+
+// A wave's sums pass through its kStoreWords of LDS, 16 rows at once, so that they are stored a row at a time.
+// Only sums of integers have a scale for each output.
+template <class Sums>
+LS_DEVICE void store_tiles(const matmul_outputs& outputs, const Panel& panel, int part, int first_row, int live_rows,
+                           const float* row_scales, u32* lds, const Sums (&sums)[kRowTiles][kPanelTiles], float scale,
+                           const float* output_scales) {
+  const int lane = fresh_lane();
+  LS_UNROLL for (int rows = 0; rows < kRowTiles; rows++) {
+    const int first = here_uniform(first_row) + rows * LS_TILE_ROWS;
+    const int count = lesser(LS_TILE_ROWS, first_row + live_rows - first);
+    if (count <= 0) continue;
+    const float factor = row_scales[first + lesser(lane % 16, count - 1)] * scale;
+    wave_barrier();
+    LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) {
+      lds[lane % 16 * kStoreStride + i / 8 * 16 + lane / 16 * 8 + i % 8] =
+          bits_of(float(sums[rows][i / 8][i % 8]) * factor);
+    }
+    wave_barrier();
+    LS_ROLLED for (int done = 0; done < count; done += 4) {
+      Result results[8];
+      LS_UNROLL for (int i = 0; i < 8; i++) {
+        const int index = done + i / 2, offset = i % 2 * 32 + lane;
+        results[i] = {first + lesser(index, count - 1), offset, index < count,
+                      float_of(lds[index * kStoreStride + offset])};
+        if constexpr (formats::kSame<Sums, Ints8>) results[i].sum *= output_scales[offset];
+      }
+      panel.finish(outputs, part, results);
+    }
+  }
+}
+
 // Grid: runs of 64 rows, fours of panels. Neighbouring workgroups read the same weights.
 LS_KERNEL(32 * LS_WIDE_PANELS) LS_ROOM_FOR(6) void multiply_wide(const multiply_wide_arguments args) {
-  // A wave's table, and later 16 rows of its sums on their way to being stored a row at a time.
-  constexpr int kStride = kPanelRows + 4, kWaveWords = LS_TILE_ROWS * kStride;
-  LS_SHARED u32 shared[LS_WIDE_PANELS * kWaveWords];
-  u32* const own = shared + wave_id() * kWaveWords;
+  LS_SHARED u32 shared[LS_WIDE_PANELS * kStoreWords];  // a wave's table, and later its sums
+  u32* const own = shared + wave_id() * kStoreWords;
   const int first_row = group_x() * LS_WIDE_ROWS, live_rows = args.span->rows - first_row;
   const Words4* fragments = reinterpret_cast<const Words4*>(args.fragments) +
                             u64(first_row / 16) * ceil_div(args.width, formats::kUnitValues) * kUnitSteps * 32;
@@ -81,33 +117,13 @@ LS_KERNEL(32 * LS_WIDE_PANELS) LS_ROOM_FOR(6) void multiply_wide(const multiply_
   LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
     const Panel panel(args.outputs, group_y() * LS_WIDE_PANELS + wave_id(), part);
     if (live_rows <= 0 || panel.index * kPanelRows >= panel.matrix.outputs) return;
-    const LevelTable table(shared, wave_id() * kWaveWords);
+    const LevelTable table(shared, wave_id() * kStoreWords);
     const Decoding decoding = prepare_decoding(panel.matrix, 0, table);
     const int width = here_uniform(args.width);
     Floats8 sums[kRowTiles][kPanelTiles] = {};
     formats::LaneLayouts::with(decoding.layout, [&]<class Format>(Format) {
       multiply_tiles<Format>(panel.weights<Format>(0, width), table, fragments, width, sums);
     });
-    const int lane = fresh_lane();
-    LS_UNROLL for (int rows = 0; rows < kRowTiles; rows++) {
-      const int first = here_uniform(first_row) + rows * LS_TILE_ROWS;
-      const int count = lesser(LS_TILE_ROWS, first_row + live_rows - first);
-      if (count <= 0) continue;
-      const float factor = args.row_scales[first + lesser(lane % 16, count - 1)] * decoding.scale;
-      wave_barrier();
-      LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) {
-        own[lane % 16 * kStride + i / 8 * 16 + lane / 16 * 8 + i % 8] = bits_of(sums[rows][i / 8][i % 8] * factor);
-      }
-      wave_barrier();
-      LS_ROLLED for (int done = 0; done < count; done += 4) {
-        Result results[8];
-        LS_UNROLL for (int i = 0; i < 8; i++) {
-          const int index = done + i / 2, offset = i % 2 * 32 + lane;
-          results[i] = {first + lesser(index, count - 1), offset, index < count,
-                        float_of(own[index * kStride + offset])};
-        }
-        panel.finish(args.outputs, part, results);
-      }
-    }
+    store_tiles(args.outputs, panel, part, first_row, live_rows, args.row_scales, own, sums, decoding.scale, nullptr);
   }
 }

@@ -23,6 +23,9 @@ class Chain {
         adjusted_(memory.logits + u64(workgroup) * sampler.vocabulary),
         counts_(memory.counts + u64(workgroup) * sampler.vocabulary) {}
 
+  // From now on, every other token's logit counts as minus infinity, and is not read. A token of -1 is left out.
+  LS_DEVICE void consider_only(const int32_t* tokens, int count) { considered_ = tokens, considered_count_ = count; }
+
   // softmax = exp(logit - peak) / total
   struct Softmax {
     float peak, total;
@@ -117,7 +120,9 @@ class Chain {
  private:
   template <class Visit>
   LS_DEVICE void for_each_logit(const float* logits, int width, Visit visit) const {
-    for_each_loaded(thread_id(), width, threads_, [&](int token) { return logits[token]; }, visit);
+    if (!considered_) return for_each_loaded(thread_id(), width, threads_, [&](int i) { return logits[i]; }, visit);
+    const int token = thread_id() < considered_count_ ? considered_[thread_id()] : -1;
+    if (token >= 0) visit(logits[token], token);
   }
 
   template <class Contribute>
@@ -219,7 +224,8 @@ class Chain {
   u64* const keys_;
   float* const adjusted_;
   u32* const counts_;
-  int listed_ = 0;
+  const int32_t* considered_ = nullptr;
+  int considered_count_ = 0, listed_ = 0;
   u64 floor_ = 0;  // listed keys below this are no candidates
   float peak_ = 0, sharpness_ = 1, total_ = 1;
 };

@@ -57,8 +57,8 @@ LS_KERNEL(kMostChainThreads) void list_candidates(const list_candidates_argument
   chain.for_each([&](u64 key) { tokens[chain.rank_of(key)] = token_of(key); });
 }
 
-// The scores of a row's candidates, given the token before, and minus infinity for every other token.
-LS_DEVICE const float* select(const propose_arguments& args, int row, int width) {
+// The scores of a row's candidates, given the token before. Each lies at its token, and no other place is written.
+LS_DEVICE const float* select(const propose_arguments& args, int row) {
   const ls_propose& op = args.op;
   const shortlist& list = args.candidates;
   const int count = op.selector.candidates, rank = op.selector.successors.width;
@@ -66,7 +66,6 @@ LS_DEVICE const float* select(const propose_arguments& args, int row, int width)
   int before = (row - 1) * count;
   for (int i = (row - 1) * count; i < row * count; i++)
     if (list.tokens[i] == previous) before = i;
-  fill_row(list.scores, width, minus_infinity(), args.memory.threads);
   for (int own = row * count + wave_id(); own < (row + 1) * count; own += args.memory.threads / 32) {
     float sum = 0;
     for (int i = lane_id(); i < rank; i += 32)
@@ -89,7 +88,9 @@ LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
   LS_ROLLED for (int row = op.block; row < (op.block ? args.span->rows : lesser(args.span->rows, 1)); row++) {
     const int position = args.span->position + (op.block ? row : args.span->rows);
     Chain chain(op.sampler, args.memory, 0);
-    const float* logits = op.selector.hidden ? select(args, row, width) : op.logits + u64(row) * op.width;
+    const float* logits = op.selector.hidden ? select(args, row) : op.logits + u64(row) * op.width;
+    const int count = op.selector.candidates;
+    if (op.selector.hidden) chain.consider_only(args.candidates.tokens + row * count, count);
     const float confidence = 1 / chain.softmax_of(logits, width).total;
     const stopping::Ruling ruling(control, slot_of(control, position), survival, confidence);
     survival = ruling.survival;

@@ -8,12 +8,13 @@ from importlib.util import find_spec
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
 from localspec.backends.gpu.arrangement import Wishes
-from localspec.backends.gpu.cards import KINDS, find_card, open_driver, survey
+from localspec.backends.gpu.cards import KINDS, choose_card, find_card, open_driver, survey
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.driver import Kind
+from localspec.backends.gpu.driver import Card, Kind
 from localspec.backends.gpu.link_trial import reach_each_other, try_link
 from localspec.backends.gpu.pair import PairDevice
-from localspec.backends.gpu.self_test import require_sound, uses_graphs
+from localspec.backends.gpu.self_test import require_sound
+from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError
 
@@ -42,13 +43,11 @@ def open_device(
     if wishes and len(indexes) != 2:
         raise LocalspecError("--split and --tensor-split need two cards, as in --device hip:0,1.")
     if vendor:
-        safe, count = kernels == "safe", threads
+        safe = kernels == "safe"
+        open_card = _card_opener(vendor, indexes, threads, safe, tested)
         if len(indexes) == 1:
-            return _open_card(vendor, indexes[0], count, safe, tested)
-        wishes = wishes or Wishes(one_will_do=kind == "auto")
-        return _open_pair(
-            lambda card: _open_card(vendor, indexes[card], count, safe, tested), wishes, safe, tested, warn
-        )
+            return open_card(0)
+        return _open_pair(open_card, wishes or Wishes(one_will_do=kind == "auto"), safe, tested, warn)
     if kind not in ("cpu", "torch") and name.lower() != "auto":
         raise LocalspecError(f"Unknown device {name!r}. Use auto, cpu, hip:N, hip:N,M, cuda:N or torch[:DEVICE].")
     if kernels == "safe":
@@ -60,6 +59,16 @@ def open_device(
     from localspec.backends.reference.device import ReferenceDevice
 
     return ReferenceDevice(detail or "cpu", threads)
+
+
+def one_card(name: str, warn: Callable[[str], None]) -> Card:
+    kind, _, detail = name.lower().partition(":")
+    vendor, indexes = _automatic_cards(warn) if name.lower() == "auto" else _named_cards(kind, detail)
+    if name.lower() == "auto" and not vendor:
+        raise LocalspecError("This needs a graphics card, and none can be used. Run localspec doctor to see why.")
+    if not vendor or (detail and len(indexes) > 1):
+        raise LocalspecError(f"This needs one graphics card, such as hip:0, not {name!r}.")
+    return choose_card(survey(vendor), indexes[0])
 
 
 def _automatic_cards(warn: Callable[[str], None]) -> tuple[Kind | None, Sequence[int | None]]:
@@ -85,10 +94,18 @@ def _named_cards(kind: str, detail: str) -> tuple[Kind | None, Sequence[int | No
     return vendor, indexes
 
 
-def _open_card(kind: Kind, index: int | None, threads: int, safe: bool, tested: bool) -> GpuDevice:
-    if tested:
-        require_sound(kind, index, safe)
-    return GpuDevice(open_driver(kind, index), threads, safe=safe, graphs=uses_graphs(safe))
+def _card_opener(
+    kind: Kind, indexes: Sequence[int | None], threads: int, safe: bool, tested: bool
+) -> Callable[[int], GpuDevice]:
+    """Two cards repeat some work and must get the same bits from it, so both take the first one's variants."""
+    variants = variants_for(choose_card(survey(kind), indexes[0]), safe)
+
+    def open_card(card: int) -> GpuDevice:
+        if tested:
+            require_sound(kind, indexes[card], safe, variants)
+        return GpuDevice(open_driver(kind, indexes[card]), threads, variants, safe=safe)
+
+    return open_card
 
 
 def _open_pair(

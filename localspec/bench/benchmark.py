@@ -143,7 +143,9 @@ def _method(plan: Plan, compared: bool) -> list[str]:
         "The mean is geometric, over the categories. Its acceptance is over all drafted tokens.",
     ]
     if plan.depth:
-        method.append(f"At depth, each side reads {plan.depth:,} tokens once; a figure is the median of {DEEP_RUNS} runs.")
+        method.append(
+            f"At depth, each side reads {plan.depth:,} tokens once; a figure is the median of {DEEP_RUNS} runs."
+        )
     if compared:
         method += [
             "The two sides take turns, prompt by prompt, on the same files, threads and prompt ids. llama.cpp gets a "

@@ -31,7 +31,10 @@ def rejection_chance(target: Distribution, draft: Distribution) -> float:
 def seeded_chance(target: Distribution, draft: Distribution) -> float:
     """That the same Gumbel noise picks the same token from both (Daliri et al., arXiv 2408.07978)."""
     return sum(
-        1 / sum(max(target.get(rival, 0) / target[token], draft.get(rival, 0) / draft[token]) for rival in {*target, *draft})
+        1
+        / sum(
+            max(target.get(rival, 0) / target[token], draft.get(rival, 0) / draft[token]) for rival in {*target, *draft}
+        )
         for token in target.keys() & draft.keys()
     )
 

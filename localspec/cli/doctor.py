@@ -65,6 +65,8 @@ def _describe_card(report: "CardReport") -> Iterator[str]:
     if report.unused_because:
         yield _row("", report.unused_because)
     if report.self_test:
+        if report.self_test.variants:
+            yield _row("", f"Variants: {report.self_test.variants}")
         for check in report.self_test.checks:
             verdict = "ok" if check.passed else "FAILED"
             yield _row("", f"{verdict:<7}{check.name}{': ' if check.detail else ''}{check.detail}")

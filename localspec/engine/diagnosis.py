@@ -15,7 +15,8 @@ from localspec.backends.choice import open_device
 from localspec.backends.gpu import cards, link_trial, runtime, system
 from localspec.backends.gpu.driver import Card, Kind
 from localspec.backends.gpu.isolation import isolated_report
-from localspec.backends.gpu.self_test import GRAPHS_SWITCH, SelfTest
+from localspec.backends.gpu.self_test import SelfTest
+from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, PREFILL_SWITCH
 from localspec.errors import LocalspecError
 
 REPORT_VERSION = 1
@@ -26,7 +27,7 @@ _VARIABLES = (
     *cards.VISIBILITY["hip"],
     cards.ARCHITECTURE_OVERRIDE,
     link_trial.SETTING,
-    *("ROCM_PATH", "HIP_PATH", "GPU_MAX_HW_QUEUES", GRAPHS_SWITCH),
+    *("ROCM_PATH", "HIP_PATH", "GPU_MAX_HW_QUEUES", GRAPHS_SWITCH, PREFILL_SWITCH),
 )
 
 

@@ -26,8 +26,8 @@ from localspec.program.cache_layout import bytes_per_value
 from localspec.speculation.lookup import Lookup
 
 # For files whose headers are not here to read.
-_PACKED_GROWTH = 1.03
-_OTHER_BYTES = 450_000_000  # of state and scratch on a card; about right for the 27B, and generous for smaller models
+_PACKED_GROWTH = 1.02
+_OTHER_BYTES = 1_000_000_000  # of state, scratch and a sketch on a card; right for the 27B, generous for smaller models
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _empty(options: EngineOptions, entry: Entry, device: Device) -> MemoryUse:
     longest = entry.context or SHORTEST_DEFAULT_CONTEXT
     if options.context is not None and options.context < 2:
         raise LocalspecError(f"The context must be at least 2 tokens, not {options.context}.")
-    other_bytes = _OTHER_BYTES if device.on_card else _OTHER_BYTES // 2
+    other_bytes = _OTHER_BYTES if device.on_card else _OTHER_BYTES // 4
     places = [Place(name, free, 0, 0, 0, 0, other_bytes) for name, free in device.free_memory().items()]
     context = options.context or default_context(None, longest, device.on_card)
     return MemoryUse(places, context, (options.cache_type_k, options.cache_type_v), longest, 0)

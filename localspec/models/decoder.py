@@ -8,6 +8,7 @@ from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.operands import Matrix, Ring, Rope, Tensor
 from localspec.program.recorder import Recorder
+from localspec.program.sketch import sketch_of
 
 Mixer = Callable[[Recorder, Tensor, Rope], Tensor]
 Layer = tuple[Mixer, Callable[[Recorder, Tensor], Tensor]]
@@ -27,6 +28,7 @@ class Decoder:
         else:
             scales = np.array([self.embedding.scale], np.float32)
             self.head = Matrix(self.embedding.tensor, weights.bias("output", self.vocabulary), scales)
+        self.sketch = sketch_of(self.head)  # takes memory only if a drafter uses it
         self._exported_inputs: list[tuple[int, Ring, int]] = []
         self._exported_outputs: list[Ring] = []
 
@@ -55,4 +57,4 @@ class Decoder:
         return p.project(self.hidden(p), self.head, norm=self.norm, precise=True)
 
     def draft_logits(self, p: Recorder) -> Tensor:
-        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=True)
+        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=True, sketch=self.sketch)

@@ -18,6 +18,7 @@ from localspec.program.operands import (
     Tensor,
 )
 from localspec.program.recorder import Recorder
+from localspec.program.sketch import sketch_of
 
 _OTHER_DRAFTERS = {"markov_w1.weight": "is a DSpark drafter", "d2t": "has a vocabulary of its own"}
 _OTHER_ARITHMETIC = (
@@ -97,6 +98,7 @@ class DFlash:
             self.embedding = weights.table("token_embd", vocabulary, sizes.width)
         if "output.weight" in weights:
             self.head = weights.matrix("output", vocabulary, sizes.width)
+        self.sketch = target.sketch if self.head is target.head else sketch_of(self.head)
         self.selector = _SelectorWeights(weights, vocabulary, sizes.width) if second_version else None
         self.features = Ring.of("features", ring_rows, len(taps) * sizes.width)
         target.export_layer_inputs(taps, self.features)
@@ -112,7 +114,8 @@ class DFlash:
         x, rope = p.embed(self.embedding, filler=self.mask_token), self.rotary.record(p)
         for layer in self.layers:
             x = layer(p, x, rope)
-        return p.project(x, self.head, norm=self.norm), self.selector(p, x, self.norm) if self.selector else None
+        logits = p.project(x, self.head, norm=self.norm, sketch=self.sketch)
+        return logits, self.selector(p, x, self.norm) if self.selector else None
 
 
 class _SelectorWeights:

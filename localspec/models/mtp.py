@@ -7,6 +7,7 @@ from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Ring, Tensor
 from localspec.program.recorder import Recorder
+from localspec.program.sketch import sketch_of
 
 
 def has_mtp_head(weights: Weights) -> bool:
@@ -34,6 +35,7 @@ class MtpHead:
             self.norm = weights.norm(f"{own}.shared_head_norm", width)
         if f"{own}.shared_head_head.weight" in weights:
             self.head = weights.matrix(f"{own}.shared_head_head", vocabulary, width)
+        self.sketch = target.sketch if self.head is target.head else sketch_of(self.head)
 
     def read(self, p: Recorder) -> None:
         """Caches real positions."""
@@ -42,7 +44,7 @@ class MtpHead:
     def draft_logits(self, p: Recorder) -> Tensor:
         x = self.feed_forward(p, self.attention(p, self._input(p), self.rotary.record(p)))
         p.export(x, self.states, norm=self.norm)
-        return p.project(x, self.head, norm=self.norm, last_row=True)
+        return p.project(x, self.head, norm=self.norm, last_row=True, sketch=self.sketch)
 
     def _input(self, p: Recorder) -> Tensor:
         both = p.join(p.embed(self.embedding), self.token_norm, p.recall(self.states, lag=1), self.state_norm)

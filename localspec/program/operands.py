@@ -18,6 +18,7 @@ MAX_HEAD_SIZE = 256
 MAX_DELTA_SIZE, MAX_TAPS = 128, 4
 MAX_EXPERTS, MAX_EXPERTS_USED = 512, 16
 MAX_SELECTOR_RANK, MAX_SELECTOR_CANDIDATES = 512, 32
+SKETCH_CLASSES, SKETCH_PICKS = 256, 32
 
 Vector = NDArray[np.float32]  # a small constant, such as a norm's weight
 Rows = range | tuple[int, ...]  # in rising order

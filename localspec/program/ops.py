@@ -56,7 +56,12 @@ class Embed(Op):
 
 @dataclass(frozen=True, eq=False)
 class Project(RowOp):
-    """Each segment times norm(x), side by side, plus add_to. With last_row, only that row, which becomes row 0."""
+    """Each segment times norm(x), side by side, plus add_to. With last_row, only that row, which becomes row 0.
+
+    A `sketch` stands for the only segment, and lets a device estimate most outputs. Panels of 64 outputs are dealt
+    round SKETCH_CLASSES classes, each class puts forward the panel with the row's best estimate, and the SKETCH_PICKS
+    best of those are worked out in full.
+    """
 
     norm: Norm | None
     segments: tuple[Matrix, ...]
@@ -64,6 +69,7 @@ class Project(RowOp):
     last_row: bool
     precise: bool  # a device that rounds its activations to 8 bits must keep more here
     out: Tensor
+    sketch: Matrix | None = None
 
     @property
     def segment_count(self) -> int:

@@ -48,10 +48,11 @@ class Recorder:
         add_to: Tensor | None = None,
         last_row: bool = False,
         precise: bool = False,
+        sketch: Matrix | None = None,
     ) -> Tensor:
         segments = (matrices,) if isinstance(matrices, Matrix) else tuple(matrices)
         out = Tensor(sum(matrix.outputs for matrix in segments))
-        self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out))
+        self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out, sketch))
         return out
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None = None) -> Tensor:

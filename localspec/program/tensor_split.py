@@ -138,7 +138,8 @@ class _Shard:
         """Both cards get all the logits and sample alike, so both know every token."""
         own = _half(op.out.width, self._card, 64, f"a vocabulary of {op.out.width}")
         logits = Tensor(len(own))
-        yield replace(op, segments=self._segments(op.segments, (own,)), out=logits)
+        sketch = self._rows(op.sketch, (own,)) if op.sketch else None
+        yield replace(op, segments=self._segments(op.segments, (own,)), sketch=sketch, out=logits)
         rest = op.out.width - len(own)
         yield ops.Exchange(logits, rest, summed=False, first=not self._card, last_row=op.last_row, out=op.out)
 

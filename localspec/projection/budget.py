@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.gpu.variants import Variants
 from localspec.files.random_blocks import WEIGHT_TYPES
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
@@ -26,11 +27,13 @@ VERSION = 1
 MODELS, CACHE_TYPES, CONTEXTS = ("UD-Q4_K_XL", "MXFP4"), ("f16", "q8_0"), (1 << 10, 128 << 10)
 DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3), ("mtp", 7))
 VERIFIED_ROWS, PREFILL_TOKENS = 8, 2048
-MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 520, 1.05, 0.7, 4
+MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 420, 1.05, 0.7, 4
+MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
+MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
 LARGE_BYTES = 10_000_000  # that a large launch reads
 
 _PARTS = {
-    "matmul": ("multiply_narrow", "multiply_wide", "convert_rows"),
+    "matmul": ("multiply_narrow", "multiply_wide", "convert_rows", "multiply_bytes", "round_rows", "round_weights"),
     "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
     "deltanet": ("delta_rule", "record_inputs"),
     "sampler": ("verify_rows", "accept_drafts"),
@@ -133,10 +136,13 @@ def inner_loops() -> list[InnerLoop]:
     return loops
 
 
+def launches(program: Program, span: Span) -> list[Call]:
+    """That an untuned card replays for this pass."""
+    return _lowered(program, next(rows for rows in row_caps(program, Variants()) if rows >= span.rows))
+
+
 def price(program: Program, span: Span) -> Priced:
-    """The launches that a card replays for this pass."""
-    calls = _lowered(program, next(rows for rows in row_caps(program) if rows >= span.rows))
-    return [(call, cost_of(call, span)) for call in calls]
+    return [(call, cost_of(call, span)) for call in launches(program, span)]
 
 
 def verifying(position: int, rows: int) -> Span:
@@ -154,7 +160,7 @@ def drafting(programs: Programs, drafter: str, drafts: int, position: int) -> li
 
 @lru_cache(maxsize=8)
 def _lowered(program: Program, rows: int) -> list[Call]:
-    return lower(program, rows)
+    return lower(program, rows, Variants())
 
 
 def _model_budget(folder: Path, name: str) -> ModelBudget:
@@ -191,6 +197,11 @@ def _targets(model: ModelBudget) -> Iterable[Target]:
     yield at_most(f"{of_a_pass}: bytes read over its weights'", model.read_bytes / model.weight_bytes, MOST_BYTES_SHARE)
     fewest = min(kernel.waves for kernel in model.kernels if kernel.large)
     yield at_least(f"{model.name}, the thinnest large launch: waves a SIMD", fewest, LEAST_WAVES)
+    drafted = {(each.context, each.cache_type): each.least_ms for each in model.rounds if each.drafter == "dflash2"}
+    short, long = drafted[CONTEXTS[0], "f16"], drafted[CONTEXTS[1], "q8_0"]
+    yield at_most(f"{model.name}, a round with DFlash2 at 1k: ms", short, MOST_ROUND_MS[model.name])
+    yield at_most(f"{model.name}, that round at 128k with a q8_0 cache: more ms", long - short, MOST_ADDED_MS)
+    yield at_least(f"{model.name}, prefill: tok/s", model.most_prefill_per_second, LEAST_PREFILL_PER_SECOND)
 
 
 def _milliseconds(priced: Sequence[tuple[Call, Cost]]) -> float:

@@ -36,7 +36,7 @@ class Loop:
 def issue_cycles(instruction: str) -> int:
     """Scalar instructions issue beside the others. A dual instruction is one line, and so one cycle."""
     if instruction.startswith("v_wmma"):
-        return _MATRIX_CYCLES
+        return _MATRIX_CYCLES // 2 if "_iu8" in instruction else _MATRIX_CYCLES
     if _TRANSCENDENTAL.match(instruction):
         return _TRANSCENDENTAL_CYCLES
     return 0 if instruction.startswith("s_") else 1

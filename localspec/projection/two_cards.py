@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from localspec.backends.gpu.lowering import lower, row_caps
 from localspec.backends.gpu.lowering.exchange import exchange_bytes
 from localspec.engine.fitting import fit
 from localspec.engine.requests import EngineOptions
@@ -14,7 +13,17 @@ from localspec.program.division import Division
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 from localspec.program.tensor_split import split_tensors
-from localspec.projection.budget import CONTEXTS, VERIFIED_ROWS, Target, at_least, at_most, drafting, price, verifying
+from localspec.projection.budget import (
+    CONTEXTS,
+    VERIFIED_ROWS,
+    Target,
+    at_least,
+    at_most,
+    drafting,
+    launches,
+    price,
+    verifying,
+)
 from localspec.projection.costs import Cost, cost_of
 from localspec.projection.costs.model import LAUNCH_SECONDS
 from localspec.projection.stand_ins import record_programs, stand_in
@@ -23,7 +32,7 @@ MODEL, LAYERS = "UD-Q4_K_XL", 64
 DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3))
 # Assumed, not measured: eight lanes of PCIe 5.0 to each card, and the time that one stream takes to wake another.
 BUS_BYTES_A_SECOND, BUS_SECONDS, EVENT_SECONDS = 28e9, 1e-6, 10e-6
-MOST_BYTES_SHARE, MOST_EXCHANGES_A_LAYER = 0.53, 2
+MOST_BYTES_SHARE, MOST_EXCHANGES_A_LAYER, MOST_ROUND_MS = 0.53, 2, 20
 PAIR_CONTEXT, Q6_CONTEXT = 262_144, 200_000
 
 
@@ -58,13 +67,15 @@ def project_two_cards() -> PairBudget:
                     (programs.verify, verifying(context, drafts + 1)),
                 ]
                 rounds.append(PairRound(context, drafter, drafts, *_bounds(division, passes)))
-        return PairBudget([*_split_targets(programs.verify, division), *_memory_targets(folder)], rounds)
+        drafted = next(each.least_ms_fast for each in rounds if each.drafter == "dflash2")
+        speed = at_most("Two cards, a round with DFlash2 at 1k: ms", drafted, MOST_ROUND_MS)
+        return PairBudget([speed, *_split_targets(programs.verify, division), *_memory_targets(folder)], rounds)
 
 
 def _stretches(program: Program, span: Span) -> list[list[Cost]]:
     """A card's launches from one exchange to the next."""
     stretches: list[list[Cost]] = [[]]
-    for call in lower(program, next(rows for rows in row_caps(program) if rows >= span.rows)):
+    for call in launches(program, span):
         if call.kernel == "exchange":
             stretches.append([])
         else:

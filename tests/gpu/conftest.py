@@ -15,5 +15,10 @@ SHAPES["qwen35moe"] = SHAPES["qwen35"] | {"moe_intermediate_size": 64, "shared_e
 
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
-    """A function from a family to the path of a Q8_0 file."""
-    return functools.cache(lambda family: make_gguf(tmp_path_factory.mktemp(family), family, "Q8_0", **SHAPES[family]))
+    """A function from a family to the path of a file."""
+
+    @functools.cache
+    def make(family, weight_type="Q8_0"):
+        return make_gguf(tmp_path_factory.mktemp(family), family, weight_type, **SHAPES[family])
+
+    return make

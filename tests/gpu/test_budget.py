@@ -7,6 +7,7 @@ import pytest
 from support.random_weights import WEIGHT_TYPES, Type, random_weight
 
 from localspec.backends.gpu.lowering import calls_for
+from localspec.backends.gpu.variants import Variants
 from localspec.cli.main import execute
 from localspec.program import ops
 from localspec.program.operands import Matrix, Tensor
@@ -28,7 +29,7 @@ def model(budget, request):
 
 
 def test_a_verify_pass_has_few_launches_and_reads_little_but_its_weights(model):
-    assert 5 * 64 < model.launches <= 520
+    assert 5 * 64 < model.launches <= 420
     assert 13e9 < model.weight_bytes < model.read_bytes <= 1.05 * model.weight_bytes
 
 
@@ -41,7 +42,7 @@ def test_every_inner_loop_leaves_three_tenths_of_its_time_spare(budget):
 
 def test_each_large_launch_gives_every_simd_four_waves(model):
     large = {each.kernel: each.waves for each in model.kernels if each.large}
-    assert {"multiply_narrow", "multiply_wide", "attend", "delta_rule"} <= set(large)
+    assert {"multiply_narrow", "multiply_bytes", "round_weights", "attend", "delta_rule"} <= set(large)
     assert min(large.values()) >= 4
 
 
@@ -60,13 +61,17 @@ def test_a_round_counts_every_part(model):
 
 
 def test_prefill_stays_under_the_rate_of_the_matrix_instruction(model):
-    weights_a_second = 128 * 2.5e9 * 16**3 / 16
+    weights_a_second = 128 * 2.5e9 * 16**3 / 8
     assert 0.5 < model.most_prefill_per_second / (weights_a_second / 23.8e9) < 1
+
+
+def test_rounds_and_prefill_are_within_their_targets(budget):
+    assert len(budget.targets) == 13 and [target.name for target in budget.targets if not target.met] == []
 
 
 def test_the_cost_of_one_matmul_by_hand():
     matrix = Matrix(random_weight(Type.Q4_0, 33 * 64, 128, np.random.default_rng(0)))
-    [call] = calls_for(ops.Project(Tensor(128), None, (matrix,), None, False, False, Tensor(33 * 64)), 16)
+    [call] = calls_for(ops.Project(Tensor(128), None, (matrix,), None, False, False, Tensor(33 * 64)), 16, Variants())
     turn = marked_loop("multiply_narrow", "unit", Type.Q4_0).cycles
     # One pair of compute units has two of the 33 panels, each of two units, to share among four SIMDs.
     assert cost_of(call, Span(0, 3)) == Cost(

@@ -53,7 +53,7 @@ def test_no_access_is_flat_and_nothing_is_called(assembly):
 
 def test_the_matrix_instruction_is_where_it_should_be(assembly):
     users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
-    assert users == {"multiply_narrow", "multiply_wide", "attend", "probe"}
+    assert users == {"multiply_narrow", "multiply_wide", "multiply_bytes", "round_weights", "attend", "probe"}
 
 
 @each_layout
@@ -92,6 +92,13 @@ def test_the_wide_loop_is_mostly_matrix_instructions(layout):
     loop = marked_loop("multiply_wide", "unit", layout)
     assert count(loop.instructions, "v_wmma_f32_16x16x16_f16") == 64
     assert 64 * 16 / loop.cycles > 0.74
+
+
+def test_the_8_bit_loop_is_little_but_matrix_instructions():
+    loop = marked_loop("multiply_bytes", "unit")
+    assert count(loop.instructions, "v_wmma_i32_16x16x16_iu8") == 64
+    assert count(loop.instructions, "global_load") == count(loop.instructions, "global_load_b128") == 16
+    assert 0.9 < 64 * 8 / loop.cycles < 1
 
 
 def test_attention_streams_the_cache_and_waits_for_it_only_to_stage_it():

@@ -12,7 +12,7 @@ from localspec.backends.trials.rows import Rows
 from localspec.program.operands import Matrix
 
 # The sampler's kernels and the exchange have tests of their own.
-OTHERS = {"list_candidates", "propose", "verify_rows", "accept_drafts", "exchange", "probe"}
+OTHERS = {"trim", "list_candidates", "propose", "verify_rows", "accept_drafts", "exchange", "probe"}
 
 
 def every_op():
@@ -20,7 +20,15 @@ def every_op():
     head = Matrix(random_weight(Type.Q8_0, 20, 64, rng))
     last_row = Rows(rng.standard_normal((6, 64)), lambda p, x: p.project(x, head, last_row=True))
     small = [ops.row_ops(name) for name in ("recall", "join", "convolve")]
-    return [last_row, ops.fused_matmuls(), ops.experts(), ops.attention(), ops.delta_rule(), *small]
+    return [
+        last_row,
+        ops.fused_matmuls(rows=260),
+        ops.sketched_head(),
+        ops.experts(),
+        ops.attention(),
+        ops.delta_rule(),
+        *small,
+    ]
 
 
 def writable_memory(device):

@@ -39,7 +39,8 @@ def test_every_drafter_gives_the_ids_of_plain_decoding(new_gpu, small_model, tmp
     plain = reply(open_engine(model, on=new_gpu(), **types), prompt, SEEDED, 20)
     for name, length in zip(engine.info.drafters, (15, 6, 2), strict=False):
         fix_length(engine, length)
-        drafted = reply(engine, prompt, SEEDED, 20, drafters=[name], cache_prompt=False)
+        # Lookup keeps the reply before it, so that its being accepted is not left to luck.
+        drafted = reply(engine, prompt, SEEDED, 20, drafters=[name], cache_prompt=name == "lookup")
         assert (drafted.ids, drafted.logprobs) == (plain.ids, plain.logprobs) and acceptance(drafted) > 0
         if name != "lookup":
             check_early_stops(engine, prompt, SEEDED, plain, name)

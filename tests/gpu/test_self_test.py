@@ -4,15 +4,15 @@ import dataclasses
 import json
 
 import pytest
-from support.random_weights import Type
+from support.random_weights import Type, random_weight
 
 from localspec.backends.choice import open_device
 from localspec.backends.gpu import modules, native_driver, packing, self_test, speeds
 from localspec.backends.gpu.code_object import read_kernels
 from localspec.backends.gpu.hip import HipApi
 from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.variants import Variants
 from localspec.backends.trials import cases
-from localspec.backends.trials.ops import decoded_weight
 from localspec.errors import LocalspecError
 
 SMALL = [
@@ -54,7 +54,8 @@ def first_group_only(launch):
 
 
 def test_the_cases_launch_every_kernel_of_one_card():
-    layout = Layout([program for case in cases.every_case(decoded_weight) for program in case.programs])
+    programs = [program for case in cases.every_case(random_weight) for program in case.programs]
+    layout = Layout(programs, Variants(f16_rows=128))
     launched = {call.kernel for lists in layout.calls.values() for calls in lists.values() for call in calls}
     # The probe is a check of its own, and a pair's exchange has its own trial.
     assert set(read_kernels(modules.code_object_path("gfx1201", False))) - launched <= {"probe", "exchange"}

@@ -6,6 +6,7 @@ import os
 from localspec.backends.gpu.cards import open_driver
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.layout import Layout, Pool
+from localspec.backends.gpu.variants import Variants
 from localspec.program.operands import Tensor
 
 PAGE = 4096
@@ -30,8 +31,8 @@ class GuardedPool(Pool):
 class GuardedLayout(Layout):
     """Tensors share no memory, so each starts out poisoned and has a guard of its own."""
 
-    def __init__(self, programs):
-        super().__init__(programs)
+    def __init__(self, programs, variants):
+        super().__init__(programs, variants)
         for program in programs:
             for tensor in (tensor for op in program.ops for tensor in op.operands(Tensor)):
                 self.scratch.need(tensor, 4 * tensor.width * program.max_rows)
@@ -43,8 +44,8 @@ class GuardedLayout(Layout):
 
 
 class GuardedGpu(GpuDevice):
-    def __init__(self, index=0, **options):
-        super().__init__(open_driver("hip", index), 1, **options)
+    def __init__(self, index=0, safe=False, **variants):
+        super().__init__(open_driver("hip", index), 1, Variants(**variants), safe=safe)
 
     def lay_out(self, programs):
-        return GuardedLayout(programs)
+        return GuardedLayout(programs, self.variants)

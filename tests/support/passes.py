@@ -11,7 +11,7 @@ from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Ring
 from localspec.program.recorder import record
-from localspec.program.round_state import RoundState
+from localspec.program.round_state import RoundState, Span
 
 __all__ = ["as_tensor", "relative_error", "same_bits", "shuffle_pages", "spans"]
 
@@ -52,6 +52,11 @@ class ModelRunner:
         for span in spans(len(tokens), sizes or len(tokens)):
             self.device.run(self._program, span)
         return self.device.read(self._logits.buffer)[: len(tokens)]
+
+    def logits_at(self, position):
+        """Again, in a pass of one row."""
+        self.device.run(self._program, Span(position, 1))
+        return self.device.read(self._logits.buffer, position, 1)[0]
 
 
 def mean_kl(logits, expected_logits):

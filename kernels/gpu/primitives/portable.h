@@ -45,11 +45,13 @@ LS_DEVICE Sums multiply_tiles(Words4 a, Words4 b, Sums c) {
   return c;
 }
 
+LS_DEVICE Ints8 multiply_byte_tiles(Words2 a, Words2 b, Ints8 c) {
+  return multiply_tiles<2, i32>(Words4{a[0], a[1], 0, 0}, Words4{b[0], b[1], 0, 0}, c);
+}
+
 // Outlined, which halves the time that the safe kernels take to compile.
 LS_OUTLINED Floats8 wmma_f16(Words4 a, Words4 b, Floats8 c) { return multiply_tiles<4, float>(a, b, c); }
 
-LS_OUTLINED Ints8 wmma_i8(Words2 a, Words2 b, Ints8 c) {
-  return multiply_tiles<2, i32>(Words4{a[0], a[1], 0, 0}, Words4{b[0], b[1], 0, 0}, c);
-}
+LS_OUTLINED Ints8 wmma_i8(Words2 a, Words2 b, Ints8 c) { return multiply_byte_tiles(a, b, c); }
 
 }  // namespace portable

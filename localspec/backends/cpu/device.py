@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
+from localspec.backends.cpu.stored_rows import stored_rows
 from localspec.backends.device import LoadProgress, Usage
 from localspec.backends.host import allocate
 from localspec.backends.host_device import HostDevice
@@ -105,7 +106,7 @@ class CpuDevice(HostDevice):
         return source.experts * self._expert_bytes(source)
 
     def _pack_weights(self, progress: LoadProgress) -> None:
-        pointer = self._library.pointer
+        pointer, pack = self._library.pointer, self._calls.ls_pack
         done, total = 0, sum(source.size_bytes for source in self._packed)
         for source, packed in self._packed.items():
             tensor, outputs = source.tensor, len(source.rows)
@@ -114,19 +115,9 @@ class CpuDevice(HostDevice):
             for first in range(0, outputs, step):
                 count = min(step, outputs - first)
                 for expert in range(source.experts):
-                    rows, target = source.stored(expert), packed[expert * self._expert_bytes(source) :]
-                    self._calls.ls_pack(
-                        self._pool,
-                        tensor.type,
-                        outputs,
-                        source.inputs,
-                        pointer(rows),
-                        grid,
-                        first,
-                        count,
-                        pointer(target),
-                    )
-                    source.release(expert, first + count)
+                    out = pointer(packed[expert * self._expert_bytes(source) :])
+                    with stored_rows(self._library, self._pool, source, expert, first, count) as rows:
+                        pack(self._pool, tensor.type, outputs, source.inputs, rows, grid, first, count, out)
                 done += source.experts * count * source.row_bytes
                 progress(done, total)
 

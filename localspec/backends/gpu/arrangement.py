@@ -1,7 +1,7 @@
 """Decides how programs are spread over two cards, and what that takes of each. No card is needed for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from localspec.backends.gpu.device import PREFILL_ROWS
 from localspec.backends.gpu.driver import ALIGNMENT
 from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.link import box_bytes
+from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.division import Division, IndivisibleError
@@ -36,6 +37,7 @@ class Room:
     place: str
     free_bytes: int
     compute_units: int
+    variants: Variants = field(default_factory=Variants)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def arrange(
 def _usage(division: Division, card: int, room: Room, has_mailbox: bool) -> Usage:
     programs = list(division.programs[card].values())
     wholes = {parts[card]: whole for whole, parts in division.parts.items()}
-    usage = Layout(programs).usage(room.place, room.free_bytes, wholes)
+    usage = Layout(programs, room.variants).usage(room.place, room.free_bytes, wholes)
     mailbox = ceil_div(2 * box_bytes(programs), ALIGNMENT) * ALIGNMENT if has_mailbox else 0
     return replace(usage, scratch_bytes=usage.scratch_bytes + mailbox)
 

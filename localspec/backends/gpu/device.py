@@ -15,12 +15,13 @@ from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.driver import Driver, Event, Prepared
 from localspec.backends.gpu.layout import SPAN, Layout
 from localspec.backends.gpu.staging import HALF_BYTES, Staging
+from localspec.backends.gpu.variants import Variants
 from localspec.files.gguf_file import GgufTensor
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 
-PREFILL_ROWS = 512
+PREFILL_ROWS = 1024
 _MOST_QUEUED_PASSES = 64
 
 Item = TypeVar("Item")
@@ -36,11 +37,11 @@ class GpuDevice(Device):
     prefill_rows = PREFILL_ROWS
     on_card, exact_prefill = True, False
 
-    def __init__(self, driver: Driver, threads: int, *, safe: bool = False, graphs: bool = True) -> None:
+    def __init__(self, driver: Driver, threads: int, variants: Variants, *, safe: bool = False) -> None:
         self.description = str(driver.card) + (", safe kernels" if safe else "")
         self.place_name = f"{driver.card.kind}:{driver.card.index}"
         self.threads = threads
-        self.driver, self._safe, self._graphs = driver, safe, graphs and not safe
+        self.driver, self.variants, self._safe, self._graphs = driver, variants, safe, variants.graphs and not safe
         self._prepared: dict[Program, dict[int, Prepared]] = {}
         self._queued: list[Stopwatch] = []
         self._events: list[tuple[Event, Event]] = []  # before and after each queued pass
@@ -60,7 +61,7 @@ class GpuDevice(Device):
         return stopwatch
 
     def lay_out(self, programs: Sequence[Program]) -> Layout:
-        return Layout(programs)
+        return Layout(programs, self.variants)
 
     def place(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         """All of loading but the launches."""

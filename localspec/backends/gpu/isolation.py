@@ -14,6 +14,7 @@ from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.driver import Kind
 from localspec.backends.gpu.link_trial import try_link
 from localspec.backends.gpu.self_test import Check, SelfTest
+from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 
 LIMIT_SECONDS = 900
@@ -49,7 +50,10 @@ def write_report(kind: Kind, cards: str, kernels: str, path: str) -> None:
 
 
 def link_report(kind: Kind, indexes: list[int], safe: bool) -> SelfTest:
-    link = try_link(lambda card: GpuDevice(open_driver(kind, indexes[card]), 1, safe=safe), safe_kernels=safe)
+    def open_card(card: int) -> GpuDevice:
+        return GpuDevice(open_driver(kind, indexes[card]), 1, Variants(), safe=safe)
+
+    link = try_link(open_card, safe_kernels=safe)
     latencies = " and ".join(f"{value:.0f} us the {way} way" for way, value in link.microseconds.items())
     detail = f"{latencies}, for 8 rows of 5,120" + (f"; {link.why_not_fast}" if link.why_not_fast else "")
     return SelfTest(checks=[Check(f"the {link.way} exchange is in use", True, detail)], speeds=[])

@@ -13,6 +13,7 @@ from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, interface
 from localspec.backends.gpu.driver import ALIGNMENT, Driver, Launch
 from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.gpu.variants import Variants
 from localspec.backends.weight_types import require_supported
 from localspec.files.gguf_file import GgufTensor
 from localspec.program.operands import Buffer, Tensor, WeightRows
@@ -49,10 +50,13 @@ class Pool:
 
 
 class Layout:
-    def __init__(self, programs: Sequence[Program]) -> None:
+    def __init__(self, programs: Sequence[Program], variants: Variants) -> None:
         self._plan = plan_memory(programs)
         require_supported(self._plan)
-        self.calls = {program: {rows: lower(program, rows) for rows in row_caps(program)} for program in programs}
+        self.calls = {
+            program: {rows: lower(program, rows, variants) for rows in row_caps(program, variants)}
+            for program in programs
+        }
         self.weights, self.buffers, self.scratch = Pool(), Pool(), Pool()
         self.constants: dict[int, NDArray[Any]] = {}  # by id, which is their key among the weights
         self.scratch.need(_SCRATCH, self._plan.scratch_bytes)

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
+from localspec.backends.cpu.stored_rows import stored_rows
 from localspec.backends.gpu.calls import ceil_div
 from localspec.files.decoding import grid_ranks
 from localspec.program.operands import WeightRows
@@ -67,11 +68,9 @@ class Packer:
     def pack(self, piece: Piece, out: NDArray[np.uint8]) -> None:
         """Leaves none of the file resident."""
         library, source, kind = _library(), piece.source, piece.source.tensor.type
-        rows, grid = source.stored(piece.expert, piece.first, piece.rows), library.pointer(grid_ranks(kind))
-        library.calls.ls_pack_lanes(
-            self._pool, kind, source.inputs, library.pointer(rows), grid, piece.rows, library.pointer(out)
-        )
-        source.release(piece.expert, piece.first + piece.rows)
+        grid = library.pointer(grid_ranks(kind))
+        with stored_rows(library, self._pool, source, piece.expert, piece.first, piece.rows) as rows:
+            library.calls.ls_pack_lanes(self._pool, kind, source.inputs, rows, grid, piece.rows, library.pointer(out))
 
     def close(self) -> None:
         _library().ffi.release(self._pool)

@@ -145,7 +145,8 @@ class PairDevice(Device):
 
     def _arrange(self, programs: Sequence[Program]) -> Arrangement:
         rooms = [
-            Room(card.place_name, card.driver.free_bytes(), card.driver.card.compute_units) for card in self._cards
+            Room(card.place_name, card.driver.free_bytes(), card.driver.card.compute_units, card.variants)
+            for card in self._cards
         ]
         arrangement = arrange(programs, rooms, self._wishes, self._exchange_seconds, fast=self._fast)
         self.description = " and ".join(card.description for card in self._cards[: len(arrangement.usages)])

@@ -3,10 +3,9 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,19 +18,19 @@ from localspec.backends.gpu.cards import choose_card, open_driver, survey
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.driver import Card, Driver, Kind
 from localspec.backends.gpu.probe import wrong_primitives
+from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, variants_for
+from localspec.backends.gpu.variants import Variants
 from localspec.backends.host import default_threads
 from localspec.backends.trials.cases import Case, every_case
-from localspec.backends.trials.ops import decoded_weight
+from localspec.backends.trials.ops import BYTE_ROWS, WIDE_ROWS, decoded_weight
 from localspec.backends.trials.rows import Array, relative_error
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
 from localspec.files.random_blocks import random_weight
 from localspec.program.operands import VERIFY_ROWS
 
-GRAPHS_SWITCH = "LOCALSPEC_GRAPHS"
-
 _RECORD_VERSION = 1
-_QUICK_COUNTS, _EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
+_QUICK_COUNTS, EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
 _PLAIN_CURE = f"Set {GRAPHS_SWITCH}=0 to launch them plainly"
 
 
@@ -52,29 +51,24 @@ class Speed:
 class SelfTest:
     checks: list[Check] = field(default_factory=list)
     speeds: list[Speed] = field(default_factory=list)
+    variants: Variants | None = None  # that were tested
 
 
-def uses_graphs(safe: bool) -> bool:
-    if (value := os.environ.get(GRAPHS_SWITCH) or "1") not in ("0", "1"):
-        raise LocalspecError(f"{GRAPHS_SWITCH} takes 0 (plain launches) or 1 (graphs), not {value!r}.")
-    return value == "1" and not safe
-
-
-def require_sound(kind: Kind, index: int | None, safe: bool) -> None:
-    """Runs the quick self-test, unless this card has passed it with this runtime and these kernels."""
-    card, graphs = choose_card(survey(kind), index), uses_graphs(safe)
-    record, path = _record_of(card, safe, graphs)
+def require_sound(kind: Kind, index: int | None, safe: bool, variants: Variants | None = None) -> None:
+    """Runs the quick self-test, unless this card has passed it with this runtime, kernels and variants."""
+    card = choose_card(survey(kind), index)
+    record, path = _record_of(card, safe, variants := variants or variants_for(card, safe))
     if path.exists():
         return
 
     def first_failure(graphs: bool) -> Check | None:
-        checks = check_kernels(kind, card.index, safe, graphs, _QUICK_COUNTS)
+        checks = check_kernels(card, safe, replace(variants, graphs=graphs), _QUICK_COUNTS)
         return next((check for check in checks if not check.passed), None)
 
-    if failure := first_failure(graphs):
+    if failure := first_failure(variants.graphs):
         cause = f"{card} fails its self-test, so it would give wrong answers: {failure.name}: {failure.detail}."
         cure = "Use --device cpu" if safe else "Use --kernels safe"
-        if graphs and not first_failure(graphs=False):
+        if variants.graphs and not first_failure(graphs=False):
             cure = f"The kernels are wrong only in graphs. {_PLAIN_CURE}, or use --kernels safe"
         raise LocalspecError(f"{cause}\n{cure}, and report a bug with the output of localspec doctor --json.")
     # Without a cache folder that can be written to, the test runs every time.
@@ -83,22 +77,26 @@ def require_sound(kind: Kind, index: int | None, safe: bool) -> None:
 
 
 def full_report(kind: Kind, index: int, safe: bool) -> SelfTest:
-    checks = check_kernels(kind, index, safe, False, _EVERY_COUNT)
-    if graphs := uses_graphs(safe):
-        in_graphs = check_kernels(kind, index, safe, True, _EVERY_COUNT)
+    card = choose_card(survey(kind), index)
+    variants = variants_for(card, safe)
+    checks = check_kernels(card, safe, replace(variants, graphs=False), EVERY_COUNT)
+    if variants.graphs:
+        in_graphs = check_kernels(card, safe, variants, EVERY_COUNT)
         if _all_pass(checks) and not _all_pass(in_graphs):
             in_graphs.append(Check("graphs", False, f"the kernels are wrong only in graphs. {_PLAIN_CURE}"))
         checks += in_graphs
-    return SelfTest(checks, list(_speeds(kind, index, safe, graphs)) if _all_pass(checks) else [])
+    return SelfTest(checks, list(_speeds(card, safe, variants)) if _all_pass(checks) else [], variants)
 
 
-def check_kernels(kind: Kind, index: int, safe: bool, graphs: bool, counts: Sequence[int]) -> list[Check]:
+def check_kernels(card: Card, safe: bool, variants: Variants, counts: Sequence[int]) -> list[Check]:
     """Rows must have the same bits at each of `counts` as alone."""
-    expected = _expected_results()
-    with open_driver(kind, index) as driver:
+    expected, graphs = _expected_results(), variants.graphs
+    # Whatever the tuning, each case must reach the matmul that it is for.
+    variants = replace(variants, narrow_rows=WIDE_ROWS - 2, f16_rows=variants.f16_rows and BYTE_ROWS - 2)
+    with open_driver(card.kind, card.index) as driver:
         driver.load_kernels(safe)
         checks = [check_primitives(driver, graphs)]
-        device, cases = GpuDevice(driver, 1, safe=safe, graphs=graphs), every_case(random_weight)
+        device, cases = GpuDevice(driver, 1, variants, safe=safe), every_case(random_weight)
         _load(device, cases)
         faults: dict[str, list[str]] = defaultdict(list)
         for case, results in zip(cases, expected, strict=True):
@@ -147,19 +145,19 @@ def _faults(case: Case, device: Device, expected: list[Array], counts: Sequence[
         yield f"has other bits at {unsteady[0]} rows than at one"
 
 
-def _speeds(kind: Kind, index: int, safe: bool, graphs: bool) -> Iterator[Speed]:
+def _speeds(card: Card, safe: bool, variants: Variants) -> Iterator[Speed]:
     for weights, shape in speeds.matmuls():
-        with open_driver(kind, index) as driver:
-            device = GpuDevice(driver, default_threads(), safe=safe, graphs=graphs)
+        with open_driver(card.kind, card.index) as driver:
+            device = GpuDevice(driver, default_threads(), variants, safe=safe)
             name = f"{weights.name}, {shape.role} ({shape.outputs} x {shape.inputs}), {speeds.ROWS} rows"
             yield Speed(name, speeds.gigabytes_per_second(device, weights, shape))
 
 
-def _record_of(card: Card, safe: bool, graphs: bool) -> tuple[str, Path]:
+def _record_of(card: Card, safe: bool, variants: Variants) -> tuple[str, Path]:
     """What a pass vouches for, and the file whose presence remembers it."""
     api = runtime.load(card.kind)
     kernels = hashlib.sha256(api.module_path(card, safe).read_bytes()).hexdigest()
-    passed = {"card": asdict(card), "runtime": [api.path, api.version()], "kernels": kernels, "graphs": graphs}
+    passed = {"card": asdict(card), "runtime": [api.path, api.version()], "kernels": kernels, **asdict(variants)}
     record = json.dumps({"version": _RECORD_VERSION, **passed}, indent=2) + "\n"
     name = hashlib.sha256(record.encode()).hexdigest()[:16]
     return record, platformdirs.user_cache_path("localspec") / "self-test" / f"{name}.json"

@@ -31,20 +31,24 @@ class Shape:
     gated: bool = False
 
 
+GATE_AND_UP = Shape("gate and up", 17408, 5120, normed=True, gated=True)
+MIXER_OUTPUT = Shape("a mixer's output", 5120, 6144)
+
+
 def matmuls() -> Iterator[tuple[Type, Shape]]:
     """The feed-forward's, which hold most of the weights, in every layout. The others in their usual types."""
     for layout in dict.fromkeys(map(packing.layout_of, WEIGHT_TYPES)):
-        yield layout, Shape("gate and up", 17408, 5120, normed=True, gated=True)
+        yield layout, GATE_AND_UP
         yield layout, Shape("down", 5120, 17408)
     for kind in (Type.Q5_K, Type.MXFP4):
         yield kind, Shape("DeltaNet's input", 16480, 5120, normed=True)
         yield kind, Shape("attention's input", 14336, 5120, normed=True)
-        yield kind, Shape("a mixer's output", 5120, 6144)
+        yield kind, MIXER_OUTPUT
     yield Type.Q6_K, Shape("head", 248320, 5120, normed=True)
 
 
-def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
-    """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
+def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
+    """Goes round copies of the matrix that fill ROTATION_BYTES."""
     rng = np.random.default_rng(0)
     panel = random_weight(kind, packing.PANEL_ROWS, shape.inputs, rng)
     data = np.resize(panel.data, shape.outputs * (panel.data.size // packing.PANEL_ROWS))
@@ -59,12 +63,16 @@ def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
             return ops.Swiglu(x, norm, Matrix(replace(weight)), Matrix(replace(weight)), out)
         return ops.Project(x, norm, (Matrix(replace(weight)),), None if norm else x, False, False, out)
 
-    turns = [on_new_weights() for _ in range(math.ceil(ROTATION_BYTES / size))] * _TURNS
-    tokens = Buffer("tokens", np.dtype(np.int32), (ROWS,))
-    embed = ops.Embed(tokens, Table(as_tensor(rng.standard_normal((ROWS, shape.inputs)))), -1, x)
-    program = Program((embed, *turns), VERIFY_ROWS)
+    zeros = Buffer("tokens", np.dtype(np.int32), (most_rows,))
+    embed = ops.Embed(zeros, Table(as_tensor(rng.standard_normal((1, shape.inputs)))), -1, x)
+    return Program((embed, *[on_new_weights() for _ in range(math.ceil(ROTATION_BYTES / size))] * turns), most_rows)
+
+
+def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
+    """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
+    program = rotation(kind, shape, VERIFY_ROWS, _TURNS)
     device.load([program], lambda *_: None)
-    device.write(tokens, np.arange(ROWS))
     stopwatches = [device.run(program, Span(0, ROWS)) for _ in range(_TRIES)]
     device.wait()
-    return size * len(turns) / min(each.seconds for each in stopwatches) / 1e9
+    size = sum(packing.packed_bytes(matrix.source) for op in program.ops for matrix in op.operands(Matrix))
+    return size / min(each.seconds for each in stopwatches) / 1e9

@@ -15,6 +15,7 @@ from localspec.program.operands import WeightRows
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
 from localspec.program.round_state import Span
+from localspec.program.sketch import Sketch
 
 _FUNCTIONS = {
     ops.Embed: rows.embed,
@@ -59,7 +60,10 @@ class ReferenceDevice(HostDevice):
         plan = plan_memory(programs)
         buffer_bytes = sum(buffer.size_bytes for buffer in plan.buffers)
         sizes = {
-            (each, expert): 4 * len(each.rows) * each.inputs for each in plan.matrices for expert in range(each.experts)
+            (each, expert): 4 * len(each.rows) * each.inputs
+            for each in plan.matrices
+            if not isinstance(each.tensor, Sketch)  # here every output is worked out in full
+            for expert in range(each.experts)
         }
         self._allocate_buffers(plan.buffers)
         # Weights that do not fit in half the room are decoded again by each op that reads them.

@@ -17,6 +17,7 @@ from localspec.program.round_state import CONTROL, RoundState, Span
 
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
 _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
+_BYTES = 1.5e-2  # of one product; three in a row have twice that
 
 
 class Case(ABC):
@@ -97,7 +98,10 @@ class SamplingCase(Case):
         self.programs = [
             Program((Trim(control, True), step, Propose(step.out, state.sampler, False, None)), 1),
             Program((block, hidden, Propose(block.out, state.sampler, True, selector)), self._ROWS),
-            Program((Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.verdict)), self._ROWS),
+            Program(
+                (Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.verdict)),
+                self._ROWS,
+            ),
         ]
 
     def results(self, device: Device) -> list[Array]:
@@ -129,6 +133,11 @@ def every_case(weights: ops.Weights) -> list[Case]:
         RowsCase("fused matmuls", "mixed types", _F16, ops.fused_matmuls(weights)),
         RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19)),
     ]
+    for kinds in (WEIGHT_TYPES[first::6] for first in range(6)):
+        name = ", ".join(kind.name for kind in kinds)
+        cases.append(RowsCase("8-bit matmul", name, _BYTES, ops.side_by_side(kinds, weights), steady_from=None))
+    fused = ops.fused_matmuls(weights, ops.BYTE_ROWS)
+    cases.append(RowsCase("8-bit matmul", "fused", 2 * _BYTES, fused, steady_from=None))
     for cache in (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0")):
         rows = ops.attention(1, 1, 64, cache=cache)
         cases.append(RowsCase("attention", " and ".join(cache), _QUANTIZED_CACHE, rows, (200, 7), steady_from=250))
@@ -141,4 +150,5 @@ def every_case(weights: ops.Weights) -> list[Case]:
     ]
     for name in ("recall", "join", "convolve"):
         cases.append(RowsCase("drafters' ops", name, _FP32, ops.row_ops(name), (8, 1, 5), steady_from=None))
+    cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.sketched_head(), (2, 1), steady_from=None))
     return [*cases, SamplingCase(301), SamplingCase(8300)]

@@ -13,14 +13,15 @@ from localspec.files.decoding import decode_rows
 from localspec.files.gguf_file import GgufTensor
 from localspec.files.random_blocks import random_weight
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Matrix, Norm, Recurrence, Ring, Rope, Tensor, Vector
+from localspec.program.operands import SKETCH_PICKS, Matrix, Norm, Recurrence, Ring, Rope, Tensor, Vector
 from localspec.program.recorder import Recorder
+from localspec.program.sketch import Sketch
 
 Weights = Callable[[Type, int, int, np.random.Generator], GgufTensor]
 
 ATTENTION_POSITIONS = 275  # past the end of the first page, and of several chunks
 DELTA_POSITIONS = 80
-_WIDE_ROWS = 66  # too many for the matmul of decoding
+WIDE_ROWS, BYTE_ROWS = 66, 130  # too many for the matmul of decoding, and for that in f16
 
 
 def decoded_weight(kind: Type, outputs: int, inputs: int, rng: np.random.Generator) -> GgufTensor:
@@ -32,10 +33,18 @@ def matmul(kind: Type, weights: Weights = random_weight) -> Rows:
     """The rows are embeddings of the same type. Their width gives some waves two turns, and ends oddly if it can."""
     rng, width = np.random.default_rng(0), 768 - 32 * (GGML_QUANT_SIZES[kind][0] <= 32)
     matrix = Matrix(weights(kind, 51, width, rng))
-    return Rows(weights(kind, _WIDE_ROWS, width, rng), lambda p, x: p.project(x, matrix))
+    return Rows(weights(kind, WIDE_ROWS, width, rng), lambda p, x: p.project(x, matrix))
 
 
-def fused_matmuls(weights: Weights = random_weight) -> Rows:
+def side_by_side(kinds: Sequence[Type], weights: Weights = random_weight) -> Rows:
+    """For the 8-bit matmul. Without the mixing of columns, the rows' outlier would take most of the range."""
+    rng, width = np.random.default_rng(8), 768
+    segments, x = [Matrix(weights(kind, 51, width, rng)) for kind in kinds], rng.standard_normal((BYTE_ROWS, width))
+    x[:, 77] *= 20
+    return Rows(x, lambda p, x: p.project(x, segments))
+
+
+def fused_matmuls(weights: Weights = random_weight, rows: int = WIDE_ROWS) -> Rows:
     """Segments of several types with a norm, biases and a residual, and then a gated pair, on rows of many sizes."""
     rng, width = np.random.default_rng(5), 256
 
@@ -44,8 +53,17 @@ def fused_matmuls(weights: Weights = random_weight) -> Rows:
 
     segments = [matrix(*each) for each in ((Type.Q4_K, 70), (Type.F16, 7), (Type.IQ4_XS, 128), (Type.Q8_0, 51))]
     gate, up, norm = matrix(Type.Q5_K, 75), matrix(Type.MXFP4, 75), Norm(_near_one(rng, width), 1e-5)
-    x = rng.standard_normal((_WIDE_ROWS, width)) * np.resize([1e-2, 1, 1e6], (_WIDE_ROWS, 1))
+    x = rng.standard_normal((rows, width)) * np.resize([1e-2, 1, 1e6], (rows, 1))
     return Rows(x, lambda p, x: p.swiglu(p.project(x, segments, norm=norm, add_to=x), gate, up, norm=norm))
+
+
+def sketched_head(panels: int = 40, last_row: bool = False) -> Rows:
+    """SKETCH_PICKS of the panels are so much the largest that they are picked, and the others' error is lost."""
+    rng, width = np.random.default_rng(7), 256
+    sizes = np.where(rng.permutation(panels) < SKETCH_PICKS, 1, 1e-3).repeat(64)
+    head = Matrix(as_tensor(rng.standard_normal((sizes.size, width)) * sizes[:, None]))
+    sketch = replace(head, weight=Sketch.of(head.weight))
+    return Rows(rng.standard_normal((3, width)), lambda p, x: p.project(x, head, last_row=last_row, sketch=sketch))
 
 
 def experts(

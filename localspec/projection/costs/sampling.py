@@ -8,9 +8,9 @@ from localspec.projection.machine_code import marked_loop
 _LOGITS_A_TURN = 8  # for each thread
 
 
-def _sweeps(call: Call, *names: str) -> int:
-    """The cycles of these loops over one row of logits."""
-    turns = ceil_div(call.arguments["op"].sampler.vocabulary, _LOGITS_A_TURN * call.threads)
+def _sweeps(call: Call, *names: str, logits: int = 0) -> int:
+    """The cycles of these loops over one row of logits, or over that many of them."""
+    turns = ceil_div(logits or call.arguments["op"].sampler.vocabulary, _LOGITS_A_TURN * call.threads)
     return turns * call.threads // 32 * sum(marked_loop(call.kernel, name).cycles for name in names)
 
 
@@ -31,9 +31,11 @@ def _list_candidates(call: Call, span: Span) -> Work:
 
 @measures("propose")
 def _propose(call: Call, span: Span) -> Work:
-    drafts = span.rows - 1 if call.arguments["op"].block else 1
-    size = drafts * _logit_bytes(call)
-    return Work(size, size, 1, drafts * _sweeps(call, "peak", "total", "best", "list"))
+    op = call.arguments["op"]
+    drafts, listed = span.rows - 1 if op.block else 1, op.selector.candidates if op.selector else 0
+    read = 4 * listed * (2 * op.selector.successors.width + 1) if op.selector else _logit_bytes(call)
+    cycles = _sweeps(call, "peak", "total", "best", "list", logits=listed)
+    return Work(drafts * read, drafts * _logit_bytes(call), 1, drafts * cycles)
 
 
 @measures("verify_rows")

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering.dispatch import calls_for
+from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
 from localspec.program.operands import VERIFY_ROWS
 
 
 @calls_for.register
-def _delta_rule(op: ops.DeltaRule, rows: int) -> Iterator[Call]:
+def _delta_rule(op: ops.DeltaRule, rows: int, variants: Variants) -> Iterator[Call]:
     grid, threads = (op.recurrence.value_heads,), 4 * op.recurrence.size
     yield Call("delta_rule", grid, threads, {"op": op, "records": rows <= VERIFY_ROWS})
     if rows > VERIFY_ROWS:
@@ -17,7 +18,7 @@ def _delta_rule(op: ops.DeltaRule, rows: int) -> Iterator[Call]:
 
 
 @calls_for.register
-def _settle(op: ops.Settle, _: int) -> Iterator[Call]:
+def _settle(op: ops.Settle, rows: int, variants: Variants) -> Iterator[Call]:
     yield Call(
         "delta_rule", (op.recurrence.value_heads,), 4 * op.recurrence.size, {"op": {"recurrence": op.recurrence}}
     )

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from functools import singledispatch
 
 from localspec.backends.gpu.calls import Call
+from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
 
 ROW_THREADS = 256
 
 
 @singledispatch
-def calls_for(op: ops.Op, rows: int) -> Iterator[Call]:
+def calls_for(op: ops.Op, rows: int, variants: Variants) -> Iterator[Call]:
     raise TypeError(f"{type(op).__name__} has no GPU kernel")

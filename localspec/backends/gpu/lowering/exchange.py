@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
+from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
 
 _EXCHANGE_GROUPS = 64  # few enough to be resident together, since each waits for the other card
@@ -11,7 +12,7 @@ _PACKET_BYTES = 16
 
 
 @calls_for.register
-def _exchange(op: ops.Exchange, rows: int) -> Iterator[Call]:
+def _exchange(op: ops.Exchange, rows: int, variants: Variants) -> Iterator[Call]:
     """The link between the cards adds the mailboxes."""
     groups = min(_EXCHANGE_GROUPS, ceil_div(exchange_bytes(op, rows) // _PACKET_BYTES, ROW_THREADS))
     yield Call("exchange", (groups,), ROW_THREADS, {"op": op})

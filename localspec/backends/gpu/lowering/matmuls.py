@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
 from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
-from localspec.backends.gpu.packing import PANEL_ROWS
+from localspec.backends.gpu.packing import PANEL_ROWS, panel_bytes
+from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS, Matrix, Norm, Tensor
-
-# Up to here, reading the weights again for each 16 rows beats the wide kernel, which would leave most of the card idle.
-NARROW_ROWS = 64
+from localspec.program.operands import SKETCH_PICKS, VERIFY_ROWS, Matrix, Norm, Tensor
 
 
 def _inputs(x: Tensor | Workspace, matrix: Matrix, norm: Norm | None) -> dict[str, Any]:
@@ -37,33 +37,69 @@ def _narrow(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], tile_co
     return Call("multiply_narrow", (outputs[1], tile_count), 32 * constant("NARROW_WAVES"), arguments)
 
 
-def _multiply(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], rows: int) -> Iterator[Call]:
-    if rows <= NARROW_ROWS:
+def takes_bytes(segments: Sequence[Matrix]) -> bool:
+    """Rounding to 8 bits costs little beside what weights of 5 bits or fewer have lost. Finer ones are kept in f16."""
+    return any(8 * matrix.source.row_bytes <= 6 * matrix.source.inputs for matrix in segments)
+
+
+def _multiply(
+    inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], rows: int, variants: Variants, *, precise: bool = False
+) -> Iterator[Call]:
+    if rows <= variants.narrow_rows:
         yield _narrow(inputs, outputs, ceil_div(rows, VERIFY_ROWS))
         return
-    runs, width, panels_a_group = ceil_div(rows, constant("WIDE_ROWS")), inputs["width"], constant("WIDE_PANELS")
+    (fields, panels), panels_a_group = outputs, constant("WIDE_PANELS")
+    runs, columns = ceil_div(rows, constant("WIDE_ROWS")), ceil_div(inputs["width"], 64) * 64
+    in_bytes = rows > (variants.f16_rows or rows) and not precise and takes_bytes(fields["segments"])
     converted = {
-        "fragments": Workspace("fragments", 2 * runs * constant("WIDE_ROWS") * ceil_div(width, 64) * 64),
+        "fragments": Workspace("fragments", (1 if in_bytes else 2) * runs * constant("WIDE_ROWS") * columns),
         "row_scales": Workspace("row scales", 4 * rows),
     }
-    yield Call("convert_rows", (rows,), ROW_THREADS, converted | {"inputs": inputs})
-    grid = runs, ceil_div(outputs[1], panels_a_group)
-    yield Call("multiply_wide", grid, 32 * panels_a_group, converted | {"width": width, "outputs": outputs[0]})
+    yield Call("round_rows" if in_bytes else "convert_rows", (rows,), ROW_THREADS, converted | {"inputs": inputs})
+    arguments = converted | {"width": inputs["width"], "outputs": fields}
+    if in_bytes:
+        parts = 1 + fields["gated"]
+        arguments["weights"] = Workspace("rounded weights", parts * panels * PANEL_ROWS * columns)
+        arguments["weight_scales"] = Workspace("weight scales", 4 * parts * panels * PANEL_ROWS)
+        yield Call("round_weights", (panels, parts), 32 * constant("NARROW_WAVES"), arguments)
+    grid = runs, ceil_div(panels, panels_a_group)
+    yield Call("multiply_bytes" if in_bytes else "multiply_wide", grid, 32 * panels_a_group, arguments)
 
 
 @calls_for.register
-def _project(op: ops.Project, rows: int) -> Iterator[Call]:
-    inputs, outputs = _inputs(op.x, op.segments[0], op.norm), _outputs(op.segments, op.out, add_to=op.add_to)
-    yield from [_narrow(inputs, outputs, 1, last_row=True)] if op.last_row else _multiply(inputs, outputs, rows)
+def _project(op: ops.Project, rows: int, variants: Variants) -> Iterator[Call]:
+    inputs = _inputs(op.x, op.segments[0], op.norm)
+    outputs = _outputs((op.sketch,) if op.sketch else op.segments, op.out, add_to=op.add_to)
+    if op.last_row:
+        yield _narrow(inputs, outputs, 1, last_row=True)
+    else:
+        yield from _multiply(inputs, outputs, rows, variants, precise=op.precise)
+    if op.sketch:
+        yield from _replace_best_estimates(op, inputs, 1 if op.last_row else rows)
+
+
+def _replace_best_estimates(op: ops.Project, inputs: dict[str, Any], rows: int) -> Iterator[Call]:
+    """Each panel of the head is taken for an expert, so its outputs land where their estimates were."""
+    [head], panels, tile_count = op.segments, op.out.width // PANEL_ROWS, rows * SKETCH_PICKS
+    tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))
+    yield Call(
+        "pick_panels", (rows,), constant("PICK_THREADS"), {"estimates": op.out, "panels": panels, "tiles": tiles}
+    )
+    experts = {"packed": head.source, "type": head.type, "outputs": PANEL_ROWS}
+    experts["expert_bytes"] = panel_bytes(head.type, head.source.inputs)
+    experts["scales"] = None if head.scales is None else np.resize(head.scales, panels)
+    outputs = {"segment_count": 1, "segments": [experts], "out": op.out, "out_width": PANEL_ROWS}
+    yield _narrow(inputs, (outputs, 1), tile_count, tiles=tiles, pairs_per_input=panels, last_row=op.last_row)
 
 
 @calls_for.register
-def _swiglu(op: ops.Swiglu, rows: int) -> Iterator[Call]:
-    yield from _multiply(_inputs(op.x, op.gate, op.norm), _outputs((op.gate, op.up), op.out, gated=True), rows)
+def _swiglu(op: ops.Swiglu, rows: int, variants: Variants) -> Iterator[Call]:
+    outputs = _outputs((op.gate, op.up), op.out, gated=True)
+    yield from _multiply(_inputs(op.x, op.gate, op.norm), outputs, rows, variants)
 
 
 @calls_for.register
-def _experts(op: ops.Experts, rows: int) -> Iterator[Call]:
+def _experts(op: ops.Experts, rows: int, variants: Variants) -> Iterator[Call]:
     pairs = rows * op.used
     tile_count = min(pairs, op.experts * ceil_div(rows, VERIFY_ROWS), op.experts + pairs // VERIFY_ROWS)
     tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))

@@ -1,0 +1,62 @@
+// Rounds a matrix to Q3_K at load, so it must be quick: there is no search for the best scales.
+#include "../formats/formats.h"
+#include "vector_math.h"
+
+namespace {
+
+using formats::Q3_K;
+
+constexpr int kGroups = Q3_K::kValues / Q3_K::kGroup, kScaleZero = 32;
+
+// With its sign. Codes reach further below zero than above, so this is the value to give the lowest.
+float farthest(const float (&values)[16]) {
+  float low = 0, high = 0;
+  for (float value : values) low = std::min(low, value), high = std::max(high, value);
+  return high > -low ? high : low;
+}
+
+// The nearest of the codes below 2 * zero; 0 for what is not a number.
+int code_of(float level, int zero) {
+  const float raised = level + (float(zero) + 0.5f);
+  return int(std::min(raised > 0 ? raised : 0, float(2 * zero - 1)));
+}
+
+float inverse_of(float value) { return value != 0 ? 1 / value : 0; }
+
+void round_block(const float (&values)[kGroups][Q3_K::kGroup], uint8_t* __restrict out) {
+  float steps[kGroups];
+  for (int group = 0; group < kGroups; group++) steps[group] = farthest(values[group]) / -Q3_K::kZero;
+  const uint16_t half = formats::float_to_half(farthest(steps) / -kScaleZero);
+  const float unit = formats::half_to_float(half);
+  std::memset(out, 0, Q3_K::kBytes);
+  store(out + 108, half);
+  for (int group = 0; group < kGroups; group++) {
+    const int small = code_of(steps[group] * inverse_of(unit), kScaleZero), run = group / 2;
+    out[96 + group % 8] |= uint8_t((small & 15) << group / 8 * 4);
+    out[104 + group % 4] |= uint8_t(small >> 4 << group / 4 * 2);
+    const float inverse = inverse_of(unit * float(small - kScaleZero));
+    uint8_t* const tops = out + group % 2 * Q3_K::kGroup;
+    LS_ROLLED for (int i = 0; i < Q3_K::kGroup; i++) {
+      const int code = code_of(values[group][i] * inverse, Q3_K::kZero);
+      tops[i] |= uint8_t(code >> 2 << run);
+      tops[32 + run / 4 * 32 + i] |= uint8_t((code & 3) << run % 4 * 2);
+    }
+  }
+}
+
+}  // namespace
+
+void ls_sketch(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid, int32_t count,
+               uint8_t* sketch) {
+  size_t block_bytes = 0;
+  formats::Weights::with(type, [&]<class Format>(Format) { block_bytes = formats::row_bytes<Format>(Q3_K::kValues); });
+  const int blocks = width / Q3_K::kValues;
+  pool->for_each(count, [&](size_t row) {
+    const ls_table table{source + row * blocks * block_bytes, grid, type, blocks, Q3_K::kValues, 1};
+    for (int block = 0; block < blocks; block++) {
+      float values[kGroups][Q3_K::kGroup];
+      read_entry(table, block, reinterpret_cast<float*>(values));
+      round_block(values, sketch + (row * blocks + block) * Q3_K::kBytes);
+    }
+  });
+}

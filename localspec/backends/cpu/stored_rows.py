@@ -1,0 +1,26 @@
+"""The rows of a matrix on their way to being packed, for any device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from localspec.backends.cpu.library import Library
+from localspec.files.decoding import grid_ranks
+from localspec.program.operands import WeightRows
+from localspec.program.sketch import Sketch
+
+
+@contextmanager
+def stored_rows(library: Library, pool: Any, source: WeightRows, expert: int, first: int, count: int) -> Iterator[Any]:
+    """A pointer to them, as a file stores them. Afterwards none of the file is left resident."""
+    in_file = replace(source, tensor=source.tensor.original) if isinstance(source.tensor, Sketch) else source
+    rows, kind = library.pointer(in_file.stored(expert, first, count)), in_file.tensor.type
+    if in_file is not source:
+        sketch = library.pointer(np.empty(count * source.row_bytes, np.uint8))
+        library.calls.ls_sketch(pool, kind, source.inputs, rows, library.pointer(grid_ranks(kind)), count, sketch)
+        rows = sketch
+    yield rows
+    in_file.release(expert, first + count)
