@@ -334,8 +334,16 @@ int32_t ls_lane_layout(int32_t type);
 void ls_sketch(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid, int32_t count,
                uint8_t* sketch);
 
-// Reads the bytes, each thread in `streams` places at once, to time the memory. It returns the XOR of one word a line.
-uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, int32_t streams);
+// How a thread reads memory. Processors differ in which way is fastest, and no way changes a result.
+typedef struct {
+  int32_t streams;  // places that it reads at once
+  int32_t prefetch_bytes;
+} ls_reading;
+
+// For every quantized matmul of this process, which can read in 1, 2 or 4 streams.
+void ls_set_reading(ls_reading reading);
+// Does nothing but read the bytes, to time the memory. It returns the XOR of one word a line.
+uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, ls_reading reading);
 
 size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows);
 void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace);

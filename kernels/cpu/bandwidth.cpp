@@ -2,15 +2,15 @@
 #include "ops.h"
 #include "simd.h"
 
-uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, int32_t streams) {
-  constexpr size_t kLine = 64, kPrefetchBytes = 1024, kTasks = 1024;
-  const size_t stream_lines = (count / kLine + streams - 1) / streams;
+uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, ls_reading reading) {
+  constexpr size_t kLine = 64, kTasks = 1024;
+  const size_t stream_lines = (count / kLine + reading.streams - 1) / reading.streams;
   std::atomic<uint64_t> total{0};
   pool->for_each(kTasks, [&](int task) {
     uint64_t folded = 0;
     for (size_t line = stream_lines * task / kTasks; line < stream_lines * (task + 1) / kTasks; line++) {
       for (size_t at = line * kLine; at + kLine <= count; at += stream_lines * kLine) {
-        __builtin_prefetch(bytes + at + kPrefetchBytes);
+        __builtin_prefetch(bytes + at + reading.prefetch_bytes);
         folded ^= load<uint64_t>(bytes + at);
       }
     }

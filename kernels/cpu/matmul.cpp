@@ -1,12 +1,13 @@
 #include "matmul.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "float_gemm.h"
 
 namespace {
 
-constexpr int kPrefetchBytes = 768;
+std::atomic<ls_reading> matmul_reading{{kPanelTiles, 768}};
 
 constexpr int kTileVectors = kTileRows / kLanes;
 constexpr int kRegisterRows = 4;  // activation rows whose sums are in registers at once
@@ -119,25 +120,27 @@ LS_INLINE void add_products(const Slice& weights, const ActivationSlice* inputs,
   }
 }
 
-// Calls use(slice, its activations, its tile's sums) across a panel, going round the four tiles at every slice.
+// Calls use(slice, its activations, its tile's sums) across a panel, going round a tile for each stream.
 template <class Format, class Use>
 __attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, Words table, int panel, const Activations& input,
                                               int first, PanelSums& sums, Use use) {
   using Tile = TileBlock<Format>;
   constexpr int bytes_per_slice = Tile::kBytes / Tile::kSlices;
   const PanelPlaces places = panel_places<Format>(matrix.outputs, input.width);
-  const uint8_t* blocks = matrix.packed + places.offset(panel, 0);
-  const uint8_t* const end = blocks + places.tile_bytes;
-  const ActivationSlice* inputs = input.slices + first * input.terms;
+  const auto [streams, prefetch_bytes] = matmul_reading.load(std::memory_order_relaxed);
   const size_t input_stride = input.rows * input.terms;
-  for (; blocks < end; blocks += Tile::kBytes) {
-    LS_ROLLED for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
-      LS_ROLLED for (int tile = 0; tile < kPanelTiles; tile++) {
-        const PackedSlice<Format> packed{blocks + tile * places.quarter_bytes, slice, table};
-        LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) {
-          __builtin_prefetch(packed.block + Tile::kCodesAt + slice * bytes_per_slice + kPrefetchBytes + byte);
+  for (int first_tile = 0; first_tile < kPanelTiles; first_tile += streams) {
+    const uint8_t* blocks = matrix.packed + places.offset(panel, 0);
+    const ActivationSlice* inputs = input.slices + first * input.terms;
+    for (const uint8_t* const end = blocks + places.tile_bytes; blocks < end; blocks += Tile::kBytes) {
+      LS_ROLLED for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
+        LS_ROLLED for (int tile = first_tile; tile < first_tile + streams; tile++) {
+          const PackedSlice<Format> packed{blocks + tile * places.quarter_bytes, slice, table};
+          LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) {
+            __builtin_prefetch(packed.block + Tile::kCodesAt + slice * bytes_per_slice + prefetch_bytes + byte);
+          }
+          use(packed, inputs, sums.rows[0] + tile * kTileRows);
         }
-        use(packed, inputs, sums.rows[0] + tile * kTileRows);
       }
     }
   }
@@ -204,6 +207,8 @@ void multiply_floats(const ls_matrix& matrix, int panel, const Activations& inpu
 }
 
 }  // namespace
+
+void ls_set_reading(ls_reading reading) { matmul_reading = reading; }
 
 void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                     PanelSums& sums) {

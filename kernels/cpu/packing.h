@@ -2,7 +2,7 @@
 //
 // A panel is 64 rows of the matrix, the unit of work. A float panel is [width][64].
 // A quantized panel is four tiles of 16 rows, one row to a 32-bit lane. Tile t of every panel lies in quarter t of the
-// matrix, so a thread reads four long streams at once, which draws more from memory than one stream does.
+// matrix, so a thread can read up to four long streams at once, which draws more from memory than one stream does.
 // A tile is a run of blocks, each with its scales and then its codes, 32 columns (a slice) at a time.
 #pragma once
 #include <array>

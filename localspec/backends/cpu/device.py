@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
+from localspec.backends.cpu.reading import BARE_READINGS, Reading, fastest_reading, trial_ops
 from localspec.backends.cpu.stored_rows import stored_rows
 from localspec.backends.device import LoadProgress, Usage
 from localspec.backends.host import allocate
@@ -68,16 +69,17 @@ class CpuDevice(HostDevice):
         )
         self._workspace = self._ffi.from_buffer(allocate(workspace_bytes, huge_pages=True))
         self._pack_weights(progress)
+        self._choose_reading()
 
     def read_bandwidth(self) -> float:
         """The best of several ways to read, since processors differ in how many streams they need."""
 
-        def seconds(streams: int) -> float:
+        def seconds(reading: Reading) -> float:
             start = time.perf_counter()
-            self._calls.ls_read_through(self._pool, self._library.pointer(self._weights), self._weights.size, streams)
+            self._calls.ls_read_through(self._pool, self._library.pointer(self._weights), self._weights.size, reading)
             return time.perf_counter() - start
 
-        return self._weights.size / min(map(seconds, (1, 2, 4, 8, 16)))
+        return self._weights.size / min(map(seconds, BARE_READINGS))
 
     def close(self) -> None:
         super().close()
@@ -89,6 +91,18 @@ class CpuDevice(HostDevice):
     def _execute(self, program: Program, span: Span) -> None:
         ops = self._programs[program]
         self._calls.ls_run(self._pool, ops, len(ops), self._ffi.new("ls_span*", vars(span)), self._workspace)
+
+    def _choose_reading(self) -> None:
+        def seconds(op: Any, reading: Reading) -> float:
+            self._calls.ls_set_reading(reading)
+            start = time.perf_counter()
+            self._calls.ls_run(self._pool, op, 1, self._ffi.new("ls_span*", vars(Span(0, 1))), self._workspace)
+            return time.perf_counter() - start
+
+        for program, ops in self._programs.items():
+            if places := trial_ops(program):
+                self._calls.ls_set_reading(fastest_reading([ops + place for place in places], seconds))
+                return
 
     def _bind(self, program: Program) -> Any:
         binder = Binder(self._ffi, self._address_of, self._expert_bytes)

@@ -1,0 +1,40 @@
+"""The CPU's choice of how to read its weights."""
+
+import numpy as np
+import pytest
+from support.devices import BUILD, library_for
+from support.passes import ModelRunner, loaded, same_bits
+from support.tiny_models import make_gguf
+
+from localspec.backends.cpu import device, reading
+from localspec.backends.cpu.device import CpuDevice
+from localspec.backends.trials import ops
+
+
+@pytest.mark.parametrize("name", BUILD["INSTRUCTION_SETS"])
+def test_every_way_gives_the_same_bits(name):
+    library, results = library_for(name), []
+    rows = loaded(CpuDevice(library, 2), ops.fused_matmuls())
+    for way in reading.READINGS:
+        library.calls.ls_set_reading(way)
+        results += [rows.in_passes_of(size).copy() for size in (1, 66)]
+    assert all(same_bits(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize("quick", reading.READINGS)
+def test_the_quicker_way_wins_despite_a_stall(quick):
+    stalls = iter([100])
+
+    def seconds(step, way):
+        return step * (1 + next(stalls, 0) if way == quick else 1.1)
+
+    assert reading.fastest_reading([1, 5, 1, 5], seconds) == quick
+
+
+def test_the_trial_runs_only_for_a_large_model_and_leaves_no_trace(tmp_path, monkeypatch):
+    path, tokens, trials = make_gguf(tmp_path, "qwen35", "Q8_0"), np.arange(3, 9), []
+    monkeypatch.setattr(device, "fastest_reading", lambda *each: trials.append(each) or reading.fastest_reading(*each))
+    expected = ModelRunner(path, "cpu").logits(tokens)
+    assert not trials
+    monkeypatch.setattr(reading, "TRIAL_BYTES", 100_000)
+    assert same_bits(ModelRunner(path, "cpu").logits(tokens), expected) and len(trials) == 1
