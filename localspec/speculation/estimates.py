@@ -34,6 +34,27 @@ class Chance:
         self._prior_weight += (1 - kept) * (self.PRIOR_WEIGHT - self._prior_weight)
 
 
+class Trust:
+    """Scales down the chances of a drafter that has only ever missed, as it may not fit its target at all."""
+
+    PRIOR_ODDS = 9.0
+    MISS_CHANCE = 0.4  # of a first draft, from a drafter that fits
+    MISSES_KEPT_PER_IDLE_TOKEN = 0.99
+
+    def __init__(self) -> None:
+        self._misses, self._has_hit = 0.0, False
+
+    def estimate(self) -> float:
+        odds = self.PRIOR_ODDS * self.MISS_CHANCE**self._misses
+        return 1 if self._has_hit else (1 + 1 / self.PRIOR_ODDS) * odds / (odds + 1)
+
+    def observe(self, hit: bool) -> None:
+        self._misses, self._has_hit = self._misses + 1, self._has_hit or hit
+
+    def fade(self, idle_tokens: int) -> None:
+        self._misses *= self.MISSES_KEPT_PER_IDLE_TOKEN**idle_tokens
+
+
 class Cost(NamedTuple):
     rows: int
     seconds: float

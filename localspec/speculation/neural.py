@@ -11,7 +11,7 @@ from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
 from localspec.program.recorder import Program, Recorder, record
 from localspec.program.round_state import GRADES, RoundState, Span
 from localspec.speculation.drafter import Drafter, Offer
-from localspec.speculation.estimates import Chance, PassCosts
+from localspec.speculation.estimates import Chance, PassCosts, Trust
 
 # The prior chance of a first draft. It rises while the drafter is idle, so that even a good rival is challenged.
 _PRIOR, _HIGHEST_PRIOR = 0.75, 0.99
@@ -66,7 +66,7 @@ class NeuralDrafter(Drafter):
 
     def forget(self) -> None:
         self.begin([], 0, 0)
-        self._prior = _PRIOR
+        self._prior, self._trust = _PRIOR, Trust()
         self._chances = [Chance() for _ in range(self.longest)]
         self._chances_by_grade = [Chance() for _ in range(GRADES)]
 
@@ -80,6 +80,7 @@ class NeuralDrafter(Drafter):
         chances = [self._prior]
         for chance in self._chances[:most]:  # with little evidence, a slot is taken to be like the one before
             chances.append(chance.estimate(chances[-1]))
+        chances = [self._trust.estimate() * chance for chance in chances]
         hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
         seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
         catch_up = hope * (self._length - 1 - self.evaluated) * self._seconds_per_token
@@ -103,6 +104,10 @@ class NeuralDrafter(Drafter):
                 self._chances_by_grade[grade].observe(slot < accepted)
             else:  # leaving out the drafts that were held back would flatter the slot
                 self._chances[slot].observe(self._chance_of(grade))
+        if self._grades and self._submitted:
+            self._trust.observe(accepted > 0)
+        else:
+            self._trust.fade(len(tokens))
         if self._grades:
             self._idle_tokens, self._prior = 0, _PRIOR + (self._prior - _PRIOR) * _HOPE_KEPT_PER_ROUND
         else:

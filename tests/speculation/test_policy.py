@@ -31,6 +31,12 @@ def test_a_drafter_that_is_always_wrong_is_shortened_paused_and_tried_again(tiny
     assert modelled_run(tiny_llama, "none", PROMPT[:20], 1000)[1] / seconds > 0.97
 
 
+def test_a_drafter_that_is_always_wrong_costs_little_even_in_a_first_short_reply(tiny_llama, useless_draft):
+    rounds, seconds = modelled_run(tiny_llama, useless_draft, PROMPT[:20], 64)
+    assert np.count_nonzero([each.drafted for each in rounds]) <= 6
+    assert modelled_run(tiny_llama, "none", PROMPT[:20], 64)[1] / seconds > 0.97
+
+
 def test_a_long_prompt_with_a_short_answer_is_not_read_by_the_drafter(tiny_llama, tiny_draft):
     rounds, seconds = modelled_run(tiny_llama, tiny_draft, PROMPT, 10)
     assert not any(each.drafted for each in rounds)
