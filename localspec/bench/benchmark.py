@@ -145,6 +145,7 @@ def _method(plan: Plan, compared: bool) -> list[str]:
     if plan.depth:
         method.append(
             f"At depth, each side reads {plan.depth:,} tokens once; a figure is the median of {DEEP_RUNS} runs."
+            + " llama.cpp's is the better of its two, with flash attention and without." * compared
         )
     if compared:
         method += [

@@ -83,6 +83,7 @@ class PeerRunner:
         self._target, self._drafters = info.path, dict(info.drafter_files)
         self._model = ["-m", str(info.path), "-t", str(info.threads)]
         self._model += ["-ctk", options.cache_type_k, "-ctv", options.cache_type_v]
+        self._values_are_floats = options.cache_type_v.lower() in ("f16", "f32")  # others need flash attention
         self._on_cpu = not info.device.startswith(("hip", "cuda"))
         if self._on_cpu:
             self._model += ["-dev", "none"]
@@ -111,7 +112,10 @@ class PeerRunner:
 
     def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
         sizes = "-p", str(prefill_tokens), "-n", str(DECODE_TOKENS), "-d", str(depth)
-        return Deep(depth, *(median(test["samples_ts"]) for test in self._bench(*sizes, "-r", str(DEEP_RUNS))))
+        # On a CPU, its default of flash attention can make decoding at depth three times slower.
+        flashes = ("1", "0") if self._values_are_floats else ("1",)
+        runs = [self._bench(*sizes, "-r", str(DEEP_RUNS), "-fa", flash) for flash in flashes]
+        return Deep(depth, *(max(median(test["samples_ts"]) for test in tests) for tests in zip(*runs, strict=True)))
 
     def pass_seconds(self) -> dict[int, float]:
         tests = self._bench("-p", ",".join(map(str, PASS_ROWS)), "-n", "0", "-r", "3")
