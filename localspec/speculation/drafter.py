@@ -16,6 +16,7 @@ class Offer:
     catch_up_seconds: float = 0.0  # to read the tokens that went by while it was idle
     chances_by_grade: Sequence[float] = ()  # of a drafter whose confidence can stop a draft; see StopRule
     stepwise: bool = False  # stopping saves the time of the later drafts
+    doubted: bool = False  # it has only ever missed, so one draft is trial enough
 
 
 class Drafter(ABC):

@@ -44,9 +44,13 @@ class Trust:
     def __init__(self) -> None:
         self._misses, self._has_hit = 0.0, False
 
+    @property
+    def doubted(self) -> bool:
+        return self._misses > 0 and not self._has_hit
+
     def estimate(self) -> float:
         odds = self.PRIOR_ODDS * self.MISS_CHANCE**self._misses
-        return 1 if self._has_hit else (1 + 1 / self.PRIOR_ODDS) * odds / (odds + 1)
+        return (1 + 1 / self.PRIOR_ODDS) * odds / (odds + 1) if self.doubted else 1
 
     def observe(self, hit: bool) -> None:
         self._misses, self._has_hit = self._misses + 1, self._has_hit or hit

@@ -80,11 +80,12 @@ class NeuralDrafter(Drafter):
         chances = [self._prior]
         for chance in self._chances[:most]:  # with little evidence, a slot is taken to be like the one before
             chances.append(chance.estimate(chances[-1]))
-        chances = [self._trust.estimate() * chance for chance in chances]
+        chances[1] *= self._trust.estimate()
         hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
         seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
         catch_up = hope * (self._length - 1 - self.evaluated) * self._seconds_per_token
-        return Offer(chances[1:], seconds, catch_up, list(map(self._chance_of, range(GRADES))), self.stepwise)
+        by_grade = list(map(self._chance_of, range(GRADES)))
+        return Offer(chances[1:], seconds, catch_up, by_grade, self.stepwise, self._trust.doubted)
 
     def draft(self, count: int) -> None:
         self._propose(count)

@@ -62,6 +62,8 @@ class Policy:
 
 def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[float], token_seconds: float) -> Choice:
     """A slot is worth its time if the chance that it gives a token is at least that time's share of a token's."""
+    if offer.doubted:
+        return Choice(drafter, 1)
     if not offer.chances_by_grade:
         return Choice(drafter, length)
     if offer.stepwise:

@@ -33,7 +33,8 @@ def test_a_drafter_that_is_always_wrong_is_shortened_paused_and_tried_again(tiny
 
 def test_a_drafter_that_is_always_wrong_costs_little_even_in_a_first_short_reply(tiny_llama, useless_draft):
     rounds, seconds = modelled_run(tiny_llama, useless_draft, PROMPT[:20], 64)
-    assert np.count_nonzero([each.drafted for each in rounds]) <= 6
+    lengths = [each.drafted for each in rounds if each.drafted]
+    assert len(lengths) <= 6 and set(lengths[1:]) == {1}
     assert modelled_run(tiny_llama, "none", PROMPT[:20], 64)[1] / seconds > 0.97
 
 
