@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from support.passes import SIXTEEN_BIT_LIMIT, loaded, relative_error, same_bits
-from support.random_weights import Type
 
 from localspec.backends.trials import ops
 from localspec.program.round_state import Span

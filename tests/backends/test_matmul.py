@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from support.passes import EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT, Rows, load, relative_error, ring, same_bits
-from support.random_weights import FLOAT_TYPES, WEIGHT_TYPES, Type, random_weight
 
 from localspec.files.decoding import decode_rows
+from localspec.files.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
 from localspec.program.operands import Matrix, Norm, Table
 from localspec.program.recorder import record
 from localspec.program.round_state import RoundState, Span

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from scipy.special import softmax
 from support.languages import TEXTS
 from support.passes import Rows, as_tensor, load, loaded, relative_error, ring, shuffle_pages
-from support.random_weights import Type, random_weight
 
 from localspec.backends.trials import ops
 from localspec.files.decoding import decode_rows
 from localspec.files.gguf_file import open_gguf
+from localspec.files.random_blocks import random_weight
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import SKETCH_CLASSES, SKETCH_PICKS, Matrix

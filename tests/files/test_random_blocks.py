@@ -1,9 +1,10 @@
 import gguf
 import numpy as np
 import pytest
-from support.random_weights import FLOAT_TYPES, WEIGHT_TYPES, Type, random_weight
+from gguf import GGMLQuantizationType as Type
 
 from localspec.files.decoding import decode_rows
+from localspec.files.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
 
 QUANTIZED_TYPES = [kind for kind in WEIGHT_TYPES if kind not in FLOAT_TYPES]
 

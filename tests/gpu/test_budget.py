@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from support.random_weights import WEIGHT_TYPES, Type, random_weight
+from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.gpu.lowering import calls_for
 from localspec.backends.gpu.variants import Variants
 from localspec.cli.main import execute
+from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
 from localspec.program.operands import Matrix, Tensor
 from localspec.program.round_state import Span

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 from scipy.linalg import hadamard
 from support.languages import TEXTS
 from support.passes import ModelRunner, Rows, mean_kl, relative_error
-from support.random_weights import WEIGHT_TYPES, Type, random_weight
 from support.real_models import SAMPLE_TEXT
 from support.replies import open_engine, reply
 
@@ -15,6 +15,7 @@ from localspec.backends.gpu.variants import Variants
 from localspec.backends.reference.frame import Frame
 from localspec.files.decoding import decode_rows
 from localspec.files.gguf_file import open_gguf
+from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
 from localspec.program.operands import Matrix, Tensor
 from localspec.text.tokenizer import Tokenizer

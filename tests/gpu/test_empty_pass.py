@@ -1,14 +1,15 @@
 """A pass whose span has no rows writes nothing, which lets a card skip passes that are already queued."""
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from support.passes import load
-from support.random_weights import Type, random_weight
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.code_object import read_kernels
 from localspec.backends.gpu.layout import SPAN
 from localspec.backends.trials import ops
 from localspec.backends.trials.rows import Rows
+from localspec.files.random_blocks import random_weight
 from localspec.program.operands import Matrix
 
 # The sampler's kernels and the exchange have tests of their own.

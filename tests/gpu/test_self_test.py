@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 import pytest
-from support.random_weights import Type, random_weight
+from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.choice import open_device
 from localspec.backends.gpu import modules, native_driver, packing, self_test, speeds
@@ -14,6 +14,7 @@ from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.variants import Variants
 from localspec.backends.trials import cases
 from localspec.errors import LocalspecError
+from localspec.files.random_blocks import random_weight
 
 SMALL = [
     (Type.Q4_K, speeds.Shape("gate", 70, 512, normed=True, gated=True)),

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 import pytest
+from gguf import GGMLQuantizationType as Type
 from support.passes import loaded, relative_error, same_bits
-from support.random_weights import Type
 
 from localspec.backends.choice import open_device
 from localspec.backends.gpu import self_test, speeds, tuning

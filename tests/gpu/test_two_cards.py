@@ -5,11 +5,11 @@ import re
 import gguf
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from support.cards import GuardedGpu
 from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, export_draft_logits, options_for
 from support.gguf_edit import with_noisy_output
 from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error
-from support.random_weights import Type, random_weight
 from support.replies import acceptance, check_early_stops, fix_length, generate, open_engine, reply
 from support.tiny_models import make_gguf
 
@@ -23,6 +23,7 @@ from localspec.cli.main import execute
 from localspec.engine import diagnosis
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
+from localspec.files.random_blocks import random_weight
 from localspec.program.operands import Matrix
 
 PROMPT = np.random.default_rng(0).integers(3, 9, 70).tolist()

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from support.gguf_edit import edited
-from support.random_weights import Type
 from support.replies import open_engine, reply
 
 from localspec.errors import LocalspecError
