@@ -52,9 +52,6 @@ class StandIn:
         if any(entry.startswith("sm_") for entry in entries):
             self._patch.setenv("LOCALSPEC_CUDA_LIBRARY", str(self.path))
 
-    def set_memory(self, mebibytes):
-        self.set_cards(f"gfx1201:{mebibytes}")
-
     def set_seed(self, seed):
         """For the order of workgroups, waves and lanes."""
         self._patch.setenv("STAND_IN_SEED", str(seed))
