@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from textual import events
+from textual._context import visible_screen_stack
 
 from localspec.conversations.records import Conversation
 from localspec.conversations.store import Saved, saved_paths
@@ -56,6 +57,8 @@ class Driver:
         return [block.text for block in self.chat.transcript.blocks if isinstance(block, Notice)][-1]
 
     def strips(self):
+        # As Textual's own painting does. Without it a dialog gets a blank backdrop, and keeps it in its cache.
+        visible_screen_stack.set(self.app._background_screens)
         return self.app.screen._compositor.render_strips()
 
     def screen(self):
