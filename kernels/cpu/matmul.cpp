@@ -7,7 +7,7 @@
 
 namespace {
 
-std::atomic<ls_reading> matmul_reading{{kPanelTiles, 768}};
+std::atomic<ls_reading> one_row_reading{{kPanelTiles, 768}}, several_rows_reading{{kPanelTiles, 768}};
 
 constexpr int kTileVectors = kTileRows / kLanes;
 constexpr int kRegisterRows = 4;  // activation rows whose sums are in registers at once
@@ -123,11 +123,11 @@ LS_INLINE void add_products(const Slice& weights, const ActivationSlice* inputs,
 // Calls use(slice, its activations, its tile's sums) across a panel, going round a tile for each stream.
 template <class Format, class Use>
 __attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, Words table, int panel, const Activations& input,
-                                              int first, PanelSums& sums, Use use) {
+                                              int first, ls_reading reading, PanelSums& sums, Use use) {
   using Tile = TileBlock<Format>;
   constexpr int bytes_per_slice = Tile::kBytes / Tile::kSlices;
   const PanelPlaces places = panel_places<Format>(matrix.outputs, input.width);
-  const auto [streams, prefetch_bytes] = matmul_reading.load(std::memory_order_relaxed);
+  const auto [streams, prefetch_bytes] = reading;
   const size_t input_stride = input.rows * input.terms;
   for (int first_tile = 0; first_tile < kPanelTiles; first_tile += streams) {
     const uint8_t* blocks = matrix.packed + places.offset(panel, 0);
@@ -179,9 +179,10 @@ struct OneRow {
 template <class Format>
 void multiply_quantized(const ls_matrix& matrix, Words table, int panel, const Activations& input, int first, int count,
                         PanelSums& sums) {
+  const ls_reading reading = (count == 1 ? one_row_reading : several_rows_reading).load(std::memory_order_relaxed);
   if (count * input.terms == 1)
-    return for_each_slice<Format>(matrix, table, panel, input, first, sums, OneRow<Format>{});
-  for_each_slice<Format>(matrix, table, panel, input, first, sums, AnyRows<Format>{count * input.terms});
+    return for_each_slice<Format>(matrix, table, panel, input, first, reading, sums, OneRow<Format>{});
+  for_each_slice<Format>(matrix, table, panel, input, first, reading, sums, AnyRows<Format>{count * input.terms});
   if (input.terms == 2)
     for (int row = 0; row < count; row++)
       for (int i = 0; i < kPanelRows; i++) sums.rows[row][i] = sums.rows[2 * row][i] + sums.rows[2 * row + 1][i];
@@ -208,7 +209,10 @@ void multiply_floats(const ls_matrix& matrix, int panel, const Activations& inpu
 
 }  // namespace
 
-void ls_set_reading(ls_reading reading) { matmul_reading = reading; }
+void ls_set_readings(ls_reading one_row, ls_reading several_rows) {
+  one_row_reading = one_row;
+  several_rows_reading = several_rows;
+}
 
 void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                     PanelSums& sums) {

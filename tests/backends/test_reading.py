@@ -1,5 +1,7 @@
 """The CPU's choice of how to read its weights."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 from support.devices import BUILD, library_for
@@ -16,24 +18,26 @@ def test_every_way_gives_the_same_bits(name):
     library, results = library_for(name), []
     rows = loaded(CpuDevice(library, 2), ops.fused_matmuls())
     for way in reading.READINGS:
-        library.calls.ls_set_reading(way)
+        library.calls.ls_set_readings(way, way)
         results += [rows.in_passes_of(size).copy() for size in (1, 66)]
     assert all(same_bits(each, results[0]) for each in results)
 
 
-@pytest.mark.parametrize("quick", reading.READINGS)
-def test_the_quicker_way_wins_despite_a_stall(quick):
+@pytest.mark.parametrize("order", list(permutations(reading.READINGS)))
+def test_the_quickest_ways_win_despite_a_stall_and_several_rows_always_prefetch(order):
     stalls = iter([100])
 
     def seconds(step, way):
-        return step * (1 + next(stalls, 0) if way == quick else 1.1)
+        return step * (1 + next(stalls, 0) if way == order[0] else 1 + order.index(way) / 10)
 
-    assert reading.fastest_reading([1, 5, 1, 5], seconds) == quick
+    several = order[0] if order[0].prefetch_bytes else order[1]
+    assert reading.fastest_readings([1, 5, 1, 5], seconds) == (order[0], several)
 
 
 def test_the_trial_runs_only_for_a_large_model_and_leaves_no_trace(tmp_path, monkeypatch):
     path, tokens, trials = make_gguf(tmp_path, "qwen35", "Q8_0"), np.arange(3, 9), []
-    monkeypatch.setattr(device, "fastest_reading", lambda *each: trials.append(each) or reading.fastest_reading(*each))
+    choose = reading.fastest_readings
+    monkeypatch.setattr(device, "fastest_readings", lambda *each: trials.append(each) or choose(*each))
     expected = ModelRunner(path, "cpu").logits(tokens)
     assert not trials
     monkeypatch.setattr(reading, "TRIAL_BYTES", 100_000)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
-from localspec.backends.cpu.reading import BARE_READINGS, Reading, fastest_reading, trial_ops
+from localspec.backends.cpu.reading import BARE_READINGS, Reading, fastest_readings, trial_ops
 from localspec.backends.cpu.stored_rows import stored_rows
 from localspec.backends.device import LoadProgress, Usage
 from localspec.backends.host import allocate
@@ -69,7 +69,7 @@ class CpuDevice(HostDevice):
         )
         self._workspace = self._ffi.from_buffer(allocate(workspace_bytes, huge_pages=True))
         self._pack_weights(progress)
-        self._choose_reading()
+        self._choose_readings()
 
     def read_bandwidth(self) -> float:
         """The best of several ways to read, since processors differ in how many streams they need."""
@@ -92,16 +92,16 @@ class CpuDevice(HostDevice):
         ops = self._programs[program]
         self._calls.ls_run(self._pool, ops, len(ops), self._ffi.new("ls_span*", vars(span)), self._workspace)
 
-    def _choose_reading(self) -> None:
+    def _choose_readings(self) -> None:
         def seconds(op: Any, reading: Reading) -> float:
-            self._calls.ls_set_reading(reading)
+            self._calls.ls_set_readings(reading, reading)
             start = time.perf_counter()
             self._calls.ls_run(self._pool, op, 1, self._ffi.new("ls_span*", vars(Span(0, 1))), self._workspace)
             return time.perf_counter() - start
 
         for program, ops in self._programs.items():
             if places := trial_ops(program):
-                self._calls.ls_set_reading(fastest_reading([ops + place for place in places], seconds))
+                self._calls.ls_set_readings(*fastest_readings([ops + place for place in places], seconds))
                 return
 
     def _bind(self, program: Program) -> Any:
