@@ -10,7 +10,7 @@ from . import ablations, dflash, hybrid, layers
 from .training import Models
 from .vocabulary import MASK_TOKEN, add_tokenizer
 
-CONTEXT_LENGTH = 4096
+CONTEXT_LENGTH = 32768  # far past the texts of training, so that prompts of an agent's size fit
 _SHARED_KEYS = {
     "context_length": CONTEXT_LENGTH,
     "embedding_length": layers.WIDTH,
