@@ -74,6 +74,7 @@ class PassCosts:
     SAMPLES = 5
     LIFETIME = 200  # in passes. Costs grow with the context, and one slow pass must not bar its row count for good
     EXTRA_ROW = 0.04  # a hopeful guess, as a share of a pass, so that row counts not yet measured get tried
+    SHORTEST, LONGEST = 1e-9, 1e6  # seconds. Anything else is a timer's failure
 
     def __init__(self, earlier: Iterable[Cost] = ()) -> None:
         self._earlier = list(earlier)
@@ -86,6 +87,8 @@ class PassCosts:
         return bool(self._medians or self._earlier)
 
     def observe(self, rows: int, seconds: float) -> None:
+        if not self.SHORTEST <= seconds <= self.LONGEST:
+            return
         self._passes += 1
         samples = self._samples.setdefault(rows, deque(maxlen=self.SAMPLES))
         samples.append(seconds)
@@ -105,8 +108,8 @@ class PassCosts:
         return sorted([*fresh, *(Cost(rows, scale * seconds, age + self._passes) for rows, seconds, age in gaps)])
 
     def up_to(self, most_rows: int) -> list[float]:
-        """The cost of 1, 2, ... most_rows rows."""
-        known = self.known()
+        """The cost of 1, 2, ... most_rows rows. Until one is timed, the prior is that they are free, so one is run."""
+        known = self.known() or [Cost(1, 0.0, 0)]
         counts, costs = [cost.rows for cost in known], [cost.seconds for cost in known]
         for index in reversed(range(len(costs) - 1)):  # fewer rows are never slower: such a measurement is noise
             costs[index] = min(costs[index], costs[index + 1])

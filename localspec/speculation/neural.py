@@ -62,6 +62,7 @@ class NeuralDrafter(Drafter):
             self.begin([0], 0, 0)
             self._propose(1)
         self._device.wait()
+        self._take_times()  # now, as a long prefill would push them out before the first offer
         self.forget()
 
     def forget(self) -> None:

@@ -13,6 +13,7 @@ MAX_DRAFTS = VERIFY_ROWS - 1
 _SHORTEST_HORIZON = 64
 # How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
 _CONFIDENT_STEPS = 3
+_LEAST_CHANCE = 1e-6  # the estimate for a slot that always misses falls to 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[fl
     submit = [(more - fewer) / token_seconds for fewer, more in pairwise(verify[: length + 1])]
     # The next step is paid for whatever its draft is like, and its row only if that looks good.
     steps = [(more - fewer) / token_seconds for fewer, more in pairwise(offer.seconds[:length])] * offer.stepwise
-    go_on = [step / chance + row for step, chance, row in zip(steps, offer.chances[1:], submit[1:], strict=False)]
+    chances = [max(chance, _LEAST_CHANCE) for chance in offer.chances[1:]]
+    go_on = [step / chance + row for step, chance, row in zip(steps, chances, submit[1:], strict=False)]
     return Choice(drafter, length, StopRule(offer.chances_by_grade, submit, go_on))
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import math
 from collections.abc import Mapping
 
 import platformdirs
@@ -41,4 +40,5 @@ class SavedCosts:
 
 def _is_possible(cost: Cost) -> bool:
     is_a_count = isinstance(cost.rows, int) and 1 <= cost.rows <= VERIFY_ROWS
-    return is_a_count and math.isfinite(cost.seconds) and cost.seconds > 0 and 0 <= cost.age <= PassCosts.LIFETIME
+    is_a_time = PassCosts.SHORTEST <= cost.seconds <= PassCosts.LONGEST
+    return is_a_count and is_a_time and 0 <= cost.age <= PassCosts.LIFETIME

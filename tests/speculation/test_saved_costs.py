@@ -1,11 +1,15 @@
 """The costs of passes outlast a run. Times here are modelled, never measured."""
 
+import math
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.devices import ModelledDevice
 from support.replies import generate, open_engine
 
+from localspec.program.operands import VERIFY_ROWS
 from localspec.speculation.estimates import Cost, PassCosts
 from localspec.speculation.saved_costs import SavedCosts
 
@@ -39,7 +43,7 @@ def test_version_1_opens():
         ('"version": 1', '"version": 2'),
         ("}]}", ""),
         ('"costs": [', '"costs": [7, '),
-        *(("0.04", each) for each in ("0", "NaN", "1e999", "9" * 400, '"1"', "null")),
+        *(("0.04", each) for each in ("0", "1e-320", "1e308", "NaN", "1e999", "9" * 400, '"1"', "null")),
         *(('"rows": 4', f'"rows": {each}') for each in ("0", "4.5", "[]")),
         ('"age": 3', '"age": -9999'),
     ],
@@ -68,3 +72,17 @@ def test_a_wrong_cost_does_not_live_on_through_short_runs():
         costs.observe(1, 1)
         costs = PassCosts(costs.known())
     assert costs.up_to(2)[1] < 1.1
+
+
+ROWS = st.integers(1, VERIFY_ROWS)
+SAVED = st.builds(Cost, ROWS, st.floats(PassCosts.SHORTEST, PassCosts.LONGEST), st.integers(0, PassCosts.LIFETIME))
+
+
+@given(st.lists(SAVED, unique_by=lambda cost: cost.rows), st.lists(st.tuples(ROWS, st.floats()), max_size=6), ROWS)
+def test_any_part_of_the_costs_gives_an_estimate_for_every_row_count(saved, timed, most):
+    costs = PassCosts(saved)
+    for rows, seconds in timed:
+        costs.observe(rows, seconds)
+    estimates = costs.up_to(most)
+    assert len(estimates) == most and all(0 <= each < math.inf for each in estimates)
+    assert not costs or min(estimates) > 0
