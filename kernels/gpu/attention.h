@@ -58,6 +58,8 @@ class RunningQuery {
       : args_(args), index_(index), first_dimension_(first_dimension), padded_(padded_size(args.op.cache)) {
     const Words4* query = reinterpret_cast<const Words4*>(args.queries) + u64(index) * (padded_ / 8) + lane_id() / 16;
     LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = 16 * step < padded_ ? query[2 * step] : Words4{};
+    // Else the wait for them would be in the loop, where it would be for the next chunk too.
+    LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = here(query_[step]);
   }
 
   LS_DEVICE void take(const StagedChunk& chunk, int first_position, const Sight& sight) {
@@ -165,6 +167,7 @@ LS_KERNEL(32 * LS_ATTEND_WAVES) LS_ROOM_FOR(8) void attend(const attend_argument
   CachedSlice next{};
   if (chunk < chunks) place.read(chunk, next);
   LS_ROLLED for (; chunk < chunks; chunk += args.splits) {
+    next.arrive();
     staged.put(op.cache, place.type(), next);
     if (chunk + args.splits < chunks) place.read(chunk + args.splits, next);
     lds_barrier();

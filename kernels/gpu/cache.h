@@ -11,6 +11,13 @@ struct CachedSlice {
   Words4 planes[4];
   u32 rest, scale;
 
+  // One wait for all of it, on every path. After waits that lie in each format's branch, the compiler would have to
+  // take the loads for still pending, and would wait again before each load of the next slice.
+  LS_DEVICE void arrive() {
+    LS_UNROLL for (int i = 0; i < 4; i++) planes[i] = here(planes[i]);
+    rest = here(rest), scale = here(scale);
+  }
+
   template <int Words>
   LS_DEVICE u32 word(int index) const {
     return index < Words / 4 * 4 ? planes[index / 4][index % 4] : rest;

@@ -19,7 +19,9 @@ _BLOCK_START = re.compile(r"^(?:\.L(BB\w+)|; %bb\.\d+):", re.MULTILINE)
 
 @dataclass
 class Block:
+    label: str | None  # if a branch leads to it
     loop: str | None  # the header of the innermost loop around it
+    heads_innermost_loop: bool
     marks: set[Mark] = field(default_factory=set)
     instructions: list[str] = field(default_factory=list)
 
@@ -68,7 +70,8 @@ def read_blocks(body: str) -> list[Block]:
     blocks = []
     for label, text in zip(parts[::2], parts[1::2], strict=True):
         inside = re.search(r"in Loop: Header=(\w+)", text)
-        block = Block(inside[1] if inside else label if "Loop Header" in text else None)
+        loop = inside[1] if inside else label if "Loop Header" in text else None
+        block = Block(label, loop, "Inner Loop Header" in text)
         block.marks = {(name, int(number, 0)) for name, number in re.findall(r"; mark (\w+) (\w+)", text)}
         lines = (" ".join(line.partition(";")[0].split()) for line in text.splitlines())
         block.instructions = [line for line in lines if line and not line.startswith(".")]
@@ -76,9 +79,13 @@ def read_blocks(body: str) -> list[Block]:
     return blocks
 
 
+def read_kernel_blocks(assembly: str) -> dict[str, list[Block]]:
+    return {name: read_blocks(body) for name, body in _FUNCTION.findall(assembly)}
+
+
 @cache
 def _kernels() -> dict[str, list[Block]]:
-    return {name: read_blocks(body) for name, body in _FUNCTION.findall(modules.assembly())}
+    return read_kernel_blocks(modules.assembly())
 
 
 def _marked(kernel: str, mark: Mark) -> list[Block]:

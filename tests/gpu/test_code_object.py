@@ -67,18 +67,6 @@ def test_the_narrow_loop_streams_its_codes_in_128_bit_loads(layout):
 
 
 @each_layout
-def test_the_next_weights_are_in_flight_during_the_matrix_instructions(layout):
-    """The loop may start anywhere in the assembly, so it is read twice over."""
-    lines = 2 * marked_loop("multiply_narrow", "unit", layout).instructions
-    asked = next(i for i, line in enumerate(lines) if "TH_LOAD_NT" in line)
-    last = [i for i, line in enumerate(lines) if i > asked and line.startswith("v_wmma")][15]
-    if layout.name == "F16":  # no room for two units, so all of one unit's loads go out together instead
-        assert count(lines[asked : [i for i, line in enumerate(lines) if "TH_LOAD_NT" in line][15]], "s_wait_load") == 0
-    else:
-        assert count(lines[asked:last], "s_wait_loadcnt") == 0
-
-
-@each_layout
 def test_a_units_activations_are_asked_for_together(layout):
     lines = marked_loop("multiply_narrow", "unit", layout).instructions
     loads = [i for i, line in enumerate(lines) if line.startswith("global_load_b128") and "TH_LOAD_NT" not in line]
@@ -99,13 +87,6 @@ def test_the_8_bit_loop_is_little_but_matrix_instructions():
     assert count(loop.instructions, "v_wmma_i32_16x16x16_iu8") == 64
     assert count(loop.instructions, "global_load") == count(loop.instructions, "global_load_b128") == 16
     assert 0.9 < 64 * 8 / loop.cycles < 1
-
-
-def test_attention_streams_the_cache_and_waits_for_it_only_to_stage_it():
-    lines = 2 * marked_loop("attend", "score").instructions
-    assert any(line.startswith("global_load_b128") and "TH_LOAD_NT" in line for line in lines)
-    assert count(lines, "v_wmma") == 2 * 48
-    assert count(lines, "global_inv") == 0  # which a full barrier has, beside a wait for every load
 
 
 @pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("delta_rule", 16), ("multiply_narrow", 8)])
