@@ -20,14 +20,18 @@ pytest_plugins = [
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_folders(tmp_path_factory):
-    """Keeps the user's own catalogue and converted models out of the tests. Downloads stay shared."""
+def private_folders(tmp_path_factory, request):
+    """Keeps the user's own catalogue and converted models out of the tests. Downloads stay shared, and so do
+    the kernels that were compiled for an NVIDIA card."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or f"{shared}/huggingface")
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.mktemp("cache")))
+        if request.config.getoption("device") and (compiled := Path(shared, "localspec/cuda")).exists():
+            (cache / "localspec").mkdir()
+            (cache / "localspec/cuda").symlink_to(compiled)
         yield
 
 
@@ -38,10 +42,10 @@ def no_earlier_pass_costs():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_real_cards():
-    """`--device auto` must mean the same on every machine. `localspec doctor` is what tests a real card."""
+def no_real_cards(request):
+    """localspec's `--device auto` must mean the same on every machine, unless pytest's own --device names a card."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        for name in () if request.config.getoption("device") else ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
             patch.setenv(name, "-1")
         yield
 

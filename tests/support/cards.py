@@ -1,8 +1,9 @@
-"""GPU devices on the stand-in, with a fault waiting just past every region of memory."""
+"""GPU devices for tests, on which an access past any region of memory can be seen."""
 
 import ctypes
 import os
 
+from localspec.backends.choice import one_card
 from localspec.backends.gpu.cards import open_driver
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.layout import Layout, Pool
@@ -13,7 +14,7 @@ PAGE = 4096
 
 
 class GuardedPool(Pool):
-    """Each region ends where a forbidden page starts, or as near as its alignment allows."""
+    """On the stand-in. Each region ends where a forbidden page starts, or as near as its alignment allows."""
 
     def allocate(self, driver, *, zeroed):
         forbid = ctypes.CDLL(os.environ["LOCALSPEC_HIP_LIBRARY"]).stand_in_forbid
@@ -28,24 +29,37 @@ class GuardedPool(Pool):
             start = end
 
 
+class ExactPool(Pool):
+    """On a real card. Each region is an allocation of its exact size, whose bounds compute-sanitizer knows."""
+
+    def allocate(self, driver, *, zeroed):
+        for key, size in self.sizes.items():
+            self.addresses[key] = address = driver._own("free", driver._create("allocate", max(size, 1)))
+            driver._call("fill", address, 0 if zeroed else 0xFF, size, driver._stream)  # NaN, as f16 and as f32
+
+
 class GuardedLayout(Layout):
     """Tensors share no memory, so each starts out poisoned and has a guard of its own."""
 
-    def __init__(self, programs, variants):
+    def __init__(self, programs, variants, pool_type):
         super().__init__(programs, variants)
         for program in programs:
             for tensor in (tensor for op in program.ops for tensor in op.operands(Tensor)):
                 self.scratch.need(tensor, 4 * tensor.width * program.max_rows)
         for pool in (self.weights, self.buffers, self.scratch):
-            pool.__class__ = GuardedPool
+            pool.__class__ = pool_type
 
     def address_of(self, operand):
         return self.scratch.addresses[operand] if isinstance(operand, Tensor) else super().address_of(operand)
 
 
 class GuardedGpu(GpuDevice):
-    def __init__(self, index=0, safe=False, **variants):
-        super().__init__(open_driver("hip", index), 1, Variants(**variants), safe=safe)
+    """On the stand-in, unless `real_card` names one, as --device does."""
+
+    def __init__(self, index=0, safe=False, real_card=None, **variants):
+        card = one_card(real_card or f"hip:{index}", print)
+        super().__init__(open_driver(card.kind, card.index), 1, Variants(**variants), safe=safe)
+        self._pool_type = ExactPool if real_card else GuardedPool
 
     def lay_out(self, programs):
-        return GuardedLayout(programs, self.variants)
+        return GuardedLayout(programs, self.variants, self._pool_type)

@@ -43,14 +43,33 @@ def library_for(name):
     return open_library(f"emulated {name}", path)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", help="Run the GPU kernels' tests, and no others, on this card: hip:0 or cuda:0.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that steers or counts through the stand-in cannot run on a real card."""
+
+    def suits_a_card(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        takes_a_gpu = "new_gpu" in item.fixturenames or any(isinstance(v, str) and v.endswith("gpu") for v in values)
+        return takes_a_gpu and "stand_in" not in item.fixturenames
+
+    if config.getoption("device"):
+        config.hook.pytest_deselected(items=[item for item in items if not suits_a_card(item)])
+        items[:] = filter(suits_a_card, items)
+
+
 @pytest.fixture
-def new_gpu(stand_in):
-    """Makes devices that run the GPU kernels' source. Each runs its waves and workgroups in another order."""
-    made = []
+def new_gpu(request):
+    """Makes devices on the card of --device, or else on the stand-in, where each runs its waves in another order."""
+    made, real_card = [], request.config.getoption("device")
+    stand_in = None if real_card else request.getfixturevalue("stand_in")
 
     def make(_threads=None, **options):
-        stand_in.set_seed(len(made))
-        made.append(GuardedGpu(**options))
+        if stand_in:
+            stand_in.set_seed(len(made))
+        made.append(GuardedGpu(real_card=real_card, **options))
         return made[-1]
 
     yield make
