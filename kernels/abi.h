@@ -316,6 +316,8 @@ const char* ls_instruction_sets(void);
 // Null when the threads cannot be started. The calling thread counts as one.
 ls_pool* ls_pool_create(int32_t threads);
 void ls_pool_destroy(ls_pool* pool);
+// Whether any pool has finished a task since the last call. Any thread may ask, during a pass too.
+int32_t ls_take_progress(void);
 
 // The size of an [outputs][width] matrix once packed; 0 for a type that has no kernel.
 size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width);

@@ -12,6 +12,13 @@ constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kSpinsPerYield = 512;
 constexpr size_t kStackBytes = 2 << 20;
 
+// A flag and not a count: while it is set, its cache line stays shared between the cores.
+alignas(64) std::atomic<bool> progressed{false};
+
+void note_progress() {
+  if (!progressed.load(std::memory_order_relaxed)) progressed.store(true, std::memory_order_relaxed);
+}
+
 bool has_unclaimed(uint64_t ticket) { return uint32_t(ticket) < ticket >> 32; }
 
 // Yielding now and then keeps a machine with more threads than cores moving.
@@ -42,6 +49,8 @@ ls_pool* ls_pool::create(int threads) {
   pool->destroy();
   return nullptr;
 }
+
+bool ls_pool::take_progress() { return progressed.exchange(false, std::memory_order_relaxed); }
 
 void ls_pool::destroy() {
   pthread_mutex_lock(&mutex_);
@@ -74,7 +83,10 @@ bool ls_pool::take_tasks() {
     const int first = int(uint32_t(ticket)), left = int(ticket >> 32) - first;
     const int run = std::max(1, left * 2 / (3 * threads()));
     if (!ticket_.compare_exchange_weak(ticket, ticket + run)) continue;
-    for (int index = first; index < first + run; index++) call_(task_, index);
+    for (int index = first; index < first + run; index++) {
+      call_(task_, index);
+      note_progress();
+    }
     finished_.fetch_add(run, std::memory_order_release);
     worked = true;
   }

@@ -11,6 +11,9 @@ struct ls_pool {
   static ls_pool* create(int threads);
   void destroy();
 
+  // Whether any pool has finished a task since the last call.
+  static bool take_progress();
+
   int threads() const { return worker_count_ + 1; }
 
   // Calls task(i) for every i below count, and returns when all are done. A thread takes a run of neighbouring

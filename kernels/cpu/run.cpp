@@ -50,6 +50,8 @@ ls_pool* ls_pool_create(int32_t threads) { return ls_pool::create(threads); }
 
 void ls_pool_destroy(ls_pool* pool) { pool->destroy(); }
 
+int32_t ls_take_progress() { return ls_pool::take_progress(); }
+
 size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows) {
   size_t most = 0;
   for (int i = 0; i < count; i++) visit_op(ops[i], [&](auto& op) { most = std::max(most, workspace_bytes(op, rows)); });

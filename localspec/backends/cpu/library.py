@@ -9,6 +9,7 @@ import numpy as np
 from cffi import FFI
 from numpy.typing import NDArray
 
+from localspec.backends.liveness import native_flags
 from localspec.errors import LocalspecError
 
 
@@ -49,7 +50,9 @@ def open_library(name: str, path: Path) -> Library:
     except OSError as error:
         raise LocalspecError(f"The native kernels cannot be loaded: {error}\nInstall localspec again.") from None
     ffi = _bindings(bootstrap.string(handle.ls_declarations()).decode())
-    return Library(name, ffi, ffi.dlopen(str(path)))
+    calls = ffi.dlopen(str(path))
+    native_flags.append(lambda: bool(calls.ls_take_progress()))
+    return Library(name, ffi, calls)
 
 
 @cache
