@@ -30,9 +30,10 @@ def serve(model: ServedModel = None, *, settings: Settings, options_for: Options
     """Serve OpenAI's and Anthropic's APIs to agents and other programs."""
     from localspec.files.catalogue import default_model
     from localspec.server import lifetime
+    from localspec.service.card import require_card
 
     options = options_for(default_model() if model is None else model)
     with ProgressDisplay() as display:
         logging.basicConfig(format="%(message)s", handlers=[_Log(display)])
         logging.getLogger("localspec").setLevel(logging.INFO)
-        lifetime.serve(options, settings, display)
+        lifetime.serve(options, settings, display, require_card)

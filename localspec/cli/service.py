@@ -26,6 +26,7 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     from localspec.engine.worker import EngineWorker
     from localspec.files.catalogue import default_model
     from localspec.service import manager
+    from localspec.service.card import card_record, require_card
 
     address = ip_address(DEFAULT_HOST if settings.host == "localhost" else settings.host)
     if address is None or not settings.port:
@@ -35,12 +36,12 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     options = replace(options, draft=",".join(_wherever(name.strip()) for name in options.draft.split(",")))
     manager.check_manager()
     # A download is better watched here, and a wrong option better refused here, than in the journal.
-    with manager.paused(), ProgressDisplay() as display, EngineWorker(options, display) as worker:
-        warnings = worker.load().warnings
-    for warning in warnings:
+    with manager.paused(), ProgressDisplay() as display, EngineWorker(options, display, check=require_card) as worker:
+        info = worker.load()
+    for warning in info.warnings:
         note(f"Warning: {warning}")
     arguments = [*server_flags(settings), *engine_flags(options), "--", options.model]
-    manager.install(arguments, str(address), settings.port, settings.api_key)
+    manager.install(arguments, str(address), settings.port, settings.api_key, card_record(info.device))
     write(f"Installed in {manager.unit_folder()}. The first connection starts the server.\n")
     status()
 

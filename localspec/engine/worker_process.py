@@ -1,5 +1,6 @@
 """The child's end of the pipes that worker.py describes."""
 
+import ctypes
 import gc
 import os
 import queue
@@ -10,27 +11,41 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from localspec.backends.liveness import note_progress
 from localspec.engine.events import Event, ModelInfo, Round, Spelling
 from localspec.engine.requests import EngineOptions, Query, Request
+from localspec.engine.worker_pulse import send_pulses
 from localspec.errors import USER_ERRORS, LocalspecError
 
 CLEAN_UP_SECONDS = 3.0  # what a child gets to remove half-written files before it is ended by force
+_PR_SET_PDEATHSIG = 1
 
 Message = Event | ModelInfo | Exception
+Check = Callable[[EngineOptions], None]  # raises to refuse a load
+
+
+@dataclass(frozen=True)
+class Load:
+    options: EngineOptions
+    check: Check | None
 
 
 class Cancel:
     """Asks the child to end the reply under way."""
 
 
-def serve(descriptor: str, query_descriptor: str, batch_seconds: str) -> NoReturn:
+def serve(descriptor: str, query_descriptor: str, pulse_descriptor: str, batch_seconds: str) -> NoReturn:
     """The child's whole life."""
     try:
         # SystemExit unwinds a download or a conversion, which then removes what it had half written.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        # A stopped process must wake when its parent dies, to see that and end.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+        threading.Thread(target=_pulse, args=(int(pulse_descriptor),), daemon=True).start()
         _answer_requests(Connection(int(descriptor)), Connection(int(query_descriptor)), float(batch_seconds))
     except Exception:
         _die()
@@ -44,21 +59,33 @@ def _die() -> NoReturn:
     os._exit(1)
 
 
+def _pulse(descriptor: int) -> None:
+    try:
+        send_pulses(descriptor)
+    except OSError:
+        pass  # _listen ends the process once the parent is gone
+    except BaseException:
+        _die()
+
+
 def _answer_requests(connection: Connection, queries: Connection, batch_seconds: float) -> None:
-    options: EngineOptions = connection.recv()
+    load: Load = connection.recv()
     requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
     cancel = threading.Event()
     threading.Thread(target=_listen, args=(connection, requests, cancel), daemon=True).start()
     sending = threading.Lock()  # a download reports progress from several threads
 
     def send(*batch: Message) -> None:
+        note_progress()
         with sending, suppress(OSError):  # _listen ends the process once the parent is gone
             connection.send(batch)
 
     from localspec.engine.engine import Engine  # only the child pays for numpy and the kernels
 
     try:
-        engine = Engine(options, send)
+        if load.check:
+            load.check(load.options)
+        engine = Engine(load.options, send)
     except USER_ERRORS as error:
         send(_portable(error))
         return

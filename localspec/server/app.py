@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
@@ -102,12 +103,21 @@ class _Routes:
     async def health(self) -> Response:
         if self._models.loading or not self._first_load.is_set():
             raise ApiError(503, "Loading model", code="loading")
+        if stall := self._models.stall:
+            raise ApiError(503, stall, code="engine_stalled")
+        if self._models.failure is not None:  # the cause may hold a path, and this route needs no key
+            message = "The model could not be loaded. The log says why, and the next request tries again."
+            raise ApiError(503, message, code="model_not_loaded")
         return JsonAnswer({"status": "ok"})
 
     async def _current(self) -> ModelInfo:
         await self._first_load.wait()
-        if not self._models.current:
-            raise ApiError(503, "The model could not be loaded. The server's log says why.", code="model_not_loaded")
+        if not self._models.current:  # a service outlives a failed first load
+            try:
+                await self._scheduler.load_default()
+            except ApiError as error:
+                raise replace(error, status=503) from None
+        assert self._models.current
         return self._models.current
 
     async def _ask(self, model: str | None, query: Query) -> Spelling:

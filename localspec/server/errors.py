@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from localspec.engine.events import PromptTooLongError
-from localspec.engine.worker import WorkerCrashError
+from localspec.engine.worker import WorkerCrashError, WorkerHangError
 from localspec.errors import ContextOverflowError, LocalspecError
 
 _TYPES = {
@@ -55,6 +55,8 @@ def api_error(error: Exception) -> ApiError:
                 f"length is {error.context} tokens; the request exceeds the available context size."
             )
         return ApiError(400, message, "messages", "context_length_exceeded", details)
+    if isinstance(error, WorkerHangError):
+        return ApiError(500, f"{error} Send the request again.", code="engine_crashed")
     if isinstance(error, WorkerCrashError):
         return ApiError(500, f"{error} The next request starts it again.", code="engine_crashed")
     if isinstance(error, LocalspecError):

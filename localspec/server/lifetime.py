@@ -1,6 +1,7 @@
 """A server's life, from its sockets to its last signal."""
 
 import asyncio
+import errno
 import gc
 import logging
 import signal
@@ -12,10 +13,11 @@ import uvicorn
 
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
+from localspec.engine.worker import Check
 from localspec.errors import LocalspecError
 from localspec.server.app import build_app
 from localspec.server.errors import ApiError
-from localspec.server.listening import Notifier, describe, open_sockets
+from localspec.server.listening import Notifier, describe, is_socket_activated, open_sockets
 from localspec.server.metrics import Metrics
 from localspec.server.models import Models
 from localspec.server.scheduler import Scheduler
@@ -34,22 +36,30 @@ class _Server(uvicorn.Server):
         yield
 
 
-def serve(options: EngineOptions, settings: Settings, progress: Callable[[Progress], None]) -> None:
-    """Returns after SIGTERM, SIGINT or SIGHUP. Raises if the model cannot be loaded at the start."""
-    asyncio.run(_serve(options, settings, progress, open_sockets(settings)))
+def serve(
+    options: EngineOptions, settings: Settings, progress: Callable[[Progress], None], service_check: Check
+) -> None:
+    """Returns after SIGTERM, SIGINT or SIGHUP. Raises if the model cannot be loaded at the start.
+
+    A service, whose socket is systemd's, stays up instead and tries again for each request: after a few failed starts,
+    systemd would shut the socket for good. It runs `service_check` before each load.
+    """
+    as_service, metrics = is_socket_activated(), Metrics()
+    models = Models(options, metrics, progress, service_check if as_service else None)
+    asyncio.run(_serve(models, metrics, settings, open_sockets(settings), as_service=as_service))
 
 
 async def _serve(
-    options: EngineOptions, settings: Settings, progress: Callable[[Progress], None], sockets: list[socket.socket]
+    models: Models, metrics: Metrics, settings: Settings, sockets: list[socket.socket], *, as_service: bool
 ) -> None:
-    notifier, metrics, first_load, stop = Notifier(), Metrics(), asyncio.Event(), asyncio.Event()
+    notifier, first_load, stop = Notifier(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     for listener in sockets:
         if listener.family != socket.AF_UNIX:  # connections inherit it; without it, small writes wait 40 ms
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    scheduler = Scheduler(Models(options, metrics, progress), metrics, settings.idle_unload)
+    scheduler = Scheduler(models, metrics, settings.idle_unload)
     config = uvicorn.Config(
         build_app(settings, scheduler, metrics, first_load),
         lifespan="off",
@@ -67,15 +77,27 @@ async def _serve(
     addresses = ", ".join(map(describe, sockets))
     log.info("Listening on %s", addresses)
     notifier.send(STATUS="Loading the model")
+
+    def tell_state() -> None:
+        if models.failure is None:
+            notifier.send(STATUS=f"Serving on {addresses}", ERRNO="0")
+        else:
+            notifier.send(STATUS=f"Cannot load the model. {models.failure}", ERRNO=str(errno.EIO))
+
     loading, stopping = asyncio.create_task(scheduler.load_default()), asyncio.create_task(stop.wait())
     serving = asyncio.create_task(server.serve(sockets))
     try:
         await asyncio.wait([loading, stopping, serving], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
-            loading.result()
+            if as_service and isinstance(failure := loading.exception(), ApiError):
+                log.error("%s\nThe next request tries again.", failure.message)
+            else:
+                loading.result()
+                log.info("Ready")
             first_load.set()
-            log.info("Ready")
-            notifier.send(READY="1", STATUS=f"Serving on {addresses}")
+            models.on_load = tell_state
+            tell_state()
+            notifier.send(READY="1")
             await asyncio.wait([stopping, serving], return_when=asyncio.FIRST_COMPLETED)
     except ApiError as error:
         raise LocalspecError(error.message) from None

@@ -13,10 +13,17 @@ _FIRST_PASSED_DESCRIPTOR = 3
 log = logging.getLogger(__name__)
 
 
+def is_socket_activated() -> bool:
+    """Until open_sockets has taken them."""
+    count = os.environ.get("LISTEN_FDS", "")
+    return os.environ.get("LISTEN_PID") == str(os.getpid()) and count.isdecimal() and int(count) > 0
+
+
 def open_sockets(settings: Settings) -> list[socket.socket]:
     """Those that systemd passed, or else a new one."""
-    owner, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
-    if owner == str(os.getpid()) and count.isdecimal() and int(count):
+    activated, count = is_socket_activated(), os.environ.pop("LISTEN_FDS", "")
+    os.environ.pop("LISTEN_PID", None)
+    if activated:
         passed = [socket.socket(fileno=_FIRST_PASSED_DESCRIPTOR + index) for index in range(int(count))]
         for each in passed:
             if each.family != socket.AF_UNIX:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker import EngineWorker, WorkerCrashError
+from localspec.engine.worker import Check, EngineWorker, WorkerCrashError
 from localspec.files.installed import installed_models, is_installed
 from localspec.server.metrics import Metrics
 
@@ -19,8 +19,14 @@ log = logging.getLogger(__name__)
 class Models:
     """A model is known by its key: the name that loads it. Only the scheduler's thread loads and unloads."""
 
-    def __init__(self, options: EngineOptions, metrics: Metrics, progress: Callable[[Progress], None]) -> None:
-        self._default, self._metrics, self._progress = options, metrics, progress
+    def __init__(
+        self, options: EngineOptions, metrics: Metrics, progress: Callable[[Progress], None], check: Check | None = None
+    ) -> None:
+        self._default, self._metrics, self._progress, self._check = options, metrics, progress, check
+        # Called from other threads.
+        self.on_hang: Callable[[Exception], None] = lambda _: None
+        self.on_load: Callable[[], None] = lambda: None  # well or badly
+        self.failure: str | None = None  # why the server's own model did not load, until some model does
         self._others = options.for_another_model()
         self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
         self._key = options.model
@@ -38,6 +44,16 @@ class Models:
     def pid(self) -> int | None:
         worker = self._worker
         return worker.pid if worker else None
+
+    @property
+    def stall(self) -> str | None:
+        worker = self._worker
+        return worker.stall if worker else None
+
+    @property
+    def hung(self) -> bool:
+        """The watchdog has ended the worker, and no other has been started."""
+        return self.pid is None and self.stall is not None
 
     def installed(self) -> list[str]:
         return installed_models(with_drafts=self._others.draft == "auto")
@@ -65,20 +81,19 @@ class Models:
         if worker := self.ready_worker(key):
             return worker, worker.load()
         key = key or self._key
-        self.unload()  # first, as two models seldom fit
-        options = self._default if key == self._default.model else replace(self._others, model=key)
-        worker = EngineWorker(options, self._progress, batch_seconds=_BATCH_SECONDS)
-        with self._lock:
-            if self._closed:
-                raise WorkerCrashError("The server is shutting down.")
-            self._worker, self._key, self.loading = worker, key, True
+        self.loading = True
         try:
+            worker = self._replace_worker(key)
             info = self.known[key] = worker.load()
-        except BaseException:
+            self.failure = None
+        except BaseException as error:
             self.unload()
+            if key == self._default.model:
+                self.failure = str(error)
             raise
         finally:
             self.loading = False
+            self.on_load()
         self._metrics.loads.inc()
         drafters = ", ".join(info.drafters) or "none"
         log.info("Loaded %s on %s: context %d, drafters %s", info.name, info.device, info.context, drafters)
@@ -87,16 +102,28 @@ class Models:
         return worker, info
 
     def unload(self) -> None:
+        if worker := self._worker:
+            worker.close()  # before it is forgotten, so that a close() meanwhile waits for its end too
         with self._lock:
-            worker, self._worker, self._key = self._worker, None, self._default.model
-        if worker:
-            worker.close()
+            self._worker, self._key = None, self._default.model
 
     def close(self) -> None:
         """Any thread may call it."""
         with self._lock:
             self._closed = True
         self.unload()
+
+    def _replace_worker(self, key: str) -> EngineWorker:
+        self.unload()  # first, as two models seldom fit
+        options = self._default if key == self._default.model else replace(self._others, model=key)
+        with self._lock:
+            if self._closed:
+                raise WorkerCrashError("The server is shutting down.")
+            self._key = key
+            self._worker = EngineWorker(
+                options, self._progress, batch_seconds=_BATCH_SECONDS, check=self._check, on_hang=self.on_hang
+            )
+            return self._worker
 
     def _may_load(self, name: str) -> bool:
         return is_installed(name, with_drafts=self._others.draft == "auto")

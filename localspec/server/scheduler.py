@@ -5,11 +5,12 @@ import logging
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from localspec.engine.events import Event, Finished, ModelInfo, Round, Spelling
 from localspec.engine.requests import Query, Request
-from localspec.engine.worker import EngineWorker, WorkerCrashError
+from localspec.engine.worker import EngineWorker, WorkerCrashError, WorkerHangError
 from localspec.errors import USER_ERRORS
 from localspec.server.errors import ApiError, api_error
 from localspec.server.metrics import Metrics
@@ -59,6 +60,9 @@ class Scheduler:
         self._changed = threading.Condition()
         self._last_used = time.monotonic()
         self._closed = False
+        # Not the loop's own executor, which queries to a stalled worker would fill. They go one at a time anyway.
+        self._asker = ThreadPoolExecutor(max_workers=1)
+        models.on_hang = self._note_hang
         metrics.waiting.set_function(lambda: len(self._waiting))
         metrics.running.set_function(lambda: self._running is not None)
         metrics.loaded.set_function(lambda: models.ready_worker(None) is not None)
@@ -87,7 +91,7 @@ class Scheduler:
         if worker := self.models.ready_worker(model):
             self._last_used = time.monotonic()
             with suppress(WorkerCrashError):  # it may have been unloaded meanwhile
-                return await asyncio.to_thread(worker.ask, query)
+                return await asyncio.wrap_future(self._asker.submit(worker.ask, query))
         return None
 
     async def ask(self, model: str | None, query: Query) -> Spelling:
@@ -125,14 +129,34 @@ class Scheduler:
             if job := self._next_job():
                 self._run(job)
                 self._running, self._last_used = None, time.monotonic()
+            elif self.models.hung and not self._closed:
+                self._reload()
             elif self.models.pid and not self._closed:
                 self.models.unload()
                 log.info("Unloaded the model after %g s without a request", self._idle_unload)
 
-    def _next_job(self) -> Job | None:
-        """None when it is time to unload, or to stop."""
+    def _note_hang(self, error: Exception) -> None:
+        log.error("%s", error)
         with self._changed:
-            while not (self._waiting or self._closed):
+            self._changed.notify()
+
+    def _reload(self) -> None:
+        try:
+            self.models.load(None)
+        except Exception as error:  # the next request tries again
+            self._log_failure(error)
+        self._last_used = time.monotonic()
+
+    def _log_failure(self, error: Exception) -> None:
+        if not isinstance(error, USER_ERRORS):
+            log.error("A fault in the server", exc_info=error)
+        elif not (self._closed or isinstance(error, WorkerHangError)):  # _note_hang tells of that
+            log.error("%s", error)
+
+    def _next_job(self) -> Job | None:
+        """None when it is time to replace a hung worker, to unload, or to stop."""
+        with self._changed:
+            while not (self._waiting or self._closed or self.models.hung):
                 left = None
                 if self._idle_unload and self.models.pid:
                     left = min(self._last_used + self._idle_unload - time.monotonic(), threading.TIMEOUT_MAX)
@@ -158,10 +182,9 @@ class Scheduler:
             # Why a request was refused may quote it, so that stays out of the log.
             refused = worker is not None and failure.status == 400
             self._metrics.requests.labels("refused" if refused else "failed").inc()
-            if not isinstance(error, USER_ERRORS):
-                log.exception("A fault in the server")
-            elif not refused and self.models.known:
-                log.error("%s", error)
+            only_loads = not (job.request or job.query)  # its sender tells of the failure
+            if not isinstance(error, USER_ERRORS) or not (refused or only_loads):
+                self._log_failure(error)
             job.tell(failure if worker else ApiError(failure.status, str(error), code="model_not_loaded"))
 
     def _generate(self, job: Job, request: Request, worker: EngineWorker, info: ModelInfo) -> None:

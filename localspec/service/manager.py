@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,7 @@ class Status:
     listening: bool
     address: str
     service: str  # its state, as systemd words it
-    failed: bool
+    failed: bool  # it has ended badly, or it runs but could not load its model
 
 
 def unit_folder() -> Path:
@@ -64,10 +64,12 @@ def paused() -> Iterator[None]:
         raise
 
 
-def install(arguments: Sequence[str], address: str, port: int, api_key: str | None) -> None:
+def install(
+    arguments: Sequence[str], address: str, port: int, api_key: str | None, variables: Mapping[str, str]
+) -> None:
     """`arguments` are those of `localspec serve`. The key stays out of the unit and out of the process list."""
     command = [sys.executable, "-P", "-m", "localspec", "serve", *([f"--api-key-file={key_path()}"] if api_key else [])]
-    environment = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)}
+    environment = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)} | dict(variables)
     units = {SERVICE: service_unit([*command, *arguments], environment), SOCKET: socket_unit(address, port)}
     if api_key:
         replace_file(key_path(), api_key.encode() + b"\n", private=True)
@@ -99,7 +101,9 @@ def status() -> Status | None:
     socket, service = _properties(SOCKET), _properties(SERVICE)
     state = ": ".join(filter(None, [service.get("ActiveState"), service.get("StatusText")]))
     address = socket.get("Listen", "").removesuffix(" (Stream)")
-    return Status(socket.get("ActiveState") == "active", address, state, service.get("ActiveState") == "failed")
+    cannot_load = service.get("ActiveState") == "active" and service.get("StatusErrno", "0") != "0"
+    failed = service.get("ActiveState") == "failed" or cannot_load
+    return Status(socket.get("ActiveState") == "active", address, state, failed)
 
 
 def describe_lingering() -> str:
@@ -117,7 +121,7 @@ def _installed_units() -> list[str]:
 
 
 def _properties(unit: str) -> dict[str, str]:
-    lines = _systemctl("show", unit, "--property=ActiveState,StatusText,Listen").splitlines()
+    lines = _systemctl("show", unit, "--property=ActiveState,StatusText,StatusErrno,Listen").splitlines()
     return {name: value for name, _, value in (line.partition("=") for line in lines)}
 
 

@@ -52,6 +52,7 @@ def _now_ms() -> float:
 
 
 class _ScriptedLink:
+    stall = None
     model = "scripted"
 
     async def load(self, report: Callable[[Progress], None]) -> ModelInfo:

@@ -291,6 +291,9 @@ class ChatScreen(Screen[None]):
             return Text(" ".join(printable(self._flash).split()), look.palette.accent)
         if hint := hints.for_command(self.box.text, look.palette):
             return hint
+        session = self.session
+        if (session.live or session.is_loading) and session.link and (stall := session.link.stall):
+            return Text(f"{stall} It is ended if that lasts.", look.palette.accent)
         if progress := self.session.progress:
             return progress_line(progress, look)
         notes = ["Loading the model…"] * self.session.is_loading

@@ -17,6 +17,10 @@ T = TypeVar("T")
 class Link(Protocol):
     model: str  # the name that loads it; empty until a server has said what it serves
 
+    @property
+    def stall(self) -> str | None:
+        """A sentence, while the engine seems to hang."""
+
     async def load(self, report: Callable[[Progress], None]) -> ModelInfo: ...
 
     async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None: ...
@@ -31,6 +35,10 @@ class LocalLink:
         self.worker = EngineWorker(options, lambda progress: self._report(progress))
         self._report: Callable[[Progress], None] = lambda _: None
         self._thread = ThreadPoolExecutor(max_workers=1)  # so calls reach the engine one by one, in order
+
+    @property
+    def stall(self) -> str | None:
+        return self.worker.stall if self.worker.pid else None
 
     async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
         self._report = report

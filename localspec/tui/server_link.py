@@ -55,6 +55,8 @@ class Server:
 
 
 class ServerLink:
+    stall = None  # the server's watchdog ends the reply with an error
+
     def __init__(self, server: Server, model: str = "") -> None:
         """Without a model, it takes the one that the server holds."""
         self.server, self.model = server, model

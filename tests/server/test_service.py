@@ -1,33 +1,43 @@
 """The units under systemd's own tools, and `localspec service` against a stand-in for systemctl."""
 
 import os
+import re
 import shlex
 import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
 import pytest
 from server.running import CHAT, free_port, user
+from support.stand_in import using_stand_in
 
+from localspec.backends.gpu.cards import open_driver
+from localspec.engine.requests import EngineOptions
+from localspec.engine.worker import EngineWorker
 from localspec.errors import LocalspecError
 from localspec.server import listening
 from localspec.server.settings import Settings
 from localspec.service import unit_files
+from localspec.service.card import card_record, require_card
 from localspec.service.unit_files import PACKAGED, SERVICE, SOCKET
 
 ANALYZE, ACTIVATE = shutil.which("systemd-analyze"), shutil.which("systemd-socket-activate")
 needs_systemd = pytest.mark.skipif(not (ANALYZE and ACTIVATE), reason="systemd's tools are not installed")
+
+HELLO = {"messages": user("Hello"), "max_tokens": 2}
+CARD = "hip:0 (AMD Radeon AI PRO R9700, gfx1201)"
 
 SYSTEMCTL = """#!/bin/sh
 echo "$*" >> "$FAKE/calls"
 if [ -e "$FAKE/no-session" ]; then echo "Failed to connect to bus: No medium found" >&2; exit 1; fi
 case "$2 $3" in
   "show localspec.socket") printf 'ActiveState=active\\nListen=127.0.0.1:4321 (Stream)\\n' ;;
-  "show localspec.service") printf 'ActiveState=%s\\nStatusText=\\n' "${SERVICE_STATE:-inactive}" ;;
+  "show localspec.service") printf 'ActiveState=%s\\nStatusErrno=%s\\n' "${SERVICE_STATE:-inactive}" "${ERRNO:-0}" ;;
 esac
 """
 
@@ -93,27 +103,104 @@ def notifications(folder):
         yield receiver
 
 
-@needs_systemd
-def test_the_installed_command_is_activated_by_its_socket_and_says_when_it_is_ready(home, localspec, tiny_llama):
-    port = free_port()
-    assert localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port", port, "--api-key=sesame")[0] == 0
-    assert verify(units_in(home), home) == ""
-    [line] = (line for line in units_in(home)[0].read_text().splitlines() if line.startswith("ExecStart="))
-    command = [word.removeprefix(":") for word in shlex.split(line.removeprefix("ExecStart="))]
-    activator = [ACTIVATE, f"--listen=127.0.0.1:{port}", f"--setenv=NOTIFY_SOCKET={home / 'notify'}", *command]
+def settings_of(unit, name):
+    lines = (line.partition("=") for line in unit.read_text().splitlines())
+    return [shlex.split(value) for key, _, value in lines if key == name]
+
+
+@contextmanager
+def activated(home, port):
+    """The installed unit's command with the unit's variables alone, and a client of it. It must end well."""
+    [command] = settings_of(units_in(home)[0], "ExecStart")
+    variables = [f"NOTIFY_SOCKET={home / 'notify'}", f"PYTHONPATH={os.pathsep.join(sys.path)}"]
+    variables += [variable for [variable] in settings_of(units_in(home)[0], "Environment")]
+    activator = [ACTIVATE, f"--listen=127.0.0.1:{port}", *(f"--setenv={variable}" for variable in variables)]
+    activator += [word.removeprefix(":") for word in command]
     with notifications(home) as receiver, subprocess.Popen(activator, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert "Listening on" in process.stderr.readline()
             assert Path(f"/proc/{process.pid}/comm").read_text().startswith("systemd-socket")
             with httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
-                body = {"messages": user("Hello"), "max_tokens": 2}
-                assert client.post(CHAT, json=body, headers={"x-api-key": "sesame"}).status_code == 200
-                assert client.post(CHAT, json=body).status_code == 401
-            assert receiver.recv(4096) == b"STATUS=Loading the model"
-            assert receiver.recv(4096) == f"READY=1\nSTATUS=Serving on http://127.0.0.1:{port}".encode()
+                yield client, lambda: receiver.recv(4096).decode()
         finally:
             process.terminate()
         assert (receiver.recv(4096), process.wait(60)) == (b"STOPPING=1", 0)
+
+
+@needs_systemd
+def test_the_installed_command_is_activated_by_its_socket_and_says_when_it_is_ready(home, localspec, tiny_llama):
+    port = free_port()
+    assert localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port", port, "--api-key=sesame")[0] == 0
+    assert verify(units_in(home), home) == ""
+    with activated(home, port) as (client, notice):
+        assert client.post(CHAT, json=HELLO, headers={"x-api-key": "sesame"}).status_code == 200
+        assert client.post(CHAT, json=HELLO).status_code == 401
+        serving = f"STATUS=Serving on http://127.0.0.1:{port}\nERRNO=0"
+        assert [notice(), notice(), notice()] == ["STATUS=Loading the model", serving, "READY=1"]
+
+
+@needs_systemd
+def test_a_service_outlives_failed_loads_so_that_no_limit_on_starts_is_met(home, localspec, tiny_llama):
+    port, model = free_port(), Path(shutil.copy(tiny_llama, home / "model.gguf"))
+    assert localspec("service", "install", model, "-c", 256, "-t", 1, "--port", port)[0] == 0
+    model.rename(home / "away")
+    with activated(home, port) as (client, notice):
+        failure = client.get("/props")
+        assert failure.status_code == 503 and "model.gguf does not exist" in failure.text
+        assert notice() == "STATUS=Loading the model"
+        assert re.fullmatch(r"STATUS=Cannot load the model. .*model.gguf does not exist.*\nERRNO=5", notice())
+        assert notice() == "READY=1"
+        for _ in range(4):
+            assert "Cannot load" in notice()
+            failure = client.post(CHAT, json=HELLO)
+            assert failure.status_code == 400 and "model.gguf does not exist" in failure.text
+        health = client.get("/health")
+        assert health.status_code == 503 and "model_not_loaded" in health.text and "model.gguf" not in health.text
+        (home / "away").rename(model)
+        assert client.get("/props").json()["model_alias"] == "model"
+        assert client.get("/health").status_code == client.post(CHAT, json=HELLO).status_code == 200
+        assert "Cannot load" in notice() and notice().endswith("ERRNO=0")
+
+
+def test_no_limit_of_systemds_can_shut_the_socket():
+    assert settings_of(PACKAGED / SERVICE, "StartLimitIntervalSec") == [["0"]]
+    assert settings_of(PACKAGED / SOCKET, "TriggerLimitIntervalSec") == [["0"]]
+    assert settings_of(PACKAGED / SOCKET, "FlushPending") == [["yes"]]
+
+
+@needs_systemd
+def test_a_service_that_has_lost_its_card_does_not_take_the_cpu(home, localspec, tiny_llama, monkeypatch):
+    port, real = free_port(), EngineWorker.load
+    with monkeypatch.context() as patch:
+        patch.setattr(EngineWorker, "load", lambda worker: replace(real(worker), device=CARD))
+        assert localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port", port)[0] == 0
+    with activated(home, port) as (client, notice):
+        error = client.post(CHAT, json=HELLO).json()["error"]
+        assert error["code"] == "model_not_loaded" and f"cannot reach {CARD}" in error["message"]
+        assert [CARD in notice() for _ in range(4)] == [False, True, False, True]
+
+
+def test_a_service_refuses_the_cpu_only_for_a_card_that_it_should_have(monkeypatch):
+    auto = EngineOptions("any")
+    with using_stand_in() as runtime:
+        runtime.show_in_sysfs()
+        runtime.set_cards()
+        require_card(auto)  # the install saw this too, and warned
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "access", lambda *_: False)  # root may open anything
+            with pytest.raises(LocalspecError, match=rf"/dev/kfd.*\n.*restart user@{os.getuid()}.service") as caught:
+                require_card(auto)
+            assert "log in again" not in str(caught.value)
+            require_card(replace(auto, device="cpu"))
+
+        assert card_record("cpu (avx2, 2 threads)") == {}
+        monkeypatch.setenv(*card_record(CARD).popitem())
+        with pytest.raises(LocalspecError, match=r"installed on.* finds no graphics card"):
+            require_card(auto)
+        runtime.set_cards("gfx1201:32624")
+        require_card(auto)
+        with open_driver("hip", None) as driver:
+            assert card_record(str(driver.card))
 
 
 def test_a_passed_socket_that_others_can_reach_needs_a_key(monkeypatch):
@@ -147,6 +234,10 @@ def test_install_status_and_uninstall(home, localspec, tiny_llama, monkeypatch):
     status, out, _ = localspec("service", "status")
     assert status == 0 and "Lingering is on" in out
     monkeypatch.setenv("SERVICE_STATE", "failed")
+    assert localspec("service", "status")[0] == 3
+    monkeypatch.setenv("SERVICE_STATE", "active")
+    assert localspec("service", "status")[0] == 0
+    monkeypatch.setenv("ERRNO", "5")
     assert localspec("service", "status")[0] == 3
 
     assert localspec("service", "uninstall")[:2] == (0, "Removed the service.\n")

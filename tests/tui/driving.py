@@ -111,7 +111,7 @@ async def chat(model="", max_tokens=None, *, link=None, saved=None, size=(80, 24
 class PuppetLink:
     """A link whose every event the test gives, for screens that must be the same on each run."""
 
-    model = "puppet"
+    model, stall = "puppet", None
 
     async def load(self, report):
         return ModelInfo("puppet", Path(), "hip:0 (a card)", 0, 8192, ("mtp", "lookup"), 0, 0, 0, memory_bytes=2 << 30)

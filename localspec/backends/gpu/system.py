@@ -59,12 +59,23 @@ def access_problem(gpu: AmdGpu) -> str | None:
             f"The amdgpu driver has not taken the {gpu.architecture} card.\n"
             "Use Linux 6.14 or later with current linux-firmware, or AMD's amdgpu-dkms; sudo dmesg gives the reason."
         )
-    for node in ("dev/kfd", gpu.render_node):
-        if not (ROOT / node).exists():
-            return f"/{node} is missing.\nStart a container with: --device /dev/kfd --device /dev/dri"
-        if not os.access(ROOT / node, os.R_OK | os.W_OK):
-            return f"You may not open /{node}.\nRun: sudo usermod -aG render,video $USER, then log in again."
+    if missing := next((node for node in ("dev/kfd", gpu.render_node) if not (ROOT / node).exists()), None):
+        return f"/{missing} is missing.\nStart a container with: --device /dev/kfd --device /dev/dri"
+    if node := forbidden_node(gpu):
+        # systemd's user manager starts the service, and many desktops' terminals too. It takes its groups once, and
+        # outlives a login if it lingers or another session is open.
+        return (
+            f"You may not open /{node}.\nRun: sudo usermod -aG render,video $USER, then reboot. A new login is not "
+            "enough for the service, which keeps its old groups until a reboot or: "
+            f"sudo systemctl restart user@{os.getuid()}.service (that ends a desktop session)."
+        )
     return None
+
+
+def forbidden_node(gpu: AmdGpu) -> str | None:
+    """A device file of the card that is there, but that this process may not open."""
+    nodes = [node for node in ("dev/kfd", gpu.render_node) if node and (ROOT / node).exists()]
+    return next((node for node in nodes if not os.access(ROOT / node, os.R_OK | os.W_OK)), None)
 
 
 def suspends_when_idle() -> bool:

@@ -1,0 +1,33 @@
+"""Keeps a service off the CPU when it has lost its card. Nobody reads a service's warnings."""
+
+import os
+
+from localspec.engine.requests import EngineOptions
+from localspec.errors import LocalspecError
+
+_SEEN = "LOCALSPEC_SERVICE_CARD"
+_ON_THE_CPU = "To serve on the CPU instead, run localspec service install with --device cpu."
+
+
+def card_record(device: str) -> dict[str, str]:
+    """The unit's variables, for an install that loaded its model on the device of that description."""
+    return {_SEEN: device} if device.startswith(("hip", "cuda")) else {}
+
+
+def require_card(options: EngineOptions) -> None:
+    """Raises if `--device auto` would take the CPU, though the install saw a card or one lacks only a permission.
+
+    It runs in the worker, as it may load a GPU runtime.
+    """
+    from localspec.backends.gpu import cards, modules, system
+
+    seen = os.environ.get(_SEEN)
+    forbidden = [
+        gpu for gpu in system.amd_gpus() if gpu.architecture in modules.ARCHITECTURES and system.forbidden_node(gpu)
+    ]
+    obstacles: list[str] = []
+    if options.device.lower() != "auto" or not (seen or forbidden) or cards.find_card(obstacles.append):
+        return
+    lost = f"{seen}, which it was installed on" if seen else "the graphics card"
+    cause = obstacles[0] if obstacles else "No card is found.\nSee what localspec doctor and sudo dmesg say."
+    raise LocalspecError(f"The service cannot reach {lost}. {cause} {_ON_THE_CPU}")

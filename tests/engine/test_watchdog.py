@@ -1,0 +1,206 @@
+"""A worker that hangs is ended and replaced, and one that is only slow is not."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from server import faults
+from server.running import is_running, wait_until
+
+from localspec.engine import worker as worker_module
+from localspec.engine import worker_watchdog
+from localspec.engine.events import Progress
+from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
+from localspec.engine.worker import EngineWorker, WorkerCrashError, WorkerHangError
+from localspec.engine.worker_process import CLEAN_UP_SECONDS
+from localspec.engine.worker_pulse import ALIVE, PROGRESS, TICK_SECONDS
+from localspec.engine.worker_watchdog import HANG_SECONDS, Watchdog
+
+SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True)
+HUGE = "many words " * 400_000  # far more than a pipe holds
+
+
+class Limit:
+    """The watchdog's. It is low only around a fault, since a busy machine may take seconds to start a worker."""
+
+    def __init__(self, patch):
+        self._patch = patch
+
+    def lower(self):
+        self._patch.setattr(worker_watchdog, "HANG_SECONDS", faults.LIMIT_SECONDS)
+
+    def restore(self, *_):
+        self._patch.setattr(worker_watchdog, "HANG_SECONDS", HANG_SECONDS)
+
+
+@pytest.fixture
+def limit(monkeypatch):
+    return Limit(monkeypatch)
+
+
+@pytest.fixture
+def worker(tiny_llama, limit, monkeypatch, tmp_path):
+    monkeypatch.setattr(worker_module, "_CHILD_CODE", faults.PATCH + worker_module._CHILD_CODE)
+    monkeypatch.setenv("FAULT_IN_LOAD", str(tmp_path / "faults"))
+    monkeypatch.setenv("FAULT_HELPER", str(tmp_path / "helper"))
+    options = EngineOptions(str(tiny_llama), threads=1, context=2048)
+    with EngineWorker(options, lambda step: step.subject == "fault" and limit.lower(), on_hang=limit.restore) as made:
+        yield made
+
+
+def reply(worker, prompt=SHORT.prompt, cancelled=lambda: False, **changes):
+    return list(worker.generate(replace(SHORT, prompt=prompt, **changes), cancelled))[-1]
+
+
+def test_the_default_limit_leaves_time_to_replace_a_worker_within_a_minute():
+    watchdog, seconds = Watchdog(), 0
+    while not watchdog.hang:
+        watchdog.tick(ALIVE, answer_due=True)
+        seconds += TICK_SECONDS
+    assert 30 < seconds < 60 - 2 * CLEAN_UP_SECONDS
+
+
+def test_a_cancel_may_wait_for_one_pass_of_any_length_but_not_for_more():
+    watchdog = Watchdog()
+    watchdog.note_cancel(under_way=True)
+    watchdog.note_report()  # it was in the pipe
+    for _ in range(int(3600 / TICK_SECONDS)):
+        watchdog.tick(PROGRESS, answer_due=True)
+    watchdog.note_report()
+    assert (watchdog.stall, watchdog.hang) == (None, None)
+    watchdog.note_report()
+    assert watchdog.hang == "ignored a cancel for 3600 s"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "stop in decode",
+        "spin in prefill",
+        "spin-with-the-gil in decode",
+        *(
+            pytest.param(fault, marks=pytest.mark.full)
+            for fault in ("stop in prefill", "deadlock in prefill", "deadlock in decode", "spin in decode")
+        ),
+    ],
+)
+def test_a_hang_costs_one_reply_and_leaves_no_process(worker, limit, fault, tmp_path):
+    expected, pid = reply(worker).ids, worker.pid
+    limit.lower()
+    with pytest.raises(WorkerHangError, match="made no progress"):
+        reply(worker, fault)
+    assert not is_running(pid) and "was ended" in worker.stall
+    if "gil" in fault:
+        wait_until(lambda: not is_running(int((tmp_path / "helper").read_text())))
+    assert reply(worker).ids == expected and worker.stall is None
+
+
+def test_a_stopped_worker_holds_up_neither_a_large_request_nor_a_large_query(worker, limit):
+    worker.load()
+    os.kill(worker.pid, signal.SIGSTOP)
+    limit.lower()
+    with ThreadPoolExecutor(2) as pool:
+        for call in [pool.submit(reply, worker, HUGE), pool.submit(worker.ask, Tokenize(HUGE))]:
+            assert isinstance(call.exception(60), WorkerHangError)
+
+
+def test_closing_ends_a_stopped_worker_and_the_send_to_it(worker):
+    worker.load()
+    os.kill(pid := worker.pid, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(reply, worker, HUGE)
+        wait_until(lambda: worker._child.answering)
+        worker.close()
+        assert type(call.exception(60)) is WorkerCrashError and not is_running(pid)
+
+
+def test_a_process_that_outlives_sigkill_holds_up_nobody(worker, limit, monkeypatch):
+    worker.load()
+    os.kill(pid := worker.pid, signal.SIGSTOP)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "kill", lambda *_: None)
+            patch.setattr("localspec.engine.worker_child.CLEAN_UP_SECONDS", 0.1)
+            limit.lower()
+            with pytest.raises(WorkerHangError):
+                reply(worker, HUGE)
+            worker.close()
+        assert is_running(pid)
+    finally:
+        worker._child.process.kill()
+        worker._child.process.wait()
+
+
+def test_a_stopped_worker_does_not_outlive_a_killed_parent(tiny_llama):
+    script = (
+        "import os, signal, sys\n"
+        "from localspec.engine.requests import EngineOptions\n"
+        "from localspec.engine.worker import EngineWorker\n"
+        "worker = EngineWorker(EngineOptions(sys.argv[1], threads=1, context=256))\n"
+        "worker.load()\n"
+        "print(worker.pid, flush=True)\n"
+        "os.kill(worker.pid, signal.SIGSTOP)\n"
+        "os.waitpid(worker.pid, os.WUNTRACED)\n"
+        "os.kill(os.getpid(), signal.SIGKILL)\n"
+    )
+    parent = subprocess.run([sys.executable, "-c", script, tiny_llama], capture_output=True, text=True)
+    assert parent.returncode == -signal.SIGKILL, parent.stderr
+    wait_until(lambda: not is_running(int(parent.stdout)))
+
+
+def test_a_worker_that_ignores_a_cancel_is_ended(worker, limit):
+    worker.load()
+    limit.lower()
+    with pytest.raises(WorkerHangError, match="ignored a cancel"):
+        reply(worker, "deaf", lambda: True, max_tokens=None, drafters=())
+
+
+def test_a_query_that_hangs_ends_the_worker(worker, limit):
+    worker.load()
+    limit.lower()
+    with pytest.raises(WorkerHangError, match="left a query unanswered"):
+        worker.ask(Tokenize("unanswerable"))
+
+
+def test_a_hang_in_loading_gets_one_more_try(worker, tmp_path):
+    (tmp_path / "faults").write_text("stop deadlock stop")
+    with pytest.raises(WorkerHangError):
+        worker.load()
+    [warning] = worker.load().warnings
+    assert "made no progress" in warning and "second try" in warning
+    assert len(reply(worker).ids) == 8
+
+
+@pytest.mark.parametrize("step", faults.SLOW_STEPS)
+def test_a_slow_step_of_loading_is_no_hang(worker, tmp_path, step):
+    (tmp_path / "faults").write_text(step)
+    assert worker.load().warnings == ()
+    assert worker_watchdog.HANG_SECONDS == faults.LIMIT_SECONDS
+
+
+def test_one_long_pass_is_no_hang_even_after_a_cancel(worker, limit):
+    worker.load()
+    pid, events = worker.pid, []
+    limit.lower()
+    request = replace(SHORT, prompt="long-pass " * 100)
+    for event in worker.generate(request, lambda: any(isinstance(each, Progress) for each in events)):
+        events.append(event)
+    assert (events[-1].finish_reason, worker.pid) == ("cancelled", pid)
+    assert events[-1].timings.prompt_ms > 1000 * faults.LIMIT_SECONDS
+
+
+def test_neither_idling_nor_a_slow_reader_is_a_hang(worker, limit):
+    worker.load()
+    pid = worker.pid
+    limit.lower()
+    time.sleep(faults.LONG_SECONDS)
+    events = worker.generate(replace(SHORT, max_tokens=None, drafters=()))  # its rounds overfill the pipe
+    next(events)
+    events.close()
+    time.sleep(faults.LONG_SECONDS)
+    assert len(reply(worker).ids) == 8 and worker.pid == pid
