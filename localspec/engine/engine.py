@@ -47,8 +47,6 @@ class Engine:
     def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Event]:
         """Started, prefill progress, the rounds, and Finished. A request that is refused leaves the cache as it was."""
         reply = self._prepare(request, cancelled)
-        if not request.cache_prompt:
-            self._session.forget()
         reply.setup.start_reply(self._device)
         for event in reply.events(self.info.name):
             if isinstance(event, Finished) and reply.drafters:
@@ -61,11 +59,15 @@ class Engine:
             return Spelling(tuple(self._prepare(query, lambda: False).prompt.ids))
         return self._prompter.spell(query)
 
+    def reset_cache(self) -> None:
+        """Forgets every earlier request: its cache, its reply, and how its drafts fared."""
+        self._session.forget()
+
     def time_pass(self, rows: int, position: int = 0) -> float:
         """The seconds of one target pass with logits for each row. It empties the cache."""
         if not (1 <= rows <= VERIFY_ROWS and 0 <= position <= self.info.context - rows):
             raise LocalspecError(f"A pass of {rows} rows at position {position} does not fit. Use a larger -c.")
-        self._session.forget()
+        self.reset_cache()
         setup = SamplerSetup(self._state.sampler, Sampling(temperature=0), self._default_sampling)
         setup.start_round(self._device, position, certain_drafts=True)
         self._device.write(self._state.tokens, np.arange(rows) % self._state.sampler.vocabulary, position)
@@ -110,6 +112,7 @@ class Engine:
             end_ids=self._end_ids,
             limit=min(room, request.max_tokens or room),
             top_logprobs=request.top_logprobs,
+            cache_prompt=request.cache_prompt,
             cancelled=cancelled,
         )
 

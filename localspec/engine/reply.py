@@ -46,6 +46,7 @@ class Reply:
     end_ids: frozenset[int]
     limit: int
     top_logprobs: int | None
+    cache_prompt: bool
     cancelled: Callable[[], bool]
     _rounds: list[Round] = field(default_factory=list)
     _ids: list[int] = field(default_factory=list)
@@ -56,7 +57,7 @@ class Reply:
     def events(self, subject: str) -> Iterator[Event]:
         prompt = self.prompt.ids
         start = time.perf_counter()
-        self.session.begin(prompt)
+        self.session.begin(prompt, cache_prompt=self.cache_prompt)
         cached = self.session.evaluated
         yield Started(len(prompt), cached, time.perf_counter() - start)
         to_read = len(prompt) - 1 - cached

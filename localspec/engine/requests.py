@@ -77,7 +77,7 @@ class Request:
     stop: Sequence[str] = ()
     ignore_eos: bool = False  # bans the end-of-sequence tokens, as llama.cpp does
     drafters: Sequence[str] | None = None  # names from ModelInfo.drafters; None is all, empty is plain decoding
-    cache_prompt: bool = True  # False forgets earlier requests first: their cache and their replies
+    cache_prompt: bool = True  # False takes nothing from earlier requests, and leaves their cache as it is
     schema: Schema | None = None  # the answer must be JSON that obeys it
     top_logprobs: int | None = None  # any number, 0 included, fills Round.tokens
 

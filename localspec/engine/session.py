@@ -77,13 +77,16 @@ class Session:
         for drafter in self.drafters:
             drafter.forget()
 
-    def begin(self, prompt: Sequence[int]) -> None:
-        """Makes the prompt the sequence, from the longest start of it that the cache can serve."""
+    def begin(self, prompt: Sequence[int], *, cache_prompt: bool = True) -> None:
+        """Makes the prompt the sequence, from the longest start of it that the cache can serve.
+
+        Without `cache_prompt` it takes nothing from earlier requests, and is cached beside them like any other.
+        """
         self._checkpoint()
         prompt = list(prompt)
         kept = shared_length(self.tokens, prompt)
         with self._forgetting_on_fault():
-            resumed = self.cache.resume(prompt[:-1], self.evaluated)
+            resumed = self.cache.resume(prompt[:-1] if cache_prompt else [], self.evaluated)
         self.tokens = prompt
         self.evaluated = self._checkpointed = self._settled.count = resumed.position
         # Where the cuts change the bits, they must not depend on whether some drafter has a state.
@@ -92,6 +95,8 @@ class Session:
         self._device.write(self._state.tokens, np.array(prompt[kept:], np.int32), kept)
         for drafter in self.drafters:
             drafter.begin(prompt, kept, self.cache.pages.drafted(drafter.name))
+            if not cache_prompt:
+                drafter.hide_earlier_text()
 
     def prefill(self) -> Iterator[None]:
         """Evaluates all but the last token, pausing after each chunk. Chunks that were done stay cached."""

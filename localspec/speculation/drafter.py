@@ -35,6 +35,9 @@ class Drafter(ABC):
         """A reply starts after these tokens. The first `kept` are those of the sequence before, and its part of the
         cache holds the first `cached`."""
 
+    def hide_earlier_text(self) -> None:  # noqa: B027 (optional)
+        """Until the next begin(), it drafts from the current sequence alone."""
+
     def follow(self, end: int) -> None:  # noqa: B027 (optional)
         """The target has evaluated the positions before `end`. A drafter that could not read them later, or that has
         a state to be checkpointed, brings itself exactly that far."""

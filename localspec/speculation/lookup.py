@@ -28,7 +28,7 @@ class Lookup(Drafter):
         self.forget()
 
     def forget(self) -> None:
-        self._archive = self._sequence = ""
+        self._archive = self._searched_archive = self._sequence = ""
         self._reply_start = 0
         self._chances = [Chance() for _ in _LENGTHS]
         self._matched, self._proposal = 0, ""
@@ -40,10 +40,13 @@ class Lookup(Drafter):
             self._archive = (self._archive + reply + _SEPARATOR)[-_ARCHIVE_TOKENS:]
         self._sequence = self._sequence[:kept] + _characters(tokens[kept:])
         self._reply_start = len(tokens)
-        self._proposal = ""
+        self._searched_archive, self._proposal = self._archive, ""
+
+    def hide_earlier_text(self) -> None:
+        self._searched_archive = ""
 
     def offer(self, most: int) -> Offer:
-        self._matched, self._proposal = _continuation(self._archive + self._sequence, most)
+        self._matched, self._proposal = _continuation(self._searched_archive + self._sequence, most)
         classes = [_class_of(self._matched + slot) for slot in range(len(self._proposal))]
         return Offer([self._chances[each].estimate(_PRIORS[each]) for each in classes], [0.0] * len(classes))
 

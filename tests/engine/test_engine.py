@@ -43,14 +43,16 @@ def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(smollm_gguf):
 )
 def test_a_changed_prompt_resumes_from_the_change(engine, prompt, cached):
     expected = reply(engine, prompt, cache_prompt=False)
-    reply(engine, PROMPT, cache_prompt=False)
+    engine.reset_cache()
+    reply(engine, PROMPT)
     resumed = reply(engine, prompt)
     assert (resumed.timings.cache_n, resumed.logprobs) == (cached, expected.logprobs)
 
 
 def test_prefill_that_was_done_survives_a_cancel(engine):
     expected = reply(engine, PROMPT, cache_prompt=False)
-    *progress, cancelled = engine.generate(Request(PROMPT, GREEDY, cache_prompt=False), lambda: True)
+    engine.reset_cache()
+    *progress, cancelled = engine.generate(Request(PROMPT, GREEDY), lambda: True)
     assert cancelled.finish_reason == "cancelled" and isinstance(progress[-1], Progress)
     resumed = reply(engine, PROMPT)
     assert 0 < resumed.timings.cache_n == progress[-1].done < 599

@@ -35,10 +35,10 @@ def cached(engine, prompt):
 
 def converse(engine, words, turns, length=300):
     history = [*words(500), END]
-    for _ in range(turns):
+    for turn in range(turns):
         history += [*words(length), END, *words(3)]
         finished = reply(engine, history, max_tokens=20)
-        assert finished.timings.prompt_n <= length + 6 or finished.timings.cache_n == 0
+        assert finished.timings.prompt_n <= length + 6 if turn else finished.timings.cache_n == 0
         history += [*finished.ids, END]
     return history
 
@@ -100,6 +100,25 @@ def test_conversations_share_the_pages_of_their_system_text(request, words, fami
     assert [cached(engine, prompt) for prompt in prompts] == [len(system) + 99] * 5
 
 
+@pytest.mark.parametrize("family", ["hybrid", "plain"])
+@pytest.mark.parametrize("context", [4096, 1024], ids=["on the device", "through the host"])
+def test_a_request_that_skips_the_cache_leaves_every_conversation_in_it(request, words, family, context):
+    engine, prompts = open_engine(request.getfixturevalue(family), context=context), [words(700), words(900)]
+    replies = [reply(engine, prompt) for prompt in prompts]
+    for prompt, expected in zip(prompts, replies, strict=True):
+        skipping = reply(engine, prompt, cache_prompt=False)
+        assert (skipping.timings.cache_n, skipping.logprobs) == (0, expected.logprobs)
+    reply(engine, third := words(300), cache_prompt=False)
+    assert [cached(engine, prompt) for prompt in (*prompts, third)] == [699, 899, 299]
+
+
+def test_a_request_that_skips_the_cache_is_not_drafted_from_earlier_replies(plain, words):
+    """Benchmarks send it, and would otherwise time the copying of the reply before."""
+    engine, prompt = open_engine(plain, "lookup", draft_len=8), words(20)
+    first, skipping, retried = (reply(engine, prompt, cache_prompt=each).timings for each in (True, False, True))
+    assert first.rounds == skipping.rounds > 2 * retried.rounds
+
+
 def test_the_least_recently_used_conversation_goes_first(plain, words):
     engine = open_engine(plain, context=1024, cache_ram=1)  # four pages on the device, and eight on the host
     first, second, third, fourth = (words(1000) for _ in range(4))
@@ -138,7 +157,8 @@ def test_any_history_of_forks_and_cancels_gives_the_rounds_of_an_empty_cache(
             list(engine.generate(Request(prompt, GREEDY, 20), answers.__next__))
         drafters = [] if rng.random() < 0.2 else None
         rounds, finished = generate(engine, prompt, max_tokens=20, drafters=drafters)
-        expected_rounds, expected = generate(fresh, prompt, max_tokens=20, drafters=drafters, cache_prompt=False)
+        fresh.reset_cache()
+        expected_rounds, expected = generate(fresh, prompt, max_tokens=20, drafters=drafters)
         assert finished.logprobs == expected.logprobs
         assert [each.ids for each in rounds] == [each.ids for each in expected_rounds]
         assert engine._session.cache.host_bytes <= cache_ram << 20

@@ -51,7 +51,9 @@ def sample(target, draft, exact, *, seeded, rules=None):
             logit_bias=dict.fromkeys(TOKENS, 50.0),
             seed=index if seeded else None,
         )
-        new_rounds, finished = generate(engine, PROMPT, sampling, LENGTH, cache_prompt=index % 20 > 0)
+        if index % 20 == 0:
+            engine.reset_cache()
+        new_rounds, finished = generate(engine, PROMPT, sampling, LENGTH)
         counts[finished.ids] += 1
         rounds += new_rounds
     observed, expected = np.array([[counts[ids], chance * REPLIES] for ids, chance in exact.items()]).T

@@ -75,5 +75,6 @@ def test_a_hybrid_draft_model_is_rolled_back_exactly(model, tmp_path):
     assert 0.2 < acceptance(finished) < 0.9
     text = PROMPT[:20]
     for each in rounds[:-3]:
-        assert generate(engine, text, sampling, 7, cache_prompt=False)[0][0].ids == each.ids
+        engine.reset_cache()
+        assert generate(engine, text, sampling, 7)[0][0].ids == each.ids
         text += each.ids

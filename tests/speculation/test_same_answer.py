@@ -30,7 +30,8 @@ def test_every_length_gives_the_ids_of_plain_decoding(tiny_llama, tiny_draft, dr
     assert plain.timings.rounds == len(plain.ids) == 96
     for length in range(16):
         fix_length(engine, length)
-        drafted = reply(engine, PROMPT, SAMPLERS[sampler], 96, cache_prompt=False)
+        engine.reset_cache()
+        drafted = reply(engine, PROMPT, SAMPLERS[sampler], 96)
         assert (drafted.ids, drafted.logprobs, drafted.text) == (plain.ids, plain.logprobs, plain.text)
         assert 0 < acceptance(drafted) < 1 if length else drafted.timings.draft_n == 0
 
@@ -40,7 +41,8 @@ def test_the_policy_switching_drafters_gives_the_same_ids(tiny_llama, tiny_draft
     engine = open_engine(tiny_llama, f"{tiny_draft},lookup", on=ModelledDevice())
     sampling = dataclasses.replace(SAMPLERS[sampler], logit_bias={})
     plain = reply(engine, PROMPT[:30], sampling, 200, drafters=[])
-    reply(engine, PROMPT[:30], sampling, 80, cache_prompt=False)  # so lookup knows how the reply starts, and no more
+    engine.reset_cache()
+    reply(engine, PROMPT[:30], sampling, 80)  # so lookup knows how the reply starts, and no more
     rounds, drafted = generate(engine, PROMPT[:30], sampling, 200)
     assert drafted.ids == plain.ids
     assert {each.drafter for each in rounds} >= set(engine.info.drafters)
@@ -100,7 +102,8 @@ def test_end_of_sequence_inside_an_accepted_block(tiny_llama):
     ScriptedDrafter(engine, beyond.__getitem__)
     fix_length(engine, 15)
 
-    drafted = reply(engine, PROMPT, sampling, ignore_eos=False, cache_prompt=False)
+    engine.reset_cache()
+    drafted = reply(engine, PROMPT, sampling, ignore_eos=False)
     assert dataclasses.replace(drafted, timings=plain.timings) == plain
     assert (drafted.timings.rounds, drafted.timings.draft_n_accepted) == (1, len(plain.ids))
     assert reply(engine, beyond[: len(PROMPT) + 20]).timings.cache_n == len(PROMPT) + len(plain.ids) - 1

@@ -85,7 +85,8 @@ def test_rejection_sampling_draws_from_what_the_drafter_proposed(trained, which,
     assert rate(engine, trained, sampling=Sampling(temperature=0.7)) > 0.5
     sampler, length = engine._state.sampler, TRAINED_DRAFTERS[which][2]
     [prompt] = trained.prompts(1, 50)
-    reply(engine, prompt, Sampling(temperature=3, top_k=0, top_p=1, min_p=0), length + 1, cache_prompt=False)
+    engine.reset_cache()
+    reply(engine, prompt, Sampling(temperature=3, top_k=0, top_p=1, min_p=0), length + 1)
     proposals = engine._device.read(sampler.proposals)[:length]
     np.testing.assert_allclose(proposals.sum(1), 1, rtol=1e-5)
     assert (np.count_nonzero(proposals, axis=1) == 7).all() == (which == "dflash2")  # the selector's candidates
