@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -32,7 +33,7 @@ class Engine:
         self._device = device or open_devices(options, self._warnings.append)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._load(options, progress or (lambda _: None))
+            self._load(options, progress or (lambda _: None), None if device else partial(self._reopen, options))
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -77,8 +78,14 @@ class Engine:
         """Bytes a second, of doing nothing but read the weights. None on a card, where `doctor` has the figures."""
         return self._device.read_bandwidth()
 
-    def _load(self, options: EngineOptions, report: Report) -> None:
-        loaded = assemble(options, self._device, report)
+    def _reopen(self, options: EngineOptions) -> Device:
+        self._device.close()
+        self._warnings.clear()
+        self._device = open_devices(options, self._warnings.append)
+        return self._device
+
+    def _load(self, options: EngineOptions, report: Report, reopen: Callable[[], Device] | None) -> None:
+        loaded = assemble(options, self._device, report, reopen)
         metadata, entry = loaded.target.file.metadata, loaded.target.entry
         self._session, self._state = loaded.session, loaded.state
         self._end_ids = loaded.tokenizer.vocabulary.stop_ids

@@ -7,7 +7,7 @@ from pathlib import Path
 from localspec.backends.device import Device
 from localspec.engine.assembly import default_context, plan
 from localspec.engine.devices import open_devices
-from localspec.engine.loading import MTP
+from localspec.engine.loading import MTP, drafter_warning, drafters_are_optional
 from localspec.engine.memory import (
     CACHE_CHOICES,
     RESERVED_BYTES,
@@ -60,20 +60,31 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
     """`cards` plans for that many empty R9700s, in place of this machine."""
     name, entry = look_up(options.model)
     asked = entry.drafts if options.draft == "auto" else [each.strip() for each in options.draft.split(",")]
-    drafts = {each: look_up(each)[1] for each in asked if each not in ("", "auto", "none", MTP, Lookup.name)}
+    drafts: dict[str, Entry] = {}
+    unusable: dict[str, LocalspecError] = {}
+    for each in (each for each in asked if each not in ("", "auto", "none", MTP, Lookup.name)):
+        try:
+            _file_bytes(each, draft := look_up(each)[1])
+            drafts[each] = draft
+        except LocalspecError as error:
+            if not drafters_are_optional(options.draft):
+                raise
+            unusable[each] = error
     missing = {each: draft for each, draft in drafts.items() if _is_missing(draft)}
-    warnings: list[str] = []
+    warnings = [f"The drafter {each} is not counted. {error}" for each, error in unusable.items()]
     with closing(open_devices(options, warnings.append, cards, tested=False)) as device:
         if _is_missing(entry):
-            memory, checkpoint_bytes = _empty(options, entry, device), None
-            memory = _with_estimates(memory, {name: entry}, drafts)
+            planned, checkpoint_bytes, unread = _empty(options, entry, device), None, drafts
+            planned = _with_estimates(planned, {name: entry}, {})
         else:
-            assembly = plan(options, device, lambda _: None, missing)
-            memory, checkpoint_bytes = _with_estimates(assembly.memory, {}, missing), assembly.layout.checkpoint_bytes
+            assembly = plan(options, device, lambda _: None, {*missing, *unusable})
+            planned, checkpoint_bytes, unread = assembly.memory, assembly.layout.checkpoint_bytes, missing
+            warnings += assembly.info.warnings
         description = device.description
-    memory = replace(memory, host_budget=host_budget(options.cache_ram, memory.places))
-    if options.context is None:
-        memory = _shortened(memory, min(memory.context, max(memory.longest_fitting(), SHORTEST_DEFAULT_CONTEXT)))
+    memory = _settled(_with_estimates(planned, {}, unread), options)
+    if not memory.fits and drafters_are_optional(options.draft) and (alone := _settled(planned, options)).fits:
+        warnings += [drafter_warning(each, memory.refusal()) for each in unread]
+        memory = alone
     absent = [each for each in (entry, *drafts.values()) if _is_missing(each)]
     return Fit(
         model=name,
@@ -92,6 +103,14 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         cures=[] if memory.fits else list(memory.cures()),
         warnings=warnings,
     )
+
+
+def _settled(memory: MemoryUse, options: EngineOptions) -> MemoryUse:
+    """With the prefix cache's budget and the default context that loading would choose."""
+    memory = replace(memory, host_budget=host_budget(options.cache_ram, memory.places))
+    if options.context is not None:
+        return memory
+    return _shortened(memory, min(memory.context, max(memory.longest_fitting(), SHORTEST_DEFAULT_CONTEXT)))
 
 
 def _is_missing(entry: Entry) -> bool:
@@ -137,6 +156,8 @@ def _with_estimates(memory: MemoryUse, targets: dict[str, Entry], drafts: dict[s
 def _file_bytes(name: str, entry: Entry) -> int:
     if path := file_on_disk(entry.source):
         return path.stat().st_size
+    if isinstance(entry.source, Path):
+        raise LocalspecError(f"{entry.source} is not a file. Check the path.")
     if entry.size_bytes is None:
         raise LocalspecError(f"{name} is not on disk, and its size is not known. Run: localspec pull {name}")
     return entry.size_bytes

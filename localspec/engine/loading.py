@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.files.gguf_file import GgufFile, open_gguf
 from localspec.files.resolve import ResolvedModel, resolve_model
 from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
@@ -25,7 +25,7 @@ class Source:
     file: GgufFile
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DraftSource:
     name: str
     kind: Kind
@@ -58,8 +58,22 @@ def make_policy(options: EngineOptions) -> Policy:
     return Policy(MAX_DRAFTS if options.draft_max is None else options.draft_max, options.draft_len)
 
 
+def drafters_are_optional(draft: str) -> bool:
+    """Those that the catalogue, the model's folder or its own file offers, as against those that --draft names."""
+    return draft == "auto"
+
+
+def drafter_warning(name: str, cause: object) -> str:
+    return f"The drafter {name} is left out, so replies may be slower. {cause}"
+
+
 def open_drafters(
-    draft: str, target: Source, vocabulary: Vocabulary, report: Report, left_out: Collection[str] = ()
+    draft: str,
+    target: Source,
+    vocabulary: Vocabulary,
+    report: Report,
+    warn: Callable[[str], None],
+    left_out: Collection[str] = (),
 ) -> tuple[list[DraftSource], bool]:
     """The neural drafters that --draft asks for, and whether it asks for lookup."""
     embedded = embeds_mtp(target.file)
@@ -72,17 +86,22 @@ def open_drafters(
 
     sources: dict[str, DraftSource] = {}
     for name in dict.fromkeys(name for name in names if name not in (Lookup.name, *left_out)):
-        if name != MTP:
-            source = _open_draft(name, vocabulary, report)
-        elif embedded:
-            source = DraftSource(MTP, Kind.MTP, target.file)
-        else:
-            source = _side_head(target, vocabulary, report)
-        if draft == "auto" and source.name == MTP and MTP in sources:
-            continue  # a side file repeats the embedded head
-        if source.name in sources or source.name == Lookup.name:
-            raise LocalspecError(f"Two drafters would be called {source.name}. Leave one out, or rename its file.")
-        sources[source.name] = source
+        try:
+            if name != MTP:
+                source = _open_draft(name, vocabulary, report)
+            elif embedded:
+                source = DraftSource(MTP, Kind.MTP, target.file)
+            else:
+                source = _side_head(target, vocabulary, report)
+            if draft == "auto" and source.name == MTP and MTP in sources:
+                continue  # a side file repeats the embedded head
+            if source.name in sources or source.name == Lookup.name:
+                raise LocalspecError(f"Two drafters would be called {source.name}. Leave one out, or rename its file.")
+            sources[source.name] = source
+        except USER_ERRORS as error:
+            if not drafters_are_optional(draft):
+                raise
+            warn(drafter_warning(name, error))
     return list(sources.values()), Lookup.name in names
 
 

@@ -23,7 +23,7 @@ def grid_ranks(kind: gguf.GGMLQuantizationType) -> NDArray[np.uint8] | None:
 
 def decode_rows(tensor: GgufTensor, rows: NDArray[Any] | None = None) -> NDArray[np.float32]:
     """A copy of the whole tensor, or of these rows of it."""
-    stored = tensor.data.reshape(*tensor.shape[:-1], -1)
+    stored = tensor.read().reshape(*tensor.shape[:-1], -1)
     try:
         return np.array(gguf.dequantize(stored if rows is None else stored[rows], tensor.type), np.float32)
     except NotImplementedError:

@@ -1,6 +1,5 @@
 """A memory-mapped GGUF model, in one file or split over several."""
 
-import mmap
 import stat
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +10,12 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_header import HeaderError, parse_header
+from localspec.files.gguf_header import MAX_HEADER_BYTES, Header, HeaderError, LongerHeaderError, parse_header
+from localspec.files.mapped_file import MappedFile
 from localspec.files.metadata import Metadata
 from localspec.files.split_names import parse_split_name
+
+_USUAL_HEADER_BYTES = 16 << 20  # Qwen's, with a vocabulary of 248,320, takes 11 MB
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,17 +23,24 @@ class GgufTensor:
     name: str
     type: GGMLQuantizationType
     shape: tuple[int, ...]  # numpy order: [out, in]
-    data: NDArray[np.uint8] = field(repr=False)  # one dimension, read-only
-    mapped_at: tuple[mmap.mmap, int] | None = field(default=None, repr=False)  # the map, and where data starts in it
+    data: NDArray[np.uint8] = field(repr=False)  # one dimension, read-only. It may be a view of the file: see read()
+    file: MappedFile | None = field(default=None, repr=False)
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """data[start:stop], safe from any later change to the file. A change that came before is an error."""
+        view = self.data[start:stop]
+        return self.file.read(view) if self.file else view
+
+    def keep_in_memory(self) -> None:
+        """For a tensor that passes read where it lies. Its bytes stay the same, but are no longer the file's."""
+        copy = self.read()
+        copy.flags.writeable = False
+        object.__setattr__(self, "data", copy)
 
     def release(self, start: int = 0, stop: int | None = None) -> None:
-        """Drops data[start:stop] from resident memory. It stays readable: the pages come back from the file."""
-        start, stop, _ = slice(start, stop).indices(self.data.size)
-        if self.mapped_at is None or start >= stop:
-            return
-        mapping, offset = self.mapped_at
-        first_page = (offset + start) // mmap.PAGESIZE * mmap.PAGESIZE
-        mapping.madvise(mmap.MADV_DONTNEED, first_page, offset + stop - first_page)
+        """Drops data[start:stop] from resident memory, if it is a view of the file."""
+        if self.file:
+            self.file.release(self.data[start:stop])
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,11 @@ class GgufFile:
     metadata: Metadata
     tensors: Mapping[str, GgufTensor] = field(repr=False)
     size_bytes: int  # of all parts
+    parts: tuple[MappedFile, ...] = field(default=(), repr=False)
+
+    def require_unchanged(self) -> None:
+        for part in self.parts:
+            part.require_unchanged()
 
 
 def open_gguf(path: Path) -> GgufFile:
@@ -50,25 +64,32 @@ def open_gguf(path: Path) -> GgufFile:
 
 def _open_part(path: Path) -> GgufFile:
     try:
-        mapping = _map_file(path)
-        header = parse_header(mapping)
+        file = _map_file(path)
+        header = _read_header(file)
     except HeaderError as error:
         raise LocalspecError(f"{path} {error}") from None
     except FileNotFoundError:
         raise LocalspecError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
         raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
-    mapping.madvise(mmap.MADV_DONTNEED)  # the header now lives in Python objects
 
     tensors = {}
     for entry in header.tensors:
-        start = header.data_start + entry.offset
-        data = np.frombuffer(mapping, np.uint8, entry.size_bytes, start)
-        tensors[entry.name] = GgufTensor(entry.name, entry.type, entry.shape, data, (mapping, start))
-    return GgufFile(path, Metadata(path, header.values), tensors, len(mapping))
+        data = file.content[header.data_start + entry.offset :][: entry.size_bytes]
+        tensors[entry.name] = GgufTensor(entry.name, entry.type, entry.shape, data, file)
+    return GgufFile(path, Metadata(path, header.values), tensors, file.content.size, (file,))
 
 
-def _map_file(path: Path) -> mmap.mmap:
+def _read_header(file: MappedFile) -> Header:
+    length = _USUAL_HEADER_BYTES
+    while True:
+        try:
+            return parse_header(file.read(file.content[:length]).tobytes(), file.content.size)
+        except LongerHeaderError:
+            length = min(4 * length, MAX_HEADER_BYTES)
+
+
+def _map_file(path: Path) -> MappedFile:
     status = path.stat()
     if stat.S_ISDIR(status.st_mode):
         raise HeaderError("is a folder", "Name a .gguf file, or run `localspec convert` on a checkpoint")
@@ -76,8 +97,7 @@ def _map_file(path: Path) -> mmap.mmap:
         raise HeaderError("is not a regular file", "Save the model to disk first")
     if status.st_size == 0:
         raise HeaderError("is empty")
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return MappedFile(path)
 
 
 def _join_parts(opened: GgufFile) -> GgufFile:
@@ -110,4 +130,5 @@ def _join_parts(opened: GgufFile) -> GgufFile:
         raise LocalspecError(
             f"{first.path} and its other parts hold {len(tensors)} tensors, not {expected}. Download them again."
         )
-    return GgufFile(first.path, first.metadata, tensors, sum(part.size_bytes for part in parts))
+    files = tuple(file for part in parts for file in part.parts)
+    return GgufFile(first.path, first.metadata, tensors, sum(part.size_bytes for part in parts), files)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +40,10 @@ class HeaderError(Exception):
         super().__init__(f"{cause}. {cure}.")
 
 
+class LongerHeaderError(Exception):
+    """The header goes on past the start of the file that was given."""
+
+
 @dataclass(frozen=True)
 class TensorEntry:
     name: str
@@ -57,10 +60,11 @@ class Header:
     data_start: int
 
 
-def parse_header(content: bytes | mmap.mmap) -> Header:
-    """Reads a whole file's header. The tensors returned are aligned, disjoint and inside the file."""
+def parse_header(content: bytes, file_bytes: int | None = None) -> Header:
+    """`content` is a file, or the start of one of `file_bytes`. The tensors are aligned, disjoint and inside it."""
+    file_bytes = file_bytes or len(content)
     _check_magic(content[:512])
-    reader = _Reader(content)
+    reader = _Reader(content, file_bytes)
     _check_version(reader.integer("I"))
     tensor_count = reader.count("tensors", MAX_ENTRIES)
     key_count = reader.count("keys", MAX_ENTRIES)
@@ -79,7 +83,7 @@ def parse_header(content: bytes | mmap.mmap) -> Header:
     reader.section = "tensor table"
     tensors = [_read_tensor(reader) for _ in range(tensor_count)]
     data_start = reader.position + -reader.position % alignment
-    _check_placement(tensors, alignment, len(content) - data_start)
+    _check_placement(tensors, alignment, file_bytes - data_start)
     return Header(values, tensors, data_start)
 
 
@@ -108,10 +112,10 @@ def _check_version(version: int) -> None:
 class _Reader:
     """A cursor that never moves past the end of the content."""
 
-    def __init__(self, content: bytes | mmap.mmap) -> None:
+    def __init__(self, content: bytes, file_bytes: int) -> None:
         self.position = len(b"GGUF")
         self.section = "header"
-        self._content = content
+        self._content, self._file_bytes = content, file_bytes
         self._end = min(len(content), MAX_HEADER_BYTES)
         self._items_left = MAX_ARRAY_ITEMS
 
@@ -172,8 +176,10 @@ class _Reader:
         self._items_left -= count
         return self.values(item_type, count, depth)
 
-    def _past_end(self) -> HeaderError:
-        if self._end < len(self._content):
+    def _past_end(self) -> Exception:
+        if self._end < min(self._file_bytes, MAX_HEADER_BYTES):
+            return LongerHeaderError()
+        if self._end < self._file_bytes:
             return HeaderError(f"is damaged: its {self.section} runs past {MAX_HEADER_BYTES} bytes")
         return HeaderError(f"is cut short in its {self.section}")
 

@@ -11,7 +11,7 @@ from localspec.files.resolve import look_up
 from localspec.files.side_files import is_drafter_name
 from localspec.files.sources import HubCheckpoint, HubGguf, Source
 
-_BUILT_IN_DRAFTERS = ("lookup", "mtp")
+BUILT_IN_DRAFTERS = ("lookup", "mtp")
 
 
 def installed_models(*, with_drafts: bool) -> list[str]:
@@ -60,4 +60,4 @@ def _is_ready(entry: Entry, with_drafts: bool) -> bool:
     path = file_on_disk(entry.source)
     if path is None or is_drafter(path):
         return False
-    return not with_drafts or all(is_on_disk(name) for name in entry.drafts if name not in _BUILT_IN_DRAFTERS)
+    return not with_drafts or all(is_on_disk(name) for name in entry.drafts if name not in BUILT_IN_DRAFTERS)

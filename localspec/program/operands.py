@@ -78,10 +78,11 @@ class WeightRows:
         return self.experts * len(self.rows) * self.row_bytes
 
     def stored(self, expert: int, first: int = 0, count: int | None = None) -> NDArray[np.uint8]:
-        """The bytes of some of these rows, in one run. They are copied only if the file has them apart."""
+        """The bytes of some of these rows, in one run."""
         kind, rows = self.tensor.type, self.rows[first:][:count]
-        whole = self.tensor.data.reshape(self.experts, self.tensor.shape[-2], -1)[expert]
-        picked = whole[rows.start : rows.stop] if isinstance(rows, range) else whole[list(rows)]
+        stride, before = row_bytes(kind, self.tensor.shape[-1]), expert * self.tensor.shape[-2]
+        spanned = self.tensor.read((before + rows[0]) * stride, (before + rows[-1] + 1) * stride).reshape(-1, stride)
+        picked = spanned if isinstance(rows, range) else spanned[np.subtract(rows, rows[0])]
         if self.columns:
             picked = np.hstack(
                 [picked[:, row_bytes(kind, run.start) : row_bytes(kind, run.stop)] for run in self.columns]

@@ -4,7 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from localspec.errors import LocalspecError
 from localspec.program.recorder import Program
+
+
+class DamagedDrafterError(LocalspecError):
+    """Its warm-up gave nonsense. The device and the target are unharmed."""
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from localspec.backends.device import Device, Stopwatch
-from localspec.errors import LocalspecError
 from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
 from localspec.program.recorder import Program, Recorder, record
 from localspec.program.round_state import GRADES, RoundState, Span
-from localspec.speculation.drafter import Drafter, Offer
+from localspec.speculation.drafter import DamagedDrafterError, Drafter, Offer
 from localspec.speculation.estimates import Chance, PassCosts, Trust
 
 # The prior chance of a first draft. It rises while the drafter is idle, so that even a good rival is challenged.
@@ -57,7 +56,9 @@ class NeuralDrafter(Drafter):
         self._run(self._read, Span(0, min(self._read.max_rows, 2 * VERIFY_ROWS, context)))
         self._device.run(self._check, Span(1, 1))
         if not np.isfinite(self._device.read(self._checked.buffer)).all():
-            raise LocalspecError(f"The drafter {self.name} is damaged: its output is not a number. Download it again.")
+            raise DamagedDrafterError(
+                f"The drafter {self.name} is damaged: its output is not a number. Download it again."
+            )
         for _ in range(2):
             self.begin([0], 0, 0)
             self._propose(1)

@@ -101,6 +101,12 @@ def test_release_frees_resident_memory_and_keeps_the_data(tmp_path):
     assert mapped.data.tobytes() == data
 
 
+def test_a_header_longer_than_usual_is_read_in_full(tmp_path):
+    long = key("long", STRING, text(bytes(40 << 20)))
+    file = open_gguf(write(tmp_path / "model.gguf", gguf([long, integer_key("after", 7)], [tensor("a")], bytes(32))))
+    assert file.metadata.integer("after") == 7 and file.tensors["a"].read().size == 32
+
+
 def test_release_leaves_unmapped_data_alone():
     plain = GgufTensor("a", GGMLQuantizationType.F32, (4096,), np.ones(16384, np.uint8))
     plain.release()

@@ -1,0 +1,71 @@
+"""A model's file, which another program may overwrite at any moment.
+
+A map shows whatever the file holds now, and reading it past a truncation kills the process (SIGBUS). So the map only
+names the bytes. Loading copies them out with read(), and a loaded model no longer depends on the file.
+"""
+
+import mmap
+import os
+import weakref
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.errors import LocalspecError
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._opened = os.fstat(self._descriptor)
+        try:
+            self._map = mmap.mmap(self._descriptor, self._opened.st_size, access=mmap.ACCESS_READ)
+        except ValueError:  # it has been truncated since
+            raise self._changed() from None
+        self.content = np.frombuffer(self._map, np.uint8)
+
+    def read(self, view: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """A private copy of a run of `content`, as it was when the file was opened. Any other array is its own copy."""
+        if (offset := self._offset_of(view)) is None:
+            return view
+        copy, done = np.empty(view.size, np.uint8), 0
+        try:
+            while done < copy.size and (count := os.preadv(self._descriptor, [copy[done:].data], offset + done)):
+                done += count
+        except OSError as error:
+            raise LocalspecError(f"Cannot read {self.path}: {error.strerror}.") from None
+        if done < copy.size:
+            raise self._changed()
+        self.require_unchanged()
+        return copy
+
+    def release(self, view: NDArray[np.uint8]) -> None:
+        """Drops a run of `content` from resident memory. It stays readable: the pages come back from the file."""
+        if (offset := self._offset_of(view)) is not None:
+            first_page = offset // mmap.PAGESIZE * mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_DONTNEED, first_page, offset + view.size - first_page)
+
+    def require_unchanged(self) -> None:
+        """Moving or deleting the file changes nothing, as it stays open."""
+        then, now = self._opened, os.fstat(self._descriptor)
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise self._changed()
+        # `cp -p` can put the old mtime back. No write can hide from the ctime, but links and renames move it too.
+        if now.st_ctime_ns != then.st_ctime_ns and now.st_nlink == then.st_nlink and self._is_still_at_path():
+            raise self._changed()
+
+    def _is_still_at_path(self) -> bool:
+        try:
+            return os.path.samestat(self.path.stat(), self._opened)
+        except OSError:
+            return False
+
+    def _offset_of(self, view: NDArray[np.uint8]) -> int | None:
+        offset = int(view.ctypes.data - self.content.ctypes.data)
+        return offset if view.size and 0 <= offset < self.content.size else None
+
+    def _changed(self) -> LocalspecError:
+        return LocalspecError(f"{self.path} changed while it was being read. Try again once it is fully written.")
