@@ -55,7 +55,8 @@ def status() -> None:
     if state is None:
         write("The service is not installed. To install it, run: localspec service install\n")
         raise typer.Exit(_NOT_RUNNING)
-    socket = f"listening on http://{state.address}" if state.listening else "not listening"
+    shut = "not listening. To open it, run: systemctl --user start localspec.socket"
+    socket = f"listening on http://{state.address}" if state.listening else shut
     write(f"Socket: {socket}\nServer: {state.service}\nLog: journalctl --user -u localspec\n")
     write(manager.describe_lingering() + "\n")
     if state.failed or not state.listening:

@@ -124,6 +124,12 @@ def _claude(server: Server) -> Configuration:
         "ANTHROPIC_MODEL": server.model,
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.longest_reply),
+        # Pings keep it waiting for only ten minutes.
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_PREFILL_PATIENCE_MS),
+        "API_TIMEOUT_MS": str(_PREFILL_PATIENCE_MS),
+        # A tool that is loaded later changes the start of the prompt, so the whole conversation would be read again.
+        "ENABLE_TOOL_SEARCH": "false",
     }
     return Configuration(
         _folder("CLAUDE_CONFIG_DIR", "~/.claude") / "settings.json", JSON, {"env": variables}, "claude"

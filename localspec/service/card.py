@@ -6,7 +6,7 @@ from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 
 _SEEN = "LOCALSPEC_SERVICE_CARD"
-_ON_THE_CPU = "To serve on the CPU instead, run localspec service install with --device cpu."
+_ON_THE_CPU = "To do without the card, run localspec service install with --device cpu."
 
 
 def card_record(device: str) -> dict[str, str]:
@@ -28,6 +28,6 @@ def require_card(options: EngineOptions) -> None:
     obstacles: list[str] = []
     if options.device.lower() != "auto" or not (seen or forbidden) or cards.find_card(obstacles.append):
         return
-    lost = f"{seen}, which it was installed on" if seen else "the graphics card"
+    installed = f"It was installed on {seen}. " if seen else ""
     cause = obstacles[0] if obstacles else "No card is found.\nSee what localspec doctor and sudo dmesg say."
-    raise LocalspecError(f"The service cannot reach {lost}. {cause} {_ON_THE_CPU}")
+    raise LocalspecError(f"The service does not fall back to the CPU. {installed}{cause} {_ON_THE_CPU}")

@@ -114,9 +114,16 @@ def read_until(connection, text):
 
 
 @contextmanager
-def running_server(*arguments, scripted=False, environment=(), wait=True):
+def running_server(*arguments, scripted=False, environment=(), wait=True, threads=1):
     program = ["server.scripted", "serve", "--draft-len=4"] if scripted else ["localspec", "serve"]
-    command = [sys.executable, "-m", *program, "--port=0", "--threads=1", *map(str, arguments)]
+    command = [
+        sys.executable,
+        "-m",
+        *program,
+        "--port=0",
+        *[f"--threads={threads}"] * bool(threads),
+        *map(str, arguments),
+    ]
     variables = os.environ | {"PYTHONPATH": str(TESTS)} | dict(environment)
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, env=variables, stderr=log) as process:
         try:

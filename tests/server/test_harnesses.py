@@ -1,5 +1,6 @@
-"""Real harnesses, configured by `localspec connect --write`, each through a tool loop: `make test-harnesses`."""
+"""Real harnesses, configured by `localspec connect --write`: `make test-harnesses`."""
 
+import base64
 import json
 import os
 import re
@@ -17,6 +18,12 @@ pytestmark = pytest.mark.harness
 KEY = "dummy-key"
 OPENCODE_OFF = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "CLAUDE_CODE")
 SHELL_COMMAND = "echo made-by-a-tool > proof.txt"
+MEDIA = {
+    "black.png": base64.b64decode(
+        "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAADElEQVR4nGNgoA4AAABIAAEuuDx+AAAAAElFTkSuQmCC"
+    ),
+    "empty.pdf": b"%PDF-1.1\n1 0 obj<</Type/Catalog>>endobj\ntrailer<</Root 1 0 R>>\n%%EOF\n",
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class Harness:
 
 HARNESSES = {
     "pi": Harness(
-        ["--provider", "localspec", "--model", "stand-in", "-p"],
+        ["--provider", "localspec", "--model", "{model}", "-p"],
         xml_call("bash", command=SHELL_COMMAND, timeout=60),
         {"PI_OFFLINE": "1", "PI_SKIP_VERSION_CHECK": "1", "PI_TELEMETRY": "0"},
     ),
@@ -56,40 +63,103 @@ HARNESSES = {
         xml_call("exec_command", cmd=SHELL_COMMAND),
         quiet_file=(".codex/config.toml", "check_for_update_on_startup = false\n\n[analytics]\nenabled = false\n"),
     ),
+    "claude": Harness(
+        ["--allowedTools=Bash", "-p"],
+        xml_call("Bash", command=SHELL_COMMAND, description="Writes a file", timeout=60000),
+        {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1"},
+    ),
 }
 
 
-@pytest.fixture(scope="module")
-def commands():
-    return Path(os.environ["LOCALSPEC_HARNESSES"]) / "bin"
+class User:
+    """Of one harness, with an empty home folder and no variables but those given here."""
+
+    def __init__(self, name, folder, server, model="stand-in"):
+        self._harness, self._server, home = HARNESSES[name], server, folder / "home"
+        commands = Path(os.environ["LOCALSPEC_HARNESSES"]) / "bin"
+        self._command = [commands / name, *(word.format(model=model) for word in self._harness.arguments)]
+        self.project = folder / "project"
+        home.mkdir()
+        self.project.mkdir()
+        for path, text in filter(None, [self._harness.quiet_file]):
+            (home / path).parent.mkdir()
+            (home / path).write_text(text)
+        self._variables = {"HOME": str(home), "PATH": f"{commands}:/usr/bin:/bin", "LANG": "C.UTF-8"}
+        self._variables |= {"LOCALSPEC_API_KEY": KEY, "DSH_HOME": str(home / "dsh")}
+        connect = [sys.executable, "-m", "localspec", "connect", name, "--write"]
+        self._run([*connect, f"--url={server.url}", f"--api-key={KEY}"], {"PYTHONPATH": os.pathsep.join(sys.path)})
+
+    def ask(self, task, *options, status=0):
+        return self._run([*self._command, task, *options], self._harness.variables, status)
+
+    def _run(self, command, variables, status=0):
+        options = {"cwd": self.project, "env": self._variables | variables, "stdin": subprocess.DEVNULL, "timeout": 600}
+        result = subprocess.run(command, capture_output=True, text=True, **options)
+        assert result.returncode == status, json.dumps([result.stdout, result.stderr, self._server.log])
+        return result.stdout
+
+
+def replies_in(log):
+    """The prompt's tokens, those cached, those generated, and the drafts kept."""
+    pattern = r"(\d+) prompt tokens \((\d+) cached\), (\d+) generated at \S+ tok/s, (\d+) of"
+    return [tuple(map(int, each)) for each in re.findall(pattern, log)]
+
+
+def scripted_task(call):
+    return say(f"I will do it.\n</think>\n\n{call}", then="It worked.\n</think>\n\nThe task is done.")
+
+
+@pytest.fixture
+def server(stand_in):
+    with running_server(stand_in, "-c", 65536, f"--api-key={KEY}", scripted=True) as running:
+        yield running
 
 
 @pytest.mark.parametrize("name", HARNESSES)
-def test_a_harness_finishes_a_tool_loop_with_its_second_request_cached(commands, stand_in, tmp_path, name):
-    harness, home, project = HARNESSES[name], tmp_path / "home", tmp_path / "project"
-    home.mkdir()
-    project.mkdir()
-    for path, text in filter(None, [harness.quiet_file]):
-        (home / path).parent.mkdir()
-        (home / path).write_text(text)
-    variables = {"HOME": str(home), "PATH": f"{commands}:/usr/bin:/bin", "LANG": "C.UTF-8", "LOCALSPEC_API_KEY": KEY}
-    variables["DSH_HOME"] = str(home / "dsh")
-
-    def run(*command):
-        options = {"cwd": project, "env": variables | harness.variables, "stdin": subprocess.DEVNULL, "timeout": 300}
-        result = subprocess.run(command, capture_output=True, text=True, **options)
-        assert result.returncode == 0, json.dumps([result.stdout, result.stderr, server.log])
-        return result.stdout
-
-    task = say(f"I will write it.\n</think>\n\n{harness.call}", then="It worked.\n</think>\n\nThe proof is written.")
-    with running_server(stand_in, "-c", 65536, f"--api-key={KEY}", scripted=True) as server:
-        run(sys.executable, "-m", "localspec", "connect", name, "--write", f"--url={server.url}", f"--api-key={KEY}")
-        output = run(commands / name, *harness.arguments, task)
-        log = server.log
-    assert "The proof is written." in output
-    assert (project / "proof.txt").read_text() == "made-by-a-tool\n"
+def test_a_harness_finishes_a_tool_loop_with_its_second_request_cached(server, tmp_path, name):
+    user = User(name, tmp_path, server)
+    assert "The task is done." in user.ask(scripted_task(HARNESSES[name].call))
+    assert (user.project / "proof.txt").read_text() == "made-by-a-tool\n"
     # A harness may also ask for a title. The two longest prompts are the loop's.
-    requests = [tuple(map(int, each)) for each in re.findall(r"(\d+) prompt tokens \((\d+) cached\)", log)]
-    (first, _), (second, cached) = sorted(requests)[-2:]
+    (first, *_), (second, cached, *_) = sorted(replies_in(server.log))[-2:]
     print(f"{name}: {first} tokens, then {second} with {cached} cached")
     assert first - 1 <= cached < second
+
+
+@pytest.mark.parametrize("name", MEDIA)
+def test_claude_code_goes_on_after_reading_a_file_that_is_not_text(server, tmp_path, name):
+    user = User("claude", tmp_path, server)
+    (user.project / name).write_bytes(MEDIA[name])
+    assert "The task is done." in user.ask(scripted_task(xml_call("Read", file_path=user.project / name)))
+    assert server.log.count("unsupported_content") == 1
+
+
+def test_claude_code_loads_a_deferred_tool(server, tmp_path):
+    task = scripted_task(xml_call("ToolSearch", query="select:NotebookEdit", max_results=1))
+    settings = json.dumps({"env": {"ENABLE_TOOL_SEARCH": "true"}})
+    assert "The task is done." in User("claude", tmp_path, server).ask(task, "--settings", settings)
+    (first, _, generated, _), (second, *_) = replies_in(server.log)
+    assert "Refused" not in server.log and second > first + generated + 200  # the tool's schema
+
+
+def test_pi_gets_its_first_reply_from_a_real_model(tmp_path):
+    with running_server("smollm2-135m", threads=None) as server:
+        output = User("pi", tmp_path, server, "smollm2-135m").ask("What is the capital of France?")
+        [(prompt, cached, generated, _), *_] = replies_in(server.log)
+    print(f"pi: {prompt} tokens, then {generated} generated: {output[:200]!r}")
+    assert prompt > 1000 and not cached and generated and output.strip()
+
+
+def test_claude_code_gets_its_first_reply_from_the_trained_hybrid_with_mtp(trained, tmp_path):
+    with running_server(trained.target_with_mtp, threads=None) as server:
+        # A token of this model is a byte, so all the tools would not fit in its context. It never ends a reply, so
+        # Claude Code asks it to go on until the context is full, and then fails.
+        options = ["--tools=Bash,Edit,Read,Write", "--output-format=stream-json", "--verbose"]
+        output = User("claude", tmp_path, server).ask("Hello", *options, status=1)
+        (prompt, cached, generated, drafts_kept), *_ = replies_in(server.log)
+        assert server.metric("localspec_requests_total", outcome="failed") == 0
+        assert server.metric("localspec_draft_tokens_total", drafter="mtp") > 0
+    first = next(event["message"] for event in map(json.loads, output.splitlines()) if event["type"] == "assistant")
+    print(f"claude: {prompt} tokens, then {generated} generated with {drafts_kept} drafts kept")
+    assert (first["model"], first["usage"]["input_tokens"], cached) == ("target_with_mtp", prompt, 0)
+    assert prompt > 13_000 and len(first["content"][0]["text"]) > generated / 2 > 0

@@ -64,7 +64,11 @@ def schema(value):
         ("/v1/responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "file_search"}]}, "file_search"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "function"}]}, "tools.0.name"),
-        ("/v1/messages", {"messages": user([{"type": "tool_result", "content": [{"type": "image"}]}])}, "image"),
+        (
+            "/v1/messages",
+            {"messages": user([{"type": "tool_result", "content": [{"type": "image"}]}])},
+            "process image",
+        ),
         ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "a"}]}, "web_search"),
         ("/detokenize", {"tokens": [-1]}, "token ids"),
         ("/tokenize", {}, "content"),

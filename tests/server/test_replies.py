@@ -199,6 +199,18 @@ def test_a_budget_closes_the_thinking(scripted, drafters, budget, thinking, cont
     assert (message.get("reasoning_content"), message["content"]) == (thinking, content)
 
 
+def test_a_deferred_tool_is_in_the_prompt_once_a_result_refers_to_it(scripted):
+    def size(tools, part):
+        messages = user([{"type": "tool_result", "tool_use_id": "a", "content": [part]}])
+        return scripted.post("/v1/messages/count_tokens", messages=messages, tools=tools)["input_tokens"]
+
+    search, later = ({"name": name, "input_schema": SCHEMA} for name in ("search", "later"))
+    deferred = later | {"defer_loading": True}
+    text, reference = {"type": "text", "text": "None."}, {"type": "tool_reference", "tool_name": "later"}
+    assert size([search, deferred], text) == size([search], text)
+    assert size([search, deferred], reference) == size([search, later], reference) > size([search], reference)
+
+
 def test_messages_think_only_on_request_and_within_their_budget(scripted):
     options = {"messages": user(say("a b c d")), "max_tokens": 50}
     assert scripted.post("/v1/messages", **options)["content"] == [{"type": "text", "text": "a b c d"}]

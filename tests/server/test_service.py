@@ -176,7 +176,7 @@ def test_a_service_that_has_lost_its_card_does_not_take_the_cpu(home, localspec,
         assert localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port", port)[0] == 0
     with activated(home, port) as (client, notice):
         error = client.post(CHAT, json=HELLO).json()["error"]
-        assert error["code"] == "model_not_loaded" and f"cannot reach {CARD}" in error["message"]
+        assert error["code"] == "model_not_loaded" and f"installed on {CARD}" in error["message"]
         assert [CARD in notice() for _ in range(4)] == [False, True, False, True]
 
 

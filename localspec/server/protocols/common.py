@@ -21,6 +21,8 @@ Content = str | list[Json] | None
 ToolChoice = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$')]
 
+# At these words Claude Code takes the file out of its history. Without them, every later request would fail too.
+_MEDIA_HINTS = {"image": " Could not process image.", "document": " Could not process PDF."}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _LOWEST_LOGPROB = -9999.0  # as OpenAI writes minus infinity
 
@@ -204,6 +206,7 @@ def text_of(content: Content, param: str) -> str:
         kind = str(part.get("type", "text"))
         if kind not in _TEXT_PARTS:
             message = f"Content of type {kind[:40]} is not supported: localspec reads only text. Leave it out."
+            message += _MEDIA_HINTS.get(kind, "")
             raise ApiError(400, message, param, "unsupported_content")
         texts.append(part.get(_TEXT_PARTS[kind]) or "")
         if not isinstance(texts[-1], str):

@@ -62,6 +62,7 @@ class _Tool(Fields):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None  # it is left out until a tool's result refers to it
 
 
 class _Choice(Fields):
@@ -107,9 +108,13 @@ class Messages(Conversation):
         if self.thinking.type == "disabled" if self.thinking else effort is None:
             effort = "none"
         choice = self.tool_choice or _Choice()
+        loaded = [choice.name, *_referred_tools(self.messages)]
+        tools = [
+            (at, tool) for at, tool in enumerate(self.tools or ()) if not tool.defer_loading or tool.name in loaded
+        ]
         return Chat(
             messages,
-            tools=[_tool(tool, index) for index, tool in enumerate(self.tools or ())],
+            tools=[_tool(tool, index) for index, tool in tools],
             tool_choice=_CHOICES[choice.type],
             only_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
@@ -131,15 +136,26 @@ def _tool(tool: _Tool, index: int) -> Tool:
     return Tool(tool.name, tool.description or "", tool.input_schema or {"type": "object"}, bool(tool.strict))
 
 
+def _referred_tools(messages: Sequence[_Message]) -> Iterator[object]:
+    blocks = (block for message in messages if isinstance(message.content, list) for block in message.content)
+    parts = (part for block in blocks if isinstance(block.content, list) for part in block.content)
+    return (part.get("tool_name") for part in parts if part.get("type") == "tool_reference")
+
+
+def _reference_as_text(part: Json) -> Json:
+    if part.get("type") != "tool_reference":
+        return part
+    return {"type": "text", "text": f"{part.get('tool_name')} is now among your tools."}
+
+
 def _turns(message: _Message, param: str) -> list[Json]:
     """Tool results come inside a user's message, and become messages of their own before it."""
     blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
     results, thoughts, calls, texts = [], [], [], []
     for block in blocks:
         if block.type == "tool_result":
-            results.append(
-                {"role": "tool", "content": text_of(block.content, param), "tool_call_id": block.tool_use_id}
-            )
+            content = [*map(_reference_as_text, block.content)] if isinstance(block.content, list) else block.content
+            results.append({"role": "tool", "content": text_of(content, param), "tool_call_id": block.tool_use_id})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
