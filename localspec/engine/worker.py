@@ -62,6 +62,11 @@ class EngineWorker:
         return child.process.pid if child and child.alive else None
 
     @property
+    def info(self) -> ModelInfo | None:
+        """Of the latest load, which a request may have caused."""
+        return self._info
+
+    @property
     def stall(self) -> str | None:
         """A sentence, while the process seems to hang, and from its end by the watchdog until the next start."""
         child = self._child

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from textual.screen import Screen
 
 from localspec.conversations.records import Attachment, Question
 from localspec.conversations.store import Saved
+from localspec.engine.events import ModelInfo
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui import commands, hints, preferences
@@ -228,14 +230,25 @@ class ChatScreen(Screen[None]):
         if loading.cancelled():
             return
         info = loading.result()
-        self._pace.frugal = engine_takes_every_core(info)
-        self.transcript.restyle(drafters=info.drafters)
-        for warning in info.warnings:
-            self.say(warning, error=True)
+        self._adopt(info)
         if isinstance(link, LocalLink):
             is_path = os.path.exists(link.model) and link.model.lower() != info.name  # noqa: PTH110 (it never raises)
             preferences.remember("model", str(info.path) if is_path else link.model)
         self.redraw()
+
+    def _adopt(self, info: ModelInfo, told: Collection[str] = ()) -> None:
+        self.session.info = info
+        self._pace.frugal = engine_takes_every_core(info)
+        self.transcript.restyle(drafters=info.drafters)
+        for warning in info.warnings:
+            if warning not in told:
+                self.say(warning, error=True)
+
+    def _notice_reload(self) -> None:
+        """An engine that was started again may have lost a drafter or its card, or found another file."""
+        link, known = self.session.link, self.session.info
+        if isinstance(link, LocalLink) and known and (info := link.worker.info) and info is not known:
+            self._adopt(info, known.warnings)
 
     def _send(self, text: str) -> None:
         self.require_idle()
@@ -253,6 +266,7 @@ class ChatScreen(Screen[None]):
             await self._keep_drawing(generating)
         if self.session.live is not live:  # another conversation was opened
             return
+        self._notice_reload()
         self.session.conclude(generating.result())
         if not live.has_text and live.retry:
             self.show_conversation()
@@ -267,6 +281,7 @@ class ChatScreen(Screen[None]):
     async def _keep_drawing(self, task: asyncio.Task[Any]) -> None:
         while not task.done():
             self.session.catch_up()
+            self._notice_reload()
             self.redraw()
             await asyncio.wait([task], timeout=self._pace.pause())
             if (wait := self.key_time + KEY_HEAD_START - time.monotonic()) > 0:

@@ -69,18 +69,18 @@ def test_a_chat_stream_has_the_shape_that_every_harness_accepts(scripted):
 def test_a_tool_loop_over_chat_completions_is_cached_to_its_last_token(scripted, stream):
     def ask(messages):
         completions, options = scripted.openai().chat.completions, {"model": "x", "messages": messages, "tools": TOOLS}
-        options["extra_body"] = {"cache_prompt": len(messages) > 1}
         if not stream:
             return completions.create(**options)
         with completions.stream(stream_options={"include_usage": True}, **options) as events:
             return events.get_final_completion()
 
-    first = ask(user(TURN))
+    opening = user(f"{stream}. {TURN}")  # the other case's conversation is cached
+    first = ask(opening)
     message = first.choices[0].message
     assert (message.reasoning_content, message.content) == ("Let me look.", "Two files.")
     assert [json.loads(call.function.arguments) for call in message.tool_calls] == ARGUMENTS
     results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in message.tool_calls]
-    second = ask([*user(TURN), message, *results])
+    second = ask([*opening, message, *results])
     assert second.choices[0].message.content == "Done."
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
 
@@ -89,7 +89,7 @@ def test_a_tool_loop_over_chat_completions_is_cached_to_its_last_token(scripted,
 def test_a_tool_loop_over_messages(scripted, stream):
     def ask(messages, attribution):
         system = [
-            {"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {attribution}", "Be brief.")
+            {"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {attribution}", f"{stream}.")
         ]
         options = {
             "model": "claude-x",
@@ -99,7 +99,6 @@ def test_a_tool_loop_over_messages(scripted, stream):
             "system": system,
         }
         options |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
-        options["extra_body"] = {"cache_prompt": len(messages) > 1}
         if not stream:
             return scripted.anthropic().messages.create(**options)
         with scripted.anthropic().messages.stream(**options) as events:
@@ -127,12 +126,12 @@ def test_a_tool_loop_over_responses_with_a_namespace(scripted, stream):
     tools = [{"type": "web_search"}, {"type": "namespace", "name": "fs", "tools": [{"type": "function", **READ}]}]
     opening = [
         {"role": "developer", "content": "One."},
-        {"role": "developer", "content": [{"type": "input_text", "text": "Two."}]},
+        {"role": "developer", "content": [{"type": "input_text", "text": f"Two, {stream}."}]},
     ]
     opening += user(say(f"Hm.\n</think>\n\nSo.\n\n{xml_call('fs__read', lines='[3]')}", then="Ah.\n</think>\n\nDone."))
 
     def ask(items):
-        options = {"model": "x", "input": items, "tools": tools, "extra_body": {"cache_prompt": items is not opening}}
+        options = {"model": "x", "input": items, "tools": tools}
         if not stream:
             return scripted.openai().responses.create(**options)
         events = list(scripted.openai().responses.create(stream=True, **options))

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -211,6 +212,23 @@ async def test_a_stopped_engine_is_shown_and_replaced(tiny_llama, monkeypatch):
         await user.press("enter")
         await user.settle()
         assert (user.turns[0].question.text, user.reply.totals.tokens) == ("Hello", 4)
+
+
+@in_event_loop
+async def test_a_drafter_that_is_gone_at_a_restart_is_told_of(tiny_llama, tmp_path):
+    draft = Path(shutil.copy(tiny_llama, tmp_path / "small.gguf"))
+    (tmp_path / "config/localspec").mkdir(parents=True)
+    (tmp_path / "config/localspec/models.toml").write_text(f'[models.a]\npath = "{tiny_llama}"\ndraft = ["{draft}"]\n')
+    async with chat("a", 4) as user:
+        await user.send("Hello")
+        assert user.session.info.drafters == ("small", "lookup")
+        draft.write_text("<html>")
+        os.kill(user.session.link.worker.pid, signal.SIGKILL)
+        await until(lambda: user.session.link.worker.pid is None)
+        await user.send("Again")
+        assert sum("small.gguf" in getattr(block, "text", "") for block in user.chat.transcript.blocks) == 1
+        assert user.session.info.drafters == ("lookup",)
+        assert [turn.reply.totals.tokens for turn in user.turns] == [4, 4]
 
 
 @in_event_loop
