@@ -16,8 +16,9 @@ from localspec.engine.loading import Report, make_policy
 from localspec.engine.prompts import Prompter
 from localspec.engine.reply import Reply
 from localspec.engine.requests import EngineOptions, Query, Request, Sampling
-from localspec.engine.sampling import SamplerSetup, default_sampling
+from localspec.engine.sampling import SamplerSetup
 from localspec.errors import LocalspecError
+from localspec.files.sampling_defaults import sampling_defaults
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.round_state import Span
 from localspec.speculation.drafter import Drafter
@@ -69,7 +70,7 @@ class Engine:
         if not (1 <= rows <= VERIFY_ROWS and 0 <= position <= self.info.context - rows):
             raise LocalspecError(f"A pass of {rows} rows at position {position} does not fit. Use a larger -c.")
         self.reset_cache()
-        setup = SamplerSetup(self._state.sampler, Sampling(temperature=0), self._default_sampling)
+        setup = SamplerSetup(self._state.sampler, Sampling(temperature=0), self._sampling.thinking)
         setup.start_round(self._device, position, certain_drafts=True)
         self._device.write(self._state.tokens, np.arange(rows) % self._state.sampler.vocabulary, position)
         return self._session.verify(Span(position, rows)).seconds
@@ -90,8 +91,7 @@ class Engine:
         self._session, self._state = loaded.session, loaded.state
         self._end_ids = loaded.tokenizer.vocabulary.stop_ids
         self._prompter = Prompter(metadata, loaded.tokenizer, loaded.info.context, loaded.state.sampler.vocabulary)
-        self._default_sampling = default_sampling(metadata, entry.sampling)
-        self._sampling_without_thinking = self._default_sampling | dict(entry.sampling_without_thinking)
+        self._sampling = sampling_defaults(entry, metadata)
         warnings = (*self._warnings, *loaded.info.warnings)
         self.info = replace(loaded.info, warnings=warnings, chat_template=self._prompter.template.source)
         setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
@@ -103,7 +103,7 @@ class Engine:
         if request.max_tokens is not None and request.max_tokens < 1:
             raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
         room = self.info.context - len(prompt.ids)
-        defaults = self._sampling_without_thinking if prompt.thinking_off else self._default_sampling
+        defaults = self._sampling.not_thinking if prompt.thinking_off else self._sampling.thinking
         setup = SamplerSetup(
             self._state.sampler, request.sampling, defaults, self._end_ids if request.ignore_eos else ()
         )

@@ -9,22 +9,10 @@ import numpy as np
 from localspec.backends.device import Device
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
-from localspec.files.metadata import Metadata
 from localspec.files.sampler_settings import LARGEST_COUNT, NO_SEED, SAMPLER_SETTINGS, missed_bound
 from localspec.program.round_state import CONTROL, TOP_LOGPROBS, Sampler, StopRule
 
 _LARGEST_BIAS = 1e6
-
-
-def default_sampling(metadata: Metadata, catalogue: Mapping[str, float]) -> dict[str, float]:
-    values = {
-        name: metadata.number(f"general.sampling.{setting.file_key}", setting.default)
-        if setting.file_key
-        else setting.default
-        for name, setting in SAMPLER_SETTINGS.items()
-    }
-    values["top_k"] = max(values["top_k"], 0)  # some checkpoints write "off" as -1
-    return values | dict(catalogue)
 
 
 class SamplerSetup:

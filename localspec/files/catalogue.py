@@ -15,7 +15,11 @@ from localspec.files.toml_table import TomlTable
 PACKAGED_CATALOGUE = Path(__file__).with_name("models.toml")
 
 _VERSION = 1
-_SOURCE_OPTIONS = {"path": (), "repo": ("file", "type", "revision"), "checkpoint": ("type", "revision")}
+_SOURCE_OPTIONS = {
+    "path": (),
+    "repo": ("file", "type", "revision", "known_revision"),
+    "checkpoint": ("type", "revision"),
+}
 _ENTRY_KEYS = (
     *_SOURCE_OPTIONS,
     "file",
@@ -23,6 +27,7 @@ _ENTRY_KEYS = (
     "size_bytes",
     "cache_bytes_per_token",
     "revision",
+    "known_revision",
     "draft",
     "context",
     "sampling",
@@ -52,8 +57,12 @@ def user_catalogue_path() -> Path:
     return platformdirs.user_config_path("localspec") / "models.toml"
 
 
+def packaged_catalogue() -> Catalogue:
+    return _overlay(Catalogue("", {}), PACKAGED_CATALOGUE)
+
+
 def load_catalogue() -> Catalogue:
-    catalogue = _overlay(Catalogue("", {}), PACKAGED_CATALOGUE)
+    catalogue = packaged_catalogue()
     user_path = user_catalogue_path()
     return _overlay(catalogue, user_path) if user_path.exists() or user_path.is_symlink() else catalogue
 
@@ -117,7 +126,7 @@ def _read_source(table: TomlTable, base: Source | None) -> Source:
         raise table.error("path", "is missing. Give the model a path, a repo or a checkpoint.")
 
     kind = "path" if isinstance(source, Path) else "repo" if isinstance(source, HubGguf) else "checkpoint"
-    for option in ("file", "type", "revision"):
+    for option in ("file", "type", "revision", "known_revision"):
         if option in table.values and option not in _SOURCE_OPTIONS[kind]:
             raise table.error(option, f"does not apply to a model given by {kind}. Remove it.")
     if isinstance(source, Path):
@@ -135,7 +144,8 @@ def _read_source(table: TomlTable, base: Source | None) -> Source:
         raise table.error("file", f"should end in .gguf, unlike {file!r}.")
     if not (wanted := file or weight_type or source.wanted):
         raise table.error("file", "is missing. Give a repo either a file or a type.")
-    return HubGguf(repo, wanted)
+    inherited = source.known_revision if wanted == source.wanted else None
+    return HubGguf(repo, wanted, table.text("known_revision") or inherited)
 
 
 def _new_source(table: TomlTable, kind: str) -> Source:

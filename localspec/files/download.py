@@ -25,12 +25,17 @@ from localspec.errors import LocalspecError
 from localspec.files.disk import exclusive_lock, require_space, write_error
 from localspec.files.hub_cache import PARTIAL_SUFFIX, cache_folder, download_lock, ref_path, repo_folder
 from localspec.files.receipts import write_receipt
-from localspec.files.sources import Repo
+from localspec.files.repo_files import gguf_parts
+from localspec.files.sources import HubGguf, Repo
 
 RETRY_DELAYS = (1.0, 2.0, 4.0, 8.0)  # seconds; any progress starts them afresh
 _MAX_REQUEST_BYTES = 8 << 30  # the hub does not serve its largest files in one response
 _CHUNK_BYTES = 1 << 18
 _LISTING_TIMEOUT = 30.0
+
+
+class _RefusalError(LocalspecError):
+    """The hub was reached, and said no."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,18 @@ def list_repo(repo: Repo) -> Listing:
         info = HfApi().model_info(repo.id, revision=repo.revision, timeout=_LISTING_TIMEOUT)
     names = frozenset(sibling.rfilename for sibling in info.siblings or ())
     return Listing(repo, _hash(info.sha, repo), names)
+
+
+def list_known_revision(source: HubGguf) -> Listing | None:
+    """None unless the source has one, the hub still has it, and it holds the whole model."""
+    if source.repo.revision or not source.known_revision:
+        return None
+    try:
+        listing = list_repo(Repo(source.repo.id, source.known_revision))
+    except _RefusalError:
+        return None
+    parts = gguf_parts(source, listing.names)
+    return listing if parts and listing.names.issuperset(parts) else None
 
 
 def download(listing: Listing, names: Sequence[str], progress: Callable[[int, int], None] | None = None) -> None:
@@ -178,7 +195,7 @@ def _hub_errors(repo: Repo) -> Iterator[None]:
     except errors.HFValidationError:
         raise LocalspecError(f"{repo.id} is not a valid name for a repository. Check its spelling.") from None
     except errors.HfHubHTTPError as error:
-        raise LocalspecError(_describe_refusal(error, repo)) from None
+        raise _RefusalError(_describe_refusal(error, repo)) from None
     except (httpx2.HTTPError, errors.LocalEntryNotFoundError, errors.FileMetadataError) as error:
         raise LocalspecError(
             f"Cannot reach the hub to download {repo} ({type(error).__name__}). "

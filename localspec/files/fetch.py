@@ -49,9 +49,9 @@ def fetch_gguf(source: HubGguf, report: Report) -> Path:
     if convertible and (converted_path(checkpoint).exists() or _cached_checkpoint(source.repo)):
         return fetch_converted(checkpoint, report)
 
-    from localspec.files.download import download, list_repo
+    from localspec.files.download import download, list_known_revision, list_repo
 
-    listing = list_repo(source.repo)
+    listing = list_known_revision(source) or list_repo(source.repo)
     if parts := gguf_parts(source, listing.names):
         download(listing, parts, lambda done, total: report("download", done, total))
         return listing.snapshot / parts[0]

@@ -19,12 +19,12 @@ class _Name(NamedTuple):
 
 def side_drafters(model: Path) -> tuple[str, ...]:
     """At most one DFlash file and one MTP file, each named for this model or for the start of its name."""
-    own = _parse(model)
+    own = _parse(model.name)
     if own.kind:
         return ()
     ranked: dict[str, list[tuple[int, bool, int, str]]] = {"dflash": [], "mtp": []}
     for path in _nearby_files(model.parent):
-        kind, words = _parse(path)
+        kind, words = _parse(path.name)
         if kind and words and words == own.model[: len(words)]:
             # The closest name wins, then DFlash2, then the smallest file: a drafter's precision hardly matters.
             ranked[kind].append((-len(words), "DFLASH2" not in path.name.upper(), path.stat().st_size, str(path)))
@@ -32,12 +32,17 @@ def side_drafters(model: Path) -> tuple[str, ...]:
 
 
 def is_drafter_name(name: str) -> bool:
-    return _parse(Path(name)).kind is not None
+    return _parse(Path(name).name).kind is not None
 
 
-def _parse(path: Path) -> _Name:
-    split = parse_split_name(path.name)
-    stem = (split.stem if split else path.stem).upper()
+def model_words(name: str) -> list[str]:
+    """Of a model's or a file's name, in capitals, without its weight type or the kind of drafter that it has."""
+    return _parse(name).model
+
+
+def _parse(name: str) -> _Name:
+    split = parse_split_name(name)
+    stem = (split.stem if split else name).upper().removesuffix(".GGUF")
     words = _words(stem)
     kind = "mtp" if words[:1] == ["MTP"] else "dflash" if any(word in _DFLASH_WORDS for word in words) else None
     before_type = _words(WEIGHT_TYPE.split(stem)[0].removesuffix("."))

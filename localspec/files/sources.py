@@ -1,7 +1,7 @@
 """The places that a model can come from."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 _REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -20,6 +20,8 @@ class Repo:
 class HubGguf:
     repo: Repo
     wanted: str  # a weight type as file names spell it, or a file's path in the repository
+    # Where a download looks first if the repo names no revision. Unlike one that it names, this may have gone.
+    known_revision: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

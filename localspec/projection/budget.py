@@ -24,11 +24,11 @@ from localspec.projection.machine_code import marked_loop
 from localspec.projection.stand_ins import Programs, record_programs
 
 VERSION = 1
-MODELS, CACHE_TYPES, CONTEXTS = ("UD-Q4_K_XL", "MXFP4"), ("f16", "q8_0"), (1 << 10, 128 << 10)
+MODELS, CACHE_TYPES, CONTEXTS = ("UD-Q4_K_XL", "UD-Q4_K_M", "MXFP4"), ("f16", "q8_0"), (1 << 10, 128 << 10)
 DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3), ("mtp", 7))
 VERIFIED_ROWS, PREFILL_TOKENS = 8, 2048
 MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 420, 1.05, 0.7, 4
-MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
+MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "UD-Q4_K_M": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
 MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
 LARGE_BYTES = 10_000_000  # that a large launch reads
 

@@ -45,6 +45,13 @@ sampling_without_thinking.temperature = 0.5
     assert model.sampling_without_thinking == {"temperature": 0.5, "top_p": 0.8, "presence_penalty": 1.5}
 
 
+def test_a_known_revision_is_kept_only_for_its_own_file(user_catalogue):
+    user_catalogue.write_text('[models."qwen3.8-27b"]\ncontext = 9\n[models."qwen3.8-27b-q6"]\ntype = "Q8_0"')
+    entries = load_catalogue().entries
+    assert len(entries["qwen3.8-27b"].source.known_revision) == 40
+    assert entries["qwen3.8-27b-q6"].source.known_revision is None
+
+
 def test_sampling_keys_are_the_fields_of_a_request():
     fields = {field.name for field in dataclasses.fields(Sampling)}
     assert SAMPLER_SETTINGS.keys() == fields - {"logit_bias"}

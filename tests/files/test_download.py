@@ -227,6 +227,25 @@ def test_a_revision_is_honoured(hub, user_catalogue):
     assert hub.requests == 0
 
 
+@pytest.mark.parametrize(("known", "asked"), [("v1", ["v1"]), ("gone", ["gone", None])])
+def test_a_known_revision_comes_first_and_may_have_gone(hub, user_catalogue, monkeypatch, known, asked):
+    revisions, list_repo = [], download.list_repo
+    monkeypatch.setattr(download, "list_repo", lambda repo: (revisions.append(repo.revision), list_repo(repo))[1])
+    user_catalogue.write_text(f"[models.a]\nrepo = '{REPO}'\nfile = '{FILE}'\nknown_revision = '{known}'")
+    assert resolve_model("a").path.read_bytes() == CONTENT
+    assert resolve_model("a").path == resolve_model(MODEL).path and revisions == asked
+
+
+def test_a_known_revision_yields_to_a_copy_on_disk_to_a_named_revision_and_if_it_lacks_the_file(hub, user_catalogue):
+    on_disk = resolve_model(MODEL).path
+    hub.commit, hub.requests = "b" * 40, 0
+    user_catalogue.write_text(f"[models.a]\nrepo = '{REPO}'\nfile = '{FILE}'\nknown_revision = 'v1'")
+    assert (resolve_model("a").path, hub.requests) == (on_disk, 0)
+    assert download.list_known_revision(HubGguf(Repo(REPO), FILE, "v1")).commit == hub.commit
+    assert download.list_known_revision(HubGguf(Repo(REPO, "main"), FILE, "v1")) is None
+    assert download.list_known_revision(HubGguf(Repo(REPO), "added-later.gguf", "v1")) is None
+
+
 def test_a_sharded_checkpoint_is_fetched_and_converted_once(hub, checkpoint, user_catalogue, tmp_path):
     expected = weight_bytes(convert(checkpoint, "Q8_0"))
     AutoModelForCausalLM.from_pretrained(checkpoint).save_pretrained(checkpoint, max_shard_size="3MB")

@@ -63,6 +63,16 @@ def test_the_headline_file(stand_in):
     assert {name: file.tensors[f"{name}.weight"].shape for name in shapes} == shapes
 
 
+def test_the_file_whose_header_is_known(stand_in):
+    file = stand_in("UD-Q4_K_M")
+    assert file.size_bytes == pytest.approx(16_464_440_224, abs=5e6)  # the vocabulary is made up
+    counts = {"F32": 360, "Q5_K": 131, "IQ4_XS": 117, "Q8_0": 106, "Q4_K": 104, "Q6_K": 30, "Q3_K": 7, "IQ4_NL": 7}
+    assert Counter(tensor.type.name for tensor in file.tensors.values()) == counts | {"IQ3_S": 4}
+    assert types_of(file, "blk.0.ffn_up", "blk.3.attn_output", "blk.3.ffn_down") == ["Q3_K", "Q6_K", "IQ4_NL"]
+    head = [f"blk.64.{role}" for role in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_down")]
+    assert types_of(file, *head) == types_of(stand_in("UD-Q4_K_XL"), *head) == ["Q6_K", "Q8_0", "Q8_0", *["Q6_K"] * 3]
+
+
 @pytest.mark.parametrize("roles", [("ffn_gate", "ffn_up"), ("attn_qkv", "attn_gate"), ("attn_q", "attn_k", "attn_v")])
 def test_matrices_that_share_an_input_often_differ_in_type(stand_in, roles):
     file = stand_in("UD-Q4_K_XL")

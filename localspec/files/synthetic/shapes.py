@@ -89,6 +89,7 @@ class DFlash2:
 
     def keys(self) -> dict[str, Any]:
         return _shared_keys(self.layers, self.target, self.heads, self.kv_heads, self.head_size) | {
+            "rope.dimension_sections": [self.head_size // 2, 0, 0, 0],
             "block_size": 8,
             "target_layers": list(self.target_layers),
             "attention.sliding_window": 2048,

@@ -1,7 +1,7 @@
 """Deals weight types out to a model's matrices."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -18,6 +18,7 @@ class TypeMix:
     usual: str  # for a role that is not listed
     roles: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # how many matrices have each type
     mtp: str | None = None  # for every matrix of the MTP block
+    known: Mapping[str, str] = field(default_factory=dict)  # by tensor. They are among their role's counts
 
     def deal(self, shapes: Shapes, rng: np.random.Generator) -> dict[str, GGMLQuantizationType]:
         """Each role is shuffled by itself, so the matrices of one layer often differ in type."""
@@ -31,9 +32,12 @@ class TypeMix:
             else:
                 names_of_role[re.sub(r"^blk\.\d+\.|\.weight$", "", name)].append(name)
         for role, names in names_of_role.items():
-            dealt = _apportion(self.roles.get(role, {self.usual: 1}), len(names))
+            known = {name: self.known[name] for name in names if name in self.known}
+            dealt = _apportion(self.roles.get(role, Counter(known.values()) or {self.usual: 1}), len(names))
+            for each in known.values():
+                dealt.remove(each)
             rng.shuffle(dealt)
-            types.update(zip(names, dealt, strict=True))
+            types |= known | dict(zip((name for name in names if name not in known), dealt, strict=True))
         return {name: GGMLQuantizationType[types[name]] for name in shapes}
 
 

@@ -14,7 +14,7 @@ from localspec.files.synthetic.kinds import KINDS
 from localspec.files.synthetic.shapes import DFlash2
 from localspec.files.synthetic.vocabulary import tokenizer_keys
 
-_VERSION = 1  # raise it when a kind's bytes change, as figures measured on the old file then no longer compare
+_VERSION = 2  # raise it when a kind's bytes change, as figures measured on the old file then no longer compare
 _VERSION_KEY = "localspec.stand_in_version"
 
 
