@@ -136,6 +136,12 @@ def test_a_link_stays_a_link_and_a_key_makes_the_file_private(home, localspec):
     )
 
 
+def test_claude_code_is_told_to_outwait_a_long_prefill_and_to_keep_its_tools_fixed(localspec):
+    variables = json.loads(localspec("connect", "claude", *OFFLINE)[1])["env"]
+    assert variables["CLAUDE_STREAM_IDLE_TIMEOUT_MS"] == variables["API_TIMEOUT_MS"] == "3600000"
+    assert (variables["ENABLE_TOOL_SEARCH"], variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"]) == ("false", "32768")
+
+
 def test_mistakes_are_named(localspec, scripted):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
