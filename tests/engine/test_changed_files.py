@@ -84,7 +84,7 @@ def files(versions, tmp_path):
     return SimpleNamespace(drafter=served[0], model=served[1], pairs=list(zip(new, served, strict=True)))
 
 
-@pytest.fixture(params=["cpu", "gpu", "torch"])
+@pytest.fixture(params=["cpu", "gpu", pytest.param("torch", marks=pytest.mark.full)])
 def device(request):
     """Makes the arguments that choose it."""
     if request.param == "gpu":
