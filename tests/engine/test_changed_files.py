@@ -93,8 +93,8 @@ def device(request):
     return lambda: {"device": request.param}
 
 
-def answer(engine):
-    finished = reply(engine, PROMPT, max_tokens=12)
+def answer(engine, prompt=PROMPT, **fields):
+    finished = reply(engine, prompt, max_tokens=12, **fields)
     return finished.ids, finished.timings.draft_n_accepted
 
 
@@ -111,6 +111,20 @@ def test_a_loaded_model_goes_on_whatever_becomes_of_its_files(files, device, cha
     assert answer(engine) == expected  # from the cache
     engine.reset_cache()
     assert answer(engine) == expected
+
+
+@pytest.mark.parametrize("devices", [{"device": "cpu"}, {"device": "hip:0", "device_draft": "cpu"}])
+def test_no_kind_of_drafter_reads_its_file_later(stand_in, trained, tmp_path, devices):
+    sources = (trained.target, trained.mtp_side, trained.dflash2, trained.target_with_mtp)
+    model, *drafters = copies = [shutil.copyfile(path, tmp_path / path.name) for path in sources]
+    [prompt] = trained.prompts(1, 30)
+    with open_engine(model, ",".join(map(str, drafters)), draft_len=3, **devices) as engine:
+        before = [answer(engine, prompt, drafters=[name]) for name in engine.info.drafters]
+        assert all(accepted for _, accepted in before)
+        for path in copies:
+            path.write_bytes(b"\xff" * path.stat().st_size)
+        engine.reset_cache()
+        assert [answer(engine, prompt, drafters=[name]) for name in engine.info.drafters] == before
 
 
 def load_meanwhile(files, change, pair, on=None, **options):
