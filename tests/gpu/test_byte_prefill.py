@@ -1,33 +1,21 @@
-"""The 8-bit matmul of a long prefill: the kernels against its definition, and its definition against the reference."""
+"""The 8-bit matmul of a long prefill, and the kernels against the model of their arithmetic that long prompts use."""
 
 import numpy as np
 import pytest
-import torch
 from gguf import GGMLQuantizationType as Type
-from scipy.linalg import hadamard
-from support.languages import TEXTS
-from support.passes import ModelRunner, Rows, mean_kl, relative_error
-from support.real_models import SAMPLE_TEXT
+from support.gpu_arithmetic import GpuArithmetic, in_bytes
+from support.long_prompts import LongRunner
+from support.passes import ModelRunner, Rows, loaded, mean_kl, relative_error
 from support.replies import open_engine, reply
 
 from localspec.backends.gpu.lowering import calls_for
-from localspec.backends.gpu.variants import Variants
-from localspec.backends.reference.frame import Frame
+from localspec.backends.gpu.variants import INT8_PREFILL, Variants
+from localspec.backends.trials import rows as trials
 from localspec.files.decoding import decode_rows
-from localspec.files.gguf_file import open_gguf
 from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
-from localspec.program.operands import Matrix, Tensor
-from localspec.text.tokenizer import Tokenizer
-
-
-def in_bytes(rows):
-    """The mixed rows, as they are once rounded."""
-    rows = torch.nn.functional.pad(torch.as_tensor(rows).float(), (0, -rows.shape[1] % 64))
-    transform = hadamard(8).reshape(-1, 1) * hadamard(64) / 8
-    rows = (rows.reshape(-1, 64) @ torch.tensor(transform).float()).reshape(rows.shape)
-    step = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-    return (rows / step).round() * step
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import Matrix, Norm, Rope, Tensor
 
 
 def product(new_gpu, x, weights, safe=False):
@@ -62,14 +50,14 @@ def test_rows_of_any_size_keep_their_precision_and_a_bad_one_spoils_only_itself(
 @pytest.mark.parametrize(
     ("kind", "rows", "precise", "variants", "kernel"),
     [
-        (Type.Q5_K, 257, False, Variants(), "multiply_bytes"),
-        (Type.Q5_K, 256, False, Variants(), "multiply_wide"),
-        (Type.Q5_K, 257, True, Variants(), "multiply_wide"),
-        (Type.Q6_K, 257, False, Variants(), "multiply_wide"),
-        (Type.Q4_K, 1024, False, Variants(f16_rows=None), "multiply_wide"),
+        (Type.Q5_K, 257, False, INT8_PREFILL, "multiply_bytes"),
+        (Type.Q5_K, 256, False, INT8_PREFILL, "multiply_wide"),
+        (Type.Q5_K, 257, True, INT8_PREFILL, "multiply_wide"),
+        (Type.Q6_K, 257, False, INT8_PREFILL, "multiply_wide"),
+        (Type.Q4_K, 1024, False, Variants(), "multiply_wide"),
     ],
 )
-def test_only_long_passes_over_coarse_weights_take_bytes(kind, rows, precise, variants, kernel):
+def test_only_long_passes_over_coarse_weights_take_bytes_and_only_if_asked(kind, rows, precise, variants, kernel):
     matrix = Matrix(random_weight(kind, 8, 256, np.random.default_rng(0)))
     *_, last = calls_for(ops.Project(Tensor(256), None, (matrix,), None, False, precise, Tensor(8)), rows, variants)
     assert last.kernel == kernel
@@ -77,30 +65,62 @@ def test_only_long_passes_over_coarse_weights_take_bytes(kind, rows, precise, va
 
 def test_a_hybrid_after_a_long_prompt_is_close_to_the_reference_and_drafts_change_nothing(new_gpu, small_model):
     path, tokens = small_model("qwen35", "Q4_0"), np.random.default_rng(0).integers(3, 9, 270).tolist()
-    ours = ModelRunner(path, new_gpu()).logits(tokens, [260, 10])
-    in_f16 = ModelRunner(path, new_gpu(f16_rows=None)).logits(tokens, [260, 10])
+    ours = ModelRunner(path, new_gpu(f16_rows=256)).logits(tokens, [260, 10])
+    in_f16 = ModelRunner(path, new_gpu()).logits(tokens, [260, 10])
     expected = ModelRunner(path, "torch").logits(tokens)
     assert 10 * mean_kl(in_f16, expected) < mean_kl(ours, expected) < 0.004
-    plain, drafted = (reply(open_engine(path, draft, on=new_gpu()), tokens, max_tokens=6) for draft in ("none", "mtp"))
+    engines = (open_engine(path, draft, on=new_gpu(f16_rows=256)) for draft in ("none", "mtp"))
+    plain, drafted = (reply(engine, tokens, max_tokens=6) for engine in engines)
     assert (drafted.ids, drafted.logprobs) == (plain.ids, plain.logprobs)
 
 
-def test_a_real_models_first_token_after_a_prefill_in_bytes_is_close_to_the_reference(smollm_gguf, monkeypatch):
-    """A prefill makes no logits. It reaches a reply through the cache, on which the first token leans most."""
-    path = smollm_gguf("Q4_0")
-    text = SAMPLE_TEXT + " ".join(TEXTS.values())
-    ids = Tokenizer(open_gguf(path).metadata).encode(text, add_special=True, parse_special=True)[:512]
-    runner, multiply = ModelRunner(path, "torch"), Frame.multiply
-    expected = runner.logits(ids).copy()
+def errors_of_kernels_and_model(new_gpu, rows, sizes):
+    """Each against the reference."""
+    gpu = new_gpu(narrow_rows=32, f16_rows=64, attention_groups=8)  # so that a split takes several chunks
+    devices = (gpu, GpuArithmetic(gpu.variants), "torch")
+    kernels, model, expected = (loaded(device, rows).in_passes_of(sizes) for device in devices)
+    return kernels - expected, model - expected
 
-    def rounded(frame, matrix, x, expert=0):
-        if frame.span.rows == 1 or matrix.outputs == expected.shape[1]:
-            return multiply(frame, matrix, x, expert)
-        return in_bytes(x) @ in_bytes(frame.decoded[matrix.source, expert]).T
 
-    monkeypatch.setattr(Frame, "multiply", rounded)
-    within = mean_kl(runner.logits(ids), expected)
-    ends = list(range(len(ids) - 1, 0, -8))  # backwards, so that each finds the cache before it as the prefill left it
-    after = mean_kl(np.stack([runner.logits_at(position) for position in ends]), expected[ends])
-    print(f"Mean KL within the prefill: {within:.4f}; of the first token after it: {after:.4f}")
-    assert 1e-4 < after < 0.004
+@pytest.mark.parametrize("sizes", [66, 33, 16], ids=["8 bits", "prefill in f16", "decoding"])
+@pytest.mark.parametrize("gated", [False, True], ids=["projection", "swiglu"])
+@pytest.mark.parametrize("kinds", [(Type.Q4_0, Type.Q4_0), (Type.Q5_0, Type.Q8_0), (Type.Q8_0, Type.Q8_0)])
+def test_the_model_of_a_matmul_makes_the_very_errors_that_the_kernels_make(new_gpu, kinds, gated, sizes):
+    """Two roundings that were as coarse but not the same would be 1.4 apart, and one left out 0.18 or more."""
+    rng, width = np.random.default_rng(2), 192
+    first, second = (Matrix(random_weight(kind, width // 2, width, rng)) for kind in kinds)
+    norm, x = Norm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-5), rng.standard_normal((66, width))
+    x[:, 77] *= 20
+
+    def function(p, x):
+        return p.swiglu(x, first, second, norm=norm) if gated else p.project(x, [first, second], norm=norm, add_to=x)
+
+    kernels, model = errors_of_kernels_and_model(new_gpu, trials.Rows(x, function), sizes)
+    assert relative_error(model, kernels) < 0.05
+
+
+@pytest.mark.parametrize("sizes", [275, 16], ids=["prefill", "decoding"])
+def test_the_model_of_attention_makes_the_very_errors_that_the_kernels_make(new_gpu, sizes):
+    """There is no norm and RoPE's angles are 0, or fp32's last bit would move some keys to the next f16.
+
+    It still moves about one weight or mean in a thousand. A rounding left out would put the two over 0.3 apart.
+    """
+    x, layout = 1.5 * np.random.default_rng(3).standard_normal((275, (6 + 2 * 2) * 64)), CacheLayout(275)
+    layer = layout.add_layer(2, 64, 0)
+
+    def function(p, x):
+        rope = Rope(p.rope_angles(np.zeros(16, np.float32), 1), False)
+        p.remember(x, layer, rope)
+        return p.attend(x, 6, layer, rope)
+
+    kernels, model = errors_of_kernels_and_model(new_gpu, trials.Rows(x, function, layout), sizes)
+    assert relative_error(model, kernels) < 0.2
+
+
+def test_a_whole_model_is_as_far_from_the_reference_in_the_model_as_on_the_kernels(new_gpu, small_model):
+    """Each rounding changes what the next one gets, so through layers only the size of the errors can agree."""
+    path, ids = small_model("llama", "Q4_0"), np.random.default_rng(0).integers(3, 200, 272 + 32).tolist()
+    devices = (gpu := new_gpu(f16_rows=256), GpuArithmetic(gpu.variants), "torch")
+    kernels, model, expected = (LongRunner(path, device, 272, 32).logits(ids) for device in devices)
+    for part in range(2):
+        assert mean_kl(model[part], expected[part]) == pytest.approx(mean_kl(kernels[part], expected[part]), rel=0.25)

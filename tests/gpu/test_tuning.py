@@ -73,12 +73,28 @@ def test_winners_that_fail_the_self_test_are_not_saved(small, monkeypatch, capfd
 
 def test_what_the_environment_fixes_is_neither_timed_nor_saved(small, monkeypatch, capfd):
     monkeypatch.setenv("LOCALSPEC_GRAPHS", "0")
-    monkeypatch.setenv("LOCALSPEC_PREFILL", "f16")
+    monkeypatch.setenv("LOCALSPEC_PREFILL", "int8")
     assert execute(["tune", "--device", "hip:0"]) == 0
     assert capfd.readouterr().out.count("chosen") == 2
     [saved] = read_tuning().values()
-    assert (saved.graphs, saved.f16_rows) == (True, 256)
-    assert variants_in_use() == [dataclasses.replace(saved, graphs=False, f16_rows=None)]
+    assert saved.graphs and "f16_rows" not in tuning_path().read_text()
+    assert variants_in_use() == [dataclasses.replace(saved, graphs=False, f16_rows=256)]
+
+
+@pytest.mark.parametrize("saved", ["128", "256", "null"])
+@pytest.mark.parametrize(("switch", "f16_rows"), [("", None), ("auto", None), ("f16", None), ("int8", 256)])
+def test_only_the_environment_turns_on_8_bit_prefill(stand_in, monkeypatch, saved, switch, f16_rows):
+    text = SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Stand-in gfx1201")
+    tuning_path().write_text(text.replace("null", saved))
+    monkeypatch.setenv("LOCALSPEC_PREFILL", switch)
+    assert variants_in_use() == [Variants(False, 96, 32, f16_rows)]
+    assert variants_in_use(kernels="safe") == [Variants(graphs=False, f16_rows=f16_rows)]
+
+
+def test_an_unknown_precision_is_refused(stand_in, monkeypatch):
+    monkeypatch.setenv("LOCALSPEC_PREFILL", "8")
+    with pytest.raises(LocalspecError, match="LOCALSPEC_PREFILL takes auto, f16 or int8, not '8'"):
+        open_device("hip:0")
 
 
 @pytest.mark.parametrize(("rival_ms", "expected"), [(9.9, 64), (9.7, 32), (11, 64)])

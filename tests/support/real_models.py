@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, downloaded once into the hub's standard cache."""
+"""SmolLM2-135M-Instruct and its larger kin, downloaded once into the hub's standard cache."""
 
 import functools
 from pathlib import Path
@@ -37,23 +37,28 @@ def sample_ids(path):
     return Tokenizer(open_gguf(path).metadata).encode(SAMPLE_TEXT, add_special=True, parse_special=True)
 
 
+def _checkpoint(size):
+    from huggingface_hub import snapshot_download
+
+    repo = SMOLLM_REPO.replace("135M", size)
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+
+
 @pytest.fixture(scope="session")
 def smollm_checkpoint():
     """The checkpoint's folder."""
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(SMOLLM_REPO, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+    return _checkpoint("135M")
 
 
 @pytest.fixture(scope="session")
-def smollm_gguf(smollm_checkpoint, tmp_path_factory):
-    """A function from a weight type to the path of a GGUF, converted once a session."""
+def smollm_gguf(tmp_path_factory):
+    """A function from a weight type and a size to the path of a GGUF, converted once a session."""
     folder = tmp_path_factory.mktemp("smollm")
 
     @functools.cache
-    def convert(weight_type):
-        output = folder / f"smollm2-135m-{weight_type.lower()}.gguf"
-        convert_checkpoint(smollm_checkpoint, output, weight_type)
+    def convert(weight_type, size):
+        output = folder / f"smollm2-{size.lower()}-{weight_type.lower()}.gguf"
+        convert_checkpoint(_checkpoint(size), output, weight_type)
         return output
 
-    return lambda weight_type: convert(weight_type.upper())
+    return lambda weight_type, size="135M": convert(weight_type.upper(), size)

@@ -99,10 +99,8 @@ def workloads() -> Iterator[Workload]:
     yield Workload("graphs", speeds.rotation(Type.Q5_K, speeds.MIXER_OUTPUT, VERIFY_ROWS, 32), [Span(0, speeds.ROWS)])
     yield attention_workload(heads=24, cache_heads=4, size=256, contexts=(1 << 10, 32 << 10))
     feed_forward = speeds.rotation(Type.Q4_K, speeds.GATE_AND_UP, PREFILL_ROWS, 1)
-    for variant in ("narrow_rows", "f16_rows"):
-        limits = [limit or PREFILL_ROWS for limit in CHOICES[variant]]
-        between = [Span(0, math.isqrt(low * high)) for low, high in pairwise(limits)]
-        yield Workload(variant, feed_forward, between)
+    between = [Span(0, math.isqrt(low * high)) for low, high in pairwise(CHOICES["narrow_rows"])]
+    yield Workload("narrow_rows", feed_forward, between)
 
 
 def attention_workload(heads: int, cache_heads: int, size: int, contexts: Sequence[int]) -> Workload:

@@ -2,14 +2,14 @@
 
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
 from localspec.backends.gpu.driver import Card
-from localspec.backends.gpu.variants import CHOICES, Variants
+from localspec.backends.gpu.variants import CHOICES, INT8_PREFILL, Variants
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
 
@@ -33,10 +33,10 @@ def switched() -> dict[str, Any]:
     graphs, prefill = os.environ.get(GRAPHS_SWITCH, ""), os.environ.get(PREFILL_SWITCH, "")
     if graphs not in ("", "0", "1"):
         raise LocalspecError(f"{GRAPHS_SWITCH} takes 0 (plain launches) or 1 (graphs), not {graphs!r}.")
-    if prefill not in ("", "auto", "f16"):
-        raise LocalspecError(f"{PREFILL_SWITCH} takes auto or f16, not {prefill!r}.")
+    if prefill not in ("", "auto", "f16", "int8"):
+        raise LocalspecError(f"{PREFILL_SWITCH} takes auto, f16 or int8, not {prefill!r}.")
     fixed: dict[str, Any] = {"graphs": graphs == "1"} if graphs else {}
-    return fixed | ({"f16_rows": None} if prefill == "f16" else {})
+    return fixed | ({"f16_rows": INT8_PREFILL.f16_rows} if prefill == "int8" else {})
 
 
 def saved_variants(card: Card) -> Variants | None:
@@ -44,7 +44,8 @@ def saved_variants(card: Card) -> Variants | None:
 
 
 def save_variants(card: Card, variants: Variants) -> None:
-    cards = {model: asdict(each) for model, each in (read_tuning() | {_model_of(card): variants}).items()}
+    tuned = read_tuning() | {_model_of(card): variants}
+    cards = {model: {name: getattr(each, name) for name in CHOICES} for model, each in tuned.items()}
     text = json.dumps({"version": VERSION, "cards": cards}, indent=2) + "\n"
     with atomic_output(tuning_path(), len(text)) as temporary:
         temporary.write_text(text)
@@ -69,6 +70,8 @@ def _parse(saved: object) -> dict[str, Variants]:
     cards = saved.get("cards")
     if not isinstance(cards, dict) or not all(isinstance(each, dict) for each in cards.values()):
         raise ValueError('"cards" must have an object for each card')
+    for each in cards.values():
+        each.pop("f16_rows", None)  # a file of this version may have it, chosen by speed alone
     for name, value in (pair for each in cards.values() for pair in each.items()):
         if name not in CHOICES:
             raise ValueError(f"there is no variant {name!r}, only {', '.join(CHOICES)}")

@@ -1,0 +1,66 @@
+"""How far a device is from the reference, on a teacher-forced continuation of a long prompt."""
+
+import inspect
+import tarfile
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from localspec.backends.gpu.device import PREFILL_ROWS
+from localspec.files.gguf_file import open_gguf
+from localspec.models.families import read_model
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import VERIFY_ROWS
+from localspec.program.recorder import record
+from localspec.program.round_state import RoundState, Span
+from localspec.text.tokenizer import Tokenizer
+from support.languages import LONG_TEXTS, TEXTS
+from support.passes import load, ring, shuffle_pages, spans
+
+PROMPT_TOKENS, CONTINUATION_TOKENS = 2048, 128  # a GPU reads the prompt in two whole passes
+# People wrote the first two, which come with Python.
+PROMPTS = {
+    "prose": " ".join(topics["types"].split()),
+    "code": inspect.getsource(tarfile.TarFile),
+    "languages": "\n\n".join([*TEXTS.values(), *LONG_TEXTS.values()]),
+}
+
+
+def long_ids(path, prompt):
+    ids = Tokenizer(open_gguf(path).metadata).encode(PROMPTS[prompt], add_special=True, parse_special=False)
+    assert len(ids) >= PROMPT_TOKENS + CONTINUATION_TOKENS
+    return ids[: PROMPT_TOKENS + CONTINUATION_TOKENS]
+
+
+class LongRunner:
+    """The head has a program of its own, so that only the positions that are compared pay for it."""
+
+    def __init__(self, path, device, prompt=PROMPT_TOKENS, continuation=CONTINUATION_TOKENS):
+        self._prompt, self._continuation, context = prompt, continuation, prompt + continuation
+        layout = CacheLayout(context)
+        model = read_model(open_gguf(path), layout)
+        self._state, hidden = RoundState(model.vocabulary, context), ring(context, model.width)
+        self._logits = ring(VERIFY_ROWS, model.vocabulary)
+
+        def head(p):
+            p.export(p.project(p.recall(hidden, lag=0), model.head, norm=model.norm, precise=True), self._logits)
+
+        self._layers = record(self._state, min(context, PREFILL_ROWS), lambda p: p.export(model.hidden(p), hidden))
+        self._head = record(self._state, VERIFY_ROWS, head)
+        self.device = load(device, [self._layers, self._head])
+        shuffle_pages(self.device, layout)
+
+    def logits(self, ids):
+        """Of the last 16 of every 128 positions in the prompt, and of every position in the continuation."""
+        self.device.write(self._state.tokens, np.array(ids))
+        decoded = range(self._prompt, self._prompt + self._continuation, VERIFY_ROWS)
+        for span in (*spans(self._prompt, self.device.prefill_rows), *(Span(at, VERIFY_ROWS) for at in decoded)):
+            self.device.run(self._layers, span)
+        return self._logits_from(range(128 - VERIFY_ROWS, self._prompt, 128)), self._logits_from(decoded)
+
+    def _logits_from(self, positions):
+        blocks = []
+        for position in positions:
+            self.device.run(self._head, Span(position, VERIFY_ROWS))
+            blocks.append(np.roll(self.device.read(self._logits.buffer), -position, axis=0))
+        return np.concatenate(blocks)
