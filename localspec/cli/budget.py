@@ -62,7 +62,8 @@ def _pair_rounds(pair: two_cards.PairBudget) -> list[str]:
 def _prefill(model: ModelBudget) -> list[str]:
     parts = ", ".join(f"{name} {ms:.1f} ms" for name, ms in model.prefill_parts_ms.items() if ms)
     rate = f"at most {model.most_prefill_per_second:,.0f} tok/s"
-    return [f"{model.name}: prefill of {PREFILL_TOKENS:,} tokens is {rate}", parts]
+    in_int8 = f"With LOCALSPEC_PREFILL=int8, at most {model.most_int8_prefill_per_second:,.0f} tok/s"
+    return [f"{model.name}: prefill of {PREFILL_TOKENS:,} tokens is {rate}", parts, in_int8]
 
 
 def _waves(model: ModelBudget) -> list[str]:

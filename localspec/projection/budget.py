@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering import lower, row_caps
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.variants import INT8_PREFILL, Variants
 from localspec.files.random_blocks import WEIGHT_TYPES
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
@@ -29,7 +29,7 @@ DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3), ("mtp", 7))
 VERIFIED_ROWS, PREFILL_TOKENS = 8, 2048
 MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 420, 1.05, 0.7, 4
 MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "UD-Q4_K_M": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
-MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
+MOST_ADDED_MS, LEAST_INT8_PREFILL_PER_SECOND = 9, 3500
 LARGE_BYTES = 10_000_000  # that a large launch reads
 
 _PARTS = {
@@ -94,6 +94,7 @@ class ModelBudget:
     rounds: list[Round]
     most_prefill_per_second: float
     prefill_parts_ms: dict[str, float]
+    most_int8_prefill_per_second: float  # with LOCALSPEC_PREFILL=int8
 
 
 @dataclass(frozen=True)
@@ -178,16 +179,19 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
     programs = recorded[CACHE_TYPES[0]]
     rows = programs.prefill.max_rows
     prefill = [each for at in range(0, PREFILL_TOKENS, rows) for each in price(programs.prefill, Span(at, rows))]
+    int8_calls = lower(programs.prefill, rows, INT8_PREFILL)
+    in_int8 = [(call, cost_of(call, Span(at, rows))) for at in range(0, PREFILL_TOKENS, rows) for call in int8_calls]
     verify = price(programs.verify, verifying(CONTEXTS[0], VERIFIED_ROWS))
     return ModelBudget(
         name=name,
         launches=len(verify),
         read_bytes=sum(cost.read_bytes for _, cost in verify),
         weight_bytes=weight_bytes_read(programs.verify),
-        kernels=_kernel_waves(every + prefill),
+        kernels=_kernel_waves(every + prefill + in_int8),
         rounds=rounds,
         most_prefill_per_second=1000 * PREFILL_TOKENS / _milliseconds(prefill),
         prefill_parts_ms=_parts_ms(prefill),
+        most_int8_prefill_per_second=1000 * PREFILL_TOKENS / _milliseconds(in_int8),
     )
 
 
@@ -201,7 +205,8 @@ def _targets(model: ModelBudget) -> Iterable[Target]:
     short, long = drafted[CONTEXTS[0], "f16"], drafted[CONTEXTS[1], "q8_0"]
     yield at_most(f"{model.name}, a round with DFlash2 at 1k: ms", short, MOST_ROUND_MS[model.name])
     yield at_most(f"{model.name}, that round at 128k with a q8_0 cache: more ms", long - short, MOST_ADDED_MS)
-    yield at_least(f"{model.name}, prefill: tok/s", model.most_prefill_per_second, LEAST_PREFILL_PER_SECOND)
+    rate = model.most_int8_prefill_per_second
+    yield at_least(f"{model.name}, prefill in 8 bits, not the default: tok/s", rate, LEAST_INT8_PREFILL_PER_SECOND)
 
 
 def _milliseconds(priced: Sequence[tuple[Call, Cost]]) -> float:

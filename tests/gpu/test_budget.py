@@ -48,7 +48,7 @@ THIN = ("UD-Q4_K_XL", "UD-Q4_K_M")
 def test_each_large_launch_gives_every_simd_four_waves(model, request):
     request.applymarker(pytest.mark.xfail(model.name in THIN, reason="MTP's keys and values", strict=True))
     large = {each.kernel: each.waves for each in model.kernels if each.large}
-    assert {"multiply_narrow", "multiply_bytes", "round_weights", "attend", "delta_rule"} <= set(large)
+    assert {"multiply_narrow", "multiply_wide", "multiply_bytes", "round_weights", "attend", "delta_rule"} <= set(large)
     assert min(large.values()) >= 4
 
 
@@ -68,7 +68,8 @@ def test_a_round_counts_every_part(model):
 
 def test_prefill_stays_under_the_rate_of_the_matrix_instruction(model):
     weights_a_second = 128 * 2.5e9 * 16**3 / 8
-    assert 0.5 < model.most_prefill_per_second / (weights_a_second / 23.8e9) < 1
+    assert 0.5 < model.most_int8_prefill_per_second / (weights_a_second / 23.8e9) < 1
+    assert 0.5 < model.most_prefill_per_second / (weights_a_second / 2 / 23.8e9) < 1
 
 
 def test_rounds_and_prefill_are_within_their_targets(budget):
