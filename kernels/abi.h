@@ -325,10 +325,18 @@ size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width);
 void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, const uint8_t* grid,
              int32_t first, int32_t count, uint8_t* packed);
 
-// The same for a GPU. `source` has `count` rows, and `packed` takes their whole panels of 64.
+// How a panel's weights fit f16, in which a GPU forms them.
+typedef struct {
+  int32_t not_finite;  // as the file stores them
+  int32_t too_large;
+  double squares;       // a sum over the weights
+  double lost_squares;  // the same over what is lost of those that are too small
+} ls_f16_fit;
+
+// The same for a GPU. `source` has `count` rows, `packed` takes their whole panels of 64, and `fits` one for each.
 size_t ls_lane_panel_bytes(int32_t type, int32_t width);
 void ls_pack_lanes(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid,
-                   int32_t count, uint8_t* packed);
+                   int32_t count, uint8_t* packed, ls_f16_fit* fits);
 // The type whose inner loop a GPU runs for this one.
 int32_t ls_lane_layout(int32_t type);
 
