@@ -44,7 +44,7 @@ def writable_memory(device):
 def test_no_kernel_writes_without_rows(new_gpu):
     launched = set()
     for rows in every_op():
-        device, program = load(new_gpu(), rows.programs), rows.programs[0]
+        device, program = load(new_gpu(f16_rows=256), rows.programs), rows.programs[0]
         rows.attach(device)
         device.write(SPAN, np.array([3, 0, 2, 0, 0]))  # with positions to replay
         before = writable_memory(device)
