@@ -49,7 +49,7 @@ def test_the_headline_file(stand_in):
     file = stand_in("UD-Q4_K_XL")
     assert (len(file.tensors), parameters(file)) == (866, 27_320_697_856)
     assert file.size_bytes == pytest.approx(17_559_178_144, rel=0.001)
-    assert file.path.stat().st_blocks * 512 < 20e6
+    assert file.path.stat().st_blocks * 512 < 20e6 + shares_of_bytes(file)["F32"] * file.size_bytes
     counts = {"F32": 360, "Q5_K": 191, "Q8_0": 110, "IQ4_XS": 70, "Q4_K": 69, "Q6_K": 56, "IQ4_NL": 6, "Q3_K": 3}
     assert Counter(tensor.type.name for tensor in file.tensors.values()) == counts | {"IQ3_S": 1}
     shapes = {

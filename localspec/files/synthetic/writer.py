@@ -1,9 +1,10 @@
 """Writes a stand-in, sparse or filled."""
 
+import os
 from pathlib import Path
 
 import numpy as np
-from gguf import GGML_QUANT_VERSION
+from gguf import GGML_QUANT_VERSION, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
@@ -19,7 +20,7 @@ _VERSION_KEY = "localspec.stand_in_version"
 
 
 def write_stand_in(path: Path, kind: str, *, random: bool = False) -> None:
-    """The weights are a hole that reads as zeros, or with `random` valid blocks. The same call gives the same bytes."""
+    """The matrices are holes that read as zeros, or with `random` valid blocks. The same call gives the same bytes."""
     if kind not in KINDS:
         raise LocalspecError(f"There is no stand-in called {kind!r}. Choose one of {', '.join(KINDS)}.")
     model, mix = KINDS[kind]
@@ -38,15 +39,16 @@ def write_stand_in(path: Path, kind: str, *, random: bool = False) -> None:
     with atomic_output(path, data_bytes if random else 0) as temporary:
         _require_no_real_model(path)
         write_header(temporary, model.architecture, keys, tensors)
-        with temporary.open("ab") as file:
-            file.write(padding(file.tell()))
-            if not random:
-                file.truncate(file.tell() + data_bytes)
-                return
+        with temporary.open("r+b") as file:
+            file.write(padding(file.seek(0, os.SEEK_END)))
             filler = Filler(rng)
-            for tensor in tensors:
-                file.writelines(filler.chunks(*tensor))
-                file.write(padding(file.tell()))
+            for (name, shape, tensor_type), size in zip(tensors, sizes, strict=True):
+                if random or tensor_type == GGMLQuantizationType.F32:
+                    file.writelines(filler.chunks(name, shape, tensor_type))
+                else:
+                    file.seek(size, os.SEEK_CUR)
+                file.seek(len(padding(size)), os.SEEK_CUR)
+            file.truncate()
 
 
 def _require_no_real_model(path: Path) -> None:
