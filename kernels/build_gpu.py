@@ -78,7 +78,7 @@ def copy_sources(output: Path) -> None:
 def _build_launch_loop(folder: Path) -> list[Path]:
     library = folder / "launch_loop.so"
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    _run(*compiler, "-O2", "-Wall", "-fPIC", "-shared", FOLDER / "gpu_host/launch_loop.cpp", "-o", library)
+    _run(*compiler, "-O2", "-Wall", "-fPIC", "-shared", *sorted(FOLDER.glob("gpu_host/*.cpp")), "-o", library)
     return [library]
 
 

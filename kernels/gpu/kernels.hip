@@ -4,6 +4,7 @@
 // After primitives.h, which says how to compile the headers that the CPU kernels share.
 #include "attention.h"
 #include "delta_rule.h"
+#include "diagnostics.h"
 #include "exchange.h"
 #include "experts.h"
 #include "matmul_bytes.h"

@@ -11,9 +11,8 @@ from localspec.backends.gpu.arrangement import Wishes
 from localspec.backends.gpu.cards import KINDS, choose_card, find_card, open_driver, survey
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.driver import Card, Kind
+from localspec.backends.gpu.ladder import CheckedGpu, CheckedPair
 from localspec.backends.gpu.link_trial import reach_each_other, try_link
-from localspec.backends.gpu.pair import PairDevice
-from localspec.backends.gpu.self_test import require_sound
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError
@@ -31,7 +30,7 @@ def open_device(
     *,
     tested: bool = True,
 ) -> Device:
-    """`warn` hears of a card or a way of exchanging that had to be passed over. A plan needs no `tested` cards."""
+    """`warn` hears of a card, kernels or a way of working that had to be passed over. A plan needs no `tested` link."""
     if kernels not in ("fast", "safe"):
         raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
     if threads is None:
@@ -43,11 +42,8 @@ def open_device(
     if wishes and len(indexes) != 2:
         raise LocalspecError("--split and --tensor-split need two cards, as in --device hip:0,1.")
     if vendor:
-        safe = kernels == "safe"
-        open_card = _card_opener(vendor, indexes, threads, safe, tested)
-        if len(indexes) == 1:
-            return open_card(0)
-        return _open_pair(open_card, wishes or Wishes(one_will_do=kind == "auto"), safe, tested, warn)
+        wishes = wishes or Wishes(one_will_do=kind == "auto")
+        return _open_cards(vendor, indexes, threads, kernels == "safe", wishes, tested, warn)
     if kind not in ("cpu", "torch") and name.lower() != "auto":
         raise LocalspecError(f"Unknown device {name!r}. Use auto, cpu, hip:N, hip:N,M, cuda:N or torch[:DEVICE].")
     if kernels == "safe":
@@ -94,23 +90,23 @@ def _named_cards(kind: str, detail: str) -> tuple[Kind | None, Sequence[int | No
     return vendor, indexes
 
 
-def _card_opener(
-    kind: Kind, indexes: Sequence[int | None], threads: int, safe: bool, tested: bool
-) -> Callable[[int], GpuDevice]:
-    """Two cards repeat some work and must get the same bits from it, so both take the first one's variants."""
+def _open_cards(
+    kind: Kind,
+    indexes: Sequence[int | None],
+    threads: int,
+    safe: bool,
+    wishes: Wishes,
+    tested: bool,
+    warn: Callable[[str], None],
+) -> Device:
+    # Two cards repeat some work and must get the same bits from it, so both take the first one's variants.
     variants = variants_for(choose_card(survey(kind), indexes[0]), safe)
+    if len(indexes) == 1:
+        return CheckedGpu(open_driver(kind, indexes[0]), threads, variants, safe=safe, warn=warn)
 
     def open_card(card: int) -> GpuDevice:
-        if tested:
-            require_sound(kind, indexes[card], safe, variants)
         return GpuDevice(open_driver(kind, indexes[card]), threads, variants, safe=safe)
 
-    return open_card
-
-
-def _open_pair(
-    open_card: Callable[[int], GpuDevice], wishes: Wishes, safe: bool, tested: bool, warn: Callable[[str], None]
-) -> PairDevice:
     fast, seconds = not safe, _USUAL_EXCHANGE_SECONDS
     if tested and wishes.split != "layer":
         link = try_link(open_card, safe_kernels=safe)
@@ -122,6 +118,6 @@ def _open_pair(
         for card in (0, 1):
             cards.append(open_card(card))
             on_failure.callback(cards[-1].close)
-        pair = PairDevice(cards, wishes, fast=fast and reach_each_other(cards), exchange_seconds=seconds)
+        pair = CheckedPair(cards, wishes, fast=fast and reach_each_other(cards), exchange_seconds=seconds, warn=warn)
         on_failure.pop_all()
     return pair

@@ -44,6 +44,7 @@ class RoutedDevice(Device):
             device.load(own, progress)
             for buffer in plan_memory(own).buffers:
                 self._holders.setdefault(buffer, []).append(device)
+        self._describe()
 
     def run(self, program: Program, span: Span) -> Stopwatch:
         if program not in self._on_side:

@@ -1,6 +1,8 @@
 """localspec doctor"""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +11,7 @@ from localspec.cli.options import Json
 from localspec.cli.output import note, write, write_json
 
 if TYPE_CHECKING:
-    from localspec.engine.diagnosis import CardReport, Diagnosis
+    from localspec.doctor.diagnosis import CardReport, Diagnosis
 
 
 def doctor(
@@ -19,18 +21,36 @@ def doctor(
     kernels: Annotated[
         str, typer.Option("--kernels", metavar="KIND", help="The GPU kernels to test: fast or safe.")
     ] = "fast",
+    report: Annotated[
+        Path | None,
+        typer.Option("--report", metavar="FILE", help="Also time each card, and write it all there for a bug report."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Check what is installed, test each card, and say how to cure any problem."""
-    from localspec.engine.diagnosis import diagnose
+    from localspec.doctor.diagnosis import diagnose
 
-    found = diagnose(device, kernels, lambda card: note(f"Testing the {kernels} kernels on {card}..."))
+    if report and report.exists() and not report.is_file():
+        raise typer.BadParameter(f"{report} is not a plain file.", param_hint="--report")
+    found = diagnose(device, kernels, lambda found: _save(found, report), note, profiled=report is not None)
+    if report:
+        note(f"Wrote {report}.")
     if as_json:
         write_json(found.for_bug_report())
     else:
         write("".join(f"{line}\n" for line in _describe(found)))
     if found.problems:
         raise typer.Exit(1)
+
+
+def _save(found: "Diagnosis", path: Path | None) -> None:
+    """Whole and on the disk each time, since the next step may hang the machine."""
+    from localspec.files.disk import atomic_output
+
+    if path:
+        text = json.dumps(found.for_bug_report(), indent=1) + "\n"
+        with atomic_output(path.resolve(), len(text)) as temporary:
+            temporary.write_text(text)
 
 
 def _describe(found: "Diagnosis") -> Iterator[str]:
@@ -62,6 +82,8 @@ def _describe_card(report: "CardReport") -> Iterator[str]:
     card = report.card
     sizes = f"{card.total_bytes >> 20:,} MiB, {card.compute_units} compute units"
     yield _row(f"{card.kind}:{card.index}", f"{card.name}, {card.architecture}, {sizes}")
+    if report.hardware and report.hardware.bar_bytes:
+        yield _row("", f"BAR: {report.hardware.bar_bytes >> 20:,} MiB")
     if report.unused_because:
         yield _row("", report.unused_because)
     if report.self_test:

@@ -21,7 +21,7 @@ from localspec.engine.memory import SHORTEST_DEFAULT_CONTEXT, MemoryUse, Place, 
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.engine.session import Session
-from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 from localspec.files.gguf_file import GgufTensor
 from localspec.models.decoder import Decoder
 from localspec.models.families import Kind, model_weights, read_dflash, read_model, read_mtp
@@ -61,7 +61,8 @@ def assemble(options: EngineOptions, device: Device, report: Report, reopen: Cal
     try:
         _load(assembly, device, report)
     except USER_ERRORS as error:
-        if isinstance(error, DeviceFaultError) or not (reopen and planner.optional and assembly.drafts):
+        of_the_device = isinstance(error, DeviceFaultError | DeviceLostError)
+        if of_the_device or not (reopen and planner.optional and assembly.drafts):
             raise
         for source in assembly.drafts:
             planner.leave_out(source, error)

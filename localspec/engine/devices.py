@@ -33,7 +33,7 @@ def open_devices(
         if name == "auto" or "," in name:
             raise LocalspecError(f"--device-draft takes one device, such as cpu or hip:1, not {name!r}.")
         kernels = options.kernels if name.startswith(("hip", "cuda")) else "fast"
-        side = open_device(name, options.threads, kernels, tested=tested)
+        side = open_device(name, options.threads, kernels, warn, tested=tested)
         on_failure.pop_all()
     return RoutedDevice(main, side)
 

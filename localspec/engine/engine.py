@@ -92,8 +92,8 @@ class Engine:
         self._end_ids = loaded.tokenizer.vocabulary.stop_ids
         self._prompter = Prompter(metadata, loaded.tokenizer, loaded.info.context, loaded.state.sampler.vocabulary)
         self._sampling = sampling_defaults(entry, metadata)
-        warnings = (*self._warnings, *loaded.info.warnings)
-        self.info = replace(loaded.info, warnings=warnings, chat_template=self._prompter.template.source)
+        device, warnings = self._device.description, (*self._warnings, *loaded.info.warnings)  # loading may step down
+        self.info = replace(loaded.info, device=device, warnings=warnings, chat_template=self._prompter.template.source)
         setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
         self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
         self._policy.costs = self._saved_costs.read()

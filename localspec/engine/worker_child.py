@@ -180,7 +180,7 @@ class Child:
         return WorkerCrashError(cause.rstrip())
 
     def _last_words(self) -> str:
-        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 400))
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - 1000))
         return self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 

@@ -19,7 +19,7 @@ from localspec.backends.liveness import note_progress
 from localspec.engine.events import Event, ModelInfo, Round, Spelling
 from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.worker_pulse import send_pulses
-from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 
 CLEAN_UP_SECONDS = 3.0  # what a child gets to remove half-written files before it is ended by force
 _PR_SET_PDEATHSIG = 1
@@ -108,6 +108,9 @@ def _batches(events: Iterable[Event], seconds: float) -> Iterator[list[Message]]
             if not isinstance(event, Round) or time.monotonic() >= due:
                 yield batch
                 batch, due = [], time.monotonic() + seconds if isinstance(event, Round) else 0.0
+    except DeviceLostError as error:  # to the parent it is a crash, so the next request gets a new process
+        print("", " ".join(str(error).splitlines()), sep="\n", file=sys.stderr, flush=True)
+        os._exit(1)
     except USER_ERRORS as error:
         yield [*batch, _portable(error)]
 

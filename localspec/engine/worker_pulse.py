@@ -20,7 +20,7 @@ SILENT_MODULES = {
     "localspec.files.disk": float("inf"),  # another process's download or conversion, and fsync
     "localspec.backends.gpu.cuda_build": 1200.0,  # NVRTC
     "localspec.backends.reference.device": 1200.0,  # PyTorch
-    "subprocess": 1200.0,  # nvcc, and a card's self-test
+    "subprocess": 1200.0,  # nvcc
 }
 
 

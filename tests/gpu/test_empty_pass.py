@@ -12,8 +12,9 @@ from localspec.backends.trials.rows import Rows
 from localspec.files.random_blocks import random_weight
 from localspec.program.operands import Matrix
 
-# The sampler's kernels and the exchange have tests of their own.
+# The sampler's kernels, the exchange and the diagnostics have tests of their own.
 OTHERS = {"trim", "list_candidates", "propose", "verify_rows", "accept_drafts", "exchange", "probe"}
+OTHERS |= {"mark_launch", "read_memory"}
 
 
 def every_op():

@@ -196,13 +196,14 @@ def test_a_broken_runtime_is_named_unless_another_serves(stand_in, unaided, tmp_
     assert runtime.load("hip").path == working
 
 
-@pytest.mark.parametrize(("given", "used"), [(None, "1"), ("4", "4")])
-def test_one_hardware_queue_unless_the_user_says_otherwise(stand_in, monkeypatch, given, used):
-    monkeypatch.setenv("GPU_MAX_HW_QUEUES", given or "")
+@pytest.mark.parametrize("name", ["GPU_MAX_HW_QUEUES", "HIP_FORCE_DEV_KERNARG"])
+@pytest.mark.parametrize(("given", "used"), [(None, "1"), ("0", "0")])
+def test_one_queue_and_arguments_on_the_card_unless_the_user_says_otherwise(stand_in, monkeypatch, name, given, used):
+    monkeypatch.setenv(name, given or "")
     if given is None:
-        monkeypatch.delenv("GPU_MAX_HW_QUEUES")
-    runtime.load("hip")
-    assert os.environ["GPU_MAX_HW_QUEUES"] == used
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(runtime, "_open", lambda *_: os.environ[name])  # the library reads it as it loads
+    assert runtime.load("hip") == used
 
 
 WITH_THE_REAL_RUNTIME = """

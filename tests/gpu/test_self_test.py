@@ -1,97 +1,60 @@
-"""The self-test on the stand-in: what it covers, what it refuses and what it remembers."""
-
-import dataclasses
-import json
+"""The self-test's cases: what they cover, and what they catch."""
 
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from localspec.backends.choice import open_device
-from localspec.backends.gpu import modules, native_driver, packing, self_test, speeds
+from localspec.backends.choice import one_card
+from localspec.backends.gpu import modules, packing, self_test
 from localspec.backends.gpu.code_object import read_kernels
-from localspec.backends.gpu.hip import HipApi
+from localspec.backends.gpu.isolation import Isolated
 from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.self_test import EVERY_COUNT, FAMILIES, QUICK_COUNTS, Scope, Setup
 from localspec.backends.gpu.variants import Variants
 from localspec.backends.trials import cases
-from localspec.errors import LocalspecError
-from localspec.files.random_blocks import random_weight
+from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
+from localspec.program.operands import Matrix
 
-SMALL = [
-    (Type.Q4_K, speeds.Shape("gate", 70, 512, normed=True, gated=True)),
-    (Type.MXFP4, speeds.Shape("down", 64, 96)),
-]
+NARROW = Scope((Type.Q5_K,), ())
+# The probe is a check of its own, a pair's exchange has its own trial, and no model launches the others.
+NO_FAMILY = {"probe", "exchange", "mark_launch", "read_memory"}
 
 
-@pytest.fixture
-def records(stand_in, tmp_path, monkeypatch):
-    """A card that has never been tested."""
-    open_device("hip:0", tested=False).close()
-    monkeypatch.setattr(self_test.platformdirs, "user_cache_path", lambda _: tmp_path)
-    monkeypatch.delenv(self_test.GRAPHS_SWITCH, raising=False)
-    return tmp_path / "self-test"
+class InProcess:
+    """In place of the child, so that a test can plant a fault in Python."""
+
+    def call(self, function, *arguments):
+        return function(*arguments)
 
 
 @pytest.fixture
-def few_cases(monkeypatch):
-    def some(weights):
-        return [case for case in cases.every_case(weights) if case.name in ("Q5_K", "heads of 96", "301 tokens")]
+def fault_of(stand_in):
+    setup = Setup(one_card("hip:0", print), Variants())
 
-    monkeypatch.setattr(self_test, "every_case", some)
+    def run(name, counts=QUICK_COUNTS):
+        trial = next(each for each in self_test.trials_of(NARROW, Variants()) if each.name == name)
+        return self_test.fault_of(InProcess(), setup, NARROW, trial, counts)
 
-
-def plant(monkeypatch, kernel, change, in_graphs_only=False):
-    """`change` takes each launch of a kernel, and gives the one that is really made."""
-    prepare = native_driver.NativeDriver.prepare
-
-    def planted(driver, launches, graph):
-        wrong = [change(each) if each.kernel == kernel else each for each in launches]
-        return prepare(driver, wrong if graph or not in_graphs_only else launches, graph)
-
-    monkeypatch.setattr(native_driver.NativeDriver, "prepare", planted)
+    yield run
+    self_test._on_card(setup, NARROW)[0].close()
+    self_test._on_card.cache_clear()
 
 
-def first_group_only(launch):
-    return dataclasses.replace(launch, grid=(1, 1, 1))
-
-
-def test_the_cases_launch_every_kernel_of_one_card():
+def test_the_cases_launch_every_kernel_of_one_card_and_each_has_a_family():
     programs = [program for case in cases.every_case(random_weight) for program in case.programs]
     layout = Layout(programs, Variants(f16_rows=128))
     launched = {call.kernel for lists in layout.calls.values() for calls in lists.values() for call in calls}
-    # The probe is a check of its own, and a pair's exchange has its own trial.
-    assert set(read_kernels(modules.code_object_path("gfx1201", False))) - launched <= {"probe", "exchange"}
+    built = set(read_kernels(modules.code_object_path("gfx1201", False)))
+    assert launched == built - NO_FAMILY == self_test.kernels_of(FAMILIES)
 
 
-def test_a_sound_card_is_tested_once(records, stand_in):
-    open_device("hip:0").close()
-    launches = stand_in.counters.graph_launches
-    [record] = records.glob("*.json")
-    assert launches > 100 and json.loads(record.read_text())["version"] == 1
-    open_device("hip:0").close()
-    assert stand_in.counters.graph_launches == launches
-    assert stand_in.counters.device_bytes == 0
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+def test_the_matmul_cases_of_a_scope_have_only_its_types(kind):
+    matmuls = [case for case in cases.every_case(random_weight, [kind], []) if "matmul" in case.group]
+    ops = (op for case in matmuls for program in case.programs for op in program.ops)
+    assert {matrix.type for op in ops for matrix in op.operands(Matrix)} == {kind}
 
 
-def test_another_card_runtime_or_build_is_tested_again(records, stand_in, few_cases, monkeypatch, tmp_path):
-    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
-    rebuilt = tmp_path / "kernels_gfx1201_fast.hsaco"
-    rebuilt.write_bytes(modules.code_object_path("gfx1201", False).read_bytes() + b"\0")
-    for index in (0, 1):
-        self_test.require_sound("hip", index, safe=False)
-    monkeypatch.setattr(HipApi, "version", lambda _: "9.9.9")
-    self_test.require_sound("hip", 0, safe=False)
-    monkeypatch.setattr(modules, "code_object_path", lambda *_: rebuilt)
-    self_test.require_sound("hip", 0, safe=False)
-    assert len(list(records.glob("*.json"))) == 4
-
-
-def test_a_cache_folder_that_cannot_be_written_stops_nothing(records, few_cases, stand_in):
-    records.write_text("a file in the way")
-    self_test.require_sound("hip", 0, safe=False)
-    assert stand_in.counters.graph_launches > 0
-
-
-def test_one_wrong_bit_in_each_word_of_weights_is_refused(records, few_cases, monkeypatch):
+def test_one_wrong_bit_in_each_word_of_weights_is_caught(fault_of, monkeypatch):
     pack = packing.Packer.pack
 
     def planted(packer, piece, out):
@@ -99,63 +62,43 @@ def test_one_wrong_bit_in_each_word_of_weights_is_refused(records, few_cases, mo
         out[::4] ^= 1
 
     monkeypatch.setattr(packing.Packer, "pack", planted)
-    with pytest.raises(LocalspecError, match=r"fails its self-test.*Q5_K has an error of .*\nUse --kernels safe"):
-        open_device("hip:0")
-    assert not records.exists()
+    assert fault_of("Q5_K").startswith("Q5_K has an error of")
 
 
-@pytest.mark.parametrize(("kernel", "fault"), [("verify_rows", "gives other tokens"), ("export_rows", "error of nan")])
-def test_a_kernel_that_leaves_work_undone_is_refused(records, few_cases, monkeypatch, kernel, fault):
-    monkeypatch.setenv(self_test.GRAPHS_SWITCH, "0")
-    plant(monkeypatch, kernel, first_group_only)
-    with pytest.raises(LocalspecError, match=f"launched plainly.*{fault}"):
-        self_test.require_sound("hip", None, safe=False)
+@pytest.mark.parametrize(
+    ("kernel", "case", "fault"),
+    [("verify_rows", "301 tokens", "gives other tokens"), ("export_rows", "heads of 96", "error of nan")],
+)
+def test_a_kernel_that_leaves_work_undone_is_caught(fault_of, stand_in, kernel, case, fault):
+    stand_in.set_defects(f"{kernel}:partial")
+    assert fault in fault_of(case)
 
 
-def test_bits_that_depend_on_the_row_count_are_refused(records, few_cases, monkeypatch):
+@pytest.mark.parametrize(("rows", "counts"), [(16, QUICK_COUNTS), (5, EVERY_COUNT)])
+def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, rows, counts):
     afresh = cases.Rows.afresh
 
-    def planted(rows, passes):
-        return afresh(rows, passes) * (1 + 2e-7 * (rows.device.on_card and passes[0].rows == 16))
+    def planted(own, passes):
+        return afresh(own, passes) * (1 + 2e-7 * (own.device.on_card and passes[0].rows == rows))
 
     monkeypatch.setattr(cases.Rows, "afresh", planted)
-    with pytest.raises(LocalspecError, match="other bits at 16 rows"):
-        self_test.require_sound("hip", 0, safe=False)
+    assert f"other bits at {rows} rows" in fault_of("Q5_K", counts)
 
 
-def test_a_card_that_is_wrong_only_in_graphs_is_offered_plain_launches(records, few_cases, monkeypatch, stand_in):
-    plant(monkeypatch, "look_up", first_group_only, in_graphs_only=True)
-    with pytest.raises(LocalspecError, match=r"wrong only in graphs. Set LOCALSPEC_GRAPHS=0.*--kernels safe"):
-        open_device("hip:0")
-    report = self_test.full_report("hip", 0, safe=False)
-    assert "LOCALSPEC_GRAPHS=0" in report.checks[-1].detail and not report.speeds
-
-    monkeypatch.setenv("LOCALSPEC_GRAPHS", "0")
-    graphs, device, rows = stand_in.counters.graph_launches, open_device("hip:0"), cases.ops.row_ops("join")
-    device.load(rows.programs, lambda *_: None)
-    rows.attach(device)
-    assert rows.in_passes_of().any() and stand_in.counters.graph_launches == graphs
-    device.close()
-    monkeypatch.setenv("LOCALSPEC_GRAPHS", "off")
-    with pytest.raises(LocalspecError, match="takes 0"):
-        open_device("hip:0")
-
-
-def assert_full_report_passes(monkeypatch, safe):
-    monkeypatch.setattr(speeds, "matmuls", lambda: SMALL)
-    monkeypatch.setattr(speeds, "ROTATION_BYTES", 30_000)
-    report = self_test.full_report("hip", 0, safe)
-    assert [check for check in report.checks if not check.passed] == []
-    manners = {check.name.rpartition(", ")[2] for check in report.checks}
-    assert manners == ({"launched plainly"} if safe else {"launched plainly", "in a graph"})
-    assert [speed.gigabytes_per_second > 0 for speed in report.speeds] == [True, True]
-
-
-def test_the_full_report_has_checks_and_speeds(records, few_cases, monkeypatch):
-    assert_full_report_passes(monkeypatch, safe=False)
+def test_every_case_passes(stand_in):
+    setup = Setup(one_card("hip:0", print), Variants())
+    with Isolated() as child:
+        trials = self_test.trials_of(Scope(), Variants())
+        assert [self_test.fault_of(child, setup, Scope(), each, QUICK_COUNTS) for each in trials] == [None] * len(
+            trials
+        )
+    assert len(trials) == len(cases.every_case(random_weight))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("safe", [False, True])
-def test_every_case_passes_at_every_row_count(records, monkeypatch, safe):
-    assert_full_report_passes(monkeypatch, safe)
+@pytest.mark.parametrize(("safe", "manner"), [((), "marked"), ((), "in a graph"), (FAMILIES, "marked")])
+def test_every_case_passes_at_every_row_count(stand_in, safe, manner):
+    setup = Setup(one_card("hip:0", print), Variants(), frozenset(safe), manner)
+    with Isolated() as child:
+        checks = list(self_test.check_kernels(child, setup, Scope(), lambda _: None))
+    assert len(checks) > 8 and [check for check in checks if not check.passed] == []

@@ -14,7 +14,7 @@ from localspec.backends.gpu.device import for_rows
 from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.tuning_file import read_tuning, tuning_path
 from localspec.backends.gpu.variants import CHOICES, Variants
-from localspec.backends.trials import cases, ops
+from localspec.backends.trials import ops
 from localspec.cli.main import execute
 from localspec.errors import LocalspecError
 from localspec.program.round_state import Span
@@ -32,22 +32,19 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small(stand_in, monkeypatch):
     """Workloads that the stand-in can run, and a short self-test."""
-    monkeypatch.setattr(speeds, "ROTATION_BYTES", 1)
-    monkeypatch.setattr(speeds, "MIXER_OUTPUT", speeds.Shape("output", 64, 256))
-    monkeypatch.setattr(speeds, "GATE_AND_UP", speeds.Shape("gate", 16, 256, normed=True, gated=True))
+    monkeypatch.setattr(speeds, "MIXER_OUTPUT", speeds.Shape("output", 64, 256, rotation_bytes=1))
+    monkeypatch.setattr(speeds, "GATE_AND_UP", speeds.Shape("gate", 16, 256, True, True, rotation_bytes=1))
     attention = tuning.attention_workload(1, 1, 32, [40])
     monkeypatch.setattr(tuning, "attention_workload", lambda **_: attention)
     monkeypatch.setattr(tuning, "TURNS", 1)
-    monkeypatch.setattr(
-        self_test, "every_case", lambda _: [cases.RowsCase("ops", "matmul", 0.01, ops.matmul(Type.F16))]
-    )
+    monkeypatch.setattr(tuning, "Scope", lambda: self_test.Scope((Type.F16,), (), ("DeltaNet",)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tuning_path().parent / "cache"))
 
 
 def variants_in_use(name="hip:0", **options):
     device = open_device(name, tested=False, **options)
     device.close()
-    return [card.variants for card in getattr(device, "_cards", [device])]
+    return [card.variants for card in getattr(device, "cards", [device])]
 
 
 def test_the_winners_are_saved_beside_other_cards_used_and_reset(small, stand_in, monkeypatch, capfd):
@@ -64,11 +61,10 @@ def test_the_winners_are_saved_beside_other_cards_used_and_reset(small, stand_in
     assert variants_in_use() == [Variants()]
 
 
-def test_winners_that_fail_the_self_test_are_not_saved(small, monkeypatch, capfd):
-    monkeypatch.setattr(tuning, "workloads", list)
-    monkeypatch.setattr(cases.RowsCase, "unsteady_counts", lambda _, counts: [count for count in counts if count == 5])
+def test_winners_that_fail_the_self_test_are_not_saved(small, stand_in, monkeypatch, capfd):
+    monkeypatch.setattr(tuning, "workloads", lambda: stand_in.set_defects("export_rows:partial") or [])
     assert execute(["tune"]) == 1
-    assert "other bits at 5 rows" in capfd.readouterr().err and not tuning_path().exists()
+    assert "The fastest variants fail the self-test" in capfd.readouterr().err and not tuning_path().exists()
 
 
 def test_what_the_environment_fixes_is_neither_timed_nor_saved(small, monkeypatch, capfd):

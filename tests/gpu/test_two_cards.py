@@ -14,13 +14,12 @@ from support.replies import acceptance, check_early_stops, fix_length, generate,
 from support.tiny_models import make_gguf
 
 from localspec.backends.device import DeviceFaultError
-from localspec.backends.gpu import link_trial
+from localspec.backends.gpu import cuda_build, link_trial
 from localspec.backends.gpu.arrangement import Wishes
-from localspec.backends.gpu.isolation import link_report
+from localspec.backends.gpu.cards import survey
 from localspec.backends.gpu.pair import PairDevice
-from localspec.backends.gpu.self_test import SelfTest
 from localspec.cli.main import execute
-from localspec.engine import diagnosis
+from localspec.doctor import examination
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.files.random_blocks import random_weight
@@ -136,19 +135,24 @@ def test_a_damaged_payload_or_a_stalled_peer_is_an_error_and_never_a_token(stand
 
 
 def test_the_fast_way_must_pass_its_test_on_the_pair(stand_in, monkeypatch):
-    [sound] = link_report("hip", [0, 1], safe=False).checks
+    def link_check():
+        examination.run_link_test(survey("hip").cards, False, result := examination.SelfTest())
+        return result.checks[0]
+
+    sound = link_check()
     assert sound.name == "the fast exchange is in use" and "us the fast way" in sound.detail
     stand_in.set_bus("damaged")
-    [damaged] = link_report("hip", [0, 1], safe=False).checks
+    damaged = link_check()
     assert damaged.name == "the safe exchange is in use" and "damaged" in damaged.detail
     monkeypatch.setenv("LOCALSPEC_EXCHANGE", "safe")
-    assert "LOCALSPEC_EXCHANGE" in link_report("hip", [0, 1], safe=False).checks[0].detail
+    assert "LOCALSPEC_EXCHANGE" in link_check().detail
 
 
-def test_two_nvidia_cards(stand_in, small_model, monkeypatch):
+def test_two_nvidia_cards(stand_in, small_model, monkeypatch, tmp_path):
     stand_in.set_cards("sm_90:80000", "sm_90:80000")
-    monkeypatch.setattr("localspec.backends.gpu.cards.missing_compiler", lambda _: None)
-    monkeypatch.setattr("localspec.backends.gpu.cuda.compiled_kernels", lambda *_: small_model("llama"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (compiled := cuda_build._cache_path("sm_90", safe=False)).parent.mkdir(parents=True)
+    compiled.touch()  # the stand-in reads only its name
     for split in ("tensor", "layer"):
         with open_engine(small_model("llama"), device="cuda:0,1", split=split) as engine:
             assert len(reply(engine, [5, 6], max_tokens=2).ids) == 2
@@ -218,8 +222,6 @@ def test_a_cut_falls_between_quantization_blocks(new_pair, kind):
 
 
 def test_doctor_reports_the_exchange_in_use(monkeypatch, capfd):
-    isolated = diagnosis.isolated_report
-    # Each card's own self-test is tested elsewhere, and is slow here.
-    monkeypatch.setattr(diagnosis, "isolated_report", lambda *args: isolated(*args) if args[3:] else SelfTest())
+    monkeypatch.setattr(examination, "run_self_test", lambda *_: None)  # which is tested elsewhere, and is slow here
     assert execute(["doctor"]) == 0
     assert re.search(r"Two cards +the fast exchange is in use: \d+ us the fast way", capfd.readouterr().out)

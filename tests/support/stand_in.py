@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import runpy
 import tempfile
 from pathlib import Path
@@ -17,13 +18,13 @@ PROBE_ALONE = BUILD["KERNELS"] / "gpu/probe.h"  # much quicker to compile than a
 
 
 class Counters(ctypes.Structure):
-    """Totals over all processes. device_bytes, pinned_bytes and handles count what is held now."""
+    """Totals over all processes. device_bytes, pinned_bytes and handles count what this one holds now."""
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
             *("allocations", "device_bytes", "pinned_bytes", "handles"),
-            *("launches", "graph_launches", "waits", "uploaded", "downloaded"),
+            *("launches", "graph_launches", "waits", "uploaded", "downloaded", "owner"),
         )
     )
 
@@ -37,6 +38,7 @@ class StandIn:
         self._start = self._totals()
         patch.setenv("LOCALSPEC_HIP_LIBRARY", str(self.path))
         patch.setenv("STAND_IN_COUNTERS", _counter_file().name)
+        patch.setenv("LOCALSPEC_GPU_TIMEOUT", "900")  # a real model's pass takes minutes here
         for name in (*cards.VISIBILITY["hip"], cards.ARCHITECTURE_OVERRIDE, "LOCALSPEC_CUDA_LIBRARY"):
             patch.delenv(name, raising=False)
 
@@ -62,6 +64,13 @@ class StandIn:
 
     def fail_launches_of(self, kernel):
         self._patch.setenv("STAND_IN_FAILING_KERNEL", kernel)
+
+    def set_defects(self, *defects):
+        """Each is KERNEL:EFFECT[:CONDITION], as kernels/testing/stand_in/defects.cpp describes."""
+        self._patch.setenv("STAND_IN_DEFECTS", " ".join(defects))
+
+    def refuse_graphs(self):
+        self._patch.setenv("STAND_IN_NO_GRAPHS", "1")
 
     def deny_peer_access(self):
         self._patch.setenv("STAND_IN_NO_PEERS", "1")
@@ -119,7 +128,8 @@ def _library():
 @functools.cache
 def _counter_file():
     file = tempfile.NamedTemporaryFile(prefix="stand-in-counters-")  # noqa: SIM115 - lives as long as the process
-    file.truncate(ctypes.sizeof(Counters))
+    file.write(bytes(Counters(owner=os.getpid())))
+    file.flush()
     return file
 
 

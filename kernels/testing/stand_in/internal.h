@@ -55,9 +55,15 @@ struct Launch {
   uint32_t grid[3];
   uint32_t threads;
   std::vector<char> arguments;
+  bool safe;  // of that build
 };
 
 // Returns the fault, or nothing. The seed sets the order of workgroups, waves and lanes.
 std::string run(const Launch& launch, uint64_t seed);
+
+// ---- defects.cpp ----
+
+// Before a launch, which it may change. Returns a fault, or nothing; or it never returns.
+std::string apply_defects(Launch& launch, size_t graph_nodes);
 
 }  // namespace stand_in

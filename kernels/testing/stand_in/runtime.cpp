@@ -5,7 +5,9 @@
 //   STAND_IN_CARDS           ARCHITECTURE:MIB[:integrated], separated by spaces. Those named sm_* are CUDA's
 //   STAND_IN_SEED            for the order of workgroups, waves and lanes
 //   STAND_IN_FAILING_KERNEL  a kernel whose launches are refused
+//   STAND_IN_DEFECTS         KERNEL:EFFECT[:CONDITION], separated by spaces. See defects.cpp
 //   STAND_IN_MISALIGNED      if set, device memory is aligned only to a page
+//   STAND_IN_NO_GRAPHS       if set, no graph can be instantiated
 //   STAND_IN_NO_PEERS        if set, no card can reach another's memory
 //   STAND_IN_STALLED_CARD    a card that moves only when nothing else can
 //   STAND_IN_COUNTERS        a file that holds Counters, shared by all processes
@@ -48,6 +50,7 @@ enum Status {
 
 struct Counters {
   int64_t allocations, device_bytes, pinned_bytes, handles, launches, graph_launches, waits, uploaded, downloaded;
+  int64_t owner;  // the process that made the file
 };
 
 struct Card {
@@ -73,10 +76,16 @@ struct Event {
   double seconds = 0;
 };
 
-using Function = std::pair<const std::string, const Kernel*>;
+struct Function {
+  std::string name;
+  const Kernel* kernel;
+  bool safe;
+};
+
 struct Module {
   void* library;
-  std::map<std::string, const Kernel*> kernels;
+  bool safe;
+  std::map<std::string, Function> functions;
 };
 
 std::mutex one_call_at_a_time;
@@ -84,6 +93,9 @@ std::set<Stream*> streams;
 std::string last_detail;
 Counters private_counters, *counters = &private_counters;
 thread_local int current_card = 0;
+
+// What another process holds is not counted, as it would be freed when that is killed.
+Counters* held() { return counters->owner == getpid() ? counters : &private_counters; }
 
 std::string setting(const char* name, const char* otherwise = "") { return getenv(name) ? getenv(name) : otherwise; }
 
@@ -135,14 +147,14 @@ int choose(bool cuda, size_t index) {
 
 template <class Handle>
 int create(Handle** result, Handle value) {
-  counters->handles++;
+  held()->handles++;
   *result = new Handle(std::move(value));
   return kSuccess;
 }
 
 template <class Handle>
 int destroy(Handle* handle) {
-  counters->handles--;
+  held()->handles--;
   delete handle;
   return kSuccess;
 }
@@ -192,9 +204,11 @@ int wait_until(Stream* stream, uint64_t position) {
   return stream->fault.empty() ? kSuccess : fail(kIllegalAddress, stream->fault);
 }
 
-bool execute(Stream* stream, const Launch& launch) {
+// `graph_nodes` is 0 for a plain launch.
+bool execute(Stream* stream, Launch launch, size_t graph_nodes) {
   const uint64_t seed = strtoull(setting("STAND_IN_SEED", "0").c_str(), nullptr, 10);
   stream->fault = begin_launch(stream->card, launch.arguments, stream->patient);
+  if (stream->fault.empty()) stream->fault = apply_defects(launch, graph_nodes);
   if (stream->fault.empty()) stream->fault = run(launch, seed << 32 | stream->done);
   return !gave_way();
 }
@@ -212,7 +226,7 @@ int allocate_on_card(void** result, size_t bytes, bool shared) {
   *result = fits ? allocate(current_card, bytes, getenv("STAND_IN_MISALIGNED")) : nullptr;
   if (!*result) return fail(kOutOfMemory, "out of memory");
   if (shared) mark_shared(*result);
-  counters->allocations++, counters->device_bytes += bytes;
+  counters->allocations++, held()->device_bytes += bytes;
   return kSuccess;
 }
 
@@ -249,6 +263,9 @@ ENTRY(hipRuntimeGetVersion, (int* version), { return *version = 70100000, kSucce
 ENTRY(hipGetDeviceCount, (int* count), { return *count = visible(false).size(), kSuccess; })
 ENTRY(hipSetDevice, (int index), { return choose(false, index); })
 ENTRY(hipSetDeviceFlags, (unsigned), { return kSuccess; })
+
+BOTH(hipDeviceGetPCIBusId, cuDeviceGetPCIBusId, (char* text, int size, int index),
+     { return snprintf(text, size, "0000:%02X:00.0", 0x0A + index), kSuccess; })
 
 ENTRY(hipGetDevicePropertiesR0600, (char* properties, int index), {
   const Card card = cards().at(visible(false).at(index));
@@ -308,7 +325,7 @@ ENTRY(cuCtxEnablePeerAccess, (size_t context, unsigned),
 
 BOTH(hipFree, cuMemFree_v2, (void* start), {
   const size_t bytes = release(current_card, start);
-  counters->device_bytes -= bytes;
+  held()->device_bytes -= bytes;
   return bytes ? kSuccess : fail(kInvalidValue, "not a block of this card's");
 })
 
@@ -316,13 +333,13 @@ BOTH(hipHostMalloc, cuMemHostAlloc, (void** result, size_t bytes, unsigned), {
   const size_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   *result = bytes < host_bytes ? allocate(kPinned, bytes, false) : nullptr;
   if (!*result) return fail(kOutOfMemory, "out of memory");
-  counters->allocations++, counters->pinned_bytes += bytes;
+  counters->allocations++, held()->pinned_bytes += bytes;
   return kSuccess;
 })
 
 BOTH(hipHostFree, cuMemFreeHost, (void* start), {
   const size_t bytes = release(kPinned, start);
-  counters->pinned_bytes -= bytes;
+  held()->pinned_bytes -= bytes;
   return bytes ? kSuccess : fail(kInvalidValue, "not a pinned block");
 })
 
@@ -382,10 +399,11 @@ BOTH(hipEventElapsedTime, cuEventElapsedTime, (float* milliseconds, Event* first
 // ---- Kernels and graphs ----
 
 BOTH(hipModuleLoad, cuModuleLoad, (Module * *result, const char* path), {
-  const std::string library = host_kernels(strstr(strrchr(path, '/'), "safe") ? "safe" : "fast");
+  const bool safe = strstr(strrchr(path, '/'), "safe");
+  const std::string library = host_kernels(safe ? "safe" : "fast");
   if (library.empty()) return fail(kInvalidImage, "the kernels do not compile for the stand-in");
   void* loaded = dlopen(library.c_str(), RTLD_NOW);
-  return loaded ? create(result, {loaded}) : fail(kInvalidImage, dlerror());
+  return loaded ? create(result, {loaded, safe}) : fail(kInvalidImage, dlerror());
 })
 
 BOTH(hipModuleUnload, cuModuleUnload, (Module * module), { return destroy(module); })
@@ -393,14 +411,15 @@ BOTH(hipModuleUnload, cuModuleUnload, (Module * module), { return destroy(module
 BOTH(hipModuleGetFunction, cuModuleGetFunction, (Function * *result, Module* module, const char* name), {
   const void* kernel = dlsym(module->library, (std::string("stand_in_kernel_") + name).c_str());
   if (!kernel) return fail(kNotFound, "named symbol not found");
-  return *result = &*module->kernels.emplace(name, static_cast<const Kernel*>(kernel)).first, kSuccess;
+  const Function function{name, static_cast<const Kernel*>(kernel), module->safe};
+  return *result = &module->functions.emplace(name, function).first->second, kSuccess;
 })
 
 BOTH(hipModuleLaunchKernel, cuLaunchKernel,
      (Function * function, unsigned x, unsigned y, unsigned z, int threads, int threads_y, int threads_z,
       unsigned dynamic_lds, Stream* stream, void** parameters, void** options),
      {
-       const Kernel* kernel = function->second;
+       const Kernel* kernel = function->kernel;
        const size_t end_mark = cards().at(stream->card).architecture.starts_with("sm_") ? 0 : 3;
        if (parameters || size_t(options[0]) != 1 || size_t(options[2]) != 2 || size_t(options[4]) != end_mark)
          return fail(kInvalidValue, "malformed options");
@@ -410,12 +429,14 @@ BOTH(hipModuleLaunchKernel, cuLaunchKernel,
          return fail(kInvalidValue, "it takes " + std::to_string(kernel->argument_bytes) + " bytes of arguments");
        if (threads > kernel->most_threads || threads_y != 1 || threads_z != 1 || dynamic_lds)
          return fail(kInvalidValue, "it takes at most " + std::to_string(kernel->most_threads) + " threads");
-       if (function->first == setting("STAND_IN_FAILING_KERNEL"))
+       if (function->name == setting("STAND_IN_FAILING_KERNEL"))
          return fail(kOutOfResources, "too many resources requested for launch");
-       Launch launch{kernel, function->first.c_str(), {x, y, z}, uint32_t(threads), {arguments, arguments + bytes}};
+       Launch launch{
+           kernel,        function->name.c_str(), {x, y, z}, uint32_t(threads), {arguments, arguments + bytes},
+           function->safe};
        if (stream->capture) return stream->capture->push_back(launch), kSuccess;
        counters->launches++;
-       return enqueue_retried(stream, [=] { return execute(stream, launch); });
+       return enqueue_retried(stream, [=] { return execute(stream, launch, 0); });
      })
 
 BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream * stream, int), {
@@ -426,13 +447,13 @@ BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream * stream, int), {
 BOTH(hipStreamEndCapture, cuStreamEndCapture, (Stream * stream, Graph** result),
      { return create(result, std::move(stream->capture)); })
 BOTH(hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, (Graph * *result, Graph* graph, uint64_t),
-     { return create(result, *graph); })
+     { return getenv("STAND_IN_NO_GRAPHS") ? fail(kInvalidValue, "no graphs") : create(result, *graph); })
 BOTH(hipGraphDestroy, cuGraphDestroy, (Graph * graph), { return destroy(graph); })
 BOTH(hipGraphExecDestroy, cuGraphExecDestroy, (Graph * graph), { return destroy(graph); })
 
 BOTH(hipGraphLaunch, cuGraphLaunch, (Graph * graph, Stream* stream), {
   counters->graph_launches++, counters->launches += (*graph)->size();
   for (size_t i = 0; i < (*graph)->size(); i++)
-    enqueue_retried(stream, [=, held = *graph] { return execute(stream, (*held)[i]); });
+    enqueue_retried(stream, [=, held = *graph] { return execute(stream, (*held)[i], held->size()); });
   return kSuccess;
 })

@@ -6,16 +6,20 @@ from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_
 from pathlib import Path
 from typing import Any
 
+from localspec.backends.gpu import deadlines
 from localspec.backends.gpu.driver import Card, Kind
 from localspec.errors import LocalspecError
 
 OUT_OF_MEMORY, NO_DEVICE, ALREADY_REACHED = 2, 100, 704
+# What a kernel did wrong, which any later call may report: a bad address, instruction or stack, or a timeout.
+KERNEL_FAULTS = frozenset((700, 702, *range(714, 720)))
 
 _P = c_void_p
 _CALLS: dict[str, tuple[str, str, list[Any]]] = {
     "initialize": ("hipInit", "cuInit", [c_uint]),
     "version": ("hipRuntimeGetVersion", "cuDriverGetVersion", [_P]),
     "count_cards": ("hipGetDeviceCount", "cuDeviceGetCount", [_P]),
+    "bus_address": ("hipDeviceGetPCIBusId", "cuDeviceGetPCIBusId", [_P, c_int, c_int]),
     "memory_info": ("hipMemGetInfo", "cuMemGetInfo_v2", [_P, _P]),
     "allocate": ("hipMalloc", "cuMemAlloc_v2", [_P, c_size_t]),
     "free": ("hipFree", "cuMemFree_v2", [_P]),
@@ -50,6 +54,10 @@ _CALLS: dict[str, tuple[str, str, list[Any]]] = {
 }
 
 
+def action_of(role: str) -> str:
+    return deadlines.WAITING if role in ("synchronize", "wait_for_event") else role.replace("_", " ")
+
+
 class Api(ABC):
     """One vendor's library. Making one raises AttributeError if it lacks an entry point."""
 
@@ -59,10 +67,12 @@ class Api(ABC):
 
     def __init__(self, library: ctypes.CDLL, path: str) -> None:
         self.path = path
-        self.calls: dict[str, Any] = {}
+        self.entry_points: dict[str, Any] = {}  # for native code to call
         for role, (hip_name, cuda_name, argument_types) in _CALLS.items():
-            self.calls[role] = library[hip_name if self.kind == "hip" else cuda_name]
-            self.calls[role].argtypes = argument_types
+            self.entry_points[role] = library[hip_name if self.kind == "hip" else cuda_name]
+            self.entry_points[role].argtypes = argument_types
+        self.calls = {role: deadlines.limited(each, action_of(role)) for role, each in self.entry_points.items()}
+        deadlines.start_watching()
 
     def cards(self) -> list[Card]:
         status = self.calls["initialize"](0)
@@ -84,6 +94,12 @@ class Api(ABC):
         self.calls["version"](ctypes.byref(number))
         return number.value
 
+    def bus_address(self, card: Card) -> str:
+        """As sysfs names it, such as 0000:03:00.0."""
+        text = ctypes.create_string_buffer(32)
+        self.check(self.calls["bus_address"](text, len(text), card.index))
+        return text.value.decode().lower()
+
     @abstractmethod
     def version(self) -> str: ...
 
@@ -103,7 +119,7 @@ class Api(ABC):
 
     def allocate_shared(self, address: Any, size: int) -> int:
         """Returns a status."""
-        return int(self.calls["allocate"](address, size))
+        return self.calls["allocate"](address, size)
 
     @abstractmethod
     def module_path(self, card: Card, safe: bool) -> Path: ...

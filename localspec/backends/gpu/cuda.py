@@ -4,6 +4,7 @@ import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 
+from localspec.backends.gpu import deadlines
 from localspec.backends.gpu.api import Api
 from localspec.backends.gpu.cuda_build import compiled_kernels
 from localspec.backends.gpu.driver import Card
@@ -56,7 +57,7 @@ class CudaApi(Api):
         if card.index not in self._contexts:
             device, context = self._device(card.index), c_void_p()
             self.check(self._library.cuDevicePrimaryCtxSetFlags_v2(device, _BLOCKING_SYNC))
-            self.check(self._library.cuDevicePrimaryCtxRetain(byref(context), device))
+            self.check(deadlines.limited(self._library.cuDevicePrimaryCtxRetain, "start")(byref(context), device))
             self._contexts[card.index] = context
         self.check(self._library.cuCtxSetCurrent(self._contexts[card.index]))
 

@@ -1,9 +1,9 @@
 """Runs each pass as one replay of a prepared list of launches."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,7 +41,8 @@ class GpuDevice(Device):
         self.description = str(driver.card) + (", safe kernels" if safe else "")
         self.place_name = f"{driver.card.kind}:{driver.card.index}"
         self.threads = threads
-        self.driver, self.variants, self._safe, self._graphs = driver, variants, safe, variants.graphs and not safe
+        self.driver, self.variants, self.safe, self._graphs = driver, variants, safe, variants.graphs and not safe
+        self.stepped_down: Collection[str] = ()  # kernels that loading is to take from the safe build
         self._prepared: dict[Program, dict[int, Prepared]] = {}
         self._queued: list[Stopwatch] = []
         self._events: list[tuple[Event, Event]] = []  # before and after each queued pass
@@ -63,10 +64,14 @@ class GpuDevice(Device):
     def lay_out(self, programs: Sequence[Program]) -> Layout:
         return Layout(programs, self.variants)
 
+    def contents_of(self, tensor: GgufTensor) -> GgufTensor:
+        """What loading uploads for a weight."""
+        return tensor
+
     def place(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         """All of loading but the launches."""
         self.layout = self.lay_out(programs)
-        self.driver.load_kernels(self._safe)
+        self.driver.load_kernels(self.safe, self.stepped_down)
         self.layout.allocate(self.driver)
         self.staging = Staging(self.driver, self._take_times)
         self._events = [(self.driver.new_event(), self.driver.new_event()) for _ in range(_MOST_QUEUED_PASSES)]
@@ -121,14 +126,14 @@ class GpuDevice(Device):
             for key, size in pool.sizes.items():
                 address = pool.addresses[key]
                 if isinstance(key, WeightRows):
-                    for piece in packing.pieces(key, HALF_BYTES):
+                    for piece in packing.pieces(replace(key, tensor=self.contents_of(key.tensor)), HALF_BYTES):
                         fill = functools.partial(packer.pack, piece)
                         self.staging.upload(address + piece.offset, piece.size_bytes, fill)
                         progress(done + piece.offset, total)
                 elif isinstance(key, GgufTensor):
+                    table = self.contents_of(key)
                     for start in range(0, size, HALF_BYTES):
-                        self.staging.write(address + start, key.data[start : start + HALF_BYTES])
-                        key.release(start, start + HALF_BYTES)
+                        self.staging.write(address + start, table.read(start, start + HALF_BYTES))
                         progress(done + start, total)
                 else:
                     self.staging.write(address, self.layout.constants[key])

@@ -1,7 +1,7 @@
 """What the GPU back end needs of a card. HIP and CUDA both give it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -11,12 +11,18 @@ from numpy.typing import NDArray
 from localspec.errors import LocalspecError
 
 Kind = Literal["hip", "cuda"]
+# How launches are queued. "marked" is plain, with a mark_launch before each, so that a fault can name its kernel.
+Manner = Literal["in a graph", "plain", "marked"]
 
 ALIGNMENT = 256 << 10
 
 
 class OutOfMemoryError(LocalspecError):
     """The card, or the host's pinned memory, has no room."""
+
+
+class LaunchError(LocalspecError):
+    """The runtime refused a call, such as a launch or a graph. The card can go on."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,18 @@ class Driver(ABC):
     A pinned view must not be written to, or read after a download, until a wait has passed its copy."""
 
     card: Card
+    on_unnamed_fault: Callable[[], None] | None = None  # hears, from any thread, of a fault among unmarked launches
 
     @abstractmethod
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def load_kernels(self, safe: bool) -> None:
-        """Chooses the kernels for later calls of `prepare`."""
+    def load_kernels(self, safe: bool, stepped_down: Collection[str] = ()) -> None:
+        """Chooses the build for later calls of `prepare`. The kernels in `stepped_down` are the safe build's."""
+
+    @abstractmethod
+    def set_manner(self, manner: Manner) -> None:
+        """For all later replays. At first it is "in a graph", which holds for the launches that were prepared so."""
 
     @abstractmethod
     def allocate(self, size: int) -> int:

@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from localspec.backends.gpu import modules
+from localspec.backends.gpu import deadlines, modules
 from localspec.backends.gpu.api import NO_DEVICE, Api
 from localspec.backends.gpu.driver import Card
 from localspec.backends.gpu.system import INTEGRATED_ARCHITECTURES
@@ -27,8 +27,8 @@ class HipApi(Api):
     def __init__(self, library: ctypes.CDLL, path: str) -> None:
         super().__init__(library, path)
         self._properties = library["hipGetDevicePropertiesR0600"]
-        self._set_device, self._set_flags = library["hipSetDevice"], library["hipSetDeviceFlags"]
-        self._allocate_with_flags = library["hipExtMallocWithFlags"]
+        self._set_flags = deadlines.limited(library["hipSetDeviceFlags"], "start")
+        self._allocate_with_flags = deadlines.limited(library["hipExtMallocWithFlags"], "allocate")
         self._error_text = library["hipGetErrorString"]
         self._error_text.restype = ctypes.c_char_p
 
@@ -53,13 +53,13 @@ class HipApi(Api):
         return Card("hip", index, _text(name) or "AMD GPU", architecture, total_bytes, compute_units, integrated)
 
     def select(self, card: Card) -> None:
-        self.check(self._set_device(card.index) or self._set_flags(_BLOCKING_SYNC))
+        self.check(self.calls["select"](card.index) or self._set_flags(_BLOCKING_SYNC))
 
     def handle(self, card: Card) -> int:
         return card.index
 
     def allocate_shared(self, address: Any, size: int) -> int:
-        return int(self._allocate_with_flags(address, ctypes.c_size_t(size), _FINE_GRAINED))
+        return self._allocate_with_flags(address, ctypes.c_size_t(size), _FINE_GRAINED)
 
     def module_path(self, card: Card, safe: bool) -> Path:
         return modules.code_object_path(card.architecture, safe)

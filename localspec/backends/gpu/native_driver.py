@@ -2,9 +2,10 @@
 
 import ctypes
 import os
+import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from ctypes import byref, c_float, c_int32, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -13,15 +14,27 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backends.gpu import modules
-from localspec.backends.gpu.api import ALREADY_REACHED, OUT_OF_MEMORY, Api
-from localspec.backends.gpu.driver import ALIGNMENT, Card, Driver, Event, Launch, OutOfMemoryError, Prepared
-from localspec.errors import LocalspecError
+from localspec.backends.gpu import deadlines, modules
+from localspec.backends.gpu.api import ALREADY_REACHED, KERNEL_FAULTS, OUT_OF_MEMORY, Api, action_of
+from localspec.backends.gpu.driver import (
+    ALIGNMENT,
+    Card,
+    Driver,
+    Event,
+    Launch,
+    LaunchError,
+    Manner,
+    OutOfMemoryError,
+    Prepared,
+)
+from localspec.backends.liveness import note_progress
+from localspec.errors import DeviceLostError, LocalspecError
 
 _NON_BLOCKING_STREAM = 1
 _SLEEPING_EVENT, _UNTIMED_EVENT = 1, 2
 _LAUNCHES_A_TURN = 8
 _RELAXED_CAPTURE = 2  # the garbage collector may free pinned memory in the middle of a capture
+_MARK_ARGUMENTS = struct.Struct("QI4x")
 
 _thread = threading.local()  # both libraries keep a current card for each thread
 
@@ -48,7 +61,9 @@ class _Side(ctypes.Structure):
 class _Prepared(Prepared):
     launches: tuple[Launch, ...]
     entries: Any
+    for_graph: bool
     graph: int | None = None
+    marked_entries: Any = None  # a mark_launch, and then the launch that it numbers
 
 
 @dataclass(eq=False)
@@ -68,29 +83,41 @@ class NativeDriver(Driver):
     def __init__(self, api: Api, card: Card) -> None:
         self.card = card
         self._api = api
-        self._launch_all = _launch_loop().ls_launch_all
-        self._launcher = ctypes.cast(api.calls["launch"], c_void_p)
+        self._launch_all = deadlines.limited(_launch_loop().ls_launch_all, "take a launch")
+        self._launch_pair = deadlines.limited(_launch_loop().ls_launch_pair, "take a launch")
+        self._launcher = ctypes.cast(api.entry_points["launch"], c_void_p)
         self._closed = False
         self._owned: list[tuple[str, int]] = []  # each handle, after the call that frees it
         self._pinned: list[_PinnedBlock] = []
         self._prepared: set[_Prepared] = set()
         self._released_graphs: list[int] = []
         self._modules: dict[bool, int] = {}
-        self._module: int | None = None
+        self._safe: bool | None = None
+        self._stepped_down: Collection[str] = ()
+        self._manner: Manner = "in a graph"
+        self._in_flight: _Prepared | None = None  # the latest replay, until the stream has been waited for
+        self._mark = np.zeros(1, np.uint32)  # once launches are marked it is pinned, and an index into _labels
+        self._labels = ["before its first launch"]
         self._functions: dict[tuple[int, str], int] = {}
         _thread.card = None
         self._stream = self._own("destroy_stream", self._create("create_stream", _NON_BLOCKING_STREAM))
+        deadlines.drivers.add(self)
 
     def free_bytes(self) -> int:
         free, total = c_size_t(), c_size_t()
         self._call("memory_info", byref(free), byref(total))
         return free.value
 
-    def load_kernels(self, safe: bool) -> None:
-        if safe not in self._modules:
-            path = os.fsencode(self._api.module_path(self.card, safe))
-            self._modules[safe] = self._own("unload_module", self._create("load_module", path))
-        self._module = self._modules[safe]
+    def load_kernels(self, safe: bool, stepped_down: Collection[str] = ()) -> None:
+        for build in {safe, safe or bool(stepped_down)} - self._modules.keys():
+            path = os.fsencode(self._api.module_path(self.card, build))
+            self._modules[build] = self._own("unload_module", self._create("load_module", path))
+        self._safe, self._stepped_down = safe, stepped_down
+
+    def set_manner(self, manner: Manner) -> None:
+        self._manner = manner
+        for prepared in self._prepared:
+            self._make_ready(prepared)
 
     def allocate(self, size: int) -> int:
         return self._allocate_aligned(size, self._api.calls["allocate"])
@@ -128,24 +155,19 @@ class NativeDriver(Driver):
             self._call("fill", address, 0, size, self._stream)
 
     def prepare(self, launches: Sequence[Launch], graph: bool) -> Prepared:
-        entries = (_Entry * len(launches))()
-        for entry, launch in zip(entries, launches, strict=True):
-            _require_portable_shape(launch)
-            entry.function, entry.grid, entry.threads = self._function(launch.kernel), launch.grid, launch.threads
-            entry.arguments, entry.argument_bytes = launch.arguments, len(launch.arguments)
-        prepared = _Prepared(tuple(launches), entries)
-        if graph and launches:
-            prepared.graph = self._capture(prepared)
+        prepared = _Prepared(tuple(launches), self._entries(launches), graph and bool(launches))
+        self._make_ready(prepared)
         self._prepared.add(prepared)
         return prepared
 
     def replay(self, prepared: Prepared) -> None:
         if not isinstance(prepared, _Prepared) or prepared not in self._prepared:
             raise ValueError("These launches were released, or belong to another driver.")
-        if prepared.graph is None:
-            self._queue(prepared)
-        else:
+        self._note_in_flight(prepared)
+        if self._in_graph(prepared):
             self._call("launch_graph", prepared.graph, self._stream)
+        else:
+            self._queue(prepared)
 
     def release(self, prepared: Prepared) -> None:
         if isinstance(prepared, _Prepared) and prepared in self._prepared:
@@ -160,7 +182,7 @@ class NativeDriver(Driver):
         self._call("record_event", cast(_Event, event).handle, self._stream)
 
     def wait(self, event: Event) -> None:
-        self._check(self._status("wait_for_event", cast(_Event, event).handle), "finish its work")
+        self._call("wait_for_event", cast(_Event, event).handle)
 
     def seconds_between(self, first: Event, second: Event) -> float:
         milliseconds = c_float()
@@ -168,7 +190,9 @@ class NativeDriver(Driver):
         return milliseconds.value / 1000
 
     def synchronize(self) -> None:
-        self._check(self._status("synchronize", self._stream), "finish its work")
+        self._call("synchronize", self._stream)
+        self._in_flight = None
+        note_progress()
         # Some releases of HIP free a graph's arguments while it still runs, so one is destroyed only when idle.
         while self._released_graphs:
             self._call("destroy_instance", self._released_graphs.pop())
@@ -176,6 +200,22 @@ class NativeDriver(Driver):
     def drain(self) -> None:
         if not self._closed:
             self._status("synchronize", self._stream)
+            self._in_flight = None
+
+    def last_mark(self) -> int:
+        return int(self._mark[0])
+
+    def give_up(self) -> str | None:
+        if self._in_flight is None:
+            return None
+        launches, place = self._in_flight.launches, f"{self.card.kind}:{self.card.index}"
+        if self._manner == "marked":
+            return f"{place} was {self._labels[self.last_mark()]}"
+        if self.on_unnamed_fault:
+            self.on_unnamed_fault()
+        form = "a graph" if self._in_graph(self._in_flight) else "a list"
+        work = f"{place} was last given {form} of {len(launches)} launches that ends with {launches[-1].kernel}"
+        return work + ", so the next load will step down" * bool(self.on_unnamed_fault)
 
     def reach(self, peer: Card) -> bool:
         possible = c_int32()
@@ -189,22 +229,20 @@ class NativeDriver(Driver):
         self, prepared: Prepared, peer: Driver, peers: Prepared, meetings: Sequence[tuple[int, int]] = ()
     ) -> None:
         drivers, lists = (self, cast(NativeDriver, peer)), (cast(_Prepared, prepared), cast(_Prepared, peers))
-        if not meetings and all(each.graph or not each.launches for each in lists):
+        if not meetings and all(self._in_graph(each) or not each.launches for each in lists):
             for driver, each in zip(drivers, lists, strict=True):
                 driver.replay(each)
             return
         first, second = (len(each.launches) for each in lists)
         turns = range(_LAUNCHES_A_TURN, max(first, second), _LAUNCHES_A_TURN)
-        ends = np.array(
+        ends = self._entries_a_launch * np.array(
             [*(meetings or ((min(end, first), min(end, second)) for end in turns)), (first, second)], np.int32
         )
         sides = (_Side * 2)(*(driver._side(each) for driver, each in zip(drivers, lists, strict=True)))
         roles = ("select", "launch", "record_event", "follow_event")
-        calls = (c_void_p * len(roles))(*(ctypes.cast(self._api.calls[role], c_void_p) for role in roles))
+        calls = (c_void_p * len(roles))(*(ctypes.cast(self._api.entry_points[role], c_void_p) for role in roles))
         _thread.card = None
-        status = _launch_loop().ls_launch_pair(
-            calls, self._api.end_of_options, sides, ends.ctypes.data, len(ends), bool(meetings)
-        )
+        status = self._launch_pair(calls, self._api.end_of_options, sides, ends.ctypes.data, len(ends), bool(meetings))
         self._check(status, f"queue its work beside {peer.card}")
 
     def close(self) -> None:
@@ -216,6 +254,8 @@ class NativeDriver(Driver):
             self.release(prepared)
         for role, handle in reversed(self._owned + [("destroy_instance", graph) for graph in self._released_graphs]):
             self._status(role, handle)
+        deadlines.drivers.discard(self)
+        self._mark = self._mark.copy()  # a view would keep its pinned memory
         self._pinned.clear()
         self._closed = True
 
@@ -225,7 +265,8 @@ class NativeDriver(Driver):
 
     def _side(self, prepared: _Prepared) -> _Side:
         events = (c_void_p * 2)(*self._meeting_events)
-        return _Side(self._api.handle(self.card), self._stream, events, ctypes.addressof(prepared.entries))
+        self._note_in_flight(prepared)
+        return _Side(self._api.handle(self.card), self._stream, events, ctypes.addressof(self._plain(prepared)))
 
     def _allocate_aligned(self, size: int, allocator: Callable[[Any, int], int]) -> int:
         size = _round_up(max(size, 1))
@@ -255,24 +296,66 @@ class NativeDriver(Driver):
                 return start, block
         raise ValueError("The array is not a contiguous view of this driver's pinned memory.")
 
+    def _entries(self, launches: Sequence[Launch]) -> Any:
+        entries = (_Entry * len(launches))()
+        for entry, launch in zip(entries, launches, strict=True):
+            _require_portable_shape(launch)
+            entry.function, entry.grid, entry.threads = self._function(launch.kernel), launch.grid, launch.threads
+            entry.arguments, entry.argument_bytes = launch.arguments, len(launch.arguments)
+        return entries
+
+    def _make_ready(self, prepared: _Prepared) -> None:
+        """For the present manner, so that a replay allocates nothing."""
+        if self._in_graph(prepared) and prepared.graph is None:
+            prepared.graph = self._capture(prepared)
+        if self._manner == "marked" and prepared.marked_entries is None:
+            prepared.marked_entries = self._entries(list(self._with_marks(prepared.launches)))
+
+    def _with_marks(self, launches: Sequence[Launch]) -> Iterator[Launch]:
+        for index, launch in enumerate(launches, 1):
+            yield Launch("mark_launch", (1, 1, 1), 32, _MARK_ARGUMENTS.pack(self._mark_address, len(self._labels)))
+            yield launch
+            self._labels.append(f"in the kernel {launch.kernel}, launch {index} of {len(launches)}")
+
+    @cached_property
+    def _mark_address(self) -> int:
+        words = self.allocate_pinned(16).view(np.uint32)
+        words[:] = 0
+        self._mark = words
+        return self.device_address(words)
+
+    def _in_graph(self, prepared: _Prepared) -> bool:
+        return prepared.for_graph and self._manner == "in a graph"
+
+    def _plain(self, prepared: _Prepared) -> Any:
+        return prepared.marked_entries if self._manner == "marked" else prepared.entries
+
+    @property
+    def _entries_a_launch(self) -> int:
+        return 2 if self._manner == "marked" else 1
+
+    def _note_in_flight(self, prepared: _Prepared) -> None:
+        if prepared.launches:
+            self._in_flight = prepared
+
     def _function(self, kernel: str) -> int:
-        if self._module is None:
+        if self._safe is None:
             raise ValueError("No kernels are loaded.")
-        if (self._module, kernel) not in self._functions:
+        module = self._modules[self._safe or kernel in self._stepped_down]
+        if (module, kernel) not in self._functions:
             function = c_void_p()
-            if status := self._status("find_kernel", byref(function), self._module, kernel.encode()):
+            if status := self._status("find_kernel", byref(function), module, kernel.encode()):
                 raise LocalspecError(
                     f"The installed GPU kernels lack {kernel}: {self._api.explain(status)}.\nInstall localspec again."
                 )
-            self._functions[self._module, kernel] = function.value or 0
-        return self._functions[self._module, kernel]
+            self._functions[module, kernel] = function.value or 0
+        return self._functions[module, kernel]
 
     def _queue(self, prepared: _Prepared) -> None:
         self._select()
-        queued, count = c_int32(), len(prepared.launches)
-        end = self._api.end_of_options
-        if status := self._launch_all(self._launcher, end, self._stream, prepared.entries, count, byref(queued)):
-            self._check(status, f"launch the kernel {prepared.launches[queued.value].kernel}")
+        queued, entries, end = c_int32(), self._plain(prepared), self._api.end_of_options
+        if status := self._launch_all(self._launcher, end, self._stream, entries, len(entries), byref(queued)):
+            self._check(status, f"launch the kernel {prepared.launches[queued.value // self._entries_a_launch].kernel}")
 
     def _capture(self, prepared: _Prepared) -> int:
         graph = c_void_p()
@@ -299,12 +382,11 @@ class NativeDriver(Driver):
 
     def _call(self, role: str, *arguments: object) -> None:
         if status := self._status(role, *arguments):
-            self._check(status, role.replace("_", " "))
+            self._check(status, action_of(role))
 
     def _status(self, role: str, *arguments: object) -> int:
         self._select()
-        status: int = self._api.calls[role](*arguments)
-        return status
+        return self._api.calls[role](*arguments)
 
     def _select(self) -> None:
         if self._closed:
@@ -314,14 +396,17 @@ class NativeDriver(Driver):
             _thread.card = self.card
 
     def _check(self, status: int, action: str) -> None:
+        if status in KERNEL_FAULTS or (status and action == deadlines.WAITING):
+            cause = f"{self.card} failed to finish its work: {self._api.explain(status)}{deadlines.lost_work()}."
+            raise DeviceLostError(f"{cause}\n{deadlines.REPORT_CURE}")
         if status == OUT_OF_MEMORY:
             raise OutOfMemoryError(
                 f"{self.card} has no memory left to {action}. Use a shorter context (-c), or close other programs."
             )
         if status:
-            raise LocalspecError(
+            raise LaunchError(
                 f"{self.card} failed to {action}: {self._api.explain(status)}.\n"
-                "Try --kernels safe, and run localspec doctor."
+                f"Try --kernels safe. {deadlines.REPORT_CURE}"
             )
 
 

@@ -92,64 +92,69 @@ class PairDevice(Device):
 
     def __init__(self, cards: Sequence[GpuDevice], wishes: Wishes, *, fast: bool, exchange_seconds: float) -> None:
         """`fast` only if that way of exchanging has passed its test on these cards."""
-        self._cards, self._wishes, self._fast, self._exchange_seconds = cards, wishes, fast, exchange_seconds
+        self.cards, self._wishes, self._fast, self._exchange_seconds = cards, wishes, fast, exchange_seconds
         self.description = " and ".join(card.description for card in cards)
         self.threads = cards[0].threads
         self._linked: LinkedCards | None = None
+
+    @property
+    def cards_in_use(self) -> Sequence[GpuDevice]:
+        """Once it is loaded."""
+        return self.cards if self._linked else self.cards[:1]
 
     def usage(self, programs: Sequence[Program]) -> list[Usage]:
         return self._arrange(programs).usages
 
     def free_memory(self) -> dict[str, int]:
-        return self._cards[0].free_memory() | self._cards[1].free_memory()
+        return self.cards[0].free_memory() | self.cards[1].free_memory()
 
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         arrangement = self._arrange(programs)
         if arrangement.split == "one":
-            self._cards[1].close()
-            self._cards[0].load(programs, progress)
+            self.cards[1].close()
+            self.cards[0].load(programs, progress)
             return
         sizes = [sum(usage.weights.values()) for usage in arrangement.usages]
 
         def report(card: int, done: int, total: int) -> None:
             progress(sum(sizes[:card]) + done * sizes[card] // max(total, 1), sum(sizes))
 
-        linked = LinkedCards(self._cards, arrangement.division, [functools.partial(report, card) for card in (0, 1)])
+        linked = LinkedCards(self.cards, arrangement.division, [functools.partial(report, card) for card in (0, 1)])
         # A layer split hands over in one direction at a time, which only the safe way's events keep in step.
         fast = self._fast and arrangement.split == "tensor"
-        linked.connect((FastLink if fast else SafeLink)(self._cards, linked.box_bytes))
+        linked.connect((FastLink if fast else SafeLink)(self.cards, linked.box_bytes))
         linked.wait()
         self._linked = linked
 
     def run(self, program: Program, span: Span) -> Stopwatch:
-        return (self._linked or self._cards[0]).run(program, span)
+        return (self._linked or self.cards[0]).run(program, span)
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
-        (self._linked or self._cards[0]).write(buffer, values, start)
+        (self._linked or self.cards[0]).write(buffer, values, start)
 
     def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
-        values = (self._linked or self._cards[0]).read(buffer, start, count)
+        values = (self._linked or self.cards[0]).read(buffer, start, count)
         self._check_link()
         return values
 
     def wait(self) -> None:
-        (self._linked or self._cards[0]).wait()
+        (self._linked or self.cards[0]).wait()
         self._check_link()
 
     def close(self) -> None:
         with ExitStack() as both:
-            for card in self._cards:
+            for card in self.cards:
                 both.callback(card.close)
-            for card in self._cards:  # one may still be writing into the other's memory
+            for card in self.cards:  # one may still be writing into the other's memory
                 card.driver.drain()
 
     def _arrange(self, programs: Sequence[Program]) -> Arrangement:
         rooms = [
             Room(card.place_name, card.driver.free_bytes(), card.driver.card.compute_units, card.variants)
-            for card in self._cards
+            for card in self.cards
         ]
         arrangement = arrange(programs, rooms, self._wishes, self._exchange_seconds, fast=self._fast)
-        self.description = " and ".join(card.description for card in self._cards[: len(arrangement.usages)])
+        self.description = " and ".join(card.description for card in self.cards[: len(arrangement.usages)])
         if arrangement.split != "one":
             way = "fast" if self._fast and arrangement.split == "tensor" else "safe"
             self.description += f", {arrangement.split} split, {way} exchange"
@@ -160,7 +165,7 @@ class PairDevice(Device):
             return
         failed = self._linked.link
         self._linked.wait()
-        self._linked.connect(SafeLink(self._cards, self._linked.box_bytes))
+        self._linked.connect(SafeLink(self.cards, self._linked.box_bytes))
         if isinstance(failed, FastLink):
             raise DeviceFaultError(
                 "Data between the two cards was damaged or came too late, so this reply was stopped.\n"

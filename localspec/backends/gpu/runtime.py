@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from localspec.backends.gpu import system
+from localspec.backends.gpu import deadlines, system
 from localspec.backends.gpu.api import Api
 from localspec.backends.gpu.cuda import CudaApi
 from localspec.backends.gpu.driver import Kind
@@ -16,6 +16,11 @@ from localspec.backends.gpu.hip import HipApi
 from localspec.errors import LocalspecError
 
 OVERRIDES: dict[Kind, str] = {"hip": "LOCALSPEC_HIP_LIBRARY", "cuda": "LOCALSPEC_CUDA_LIBRARY"}
+# Each is set to 1 unless the user has set it, and is read as the runtime loads. With what any other value does:
+HIP_SETTINGS = {
+    "GPU_MAX_HW_QUEUES": "the card may never idle, and some runs may go at half speed",
+    "HIP_FORCE_DEV_KERNARG": "kernels that are launched plainly read their arguments from the host, which is slower",
+}
 
 _OLDEST_HIP, _NEWEST_GUESSED_HIP = 6, 12
 _NAMES = {"hip": "AMD's HIP runtime (libamdhip64)", "cuda": "NVIDIA's driver (libcuda)"}
@@ -26,9 +31,9 @@ _CURES = {
 
 
 def load(kind: Kind) -> Api:
-    if kind == "hip":
-        # With more queues an RDNA4 card never idles, and some runs go at half speed. It is read as the runtime loads.
-        os.environ.setdefault("GPU_MAX_HW_QUEUES", "1")
+    deadlines.timeout_seconds()  # a wrong setting is refused here, and not in the thread that watches
+    for name in HIP_SETTINGS if kind == "hip" else ():
+        os.environ.setdefault(name, "1")
     if override := os.environ.get(OVERRIDES[kind]):
         try:
             return _open(kind, override)

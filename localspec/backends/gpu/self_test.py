@@ -1,37 +1,87 @@
-"""Checks the kernels on the user's own card, against the CPU's in fp32."""
+"""Checks the kernels on the user's own card, against the CPU's in fp32. The card is used only in a child process."""
 
-import contextlib
-import hashlib
-import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Self
 
 import numpy as np
-import platformdirs
+from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
-from localspec.backends.gpu import runtime, speeds
-from localspec.backends.gpu.cards import choose_card, open_driver, survey
+from localspec.backends.gpu import runtime
+from localspec.backends.gpu.cards import open_driver
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.driver import Card, Driver, Kind
+from localspec.backends.gpu.driver import Card, LaunchError, Manner
+from localspec.backends.gpu.isolation import ChildEndedError, Isolated
+from localspec.backends.gpu.lowering import lower, row_caps
 from localspec.backends.gpu.probe import wrong_primitives
-from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, variants_for
 from localspec.backends.gpu.variants import Variants
-from localspec.backends.host import default_threads
-from localspec.backends.trials.cases import Case, every_case
-from localspec.backends.trials.ops import BYTE_ROWS, WIDE_ROWS, decoded_weight
+from localspec.backends.trials.cases import CACHE_TYPES, Case, every_case
+from localspec.backends.trials.ops import BYTE_ROWS, WIDE_ROWS, Weights, decoded_weight
 from localspec.backends.trials.rows import Array, relative_error
-from localspec.errors import LocalspecError
-from localspec.files.disk import atomic_output
-from localspec.files.random_blocks import random_weight
-from localspec.program.operands import VERIFY_ROWS
+from localspec.errors import DeviceLostError
+from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
+from localspec.program.operands import VERIFY_ROWS, Cache, Matrix, Table
+from localspec.program.recorder import Program
 
-_RECORD_VERSION = 1
-_QUICK_COUNTS, EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
-_PLAIN_CURE = f"Set {GRAPHS_SWITCH}=0 to launch them plainly"
+QUICK_COUNTS, EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
+_KERNEL_FAULTS = (ChildEndedError, DeviceLostError, LaunchError)
+
+# The kernels that step down to the safe build together, since they pass their results to each other.
+FAMILIES = {
+    "embedding": ("look_up", "export_rows"),  # every case starts and ends with these
+    "decode matmul": ("multiply_narrow",),
+    "f16 prefill matmul": ("convert_rows", "multiply_wide"),
+    "8-bit prefill matmul": ("round_rows", "round_weights", "multiply_bytes"),
+    "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
+    "DeltaNet": ("delta_rule", "record_inputs"),
+    "expert routing": ("route", "combine_experts"),
+    "draft head": ("pick_panels",),
+    "drafter": ("recall_rows", "join_rows", "convolve_rows"),
+    "sampler": ("trim", "list_candidates", "propose", "verify_rows", "accept_drafts"),
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is to be tested. By default, everything."""
+
+    weight_types: tuple[Type, ...] = tuple(WEIGHT_TYPES)
+    cache_types: tuple[tuple[str, str], ...] = CACHE_TYPES  # of keys and of values
+    families: tuple[str, ...] = tuple(FAMILIES)
+
+    @classmethod
+    def of(cls, programs: Sequence[Program], variants: Variants) -> Self:
+        """Only what these programs use."""
+        ops = [op for program in programs for op in program.ops]
+        used = {each.type for op in ops for each in op.operands(Matrix)}
+        used |= {each.type for op in ops for each in op.operands(Table)}
+        caches = {
+            (each.key_type.name.lower(), each.value_type.name.lower()) for op in ops for each in op.operands(Cache)
+        }
+        return cls(tuple(sorted(used)), tuple(sorted(caches)), _families_of(programs, variants))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a card runs the cases."""
+
+    card: Card
+    variants: Variants
+    safe_families: frozenset[str] = frozenset()
+    manner: Manner = "marked"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case, as the parent process knows it."""
+
+    index: int
+    group: str
+    name: str
+    families: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -41,123 +91,122 @@ class Check:
     detail: str
 
 
-@dataclass(frozen=True)
-class Speed:
-    name: str
-    gigabytes_per_second: float
+def cause_of(error: Exception) -> str:
+    """Without the cure, as part of another sentence."""
+    return str(error).partition("\n")[0].rstrip(".")
 
 
-@dataclass
-class SelfTest:
-    checks: list[Check] = field(default_factory=list)
-    speeds: list[Speed] = field(default_factory=list)
-    variants: Variants | None = None  # that were tested
+def kernels_of(families: Iterable[str]) -> set[str]:
+    return {kernel for family in families for kernel in FAMILIES[family]}
 
 
-def require_sound(kind: Kind, index: int | None, safe: bool, variants: Variants | None = None) -> None:
-    """Runs the quick self-test, unless this card has passed it with this runtime, kernels and variants."""
-    card = choose_card(survey(kind), index)
-    record, path = _record_of(card, safe, variants := variants or variants_for(card, safe))
-    if path.exists():
-        return
-
-    def first_failure(graphs: bool) -> Check | None:
-        checks = check_kernels(card, safe, replace(variants, graphs=graphs), _QUICK_COUNTS)
-        return next((check for check in checks if not check.passed), None)
-
-    if failure := first_failure(variants.graphs):
-        cause = f"{card} fails its self-test, so it would give wrong answers: {failure.name}: {failure.detail}."
-        cure = "Use --device cpu" if safe else "Use --kernels safe"
-        if variants.graphs and not first_failure(graphs=False):
-            cure = f"The kernels are wrong only in graphs. {_PLAIN_CURE}, or use --kernels safe"
-        raise LocalspecError(f"{cause}\n{cure}, and report a bug with the output of localspec doctor --json.")
-    # Without a cache folder that can be written to, the test runs every time.
-    with contextlib.suppress(LocalspecError), atomic_output(path, len(record)) as temporary:
-        temporary.write_text(record)
+def trials_of(scope: Scope, variants: Variants) -> list[Trial]:
+    """Those that launch no family outside the scope."""
+    trials = [
+        Trial(index, case.group, case.name, frozenset(_families_of(case.programs, _for_cases(variants, scope))))
+        for index, case in enumerate(_cases(scope, random_weight))
+    ]
+    return [trial for trial in trials if trial.families <= {"embedding", *scope.families}]
 
 
-def full_report(kind: Kind, index: int, safe: bool) -> SelfTest:
-    card = choose_card(survey(kind), index)
-    variants = variants_for(card, safe)
-    checks = check_kernels(card, safe, replace(variants, graphs=False), EVERY_COUNT)
-    if variants.graphs:
-        in_graphs = check_kernels(card, safe, variants, EVERY_COUNT)
-        if _all_pass(checks) and not _all_pass(in_graphs):
-            in_graphs.append(Check("graphs", False, f"the kernels are wrong only in graphs. {_PLAIN_CURE}"))
-        checks += in_graphs
-    return SelfTest(checks, list(_speeds(card, safe, variants)) if _all_pass(checks) else [], variants)
+def fault_of(child: Isolated, setup: Setup, scope: Scope, trial: Trial, counts: Sequence[int]) -> str | None:
+    """Rows must have the same bits at each of `counts` as alone. What is no fault of a kernel's is raised."""
+    api = runtime.load(setup.card.kind)
+    for safe in {setup.safe_families == FAMILIES.keys(), bool(setup.safe_families)}:
+        api.module_path(setup.card, safe)  # which may compile for longer than the child has
+    child.call(_open, setup, scope)
+    try:
+        fault = child.call(_run_case, setup, scope, trial.index, counts)
+    except _KERNEL_FAULTS as error:
+        fault = f"does not run to its end: {cause_of(error)}"
+    return fault and f"{trial.name} {fault}"
 
 
-def check_kernels(card: Card, safe: bool, variants: Variants, counts: Sequence[int]) -> list[Check]:
-    """Rows must have the same bits at each of `counts` as alone."""
-    expected, graphs = _expected_results(), variants.graphs
-    # Whatever the tuning, each case must reach the matmul that it is for.
-    variants = replace(variants, narrow_rows=WIDE_ROWS - 2, f16_rows=variants.f16_rows and BYTE_ROWS - 2)
-    with open_driver(card.kind, card.index) as driver:
-        driver.load_kernels(safe)
-        checks = [check_primitives(driver, graphs)]
-        device, cases = GpuDevice(driver, 1, variants, safe=safe), every_case(random_weight)
-        _load(device, cases)
-        faults: dict[str, list[str]] = defaultdict(list)
-        for case, results in zip(cases, expected, strict=True):
-            faults[case.group] += [f"{case.name} {fault}" for fault in _faults(case, device, results, counts)]
-    for group, found in faults.items():
+def check_kernels(child: Isolated, setup: Setup, scope: Scope, announce: Callable[[str], None]) -> Iterator[Check]:
+    """One check for each group of cases, at every row count. `announce` hears of each case before it is launched."""
+    manner = "in a graph" if setup.manner == "in a graph" else "launched plainly"
+    announce(name := f"primitives, {manner}")
+    try:
+        wrong = child.call(_wrong_primitives, setup)
+        yield Check(name, not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
+    except _KERNEL_FAULTS as error:
+        yield Check(name, False, cause_of(error))
+    trials = trials_of(scope, setup.variants)
+    for group in dict.fromkeys(trial.group for trial in trials):
+        found = []
+        for trial in (trial for trial in trials if trial.group == group):
+            announce(f"{group}, {trial.name}, {manner}")
+            if fault := fault_of(child, setup, scope, trial, EVERY_COUNT):
+                found.append(fault)
+                if not child.running:  # each further hang would take a whole deadline
+                    break
         detail = "; ".join(found[:2]) + (f"; and {len(found) - 2} more" if found[2:] else "")
-        checks.append(Check(f"{group}, {_manner(graphs)}", not found, detail))
-    return checks
+        yield Check(f"{group}, {manner}", not found, detail)
 
 
-def check_primitives(driver: Driver, graph: bool) -> Check:
-    wrong = wrong_primitives(driver, graph)
-    return Check(f"primitives, {_manner(graph)}", not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
+def _families_of(programs: Sequence[Program], variants: Variants) -> tuple[str, ...]:
+    lists = (lower(program, rows, variants) for program in programs for rows in row_caps(program, variants))
+    launched = {call.kernel for calls in lists for call in calls}
+    return tuple(family for family, kernels in FAMILIES.items() if launched.intersection(kernels))
 
 
-def _manner(graphs: bool) -> str:
-    return "in a graph" if graphs else "launched plainly"
+def _for_cases(variants: Variants, scope: Scope) -> Variants:
+    """Whatever the tuning, each case must reach the matmul that it is for."""
+    f16_rows = BYTE_ROWS - 2 if "8-bit prefill matmul" in scope.families else None
+    return replace(variants, narrow_rows=WIDE_ROWS - 2, f16_rows=f16_rows)
 
 
-def _all_pass(checks: Sequence[Check]) -> bool:
-    return all(check.passed for check in checks)
+def _cases(scope: Scope, weights: Weights) -> list[Case]:
+    return every_case(weights, scope.weight_types, scope.cache_types)
 
 
-def _load(device: Device, cases: Sequence[Case]) -> None:
+# ---- In the child ----
+
+
+def _wrong_primitives(setup: Setup) -> list[str]:
+    with open_driver(setup.card.kind, setup.card.index) as driver:
+        driver.load_kernels(setup.safe_families == FAMILIES.keys())
+        return wrong_primitives(driver, graph=setup.manner == "in a graph")
+
+
+def _open(setup: Setup, scope: Scope) -> None:
+    """Apart from a case, so that a card that is full or out of reach convicts no kernel."""
+    _on_card(setup, scope)
+
+
+@cache
+def _on_card(setup: Setup, scope: Scope) -> tuple[Device, list[Case]]:
+    driver, variants = open_driver(setup.card.kind, setup.card.index), _for_cases(setup.variants, scope)
+    device = GpuDevice(driver, 1, replace(variants, graphs=True), safe=setup.safe_families == FAMILIES.keys())
+    device.stepped_down = kernels_of(setup.safe_families)
+    driver.set_manner(setup.manner)
+    return device, _loaded(device, _cases(scope, random_weight))
+
+
+@cache
+def _on_cpu(scope: Scope) -> tuple[Device, list[Case]]:
+    device = CpuDevice.for_instruction_set(None, 1)
+    return device, _loaded(device, _cases(scope, decoded_weight))
+
+
+def _loaded(device: Device, cases: list[Case]) -> list[Case]:
     device.load([program for case in cases for program in case.programs], lambda *_: None)
+    return cases
 
 
-def _expected_results() -> list[list[Array]]:
-    cases = every_case(decoded_weight)
-    with contextlib.closing(CpuDevice.for_instruction_set(None, 1)) as device:
-        _load(device, cases)
-        return [case.results(device) for case in cases]
+def _run_case(setup: Setup, scope: Scope, index: int, counts: Sequence[int]) -> str | None:
+    (card, cases), (cpu, references) = _on_card(setup, scope), _on_cpu(scope)
+    return _difference(cases[index], card, references[index].results(cpu), counts)
 
 
-def _faults(case: Case, device: Device, expected: list[Array], counts: Sequence[int]) -> Iterator[str]:
+def _difference(case: Case, device: Device, expected: list[Array], counts: Sequence[int]) -> str | None:
     for ours, theirs in zip(case.results(device), expected, strict=True):
         if ours.shape != theirs.shape or (theirs.dtype.kind == "i" and not np.array_equal(ours, theirs)):
-            yield "gives other tokens"
-            return
+            return "gives other tokens"
         with np.errstate(all="ignore"):
             error = relative_error(ours, theirs) if theirs.dtype.kind == "f" else 0
         if not error < case.limit:
-            yield f"has an error of {error:.2g}, where the limit is {case.limit:.2g}"
-            return
+            return f"has an error of {error:.2g}, where the limit is {case.limit:.2g}"
     if unsteady := case.unsteady_counts(counts):
-        yield f"has other bits at {unsteady[0]} rows than at one"
-
-
-def _speeds(card: Card, safe: bool, variants: Variants) -> Iterator[Speed]:
-    for weights, shape in speeds.matmuls():
-        with open_driver(card.kind, card.index) as driver:
-            device = GpuDevice(driver, default_threads(), variants, safe=safe)
-            name = f"{weights.name}, {shape.role} ({shape.outputs} x {shape.inputs}), {speeds.ROWS} rows"
-            yield Speed(name, speeds.gigabytes_per_second(device, weights, shape))
-
-
-def _record_of(card: Card, safe: bool, variants: Variants) -> tuple[str, Path]:
-    """What a pass vouches for, and the file whose presence remembers it."""
-    api = runtime.load(card.kind)
-    kernels = hashlib.sha256(api.module_path(card, safe).read_bytes()).hexdigest()
-    passed = {"card": asdict(card), "runtime": [api.path, api.version()], "kernels": kernels, **asdict(variants)}
-    record = json.dumps({"version": _RECORD_VERSION, **passed}, indent=2) + "\n"
-    name = hashlib.sha256(record.encode()).hexdigest()[:16]
-    return record, platformdirs.user_cache_path("localspec") / "self-test" / f"{name}.json"
+        return f"has other bits at {unsteady[0]} rows than at one"
+    return None

@@ -18,7 +18,6 @@ from localspec.program.recorder import Program
 from localspec.program.round_state import Span
 
 ROWS = 8
-ROTATION_BYTES = 3 * 64 << 20  # three times the Infinity Cache, so that no weight is still there at its next turn
 _TURNS, _TRIES = 8, 3
 
 
@@ -29,9 +28,11 @@ class Shape:
     inputs: int
     normed: bool = False  # else it adds to the residual stream
     gated: bool = False
+    rotation_bytes: int = 3 * 64 << 20  # three times the Infinity Cache, so no weight is still there at its next turn
 
 
 GATE_AND_UP = Shape("gate and up", 17408, 5120, normed=True, gated=True)
+DOWN = Shape("down", 5120, 17408)
 MIXER_OUTPUT = Shape("a mixer's output", 5120, 6144)
 
 
@@ -39,7 +40,7 @@ def matmuls() -> Iterator[tuple[Type, Shape]]:
     """The feed-forward's, which hold most of the weights, in every layout. The others in their usual types."""
     for layout in dict.fromkeys(map(packing.layout_of, WEIGHT_TYPES)):
         yield layout, GATE_AND_UP
-        yield layout, Shape("down", 5120, 17408)
+        yield layout, DOWN
     for kind in (Type.Q5_K, Type.MXFP4):
         yield kind, Shape("DeltaNet's input", 16480, 5120, normed=True)
         yield kind, Shape("attention's input", 14336, 5120, normed=True)
@@ -48,7 +49,7 @@ def matmuls() -> Iterator[tuple[Type, Shape]]:
 
 
 def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
-    """Goes round copies of the matrix that fill ROTATION_BYTES."""
+    """Goes round copies of the matrix that fill the shape's rotation_bytes."""
     rng = np.random.default_rng(0)
     panel = random_weight(kind, packing.PANEL_ROWS, shape.inputs, rng)
     data = np.resize(panel.data, shape.outputs * (panel.data.size // packing.PANEL_ROWS))
@@ -65,7 +66,9 @@ def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
 
     zeros = Buffer("tokens", np.dtype(np.int32), (most_rows,))
     embed = ops.Embed(zeros, Table(as_tensor(rng.standard_normal((1, shape.inputs)))), -1, x)
-    return Program((embed, *[on_new_weights() for _ in range(math.ceil(ROTATION_BYTES / size))] * turns), most_rows)
+    return Program(
+        (embed, *[on_new_weights() for _ in range(math.ceil(shape.rotation_bytes / size))] * turns), most_rows
+    )
 
 
 def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:

@@ -13,8 +13,11 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.gpu import self_test, speeds, tuning_file
 from localspec.backends.gpu.cards import open_driver
+from localspec.backends.gpu.deadlines import REPORT_CURE
 from localspec.backends.gpu.device import PREFILL_ROWS, GpuDevice
 from localspec.backends.gpu.driver import Card
+from localspec.backends.gpu.isolation import Isolated
+from localspec.backends.gpu.self_test import Scope
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.backends.host import default_threads
 from localspec.backends.trials.rows import as_tensor, shuffle_pages
@@ -52,7 +55,7 @@ class Contest:
 def tune(card: Card, announce: Callable[[str], None]) -> list[Contest]:
     """A variant that the environment fixes is left as it was saved."""
     best, fixed, contests = tuning_file.saved_variants(card) or Variants(), tuning_file.switched(), []
-    self_test.require_sound(card.kind, card.index, safe=False)
+    _require_right(card, replace(best, **fixed), self_test.QUICK_COUNTS, f"{card} fails its self-test")
     for workload in workloads():
         if (name := workload.variant) not in fixed:
             announce(f"Timing {name}")
@@ -60,14 +63,17 @@ def tune(card: Card, announce: Callable[[str], None]) -> list[Contest]:
             contests.append(Contest(name, timings, winner(timings, getattr(Variants(), name))))
             best = replace(best, **{name: contests[-1].winner})
     announce("Testing the winners")
-    checks = self_test.check_kernels(card, False, replace(best, **fixed), self_test.EVERY_COUNT)
-    if failure := next((check for check in checks if not check.passed), None):
-        raise LocalspecError(
-            f"The fastest variants fail the self-test, so nothing was saved: {failure.name}: {failure.detail}.\n"
-            "Report a bug with the output of localspec doctor --json."
-        )
+    _require_right(card, replace(best, **fixed), self_test.EVERY_COUNT, "The fastest variants fail the self-test")
     tuning_file.save_variants(card, best)
     return contests
+
+
+def _require_right(card: Card, variants: Variants, counts: Sequence[int], cause: str) -> None:
+    setup, scope = self_test.Setup(card, variants, manner="in a graph" if variants.graphs else "marked"), Scope()
+    with Isolated() as child:
+        for trial in self_test.trials_of(scope, variants):
+            if fault := self_test.fault_of(child, setup, scope, trial, counts):
+                raise LocalspecError(f"{cause}, so nothing was saved: {trial.group}: {fault}.\n{REPORT_CURE}")
 
 
 def winner(timings: Sequence[Timing], default: object) -> Any:
@@ -103,8 +109,10 @@ def workloads() -> Iterator[Workload]:
     yield Workload("narrow_rows", feed_forward, between)
 
 
-def attention_workload(heads: int, cache_heads: int, size: int, contexts: Sequence[int]) -> Workload:
-    layout = CacheLayout(max(contexts))
+def attention_workload(
+    heads: int, cache_heads: int, size: int, contexts: Sequence[int], cache_type: str = "f16"
+) -> Workload:
+    layout = CacheLayout(max(contexts), cache_type, cache_type)
     layers = [layout.add_layer(cache_heads, size, 0) for _ in range(4)]  # more than the card's caches hold
     rows = Table(as_tensor(np.random.default_rng(0).standard_normal((1, (heads + 2 * cache_heads) * size))))
     results = Ring.of("results", VERIFY_ROWS, heads * size)

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.device import Device
 from localspec.backends.trials import ops
 from localspec.backends.trials.rows import Array, Rows, as_tensor, same_bits, spans
+from localspec.files.gguf_file import GgufTensor
 from localspec.files.random_blocks import WEIGHT_TYPES
 from localspec.program.operands import VERIFY_ROWS, Buffer, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
@@ -18,6 +21,9 @@ from localspec.program.round_state import CONTROL, RoundState, Span
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
 _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
 _BYTES = 1.5e-2  # of one product; three in a row have twice that
+_MOST_SEGMENTS = 4
+
+CACHE_TYPES = (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0"), ("f16", "f16"))  # of keys and of values
 
 
 class Case(ABC):
@@ -127,24 +133,37 @@ class SamplingCase(Case):
         yield from (verdict["tokens"][kept], verdict["top_tokens"][kept, :3], verdict["top_logprobs"][kept, :3])
 
 
-def every_case(weights: ops.Weights) -> list[Case]:
+def every_case(
+    any_weights: ops.Weights, kinds: Sequence[Type] = WEIGHT_TYPES, caches: Sequence[tuple[str, str]] = CACHE_TYPES
+) -> list[Case]:
+    """With only these types of weights, and of keys and values."""
+
+    def weights(kind: Type, outputs: int, inputs: int, rng: np.random.Generator) -> GgufTensor:
+        if kind not in kinds:
+            fitting = [each for each in kinds if inputs % GGML_QUANT_SIZES[each][0] == 0] or [Type.F32]
+            kind = fitting[kind % len(fitting)]
+        return any_weights(kind, outputs, inputs, rng)
+
     cases: list[Case] = [
-        *(RowsCase("embedding and matmul", kind.name, _F16, ops.matmul(kind, weights)) for kind in WEIGHT_TYPES),
+        *(RowsCase("embedding and matmul", kind.name, _F16, ops.matmul(kind, weights)) for kind in kinds),
         RowsCase("fused matmuls", "mixed types", _F16, ops.fused_matmuls(weights)),
         RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19)),
     ]
-    for kinds in (WEIGHT_TYPES[first::6] for first in range(6)):
-        name = ", ".join(kind.name for kind in kinds)
-        cases.append(RowsCase("8-bit matmul", name, _BYTES, ops.side_by_side(kinds, weights), steady_from=None))
+    launches = -(-len(kinds) // _MOST_SEGMENTS)
+    for together in (kinds[first::launches] for first in range(launches)):
+        name = ", ".join(kind.name for kind in together)
+        cases.append(RowsCase("8-bit matmul", name, _BYTES, ops.side_by_side(together, weights), steady_from=None))
     fused = ops.fused_matmuls(weights, ops.BYTE_ROWS)
     cases.append(RowsCase("8-bit matmul", "fused", 2 * _BYTES, fused, steady_from=None))
-    for cache in (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0")):
-        rows = ops.attention(1, 1, 64, cache=cache)
-        cases.append(RowsCase("attention", " and ".join(cache), _QUANTIZED_CACHE, rows, (200, 7), steady_from=250))
-    gated, windowed = ops.attention(2, 1, 256, gated=True), ops.attention(3, 1, 80, 40, True, window=40, causal=False)
+    for cache in caches:
+        name, limit = " and ".join(cache), _F16 if cache == ("f16", "f16") else _QUANTIZED_CACHE
+        small, gated = ops.attention(1, 1, 64, cache=cache), ops.attention(2, 1, 256, cache=cache, gated=True)
+        cases.append(RowsCase("attention", name, limit, small, (200, 7), steady_from=250))
+        cases.append(RowsCase("attention", f"{name}, gated", limit, gated, (200, 7), steady_from=250))
+    if ("f16", "f16") in caches:
+        windowed = ops.attention(3, 1, 80, 40, True, window=40, causal=False)
+        cases.append(RowsCase("attention", "f16, in a window", _F16, windowed, (200, 7), steady_from=None))
     cases += [
-        RowsCase("attention", "f16, gated", _F16, gated, (200, 7), steady_from=250),
-        RowsCase("attention", "f16, in a window", _F16, windowed, (200, 7), steady_from=None),
         RowsCase("DeltaNet", "heads of 128", _FP32, ops.delta_rule(1, 2, 128), (1, 50, 7)),
         RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2), (1, 50, 7)),
     ]

@@ -12,11 +12,13 @@ from typing import Any
 
 from localspec.backends import host
 from localspec.backends.choice import open_device
-from localspec.backends.gpu import cards, link_trial, runtime, system
+from localspec.backends.gpu import cards, deadlines, link_trial, runtime, system
 from localspec.backends.gpu.driver import Card, Kind
-from localspec.backends.gpu.isolation import isolated_report
-from localspec.backends.gpu.self_test import SelfTest
+from localspec.backends.gpu.self_test_record import take_faults
 from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, PREFILL_SWITCH
+from localspec.doctor import examination
+from localspec.doctor.examination import Profile, SelfTest, Sizes
+from localspec.doctor.hardware import Hardware, hardware_of, sysfs_folder
 from localspec.errors import LocalspecError
 
 REPORT_VERSION = 1
@@ -27,7 +29,7 @@ _VARIABLES = (
     *cards.VISIBILITY["hip"],
     cards.ARCHITECTURE_OVERRIDE,
     link_trial.SETTING,
-    *("ROCM_PATH", "HIP_PATH", "GPU_MAX_HW_QUEUES", GRAPHS_SWITCH, PREFILL_SWITCH),
+    *("ROCM_PATH", "HIP_PATH", *runtime.HIP_SETTINGS, GRAPHS_SWITCH, PREFILL_SWITCH, deadlines.TIMEOUT_SETTING),
 )
 
 
@@ -44,11 +46,13 @@ class Runtime:
     version: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class CardReport:
     card: Card
     unused_because: str | None = None
     self_test: SelfTest | None = None
+    hardware: Hardware | None = None
+    profile: Profile | None = None
 
 
 @dataclass
@@ -64,12 +68,23 @@ class Diagnosis:
     link: SelfTest | None = None  # between the first two cards that were tested
     problems: list[Finding] = field(default_factory=list)
     advice: list[Finding] = field(default_factory=list)
+    earlier_faults: list[dict[str, Any]] = field(default_factory=list)  # the records of loads that stepped down
+    running: str | None = "starting"  # the step that was under way; None once all have ended
 
     def for_bug_report(self) -> dict[str, Any]:
         return {"version": REPORT_VERSION, **_anonymous(dataclasses.asdict(self))}
 
 
-def diagnose(device: str, kernels: str, on_self_test: Callable[[Card], None]) -> Diagnosis:
+def diagnose(
+    device: str,
+    kernels: str,
+    on_step: Callable[[Diagnosis], None],
+    on_card: Callable[[str], None],
+    *,
+    profiled: bool = False,
+    sizes: Sizes | None = None,
+) -> Diagnosis:
+    """`on_step` gets all that is known so far, before each step and after the last. `on_card` gets a line to show."""
     if kernels not in ("fast", "safe"):
         raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
     choice = re.fullmatch(r"auto|(cpu|torch)(?::.+)?|(hip|cuda)(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?", device.lower())
@@ -78,6 +93,8 @@ def diagnose(device: str, kernels: str, on_self_test: Callable[[Card], None]) ->
     on_host, asked_kind, indices = choice.groups()
     environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     found = Diagnosis(kernels, _versions(), _processor(), host.total_memory(), environment)
+    doctor = _Doctor(found, on_step, on_card, profiled, sizes or Sizes())
+    doctor.announce("opening the CPU's kernels")
     try:
         opened = open_device(device if on_host else "cpu")
         found.host_device = opened.description
@@ -86,15 +103,14 @@ def diagnose(device: str, kernels: str, on_self_test: Callable[[Card], None]) ->
         found.problems.append(_finding(str(error)))
     obstacles = []
     for kind in () if on_host else cards.KINDS:
-        if kind == asked_kind:
+        if kind == asked_kind or (asked_kind is None and cards.is_worth_surveying(kind)):
+            doctor.announce(f"starting the {kind.upper()} runtime")
             survey = cards.survey(kind)
-            _examine(found, survey, _choose(survey, indices, found.problems), on_self_test)
-        elif asked_kind is None and cards.is_worth_surveying(kind):
-            survey = cards.survey(kind)
-            obstacles += survey.obstacles()
-            _examine(found, survey, survey.usable(), on_self_test)
+            obstacles += [] if asked_kind else survey.obstacles()
+            doctor.examine(survey, _choose(survey, indices, found.problems) if asked_kind else survey.usable())
     # A card that cannot be used is no fault so long as another can.
     (found.advice if any(each.self_test for each in found.cards) else found.problems).extend(map(_finding, obstacles))
+    doctor.announce(None)
     return found
 
 
@@ -111,37 +127,72 @@ def _choose(survey: cards.Survey, indices: str | None, problems: list[Finding]) 
     return chosen
 
 
-def _examine(found: Diagnosis, survey: cards.Survey, chosen: list[Card], on_self_test: Callable[[Card], None]) -> None:
-    if survey.api:
-        found.runtimes.append(Runtime(survey.kind, survey.api.path, survey.api.version()))
-    for card in survey.cards:
-        if card not in chosen:
-            problem = cards.card_problem(card)
-            found.cards.append(CardReport(card, _finding(problem).cause if problem else None))
-            continue
-        on_self_test(card)
-        result = isolated_report(card.kind, card.index, found.kernels == "safe")
-        found.cards.append(CardReport(card, self_test=result))
+@dataclass(frozen=True)
+class _Doctor:
+    found: Diagnosis
+    on_step: Callable[[Diagnosis], None]
+    on_card: Callable[[str], None]
+    profiled: bool
+    sizes: Sizes
+
+    def announce(self, step: str | None) -> None:
+        self.found.running = step
+        self.on_step(self.found)
+
+    def examine(self, survey: cards.Survey, chosen: list[Card]) -> None:
+        found = self.found
+        if not (api := survey.api):
+            return
+        found.runtimes.append(Runtime(survey.kind, api.path, api.version()))
+        reports = [CardReport(card, hardware=hardware_of(sysfs_folder(card))) for card in survey.cards]
+        found.cards += reports
+        for report in reports:
+            if report.card in chosen:
+                found.earlier_faults += take_faults(report.card)
+                self._examine_card(report)
+            elif problem := cards.card_problem(report.card):
+                report.unused_because = _finding(problem).cause
+        if len(chosen) > 1:
+            found.link = SelfTest()
+            self.announce(f"exchanging data between {chosen[0]} and {chosen[1]}")
+            examination.run_link_test(chosen[:2], found.kernels == "safe", found.link)
+            if not found.link.passed:
+                cause = f"{chosen[0]} and {chosen[1]} cannot exchange data."
+                found.problems.append(Finding(cause, f"Use one card. {deadlines.REPORT_CURE}"))
+        if survey.kind == "hip" and chosen:
+            found.advice += _advice_for_amd([report for report in reports if report.card in chosen])
+
+    def _examine_card(self, report: CardReport) -> None:
+        found, card, safe = self.found, report.card, self.found.kernels == "safe"
+
+        def announce(step: str) -> None:
+            self.announce(f"{card.kind}:{card.index}: {step}")
+
+        self.on_card(f"Testing the {found.kernels} kernels on {card}...")
+        report.self_test = result = SelfTest()
+        examination.run_self_test(card, safe, self.sizes, result, announce)
         if failed := [check.name for check in result.checks if not check.passed]:
-            other = "Try --kernels safe" if found.kernels == "fast" else "Use --device cpu"
             cause = f"{card} fails {len(failed)} of {len(result.checks)} checks, the first being: {failed[0]}."
-            found.problems.append(
-                Finding(cause, f"{other}, and report a bug with the output of localspec doctor --json.")
-            )
-    if len(chosen) > 1:
-        found.link = isolated_report(survey.kind, chosen[0].index, found.kernels == "safe", chosen[1].index)
-        if not all(check.passed for check in found.link.checks):
-            cause = f"{chosen[0]} and {chosen[1]} cannot exchange data."
-            found.problems.append(Finding(cause, "Use one card, and report a bug with localspec doctor --json."))
-    if survey.kind == "hip" and chosen:
-        found.advice.extend(_advice_for_amd())
+            cure = "Use --device cpu." if safe else "A model that needs what fails will step down, and say so."
+            found.problems.append(Finding(cause, f"{cure} {deadlines.REPORT_CURE}"))
+        if self.profiled:
+            self.on_card(f"Timing {card} at the 27B's shapes...")
+            report.profile = profile = Profile()
+            examination.run_profile(card, safe, self.sizes, profile, announce)
+            found.problems += map(_finding, profile.warnings)
+            found.problems += (Finding(f"{card} failed at {step}.", why) for step, why in profile.unfinished.items())
 
 
-def _advice_for_amd() -> list[Finding]:
-    advice = []
-    if (queues := os.environ.get("GPU_MAX_HW_QUEUES")) != "1":
-        cause = f"With GPU_MAX_HW_QUEUES={queues}, the card may never idle, and some runs may go at half speed."
-        advice.append(Finding(cause, "Unset it."))
+def _advice_for_amd(reports: list[CardReport]) -> list[Finding]:
+    advice = [
+        Finding(f"With {name}={os.environ[name]}, {effect}.", "Unset it.")
+        for name, effect in runtime.HIP_SETTINGS.items()
+        if os.environ[name] != "1"
+    ]
+    for card, hardware in ((each.card, each.hardware) for each in reports):
+        if hardware and hardware.bar_bytes and hardware.bar_bytes < card.total_bytes:
+            cause = f"{card} has a BAR of {hardware.bar_bytes >> 20:,} MiB, so its kernels' arguments stay on the host."
+            advice.append(Finding(cause, "Turn on Above 4G Decoding and Resizable BAR in the board's firmware."))
     if system.suspends_when_idle():
         cause = "The driver may suspend an idle card, and some cards lock up on waking."
         advice.append(Finding(cause, "If yours does, add amdgpu.runpm=0 to the kernel's command line."))

@@ -1,0 +1,129 @@
+"""A card's ceilings, matmuls and attention, each beside its projection for an R9700. Each function opens the card."""
+
+import statistics
+import struct
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from localspec.backends.gpu import speeds
+from localspec.backends.gpu.calls import Call, constant
+from localspec.backends.gpu.cards import open_driver
+from localspec.backends.gpu.device import GpuDevice, for_rows
+from localspec.backends.gpu.driver import Card, Driver, Launch
+from localspec.backends.gpu.tuning import attention_workload
+from localspec.backends.gpu.tuning_file import variants_for
+from localspec.backends.host import default_threads
+from localspec.backends.trials.rows import shuffle_pages
+from localspec.errors import LocalspecError
+from localspec.program.recorder import Program
+from localspec.program.round_state import Span
+from localspec.projection.costs import cost_of
+from localspec.projection.costs.model import BYTES_A_SECOND, LAUNCH_SECONDS
+
+TRIES = 5
+
+_PATTERN_BYTES = 1 << 20
+_GROUPS_A_COMPUTE_UNIT = 8
+
+
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    microseconds: float  # the median of the tries, for one of `count`
+    projected_microseconds: float  # the lower bound that `bench --project` would give an R9700
+    count: int = 1
+
+
+def timing(name: str, seconds: Iterable[float], projected_seconds: float, count: int = 1) -> Timing:
+    """The seconds are those of all `count` together."""
+    measured, projected = (round(1e6 * each / count, 2) for each in (statistics.median(seconds), projected_seconds))
+    return Timing(name, measured, projected, count)
+
+
+def projected_seconds(calls: Iterable[Call], span: Span) -> float:
+    return sum(cost_of(call, span).seconds for call in calls)
+
+
+def open_card(card: Card, safe: bool) -> closing[GpuDevice]:
+    return closing(
+        GpuDevice(open_driver(card.kind, card.index), default_threads(), variants_for(card, safe), safe=safe)
+    )
+
+
+def gigabytes_per_second(card: Card, safe: bool, kind: Type, shape: speeds.Shape) -> float:
+    with open_card(card, safe) as device:
+        return speeds.gigabytes_per_second(device, kind, shape)
+
+
+def time_ceilings(card: Card, safe: bool, mebibytes: int, launches: int) -> list[Timing]:
+    """A kernel that only reads, and a chain of launches that do nothing."""
+    with open_driver(card.kind, card.index) as driver:
+        driver.load_kernels(safe)
+        size, pattern = mebibytes * _PATTERN_BYTES, driver.allocate_pinned(_PATTERN_BYTES).view(np.uint32)
+        pattern[:] = np.random.default_rng(0).integers(1 << 32, size=pattern.size)
+        words, total, threads = driver.allocate(size), driver.allocate(4), constant("READ_THREADS")
+        for start in range(0, size, _PATTERN_BYTES):
+            driver.upload(words + start, pattern)
+        driver.zero(total, 4)
+
+        def reading(groups: int, size: int) -> Launch:
+            return Launch("read_memory", (groups, 1, 1), threads, struct.pack("QQi4x", words, total, size // 16))
+
+        read = _seconds(driver, [reading(_GROUPS_A_COMPUTE_UNIT * card.compute_units, size)], graph=False)
+        expected = int(pattern.sum()) * mebibytes * TRIES % (1 << 32)
+        driver.download(pattern[:1], total)
+        driver.synchronize()
+        if pattern[0] != expected:
+            raise LocalspecError(f"{card} read back other bytes than were written to its memory.")
+        found = [timing(f"a plain read of {mebibytes:,} MiB", read, LAUNCH_SECONDS + size / BYTES_A_SECOND)]
+        for graph, manner in ((False, "launched plainly"), (True, "in a graph")):
+            seconds = _seconds(driver, [reading(1, 0)] * launches, graph)
+            found.append(timing(f"an empty launch, {manner}", seconds, launches * LAUNCH_SECONDS, launches))
+        return found
+
+
+def time_matmul(card: Card, safe: bool, kind: Type, shape: speeds.Shape, counts: Sequence[int]) -> list[Timing]:
+    program = speeds.rotation(kind, shape, max(counts), 1)
+    name, matmuls = f"{kind.name} matmul, {shape.role} ({shape.outputs} x {shape.inputs})", len(program.ops) - 1
+    with open_card(card, safe) as device:
+        device.load([program], lambda *_: None)
+        return [_time_pass(f"{name}, {rows} rows", device, program, Span(0, rows), matmuls) for rows in counts]
+
+
+def time_attention(card: Card, safe: bool, cache_type: str, contexts: Sequence[int]) -> list[Timing]:
+    """One of the 27B's layers."""
+    workload = attention_workload(24, 4, 256, contexts, cache_type)
+    assert workload.cache
+    with open_card(card, safe) as device:
+        device.load([workload.program], lambda *_: None)
+        shuffle_pages(device, workload.cache)
+        for buffer in workload.cache.paged:
+            page = np.random.default_rng(0).integers(256, size=(1, buffer.shape[1]), dtype=np.uint8) & 0xAF  # small f16
+            for index in range(buffer.shape[0]):
+                device.write(buffer, page, index)
+        name, layers = f"attention, {cache_type} cache, {speeds.ROWS} rows", len(workload.cache.paged) // 2
+        return [
+            _time_pass(f"{name} at {context:,}", device, workload.program, span, layers)
+            for context, span in zip(contexts, workload.spans, strict=True)
+        ]
+
+
+def _time_pass(name: str, device: GpuDevice, program: Program, span: Span, count: int) -> Timing:
+    stopwatches = [device.run(program, span) for _ in range(TRIES)]
+    device.wait()
+    projected = projected_seconds(for_rows(device.layout.calls[program], span.rows), span)
+    return timing(name, (each.seconds for each in stopwatches), projected, count)
+
+
+def _seconds(driver: Driver, launches: Sequence[Launch], graph: bool) -> list[float]:
+    prepared, events = driver.prepare(launches, graph), [driver.new_event() for _ in range(TRIES + 1)]
+    driver.record(events[0])
+    for event in events[1:]:
+        driver.replay(prepared)
+        driver.record(event)
+    driver.synchronize()
+    return list(map(driver.seconds_between, events, events[1:]))
