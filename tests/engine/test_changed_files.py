@@ -142,8 +142,6 @@ def load_meanwhile(files, change, pair, on=None, **options):
 @pytest.mark.parametrize("change", OVERWRITES)
 @pytest.mark.parametrize("which", [0, -1], ids=["the drafter", "the last part"])
 def test_a_file_that_is_overwritten_during_the_load_is_an_error_that_names_it(files, device, change, which):
-    if "on" in device() and change in ("a shorter file", "cp just begun"):
-        pytest.skip("A card's tables are still uploaded from the map, where a truncation is a SIGBUS")
     with pytest.raises(LocalspecError, match=f"{files.pairs[which][1].name} changed while it was being read"):
         load_meanwhile(files, OVERWRITES[change], files.pairs[which], **device())
 
