@@ -29,6 +29,14 @@ def only_loop(flow, *mark):
     return loop
 
 
+def streaming_loops(flow):
+    return [
+        loop
+        for loop in flow.innermost_loops()
+        if flow.places(loop, STREAMING) or (flow.places(loop, LOAD) and flow.places(loop, WMMA))
+    ]
+
+
 def test_attention_reads_the_next_chunk_while_it_takes_this_one(flows):
     """The cache's types and the head's size are branches of one loop, so its paths cover every pair of them. A wave
     may have no queries, so what counts is the two barriers around the matrix instructions."""
@@ -77,6 +85,14 @@ def test_the_8_bit_matmul_reads_half_a_unit_while_it_multiplies_the_other(flows)
     assert min(flow.cover(load, WMMA) for load in flow.places(loop, LOAD)) >= 32
 
 
+def test_the_plain_read_asks_for_eight_loads_at_once(flows):
+    """It has no arithmetic to cover them, and it measures the card's ceiling."""
+    flow = flows["read_memory"]
+    [loop] = streaming_loops(flow)
+    loads = flow.places(loop, STREAMING)
+    assert len(loads) == 8 and flow.cover(loads[0], "global_load") >= 7
+
+
 def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
     marks = {
         "attend": [("score", 0)],
@@ -86,12 +102,7 @@ def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
         "round_weights": [("mix", 0)],  # which prefetches nothing
     }
     known = {(name, only_loop(flows[name], *mark)) for name in marks for mark in marks[name]}
-    found = {
-        (name, loop)
-        for name, flow in flows.items()
-        for loop in flow.innermost_loops()
-        if flow.places(loop, STREAMING) or (flow.places(loop, LOAD) and flow.places(loop, WMMA))
-    }
+    found = {(name, loop) for name in flows.keys() - {"read_memory"} for loop in streaming_loops(flows[name])}
     assert found == known
 
 
