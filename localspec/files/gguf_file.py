@@ -37,11 +37,6 @@ class GgufTensor:
         copy.flags.writeable = False
         object.__setattr__(self, "data", copy)
 
-    def release(self, start: int = 0, stop: int | None = None) -> None:
-        """Drops data[start:stop] from resident memory, if it is a view of the file."""
-        if self.file:
-            self.file.release(self.data[start:stop])
-
 
 @dataclass(frozen=True, eq=False)
 class GgufFile:

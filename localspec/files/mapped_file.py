@@ -22,10 +22,10 @@ class MappedFile:
         weakref.finalize(self, os.close, self._descriptor)
         self._opened = os.fstat(self._descriptor)
         try:
-            self._map = mmap.mmap(self._descriptor, self._opened.st_size, access=mmap.ACCESS_READ)
+            mapping = mmap.mmap(self._descriptor, self._opened.st_size, access=mmap.ACCESS_READ)
         except ValueError:  # it has been truncated since
             raise self._changed() from None
-        self.content = np.frombuffer(self._map, np.uint8)
+        self.content = np.frombuffer(mapping, np.uint8)
 
     def read(self, view: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """A private copy of a run of `content`, as it was when the file was opened. Any other array is its own copy."""
@@ -41,12 +41,6 @@ class MappedFile:
             raise self._changed()
         self.require_unchanged()
         return copy
-
-    def release(self, view: NDArray[np.uint8]) -> None:
-        """Drops a run of `content` from resident memory. It stays readable: the pages come back from the file."""
-        if (offset := self._offset_of(view)) is not None:
-            first_page = offset // mmap.PAGESIZE * mmap.PAGESIZE
-            self._map.madvise(mmap.MADV_DONTNEED, first_page, offset + view.size - first_page)
 
     def require_unchanged(self) -> None:
         """Moving or deleting the file changes nothing, as it stays open."""

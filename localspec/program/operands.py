@@ -89,12 +89,6 @@ class WeightRows:
             )
         return np.ravel(picked)
 
-    def release(self, expert: int, end: int) -> None:
-        """Lets the file's pages go, as far as the first `end` of these rows."""
-        stride = row_bytes(self.tensor.type, self.tensor.shape[-1])
-        start = expert * self.tensor.shape[-2] * stride
-        self.tensor.release(start, start + (self.rows[end - 1] + 1) * stride)
-
 
 @dataclass(frozen=True, eq=False)
 class Matrix:

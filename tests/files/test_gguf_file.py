@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from files.gguf_bytes import ARRAY, Q8_0, STRING, UINT32, array, gguf, integer_key, key, tensor, text
-from gguf import GGMLQuantizationType, GGUFReader
+from gguf import GGUFReader
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufTensor, open_gguf
+from localspec.files.gguf_file import open_gguf
 from localspec.files.metadata import Metadata
 
 GOOD = gguf([integer_key("a", 1)], [tensor("first"), tensor("last", offset=32)], bytes(range(64)))
@@ -88,29 +88,18 @@ def resident_kib(path):
     return int(re.search(rf"{re.escape(str(path))}\n.*?Rss:\s+(\d+)", Path("/proc/self/smaps").read_text(), re.S)[1])
 
 
-def test_release_frees_resident_memory_and_keeps_the_data(tmp_path):
+def test_reading_a_tensor_leaves_none_of_the_file_resident(tmp_path):
     data = np.random.default_rng(0).bytes(16 << 20)
     path = write(tmp_path / "model.gguf", gguf([], [tensor("a", (4 << 20,))], data))
     mapped = open_gguf(path).tensors["a"]
-    assert mapped.data.tobytes() == data
-    assert resident_kib(path) >= 16 << 10
-    mapped.release(5, 8 << 20)
-    assert 4 << 10 < resident_kib(path) < 9 << 10
-    mapped.release()
-    assert resident_kib(path) < 64
-    assert mapped.data.tobytes() == data
+    assert mapped.read().tobytes() == data and mapped.read(5, 8 << 20).tobytes() == data[5 : 8 << 20]
+    assert resident_kib(path) == 0
 
 
 def test_a_header_longer_than_usual_is_read_in_full(tmp_path):
     long = key("long", STRING, text(bytes(40 << 20)))
     file = open_gguf(write(tmp_path / "model.gguf", gguf([long, integer_key("after", 7)], [tensor("a")], bytes(32))))
     assert file.metadata.integer("after") == 7 and file.tensors["a"].read().size == 32
-
-
-def test_release_leaves_unmapped_data_alone():
-    plain = GgufTensor("a", GGMLQuantizationType.F32, (4096,), np.ones(16384, np.uint8))
-    plain.release()
-    assert plain.data.all()
 
 
 @pytest.mark.parametrize("options", [[], ["--no-tensor-first-split"]])

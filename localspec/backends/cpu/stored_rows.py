@@ -15,7 +15,7 @@ from localspec.program.sketch import Sketch
 
 @contextmanager
 def stored_rows(library: Library, pool: Any, source: WeightRows, expert: int, first: int, count: int) -> Iterator[Any]:
-    """A pointer to them, as a file stores them. Afterwards none of the file is left resident."""
+    """A pointer to them, as a file stores them."""
     in_file = replace(source, tensor=source.tensor.original) if isinstance(source.tensor, Sketch) else source
     rows, kind = library.pointer(in_file.stored(expert, first, count)), in_file.tensor.type
     if in_file is not source:
@@ -23,4 +23,3 @@ def stored_rows(library: Library, pool: Any, source: WeightRows, expert: int, fi
         library.calls.ls_sketch(pool, kind, source.inputs, rows, library.pointer(grid_ranks(kind)), count, sketch)
         rows = sketch
     yield rows
-    in_file.release(expert, first + count)
