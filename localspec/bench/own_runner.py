@@ -78,8 +78,9 @@ class OwnRunner:
         ignore_eos: bool = False,
         cached: bool = False,
     ) -> Finished:
-        # With the cache, lookup would copy the reply that an earlier setting gave to the same prompt.
-        request = Request(prompt, sampling, tokens, ignore_eos=ignore_eos, drafters=drafters, cache_prompt=cached)
+        if not cached:  # or lookup would copy the reply that an earlier setting gave to the same prompt
+            self._engine.reset_cache()
+        request = Request(prompt, sampling, tokens, ignore_eos=ignore_eos, drafters=drafters)
         *_, last = self._engine.generate(request)
         assert isinstance(last, Finished)
         self.most_tokens = max(self.most_tokens, len(last.prompt_ids) + len(last.ids))
