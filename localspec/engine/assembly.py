@@ -108,7 +108,7 @@ class _Planner:
         model_weights(target.file)  # a file that is no model is refused before its drafters are fetched
         self._tokenizer = Tokenizer(target.file.metadata)
         self._drafts, self._lookup = open_drafters(
-            options.draft, target, self._tokenizer.vocabulary, report, self._warnings.append, left_out
+            options, target, self._tokenizer.vocabulary, report, self._warnings.append, left_out
         )
 
     def leave_out(self, source: DraftSource, cause: object) -> None:

@@ -7,6 +7,7 @@ from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.files.gguf_file import GgufFile, open_gguf
+from localspec.files.installed import is_on_disk
 from localspec.files.resolve import ResolvedModel, resolve_model
 from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
 from localspec.models.rotary import longest_context
@@ -68,7 +69,7 @@ def drafter_warning(name: str, cause: object) -> str:
 
 
 def open_drafters(
-    draft: str,
+    options: EngineOptions,
     target: Source,
     vocabulary: Vocabulary,
     report: Report,
@@ -76,7 +77,7 @@ def open_drafters(
     left_out: Collection[str] = (),
 ) -> tuple[list[DraftSource], bool]:
     """The neural drafters that --draft asks for, and whether it asks for lookup."""
-    embedded = embeds_mtp(target.file)
+    draft, embedded = options.draft, embeds_mtp(target.file)
     if draft == "auto":
         names = [*[MTP] * embedded, *target.entry.drafts, Lookup.name]
     else:
@@ -88,6 +89,8 @@ def open_drafters(
     for name in dict.fromkeys(name for name in names if name not in (Lookup.name, *left_out)):
         try:
             if name != MTP:
+                if not (options.fetch_drafters or is_on_disk(name)):
+                    raise LocalspecError(f"It is not on this disk. Run: localspec pull {target.entry.name}")
                 source = _open_draft(name, vocabulary, report)
             elif embedded:
                 source = DraftSource(MTP, Kind.MTP, target.file)

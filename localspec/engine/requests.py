@@ -26,6 +26,7 @@ class EngineOptions:
     split: str | None = None  # tensor or layer, for two cards
     tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
     device_draft: str | None = None  # where draft models run, if not with the target
+    fetch_drafters: bool = True  # False leaves out, with a warning, an optional drafter that is not on disk
 
     def for_another_model(self) -> "EngineOptions":
         """A context and draft models that were chosen for one model need not suit another."""

@@ -14,14 +14,14 @@ from localspec.files.sources import HubCheckpoint, HubGguf, Source
 BUILT_IN_DRAFTERS = ("lookup", "mtp")
 
 
-def installed_models(*, with_drafts: bool) -> list[str]:
-    """Those that can run by themselves. `with_drafts`: the drafters that an entry names must be here too."""
-    return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry, with_drafts)]
+def installed_models() -> list[str]:
+    """Those that can run by themselves."""
+    return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry)]
 
 
-def is_installed(name: str, *, with_drafts: bool) -> bool:
+def is_installed(name: str) -> bool:
     entries = load_catalogue().entries
-    return name in entries and _is_ready(entries[name], with_drafts)
+    return name in entries and _is_ready(entries[name])
 
 
 def file_on_disk(source: Source) -> Path | None:
@@ -56,8 +56,6 @@ def is_drafter(source: Source) -> bool:
     return is_drafter_name(PurePosixPath(name).name)
 
 
-def _is_ready(entry: Entry, with_drafts: bool) -> bool:
+def _is_ready(entry: Entry) -> bool:
     path = file_on_disk(entry.source)
-    if path is None or is_drafter(path):
-        return False
-    return not with_drafts or all(is_on_disk(name) for name in entry.drafts if name not in BUILT_IN_DRAFTERS)
+    return path is not None and not is_drafter(path)

@@ -27,7 +27,7 @@ class Models:
         self.on_hang: Callable[[Exception], None] = lambda _: None
         self.on_load: Callable[[], None] = lambda: None  # well or badly
         self.failure: str | None = None  # why the server's own model did not load, until some model does
-        self._others = options.for_another_model()
+        self._others = replace(options.for_another_model(), fetch_drafters=False)
         self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
         self._key = options.model
         self._worker: EngineWorker | None = None
@@ -56,7 +56,7 @@ class Models:
         return self.pid is None and self.stall is not None
 
     def installed(self) -> list[str]:
-        return installed_models(with_drafts=self._others.draft == "auto")
+        return installed_models()
 
     def key_for(self, name: str | None) -> str | None:
         """None for any name but that of a model on this disk. A client never causes a download, nor names a path."""
@@ -126,4 +126,4 @@ class Models:
             return self._worker
 
     def _may_load(self, name: str) -> bool:
-        return is_installed(name, with_drafts=self._others.draft == "auto")
+        return is_installed(name)

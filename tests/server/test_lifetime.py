@@ -155,8 +155,8 @@ def test_the_model_field_switches_between_installed_models_only(tiny_llama, stan
             return server.chat("Hello", max_tokens=1, model=name)["model"]
 
         default = tiny_llama.stem
-        assert [model.id for model in server.openai().models.list()] == [default, "other", "broken"]
-        strangers = ["gpt-5", "", None, "smollm2-135m", "lacks-its-draft", "other:Q4_0", "a/b:Q8_0", str(stand_in)]
+        assert [model.id for model in server.openai().models.list()] == [default, "other", "broken", "lacks-its-draft"]
+        strangers = ["gpt-5", "", None, "smollm2-135m", "other:Q4_0", "a/b:Q8_0", str(stand_in)]
         assert {served(name) for name in strangers} == {default}
         first = server.worker_pid()
         assert (served("Other"), served("gpt-5")) == ("other", "other")
@@ -165,6 +165,8 @@ def test_the_model_field_switches_between_installed_models_only(tiny_llama, stan
         failed = server.http.post(CHAT, json={"messages": user("Hello"), "model": "broken"})
         assert failed.status_code == 400 and "broken.gguf" in failed.text and "broken.gguf" in server.log
         assert (served("gpt-5"), served("other"), served(default)) == (default, "other", default)
+        assert served("lacks-its-draft") == "lacks-its-draft"
+        assert "smollm2-360m is left out, so replies may be slower. It is not on this disk" in server.log
     assert not (tmp_path / "hub").exists() and not (tmp_path / "data").exists()
 
 
