@@ -29,7 +29,7 @@ DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3), ("mtp", 7))
 VERIFIED_ROWS, PREFILL_TOKENS = 8, 2048
 MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 420, 1.05, 0.7, 4
 MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "UD-Q4_K_M": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
-MOST_ADDED_MS, LEAST_INT8_PREFILL_PER_SECOND = 9, 3500
+MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
 LARGE_BYTES = 10_000_000  # that a large launch reads
 
 _PARTS = {
@@ -205,8 +205,7 @@ def _targets(model: ModelBudget) -> Iterable[Target]:
     short, long = drafted[CONTEXTS[0], "f16"], drafted[CONTEXTS[1], "q8_0"]
     yield at_most(f"{model.name}, a round with DFlash2 at 1k: ms", short, MOST_ROUND_MS[model.name])
     yield at_most(f"{model.name}, that round at 128k with a q8_0 cache: more ms", long - short, MOST_ADDED_MS)
-    rate = model.most_int8_prefill_per_second
-    yield at_least(f"{model.name}, prefill in 8 bits, not the default: tok/s", rate, LEAST_INT8_PREFILL_PER_SECOND)
+    yield at_least(f"{model.name}, prefill: tok/s", model.most_prefill_per_second, LEAST_PREFILL_PER_SECOND)
 
 
 def _milliseconds(priced: Sequence[tuple[Call, Cost]]) -> float:

@@ -75,6 +75,9 @@ def test_prefill_stays_under_the_rate_of_the_matrix_instruction(model):
 def test_rounds_and_prefill_are_within_their_targets(budget):
     missed = {target.name: target.value for target in budget.targets if not target.met}
     assert len(budget.targets) == 19
+    # Prefill meets its target only in 8 bits, which is not the default.
+    assert all(missed.pop(f"{model.name}, prefill: tok/s") > 2200 for model in budget.models)
+    assert all(model.most_int8_prefill_per_second >= report.LEAST_PREFILL_PER_SECOND for model in budget.models)
     assert missed == {f"{name}, the thinnest large launch: waves a SIMD": 2 for name in THIN}
 
 
@@ -97,7 +100,8 @@ def test_the_command_shows_each_target(budget, monkeypatch, capfd):
     monkeypatch.setattr(two_cards, "project_two_cards", lambda: pair)
     assert execute(["bench", "--project"]) == 0
     text = capfd.readouterr().out
-    assert (text.count(" met "), text.count(" MISSED ")) == (len(budget.targets) - len(THIN), 1 + len(THIN))
+    missed = len(THIN) + len(report.MODELS)
+    assert (text.count(" met "), text.count(" MISSED ")) == (len(budget.targets) - missed, 1 + missed)
     assert text.startswith("These are projections") and "21.25" in text.splitlines()[-1]
     assert execute(["bench", "--project", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["models"][0]["launches"] == budget.models[0].launches
