@@ -10,6 +10,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -nam
 chat: .venv/installed
 	$(BIN)/localspec chat $(ARGS)
 
+# make test ARGS="--device hip:0" runs the GPU kernels' tests on a real card.
 test: .venv/installed-for-tests
 	$(PYTEST) $(ARGS)
 
@@ -17,7 +18,7 @@ test: .venv/installed-for-tests
 test-full: .venv/installed-for-tests
 	$(PYTEST) -m 'not harness' $(ARGS)
 
-# Installs five real agent harnesses, about 2 GB, and runs each against the server.
+# Installs six real agent harnesses, about 2 GB, and runs each against the server.
 HARNESSES ?= $(HOME)/.cache/localspec-dev/harnesses
 test-harnesses: .venv/installed-for-tests
 	PYTHON=$(PYTHON) scripts/get-harnesses "$(HARNESSES)"

@@ -3,7 +3,7 @@
     export LOCALSPEC_HIP_LIBRARY=$(python kernels/testing/stand_in/build.py)
 
 The library calls this script with `fast` or `safe` when a module is loaded. STAND_IN_SOURCE names another source
-than kernels.hip."""
+than kernels.hip. A real model's pass can take minutes here, so set LOCALSPEC_GPU_TIMEOUT too."""
 
 import fcntl
 import hashlib
