@@ -70,7 +70,7 @@ def test_a_mistake_is_named_in_two_lines_at_most(cli, arguments, cause):
     ("error", "cure"), [(MemoryError(), "smaller model"), (OSError(errno.ENOSPC, "No space left", "f"), "disk space")]
 )
 def test_a_lack_of_memory_or_disk_is_a_users_error(cli, monkeypatch, error, cure):
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     monkeypatch.setattr("localspec.files.resolve.resolve_model", fail)

@@ -10,8 +10,9 @@ from localspec.backends.cpu.device import CpuDevice
 from localspec.engine.assembly import plan
 from localspec.engine.prompts import Prompter
 from localspec.engine.requests import Chat, EngineOptions, Request, Tokenize
-from localspec.engine.sampling import default_sampling
 from localspec.files.gguf_file import open_gguf
+from localspec.files.resolve import resolve_model
+from localspec.files.sampling_defaults import sampling_defaults
 from localspec.text.sandbox import SandboxedTemplate
 
 _DATA_BYTES = 1 << 20  # of zeros, after every header
@@ -39,7 +40,7 @@ def target(folder):
         os.truncate(path, len(data) + _DATA_BYTES)
         metadata = open_gguf(path).metadata
         planned = plan(EngineOptions(str(path)), device, lambda _: None)
-        default_sampling(metadata, {})
+        sampling_defaults(resolve_model(str(path)), metadata)
         prompter = Prompter(metadata, planned.tokenizer, planned.info.context, planned.state.sampler.vocabulary)
         prompter.spell(Tokenize("ab a\né<|im_end|>"))
         prompter.prepare(Request(Chat([{"role": "user", "content": "ab <|im_"}]), schema={"type": "integer"}))
