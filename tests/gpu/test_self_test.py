@@ -5,14 +5,16 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.choice import one_card
 from localspec.backends.gpu import modules, packing, self_test
+from localspec.backends.gpu.calls import constant
 from localspec.backends.gpu.code_object import read_kernels
 from localspec.backends.gpu.isolation import Isolated
 from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.self_test import EVERY_COUNT, FAMILIES, QUICK_COUNTS, Scope, Setup
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.backends.trials import cases
 from localspec.files.random_blocks import WEIGHT_TYPES, random_weight
-from localspec.program.operands import Matrix
+from localspec.program.operands import VERIFY_ROWS, Matrix
 
 NARROW = Scope((Type.Q5_K,), ())
 # The probe is a check of its own, a pair's exchange has its own trial, and no model launches the others.
@@ -45,6 +47,15 @@ def test_the_cases_launch_every_kernel_of_one_card_and_each_has_a_family():
     launched = {call.kernel for lists in layout.calls.values() for calls in lists.values() for call in calls}
     built = set(read_kernels(modules.code_object_path("gfx1201", False)))
     assert launched == built - NO_FAMILY == self_test.kernels_of(FAMILIES)
+
+
+@pytest.mark.parametrize("groups", CHOICES["attention_groups"])
+@pytest.mark.parametrize("cache", cases.CACHE_TYPES, ids="-".join)
+def test_some_workgroup_of_attention_takes_a_second_chunk(groups, cache):
+    programs = [program for case in cases.every_case(random_weight, [Type.F16], [cache]) for program in case.programs]
+    lists = (lower(program, VERIFY_ROWS, Variants(attention_groups=groups)) for program in programs)
+    fewest_splits = min(call.grid[0] for calls in lists for call in calls if call.kernel == "attend")
+    assert 2 * fewest_splits * constant("CHUNK_TOKENS") <= cases.ops.ATTENTION_POSITIONS
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)

@@ -157,8 +157,9 @@ def every_case(
     cases.append(RowsCase("8-bit matmul", "fused", 2 * _BYTES, fused, steady_from=None))
     for cache in caches:
         name, limit = " and ".join(cache), _F16 if cache == ("f16", "f16") else _QUANTIZED_CACHE
-        small, gated = ops.attention(1, 1, 64, cache=cache), ops.attention(2, 1, 256, cache=cache, gated=True)
-        cases.append(RowsCase("attention", name, limit, small, (200, 7), steady_from=250))
+        # Many heads leave each only a few splits, so that a workgroup takes several chunks, and prefetches them.
+        many, gated = ops.attention(32, 32, 32, cache=cache), ops.attention(2, 1, 256, cache=cache, gated=True)
+        cases.append(RowsCase("attention", name, limit, many, (200, 7), steady_from=250))
         cases.append(RowsCase("attention", f"{name}, gated", limit, gated, (200, 7), steady_from=250))
     if ("f16", "f16") in caches:
         windowed = ops.attention(3, 1, 80, 40, True, window=40, causal=False)
