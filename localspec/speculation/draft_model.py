@@ -1,13 +1,16 @@
 """Drafts with a smaller model that shares the target's vocabulary."""
 
+import math
 from collections.abc import Sequence
 
 from localspec.backends.device import Device
 from localspec.models.decoder import Decoder
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import Program, record, settling
-from localspec.program.round_state import RoundState, Settled
+from localspec.program.round_state import RoundState, Settled, Span
 from localspec.speculation.neural import NeuralDrafter
+
+_TIMED_DEPTH = 4096
 
 
 class DraftModel(NeuralDrafter):
@@ -18,6 +21,16 @@ class DraftModel(NeuralDrafter):
         super().__init__(name, device, state, model.hidden, step, model.draft_logits)
         self._settle = settling(step)
         self.programs = [*self.programs, self._settle]
+
+    def warm_up(self, context: int) -> None:
+        """Attention makes a long prompt several times as dear to catch up on as its first tokens suggest."""
+        super().warm_up(context)
+        rows = min(self._read.max_rows, 2 * VERIFY_ROWS)
+        if (depth := min(context - rows, _TIMED_DEPTH)) >= 8 * rows and not self._settle.ops:
+            turns = [[self._device.run(self._read, Span(at, rows)) for at in (0, depth)] for _ in range(2)]
+            self._device.wait()
+            shallow, deep = (min(each.seconds for each in tries) for tries in zip(*turns, strict=True))
+            self._growth = (deep / shallow - 1) / depth if 0 < shallow < deep < math.inf else 0.0
 
     def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
         super().begin(tokens, kept, cached)
