@@ -301,11 +301,11 @@ def test_a_day_on_the_cpu(install, seeded_keys, setup, opening, scale, seed):
 
 
 @days(SMALL, ("mix", LONG, SMALL, 0), ("draft model", ONE_TOKEN, SMALL, 1))
-def test_a_day_on_the_gpu_kernels(stand_in, install, setup, opening, scale, seed):
+def test_a_day_on_the_gpu_kernels(card, install, setup, opening, scale, seed):
     """A card may round cached text differently from the same text prefilled. So plain decoding lives the same day, and
     must give the same bits. What both of their caches could get wrong shows against plain decoding on the CPU."""
     name, model, end = install(setup, scale)
-    twin, on_cpu = Engine(EngineOptions(str(model), "hip:0", "none", threads=1)), PlainDecoding(model)
+    twin, on_cpu = Engine(EngineOptions(str(model), card, "none", threads=1)), PlainDecoding(model)
 
     def check(turn, outcome):
         request, patience = turn.request, None
@@ -321,7 +321,7 @@ def test_a_day_on_the_gpu_kernels(stand_in, install, setup, opening, scale, seed
             if token.id != expected.id:  # a near tie
                 break
 
-    with twin, open_as_if_large(EngineOptions(name, "hip:0", threads=1), seed) as engine:
+    with twin, open_as_if_large(EngineOptions(name, card, threads=1), seed) as engine:
         assert engine.info.context == scale.context
         check_not_idle(engine, live(engine, Day(seed, scale, end), opening, check))
 

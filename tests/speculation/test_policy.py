@@ -49,6 +49,17 @@ def test_a_long_prompt_with_a_long_answer_is(tiny_llama, tiny_draft):
     assert sum(each.accepted for each in rounds) > 100
 
 
+@pytest.mark.parametrize("doubling_depth", [200, 1e9])
+def test_the_cost_of_catching_up_counts_the_depth(tiny_llama, tiny_draft, doubling_depth):
+    engine = open_engine(tiny_llama, tiny_draft, on=(device := ModelledDevice(doubling_depth=doubling_depth)))
+    reply(engine, PROMPT, max_tokens=1)
+    [drafter] = engine._session.drafters
+    expected, device.seconds = drafter.offer(1).catch_up_seconds, 0
+    while drafter.catch_up():
+        pass
+    assert expected == pytest.approx(device.seconds, rel=0.15)
+
+
 def test_a_drafter_as_slow_as_the_target_is_hardly_used(tiny_llama, tiny_draft):
     rounds, _ = modelled_run(tiny_llama, tiny_draft, PROMPT[:20], 200, draft_share=1)
     assert sum(each.drafted for each in rounds) < 5

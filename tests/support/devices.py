@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import hashlib
+import math
 import runpy
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
 
     def suits_a_card(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        takes_a_gpu = "new_gpu" in item.fixturenames or any(isinstance(v, str) and v.endswith("gpu") for v in values)
+        takes_a_gpu = "card" in item.fixturenames or any(isinstance(v, str) and v.endswith("gpu") for v in values)
         return takes_a_gpu and "stand_in" not in item.fixturenames
 
     if config.getoption("device"):
@@ -61,7 +62,16 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def new_gpu(request):
+def card(request):
+    """The name of the card of --device, or else of the stand-in."""
+    if real_card := request.config.getoption("device"):
+        return real_card
+    request.getfixturevalue("stand_in")
+    return "hip:0"
+
+
+@pytest.fixture
+def new_gpu(request, card):
     """Makes devices on the card of --device, or else on the stand-in, where each runs its waves in another order."""
     made, real_card = [], request.config.getoption("device")
     stand_in = None if real_card else request.getfixturevalue("stand_in")
@@ -92,9 +102,10 @@ def new_device(request):
 class ModelledDevice(CpuDevice):
     """Computes for real, but reports the times of a large target and a small drafter, so the policy is repeatable."""
 
-    def __init__(self, draft_share=0.08):
+    def __init__(self, draft_share=0.08, doubling_depth=math.inf):
+        """Attention makes a pass twice as long at `doubling_depth` as at position 0."""
         super().__init__(open_installed(instruction_sets()[-1]), 1)
-        self._draft_share = draft_share
+        self._draft_share, self._doubling_depth = draft_share, doubling_depth
         self._is_target = {}
         self.seconds = 0.0
 
@@ -108,7 +119,7 @@ class ModelledDevice(CpuDevice):
         rows = self._rows_evaluated(program, span)
         super().run(program, span)
         seconds = 0.04 * max(1, 0.5 + rows / 4.5) * (1 if self._is_target[program] else self._draft_share)
-        seconds *= rows > 0 or span.rows == 0
+        seconds *= (rows > 0 or span.rows == 0) * (1 + (span.position + rows / 2) / self._doubling_depth)
         self.seconds += seconds
         return Stopwatch(seconds)
 
