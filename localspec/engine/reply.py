@@ -98,8 +98,10 @@ class Reply:
     def _round(self) -> Round | None:
         """None if the reply was cancelled while a drafter was catching up."""
         start = time.perf_counter()
-        choice = self.policy.choose(self.drafters, len(self._ids), self.limit - len(self._ids))
-        while choice.drafter and choice.drafter.catch_up():
+        while True:  # each pass of a catch-up shows what the rest would cost, so the choice is made again
+            choice = self.policy.choose(self.drafters, len(self._ids), self.limit - len(self._ids))
+            if not (choice.drafter and choice.drafter.catch_up()):
+                break
             if self.cancelled():
                 return None
         grammar = self.prompt.steering.grammar

@@ -49,6 +49,7 @@ class DraftModel(NeuralDrafter):
         if self._length - self.evaluated <= VERIFY_ROWS:  # the first step takes these in its stride
             return False
         self._advance(self._read, min(self._length - 1, self.evaluated + self._read.max_rows))
+        self._device.wait()  # the next offer needs this pass's time
         return True
 
     def _propose(self, count: int) -> None:

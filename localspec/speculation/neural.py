@@ -86,7 +86,7 @@ class NeuralDrafter(Drafter):
         chances[1] *= self._trust.estimate()
         hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
         seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
-        catch_up = hope * self._reading_work(self.evaluated, self._length - 1) * self._seconds_per_token
+        catch_up = self._reading_work(self.evaluated, self._length - 1) * self._seconds_per_token
         by_grade = list(map(self._chance_of, range(GRADES)))
         return Offer(chances[1:], seconds, catch_up, by_grade, self.stepwise, self._trust.doubted)
 
@@ -116,6 +116,7 @@ class NeuralDrafter(Drafter):
             self._idle_tokens, self._prior = 0, _PRIOR + (self._prior - _PRIOR) * _HOPE_KEPT_PER_ROUND
         else:
             self._idle_tokens += len(tokens)
+            self._seconds_per_token *= _COST_KEPT_PER_IDLE_TOKEN ** len(tokens)
             self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN ** len(tokens)
         self._length += len(tokens)
         self.evaluated = min(self.evaluated, self._length - 1)

@@ -5,6 +5,7 @@ import pytest
 from support.devices import ModelledDevice
 from support.replies import GREEDY, ScriptedDrafter, acceptance, generate, open_engine, reply
 
+from localspec.backends.cpu.device import CpuDevice
 from localspec.engine.requests import Request
 from localspec.speculation.estimates import PassCosts
 
@@ -58,6 +59,17 @@ def test_the_cost_of_catching_up_counts_the_depth(tiny_llama, tiny_draft, doubli
     while drafter.catch_up():
         pass
     assert expected == pytest.approx(device.seconds, rel=0.15)
+
+
+def test_a_catch_up_that_proves_dearer_than_it_looked_is_given_up(tiny_llama, tiny_draft):
+    def seconds_of(drafters):
+        engine = open_engine(tiny_llama, tiny_draft, on=(device := ModelledDevice(0.001)), context=2048)
+        device.draft_share, device.seconds = 0.5, 0
+        return reply(engine, PROMPT * 2, max_tokens=100, drafters=drafters), device.seconds
+
+    (finished, seconds), (_, plain_seconds) = seconds_of(None), seconds_of([])
+    one_pass = ModelledDevice.pass_seconds(CpuDevice.prefill_rows) * 0.5
+    assert finished.timings.draft_n == 0 and seconds - plain_seconds == pytest.approx(one_pass)
 
 
 def test_a_drafter_as_slow_as_the_target_is_hardly_used(tiny_llama, tiny_draft):

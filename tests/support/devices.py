@@ -105,7 +105,7 @@ class ModelledDevice(CpuDevice):
     def __init__(self, draft_share=0.08, doubling_depth=math.inf):
         """Attention makes a pass twice as long at `doubling_depth` as at position 0."""
         super().__init__(open_installed(instruction_sets()[-1]), 1)
-        self._draft_share, self._doubling_depth = draft_share, doubling_depth
+        self.draft_share, self._doubling_depth = draft_share, doubling_depth
         self._is_target = {}
         self.seconds = 0.0
 
@@ -118,10 +118,14 @@ class ModelledDevice(CpuDevice):
     def run(self, program, span):
         rows = self._rows_evaluated(program, span)
         super().run(program, span)
-        seconds = 0.04 * max(1, 0.5 + rows / 4.5) * (1 if self._is_target[program] else self._draft_share)
+        seconds = self.pass_seconds(rows) * (1 if self._is_target[program] else self.draft_share)
         seconds *= (rows > 0 or span.rows == 0) * (1 + (span.position + rows / 2) / self._doubling_depth)
         self.seconds += seconds
         return Stopwatch(seconds)
+
+    @staticmethod
+    def pass_seconds(rows):
+        return 0.04 * max(1, 0.5 + rows / 4.5)
 
     def _rows_evaluated(self, program, span):
         if program.ops and isinstance(trim := program.ops[0], Trim):

@@ -1,6 +1,6 @@
 """Drives the engine, and puts drafters of a test's own making into it."""
 
-import itertools
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -40,9 +40,10 @@ def fix_length(engine, length):
 
 def fix_rules(engine, length, rules):
     """Each round asks for `length` drafts, under the next of these rules."""
-    policy, turns = Policy(fixed_length=length), itertools.cycle(rules)
-    choose = policy.choose
-    policy.choose = lambda *arguments: replace(choose(*arguments), rule=next(turns))
+    policy, turns = Policy(fixed_length=length), deque(rules)
+    choose, observe = policy.choose, policy.observe
+    policy.choose = lambda *arguments: replace(choose(*arguments), rule=turns[0])
+    policy.observe = lambda *arguments: (observe(*arguments), turns.rotate(-1))  # once a round
     engine._policy = policy
 
 
