@@ -130,7 +130,8 @@ def _measure(job: Job) -> _Measured:
     model = stand_in(folder, workload.model)
     drafter = stand_in(folder, workload.drafter) if workload.drafter in KINDS else workload.drafter
     context = workload.prefill_rows + 2 * longest
-    engine = Engine(EngineOptions(str(model), str(drafter), draft_len=workload.drafts, context=context), device=device)
+    options = EngineOptions(str(model), draft=str(drafter), draft_len=workload.drafts, context=context)
+    engine = Engine(options, device=device)
     prompt = np.random.default_rng(0).integers(300, 1000, workload.prefill_rows + 1).tolist()
     device.passes.clear()
     prefill: list[Pass] = []

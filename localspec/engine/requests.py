@@ -1,7 +1,7 @@
 """What a front end asks of the engine. Cheap to import, and safe to send to the worker process."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from localspec.text.parts import Schema
@@ -13,6 +13,7 @@ class EngineOptions:
     """What to load, and where. None leaves the choice to the catalogue, the file or the machine."""
 
     model: str
+    _: KW_ONLY
     device: str = "auto"
     draft: str = "auto"  # auto, none, or a comma list of lookup, mtp and models
     draft_max: int | None = None  # a cap for the policy

@@ -28,7 +28,17 @@ def parse(build, arguments):
 def test_llama_cpp_spellings_reach_the_engine():
     arguments = "-c 512 -ctk q8_0 -ctv f32 -t 3 -md lookup --device cpu --draft-max 5 --draft-len 2"
     options = parse(engine_options, arguments.split())("m")
-    assert options == EngineOptions("m", "cpu", "lookup", 5, 2, 512, 3, "q8_0", "f32")
+    assert options == EngineOptions(
+        "m",
+        device="cpu",
+        draft="lookup",
+        draft_max=5,
+        draft_len=2,
+        context=512,
+        threads=3,
+        cache_type_k="q8_0",
+        cache_type_v="f32",
+    )
     assert parse(engine_options, engine_flags(options))("m") == options
     assert parse(engine_options, [])("m") == EngineOptions("m")
 

@@ -201,7 +201,7 @@ class PlainDecoding:
     """
 
     def __init__(self, model):
-        self._engine = Engine(EngineOptions(str(model), "cpu", "none", threads=1, cache_ram=0))
+        self._engine = Engine(EngineOptions(str(model), device="cpu", draft="none", threads=1, cache_ram=0))
         self._held = ()
 
     def reply(self, request):
@@ -305,7 +305,7 @@ def test_a_day_on_the_gpu_kernels(card, install, setup, opening, scale, seed):
     """A card may round cached text differently from the same text prefilled. So plain decoding lives the same day, and
     must give the same bits. What both of their caches could get wrong shows against plain decoding on the CPU."""
     name, model, end = install(setup, scale)
-    twin, on_cpu = Engine(EngineOptions(str(model), card, "none", threads=1)), PlainDecoding(model)
+    twin, on_cpu = Engine(EngineOptions(str(model), device=card, draft="none", threads=1)), PlainDecoding(model)
 
     def check(turn, outcome):
         request, patience = turn.request, None
@@ -321,7 +321,7 @@ def test_a_day_on_the_gpu_kernels(card, install, setup, opening, scale, seed):
             if token.id != expected.id:  # a near tie
                 break
 
-    with twin, open_as_if_large(EngineOptions(name, card, threads=1), seed) as engine:
+    with twin, open_as_if_large(EngineOptions(name, device=card, threads=1), seed) as engine:
         assert engine.info.context == scale.context
         check_not_idle(engine, live(engine, Day(seed, scale, end), opening, check))
 

@@ -11,8 +11,10 @@ import time
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from localspec.backends.choice import one_card
 from localspec.backends.gpu import modules, speeds, system
 from localspec.backends.gpu.code_object import read_kernels
+from localspec.backends.gpu.isolation import Isolated
 from localspec.backends.gpu.self_test import Scope
 from localspec.cli.main import execute
 from localspec.doctor import diagnosis, rounds
@@ -143,6 +145,14 @@ def test_the_report_has_the_hardware_and_each_time_beside_its_projection(doctor,
     in_rounds = {name.partition(": ")[2].partition(",")[0] for name in timings if name.startswith("round, ")}
     assert {"multiply_narrow", "attend", "delta_rule", "propose", "verify_rows"} <= in_rounds
     assert in_rounds <= set(read_kernels(modules.code_object_path("gfx1201", False)))
+
+
+def test_the_rounds_are_those_of_the_named_drafter_and_not_of_the_models_own_head(stand_in, tmp_path):
+    workload = dataclasses.replace(SMALL.workload, drafter="lookup")
+    job = rounds.Job(one_card("hip:0", print), False, tmp_path, tmp_path, workload)
+    with Isolated() as child:
+        names = " ".join(each.name for each in child.call(rounds.time_kernels, job, "round"))
+    assert "verify_rows" in names and "join_rows" not in names
 
 
 def test_a_step_that_faults_is_named_and_the_others_are_still_timed(doctor, stand_in, tmp_path):

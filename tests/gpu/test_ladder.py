@@ -170,7 +170,7 @@ def test_a_late_fault_costs_the_worker_and_then_names_its_kernel(
     load()
     stand_in.set_defects(f"attend:{effect}:position=40")
     monkeypatch.setenv("LOCALSPEC_GPU_TIMEOUT", "3")
-    options = EngineOptions(str(small_model("llama")), "hip:0", "none", context=CONTEXT, threads=1)
+    options = EngineOptions(str(small_model("llama")), device="hip:0", draft="none", context=CONTEXT, threads=1)
     with EngineWorker(options) as worker:
         with pytest.raises(
             LocalspecError, match=r"was last given a graph of \d+ launches that ends with accept_drafts"

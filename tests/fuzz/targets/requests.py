@@ -130,7 +130,7 @@ def target(folder):
     keys = family_keys(Choices(b""), "llama", 32) | talking_vocabulary_keys() | {"llama.block_count": 1}
     model = Invention(Choices(b""), keys)
     model.as_model()
-    options = EngineOptions(str(model.write(folder / "model.gguf")), "cpu", threads=1, cache_ram=16)
+    options = EngineOptions(str(model.write(folder / "model.gguf")), device="cpu", threads=1, cache_ram=16)
 
     async def post(path, body):
         response = await client.post(path, content=json.dumps(body))
