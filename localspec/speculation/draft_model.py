@@ -1,6 +1,5 @@
 """Drafts with a smaller model that shares the target's vocabulary."""
 
-import math
 from collections.abc import Sequence
 
 from localspec.backends.device import Device
@@ -30,7 +29,7 @@ class DraftModel(NeuralDrafter):
             turns = [[self._device.run(self._read, Span(at, rows)) for at in (0, depth)] for _ in range(2)]
             self._device.wait()
             shallow, deep = (min(each.seconds for each in tries) for tries in zip(*turns, strict=True))
-            self._growth = (deep / shallow - 1) / depth if 0 < shallow < deep < math.inf else 0.0
+            self._growth = (deep / shallow - 1) / depth if 0 < shallow < deep else 0.0
 
     def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
         super().begin(tokens, kept, cached)

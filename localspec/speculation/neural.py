@@ -86,7 +86,7 @@ class NeuralDrafter(Drafter):
         chances[1] *= self._trust.estimate()
         hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
         seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
-        catch_up = self._reading_work(self.evaluated, self._length - 1) * self._seconds_per_token
+        catch_up = self._reading_work(self.evaluated, self._length - 1 - self.evaluated) * self._seconds_per_token
         by_grade = list(map(self._chance_of, range(GRADES)))
         return Offer(chances[1:], seconds, catch_up, by_grade, self.stepwise, self._trust.doubted)
 
@@ -132,9 +132,9 @@ class NeuralDrafter(Drafter):
     def _chance_of(self, grade: int) -> float:
         return self._chances_by_grade[grade].estimate(_GRADE_PRIORS[grade])
 
-    def _reading_work(self, start: int, end: int) -> float:
+    def _reading_work(self, position: int, rows: int) -> float:
         """In tokens at position 0."""
-        return (end - start) * (1 + self._growth * (start + end) / 2)
+        return rows * (1 + self._growth * (position + rows / 2))
 
     def _draft_seconds(self, most: int) -> list[float]:
         """For 1, 2, ... most drafts. By default each takes one step."""
@@ -154,9 +154,7 @@ class NeuralDrafter(Drafter):
             if not stopwatch.seconds:  # still queued
                 continue
             if program is self._read and span.rows >= VERIFY_ROWS:
-                self._seconds_per_token = stopwatch.seconds / self._reading_work(
-                    span.position, span.position + span.rows
-                )
+                self._seconds_per_token = stopwatch.seconds / self._reading_work(span.position, span.rows)
             elif program is self._step and (size := self._step_size(span)):
                 self._step_costs.observe(size, stopwatch.seconds)
         self._passes.clear()

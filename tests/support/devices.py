@@ -53,7 +53,8 @@ def pytest_collection_modifyitems(config, items):
 
     def suits_a_card(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        takes_a_gpu = "card" in item.fixturenames or any(isinstance(v, str) and v.endswith("gpu") for v in values)
+        by_fixture = not {"card", "new_gpu"}.isdisjoint(item.fixturenames)
+        takes_a_gpu = by_fixture or any(isinstance(v, str) and v.endswith("gpu") for v in values)
         return takes_a_gpu and "stand_in" not in item.fixturenames
 
     if config.getoption("device"):
@@ -71,7 +72,7 @@ def card(request):
 
 
 @pytest.fixture
-def new_gpu(request, card):
+def new_gpu(request):
     """Makes devices on the card of --device, or else on the stand-in, where each runs its waves in another order."""
     made, real_card = [], request.config.getoption("device")
     stand_in = None if real_card else request.getfixturevalue("stand_in")
