@@ -17,13 +17,13 @@ from localspec.engine.events import ModelInfo, Spelling
 from localspec.engine.requests import Detokenize, Query, Tokenize
 from localspec.errors import LocalspecError
 from localspec.server import discovery
-from localspec.server.body import JsonAnswer, read_body
+from localspec.server.body import Fields, JsonAnswer, read_body
 from localspec.server.errors import ApiError, api_error
 from localspec.server.exchange import Exchange, error_response
 from localspec.server.guard import BrowserGuard, check_key
 from localspec.server.metrics import Metrics
 from localspec.server.protocols.chat import ChatCompletion
-from localspec.server.protocols.common import Fields, Generation
+from localspec.server.protocols.common import Generation
 from localspec.server.protocols.completions import Completion
 from localspec.server.protocols.messages import Messages
 from localspec.server.protocols.responses import Responses

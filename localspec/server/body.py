@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from localspec.server.errors import ApiError
 from localspec.server.settings import MAX_BODY_BYTES, MAX_NESTING
@@ -16,6 +16,12 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _UNION_MEMBER = re.compile(r"^(str|int|float|bool)$|^_|\[")  # pydantic puts types in a field's path
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class Fields(BaseModel):
+    """Unknown fields are harmless, and null is the same as absent."""
+
+    model_config = ConfigDict(extra="allow")
 
 
 class JsonAnswer(JSONResponse):

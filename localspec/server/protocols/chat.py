@@ -7,11 +7,11 @@ from pydantic import Field
 
 from localspec.engine.events import Finished, Part, Round, Started
 from localspec.engine.requests import Chat, Request
+from localspec.server.body import Fields
 from localspec.server.protocols.chunks import ChunkFields, ChunkWriter
 from localspec.server.protocols.common import (
     Content,
     Conversation,
-    Fields,
     Function,
     Json,
     Reasoning,

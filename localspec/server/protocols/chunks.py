@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from localspec.engine.events import Finished, Progress, Round, Started
+from localspec.server.body import Fields
 from localspec.server.errors import ApiError
-from localspec.server.protocols.common import Fields, Format, Json, Writer, frame, new_id, outcome, timings
+from localspec.server.protocols.common import Format, Json, Writer, frame, new_id, outcome, timings
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
 

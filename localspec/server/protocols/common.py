@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from localspec.engine.events import Candidate, Finished, Progress, Round, Started, Token
 from localspec.engine.requests import Chat, Request, Sampling, Tool
+from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.settings import MAX_STOP_STRINGS
 
@@ -25,12 +26,6 @@ ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$')]
 _MEDIA_HINTS = {"image": " Could not process image.", "document": " Could not process PDF."}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _LOWEST_LOGPROB = -9999.0  # as OpenAI writes minus infinity
-
-
-class Fields(BaseModel):
-    """Unknown fields are harmless, and null is the same as absent."""
-
-    model_config = ConfigDict(extra="allow")
 
 
 class Writer(ABC):

@@ -9,12 +9,11 @@ from pydantic import Field
 
 from localspec.engine.events import Finished, Part, Round, Started
 from localspec.engine.requests import Chat, Request, Tool
-from localspec.server.body import finite
+from localspec.server.body import Fields, finite
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.common import (
     Content,
     Conversation,
-    Fields,
     Format,
     Json,
     ToolChoice,

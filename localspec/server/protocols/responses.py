@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from localspec.engine.events import Finished, Part, Round, Started
 from localspec.engine.requests import Chat, Request, Tool
+from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.common import (
     Content,
     Conversation,
-    Fields,
     Format,
     Function,
     Json,
