@@ -1,5 +1,6 @@
 """localspec connect"""
 
+import re
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -38,16 +39,20 @@ def connect(
         raise BadParameter("Give both, or neither to ask the server.", param_hint="--model and -c")
     if model is None or context is None:
         model, context = served_model(url, key)
+    if re.search("[\ud800-\udfff]", model + url):
+        raise BadParameter("The model's name and the address must be UTF-8.")
 
     configuration = HARNESSES[harness.lower()](Server(url, model, context, key))
+    warnings = [configuration.warning]
     if merge:
-        written = merging.write(configuration, private=key is not None)
+        written = merging.write(configuration)
+        warnings.append(configuration.overruled(written.data))
         note(f"Wrote {configuration.path}." if written.changed else f"{configuration.path} is already up to date.")
         if written.backup:
             note(f"The file as it was: {written.backup}")
     else:
-        write(configuration.format.dump(configuration.settings))
+        write(configuration.format.merged("", configuration.settings))
         note(f"This belongs in {configuration.path}; --write merges it there.")
-    if configuration.warning:
-        note(f"Warning: {configuration.warning}")
+    for warning in filter(None, warnings):
+        note(f"Warning: {warning}")
     note(f"Then run: {configuration.command}")

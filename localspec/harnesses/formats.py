@@ -1,38 +1,40 @@
-"""Reads and writes harnesses' files, keeping their comments and their order where the format has any."""
+"""The formats of harnesses' files. Settings are spliced into the text, so all other bytes stay as they are."""
 
-import io
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import tomlkit
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-from tomlkit.exceptions import TOMLKitError
-
-SYNTAX_ERRORS = (ValueError, YAMLError, TOMLKitError)
+from localspec.harnesses import json_text, toml_text, yaml_nodes, yaml_text
+from localspec.harnesses.changes import KeyPath, changes, dotted, same, with_value
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    load: Callable[[str], Any]
-    dump: Callable[[Any], str]
+    read: Callable[[str], Any]
+    put: Callable[[str, KeyPath, Any], str]
+
+    def merged(self, text: str, settings: object) -> str:
+        """Raises ValueError unless the result, parsed afresh, is the old data with only these settings changed."""
+        try:
+            data = self.read(text)
+        except ValueError as error:
+            raise ValueError(f"it is not valid {self.name}: {error}") from None
+        for path, value in list(changes(data, settings)):
+            text, data = self.put(text, path, value), with_value(data, path, value)
+            if not self._reads_as(text, data):
+                raise ValueError(
+                    f"{f'`{dotted(path)}`' if path else 'the settings'} cannot be set without changing more"
+                )
+        return text
+
+    def _reads_as(self, text: str, data: object) -> bool:
+        try:
+            return same(self.read(text), data)
+        except ValueError:
+            return False
 
 
-def _yaml() -> YAML:
-    yaml = YAML()
-    yaml.preserve_quotes, yaml.width = True, 4096
-    return yaml
-
-
-def _dump_yaml(document: object) -> str:
-    text = io.StringIO()
-    _yaml().dump(document, text)
-    return text.getvalue()
-
-
-JSON = Format("JSON", json.loads, lambda document: json.dumps(document, indent=2, ensure_ascii=False) + "\n")
-TOML = Format("TOML", tomlkit.parse, tomlkit.dumps)
-YAML_FORMAT = Format("YAML", lambda text: _yaml().load(text), _dump_yaml)
+JSON = Format("JSON", json_text.read, json_text.put)
+TOML = Format("TOML", toml_text.read, toml_text.put)
+YAML = Format("YAML", yaml_nodes.read, yaml_text.put)

@@ -1,14 +1,14 @@
 """What each harness must be told, and where."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted  # a bare "no" or "1:30" is not text to all
-
-from localspec.harnesses.formats import JSON, TOML, YAML_FORMAT, Format
+from localspec.harnesses.formats import JSON, TOML, YAML, Format
 
 KEY_VARIABLE = "LOCALSPEC_API_KEY"
 NO_KEY = "none"  # harnesses insist on a key, and a server without one takes any
@@ -42,6 +42,8 @@ class Configuration:
     settings: object
     command: str  # that starts the harness on this server
     warning: str | None = None
+    holds_key: bool = False  # so only the user may read the file
+    overruled: Callable[[Any], str | None] = lambda _: None  # names what in the merged data defeats the settings
 
 
 def _folder(variable: str, default: str) -> Path:
@@ -54,10 +56,11 @@ def _key_prefix(server: Server) -> str:
 
 def _pi(server: Server) -> Configuration:
     model = {"id": server.model, "reasoning": True, "contextWindow": server.context, "maxTokens": server.longest_reply}
-    provider = {"baseUrl": server.api, "api": "openai-completions", "apiKey": server.key or NO_KEY, "models": [model]}
+    key = re.sub(r"\$|^!", r"$\g<0>", server.key or NO_KEY)  # else Pi expands $NAME, and runs !COMMAND
+    provider = {"baseUrl": server.api, "api": "openai-completions", "apiKey": key, "models": [model]}
     path = _folder("PI_CODING_AGENT_DIR", "~/.pi/agent") / "models.json"
     command = f"pi --provider {_PROVIDER} --model {shlex.quote(server.model)}"
-    return Configuration(path, JSON, {"providers": {_PROVIDER: provider}}, command)
+    return Configuration(path, JSON, {"providers": {_PROVIDER: provider}}, command, holds_key=bool(server.key))
 
 
 def _dsh(server: Server) -> Configuration:
@@ -66,23 +69,30 @@ def _dsh(server: Server) -> Configuration:
         "baseURL": server.api,
         "apiKeyEnv": KEY_VARIABLE,
         "streamIdleTimeoutMs": _PREFILL_PATIENCE_MS,  # it ignores keep-alives
-        "models": [{"id": Quoted(server.model), "contextWindow": server.context, "maxTokens": server.longest_reply}],
+        "models": [{"id": server.model, "contextWindow": server.context, "maxTokens": server.longest_reply}],
     }
     patches = [
         {"id": "llm-pi-ai", "config": {"providers": {_PROVIDER: provider}}},
-        {"id": "agent-default-model", "config": {"provider": _PROVIDER, "model": Quoted(server.model)}},
+        {"id": "agent-default-model", "config": {"provider": _PROVIDER, "model": server.model}},
     ]
     path = _folder("DSH_HOME", "~/.dsh") / "cordis.patch.yml"
     home = f"DSH_HOME={shlex.quote(str(path.parent))}"  # its build on PyPI has no default
-    return Configuration(path, YAML_FORMAT, patches, f"{home} {_key_prefix(server)} dsh")
+    return Configuration(path, YAML, patches, f"{home} {_key_prefix(server)} dsh", _hidden_providers(path))
+
+
+def _hidden_providers(patch: Path) -> str | None:
+    """DSH applies this patch after a profile's own, and replaces an entry's config whole."""
+    profiles = sorted(patch.parent.glob(f"profiles/*/{patch.name}"))
+    hidden = [str(each) for each in profiles if each.is_file() and b"llm-pi-ai" in each.read_bytes()]
+    return f"{patch} hides any providers in {', '.join(hidden)}. Move them into it to use both." if hidden else None
 
 
 def _hermes(server: Server) -> Configuration:
     model = {
         "provider": "custom",
         "base_url": server.api,
-        "api_key": Quoted(server.key or NO_KEY),
-        "default": Quoted(server.model),
+        "api_key": server.key or NO_KEY,
+        "default": server.model,
         "context_length": server.context,
     }
     warning = None
@@ -92,7 +102,7 @@ def _hermes(server: Server) -> Configuration:
             f"{server.context:,}. Serve with a larger -c, and connect again."
         )
     path = _folder("HERMES_HOME", "~/.hermes") / "config.yaml"
-    return Configuration(path, YAML_FORMAT, {"model": model}, "hermes", warning)
+    return Configuration(path, YAML, {"model": model}, "hermes", warning, holds_key=bool(server.key))
 
 
 def _opencode(server: Server) -> Configuration:
@@ -102,7 +112,17 @@ def _opencode(server: Server) -> Configuration:
         "models": {server.model: {"limit": {"context": server.context, "output": server.longest_reply}}},
     }
     settings = {"model": f"{_PROVIDER}/{server.model}", "provider": {_PROVIDER: provider}}
-    return Configuration(_folder("XDG_CONFIG_HOME", "~/.config") / "opencode/opencode.json", JSON, settings, "opencode")
+    path = _folder("XDG_CONFIG_HOME", "~/.config") / "opencode/opencode.jsonc"  # it overrides opencode.json
+    path = path if path.exists() else path.with_suffix(".json")
+    return Configuration(path, JSON, settings, "opencode", holds_key=bool(server.key), overruled=_provider_turned_off)
+
+
+def _provider_turned_off(data: Any) -> str | None:
+    if isinstance(enabled := data.get("enabled_providers"), list) and _PROVIDER not in enabled:
+        return f'opencode will not use the server until you add "{_PROVIDER}" to enabled_providers.'
+    if isinstance(disabled := data.get("disabled_providers"), list) and _PROVIDER in disabled:
+        return f'opencode will not use the server until you take "{_PROVIDER}" out of disabled_providers.'
+    return None
 
 
 def _codex(server: Server) -> Configuration:
@@ -114,7 +134,13 @@ def _codex(server: Server) -> Configuration:
         "model_providers": {_PROVIDER: provider},
     }
     path = _folder("CODEX_HOME", "~/.codex") / "config.toml"
-    return Configuration(path, TOML, settings, f"{_key_prefix(server)} codex")
+    return Configuration(path, TOML, settings, f"{_key_prefix(server)} codex", overruled=_default_profile)
+
+
+def _default_profile(data: Any) -> str | None:
+    if "profile" not in data:
+        return None
+    return "The profile that `profile` names overrides these settings, or stops a newer Codex. Remove that line."
 
 
 def _claude(server: Server) -> Configuration:
@@ -131,9 +157,8 @@ def _claude(server: Server) -> Configuration:
         # A tool that is loaded later changes the start of the prompt, so the whole conversation would be read again.
         "ENABLE_TOOL_SEARCH": "false",
     }
-    return Configuration(
-        _folder("CLAUDE_CONFIG_DIR", "~/.claude") / "settings.json", JSON, {"env": variables}, "claude"
-    )
+    path = _folder("CLAUDE_CONFIG_DIR", "~/.claude") / "settings.json"
+    return Configuration(path, JSON, {"env": variables}, "claude", holds_key=bool(server.key))
 
 
 HARNESSES: dict[str, Callable[[Server], Configuration]] = {

@@ -1,66 +1,69 @@
 """Merges settings into a harness's own file."""
 
+import codecs
 import itertools
-from collections.abc import MutableMapping
+import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from localspec.errors import LocalspecError
 from localspec.files.replace import replace_file
-from localspec.harnesses.formats import SYNTAX_ERRORS
 from localspec.harnesses.known import Configuration
 
-_BY_HAND = "Mend it, or run without --write and add the settings yourself."
+_LARGEST_FILE = 1_000_000
 
 
 @dataclass(frozen=True)
 class Written:
+    data: object  # all that the file now says
     changed: bool
     backup: Path | None = None
 
 
-def write(configuration: Configuration, *, private: bool) -> Written:
-    """`private`: the settings hold a key, so only the user may read the file."""
+def write(configuration: Configuration) -> Written:
     path, form = configuration.path, configuration.format
-    old = path.read_bytes() if path.exists() else None
     try:
-        text = (old or b"").decode("utf-8-sig")
-        document = form.load(text) if text.strip() else None
-    except SYNTAX_ERRORS as error:
-        cause = " ".join(str(error).split())[:160]
-        raise LocalspecError(f"{path} is left as it is, as it is not plain {form.name}: {cause}.\n{_BY_HAND}") from None
-    if document is None:  # comments at most
-        new = (text.rstrip() + "\n" if text.strip() else "") + form.dump(configuration.settings)
-    elif isinstance(document, list if isinstance(configuration.settings, list) else MutableMapping):
-        before = form.dump(document)
-        new = form.dump(_merged(document, configuration.settings))
-        if new == before:
-            return Written(changed=False)
-    else:
-        raise LocalspecError(f"{path} is left as it is, as it does not have the shape that was expected.\n{_BY_HAND}")
+        old = _content(path)
+        text = form.merged((old or b"").decode("utf-8-sig"), configuration.settings)
+        new, data = text.encode("utf-8-sig" if old and old.startswith(codecs.BOM_UTF8) else "utf-8"), form.read(text)
+    except UnicodeDecodeError:
+        raise _left_alone(path, "it is not UTF-8") from None
+    except RecursionError:
+        raise _left_alone(path, "it is nested too deeply") from None
+    except ValueError as error:
+        raise _left_alone(path, str(error)) from None
+    if new == old:
+        return Written(data, changed=False)
+    # Renaming over a file needs no leave from the file itself, and root needs none at all.
+    if old is not None and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
+        raise _left_alone(path, "it is read-only")
     backup = None if old is None else _back_up(path, old)
-    replace_file(path, new.encode(), private=private)
-    return Written(changed=True, backup=backup)
+    try:
+        replace_file(path, new, private=configuration.holds_key)
+    except LocalspecError:
+        if backup and path.read_bytes() == old:
+            backup.unlink()
+        raise
+    return Written(data, changed=True, backup=backup)
 
 
-def _merged(theirs: Any, ours: Any) -> Any:
-    """Tables merge by key, and lists of tables by their "id". It changes `theirs`, which holds the comments."""
-    if isinstance(ours, dict) and isinstance(theirs, MutableMapping):
-        for key, value in ours.items():
-            existing = theirs.get(key)
-            if (merged := _merged(existing, value)) is not existing:
-                theirs[key] = merged
-    elif isinstance(ours, list) and isinstance(theirs, list):
-        for entry in ours:
-            same = [each for each in theirs if isinstance(each, MutableMapping) and each.get("id") == entry["id"]]
-            if same:
-                _merged(same[-1], entry)
-            else:
-                theirs.append(entry)
-    elif theirs != ours:
-        return ours
-    return theirs
+def _content(path: Path) -> bytes | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a regular file")
+    if status.st_size > _LARGEST_FILE:
+        raise ValueError(f"it is over {_LARGEST_FILE / 1e6:.0f} MB")
+    return path.read_bytes()
+
+
+def _left_alone(path: Path, cause: str) -> LocalspecError:
+    return LocalspecError(
+        f"{path} is left unchanged, as {cause}. Mend that, or run without --write and add the settings yourself."
+    )
 
 
 def _back_up(path: Path, content: bytes) -> Path:

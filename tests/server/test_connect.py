@@ -1,11 +1,17 @@
 """localspec connect"""
 
+import errno
 import json
+import os
 import socket
 import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
+
+from localspec.harnesses import known
 
 FILES = {
     "pi": (".pi/agent/models.json", json.loads),
@@ -36,7 +42,7 @@ def home(tmp_path, monkeypatch):
 def existing(home, harness, text):
     path = home / FILES[harness][0]
     path.parent.mkdir(parents=True)
-    path.write_text(text)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
 
 
@@ -64,7 +70,7 @@ def test_a_json_merge_keeps_the_rest_and_every_backup(home, localspec):
     localspec("connect", "pi", "--write", *OFFLINE)
     between = path.read_text()
     localspec("connect", "pi", "--write", *OFFLINE[:-1], 65536)
-    providers = json.loads(path.read_text())["providers"]
+    providers = json.loads(path.read_bytes())["providers"]
     first, second = providers["localspec"]["models"]
     assert (providers["other"], first["name"], first["contextWindow"], second) == (
         {"apiKey": "é"},
@@ -105,7 +111,7 @@ def test_a_file_with_little_in_it(home, localspec, text):
     assert yaml.safe_load(path.read_text())["model"]["default"] == "qwen3.8-27b"
 
 
-@pytest.mark.parametrize("name", ["no", "on", "1:30", 'a"b\n# c'])
+@pytest.mark.parametrize("name", ["no", "on", "1:30", 'a"b\n# c', "é🦙\x7f\x85\u2028\\"])
 @pytest.mark.parametrize("harness", ["hermes", "codex"])
 def test_a_models_name_stays_text(localspec, harness, name):
     model = FILES[harness][1](localspec("connect", harness, "--model", name, "-c", 65536)[1])["model"]
@@ -113,14 +119,134 @@ def test_a_models_name_stays_text(localspec, harness, name):
 
 
 @pytest.mark.parametrize(
-    ("harness", "text"),
-    [("opencode", "// a comment\n{}"), ("pi", "[]"), ("codex", "a = "), ("hermes", "a: ["), ("dsh", "a: 1")],
+    ("harness", "text", "cause"),
+    [
+        ("opencode", '// a comment\n{"a": 1 "b": 2}', "not valid JSON: Expecting ',' delimiter: line 2"),
+        ("opencode", "{,}", "not valid JSON"),
+        ("opencode", "{} " + "/* " * 100_000, "not valid JSON"),
+        ("pi", "[]", "its top level is a list, where a table is needed"),
+        ("pi", '{"providers": [{"name": "mine"}]}', "`providers` is a list"),
+        ("pi", "[" * 100_000, "nested too deeply"),
+        ("claude", "{}".encode("utf-16"), "not UTF-8"),
+        ("claude", " " * 1_000_001, "over 1 MB"),
+        ("codex", "a = ", "not valid TOML"),
+        ("codex", "[[model_providers]]\nname = 'mine'\n", "`model_providers` is a list"),
+        ("codex", "[model]\nname = 'mine'\n", "`model` is a table"),
+        ("hermes", "a: 1\napi_key: [sesame", "not valid YAML"),
+        ("hermes", "a: 1\n---\nb: 2\n", "single document"),
+        ("hermes", "a: \0", "not valid YAML"),
+        ("hermes", "a: !!bool maybe", "does not fit its tag"),
+        ("hermes", "model: &m {a: *m}", "&m contains itself"),
+        ("hermes", "- " * 100_000, "nested too deeply"),
+        ("dsh", "a: 1", "its top level is a table"),
+        ("dsh", "- id: llm-pi-ai\n  config: !!js load()\n", "`0.config` is tagged !!js"),
+    ],
+    ids=lambda value: repr(value[:20]),
 )
-def test_a_file_that_cannot_be_merged_is_left_as_it_is(home, localspec, harness, text):
-    path = existing(home, harness, text)
+def test_a_file_that_cannot_be_merged_is_left_as_it_is(home, localspec, harness, text, cause):
+    assert_refused(localspec, harness, existing(home, harness, text), cause)
+
+
+def assert_refused(localspec, harness, path, cause):
+    before = path.read_bytes()
     status, _, errors = localspec("connect", harness, "--write", *OFFLINE)
-    assert status == 1 and str(path) in errors and len(errors.splitlines()) == 2
-    assert [each.read_text() for each in path.parent.iterdir()] == [text]
+    assert status == 1 and str(path) in errors and cause in errors and len(errors.splitlines()) == 1
+    assert "sesame" not in errors and [each.read_bytes() for each in path.parent.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("x = 1", "x = 1.0"), ("x = 1", "x = true"), ("x = 1", ""), ("[t]", ""), ("[t]", "[t")]
+)
+def test_an_edit_that_changes_anything_else_is_not_written(home, localspec, monkeypatch, right, wrong):
+    put = known.TOML.put
+    monkeypatch.setattr(known, "TOML", replace(known.TOML, put=lambda *edit: put(*edit).replace(right, wrong)))
+    assert_refused(localspec, "codex", existing(home, "codex", "[t]\nx = 1\n"), "`model` cannot be set")
+
+
+def test_a_read_only_file_is_left_as_it_is(home, localspec):
+    (path := existing(home, "codex", "x = 1\n")).chmod(0o444)
+    assert_refused(localspec, "codex", path, "read-only")
+
+
+@pytest.mark.parametrize("room", [0, 100])
+def test_a_full_disk_leaves_the_file_and_nothing_else(home, localspec, monkeypatch, room):
+    path, write_bytes = existing(home, "codex", "x = 1\n"), Path.write_bytes
+
+    def write_what_fits(self, content):
+        if write_bytes(self, content[:room]) < len(content):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_what_fits)
+    assert_refused(localspec, "codex", path, "disk filled up")
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to(path)])
+def test_what_is_not_a_file_is_neither_read_nor_replaced(home, localspec, make):
+    (path := existing(home, "codex", "")).unlink()
+    make(path)
+    before = path.lstat()
+    status, _, errors = localspec("connect", "codex", "--write", *OFFLINE)
+    assert (
+        status == 1 and str(path) in errors and len(errors.splitlines()) == 1 and path.lstat().st_ino == before.st_ino
+    )
+
+
+@pytest.mark.parametrize(
+    ("harness", "text"), [("codex", "# é\r\nx = 1"), ("hermes", "# é\r\nx: 1"), ("opencode", "// é\r\n{}")]
+)
+def test_a_file_from_windows_keeps_its_byte_order_mark_and_line_ends(home, localspec, harness, text):
+    path = existing(home, harness, "\ufeff" + text)
+    assert localspec("connect", harness, "--write", *OFFLINE)[0] == 0
+    merged = path.read_bytes().decode()
+    assert merged.startswith("\ufeff" + text.removesuffix("}")) and "qwen3.8-27b" in merged
+    assert merged.count("\n") == merged.count("\r\n") > 4 and not merged.endswith("\n")
+    assert "up to date" in localspec("connect", harness, "--write", *OFFLINE)[2]
+
+
+@pytest.mark.parametrize("beside", [True, False])
+def test_opencode_jsonc_is_the_file_to_change_where_there_is_one(home, localspec, beside):
+    plain = existing(home, "opencode", "{}")
+    (commented := plain.with_suffix(".jsonc")).write_text('{"model": "theirs"} // mine')
+    if not beside:
+        plain.unlink()
+    localspec("connect", "opencode", "--write", *OFFLINE)
+    assert json.loads(commented.read_text().removesuffix("// mine"))["model"] == "localspec/qwen3.8-27b"
+    assert plain.read_text() == "{}" if beside else not plain.exists()
+
+
+@pytest.mark.parametrize(
+    ("harness", "text", "warned"),
+    [
+        ("codex", "profile = 'a'\n[profiles.a]\nmodel = 'b'\n", True),
+        ("codex", "[profiles.a]\nmodel = 'b'\n", False),
+        ("opencode", '{"enabled_providers": ["a"]}', True),
+        ("opencode", '{"disabled_providers": ["localspec"]}', True),
+        ("opencode", '{"enabled_providers": ["localspec"], "disabled_providers": ["a"]}', False),
+    ],
+)
+def test_a_setting_of_the_users_that_defeats_ours_is_named(home, localspec, harness, text, warned):
+    existing(home, harness, text)
+    status, _, errors = localspec("connect", harness, "--write", *OFFLINE)
+    assert status == 0 and ("Warning" in errors) == warned
+
+
+@pytest.mark.parametrize(("text", "warned"), [("[]", False), ("- {id: llm-pi-ai, config: {providers: {a: {}}}}", True)])
+def test_a_dsh_profile_whose_providers_would_be_hidden_is_named(home, localspec, text, warned):
+    (profile := home / ".dsh/profiles/web/cordis.patch.yml").parent.mkdir(parents=True)
+    profile.write_text(text)
+    assert (str(profile) in localspec("connect", "dsh", "--write", *OFFLINE)[2]) == warned
+
+
+@pytest.mark.parametrize("harness", FILES)
+def test_only_a_file_that_holds_the_key_becomes_private(home, localspec, harness):
+    (path := existing(home, harness, "")).chmod(0o644)
+    localspec("connect", harness, "--write", "--api-key=sesame", *OFFLINE)
+    assert path.stat().st_mode & 0o777 == (0o600 if "sesame" in path.read_text() else 0o644)
+
+
+def test_pi_takes_a_key_for_neither_a_command_nor_a_variable(localspec):
+    printed = json.loads(localspec("connect", "pi", "--api-key=!a!$b", *OFFLINE)[1])
+    assert printed["providers"]["localspec"]["apiKey"] == "$!a!$$b"
 
 
 def test_a_link_stays_a_link_and_a_key_makes_the_file_private(home, localspec):
@@ -152,6 +278,7 @@ def test_mistakes_are_named(localspec, scripted):
             (["pi", "--url", f"ftp://{nobody}"], "no server's address"),
             (["vim", "--url", nobody], "one of pi, dsh"),
             (["pi", "--url", nobody, "-c", 4096], "Give both"),
+            (["pi", "--url", nobody, "--model", "\udcff", "-c", 4096], "UTF-8"),
         ]:
             status, _, errors = localspec("connect", *arguments)
             assert status and named in errors
