@@ -3,7 +3,10 @@
 The downloader and the converter are slow to import, so they are imported only when there is work for them.
 """
 
+import os
+import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
@@ -25,7 +28,7 @@ from localspec.files.repo_files import (
 from localspec.files.sources import HubCheckpoint, HubGguf, Repo, is_gguf_name
 
 Stage = Literal["download", "convert"]
-Report = Callable[[Stage, int, int], None]  # bytes done, and their total
+Report = Callable[[Stage, int, int, str], None]  # bytes done, their total, and a remark, which is mostly empty
 
 
 def converted_folder() -> Path:
@@ -49,11 +52,13 @@ def fetch_gguf(source: HubGguf, report: Report) -> Path:
     if convertible and (converted_path(checkpoint).exists() or _cached_checkpoint(source.repo)):
         return fetch_converted(checkpoint, report)
 
+    _check_timeouts()
     from localspec.files.download import download, list_known_revision, list_repo
 
-    listing = list_known_revision(source) or list_repo(source.repo)
+    downloading = partial(report, "download")
+    listing = list_known_revision(source, downloading) or list_repo(source.repo, downloading)
     if parts := gguf_parts(source, listing.names):
-        download(listing, parts, lambda done, total: report("download", done, total))
+        download(listing, parts, downloading)
         return listing.snapshot / parts[0]
     ggufs = sorted(filter(is_gguf_name, listing.names))
     if is_checkpoint(listing.names) and (convertible or not ggufs):
@@ -76,7 +81,9 @@ def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
     folder = _cached_checkpoint(source.repo) or _download_checkpoint(source.repo, report)
     with exclusive_lock(output.with_name(f".{output.name}.lock")):
         if not output.exists():  # another process may have made it while this one waited
-            convert_checkpoint(folder, output, source.weight_type, lambda done, total: report("convert", done, total))
+            convert_checkpoint(
+                folder, output, source.weight_type, lambda done, total: report("convert", done, total, "")
+            )
     return output
 
 
@@ -91,19 +98,30 @@ def _cached_checkpoint(repo: Repo) -> Path | None:
 
 
 def _download_checkpoint(repo: Repo, report: Report) -> Path:
+    _check_timeouts()
     from localspec.files.convert.families import require_known_family
     from localspec.files.convert.settings import Settings
     from localspec.files.download import download, list_repo
 
-    listing = list_repo(repo)
+    downloading = partial(report, "download")
+    listing = list_repo(repo, downloading)
     if not is_checkpoint(listing.names):
         raise LocalspecError(f"{repo} holds no safetensors checkpoint. For GGUF files, give it as repo instead.")
-    download(listing, ["config.json"] if SINGLE_WEIGHTS in listing.names else ["config.json", WEIGHTS_INDEX])
+    download(
+        listing, ["config.json"] if SINGLE_WEIGHTS in listing.names else ["config.json", WEIGHTS_INDEX], downloading
+    )
     require_known_family(Settings.load(listing.snapshot / "config.json"))
     names = [name for name in CHECKPOINT_SETTINGS if name in listing.names]
     names += _weight_files(listing.snapshot, listing.names)
-    download(listing, names, lambda done, total: report("download", done, total))
+    download(listing, names, downloading)
     return listing.snapshot
+
+
+def _check_timeouts() -> None:
+    """huggingface-hub cannot even be imported unless these are integers."""
+    for variable in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        if not re.fullmatch(r"\s*\d{1,8}\s*", value := os.environ.get(variable, "0")):
+            raise LocalspecError(f"{variable} must be a whole number of seconds, not {value!r}. Correct or unset it.")
 
 
 def _weight_files(snapshot: Path, names: Collection[str]) -> list[str]:

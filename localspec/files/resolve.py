@@ -14,7 +14,7 @@ from localspec.files.sources import HubCheckpoint, HubGguf, Repo, is_repo_id, lo
 from localspec.files.split_names import parse_split_name
 from localspec.files.suggestions import suggest
 
-Progress = Callable[[Stage, str, int, int], None]  # the model's name, bytes done, and their total
+Progress = Callable[[Stage, str, int, int], None]  # the model's name with any remark, bytes done, and their total
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
     """Takes NAME, NAME:TYPE, a path, OWNER/REPO:TYPE or OWNER/REPO:FILE. Downloads and converts what is missing."""
     name, entry = look_up(name)
 
-    def report(stage: Stage, done: int, total: int) -> None:
+    def report(stage: Stage, done: int, total: int, remark: str) -> None:
         if progress:
-            progress(stage, name, done, total)
+            progress(stage, f"{name} ({remark})" if remark else name, done, total)
 
     try:
         match entry.source:

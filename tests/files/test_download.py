@@ -1,18 +1,21 @@
+import os
+import re
 import shutil
+import socket
 import subprocess
 import sys
-import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from files.checkpoints import convert, edit_json, weight_bytes
-from files.mock_hub import REPO, MockHub
-from huggingface_hub import constants, get_session, scan_cache_dir, try_to_load_from_cache
+from files.mock_hub import REPO, MockHub, answer
+from huggingface_hub import constants, scan_cache_dir, set_client_factory, try_to_load_from_cache
+from huggingface_hub.utils._http import default_client_factory
 from transformers import AutoModelForCausalLM
 
 from localspec.errors import LocalspecError
-from localspec.files import download
+from localspec.files import download, hub_faults
 from localspec.files.gguf_file import open_gguf
 from localspec.files.hub_cache import cache_folder
 from localspec.files.repo_files import gguf_parts
@@ -31,34 +34,40 @@ print("convert" in stages, "huggingface_hub" in sys.modules, "numpy" in sys.modu
 """
 
 
+def point_at(url, monkeypatch):
+    """The library derives both constants from HF_ENDPOINT when it is imported."""
+    monkeypatch.setenv("HF_ENDPOINT", url)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The only hub that this process and its children know, with empty caches."""
+    """The only hub that this process and its children know, with empty caches. Its `waits` are not slept."""
+    look_up = socket.getaddrinfo
 
-    def only_the_mock(request):
-        if not str(request.url).startswith(f"{server.url}/"):
-            pytest.fail(f"a request was about to leave for {request.url}")
+    def only_the_loopback(host, *rest, **named):
+        if host not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"a request was about to leave for {host}")
+        return look_up("127.0.0.1", *rest, **named)
 
     with MockHub() as server:
         server.files = {FILE: CONTENT, "m-F16.gguf": b"larger", "README.md": b"hello"}
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        # The library derives both from HF_ENDPOINT when it is imported.
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        hooks = get_session().event_hooks
-        monkeypatch.setitem(hooks, "request", [only_the_mock, *hooks["request"]])
+        server.waits = []
+        point_at(server.url, monkeypatch)
+        monkeypatch.setattr(socket, "getaddrinfo", only_the_loopback)
+        monkeypatch.setattr(hub_faults, "sleep", server.waits.append)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(download, "RETRY_DELAYS", (0, 0))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        for name in list(os.environ):
+            if re.fullmatch(r"(?i:\w+_proxy)|SSL_CERT_\w+|HF_\w+|HUGGING_?FACE_\w+", name) and name != "HF_ENDPOINT":
+                monkeypatch.delenv(name)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hf/hub"))
         monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
         yield server
-        server.shutdown()
+    set_client_factory(default_client_factory)
 
 
 def serve_checkpoint(hub, folder):
@@ -130,6 +139,18 @@ def test_one_file_goes_into_the_standard_cache_with_progress_and_no_output(hub, 
     assert capfd.readouterr() == ("", "")
     assert try_to_load_from_cache(REPO, FILE, cache_folder()) == str(path)
     assert scan_cache_dir(cache_folder()).warnings == []
+    assert path.is_symlink() and not path.readlink().is_absolute()
+    assert (cache_folder() / "CACHEDIR.TAG").read_text().startswith("Signature: 8a477f597d28d172789f06886806bc55")
+    assert hub.requests == 4  # one for each step: no telemetry, and none once the file is whole
+
+
+def test_a_cache_without_links_gets_a_copy(hub, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr("pathlib.Path.symlink_to", refuse)
+    path = resolve_model(MODEL).path
+    assert not path.is_symlink() and path.read_bytes() == CONTENT
 
 
 def test_a_cached_model_needs_neither_the_network_nor_slow_imports(hub):
@@ -168,8 +189,9 @@ def test_dropped_connections_are_picked_up_while_they_make_progress(hub):
 
 def test_a_connection_that_never_delivers_is_given_up(hub):
     hub.hang_up_after = 0
-    with pytest.raises(LocalspecError, match="Cannot reach the hub"):
+    with pytest.raises(LocalspecError, match=r"the connection to 127.* failed"):
         resolve_model(MODEL)
+    assert hub.waits == [1, 2, 4, 8, 8]
 
 
 def test_damaged_content_never_enters_the_cache(hub):
@@ -190,7 +212,7 @@ def test_damaged_content_never_enters_the_cache(hub):
     ],
 )
 def test_a_refusal_is_one_line(hub, name, refusal, message):
-    hub.refusal = refusal
+    hub.faults["head"] = [answer(refusal[0], {"X-Error-Code": refusal[1]})] * 6 if refusal else []
     with pytest.raises(LocalspecError, match=f"^.*{message}.*$"):
         resolve_model(name)
 
@@ -202,8 +224,9 @@ def test_offline_mode_and_a_dead_server(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     hub.shutdown()
     hub.server_close()
-    with pytest.raises(LocalspecError, match="Cannot reach the hub"):
+    with pytest.raises(LocalspecError, match=r"cannot reach 127.*Connection refused"):
         resolve_model(MODEL)
+    assert hub.waits == [1, 2]  # a chat without a network soon starts without its drafter
 
 
 def test_a_full_disk_is_noticed_before_the_transfer(hub, monkeypatch):
@@ -230,7 +253,7 @@ def test_a_revision_is_honoured(hub, user_catalogue):
 @pytest.mark.parametrize(("known", "asked"), [("v1", ["v1"]), ("gone", ["gone", None])])
 def test_a_known_revision_comes_first_and_may_have_gone(hub, user_catalogue, monkeypatch, known, asked):
     revisions, list_repo = [], download.list_repo
-    monkeypatch.setattr(download, "list_repo", lambda repo: (revisions.append(repo.revision), list_repo(repo))[1])
+    monkeypatch.setattr(download, "list_repo", lambda repo, _: revisions.append(repo.revision) or list_repo(repo))
     user_catalogue.write_text(f"[models.a]\nrepo = '{REPO}'\nfile = '{FILE}'\nknown_revision = '{known}'")
     assert resolve_model("a").path.read_bytes() == CONTENT
     assert resolve_model("a").path == resolve_model(MODEL).path and revisions == asked
