@@ -120,7 +120,7 @@ def _download_checkpoint(repo: Repo, report: Report) -> Path:
 def _check_timeouts() -> None:
     """huggingface-hub cannot even be imported unless these are integers."""
     for variable in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
-        if not re.fullmatch(r"\s*\d{1,8}\s*", value := os.environ.get(variable, "0")):
+        if not re.fullmatch(r"\s*\+?\d+\s*", value := os.environ.get(variable, "0")):
             raise LocalspecError(f"{variable} must be a whole number of seconds, not {value!r}. Correct or unset it.")
 
 

@@ -16,6 +16,7 @@ import httpx2
 from localspec.errors import LocalspecError
 
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
+_DAY_SECONDS = 86_400
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class RoutedTransport(httpx2.BaseTransport):
         self._transports: dict[tuple[str, Proxy | None], httpx2.HTTPTransport] = {}
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        timeouts = request.extensions.get("timeout", {})  # users set huge ones for none, and a socket's has a limit
+        request.extensions["timeout"] = {kind: each and min(each, _DAY_SECONDS) for kind, each in timeouts.items()}
         route = request.url.scheme, proxy_for(request.url)
         if route not in self._transports:
             self._transports[route] = _transport(*route)

@@ -182,3 +182,10 @@ def test_a_malformed_time_out(variable, value):
     command = [sys.executable, "-m", "localspec", "pull", MODEL]
     said = subprocess.run(command, env=os.environ | {variable: value}, capture_output=True, text=True).stderr
     assert said == f"localspec: {variable} must be a whole number of seconds, not {value!r}. Correct or unset it.\n"
+
+
+def test_a_time_out_may_be_endless(monkeypatch):
+    for variable in ("HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT"):
+        monkeypatch.setenv(variable, str(10**20))
+        monkeypatch.setattr(constants, variable, 10**20)
+    assert fetches_it()
