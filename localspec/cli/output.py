@@ -32,8 +32,8 @@ def write_json(value: object) -> None:
     write(json.dumps(_finite(value), allow_nan=False) + "\n")
 
 
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def note(text: str, end: str = "\n") -> None:
+    print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
 def _finite(value: object) -> object:

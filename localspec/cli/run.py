@@ -1,28 +1,31 @@
 """localspec run"""
 
-import sys
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from localspec.cli.completion import Model
 from localspec.cli.options import Json, OptionsFor, System, engine_options, option_group, reply_options
 from localspec.cli.output import note, write, write_json
+from localspec.cli.piped import PipedInput
 from localspec.cli.progress import ProgressDisplay
-from localspec.engine.events import Finished, Progress, Round
+from localspec.engine.events import Event, Finished, Progress, Round
 from localspec.engine.requests import Chat, Request
 from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_acceptance
 
-_JSON_FIELDS = ("text", "prompt_ids", "ids", "logprobs", "finish_reason", "timings")
+_JSON_FIELDS = ("prompt_ids", "ids", "logprobs", "finish_reason", "timings")
+_PROMPT_HELP = "What is piped in goes before it. Add - to wait for standard input however long it takes."
+_HOW_TO_WAIT = "To wait for it, add - after the prompt."
 
 
 @option_group("options_for", engine_options)
 @option_group("settings", reply_options)
 def run(
     model: Model,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="- is standard input.")] = "-",
+    prompt: Annotated[list[str] | None, Argument(metavar="PROMPT", help=_PROMPT_HELP)] = None,
     *,
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Use no chat template, and parse the prompt's special tokens.")] = False,
@@ -32,53 +35,101 @@ def run(
 ) -> None:
     """Print one reply.
 
-    A pipe gets the plain text alone. Progress and the figures go to standard error.
+    A pipe gets the answer's plain text alone. Thinking, progress and the figures go to standard error.
     """
-    request = replace(settings, prompt=_build_prompt(prompt, system, raw))
+    if raw and system is not None:
+        raise LocalspecError("--system needs the chat template, which --raw turns off. Drop one of them.")
+    words = prompt or ["-"]
+    texts = [word for word in words if word != "-"]
+    if len(texts) > 1:
+        raise BadParameter("It must be one argument. Put it in quotes.", param_hint="PROMPT")
+    argument, options, piped = "".join(texts), options_for(model), PipedInput.open()
+
+    def build(source: PipedInput | None) -> Request:
+        text = _join(source, argument, raw) if source else argument
+        return replace(settings, prompt=_build_prompt(text, system, raw))
+
+    # A producer is waited for before the load, as it may be another model that needs the card.
+    in_doubt = piped if piped and "-" not in words and not piped.wait_for_producer() else None
+    request = None if in_doubt else build(piped)
 
     from localspec.engine.engine import Engine
 
-    with ProgressDisplay() as display, Engine(options_for(model), display) as engine:
+    with ProgressDisplay() as display, Engine(options, display) as engine:
         display.clear()
         for warning in engine.info.warnings:
             note(f"Warning: {warning}")
-        for event in engine.generate(request):
-            if isinstance(event, Progress):
-                display(event)
-                continue
-            display.clear()
-            if isinstance(event, Finished):
-                _conclude(event, json)
-            elif isinstance(event, Round) and not json:
-                write(event.text)
+        if in_doubt and in_doubt.wait_out_patience():
+            request, in_doubt = build(in_doubt), None
+        elif in_doubt:
+            note(f"Warning: Standard input is open but silent, so it is left out. {_HOW_TO_WAIT}")
+        _show(engine.generate(request or build(None)), display, json)
+    if in_doubt and in_doubt.has_text():
+        raise LocalspecError(f"Standard input came too late, so the reply was made without it. {_HOW_TO_WAIT}")
 
 
-def _build_prompt(argument: str, system: str | None, raw: bool) -> Chat | str:
-    if raw and system is not None:
-        raise LocalspecError("--system needs the chat template, which --raw turns off. Drop one of them.")
-    text = _read_standard_input() if argument == "-" else argument
-    if not text:
-        raise LocalspecError("The prompt is empty. Give it after the model's name, or on standard input.")
+def _join(source: PipedInput, argument: str, raw: bool) -> str:
+    text = source.read()
+    if not argument:
+        return text
+    if not (text if raw else text.strip()):
+        if source.is_pipe:
+            note("Standard input was empty, so the prompt stands alone.")
+        return argument
+    _require_text(text)
+    note(f"Standard input ({len(text):,} characters) goes before the prompt.")
+    return text + argument if raw else text.rstrip("\r\n") + "\n\n" + argument
+
+
+def _require_text(text: str) -> None:
     try:
-        (text + (system or "")).encode()
+        text.encode()
     except UnicodeEncodeError:
         raise LocalspecError("The prompt is not UTF-8 text. Convert it first, with iconv for example.") from None
+
+
+def _build_prompt(text: str, system: str | None, raw: bool) -> Chat | str:
+    if not text:
+        raise LocalspecError("The prompt is empty. Give it after the model's name, or on standard input.")
+    _require_text(text + (system or ""))
     if raw:
         return text
     opening = [] if system is None else [{"role": "system", "content": system}]
     return Chat([*opening, {"role": "user", "content": text}])
 
 
-def _read_standard_input() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
-        return ""
-    return sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+def _show(events: Iterable[Event], display: ProgressDisplay, json: bool) -> None:
+    mid_thought = False  # the thinking's last line on standard error is open
+    try:
+        for event in events:
+            if isinstance(event, Progress):
+                display(event)
+                continue
+            display.clear()
+            if isinstance(event, Finished):
+                reply = event
+            elif isinstance(event, Round) and not json:
+                for part in event.parts:
+                    if part.kind == "thinking":
+                        note(part.text, end="")
+                    else:
+                        if mid_thought:
+                            note("\n")
+                        write(part.text)
+                    mid_thought = part.kind == "thinking"
+    finally:
+        if mid_thought:
+            note("")
+    _conclude(reply, json)
 
 
 def _conclude(reply: Finished, json: bool) -> None:
+    thinking = "".join(part.text for part in reply.parts if part.kind == "thinking")
+    answer = "".join(part.text for part in reply.parts if part.kind != "thinking")
     if json:
-        write_json({field: value for field, value in asdict(reply).items() if field in _JSON_FIELDS})
-    elif not reply.text.endswith("\n"):
+        fields = {field: value for field, value in asdict(reply).items() if field in _JSON_FIELDS}
+        write_json({"text": answer, "reasoning_content": thinking} | fields)
+    elif not answer.endswith("\n"):
         write("\n")
     timings = reply.timings
     parts = [f"{timings.predicted_n} tokens", f"{timings.predicted_per_second:.1f} tok/s"]
@@ -86,5 +137,5 @@ def _conclude(reply: Finished, json: bool) -> None:
         parts.append(f"acceptance {describe_acceptance(timings.draft_n_accepted, timings.draft_n)}")
         parts.append(f"{timings.predicted_n / timings.rounds:.2f} tokens a round")
     if reply.finish_reason == "length":
-        parts.append("cut off by -n or -c")
+        parts.append("cut off by -n or -c" + (" before any answer" if reply.thinking_n and not answer else ""))
     note(", ".join(parts))

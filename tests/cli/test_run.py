@@ -2,11 +2,18 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from server.scripted import patch_engine, say
+from server.stand_in import TEMPLATE, make_stand_in
 from tokenizers import Tokenizer
+
+from localspec.cli import piped
+from localspec.engine import engine
 
 GREEDY = ("--temp", "0", "--ignore-eos", "-t", "1")
 
@@ -18,7 +25,7 @@ def reply(outcome):
 
 def test_json_has_the_promised_fields_and_the_streamed_text(cli, tiny_llama):
     result = reply(cli("run", tiny_llama, "Hello", "-n", 12, *GREEDY, "--draft", "none", "--json"))
-    assert set(result) == {"text", "prompt_ids", "ids", "logprobs", "finish_reason", "timings"}
+    assert set(result) == {"text", "reasoning_content", "prompt_ids", "ids", "logprobs", "finish_reason", "timings"}
     assert len(result["ids"]) == len(result["logprobs"]) == 12
     assert result["finish_reason"] == "length"
     assert result["timings"]["predicted_n"] == result["timings"]["rounds"] == 12
@@ -41,6 +48,127 @@ def test_the_prompt_may_come_from_standard_input(cli, spawn, tiny_llama):
     out, _ = process.communicate("Café\nau lait".encode("utf-8-sig"))
     expected = reply(cli("run", tiny_llama, "Café\nau lait", "-n", 1, "--json"))
     assert json.loads(out)["prompt_ids"] == expected["prompt_ids"]
+
+
+@pytest.fixture
+def fed(cli, tiny_llama, monkeypatch):
+    """Runs with a descriptor as standard input."""
+    monkeypatch.setattr(piped, "PATIENCE_SECONDS", 0)
+
+    def call(descriptor, *arguments):
+        with monkeypatch.context() as patch, open(descriptor, closefd=False) as stream:
+            patch.setattr(sys, "stdin", stream)
+            return cli("run", tiny_llama, *arguments, "-n", 1, "-t", 1, "--json")
+
+    return call
+
+
+@pytest.fixture
+def ids_of(cli, tiny_llama):
+    return lambda *arguments: reply(cli("run", tiny_llama, *arguments, "-n", 1, "-t", 1, "--json"))["prompt_ids"]
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "prompt"),
+    [
+        ("\ufeff  Café\r\n", ["Sum up"], ["  Café\n\nSum up"]),
+        ("notes", ["-", "Sum up"], ["notes\n\nSum up"]),
+        ("notes\n", ["Sum up", "--raw"], ["notes\nSum up", "--raw"]),
+        ("notes", [""], ["notes"]),
+        ("\n", ["Sum up"], ["Sum up"]),
+    ],
+)
+def test_standard_input_goes_before_the_prompt(fed, ids_of, tmp_path, content, arguments, prompt):
+    (tmp_path / "notes").write_bytes(content.encode())
+    with (tmp_path / "notes").open() as file:
+        assert reply(fed(file.fileno(), *arguments))["prompt_ids"] == ids_of(*prompt)
+
+
+@pytest.mark.parametrize(
+    ("script", "dash"), [("sleep 1; echo no; sleep 0.1; echo tes", []), ("(sleep 1; echo no; echo tes) 3>&1", ["-"])]
+)
+def test_a_slow_producer_is_waited_for_past_any_patience(fed, ids_of, monkeypatch, script, dash):
+    monkeypatch.setattr(piped, "_QUIET_SECONDS", 0.01)
+    if dash:  # as behind ssh
+        monkeypatch.setattr(piped, "_has_producer", lambda _: False)
+    with subprocess.Popen(["sh", "-c", script], stdout=subprocess.PIPE) as producer:
+        outcome = fed(producer.stdout.fileno(), "Sum up", *dash)
+    assert reply(outcome)["prompt_ids"] == ids_of("no\ntes\n\nSum up")
+    assert outcome.err.count("Waiting for standard input") == 1
+
+
+@pytest.mark.parametrize("kind", ["pipe", "socket", "terminal", "sleep 600", "tail -f /dev/null"])
+def test_an_input_that_nobody_writes_to_is_left_out(fed, ids_of, kind):
+    if " " in kind:
+        with subprocess.Popen(kind.split(), stdout=subprocess.PIPE) as holder:
+            outcome = fed(holder.stdout.fileno(), "Hi")
+            holder.kill()
+    else:
+        pair = {"pipe": os.pipe, "terminal": pty.openpty, "socket": lambda: [s.detach() for s in socket.socketpair()]}
+        ends = pair[kind]()
+        outcome = fed(ends[kind == "terminal"], "Hi")
+        for end in ends:
+            os.close(end)
+    assert reply(outcome)["prompt_ids"] == ids_of("Hi")
+    assert ("add - after the prompt" in outcome.err) == (kind != "terminal")
+
+
+@pytest.mark.parametrize("during", ["__init__", "generate"])
+def test_input_from_an_unseen_writer_counts_during_the_load_and_is_an_error_later(fed, ids_of, monkeypatch, during):
+    expected, (reading, writing), real = ids_of("notes\n\nHi"), os.pipe(), getattr(engine.Engine, during)
+
+    def write_first(*arguments):
+        os.write(writing, b"notes")
+        os.close(writing)
+        return real(*arguments)
+
+    monkeypatch.setattr(engine.Engine, during, write_first)
+    outcome = fed(reading, "Hi")
+    os.close(reading)
+    if during == "generate":
+        assert outcome.status == 1 and "came too late" in outcome.err
+    else:
+        assert reply(outcome)["prompt_ids"] == expected
+
+
+def test_input_that_is_endless_or_not_text_and_a_prompt_without_quotes_are_refused(fed, tmp_path):
+    (tmp_path / "notes").write_text("notes", "utf-16")
+    with Path("/dev/zero").open() as endless, (tmp_path / "notes").open() as wide:
+        assert "16 MiB" in fed(endless.fileno(), "Hi").refusal()
+        assert "UTF-8" in fed(wide.fileno(), "Hi").refusal()
+        assert "quotes" in fed(wide.fileno(), "Hi", "there").refusal()
+
+
+@pytest.fixture(scope="module")
+def thinkers(smollm_gguf, tmp_path_factory):
+    """By who opens the thinking."""
+    folder = tmp_path_factory.mktemp("thinkers")
+    templates = {"template": TEMPLATE, "model": "{# </think> #}{{ messages[0].content }}<|im_start|>assistant\n"}
+    return {who: make_stand_in(smollm_gguf("Q8_0"), folder / f"{who}.gguf", text) for who, text in templates.items()}
+
+
+@pytest.mark.parametrize(
+    ("opener", "said", "options", "thinking", "answer"),
+    [
+        ("template", "Let me\x1b[2J see.\n</think>\n\nFour.", [], "Let me\x1b[2J see.", "Four."),
+        ("model", "<think>\nLet me see.\n</think>\n\nFour.", [], "Let me see.", "Four."),
+        ("model", "Four, <think> aside.", [], "", "Four, <think> aside."),
+        ("template", "Let me see.</think>Four.", ["-n", 2], "Let me", ""),
+        ("template", "Four, or five.</think>Four, surely.", ["--stop", ","], "Four, or five.", "Four"),
+        ("model", "<think>a</think>\nb", ["--raw"], "", "<think>a</think>\nb"),
+    ],
+)
+def test_thinking_is_kept_apart_from_the_answer(cli, thinkers, monkeypatch, opener, said, options, thinking, answer):
+    monkeypatch.setattr(engine, "Engine", engine.Engine)  # so that the patch below is undone
+    patch_engine()
+    arguments = ("run", thinkers[opener], say(said), "-c", 512, "-t", 1, *options)
+    whole = cli(*arguments, "--json")
+    assert (reply(whole)["reasoning_content"], reply(whole)["text"]) == (thinking, answer)
+    streamed = cli(*arguments)
+    assert streamed.out == answer + "\n"
+    *thoughts, summary = streamed.err.splitlines()
+    assert "".join(thoughts) == thinking.replace("\x1b", "") and len(whole.err.splitlines()) == 1
+    assert ("before any answer" in summary) == (not answer)
 
 
 def test_a_prompt_beyond_the_context_is_refused(cli, tiny_llama):
