@@ -1,25 +1,25 @@
 """The routes."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import StrictInt
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from localspec.engine.events import ModelInfo, Spelling
 from localspec.engine.requests import Detokenize, Query, Tokenize
 from localspec.errors import LocalspecError
 from localspec.server import discovery
-from localspec.server.body import Fields, JsonAnswer, read_body
+from localspec.server.body import Fields, JsonAnswer, read_body, read_body_and
 from localspec.server.errors import ApiError, api_error
-from localspec.server.exchange import Exchange, error_response
+from localspec.server.exchange import Exchange
 from localspec.server.guard import BrowserGuard, check_key
 from localspec.server.metrics import Metrics
 from localspec.server.protocols.chat import ChatCompletion
@@ -27,6 +27,8 @@ from localspec.server.protocols.common import Generation
 from localspec.server.protocols.completions import Completion
 from localspec.server.protocols.messages import Messages
 from localspec.server.protocols.responses import Responses
+from localspec.server.refusals import refuse
+from localspec.server.routing import CheckRoute, FindRoute
 from localspec.server.scheduler import Job, Scheduler
 from localspec.server.settings import Settings
 
@@ -58,28 +60,24 @@ class _Routes:
 
     def generating(self, api: type[Generation]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
-            body = await read_body(request, api)
-            asked, writer = body.translate()
+            body, (asked, writer) = await read_body_and(request, api, lambda body: (body, body.translate()))
             job = Job(self._models.key_for(body.model), request=asked)
             return Exchange(self._scheduler, job, writer, stream=bool(body.stream))
 
         return generate
 
     async def count_tokens(self, request: Request) -> Response:
-        body = await read_body(request, Messages)
-        return JsonAnswer({"input_tokens": len((await self._ask(body.model, body.chat())).ids)})
+        model, chat = await read_body_and(request, Messages, lambda body: (body.model, body.chat()))
+        return JsonAnswer({"input_tokens": len((await self._ask(model, chat)).ids)})
 
     async def apply_template(self, request: Request) -> Response:
-        body = await read_body(request, ChatCompletion)
-        return JsonAnswer({"prompt": (await self._ask(body.model, body.chat())).text})
+        model, chat = await read_body_and(request, ChatCompletion, lambda body: (body.model, body.chat()))
+        return JsonAnswer({"prompt": (await self._ask(model, chat)).text})
 
     async def tokenize(self, request: Request) -> Response:
         body = await read_body(request, _Text)
         answer = await self._ask(body.model, Tokenize(body.content, body.add_special, body.parse_special))
-        if not body.with_pieces:
-            return JsonAnswer({"tokens": answer.ids})
-        pairs = zip(answer.ids, answer.pieces, strict=True)
-        return JsonAnswer({"tokens": [{"id": token, "piece": _text_or_bytes(piece)} for token, piece in pairs]})
+        return Response(await asyncio.to_thread(_tokens_json, answer, body.with_pieces), media_type="application/json")
 
     async def detokenize(self, request: Request) -> Response:
         body = await read_body(request, _Ids)
@@ -101,14 +99,17 @@ class _Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def health(self) -> Response:
+        """Its 503 is an answer and no refusal, so it stays out of the log."""
         if self._models.loading or not self._first_load.is_set():
-            raise ApiError(503, "Loading model", code="loading")
-        if stall := self._models.stall:
-            raise ApiError(503, stall, code="engine_stalled")
-        if self._models.failure is not None:  # the cause may hold a path, and this route needs no key
+            error = ApiError(503, "Loading model", code="loading")
+        elif stall := self._models.stall:
+            error = ApiError(503, stall, code="engine_stalled")
+        elif self._models.failure is not None:  # the cause may hold a path, and this route needs no key
             message = "The model could not be loaded. The log says why, and the next request tries again."
-            raise ApiError(503, message, code="model_not_loaded")
-        return JsonAnswer({"status": "ok"})
+            error = ApiError(503, message, code="model_not_loaded")
+        else:
+            return JsonAnswer({"status": "ok"})
+        return JsonAnswer(error.body(), error.status, {"retry-after": "1"})
 
     async def _current(self) -> ModelInfo:
         await self._first_load.wait()
@@ -124,6 +125,16 @@ class _Routes:
         return await self._scheduler.ask(self._models.key_for(model), query)
 
 
+def _tokens_json(answer: Spelling, with_pieces: bool) -> bytes:
+    """Each distinct token is written once, as an object for each of millions would take a gigabyte."""
+    written: dict[int, str] = {}
+    for token, piece in zip(answer.ids, answer.pieces, strict=True):
+        if token not in written:
+            entry = {"id": token, "piece": _text_or_bytes(piece)} if with_pieces else token
+            written[token] = json.dumps(entry, separators=(",", ":"))
+    return f'{{"tokens":[{",".join(written[token] for token in answer.ids)}]}}'.encode()
+
+
 def _text_or_bytes(piece: bytes) -> str | list[int]:
     with suppress(UnicodeDecodeError):
         return piece.decode()
@@ -131,9 +142,9 @@ def _text_or_bytes(piece: bytes) -> str | list[int]:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
-    return error_response(api_error(error))
+    if isinstance(error, ClientDisconnect):  # nobody is left to answer
+        return Response(status_code=400)
+    return refuse(request.scope, api_error(error))
 
 
 def build_app(settings: Settings, scheduler: Scheduler, metrics: Metrics, first_load: asyncio.Event) -> FastAPI:
@@ -143,27 +154,32 @@ def build_app(settings: Settings, scheduler: Scheduler, metrics: Metrics, first_
         check_key(request, settings.api_key)
 
     routes = _Routes(scheduler, metrics, first_load)
-    keyed = APIRouter(dependencies=[Depends(require_key)])
-    for path, api in _GENERATING.items():
-        keyed.post(path)(routes.generating(api))
-    keyed.post("/v1/messages/count_tokens")(routes.count_tokens)
-    keyed.post("/apply-template")(routes.apply_template)
-    keyed.post("/tokenize")(routes.tokenize)
-    keyed.post("/detokenize")(routes.detokenize)
-    keyed.get("/v1/models")(routes.models)
-    keyed.get("/models")(routes.models)
-    keyed.get("/v1/models/{name:path}")(routes.model)
-    keyed.get("/props")(routes.props)
-    keyed.get("/metrics")(routes.metrics)
-
+    posts = {path: routes.generating(api) for path, api in _GENERATING.items()} | {
+        "/v1/messages/count_tokens": routes.count_tokens,
+        "/apply-template": routes.apply_template,
+        "/tokenize": routes.tokenize,
+        "/detokenize": routes.detokenize,
+    }
+    gets: dict[str, Callable[..., Awaitable[Response]]] = {
+        "/v1/models": routes.models,
+        "/models": routes.models,
+        "/v1/models/{name:path}": routes.model,
+        "/props": routes.props,
+        "/metrics": routes.metrics,
+        "/health": routes.health,
+    }
+    methods = {path: ["POST"] for path in posts} | {path: ["GET", "HEAD"] for path in gets}
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.include_router(keyed)
-    app.get("/health")(routes.health)
-    for kind in (ApiError, HTTPException, LocalspecError, ClientDisconnect):
+    for path, endpoint in (posts | gets).items():
+        guards = [] if path == "/health" else [Depends(require_key)]
+        app.add_api_route(path, endpoint, methods=methods[path], dependencies=guards)
+    for kind in (ApiError, LocalspecError, ClientDisconnect):
         app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(CheckRoute)  # each that is added comes before those added earlier
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
         )
     app.add_middleware(BrowserGuard, settings=settings)
+    app.add_middleware(FindRoute, routes=methods)
     return app

@@ -1,10 +1,11 @@
 """What a client is told when its request fails."""
 
+import sys
 from dataclasses import dataclass, field
 
 from localspec.engine.events import PromptTooLongError
 from localspec.engine.worker import WorkerCrashError, WorkerHangError
-from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.errors import ContextOverflowError, LocalspecError, gist_of
 
 _TYPES = {
     401: "authentication_error",
@@ -30,6 +31,10 @@ class ApiError(Exception):
     param: str | None = None
     code: str | None = None
     details: dict[str, int] = field(default_factory=dict)
+    gist: str = field(default="", kw_only=True)  # for the log, which must hold nothing of the request
+
+    def __post_init__(self) -> None:
+        self.gist = self.gist or gist_of(self.message, sys._getframe(2))
 
     def body(self) -> dict[str, object]:
         """One shape that both OpenAI's and Anthropic's clients read."""
@@ -54,11 +59,12 @@ def api_error(error: Exception) -> ApiError:
                 f"prompt is too long: {error.tokens} tokens > {error.context} maximum. This model's maximum context "
                 f"length is {error.context} tokens; the request exceeds the available context size."
             )
-        return ApiError(400, message, "messages", "context_length_exceeded", details)
+        return ApiError(400, message, "messages", "context_length_exceeded", details, gist="The prompt is too long.")
     if isinstance(error, WorkerHangError):
-        return ApiError(500, f"{error} Send the request again.", code="engine_crashed")
+        return ApiError(500, f"{error} Send the request again.", code="engine_crashed", gist="The engine hung.")
     if isinstance(error, WorkerCrashError):
-        return ApiError(500, f"{error} The next request starts it again.", code="engine_crashed")
+        message = f"{error} The next request starts it again."
+        return ApiError(500, message, code="engine_crashed", gist="The engine is gone.")
     if isinstance(error, LocalspecError):
-        return ApiError(400, str(error))
-    return ApiError(500, str(error) or type(error).__name__)
+        return ApiError(400, str(error), gist=error.gist)
+    return ApiError(500, str(error) or type(error).__name__, gist=type(error).__name__)

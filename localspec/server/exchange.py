@@ -1,7 +1,6 @@
 """Carries one reply from the scheduler to its client, whatever the API."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterable
 
@@ -12,6 +11,7 @@ from localspec.engine.events import Finished, ModelInfo, Progress, Round, Starte
 from localspec.server.body import JsonAnswer
 from localspec.server.errors import ApiError, api_error
 from localspec.server.protocols.common import Writer
+from localspec.server.refusals import log_refusal, refuse
 from localspec.server.scheduler import Job, News, Scheduler
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -23,14 +23,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-log = logging.getLogger(__name__)
-
-
-def error_response(error: ApiError) -> Response:
-    if error.status < 500 and error.status != 404:  # the message may quote the request, so it stays out of the log
-        log.info("Refused a request: %d %s", error.status, error.code or "")
-    return JsonAnswer(error.body(), error.status, {"retry-after": "1"} if error.status in (429, 503) else None)
 
 
 class Exchange(Response):
@@ -57,9 +49,9 @@ class Exchange(Response):
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            answer = await (self._send_stream(send) if self._stream else self._gather())
+            answer = await (self._send_stream(scope, send) if self._stream else self._gather())
         except ApiError as error:
-            answer = error_response(error)
+            answer = refuse(scope, error)
         if answer:
             await answer(scope, receive, send)
 
@@ -76,14 +68,16 @@ class Exchange(Response):
                 elif isinstance(news, Finished):
                     return JsonAnswer(self._writer.whole(rounds, news))
 
-    async def _send_stream(self, send: Send) -> None:
+    async def _send_stream(self, scope: Scope, send: Send) -> None:
         began = wrote = time.monotonic()
         headers_sent = False
         while not self._over:
             frames: list[str] = []
             for news in await self._job.hear(wrote + KEEP_ALIVE_SECONDS - time.monotonic()):
-                if isinstance(news, ApiError) and not headers_sent and not frames:
-                    raise news
+                if isinstance(news, ApiError) and not self._over:
+                    if not headers_sent and not frames:
+                        raise news
+                    log_refusal(scope, news)
                 frames += self._frames(news)
             if not frames and time.monotonic() >= wrote + KEEP_ALIVE_SECONDS:
                 wrote = time.monotonic()

@@ -4,11 +4,11 @@ import secrets
 from urllib.parse import urlsplit
 
 from fastapi import Request
-from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from localspec.server.errors import ApiError
+from localspec.server.refusals import refuse
 from localspec.server.settings import Settings, ip_address, is_loopback
 
 
@@ -30,11 +30,11 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope))
-        answer = JSONResponse(ApiError(403, refusal).body(), 403) if refusal else self._app
+        answer = refuse(scope, ApiError(403, refusal, gist=refusal)) if refusal else self._app
         await answer(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> str | None:
-        host = _host_name(headers.get("host", ""))
+        host = _host_name(headers.get("host", "localhost"))  # HTTP/1.0 needs none, and a browser always sends one
         if not (is_loopback(host) or host in self._hosts or (self._any_address and ip_address(host))):
             return "This Host is not allowed. To allow it, start the server with --allow-host NAME."
         if any(origin.lower() not in self._origins for origin in headers.getlist("origin")):
@@ -42,9 +42,13 @@ class BrowserGuard:
         return None
 
 
+def has_key(headers: Headers, key: str | None) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return not key or any(secrets.compare_digest(each.encode(), key.encode()) for each in offered)
+
+
 def check_key(request: Request, key: str | None) -> None:
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-    if key and not any(secrets.compare_digest(each.encode(), key.encode()) for each in offered):
+    if not has_key(request.headers, key):
         message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
         raise ApiError(401, message, code="invalid_api_key")

@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 
@@ -16,12 +17,13 @@ from localspec.engine.requests import EngineOptions
 from localspec.engine.worker import Check
 from localspec.errors import LocalspecError
 from localspec.server.app import build_app
+from localspec.server.connections import Connection, accept
 from localspec.server.errors import ApiError
 from localspec.server.listening import Notifier, describe, is_socket_activated, open_sockets
 from localspec.server.metrics import Metrics
 from localspec.server.models import Models
 from localspec.server.scheduler import Scheduler
-from localspec.server.settings import Settings
+from localspec.server.settings import MAX_HEADER_BYTES, Settings
 
 _GRACE_SECONDS = 1  # for clients to read that the server is going
 _IDLE_CONNECTION_SECONDS = 600  # longer than clients keep theirs, so that none reuses one as it closes
@@ -63,16 +65,21 @@ async def _serve(
     config = uvicorn.Config(
         build_app(settings, scheduler, metrics, first_load),
         lifespan="off",
+        http="h11",
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
         ws="none",
         log_config=None,
-        log_level="warning",
+        log_level="error",  # its warnings are one for each odd request
         access_log=False,
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
+    config.load()
     server = _Server(config)
+    state = server.server_state
+    new_connection = partial(Connection, settings.api_key, config=config, server_state=state, app_state={})
     gc.freeze()  # the collector need not walk the web framework during a request
     addresses = ", ".join(map(describe, sockets))
     log.info("Listening on %s", addresses)
@@ -85,9 +92,10 @@ async def _serve(
             notifier.send(STATUS=f"Cannot load the model. {models.failure}", ERRNO=str(errno.EIO))
 
     loading, stopping = asyncio.create_task(scheduler.load_default()), asyncio.create_task(stop.wait())
-    serving = asyncio.create_task(server.serve(sockets))
+    serving = asyncio.create_task(server.serve(sockets=[]))
+    accepting = [asyncio.create_task(accept(listener, new_connection, state.connections)) for listener in sockets]
     try:
-        await asyncio.wait([loading, stopping, serving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([loading, stopping, serving, *accepting], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             if as_service and isinstance(failure := loading.exception(), ApiError):
                 log.error("%s\nThe next request tries again.", failure.message)
@@ -98,12 +106,20 @@ async def _serve(
             models.on_load = tell_state
             tell_state()
             notifier.send(READY="1")
-            await asyncio.wait([stopping, serving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([stopping, serving, *accepting], return_when=asyncio.FIRST_COMPLETED)
     except ApiError as error:
         raise LocalspecError(error.message) from None
     finally:
         notifier.send(STOPPING="1")
         loading.cancel()
         first_load.set()
+        for task in accepting:
+            task.cancel()
+        await asyncio.wait(accepting)
+        for listener in sockets:
+            listener.close()
         server.should_exit = True
         await asyncio.gather(asyncio.to_thread(scheduler.close), serving)
+    for task in accepting:
+        if not task.cancelled():
+            task.result()

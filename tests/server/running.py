@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import socket
 import subprocess
 import sys
@@ -114,7 +115,9 @@ def read_until(connection, text):
 
 
 @contextmanager
-def running_server(*arguments, scripted=False, environment=(), wait=True, threads=1):
+def running_server(
+    *arguments, scripted=False, environment=(), wait=True, threads=1, descriptors=None, first_on_path=None
+):
     program = ["server.scripted", "serve", "--draft-len=4"] if scripted else ["localspec", "serve"]
     command = [
         sys.executable,
@@ -124,9 +127,13 @@ def running_server(*arguments, scripted=False, environment=(), wait=True, thread
         *[f"--threads={threads}"] * bool(threads),
         *map(str, arguments),
     ]
-    variables = os.environ | {"PYTHONPATH": str(TESTS)} | dict(environment)
+    variables = (
+        os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [first_on_path, TESTS])))} | dict(environment)
+    )
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, env=variables, stderr=log) as process:
         try:
+            if descriptors:  # long before the server has imported what reads it
+                resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (descriptors, descriptors))
             server = Server(process, Path(log.name))
             with server.http:
                 if wait:
