@@ -1,4 +1,4 @@
-"""One file of JSON lines for each conversation. It only grows, so a kill can tear nothing but its last line.
+"""One file of JSON lines for each conversation. It only grows, so a kill or a full disk can tear only its last line.
 
 {"version": 1}
 {"setup": {...}}                  replaces the setup
@@ -7,9 +7,10 @@
 {"retry": {"reply": {...}}}       replaces the last reply
 """
 
+import errno
 import fcntl
 import json
-import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -19,12 +20,16 @@ from pathlib import Path
 
 import platformdirs
 from pydantic import TypeAdapter
+from pydantic_core import from_json
 
 from localspec.conversations.records import Conversation, Question, Reply, Setup, Turn
 from localspec.errors import LocalspecError
 from localspec.files.disk import write_error
 
 VERSION = 1
+
+_HEADER = b'{"version": %d}\n' % VERSION
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -65,41 +70,56 @@ class Saved:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
         self.path: Path | None = None
-        self._size = 0  # of the file, when this object last read or wrote it
+        self.notes: list[str] = []  # for the user; whoever shows them takes them
+        self.failure: LocalspecError | None = None  # why the file lacks `unwritten`
+        self.unwritten: list[Record] = []
+        self._size = 0  # of the file's whole lines, when this object last read or wrote it
 
     @classmethod
     def open(cls, path: Path) -> "Saved":
         try:
-            content = path.read_bytes()
+            with path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH)  # a line that is being written is not torn
+                content = file.read()
         except OSError as error:
             raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
         saved = cls(Conversation())
-        for record in _read(path, content):
-            _apply(saved.conversation, record)
-        # Counting whole lines only keeps anything from being added after a torn one.
         saved.path, saved._size = path, content.rfind(b"\n") + 1
+        header, *lines = content.split(b"\n")
+        _check_header(path, header)
+        for number, line in enumerate(lines[:-1], 2):
+            if (records := _decode(line)) is None:
+                raise LocalspecError(f"Line {number} of {path} is damaged. Correct or remove that line.")
+            for record in records:
+                _apply(saved.conversation, record)
+        if lines:
+            saved._take_last_line(lines[-1])
         return saved
 
     def add(self, record: Record) -> None:
-        """The conversation takes the record even if the disk does not.
-
-        If the file is not as this object left it, because of another window or a failed write, the conversation
-        goes on in a new file.
-        """
+        """The conversation takes the record even if the disk does not."""
         _apply(self.conversation, record)
-        if self.conversation.questions and not self._append(_encode(record)):
-            self.write_copy()
+        if self.conversation.questions:
+            self.unwritten.append(record)
+            self.flush()
+
+    def flush(self) -> None:
+        """If the file cannot go on, as when another window has added to it, the conversation goes on in a new one."""
+        try:
+            if self.path is None:
+                self.write_copy()
+            elif cause := self._append(self.path):
+                self.write_copy()
+                self.notes.append(f"The saved conversation {cause}, so this one goes on as a copy.")
+        except LocalspecError as error:
+            self.failure = error
+            raise
+        self.failure = None
 
     def write_copy(self) -> None:
-        conversation = self.conversation
-        records: list[Record] = [conversation.setup]
-        for turn in conversation.turns:
-            records += [turn.question, turn.reply]
-        records += [conversation.unanswered] if conversation.unanswered else []
-        content = b"".join([b'{"version": %d}\n' % VERSION, *map(_encode, records)])
+        content = as_file(self.conversation)
         path = folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
         unfinished = path.with_suffix(".partial")
-        self.path = None
         try:
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             unfinished.write_bytes(content)
@@ -107,22 +127,55 @@ class Saved:
         except OSError as error:
             with suppress(OSError):
                 unfinished.unlink()
-            raise write_error(path, error) from None
-        self.path, self._size = path, len(content)
+            raise write_error(folder(), error) from None
+        self.path, self._size, self.unwritten = path, len(content), []
 
-    def _append(self, line: bytes) -> bool:
-        if self.path is None:
-            return False
+    def _take_last_line(self, line: bytes) -> None:
+        """It has no line end, so the next write replaces it with what is read from it here."""
+        if (records := _decode(line)) is None:
+            records = _salvage(line)
+            kept = "What could be read of it is kept, with all before it." if records else "All before it is kept."
+            self.notes.append(f"The last entry of this conversation was cut short by a crash or a full disk. {kept}")
+        for record in records:
+            _apply(self.conversation, record)
+        self.unwritten = records
+
+    def _append(self, path: Path) -> str | None:
+        """What became of the file, if it cannot go on."""
         try:
-            with self.path.open("r+b") as file:
+            with path.open("r+b", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                if file.seek(0, os.SEEK_END) != self._size:
-                    return False
-                file.write(line)
-        except OSError:
-            return False
-        self._size += len(line)
-        return True
+                # Under the lock, what follows the last line end was torn. A line end more or less is another's work.
+                file.seek(max(self._size - 1, 0))
+                if file.readall().rfind(b"\n") != (0 if self._size else -1):
+                    return "was changed elsewhere"
+                file.seek(self._size)
+                while self.unwritten:
+                    line = _HEADER * (not self._size) + _encode(self.unwritten[0])
+                    while line:
+                        line = line[file.write(line) :]
+                    self._size = file.tell()
+                    del self.unwritten[0]
+                file.truncate()
+        except FileNotFoundError:
+            return "was deleted or moved"
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                raise write_error(path, error) from None
+            return f"cannot be written ({error.strerror})"
+        return None
+
+
+def records_of(conversation: Conversation) -> Iterator[Record]:
+    yield conversation.setup
+    for turn in conversation.turns:
+        yield from (turn.question, turn.reply)
+    if conversation.unanswered:
+        yield conversation.unanswered
+
+
+def as_file(conversation: Conversation) -> bytes:
+    return b"".join([_HEADER, *map(_encode, records_of(conversation))])
 
 
 def _apply(conversation: Conversation, record: Record) -> None:
@@ -142,19 +195,35 @@ def _encode(record: Record) -> bytes:
     return line.encode(errors="backslashreplace") + b"\n"  # which spells a lone surrogate as JSON does
 
 
-def _read(path: Path, content: bytes) -> Iterator[Record]:
-    header, *lines = content.split(b"\n")
+def _check_header(path: Path, header: bytes) -> None:
     try:
         version = int(json.loads(header)["version"])
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise LocalspecError(f"{path} is not a saved conversation. Move it out of that folder.") from None
     if version > VERSION:
         raise LocalspecError(f"{path} has version {version}, and this localspec reads {VERSION}. Upgrade localspec.")
-    for number, text in enumerate(lines, 2):
-        try:
-            line = _LINE.validate_python(json.loads(text)) if text.strip() else _Line()
-        except (ValueError, RecursionError):
-            if number == len(lines) + 1:
-                return  # torn by a kill
-            raise LocalspecError(f"Line {number} of {path} is damaged. Correct or remove that line.") from None
-        yield from filter(None, (line.setup, line.question, line.reply, line.retry))
+
+
+def _decode(text: bytes) -> list[Record] | None:
+    """None if it is damaged."""
+    try:
+        line = _LINE.validate_python(json.loads(text)) if text.strip() else _Line()
+    except (ValueError, RecursionError):
+        return None
+    return [record for record in (line.setup, line.question, line.reply, line.retry) if record]
+
+
+def _salvage(text: bytes) -> list[Record]:
+    """The text in a torn question or reply. A torn retry or setup would replace a whole one, so it is dropped."""
+    with suppress(ValueError):
+        whole_characters = text.rstrip(b"\0").decode(errors="ignore")
+        # A backslash may have lost what it escapes.
+        line = from_json(re.sub(r"(\\\\)|\\(u\w{0,3})?\Z", r"\1", whole_characters), allow_partial="trailing-strings")
+        match line:
+            case {"question": {"text": str(typed)}} if typed:
+                return [Question(typed)]
+            case {"reply": {"answer": str(answer), "thinking": str(thinking)}} if answer or thinking:
+                return [Reply(answer, thinking, ending="error")]
+            case {"reply": {"answer": str(answer)}} if answer:
+                return [Reply(answer, ending="error")]
+    return []

@@ -1,11 +1,14 @@
 import os
+import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from localspec.conversations import spares
 from localspec.conversations.attachments import read_attachment, typed_path
 from localspec.conversations.export import as_markdown, export
 from localspec.conversations.records import Attachment, Conversation, Question, Reply, Setup, Totals, Turn
@@ -59,13 +62,86 @@ def test_what_is_added_is_read_back_and_private():
     assert folder().stat().st_mode & 0o077 == 0
 
 
-def test_a_file_cut_anywhere_keeps_its_finished_turns_and_goes_on():
-    path = talk(Saved(Conversation()), "one").path
+@contextmanager
+def files_limited_to(size):
+    """As a full disk does, it takes part of a write and then refuses."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0" * 300], ids=["cut", "zeroed"])
+def test_a_file_cut_anywhere_keeps_what_it_holds_and_goes_on_in_place(padding):
+    path, text = talk(Saved(Conversation()), "one").path, 'tw\\ö\n\x1b"界'
     finished = path.stat().st_size
-    content = talk(Saved.open(path), "twö").path.read_bytes()
-    for size in range(finished, len(content) - 1):
-        path.write_bytes(content[:size])
-        assert answers(talk(Saved.open(path), "three").path) == ["one", "three"]
+    content, kept = talk(Saved.open(path), text).path.read_bytes(), ""
+    for size in range(finished, len(content)):
+        path.write_bytes(content[:size] + padding)
+        saved = Saved.open(path)
+        torn = bool(padding) or b"\n" not in content[size - 1 : size + 1]
+        assert ["cut short" in note for note in saved.notes] == [True] * torn
+        saved.notes.clear()
+        talk(saved, "three")
+        assert (saved_paths(), saved.notes) == ([path], [])
+        assert Saved.open(path).conversation == saved.conversation
+        first, *middle, last = answers(path)
+        assert (first, last) == ("one", "three")
+        assert text.startswith("".join(middle)) and "".join(middle).startswith(kept)
+        kept = "".join(middle)
+    assert kept == text
+
+
+def test_a_torn_retry_keeps_the_whole_reply_and_a_bare_header_goes_on():
+    saved = talk(Saved(Conversation()), "one")
+    saved.add(Retry(Reply("another")))
+    saved.path.write_bytes(saved.path.read_bytes()[:-20])
+    assert answers(saved.path) == ["one"]
+    saved.path.write_text('{"version": 1}')
+    assert answers(talk(Saved.open(saved.path), "two").path) == ["two"]
+    assert saved_paths() == [saved.path]
+
+
+def test_a_second_window_is_told_from_a_torn_line():
+    path = talk(Saved(Conversation()), "one").path
+    path.write_bytes(path.read_bytes() + b'{"quest')
+    first, second = Saved.open(path), Saved.open(path)
+    talk(first, "left")
+    talk(second, "right")
+    assert (answers(path), answers(second.path)) == (["one", "left"], ["one", "right"])
+    assert ["changed elsewhere" in note for note in first.notes + second.notes] == [False, False, True]
+
+
+def test_what_a_full_disk_refused_is_written_once_there_is_room():
+    saved = talk(Saved(Conversation()), "one")
+    with files_limited_to(saved.path.stat().st_size + 100):
+        saved.add(Question("two?"))
+        for record in (Reply("two" * 100), Question("three?")):
+            with pytest.raises(LocalspecError, match="File too large"):
+                saved.add(record)
+    assert saved.unwritten == [Reply("two" * 100), Question("three?")]
+    saved.add(Reply("three"))
+    assert (list(folder().iterdir()), saved.notes, saved.failure) == ([saved.path], [], None)
+    assert answers(saved.path) == ["one", "two" * 100, "three"]
+
+
+def test_a_spare_is_private_and_waits_until_it_can_be_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    monkeypatch.setattr(spares, "_FOLDERS", [str(tmp_path)])
+    conversation = Conversation(turns=[Turn(Question("Why?"), Reply("So."))])
+    with files_limited_to(10):
+        assert spares.write_spare(Saved(conversation)) is None
+    spare = spares.write_spare(Saved(conversation))
+    assert (list(tmp_path.iterdir()), spare.stat().st_mode & 0o077) == ([spare], 0)
+    with files_limited_to(10):
+        assert f"still waits in {spare}" in spares.recover_spares()[0]
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path / "other"))
+        assert not spares.recover_spares()
+    assert "“Why?” could not be saved earlier" in spares.recover_spares()[0]
+    assert (Saved.open(*saved_paths()).conversation, spare.exists()) == (conversation, False)
 
 
 def test_a_kill_loses_no_finished_turn():
@@ -84,6 +160,7 @@ def test_two_windows_and_a_deletion_lose_nothing():
     first.path.unlink()
     talk(first, "more")
     assert sorted(map(answers, saved_paths())) == [["one", "left", "more"], ["one", "right"]]
+    assert "was deleted" in first.notes[0] and "changed elsewhere" in second.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -111,6 +188,29 @@ def test_an_export_closes_cut_off_code_and_replaces_nothing(tmp_path):
     assert [export(conversation, tmp_path).name for _ in range(2)] == ["a-b.md", "a-b-2.md"]
     with pytest.raises(LocalspecError, match="exists"):
         export(conversation, tmp_path / "a-b.md")
+
+
+@pytest.mark.parametrize(("opening", "end"), [("<!-- a", "-->"), ("<SCRIPT>\nb", "</script>"), ("`\x1b``", "```")])
+def test_a_reply_that_was_cut_off_hides_no_later_turn(opening, end):
+    assert f"\n{end}\n\n## You\n\nnext?" in as_markdown(talk(Saved(Conversation()), opening, "next").conversation)
+
+
+def test_a_failed_export_leaves_nothing(tmp_path):
+    conversation = Conversation(turns=[Turn(Question("a"), Reply("b" * 1000))])
+    with files_limited_to(100), pytest.raises(LocalspecError, match=r"a\.md: File too large"):
+        export(conversation, tmp_path)
+    with pytest.raises(LocalspecError, match="no folder"):
+        export(conversation, tmp_path / "absent/a.md")
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_field_of_an_export_holds_a_control_character(tmp_path):
+    text = "a\x1b]52;c;b\x07\r\x08\x7f\x9b\0\u202e\udce9z"
+    question = Question(text, (Attachment(text, text),))
+    path = export(Conversation(Setup(text, text), [Turn(question, Reply(text, text))], question), tmp_path)
+    content = path.read_bytes().decode()
+    assert (content.replace("\n", "") + path.name).isprintable()
+    assert content.count("a]52;c;b") == 10
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
