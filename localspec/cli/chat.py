@@ -1,6 +1,8 @@
 """localspec chat"""
 
+import os
 import shutil
+import signal
 import sys
 import termios
 from dataclasses import replace
@@ -19,6 +21,7 @@ from localspec.errors import LocalspecError
 
 if TYPE_CHECKING:
     from localspec.conversations.store import Saved
+    from localspec.tui.session import Session
 
 _MODEL_HELP = f"{MODEL_HELP} If absent: the server's, else the last one used, else one that you pick."
 
@@ -51,7 +54,7 @@ def chat(
     if server := None if local else find_server(url, key):
         refuse_load_options(options, server)
 
-    from localspec.tui.app import ChatApp
+    from localspec.tui.app import ENDING_SIGNALS, ChatApp
     from localspec.tui.server_link import ServerLink
 
     link = ServerLink(server, options.model) if server else None
@@ -59,21 +62,41 @@ def chat(
     try:
         load_error = app.run()
     finally:
-        app.chat.session.close()
+        for number in ENDING_SIGNALS:  # a second one must not cut the saving short
+            signal.signal(number, signal.SIG_IGN)
+        app.chat.session.end()
+        _say_what_is_saved(app.chat.session)
     if load_error:
         raise load_error
-    if app.chat.session.saved.path:
-        note("The conversation is saved. To go on with it: localspec chat --resume")
-    raise typer.Exit(app.return_code or 0)
+    raise typer.Exit(app.return_code or int(bool(app.chat.session.unsaved)))
+
+
+def _say_what_is_saved(session: "Session") -> None:
+    from localspec.conversations.export import records_as_markdown
+
+    try:
+        for saved in session.unsaved:
+            note(records_as_markdown(saved.unwritten))
+        for saved, spare in session.unsaved.items():
+            note(f"localspec: “{saved.conversation.title}” is not saved. {saved.failure}")
+            copy = f"A copy is in {spare}, and the next chat saves it." if spare else "No other folder had room."
+            note(f"What is missing is printed above. {copy}")
+        if session.saved.path and session.saved not in session.unsaved:
+            note("The conversation is saved. To go on with it: localspec chat --resume")
+    except OSError:  # the terminal is gone, and Python would fail on it again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def _conversation(resume: bool, system: str | None) -> "Saved":
     from localspec.conversations.records import Conversation
+    from localspec.conversations.spares import recover_spares
     from localspec.conversations.store import Saved, saved_paths
 
+    notes = recover_spares()
     if resume and not saved_paths():
-        raise LocalspecError("There is no saved conversation to resume. Leave out --resume.")
+        raise LocalspecError("\n".join([*notes, "There is no saved conversation to resume. Leave out --resume."]))
     saved = Saved.open(saved_paths()[0]) if resume else Saved(Conversation())
+    saved.notes += notes
     if system is not None:
         saved.add(replace(saved.conversation.setup, system=system))
     return saved

@@ -26,7 +26,7 @@ from localspec.tui.markdown import code_blocks
 from localspec.tui.picker import Picker, download_question, try_fit
 from localspec.tui.sampler import describe_settings, with_setting
 from localspec.tui.server_link import ServerLink
-from localspec.tui.wording import counted, printable
+from localspec.tui.wording import counted, counted_lines, printable
 
 if TYPE_CHECKING:
     from localspec.engine.events import ModelInfo
@@ -67,13 +67,18 @@ class Actions:
     async def chats(self, words: str) -> None:
         path = await self._screen.app.push_screen_wait(Library(words))
         if path and path != self._session.saved.path:
-            self._screen.open(Saved.open(path))
+            self._screen.open(await asyncio.to_thread(Saved.open, path))
         elif self._session.saved.path and not self._session.saved.path.exists():
             await self.new("")
 
     async def export(self, path: str) -> None:
         self._turn("")
-        self._screen.say(f"Exported to {export(self._session.conversation, typed_path(path))}")
+        conversation, live = self._session.conversation, self._session.live
+        copy = replace(conversation, turns=[*conversation.turns])  # it may go on meanwhile
+        self._screen.flash("Exporting…")
+        written = await asyncio.to_thread(export, copy, typed_path(path))
+        self._screen.flash("")
+        self._screen.say(f"Exported to {written}{', without the reply under way' if live else ''}")
 
     async def retry(self, _: str) -> None:
         self._screen.require_idle()
@@ -109,7 +114,7 @@ class Actions:
         self.copy_text(self._session.conversation.turns[self._turn(number)].reply.answer, "the reply")
 
     async def code(self, number: str) -> None:
-        blocks = code_blocks(self._session.conversation.turns[self._turn("")].reply.answer)
+        blocks = await asyncio.to_thread(code_blocks, self._session.conversation.turns[self._turn("")].reply.answer)
         if not blocks:
             raise LocalspecError("The last reply has no code block.")
         index: int | None = _index(number, len(blocks), "code block")
@@ -122,7 +127,7 @@ class Actions:
         text = printable(text)  # it may be pasted into a terminal
         self._screen.app.copy_to_clipboard(text)
         threading.Thread(target=copy_to_desktop, args=(text,), daemon=True).start()
-        self._screen.flash(f"Copied {what}, {counted(len(text.splitlines()), 'line')}.")
+        self._screen.flash(f"Copied {what}, {counted_lines(text)}.")
 
     async def attach(self, path: str) -> None:
         self._screen.attachments.append(read_attachment(typed_path(path)))
@@ -135,7 +140,7 @@ class Actions:
         failure = None
         with nullcontext() if app.is_headless else app.suspend():
             try:
-                box.set_text(edit_text(box.text))
+                box.set_text(edit_text(box.message))
             except (LocalspecError, OSError) as error:
                 failure = error  # raised in here, it would leave the screen suspended
         if failure:

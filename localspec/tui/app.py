@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import signal
+import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,9 +25,13 @@ from localspec.tui.chat_screen import ChatScreen
 from localspec.tui.commands import COMMANDS
 from localspec.tui.link import Link, LocalLink
 from localspec.tui.look import PALETTES
+from localspec.tui.terminal import TerminalDriver
 from localspec.tui.wording import describe_error
 
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+
 _CONVERSATIONS_IN_HISTORY = 20
+_SWITCH_SECONDS = 0.0005  # a key passes through three threads, and each waits this long for one that is busy
 
 
 class ChatApp(App[Exception]):
@@ -37,7 +42,7 @@ class ChatApp(App[Exception]):
 
     def __init__(self, options: EngineOptions, settings: Request, saved: Saved, link: Link | None = None) -> None:
         """Without `link` it loads the options' model, or else the last one used, or else asks for one."""
-        super().__init__()
+        super().__init__(driver_class=TerminalDriver)
         self.animation_level = "none"
         for palette in PALETTES.values():
             self.register_theme(palette.theme())
@@ -56,7 +61,8 @@ class ChatApp(App[Exception]):
     def on_mount(self) -> None:
         if not self.is_headless:  # the process is the chat's alone
             gc.freeze()  # no collection need look at the libraries again
-            for number in (signal.SIGTERM, signal.SIGHUP):
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            for number in ENDING_SIGNALS:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     asyncio.get_running_loop().add_signal_handler(number, self._end_on_signal, number)
         self._start()
@@ -68,10 +74,10 @@ class ChatApp(App[Exception]):
         await super().on_event(event)
 
     def on_unmount(self) -> None:
-        self.chat.session.close()
+        self.chat.session.end()
 
     def _end_on_signal(self, number: int) -> None:
-        self.chat.session.close()  # first, as the terminal may be gone
+        self.chat.session.end()  # first, as the terminal may be gone
         self.exit(return_code=128 + number)
 
     @work

@@ -2,130 +2,171 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 from rich.text import Text
 
 from localspec.conversations.records import Origins, Question, Reply
+from localspec.tui.code import LEXERS
 from localspec.tui.lines import BLANK, filled, indented, wrap
 from localspec.tui.look import Look
-from localspec.tui.markdown import MarkdownLines
-from localspec.tui.wording import counted, printable
+from localspec.tui.markdown import piece_lines
+from localspec.tui.pieces import Piece, markdown_pieces, plain_pieces
+from localspec.tui.wording import counted, counted_lines, printable
 
-_LONGEST_QUESTION = 20_000  # characters on screen; the model gets them all
 _ENDINGS = {"cancelled": "stopped", "length": "cut off", "error": "broken off"}
 
 
-class Block(ABC):
-    """Drawn only when it comes into view, and again only when it or the look has changed."""
+class Section:
+    """A few lines, drawn only when they come into view, and again only when the look has changed."""
 
-    _drawn_for: object = None
-    _lines: list[Text]
+    def __init__(self, draw: Callable[[Look], list[Text]], text: str = "") -> None:
+        self._draw, self._text = draw, text
+        self._drawn: dict[bool, tuple[object, list[Text]]] = {}  # without and with the origins
+
+    @cached_property
+    def words(self) -> int:
+        return len(self._text.split())
 
     def lines(self, look: Look) -> list[Text]:
         """At least one."""
-        if (state := (look, self._state())) != self._drawn_for:
-            self._drawn_for, self._lines = state, [*self._draw(look), BLANK]
-        return self._lines
+        state = look.palette, look.width, look.drafters, LEXERS.loaded
+        if look.origins not in self._drawn or self._drawn[look.origins][0] != state:
+            self._drawn[look.origins] = state, self._draw(look) or [BLANK]
+        return self._drawn[look.origins][1]
+
+
+_GAP = Section(lambda _: [])
+
+
+class _Flow:
+    """A text that may grow, as a section for each of its pieces."""
+
+    def __init__(
+        self, cut: Callable[[str, Piece], Iterator[Piece]], draw: Callable[[str, Piece, Look], list[Text]]
+    ) -> None:
+        self._cut, self._draw = cut, draw
+        self._pieces: list[Piece] = []
+        self._sections: list[Section] = []
+
+    def of(self, text: str) -> list[Section]:
+        """`text` must begin with all that was given before."""
+        if len(text) > (self._pieces[-1].end if self._pieces else 0):
+            settled = max(len(self._pieces) - 2, 0)
+            known = dict(zip(self._pieces[settled:], self._sections[settled:], strict=True))
+            self._pieces[settled:] = self._cut(text, next(iter(known), Piece()))
+            self._sections[settled:] = [known.get(each) or self._section(text, each) for each in self._pieces[settled:]]
+        return self._sections
+
+    def _section(self, text: str, piece: Piece) -> Section:
+        own = text[piece.start : piece.end]
+        return Section(partial(self._draw, own, piece), own)
+
+
+class Block(ABC):
+    _made_for: object = None
+    _sections: list[Section]
+
+    def sections(self, look: Look) -> list[Section]:
+        """At least one."""
+        if (state := (look.thinking, self._state())) != self._made_for:
+            self._made_for, self._sections = state, [*self._make(look), _GAP]
+        return self._sections
+
+    def lines(self, look: Look) -> list[Text]:
+        return [line for section in self.sections(look) for line in section.lines(look)]
 
     def _state(self) -> object:
         return None
 
     @abstractmethod
-    def _draw(self, look: Look) -> list[Text]: ...
+    def _make(self, look: Look) -> list[Section]: ...
 
 
 class Notice(Block):
     """A word from localspec, which the model never sees."""
 
     def __init__(self, text: str, *, error: bool = False) -> None:
-        self.text, self.error = printable(text), error
+        self.text, self.error = text, error
 
-    def _draw(self, look: Look) -> list[Text]:
-        return wrap(Text(self.text, look.palette.error if self.error else look.palette.muted), look.width)
+    def _make(self, look: Look) -> list[Section]:
+        return _Flow(plain_pieces, self._draw).of(self.text)
+
+    def _draw(self, text: str, _: Piece, look: Look) -> list[Text]:
+        return _plain(text, look.palette.error if self.error else look.palette.muted, look.width)
 
 
 class QuestionBlock(Block):
     def __init__(self, question: Question, number: int) -> None:
         self._question, self._number = question, number
 
-    def _draw(self, look: Look) -> list[Text]:
-        palette, typed = look.palette, self._question.text
-        text = Text(printable(typed[:_LONGEST_QUESTION]))
-        if len(typed) > _LONGEST_QUESTION:
-            text.append(f"\n… and {counted(len(typed) - _LONGEST_QUESTION, 'more character')}", palette.muted)
-        for file in self._question.attachments:
-            text.append(f"\n+ {printable(file.name)}, {counted(len(file.text.splitlines()), 'line')}", palette.muted)
+    def _make(self, look: Look) -> list[Section]:
+        files = "\n".join(f"+ {file.name}, {counted_lines(file.text)}" for file in self._question.attachments)
+        typed = _Flow(plain_pieces, self._draw).of(self._question.text or " ")
+        return typed + _Flow(plain_pieces, partial(self._draw, files=True)).of(files)
+
+    def _draw(self, text: str, piece: Piece, look: Look, *, files: bool = False) -> list[Text]:
+        palette = look.palette
         marker = Text.assemble((f" {self._number} ", palette.muted), ("› ", f"bold {palette.accent}"))
-        lines = indented(wrap(text, look.width - marker.cell_len - 1), marker)
+        lines = _plain(text, palette.muted if files else "", look.width - marker.cell_len - 1)
+        lines = indented(lines, Text(" " * marker.cell_len) if files or piece.start else marker)
         return [filled(line, look.width, f"on {palette.surface}") for line in lines]
 
 
 class ReplyBlock(Block):
-    """Its reply may grow. While it does, both the plain and the tinted form are kept up, so a switch is immediate."""
+    """Its reply may grow."""
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
-        self._look: Look | None = None
+
+    @cached_property
+    def _flows(self) -> tuple[_Flow, _Flow]:
+        return _Flow(plain_pieces, self._draw_thinking), _Flow(markdown_pieces, self._draw_answer)
 
     def _state(self) -> object:
         return len(self.reply.thinking), len(self.reply.answer), self.reply.ending
 
-    def _draw(self, look: Look) -> list[Text]:
-        reply, muted = self.reply, look.palette.muted
-        if (tinted := replace(look, origins=True, thinking=True)) != self._look:
-            self._look, margin = tinted, Text.assemble(("│ ", look.palette.faint))
-            self._thinking = {
-                origins: _SourceLines(replace(look, origins=origins), f"italic {muted}", margin)
-                for origins in (False, True)
-            }
-            self._source = _SourceLines(tinted, "", BLANK)
-            self._markdown = MarkdownLines(look.width, look.palette)
-        if not reply.ending:
-            self._thought(not look.origins)
-            self._answer(not look.origins)
-        lines = []
-        if reply.thinking:
-            title = "▾ Thinking" if look.thinking else f"▸ Thinking, {counted(len(reply.thinking.split()), 'word')}"
-            thought = self._thought(look.origins) if look.thinking or not reply.ending else []
-            lines += [Text(title, muted), *thought * look.thinking, *[BLANK] * bool(reply.answer)]
-        lines += self._answer(look.origins)
-        if reply.ending:
-            lines += wrap(Text(_summary(reply), muted), look.width)
-        return lines or [Text("…", muted)]
+    def _make(self, look: Look) -> list[Section]:
+        reply, sections = self.reply, []
+        if thought := self._flows[0].of(reply.thinking):
+            title = "▾ Thinking" if look.thinking else f"▸ Thinking, {counted(sum(s.words for s in thought), 'word')}"
+            sections += [_remark(title), *thought * look.thinking, *[_GAP] * bool(reply.answer)]
+        sections += self._flows[1].of(reply.answer)
+        sections += [_remark(_summary(reply))] if reply.ending else []
+        return sections or [_remark("…")]
 
-    def _thought(self, tinted: bool) -> list[Text]:
-        return self._thinking[tinted].of(self.reply.thinking, self.reply.thinking_origins)
+    def _draw_thinking(self, text: str, piece: Piece, look: Look) -> list[Text]:
+        margin = Text.assemble(("│ ", look.palette.faint))
+        tinted = _tinted(text, piece.start, self.reply.thinking_origins if look.origins else [], look)
+        tinted.style = f"italic {look.palette.muted}"
+        return indented(wrap(tinted, look.width - margin.cell_len), margin, margin)
 
-    def _answer(self, tinted: bool) -> list[Text]:
-        reply = self.reply
-        return self._source.of(reply.answer, reply.answer_origins) if tinted else self._markdown.of(reply.answer)
+    def _draw_answer(self, text: str, piece: Piece, look: Look) -> list[Text]:
+        if look.origins:
+            return wrap(_tinted(text, piece.start, self.reply.answer_origins, look), look.width)
+        return piece_lines(text, piece, look.width, look.palette)
 
 
-class _SourceLines:
-    """Growing text as the model wrote it, tinted by origin if the look says so. Whole lines are wrapped once."""
+def _plain(text: str, style: str, width: int) -> list[Text]:
+    return wrap(Text(printable(text).removesuffix("\n"), style), width)
 
-    def __init__(self, look: Look, style: str, margin: Text) -> None:
-        self._look, self._style, self._margin = look, style, margin
-        self._settled: list[Text] = []
-        self._settled_length = 0
 
-    def of(self, text: str, origins: Origins) -> list[Text]:
-        while (end := text.find("\n", self._settled_length)) >= 0:
-            self._settled += self._line(text, origins, end)
-            self._settled_length = end + 1
-        return self._settled + (self._line(text, origins, len(text)) if self._settled_length < len(text) else [])
+def _remark(text: str) -> Section:
+    return Section(lambda look: _plain(text, look.palette.muted, look.width))
 
-    def _line(self, text: str, origins: Origins, end: int) -> list[Text]:
-        line, start = Text(style=self._style), self._settled_length
-        run = bisect_right(origins, start, key=lambda run: run[0]) if self._look.origins else len(origins)
-        while start < end:
-            run_end, drafter = origins[run] if run < len(origins) else (end, None)
-            tint = f"{self._look.palette.text} on {self._look.colours(drafter)[1]}" if drafter else None
-            line.append(printable(text[start : min(run_end, end)]), tint)
-            start, run = run_end, run + 1
-        lines = wrap(line, self._look.width - self._margin.cell_len)
-        return indented(lines, self._margin, self._margin) if self._margin else lines
+
+def _tinted(text: str, offset: int, origins: Origins, look: Look) -> Text:
+    """`text` is at `offset` in what the origins describe."""
+    tinted, text = Text(), text.removesuffix("\n")
+    start, run = 0, bisect_right(origins, offset, key=lambda run: run[0])
+    while start < len(text):
+        end, drafter = origins[run] if run < len(origins) else (offset + len(text), None)
+        end = max(end - offset, start)
+        tint = f"{look.palette.text} on {look.colours(drafter)[1]}" if drafter else None
+        tinted.append(printable(text[start:end]), tint)
+        start, run = end, run + 1
+    return tinted
 
 
 def _summary(reply: Reply) -> str:

@@ -34,6 +34,11 @@ from localspec.tui.wording import describe_error, printable
 
 _NARROWEST_WITH_PANEL = 100
 _FLASH_SECONDS = 3
+_LONGEST_FLASH = 500  # characters; it has one line
+
+
+class _BusyError(LocalspecError):
+    """Only worth a moment on screen."""
 
 
 class ChatScreen(Screen[None]):
@@ -107,7 +112,7 @@ class ChatScreen(Screen[None]):
         self.clear_selection()
 
     def action_interrupt(self) -> None:
-        if selected := self.box.selected_text or self.get_selected_text():
+        if selected := self.box.unfolded(self.box.selected_text) or self.get_selected_text():
             self.actions.copy_text(selected, "the selection")
             self.clear_selection()
             self.box.move_cursor(self.box.cursor_location)
@@ -156,7 +161,7 @@ class ChatScreen(Screen[None]):
 
     def require_idle(self) -> None:
         if self.session.live:
-            raise LocalspecError("A reply is under way. Wait for it, or stop it with Esc.")
+            raise _BusyError("A reply is under way. Wait for it, or stop it with Esc.")
 
     def fold_panel(self, folded: bool | None) -> None:
         """None leaves it to the terminal's width."""
@@ -168,7 +173,8 @@ class ChatScreen(Screen[None]):
         self.session.open(saved)
         self._editing = None
         self.show_conversation()
-        if unanswered := saved.conversation.unanswered:
+        self.session.tell_notes()
+        if unanswered := self.session.conversation.unanswered:
             self._take_back(unanswered)
             self.say("This message got no reply. Enter sends it again.")
 
@@ -233,7 +239,10 @@ class ChatScreen(Screen[None]):
         self._adopt(info)
         if isinstance(link, LocalLink):
             is_path = os.path.exists(link.model) and link.model.lower() != info.name  # noqa: PTH110 (it never raises)
-            preferences.remember("model", str(info.path) if is_path else link.model)
+            try:
+                preferences.remember("model", str(info.path) if is_path else link.model)
+            except LocalspecError as error:
+                self.say(str(error), error=True)
         self.redraw()
 
     def _adopt(self, info: ModelInfo, told: Collection[str] = ()) -> None:
@@ -294,16 +303,17 @@ class ChatScreen(Screen[None]):
     def _refuse(self, error: Exception, typed: str) -> None:
         if typed:
             self.box.borrow(typed)
-        if self.session.live:
+        if self.session.live and isinstance(error, _BusyError):
             self.flash(describe_error(error))
-        else:
-            self.say(describe_error(error), error=True)
+            return
+        self.say(describe_error(error), error=True)
+        if not self.session.live:
             self.transcript.follow()
 
     def _hint_line(self) -> Text:
         look = self.transcript.look
         if self._flash:
-            return Text(" ".join(printable(self._flash).split()), look.palette.accent)
+            return Text(" ".join(printable(self._flash[:_LONGEST_FLASH]).split()), look.palette.accent)
         if hint := hints.for_command(self.box.text, look.palette):
             return hint
         session = self.session
@@ -311,7 +321,7 @@ class ChatScreen(Screen[None]):
             return Text(f"{stall} It is ended if that lasts.", look.palette.accent)
         if progress := self.session.progress:
             return progress_line(progress, look)
-        notes = ["Loading the model…"] * self.session.is_loading
+        notes = ["Not saved"] * bool(session.unsaved) + ["Loading the model…"] * session.is_loading
         notes += [] if self._editing is None else [f"Editing message {self._editing + 1}: Enter forks, Esc gives up"]
         notes += [f"+ {printable(file.name)}" for file in self.attachments]
         notes += [] if self.transcript.following else ["↓ More below: Ctrl+End"]

@@ -71,10 +71,13 @@ class Library(Dialog[Path]):
     def action_move(self, how: str) -> None:
         getattr(self._list, f"action_{how}")()
 
-    def action_export(self) -> None:
+    @work
+    async def action_export(self) -> None:
         if entry := self._chosen():
+            self._say("Exporting…")
             try:
-                self._say(f"Exported to {export(Saved.open(entry.path).conversation, Path())}")
+                written = await asyncio.to_thread(lambda: export(Saved.open(entry.path).conversation, Path()))
+                self._say(f"Exported to {written}")
             except USER_ERRORS as error:
                 self._say(describe_error(error))
 

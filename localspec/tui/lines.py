@@ -14,7 +14,9 @@ BLANK = Text()
 
 
 def wrap(text: Text, width: int) -> list[Text]:
-    if "\n" not in text.plain and "\t" not in text.plain and text.cell_len <= width:
+    if "\n" in text.plain:
+        return [part for line in text.split(allow_blank=True) for part in wrap(line, width)]
+    if "\t" not in text.plain and text.cell_len <= width:
         return [text]
     return list(text.wrap(CONSOLE, max(width, 2), tab_size=4))
 

@@ -7,12 +7,21 @@ from dataclasses import dataclass
 from textual import events
 from textual.message import Message
 from textual.widgets import TextArea
+from textual.widgets.text_area import Edit, EditResult
 
-from localspec.tui.wording import printable
+from localspec.tui.wording import counted, counted_lines, printable
+
+# Each key costs TextArea time for all that it holds.
+_MOST_CHARACTERS, _MOST_LINES = 2000, 100
+_SHORTEST_FOLD = 80
+_LABEL = re.compile(r"\[Text \d+: [\w ,]+; Ctrl\+G edits it\]")
 
 
 class MessageBox(TextArea):
-    """Enter sends. A paste arrives as one event, so its line breaks send nothing."""
+    """Enter sends. A paste arrives as one event, so its line breaks send nothing.
+
+    A long text is folded into a label, which is deleted whole or not at all.
+    """
 
     @dataclass
     class Submitted(Message):
@@ -23,12 +32,30 @@ class MessageBox(TextArea):
         self.cursor_blink = False  # each blink is a repaint, paid for by the engine's cores
         self.sent: list[str] = []  # the oldest first
         self._complete = complete
+        self._folded: dict[str, str] = {}  # by label
         self._set_aside = ""
         self._steps_back = 0
         self._unsent: dict[int, str] = {}  # what was typed at each step back, so that browsing loses nothing
 
+    @property
+    def message(self) -> str:
+        return self.unfolded(self.text)
+
+    def unfolded(self, text: str) -> str:
+        return _LABEL.sub(lambda label: self._folded.get(label[0], label[0]), text)
+
+    def edit(self, edit: Edit) -> EditResult:
+        top, bottom = edit.top, edit.bottom
+        if span := self._label_around(top):
+            top = (top[0], span[1] if top == bottom else span[0])
+        if span := self._label_around(bottom):
+            bottom = (bottom[0], span[1])
+        if (top, bottom) != (edit.top, edit.bottom):
+            edit = Edit(edit.text, top, bottom, maintain_selection_offset=False)
+        return super().edit(edit)
+
     def set_text(self, text: str) -> None:
-        self.replace(_clean(text), (0, 0), self.document.end, maintain_selection_offset=False)
+        self.replace(self._fitted(text), (0, 0), self.document.end, maintain_selection_offset=False)
 
     def borrow(self, text: str) -> None:
         """Sets aside what was typed, until `text` is sent or given up."""
@@ -41,7 +68,7 @@ class MessageBox(TextArea):
 
     def take_back(self, text: str) -> None:
         """Restores a message that got no reply, ahead of anything typed since."""
-        self.set_text(f"{text}\n{self.text}" if self.text else text)
+        self.set_text(f"{text}\n{self.message}" if self.text else text)
 
     def on_key(self, event: events.Key) -> None:
         # Left to bindings, these keys would act out of order with the characters that arrive in the same burst.
@@ -62,10 +89,10 @@ class MessageBox(TextArea):
 
     def on_paste(self, event: events.Paste) -> None:
         # Textual calls TextArea's own handler next, which inserts the cleaned text.
-        event.text = _clean(event.text)
+        event.text = self._fitted(event.text, beside=self.text)
 
     def _submit(self) -> None:
-        if text := self.text.strip() and self.text:
+        if (text := self.message) and not text.isspace():
             self.sent = [*(earlier for earlier in self.sent if earlier != text), text]
             self._steps_back, self._unsent = 0, {}
             self.give_up()
@@ -76,6 +103,21 @@ class MessageBox(TextArea):
             self._unsent[self._steps_back], self._steps_back = self.text, steps_back
             self.set_text(self._unsent[steps_back] if steps_back in self._unsent else self.sent[-steps_back])
 
+    def _fitted(self, text: str, beside: str = "") -> str:
+        """The text, cleaned, or a label for it."""
+        text = printable(text.replace("\r\n", "\n").replace("\r", "\n"))
+        held = beside + text
+        if len(text) < _SHORTEST_FOLD or (len(held) <= _MOST_CHARACTERS and held.count("\n") < _MOST_LINES):
+            return text
+        text = self.unfolded(text)
+        size = f"{counted_lines(text)}, {counted(len(text), 'character')}"
+        label = next((label for label, known in self._folded.items() if known == text), None)
+        label = label or f"[Text {len(self._folded) + 1}: {size}; Ctrl+G edits it]"
+        self._folded[label] = text
+        return label
 
-def _clean(text: str) -> str:
-    return printable(re.sub(r"\r\n?", "\n", text))
+    def _label_around(self, place: tuple[int, int]) -> tuple[int, int] | None:
+        for label in _LABEL.finditer(self.document[place[0]]) if place[0] < self.document.line_count else ():
+            if label[0] in self._folded and label.start() < place[1] < label.end():
+                return label.span()
+        return None

@@ -2,7 +2,6 @@
 
 import json
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -24,8 +23,10 @@ def recall(name: Name) -> str | None:
 def remember(name: Name, value: str) -> None:
     """A later version's file is left as it is."""
     if (known := _read()).get(name) != value and known.get("version", _VERSION) == _VERSION:
-        with suppress(LocalspecError):  # saving the conversation reports a disk that cannot be written
+        try:
             replace_file(_path(), json.dumps(known | {"version": _VERSION, name: value}).encode() + b"\n")
+        except LocalspecError as error:
+            raise LocalspecError(f"The next chat will not remember this {name}. {error}") from None
 
 
 def starting_theme() -> str:
@@ -41,5 +42,5 @@ def _path() -> Path:
 def _read() -> dict[str, object]:
     try:
         return dict(json.loads(_path().read_bytes()))
-    except (OSError, ValueError, TypeError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return {}

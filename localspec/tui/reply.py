@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 from collections import deque
+from itertools import groupby
 
 from localspec.conversations.records import Origins, Question, Reply
 from localspec.engine.events import Event, Finished, Part, Progress, Round, Started
@@ -78,8 +79,8 @@ class LiveReply:
 
 
 def _extend(origins: Origins, sources: list[str | None]) -> None:
-    for source in sources:
+    for source, run in groupby(sources):
         end = origins[-1][0] if origins else 0
         if origins and origins[-1][1] == source:
             origins.pop()
-        origins.append((end + 1, source))
+        origins.append((end + len(list(run)), source))

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from localspec.conversations.records import Conversation, Question, Totals
+from localspec.conversations.spares import write_spare
 from localspec.conversations.store import Record, Retry, Saved
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.requests import Chat, Request
@@ -25,6 +28,7 @@ class Session:
         self._loading: asyncio.Task[ModelInfo] | None = None
         self._load_progress: Progress | None = None
         self._warn = warn
+        self.unsaved: dict[Saved, Path | None] = {}  # open or not, each with its spare file once the chat has ended
         self.open(saved)
 
     @property
@@ -41,19 +45,31 @@ class Session:
 
     def open(self, saved: Saved) -> None:
         self.conclude()
-        self.saved = saved
-        turns = saved.conversation.turns
+        self.saved = next((each for each in self.unsaved if saved.path and each.path == saved.path), saved)
+        turns = self.conversation.turns
         self.figures = Figures(turns[-1].reply.totals if turns else Totals())
 
     def record(self, record: Record) -> None:
-        path = self.saved.path
         try:
             self.saved.add(record)
         except LocalspecError as error:
-            self._warn(f"The conversation is not saved. {error}")
+            self.unsaved[self.saved] = None
+            self._warn(f"The conversation is not saved. {error}\nEach message tries again, and so does quitting.")
             return
-        if path and path != self.saved.path:
-            self._warn("The saved conversation was changed elsewhere, so this one goes on as a copy.")
+        self._save_again()
+        self.tell_notes()
+
+    def tell_notes(self) -> None:
+        while self.saved.notes:
+            self._warn(self.saved.notes.pop(0))
+
+    def end(self) -> None:
+        """For when the chat ends, in whatever way. It may be called again."""
+        self.conclude()
+        if not any(self.unsaved.values()):
+            self._save_again()
+            self.unsaved = {saved: write_spare(saved) for saved in self.unsaved}
+        self.close()
 
     def connect(self, link: Link) -> asyncio.Task[ModelInfo]:
         """The old model goes first, as two seldom fit."""
@@ -113,6 +129,12 @@ class Session:
         live.reply.ending = "error" if error else live.finished.finish_reason if live.finished else "cancelled"
         if live.has_text:
             self.record(Retry(live.reply) if live.retry else live.reply)
+
+    def _save_again(self) -> None:
+        for saved in list(self.unsaved):
+            with suppress(LocalspecError):
+                saved.flush()
+                del self.unsaved[saved]
 
     def _load(self) -> asyncio.Task[ModelInfo]:
         """A load that failed is tried again."""

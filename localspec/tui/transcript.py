@@ -1,6 +1,8 @@
-"""The conversation on screen. Only blocks in view are drawn, so its cost does not grow with the conversation."""
+"""The conversation on screen. Only sections in view are drawn, so its cost grows with no text's length."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice, takewhile
 from typing import Any
 
 from rich.style import Style
@@ -14,12 +16,14 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from localspec.tui.blocks import Block
+from localspec.tui.code import LEXERS
 from localspec.tui.lines import as_strip
 from localspec.tui.look import Look
 
-Place = tuple[int, int]  # a block, and a line in it
+Place = tuple[int, int, int]  # a block, a section of it, and a line of that
 
-_ROWS_A_BLOCK = 1 << 24  # a selection names a place by one number
+_BASE = 1 << 24  # a selection names a place by one number
+_LEXER_WAIT_SECONDS = 0.05
 _WHEEL_LINES = 3
 
 
@@ -34,6 +38,7 @@ class Transcript(Widget):
         self._top: Place | None = None  # None follows the end
         self._window: list[tuple[Place, Text]] = []
         self._strips: dict[Place, tuple[Text, Strip]] = {}
+        self._awaits_lexer = False
 
     @property
     def following(self) -> bool:
@@ -55,20 +60,21 @@ class Transcript(Widget):
     def scroll_lines(self, count: int) -> None:
         if self._window:
             top = self._moved(self._window[0][0], count)
-            at_end = len(self._lines_from(top, self.size.height + 1)) <= self.size.height
+            at_end = len(list(islice(self._lines_from(top), self.size.height + 1))) <= self.size.height
             self._top = None if at_end else top
             self.redraw()
             self.post_message(self.Scrolled())
 
     def redraw(self) -> None:
-        height, window = self.size.height, []
+        height, window, lexers = self.size.height, [], LEXERS.loaded
         if self.blocks and height:
-            last = len(self.blocks) - 1
-            block, line = self._top or self._moved((last, len(self._lines(last))), -height)
-            block = min(block, last)
-            window = self._lines_from((block, min(line, len(self._lines(block)) - 1)), height)
+            top = self._nearest(self._top) if self._top else self._moved((len(self.blocks), 0, 0), -height)
+            window = list(islice(self._lines_from(top), height))
+        if lexers != LEXERS.asked and not self._awaits_lexer and self.is_running:
+            self._awaits_lexer = True
+            self.set_timer(_LEXER_WAIT_SECONDS, self._colour_code)
         same = len(window) == len(self._window) and all(
-            new[0] == old[0] and new[1] is old[1] for new, old in zip(window, self._window, strict=True)
+            new[0] == old[0] and _alike(new[1], old[1]) for new, old in zip(window, self._window, strict=True)
         )
         self._window = window
         if not (same and self._strips):
@@ -93,7 +99,7 @@ class Transcript(Widget):
         if y >= len(self._window):
             return Strip.blank(self.size.width, base)
         place, line = self._window[y]
-        if place not in self._strips or self._strips[place][0] is not line:
+        if place not in self._strips or not _alike(self._strips[place][0], line):
             shown = line
             if span := self.text_selection and self.text_selection.get_span(_row(place)):
                 shown = line.copy()
@@ -104,13 +110,12 @@ class Transcript(Widget):
     def get_selection(self, selection: Selection) -> tuple[str, str] | None:
         if not self._window:
             return None
-        first = divmod(selection.start.y, _ROWS_A_BLOCK) if selection.start else self._window[0][0]
-        last = divmod(selection.end.y, _ROWS_A_BLOCK) if selection.end else self._window[-1][0]
+        first = _place(selection.start.y) if selection.start else self._window[0][0]
+        last = _place(selection.end.y) if selection.end else self._window[-1][0]
         texts = []
-        for block in range(first[0], min(last[0] + 1, len(self.blocks))):
-            for number, line in enumerate(self._lines(block)):
-                if first <= (block, number) <= last and (span := selection.get_span(_row((block, number)))):
-                    texts.append(line.plain[span[0] : None if span[1] < 0 else span[1]].rstrip())
+        for place, line in takewhile(lambda found: found[0] <= last, self._lines_from(first)):
+            if span := selection.get_span(_row(place)):
+                texts.append(line.plain[span[0] : None if span[1] < 0 else span[1]].rstrip())
         return "\n".join(texts), "\n"
 
     def selection_updated(self, selection: Selection | None) -> None:
@@ -128,28 +133,47 @@ class Transcript(Widget):
         event.stop()
         self.scroll_lines(_WHEEL_LINES)
 
-    def _lines(self, block: int) -> list[Text]:
-        return self.blocks[block].lines(self.look)
+    def _colour_code(self) -> None:
+        self._awaits_lexer = False
+        self.redraw()
+
+    def _nearest(self, place: Place) -> Place:
+        """What was at a place may have shrunk since."""
+        block = min(place[0], len(self.blocks) - 1)
+        sections = self.blocks[block].sections(self.look)
+        section = min(place[1], len(sections) - 1)
+        return block, section, min(place[2], len(sections[section].lines(self.look)) - 1)
 
     def _moved(self, place: Place, count: int) -> Place:
-        block, line = place[0], place[1] + count
-        while line < 0 and block > 0:
-            block -= 1
-            line += len(self._lines(block))
-        while block + 1 < len(self.blocks) and line >= len(self._lines(block)):
-            line -= len(self._lines(block))
-            block += 1
-        return block, max(line, 0)
+        if count >= 0:
+            return max((found for found, _ in islice(self._lines_from(place), count + 1)), default=place)
+        block, section, line = place[0], place[1], place[2] + count
+        while line < 0 and (block or section):
+            if not section:
+                block -= 1
+                section = len(self.blocks[block].sections(self.look))
+            block, section, _ = self._nearest((block, section - 1, 0))
+            line += len(self.blocks[block].sections(self.look)[section].lines(self.look))
+        return block, section, max(line, 0)
 
-    def _lines_from(self, top: Place, count: int) -> list[tuple[Place, Text]]:
-        found: list[tuple[Place, Text]] = []
-        block, first = top
-        while len(found) < count and block < len(self.blocks):
-            lines = self._lines(block)[first : first + count - len(found)]
-            found += [((block, number), line) for number, line in enumerate(lines, first)]
-            block, first = block + 1, 0
-        return found
+    def _lines_from(self, top: Place) -> Iterator[tuple[Place, Text]]:
+        _, first_section, first_line = top
+        for block in range(top[0], len(self.blocks)):
+            sections = self.blocks[block].sections(self.look)
+            for section in range(first_section, len(sections)):
+                for number, line in enumerate(sections[section].lines(self.look)[first_line:], first_line):
+                    yield (block, section, number), line
+                first_line = 0
+            first_section = first_line = 0
+
+
+def _alike(one: Text, other: Text) -> bool:
+    return one is other or (one == other and one.style == other.style)
 
 
 def _row(place: Place) -> int:
-    return place[0] * _ROWS_A_BLOCK + place[1]
+    return (place[0] * _BASE + place[1]) * _BASE + place[2]
+
+
+def _place(row: int) -> Place:
+    return row // _BASE**2, row // _BASE % _BASE, row % _BASE

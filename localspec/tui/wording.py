@@ -1,19 +1,11 @@
 """Text for a terminal, shared by the chat and the command line. Cheap to import."""
 
 import errno
-import re
 
+from localspec.conversations.printable import printable as printable
 from localspec.engine.events import Progress
 
-# Every escape sequence starts with one of these, so removing them is safe however a stream is cut into pieces.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_LINE_SEPARATORS = re.compile("[\u2028\u2029]")
 _ACTIVITIES = {"download": "Downloading", "convert": "Converting", "load": "Loading", "prefill": "Reading the prompt"}
-
-
-def printable(text: str) -> str:
-    """The text without control characters, other than newline and tab."""
-    return _LINE_SEPARATORS.sub("\n", _CONTROLS.sub("", text))
 
 
 def describe_error(error: Exception) -> str:
@@ -49,3 +41,7 @@ def describe_size(size_bytes: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def counted_lines(text: str) -> str:
+    return counted(text.count("\n") + (not text.endswith("\n")), "line")

@@ -3,6 +3,7 @@ from server.running import free_port
 from support.gguf_edit import edited
 from support.tiny_models import CHAT_TEMPLATE
 
+from localspec.conversations import spares
 from localspec.engine import worker
 
 
@@ -14,6 +15,8 @@ def private_desktop(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_URL", f"http://127.0.0.1:{free_port()}")
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "VISUAL", "EDITOR", "COLORFGBG", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(spares, "_FOLDERS", ())
     monkeypatch.chdir(tmp_path)
 
 

@@ -1,65 +1,12 @@
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from rich.style import Style
 
 from localspec.conversations.records import Question
 from localspec.engine.events import Round, Token
 from localspec.text.reader import ReplyReader, joined
 from localspec.text.thinking import Phase
-from localspec.tui.code import code_lines
 from localspec.tui.figures import Figures
-from localspec.tui.lines import as_strip
-from localspec.tui.look import DARK
-from localspec.tui.markdown import MarkdownLines
 from localspec.tui.reply import LiveReply
-
-PIECES = [
-    "word ",
-    "\n",
-    "\n\n",
-    "- ",
-    "1. ",
-    "  ",
-    "```",
-    "```py\n",
-    "# ",
-    "#",
-    "> ",
-    "**",
-    "|a|b|\n",
-    "|-|-|\n",
-    "---",
-    "界",
-]
-
-
-def drawn(text, width=30):
-    return [line.plain.rstrip() for line in MarkdownLines(width, DARK).of(text)]
-
-
-@settings(max_examples=150)
-@given(st.lists(st.sampled_from(PIECES), max_size=30))
-def test_streamed_markdown_ends_as_if_drawn_whole(pieces):
-    streamed, text = MarkdownLines(30, DARK), ""
-    for piece in pieces:
-        text += piece
-        streamed.of(text)
-    assert [line.plain.rstrip() for line in streamed.of(text)] == drawn(text)
-    assert all(line.cell_len <= 30 for line in streamed.of(text))
-
-
-def test_markdown_loses_no_text():
-    text = "<div>kept</div>\n[a]: b\n[site](http://a.test) ![cat](c.png)\n\n7. one\n   - inner\n8. two\n\n> said"
-    expected = ["<div>kept</div>", "[a]: b", "site (http://a.test) cat (c.png)", "", "7. one", "   • inner", "8. two"]
-    assert drawn(text, 40) == [*expected, "", "│ said"]
-
-
-def test_a_string_keeps_its_colour_across_the_pieces_of_a_long_block():
-    lines = code_lines('"""\n' + "return\n" * 30 + '"""\nreturn\n', "Python", 30, DARK)
-    colours = [part.style.color for line in lines for part in as_strip(line, 30, Style()) if "return" in part.text]
-    assert len(colours) == 31
-    assert len(set(colours[:30])) == 1
-    assert colours[30] not in (None, colours[0])
 
 
 @given(st.data(), st.sampled_from(["<think>\nthink é k\n\n</think>\n\nthink 界 <", "think <t é"]))

@@ -1,12 +1,13 @@
 """What is on screen. To write the snapshots again, run with LOCALSPEC_UPDATE_SNAPSHOTS=1."""
 
 import os
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tui.driving import PuppetLink, chat, in_event_loop, until
+from tui.driving import PuppetLink, chat, in_event_loop, saved_conversations, until
 
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved, folder
@@ -95,7 +96,7 @@ async def test_scrolling_up_holds_still_and_only_what_is_in_view_is_drawn():
         assert user.screen().splitlines()[:18] == before
         await user.press("ctrl+end")
         await user.sees("second")
-        assert sum(block._drawn_for is not None for block in user.chat.transcript.blocks) < 10
+        assert sum(block._made_for is not None for block in user.chat.transcript.blocks) < 10
 
 
 @in_event_loop
@@ -189,6 +190,61 @@ async def test_a_disk_that_cannot_be_written_costs_no_reply():
         await user.settle()
         assert "not saved" in user.notice
         assert user.reply.answer == "Kept."
+        await user.press("ctrl+n")
+        await user.sees("Not saved")
+        folder().unlink()
+        await ask(user, "Another")
+        assert "Not saved" not in user.screen()
+    assert sorted(len(each.turns) for each in saved_conversations()) == [0, 1]
+
+
+@in_event_loop
+async def test_a_torn_line_and_a_setting_that_cannot_be_kept_are_told_of():
+    (saved := Saved(Conversation(turns=[Turn(Question("Why?"), Reply("Because of it."))]))).write_copy()
+    saved.path.write_bytes(saved.path.read_bytes().partition(b" of it")[0])
+    (folder().parent / "chat.json").mkdir()
+    async with chat(link=PuppetLink(), saved=Saved.open(saved.path)) as user:
+        await user.sees("cut short by a crash or a full disk")
+        await user.sees("Because")
+        await user.enter("/theme")
+        assert "will not remember this theme" in user.notice
+        assert user.app.theme == "light"
+
+
+@in_event_loop
+async def test_a_long_paste_is_folded_and_sent_whole():
+    long = "a line\n" * 5000 + "the end"
+    async with chat(link=(link := PuppetLink())) as user:
+        await user.press("a")
+        await user.paste(long)
+        await user.sees("a[Text 1: 5,001 lines, 35,007 characters; Ctrl+G edits it]")
+        await user.press("left", "left", "b")  # inside the label
+        assert user.box.message == f"a{long}b"
+        await user.press("left", "backspace")
+        assert user.box.text == "ab"
+        await user.press("ctrl+z")
+        await ask(user, "")
+        assert link.request.prompt.messages[0]["content"] == f"a{long}b"
+        await user.sees("the endb")
+        await user.press("escape")  # with no reply, it comes back
+        await user.settle()
+        assert (user.box.message, len(user.box.text) < 80) == (f"a{long}b", True)
+
+
+@in_event_loop
+async def test_a_long_reply_scrolls_line_by_line_and_is_coloured_when_its_lexer_has_loaded():
+    code = "".join(f"let n{number} = 1;\n" for number in range(150))
+    turns = [Turn(Question("a"), Reply(f"```rust\n{code}```", ending="stop"))]
+    async with chat(link=PuppetLink(), saved=Saved(Conversation(turns=turns))) as user:
+        await user.sees("n149")
+        await until(lambda: user.style_of("let").color != user.style_of("n149").color)
+        for key in ("pageup", "pagedown"):
+            seen = set()
+            for _ in range(11):
+                seen |= set(re.findall(r"n(\d+) =", user.screen()))
+                await user.press(key)
+            assert seen == set(map(str, range(150)))
+        assert user.chat.transcript.following
 
 
 def fit_of(gigabytes, where="hip:0", room=32):
