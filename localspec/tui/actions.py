@@ -18,7 +18,7 @@ from localspec.text.parts import THINK_CLOSE, THINK_OPEN
 from localspec.tui import preferences
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
 from localspec.tui.desktop import copy_to_desktop, edit_text
-from localspec.tui.dialogs import Choose, Help, confirmed
+from localspec.tui.dialogs import Choose, Help, confirmed, one_line
 from localspec.tui.library import Library
 from localspec.tui.link import LocalLink
 from localspec.tui.look import DARK, LIGHT
@@ -65,7 +65,7 @@ class Actions:
         self._screen.open(Saved(Conversation(Setup(system=self._session.conversation.setup.system))))
 
     async def chats(self, words: str) -> None:
-        path = await self._screen.app.push_screen_wait(Library(words))
+        path = await self._screen.app.push_screen_wait(Library(one_line(words).plain))
         if path and path != self._session.saved.path:
             self._screen.open(await asyncio.to_thread(Saved.open, path))
         elif self._session.saved.path and not self._session.saved.path.exists():
@@ -76,8 +76,10 @@ class Actions:
         conversation, live = self._session.conversation, self._session.live
         copy = replace(conversation, turns=[*conversation.turns])  # it may go on meanwhile
         self._screen.flash("Exporting…")
-        written = await asyncio.to_thread(export, copy, typed_path(path))
-        self._screen.flash("")
+        try:
+            written = await asyncio.to_thread(export, copy, typed_path(path))
+        finally:
+            self._screen.flash("")
         self._screen.say(f"Exported to {written}{', without the reply under way' if live else ''}")
 
     async def retry(self, _: str) -> None:

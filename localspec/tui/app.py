@@ -23,6 +23,7 @@ from localspec.tui import preferences
 from localspec.tui.actions import drafter_names, not_on_server
 from localspec.tui.chat_screen import ChatScreen
 from localspec.tui.commands import COMMANDS
+from localspec.tui.dialogs import one_line
 from localspec.tui.link import Link, LocalLink
 from localspec.tui.look import PALETTES
 from localspec.tui.terminal import TerminalDriver
@@ -71,6 +72,8 @@ class ChatApp(App[Exception]):
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key):
             self.chat.key_time = time.monotonic()
+        elif isinstance(event, events.Paste) and self.screen is not self.chat:
+            event.text = one_line(event.text).plain  # all other screens take only words to search for
         await super().on_event(event)
 
     def on_unmount(self) -> None:

@@ -243,16 +243,23 @@ def time_help(runs: int = 10) -> list[float]:
 def main(cases: list[str]) -> int:
     if unknown := set(cases) - set(CASES):
         raise SystemExit(f"There is no case {unknown.pop()}. There are: {', '.join(CASES)}.")
-    rows = [] if cases else [("localspec --help", time_help(), HELP_LIMIT_MS)]
-    for (columns, lines), case in itertools.product(((80, 24), (160, 50)), cases or CASES):
-        for name, times in time_chat(case, columns, lines, 5).items():
-            rows.append((f"{columns}x{lines} {case}: {name}", times, LAG_LIMIT_MS if "lag" in name else KEY_LIMIT_MS))
     print(f"{TURNS} turns, {TOKENS_A_SECOND} tok/s; milliseconds")
-    print(f"{'':30}{'count':>7}{'median':>8}{'worst':>7}{'limit':>7}")
-    for name, times, limit in rows:
-        verdict = "  over" * (max(times) > limit)
-        print(f"{name:30}{len(times):7}{statistics.median(times):8.0f}{max(times):7.0f}{limit:7}{verdict}")
-    return int(any(max(times) > limit for _, times, limit in rows))
+    print(f"{'':32}{'count':>7}{'median':>8}{'worst':>7}{'limit':>7}")
+    missed = [] if cases else [_report("localspec --help", time_help(), HELP_LIMIT_MS)]
+    for (columns, lines), case in itertools.product(((80, 24), (160, 50)), cases or CASES):
+        found, title = time_chat(case, columns, lines, 5), f"{columns}x{lines} {case}"
+        if lags := found.pop("text's lag", None):
+            missed.append(_report(f"{title}: text's lag", lags, LAG_LIMIT_MS))
+        found["any key"] = [*itertools.chain(*found.values())]
+        missed += [_report(f"{title}: {name}", times, KEY_LIMIT_MS) for name, times in found.items()]
+    return int(any(missed))
+
+
+def _report(name: str, times: list[float], limit: int) -> bool:
+    """Whether the limit was missed."""
+    over = max(times) > limit
+    print(f"{name:32}{len(times):7}{statistics.median(times):8.0f}{max(times):7.0f}{limit:7}{'  over' * over}")
+    return over
 
 
 if __name__ == "__main__":

@@ -171,7 +171,8 @@ def _tinted(text: str, offset: int, origins: Origins, look: Look) -> Text:
 
 def _summary(reply: Reply) -> str:
     totals = reply.totals
-    parts = [counted(totals.tokens, "token")]
+    is_torn = reply.ending == "error" and not totals.tokens  # its figures were lost
+    parts = [] if is_torn else [counted(totals.tokens, "token")]
     parts += [f"{totals.tokens / totals.seconds:.1f} tok/s"] if totals.seconds else []
     parts += [f"{totals.accepted / totals.drafted:.0%} accepted"] if totals.drafted else []
     parts += [_ENDINGS[reply.ending]] if reply.ending in _ENDINGS else []

@@ -50,12 +50,14 @@ class MessageBox(TextArea):
             top = (top[0], span[1] if top == bottom else span[0])
         if span := self._label_around(bottom):
             bottom = (bottom[0], span[1])
-        if (top, bottom) != (edit.top, edit.bottom):
-            edit = Edit(edit.text, top, bottom, maintain_selection_offset=False)
+        kept = self.get_text_range((0, 0), top) + self.get_text_range(bottom, self.document.end)
+        text = self._fitted(edit.text, kept)
+        if (text, top, bottom) != (edit.text, edit.top, edit.bottom):
+            edit = Edit(text, top, bottom, maintain_selection_offset=False)
         return super().edit(edit)
 
     def set_text(self, text: str) -> None:
-        self.replace(self._fitted(text), (0, 0), self.document.end, maintain_selection_offset=False)
+        self.replace(text, (0, 0), self.document.end, maintain_selection_offset=False)
 
     def borrow(self, text: str) -> None:
         """Sets aside what was typed, until `text` is sent or given up."""
@@ -87,10 +89,6 @@ class MessageBox(TextArea):
             return
         event.prevent_default().stop()
 
-    def on_paste(self, event: events.Paste) -> None:
-        # Textual calls TextArea's own handler next, which inserts the cleaned text.
-        event.text = self._fitted(event.text, beside=self.text)
-
     def _submit(self) -> None:
         if (text := self.message) and not text.isspace():
             self.sent = [*(earlier for earlier in self.sent if earlier != text), text]
@@ -103,7 +101,7 @@ class MessageBox(TextArea):
             self._unsent[self._steps_back], self._steps_back = self.text, steps_back
             self.set_text(self._unsent[steps_back] if steps_back in self._unsent else self.sent[-steps_back])
 
-    def _fitted(self, text: str, beside: str = "") -> str:
+    def _fitted(self, text: str, beside: str) -> str:
         """The text, cleaned, or a label for it."""
         text = printable(text.replace("\r\n", "\n").replace("\r", "\n"))
         held = beside + text

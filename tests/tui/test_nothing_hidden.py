@@ -167,4 +167,4 @@ def test_a_frame_of_a_long_text_takes_few_calls(name, field):
         setattr(reply, field, getattr(reply, field) + unit)
         return calls_made(lambda: [section.lines(Look()) for section in block.sections(Look())[-3:]])
 
-    assert frame(50_000) < 150_000
+    assert frame(50_000) < 150_000  # parsing it all takes millions

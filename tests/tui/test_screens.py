@@ -229,6 +229,9 @@ async def test_a_long_paste_is_folded_and_sent_whole():
         await user.press("escape")  # with no reply, it comes back
         await user.settle()
         assert (user.box.message, len(user.box.text) < 80) == (f"a{long}b", True)
+        await user.press("ctrl+l")
+        await user.paste("\x1b[2J" + "word " * 10_000)
+        assert user.app.screen.query_one("Input").value == "[2Jword" + " word" * 78 + " w"
 
 
 @in_event_loop
