@@ -38,7 +38,9 @@ typedef struct {
   float repeat_penalty;
   float presence_penalty;
   float frequency_penalty;
-  int32_t penalty_window;
+  int32_t repeat_window;
+  int32_t reply_window;
+  int32_t reply_start;
   int32_t biased;
   int32_t masked;
   int32_t top_logprobs;

@@ -10,18 +10,24 @@ constexpr auto is_better = [](const Candidate& a, const Candidate& b) {
 
 void penalise(const ls_sampler& sampler, int position, std::span<float> logits, int32_t* counts) {
   const ls_control& control = *sampler.control;
-  if (control.repeat_penalty == 1 && control.presence_penalty == 0 && control.frequency_penalty == 0) return;
-  const int length = std::min(position, control.penalty_window);
-  const std::span history(sampler.tokens + position - length, length);
-  for (const int32_t token : history) counts[token] = 0;
-  for (const int32_t token : history) counts[token]++;
-  for (const int32_t token : history) {
-    if (counts[token] == 0 || size_t(token) >= logits.size()) continue;
-    float& logit = logits[token];
-    logit = logit > 0 ? logit / control.repeat_penalty : logit * control.repeat_penalty;
-    logit -= float(counts[token]) * control.frequency_penalty + control.presence_penalty;
-    counts[token] = 0;
-  }
+  // Once for each token that occurs from `first` on, with its logit and its count.
+  const auto for_each_seen = [&](int first, auto change) {
+    const std::span history(sampler.tokens + std::min(first, position), sampler.tokens + position);
+    for (const int32_t token : history) counts[token] = 0;
+    for (const int32_t token : history) counts[token]++;
+    for (const int32_t token : history) {
+      if (counts[token] && size_t(token) < logits.size()) change(logits[token], float(counts[token]));
+      counts[token] = 0;
+    }
+  };
+  if (control.repeat_penalty != 1)
+    for_each_seen(std::max(0, position - control.repeat_window), [&](float& logit, float) {
+      logit = logit > 0 ? logit / control.repeat_penalty : logit * control.repeat_penalty;
+    });
+  if (control.presence_penalty != 0 || control.frequency_penalty != 0)
+    for_each_seen(std::max(control.reply_start, position - control.reply_window), [&](float& logit, float count) {
+      logit -= count * control.frequency_penalty + control.presence_penalty;
+    });
 }
 
 double mass_of(std::span<const Candidate> candidates, float peak) {

@@ -193,16 +193,30 @@ class Chain {
   LS_DEVICE void raise_floor(u64 floor) { floor_ = floor > floor_ ? floor : floor_; }
 
   LS_DEVICE const float* adjust(const float* logits, int width, int position, const u32* mask) const {
-    const bool penalised =
-        control_.repeat_penalty != 1 || control_.presence_penalty != 0 || control_.frequency_penalty != 0;
-    if (!(penalised || control_.biased || mask)) return logits;
+    const bool scaled = control_.repeat_penalty != 1;
+    const bool lowered = control_.presence_penalty != 0 || control_.frequency_penalty != 0;
+    if (!(scaled || lowered || control_.biased || mask)) return logits;
     for_each_logit(logits, width, [&](float logit, int token) {
       if (control_.biased) logit += sampler_.bias[token];
       adjusted_[token] = mask && !(mask[token / 32] >> token % 32 & 1) ? minus_infinity() : logit;
     });
+    barrier();
+    if (scaled)
+      for_each_seen(lesser(position, control_.repeat_window), position, width, [&](float& logit, float) {
+        logit = logit > 0 ? logit / control_.repeat_penalty : logit * control_.repeat_penalty;
+      });
+    if (lowered)
+      for_each_seen(
+          lesser(position - control_.reply_start, control_.reply_window), position, width,
+          [&](float& logit, float count) { logit -= count * control_.frequency_penalty + control_.presence_penalty; });
+    return adjusted_;
+  }
+
+  // Once for each token among the `length` before `position`, with its adjusted logit and its count.
+  template <typename Change>
+  LS_DEVICE void for_each_seen(int length, int position, int width, Change change) const {
     const auto for_history = [&](auto visit) {
-      const int first = penalised ? position - lesser(position, control_.penalty_window) : position;
-      for (int i = first + thread_id(); i < position; i += threads_)
+      for (int i = position - length + thread_id(); i < position; i += threads_)
         if (const int token = sampler_.tokens[i]; u32(token) < u32(width)) visit(token);
       barrier();
     };
@@ -210,12 +224,8 @@ class Chain {
     for_history([&](int token) { atomic_add(counts_ + token, 1u); });
     for_history([&](int token) {
       const u32 count = atomic_max(counts_ + token, ~0u);  // only the first thread to come sees the count
-      if (count == ~0u) return;
-      const float logit = adjusted_[token];
-      adjusted_[token] = (logit > 0 ? logit / control_.repeat_penalty : logit * control_.repeat_penalty) -
-                         (float(count) * control_.frequency_penalty + control_.presence_penalty);
+      if (count != ~0u) change(adjusted_[token], float(count));
     });
-    return adjusted_;
   }
 
   const ls_sampler& sampler_;

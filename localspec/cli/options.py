@@ -134,10 +134,10 @@ def reply_options(
         int | None, Option("--repeat-last-n", metavar="N", help="Tokens that the penalties look back over; -1 is all.")
     ] = None,
     presence_penalty: Annotated[
-        float | None, Option("--presence-penalty", metavar="X", help="Taken once from a recent token's logit.")
+        float | None, Option("--presence-penalty", metavar="X", help="Taken once from each token of the reply.")
     ] = None,
     frequency_penalty: Annotated[
-        float | None, Option("--frequency-penalty", metavar="X", help="Taken for each recent use of a token.")
+        float | None, Option("--frequency-penalty", metavar="X", help="Taken for each use in the reply.")
     ] = None,
     logit_bias: Annotated[
         list[str] | None,

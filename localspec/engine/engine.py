@@ -49,7 +49,7 @@ class Engine:
     def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Event]:
         """Started, prefill progress, the rounds, and Finished. A request that is refused leaves the cache as it was."""
         reply = self._prepare(request, cancelled)
-        reply.setup.start_reply(self._device)
+        reply.setup.start_reply(self._device, len(reply.prompt.ids))
         for event in reply.events(self.info.name):
             if isinstance(event, Finished) and reply.drafters:
                 self._saved_costs.write(self._policy.costs)

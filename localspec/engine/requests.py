@@ -43,7 +43,7 @@ class Sampling:
     top_p: float | None = None
     min_p: float | None = None
     repeat_penalty: float | None = None
-    presence_penalty: float | None = None
+    presence_penalty: float | None = None  # this and frequency count the reply's tokens, never the prompt's
     frequency_penalty: float | None = None
     repeat_last_n: int | None = None  # tokens that the penalties look back over; -1 is all
     seed: int | None = None

@@ -30,7 +30,10 @@ class SamplerSetup:
             if name == "seed":
                 self._seed = None if value == NO_SEED else int(value)
             elif name == "repeat_last_n":
-                control["penalty_window"] = LARGEST_COUNT if value < 0 else value
+                control["repeat_window"] = window = LARGEST_COUNT if value < 0 else value
+                # llama.cpp's default is for the repeat penalty. OpenAI's two count the whole reply unless told not to.
+                is_set = asked.repeat_last_n is not None or name in defaults
+                control["reply_window"] = window if is_set else LARGEST_COUNT
             else:
                 control[name] = value
         self._bias = dict(asked.logit_bias) | dict.fromkeys(banned, -math.inf)
@@ -53,7 +56,9 @@ class SamplerSetup:
         rows[: len(forced)] = forced[: len(rows)]
         self._control["masked"] = masked
 
-    def start_reply(self, device: Device) -> None:
+    def start_reply(self, device: Device, position: int) -> None:
+        """`position` is that of the reply's first token."""
+        self._control["reply_start"] = position
         if self._bias:
             dense = np.zeros(self._sampler.vocabulary, np.float32)
             dense[list(self._bias)] = list(self._bias.values())

@@ -36,7 +36,9 @@ CONTROL = np.dtype(
         ("repeat_penalty", np.float32),
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
-        ("penalty_window", np.int32),
+        ("repeat_window", np.int32),  # the tokens that the repeat penalty looks back over, in the prompt too
+        ("reply_window", np.int32),  # those that presence and frequency count, none of them before reply_start
+        ("reply_start", np.int32),
         ("biased", np.int32),  # add Sampler.bias
         ("masked", np.int32),  # obey Verify.masks
         ("top_logprobs", np.int32),

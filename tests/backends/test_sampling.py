@@ -29,10 +29,10 @@ class Bench:
         self.device = load(device, list(self._programs.values()))
         self.device.write(rows, np.arange(64) % len(target))
 
-    def start(self, history, control=(), **sampling):
+    def start(self, history, control=(), prompt=0, **sampling):
         self._anchor = len(history) - 1
         setup = SamplerSetup(self.state.sampler, Sampling(**PLAIN | sampling), {})
-        setup.start_reply(self.device)
+        setup.start_reply(self.device, prompt)
         setup.start_round(self.device, self._anchor, certain_drafts=False)
         values = self.device.read(self.state.sampler.control)
         for field, value in dict(control).items():
@@ -80,6 +80,7 @@ def test_every_build_agrees_with_the_reference(new_device):
             "seed": key if key % 2 else None,
         }
         history, count = rng.integers(0, 12, rng.integers(1, 30)), int(rng.integers(1, 16))
+        settings["prompt"] = rng.integers(len(history) + 1)
         control = {"key": key, "top_logprobs": 5, "certain_drafts": key % 4 == 0}
         proposals = [bench.start(history, control, **settings).propose(count) for bench in (ours, reference)]
         if settings["seed"] is None and settings["temperature"] > 0:
@@ -107,6 +108,10 @@ def test_every_build_agrees_with_the_reference(new_device):
         ({"presence_penalty": np.log(2)}, [2, 1, 2, 1, 1]),
         ({"frequency_penalty": np.log(2)}, [1, 1, 2, 1, 1]),
         ({"frequency_penalty": np.log(2), "repeat_last_n": 1}, [2, 2, 2, 1, 1]),
+        ({"presence_penalty": np.log(2), "prompt": 1}, [2, 2, 2, 1, 1]),
+        ({"frequency_penalty": np.log(2), "prompt": 2}, [2, 2, 2, 1, 1]),
+        ({"presence_penalty": 9, "frequency_penalty": 9, "prompt": 3}, [4, 2, 2, 1, 1]),
+        ({"repeat_penalty": 2, "presence_penalty": np.log(2), "prompt": 2}, [1, 2**0.5, 2, 1, 1]),
     ],
 )
 def test_known_distributions(device, settings, expected):

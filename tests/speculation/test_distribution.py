@@ -28,7 +28,7 @@ def exact(tiny_llama):
     runner, chances = ModelRunner(tiny_llama, "cpu"), {}
     for ids in itertools.product(TOKENS, repeat=LENGTH):
         logits = runner.logits([*PROMPT, *ids])[len(PROMPT) - 1 :, TOKENS]
-        penalties = [PRESENCE * np.equal(TOKENS, last) for last in (PROMPT[-1], *ids)]
+        penalties = [PRESENCE * np.equal(TOKENS, last) for last in (-1, *ids)]
         steps = softmax((logits.astype(np.float64) - penalties) / TEMPERATURE, axis=1)
         chances[ids] = np.prod([steps[index, TOKENS.index(token)] for index, token in enumerate(ids)])
     return chances

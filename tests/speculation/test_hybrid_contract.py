@@ -70,7 +70,7 @@ def test_the_state_ends_at_the_last_kept_token(model):
 def test_a_hybrid_draft_model_is_rolled_back_exactly(model, tmp_path):
     """Its drafts in a long reply are those that it makes afresh after each round's text."""
     engine = open_engine(model, with_noisy_output(model, tmp_path / "noisy.gguf"), draft_len=6)
-    sampling = Sampling(temperature=0, presence_penalty=5)
+    sampling = Sampling(temperature=0, repeat_penalty=5)  # which treats prompt and reply alike
     rounds, finished = generate(engine, PROMPT[:20], sampling, 60)
     assert 0.2 < acceptance(finished) < 0.9
     text = PROMPT[:20]

@@ -126,3 +126,10 @@ def test_a_presence_penalty_with_a_repeating_draft(tiny_llama):
     assert set(reply(engine, PROMPT, Sampling(temperature=0, logit_bias={99: 30})).ids) == {99}
     ids = reply(engine, PROMPT, Sampling(temperature=0, logit_bias={99: 30}, presence_penalty=60)).ids
     assert ids[0] == 99 and 99 not in ids[1:]
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_openais_penalties_count_the_whole_reply_and_none_of_the_prompt(tiny_llama, penalty):
+    sampling = Sampling(temperature=0, logit_bias={99: 30}, **{penalty: 60})
+    ids = reply(open_engine(tiny_llama), [*PROMPT, 99, 5], sampling, 80).ids
+    assert (len(ids), ids[0], ids.count(99)) == (80, 99, 1)

@@ -133,10 +133,13 @@ def _run_chain(logits: Row, position: int, sampler: Sampler, frame: Frame) -> Ro
     control = frame.buffers[sampler.control][0]
     if control["biased"]:
         logits = logits + frame.buffers[sampler.bias]
-    history = frame.buffers[sampler.tokens][max(0, position - control["penalty_window"]) : position]
-    counts = np.bincount(history, minlength=len(logits))
+    history = frame.buffers[sampler.tokens][:position]
+    recent = np.bincount(history[max(0, position - control["repeat_window"]) :], minlength=len(logits))
     scaled = np.where(logits > 0, logits / control["repeat_penalty"], logits * control["repeat_penalty"])
-    logits = np.where(counts, scaled - counts * control["frequency_penalty"] - control["presence_penalty"], logits)
+    logits = np.where(recent, scaled, logits)
+    reply = history[max(control["reply_start"], position - control["reply_window"]) :]
+    counts = np.bincount(reply, minlength=len(logits))
+    logits = np.where(counts, logits - counts * control["frequency_penalty"] - control["presence_penalty"], logits)
 
     order = np.argsort(-logits, kind="stable")
     order = order[logits[order] > -np.inf][: 1 if control["temperature"] == 0 else control["top_k"] or None]

@@ -76,7 +76,7 @@ class SamplingCase(Case):
     _ROWS, _RANK = 4, 32
     _SETTINGS = (
         {"temperature": 0},
-        {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "penalty_window": 8},
+        {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "reply_window": 8},
         {"temperature": 1.2, "top_p": 0.7, "seeded": 1},
         {"temperature": 0, "chances": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
         {"temperature": 0, "chances": 0.5, "go_on_floors": 0.6},  # the second step is skipped
