@@ -32,8 +32,8 @@ from localspec.text.reader import ReplyReader
 from localspec.text.template import ChatTemplate
 from localspec.text.thinking import Phase
 from localspec.text.tokenizer import Tokenizer
-from localspec.tui.look import DARK
-from localspec.tui.markdown import MarkdownLines
+from localspec.tui.blocks import ReplyBlock
+from localspec.tui.look import Look
 
 _WORDS = ("the", "file", "holds", "a", "list", "of", "rivers", "and", "their", "lengths", "by", "name")
 _NO_DEVICE = SimpleNamespace(read=lambda *_: None, write=lambda *_: None)
@@ -186,9 +186,11 @@ def drawing(_, paragraphs):
     pieces = [f"{_text(40, n)}\n\n" if n % 4 else f"```\n{_text(8, n)}\n```\n\n" for n in range(paragraphs)]
 
     def work():
-        markdown, text = MarkdownLines(80, DARK), ""
+        block, look = ReplyBlock(Reply()), Look()
         for piece in pieces:
-            markdown.of(text := text + piece)
+            block.reply.answer += piece
+            for section in block.sections(look)[-8:]:  # those in view
+                section.lines(look)
 
     return work
 
