@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from localspec.errors import ContextOverflowError
+from localspec.text.parts import Candidate as Candidate
 from localspec.text.parts import Part as Part
+from localspec.text.parts import Token as Token
 
 
 @dataclass(frozen=True)
@@ -45,21 +47,6 @@ class Started:
     prompt_n: int  # the whole prompt
     cache_n: int
     seconds: float  # to find and restore what was cached
-
-
-@dataclass(frozen=True)
-class Candidate:
-    id: int
-    piece: bytes
-    logprob: float  # before any sampler
-
-
-@dataclass(frozen=True)
-class Token(Candidate):
-    """The logprob is NaN for a token that was put in place of the model's own, to close the thinking."""
-
-    place: Literal["thinking", "answer", "end"]
-    top: tuple[Candidate, ...]
 
 
 @dataclass(frozen=True)
@@ -108,6 +95,7 @@ class Finished:
     parts: tuple[Part, ...] = ()
     thinking_n: int = 0  # of the ids
     stop_string: str | None = None  # the one that ended the reply
+    violation: str | None = None  # how the answer or its last call broke its schema. The reason is then "length"
 
 
 Event = Progress | Started | Round | Finished

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,6 @@ from localspec.errors import LocalspecError
 from localspec.files.metadata import Metadata
 from localspec.text.calls import CallParser
 from localspec.text.conversation import ChatDialect
-from localspec.text.grammar import answer_grammar
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from localspec.text.reader import ReplyReader
 from localspec.text.template import ChatTemplate
@@ -21,7 +20,7 @@ from localspec.text.thinking import Phase
 from localspec.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from localspec.text.matcher import GrammarCompiler, Matcher
+    from localspec.text.grammar.matcher import GrammarCompiler, Matcher
 
 _TAIL_TOKENS = 16  # enough of a prompt's end to hold a tag and the white space after it
 
@@ -32,7 +31,16 @@ class Prompt:
     reader: ReplyReader
     steering: Steering
     thinking_off: bool
-    one_call: bool  # the reply ends with its first whole call
+
+
+@dataclass(frozen=True)
+class _Opening:
+    """What the reply goes on from, after the template's own prompt."""
+
+    text: str
+    phase: Phase
+    answer: str = ""  # as far as it has been begun
+    has_thought: bool = False
 
 
 class Prompter:
@@ -58,34 +66,27 @@ class Prompter:
         tools = _callable_tools(chat)
         if chat.thinking_budget is not None and chat.thinking_budget < 0:
             raise LocalspecError(f"The thinking budget must be at least 0, not {chat.thinking_budget}.")
-        grammar = partial(
-            answer_grammar,
-            request.schema,
-            self._dialect.call_form,
-            tools,
-            chat.tool_choice,
-            parallel=chat.parallel_calls,
-        )
-        bound = grammar(after_thinking=False) is not None
-        if bound and (request.ignore_eos or chat.answer_start):
-            raise LocalspecError(
-                "A schema or a tool choice cannot be combined with ignore_eos, nor with an answer to continue."
-            )
+        needs_grammar = chat.tool_choice != "auto" or any(tool.strict for tool in tools)
+        bound = request.schema is not None or (bool(tools) and needs_grammar)
+        if bound and request.ignore_eos:
+            raise LocalspecError("A schema or a tool choice cannot be combined with ignore_eos.")
         if isinstance(request.prompt, Chat):
-            ids, phase, thinking_off = self._chat_ids(chat, bound)
+            ids, opening = self._chat_ids(chat, bound=bound)
+            thinking_off = self._dialect.thinks and opening.phase == Phase.ANSWER and not opening.has_thought
         else:
-            ids, phase, thinking_off = self._raw_ids(request.prompt), Phase.ANSWER, False
+            ids, opening, thinking_off = self._raw_ids(request.prompt), _Opening("", Phase.ANSWER), False
         if not ids:
             raise LocalspecError("The prompt is empty. Give some text to continue.")
         if len(ids) >= self._context:
             raise PromptTooLongError(len(ids), self._context)
 
-        reads_calls = bool(tools) and chat.tool_choice != "none"
-        new_parser = partial(CallParser, self._dialect.call_form, tools) if reads_calls else None
-        reader = ReplyReader(request.stop, phase, new_parser, calls_in_thinking=not bound and chat.parallel_calls)
-        matcher = self._matcher(grammar(after_thinking=phase == Phase.THINKING))
-        steering = Steering(reader, self._encode, chat.thinking_budget, matcher)
-        return Prompt(ids, reader, steering, thinking_off, one_call=not chat.parallel_calls)
+        reader = self._reader(request, chat, tools, opening.phase)
+        matcher = self._matcher(request, chat, tools, opening) if bound else None
+        if opening.answer:
+            # If the grammar cannot have written it, the grammar starts after it.
+            fits = matcher is not None and matcher.begin_with(self._encode(opening.answer, trusted=False))
+            reader.continue_from(opening.answer, is_json=fits and not opening.answer.lstrip().startswith(CALL_OPEN))
+        return Prompt(ids, reader, Steering(reader, self._encode, chat.thinking_budget, matcher), thinking_off)
 
     def spell(self, query: Tokenize | Detokenize | Chat) -> Spelling:
         if isinstance(query, Tokenize):
@@ -94,11 +95,9 @@ class Prompter:
         if isinstance(query, Detokenize):
             ids = self._raw_ids(query.ids)
             return Spelling(tuple(ids), b"".join(self._spelled(ids)).decode(errors="replace"))
+        ids, opening = self._chat_ids(query, bound=False)
         messages, variables = self._template_input(query)
-        ids = self.template.encode(messages, **variables)
-        ending = self._ending(ids, query, variables, bound=False)[0]
-        text = self.template.render(messages, **variables) + ending + query.answer_start
-        return Spelling((*ids, *self._encode(ending), *self._encode(query.answer_start, trusted=False)), text)
+        return Spelling(tuple(ids), self.template.render(messages, **variables) + opening.text)
 
     def _spelled(self, ids: Sequence[int]) -> tuple[bytes, ...]:
         vocabulary = self._tokenizer.vocabulary
@@ -116,42 +115,75 @@ class Prompter:
             raise LocalspecError(f"The prompt's token ids must be from 0 to {size - 1}.")
         return list(prompt)
 
+    def _begun(self, chat: Chat) -> tuple[str | None, str | None]:
+        """The thinking and the answer that are to be continued. None for one that has not been opened."""
+        if not self._dialect.thinks:
+            return None, chat.answer_start or None
+        if not chat.answer_start.startswith(THINK_OPEN):
+            return chat.thinking_start or None, chat.answer_start or None
+        thought, closed, answer = chat.answer_start.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+        return (thought.strip() or None, answer.lstrip("\n")) if closed else (thought.lstrip("\n"), None)
+
     def _template_input(self, chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        variables = self._dialect.variables(chat.tools, "none" if chat.answer_start else chat.effort, chat.variables)
+        thought, answer = self._begun(chat)
+        effort = "none" if thought is None and answer is not None else chat.effort
+        variables = self._dialect.variables(chat.tools, effort, chat.variables)
+        variables |= {"add_generation_prompt": chat.generation_prompt}
+        variables |= {} if thought is None else {"enable_thinking": True}
         return self._dialect.messages(chat.messages, chat.tools), variables
 
-    def _chat_ids(self, chat: Chat, bound: bool) -> tuple[list[int], Phase, bool]:
+    def _chat_ids(self, chat: Chat, *, bound: bool) -> tuple[list[int], _Opening]:
         messages, variables = self._template_input(chat)
         ids = self.template.encode(messages, **variables)
-        ending, phase = self._ending(ids, chat, variables, bound=bound)
-        ids += self._encode(ending) + self._encode(chat.answer_start, trusted=False)
-        return ids, phase, self._dialect.thinks and phase == Phase.ANSWER
-
-    def _ending(self, ids: list[int], chat: Chat, variables: dict[str, Any], *, bound: bool) -> tuple[str, Phase]:
-        """What to add to the template's prompt, and the phase in which the reply then starts."""
-        if not self._dialect.thinks:
-            return "", Phase.ANSWER
-        wanted = variables.get("enable_thinking", True) and not chat.answer_start
+        thought, answer = self._begun(chat)
         tail = b"".join(self._spelled(ids[-_TAIL_TOKENS:])).decode(errors="replace").rstrip()
-        if tail.endswith(THINK_OPEN):
-            return ("", Phase.THINKING) if wanted else (CLOSING, Phase.ANSWER)
-        if tail.endswith(THINK_CLOSE) or chat.answer_start:
-            return "", Phase.ANSWER
-        if not bound:
-            return "", Phase.UNDECIDED
+        is_open = self._dialect.thinks and tail.endswith(THINK_OPEN)
+        wanted = variables.get("enable_thinking", True) and answer is None
         # A grammar would keep the model from opening its thinking, so that is done for it.
-        return (
-            (f"{THINK_OPEN}\n", Phase.THINKING) if wanted and self._dialect.can_switch_thinking else ("", Phase.ANSWER)
+        can_open = self._dialect.thinks and chat.generation_prompt and not (is_open or tail.endswith(THINK_CLOSE))
+        opens = can_open and (thought is not None or (bound and wanted and self._dialect.can_switch_thinking))
+        if is_open or opens:
+            phase = Phase.THINKING if wanted else Phase.ANSWER
+        else:
+            phase = Phase.UNDECIDED if can_open and answer is None and not bound else Phase.ANSWER
+        pieces = [  # each with whether it is ours
+            (f"{THINK_OPEN}\n" if opens else "", True),
+            (thought or "", False),
+            (CLOSING if (is_open or opens) and not wanted else "", True),
+            (answer or "", False),
+        ]
+        ids += (token for text, ours in pieces for token in self._encode(text, trusted=ours))
+        return ids, _Opening("".join(text for text, _ in pieces), phase, answer or "", thought is not None)
+
+    def _reader(self, request: Request, chat: Chat, tools: Sequence[Tool], phase: Phase) -> ReplyReader:
+        if not tools or chat.tool_choice == "none":
+            return ReplyReader(request.stop, phase, schema=request.schema)
+        new_parser = partial(CallParser, self._dialect.call_form)
+        held = [replace(tool, strict=True) for tool in tools] if chat.tool_choice == "required" else tools
+        return ReplyReader(
+            request.stop,
+            phase,
+            partial(new_parser, tools),
+            new_strict_parser=partial(new_parser, held),
+            one_call=not chat.parallel_calls,
+            schema=request.schema,
         )
 
-    def _matcher(self, grammar: str | None) -> "Matcher | None":
-        if grammar is None:
-            return None
-        with self._compiling:
-            if self._compiler is None:
-                from localspec.text.matcher import GrammarCompiler  # most runs need no grammar
+    def _matcher(self, request: Request, chat: Chat, tools: Sequence[Tool], opening: _Opening) -> "Matcher":
+        # Most runs need no grammar, and these are slow to import.
+        from localspec.text.grammar.answer import answer_grammar
+        from localspec.text.grammar.matcher import GrammarCompiler
 
-                self._compiler = GrammarCompiler(self._tokenizer, self.piece, self._width)
+        grammar = answer_grammar(
+            request.schema,
+            self._dialect.call_form,
+            tools,
+            chat.tool_choice,
+            parallel=chat.parallel_calls,
+            after_text=opening.phase == Phase.THINKING or bool(opening.answer),
+        )
+        with self._compiling:
+            self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self.piece, self._width)
         return self._compiler.compile(grammar)
 
 

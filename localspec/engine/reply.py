@@ -15,6 +15,7 @@ from localspec.engine.sampling import SamplerSetup
 from localspec.engine.session import Session, Verdict
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Policy
+from localspec.text.alignment import TokenAligner
 from localspec.text.reader import joined
 from localspec.text.thinking import Phase
 
@@ -51,11 +52,12 @@ class Reply:
     _rounds: list[Round] = field(default_factory=list)
     _ids: list[int] = field(default_factory=list)
     _logprobs: list[float] = field(default_factory=list)
+    _aligner: TokenAligner = field(default_factory=TokenAligner)
     _thinking_n: int = 0
     _reason: Literal["stop", "length"] | None = None
 
     def events(self, subject: str) -> Iterator[Event]:
-        prompt = self.prompt.ids
+        prompt, reader = self.prompt.ids, self.prompt.reader
         start = time.perf_counter()
         self.session.begin(prompt, cache_prompt=self.cache_prompt)
         cached = self.session.evaluated
@@ -88,11 +90,12 @@ class Reply:
             prompt_ids=tuple(prompt),
             ids=tuple(self._ids),
             logprobs=tuple(self._logprobs),
-            finish_reason=self._reason or "cancelled",
+            finish_reason="length" if reader.violation else self._reason or "cancelled",
             timings=timings,
             parts=joined(part for each in self._rounds for part in each.parts),
             thinking_n=self._thinking_n,
-            stop_string=self.prompt.reader.stop_string,
+            stop_string=reader.stop_string,
+            violation=reader.violation,
         )
 
     def _round(self) -> Round | None:
@@ -140,7 +143,8 @@ class Reply:
             place = self._read(token, kept)
             if self.top_logprobs is not None:
                 kept.tokens.append(Token(token, self.piece(token), logprob, place, self._top(verdict, row)))
-            if place == "end" or reader.stop_string or (self.prompt.one_call and reader.has_called):
+                self._aligner.add(kept.tokens[-1])
+            if place == "end" or reader.is_over:
                 self._reason = "stop"
             elif len(self._ids) == self.limit:
                 self._reason = "length"
@@ -149,6 +153,8 @@ class Reply:
                 break
             if not steering.took(token, grammar) or substitute is not None:
                 break
+        if self.top_logprobs is not None:
+            kept.parts = self._aligner.align(kept.parts, final=bool(self._reason))
         return kept
 
     def _read(self, token: int, kept: _Kept) -> Literal["thinking", "answer", "end"]:

@@ -65,7 +65,9 @@ class Chat:
     parallel_calls: bool = True
     effort: str | None = None  # none, minimal, low, medium, high, xhigh or max; None is the template's default
     thinking_budget: int | None = None  # tokens, after which the thinking is closed
-    answer_start: str = ""  # text for the model to continue, with no thinking
+    thinking_start: str = ""  # with no answer_start, thinking for the model to continue; else the thinking before it
+    answer_start: str = ""  # text for the model to continue. It may open with its thinking, in <think> tags
+    generation_prompt: bool = True  # False leaves out the opening of the assistant's turn
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
 
 

@@ -12,7 +12,7 @@ from localspec.text.reader import ReplyReader
 from localspec.text.thinking import Phase
 
 if TYPE_CHECKING:
-    from localspec.text.matcher import Matcher
+    from localspec.text.grammar.matcher import Matcher
 
 CLOSING = f"\n{THINK_CLOSE}\n\n"
 
@@ -35,7 +35,7 @@ class Steering:
         """The token to put in place of one that must not stand."""
         if not self._thinking or self.forced:
             return None
-        if ends_reply and not self._reader.thinking.ends_with_calls:
+        if ends_reply and not self._reader.thinking.final_calls():
             self.forced = self._encode(CLOSING)
         elif self._matcher:
             # Where </think> is several tokens, its last may run on into the answer, past the grammar.

@@ -4,189 +4,181 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Part, Schema, Tool
-from localspec.text.schema import is_text, parameter_types, typed_json
-from localspec.text.stream import start_of_unfinished
+from localspec.text.parameters import Parameter
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Part, Tool
+from localspec.text.scanning import (
+    FUNCTION,
+    FUNCTION_END,
+    NO,
+    PARAMETER,
+    PARAMETER_END,
+    UNDECIDED,
+    JsonScanner,
+    match,
+    read_tag,
+)
+from localspec.text.schema import SchemaReader
+from localspec.text.stream import find_first, start_of_unfinished
+from localspec.text.untagged_call import UntaggedCall
 
-_PARAMETER, _PARAMETER_END, _FUNCTION, _FUNCTION_END = "<parameter=", "</parameter>", "<function=", "</function>"
-_NAME = re.compile(r"([^<>\n]*)(>?)")
-_SPACE = re.compile(r"\s*")
 _JSON_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_UNDECIDED, _NO = -1, -2
-
-
-def _match(text: str, at: int, *literals: str) -> int:
-    """Where the literals end, each after optional white space; or _UNDECIDED if the text ends first; or _NO."""
-    for literal in literals:
-        at = _skip_space(text, at)
-        if not text.startswith(literal, at):
-            return _UNDECIDED if len(text) - at < len(literal) and literal.startswith(text[at:]) else _NO
-        at += len(literal)
-    return at
-
-
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    assert space
-    return space.end()
-
-
-class _JsonScanner:
-    """Follows the nesting of JSON text, a character at a time."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self._in_string = self._escaped = False
-
-    def take(self, character: str) -> str:
-        """The character, escaped if it is one that models leave bare in a string."""
-        if self._escaped:
-            self._escaped = False
-        elif character == '"':
-            self._in_string = not self._in_string
-        elif self._in_string:
-            self._escaped = character == "\\"
-            return json.dumps(character)[1:-1] if character < " " else character
-        else:
-            self.depth += (character in "{[") - (character in "}]")
-        return character
+_INSIDE_A_JSON_STRING = re.compile(r'\s*[\[{](?:[^"]++|"(?:[^"\\]|\\.)*+")*+"[^\n]*+')
 
 
 class CallParser:
     """Each state consumes what it can of `_text`, and tells whether another step may get further."""
 
     def __init__(self, form: CallForm, tools: Sequence[Tool]) -> None:
-        self._schemas = {tool.name: tool.parameters for tool in tools}
+        self.tools = {tool.name: tool for tool in tools}
+        self.openings = (CALL_OPEN, FUNCTION if form == "xml" else "{")  # a call starts with one of these
+        self._form = form
         self._call_state = self._xml_head if form == "xml" else self._json_start
         self._state: Callable[[], bool] = self._content
         self._text = ""
+        self._pushed = 0  # characters
         self._parts: list[Part] = []
         self._space = ""  # held back, because white space around a call is framing
         self._in_call = False
         self.whole_calls = 0
+        self.violation: str | None = None  # how a strict call broke its schema. That call stays open, and is the last
 
-        self._schema: Schema = {}
+        self._opening = ""  # the tag, unless the call lacks it
+        self._untagged = UntaggedCall(form, self.tools)
+        self._tool = Tool("", "", {})
+        self._schema = SchemaReader({})
+        self._written: list[str] = []  # the call's arguments
         self._members = 0
         self._key = ""
-        self._types: frozenset[str] = frozenset()
+        self._parameter = Parameter(self._schema, "")
         self._value = ""  # of a typed parameter, or the head of a JSON call
-        self._scanner = _JsonScanner()
+        self._scanner = JsonScanner()
 
     def push(self, text: str) -> list[Part]:
         self._text += text
-        while self._text and self._state():
-            pass
+        self._pushed += len(text)
+        self._advance()
         parts, self._parts = self._parts, []
         return parts
 
     def finish(self, *, cut_off: bool) -> list[Part]:
         """A model that ends its own reply may leave out a call's last closing tags. Any other call stays open."""
+        while self._state == self._untagged_call:
+            self._decide_untagged(not cut_off and self._untagged.lacks_only_closing(self._text))
+            self._advance()
         if not self._in_call:
             if self._state != self._content and self._state != self._closing_tag:
-                self._say(CALL_OPEN + self._value + self._text)
+                self._say(self._opening + self._value + self._take(len(self._text)))
             elif self._state == self._content:
-                self._say(self._text)
+                self._say(self._take(len(self._text)))
             if self._space and not self.whole_calls:
-                self._parts.append(Part("content", self._space))
-        elif not cut_off and self._lacks_only_tags:
+                self._parts.append(Part("content", self._space, self._pushed - len(self._space)))
+        elif not cut_off and not self.violation and self._lacks_only_tags:
             if self._state == self._xml_value:
                 self._end_value()
-            self._end_xml_call()
+            self._end_call()
         return self._parts
 
-    @property
-    def may_end(self) -> bool:
-        """Whether a reply that ended here would end with a whole call."""
-        if self._in_call:
-            return self._lacks_only_tags
-        return self._state == self._closing_tag or (self._state == self._content and not self._text)
+    def _advance(self) -> None:
+        while self._text and not self.violation and self._state():
+            pass
 
     @property
     def _lacks_only_tags(self) -> bool:
         if self._state == self._xml_value:
             rest = "".join(self._text.split())
-            return rest in (_PARAMETER_END, _PARAMETER_END + _FUNCTION_END)
-        return self._state == self._xml_body and self._text.strip() == _FUNCTION_END
+            return rest in (PARAMETER_END, PARAMETER_END + FUNCTION_END)
+        return self._state == self._xml_body and self._text.strip() == FUNCTION_END
 
     def _take(self, count: int) -> str:
         taken, self._text = self._text[:count], self._text[count:]
         return taken
 
     def _say(self, text: str) -> None:
+        """`text` ends where `_text` begins."""
         if solid := text.rstrip():
-            self._parts.append(Part("content", self._space + solid))
+            start = self._pushed - len(self._text) - len(text) - len(self._space)
+            self._parts.append(Part("content", self._space + solid, start))
             self._space = ""
         self._space += text[len(solid) :]
 
     def _content(self) -> bool:
-        start = self._text.find(CALL_OPEN)
-        self._say(self._take(start if start >= 0 else start_of_unfinished(CALL_OPEN, self._text)))
-        if start >= 0:
-            self._take(len(CALL_OPEN))
-            self._state, self._value = self._call_state, ""
-        return start >= 0
+        start, opening = find_first(self.openings, self._text)
+        self._say(self._take(start))
+        self._value, self._opening = "", self._take(len(CALL_OPEN) if opening == CALL_OPEN else 0)
+        if self._opening:
+            self._state = self._call_state
+        elif opening:
+            self._state, self._untagged = self._untagged_call, UntaggedCall(self._form, self.tools)
+        return bool(opening)
+
+    def _untagged_call(self) -> bool:
+        is_call = self._untagged.judge(self._text)
+        return is_call is not None and self._decide_untagged(is_call)
+
+    def _decide_untagged(self, is_call: bool) -> bool:
+        self._state = self._call_state
+        return is_call or self._not_a_call()
 
     def _not_a_call(self) -> bool:
-        self._say(CALL_OPEN)
+        self._say(self._opening or self._take(1))
         self._state = self._content
         return True
 
     def _begin_call(self, name: str) -> None:
-        self._parts += [Part("call", name), Part("arguments", "{")]
+        self._tool, self._written = self.tools.get(name, Tool(name, "", {})), []
         self._in_call, self._space = True, ""
+        self._parts.append(Part("call", name))
+        self._arguments("{")
 
     def _arguments(self, text: str) -> None:
         if text:
             self._parts.append(Part("arguments", text))
+            self._written.append(text)
 
     def _end_call(self) -> None:
-        self._parts.append(Part("call_end"))
+        """The last brace is written only now, so that the arguments of a call that is not whole are never JSON."""
+        if self._tool.strict:
+            from localspec.text.validation import json_violation  # slow to import, and most tools are not strict
+
+            self.violation = json_violation(self._tool.parameters, "".join(self._written) + "}")
+            if self.violation:
+                return
+        self._parts += [Part("arguments", "}"), Part("call_end")]
         self._in_call = False
         self.whole_calls += 1
         self._state = self._closing_tag
 
     def _closing_tag(self) -> bool:
-        ends = [_match(self._text, 0, *closers) for closers in ([CALL_CLOSE], ["}", CALL_CLOSE])]
-        if max(ends) == _UNDECIDED:
+        ends = [match(self._text, 0, *closers) for closers in ([CALL_CLOSE], ["}", CALL_CLOSE])]
+        if max(ends) == UNDECIDED:
             return False
         self._take(max(0, *ends))
         self._state = self._content
         return True
 
-    def _tag(self, opening: str) -> tuple[int, str]:
-        """Reads `opening`, a name and ">". The end is as _match gives it."""
-        start = _match(self._text, 0, opening)
-        if start < 0:
-            return start, ""
-        tag = _NAME.match(self._text, start)
-        assert tag
-        if tag[2] and tag[1].strip():
-            return tag.end(), tag[1].strip()
-        return _UNDECIDED if not tag[2] and tag.end() == len(self._text) else _NO, ""
-
     def _xml_head(self) -> bool:
-        end, name = self._tag(_FUNCTION)
+        end, name = read_tag(self._text, FUNCTION)
         if end < 0:
-            return end == _NO and self._not_a_call()
+            return end == NO and self._not_a_call()
         self._take(end)
         self._begin_call(name)
-        self._schema, self._members, self._state = self._schemas.get(name, {}), 0, self._xml_body
+        self._schema, self._members, self._state = SchemaReader(self._tool.parameters), 0, self._xml_body
         return True
 
     def _xml_body(self) -> bool:
-        end, self._key = self._tag(_PARAMETER)
+        end, self._key = read_tag(self._text, PARAMETER)
         if end >= 0:
             self._take(end)
-            self._types, self._value = parameter_types(self._schema, self._key), ""
-            if is_text(self._types):
+            self._parameter, self._value = Parameter(self._schema, self._key), ""
+            if self._parameter.is_text:
                 self._member('"')
             self._state = self._xml_value_start
             return True
-        closed = max(_match(self._text, 0, _FUNCTION_END, CALL_CLOSE), _match(self._text, 0, CALL_CLOSE))
+        closed = max(match(self._text, 0, FUNCTION_END, CALL_CLOSE), match(self._text, 0, CALL_CLOSE))
         if closed >= 0:
             self._take(closed - len(CALL_CLOSE))
-            self._end_xml_call()
-        elif _UNDECIDED in (end, closed):
+            self._end_call()
+        elif UNDECIDED in (end, closed):
             return False
         else:
             self._take(1)  # stray text between parameters belongs to none of them
@@ -203,38 +195,36 @@ class CallParser:
 
     def _xml_value(self) -> bool:
         """</parameter> ends a value only where another parameter or the end of the call follows it."""
-        text, start, end = self._text, -1, _NO
-        while end == _NO and (start := text.find(_PARAMETER_END, start + 1)) >= 0:
-            after = start + len(_PARAMETER_END)
-            end = max(_match(text, after, _PARAMETER), _match(text, after, _FUNCTION_END, CALL_CLOSE))
+        text, start, end = self._text, -1, NO
+        while end == NO and (start := text.find(PARAMETER_END, start + 1)) >= 0:
+            after = start + len(PARAMETER_END)
+            end = max(match(text, after, PARAMETER), match(text, after, FUNCTION_END, CALL_CLOSE))
+            if end >= 0 and not self._parameter.is_text and "\n" not in text[start:end]:
+                end = NO if _INSIDE_A_JSON_STRING.fullmatch(self._value + text[:start]) else end
         if start < 0:
-            start = start_of_unfinished(_PARAMETER_END, text)
+            start = start_of_unfinished(PARAMETER_END, text)
         piece = self._take(start - text.endswith("\n", 0, start))
-        if is_text(self._types):
+        if self._parameter.is_text:
             self._arguments(json.dumps(piece, ensure_ascii=False)[1:-1])
         else:
             self._value += piece
         if end >= 0:
-            self._take(self._text.index(_PARAMETER_END) + len(_PARAMETER_END))
+            self._take(self._text.index(PARAMETER_END) + len(PARAMETER_END))
             self._end_value()
         return end >= 0
 
     def _end_value(self) -> None:
-        if is_text(self._types):
+        if self._parameter.is_text:
             self._arguments('"')
-        elif (value := typed_json(self._value, self._types)) is not None:
+        elif (value := self._parameter.as_json(self._value, strict=self._tool.strict)) is not None:
             self._member(value)
         self._state = self._xml_body
 
-    def _end_xml_call(self) -> None:
-        self._arguments("}")
-        self._end_call()
-
     def _json_start(self) -> bool:
-        end = _match(self._text, 0, "{")
+        end = match(self._text, 0, "{")
         if end < 0:
-            return end == _NO and self._not_a_call()
-        self._value, self._scanner, self._state = self._take(end - 1), _JsonScanner(), self._json_head
+            return end == NO and self._not_a_call()
+        self._value, self._scanner, self._state = self._take(end - 1), JsonScanner(), self._json_head
         return True
 
     def _json_head(self) -> bool:
@@ -263,7 +253,7 @@ class CallParser:
             name = arguments = None
         if name and isinstance(name, str) and isinstance(arguments, dict):
             self._begin_call(name)
-            self._arguments(written[1:])
+            self._arguments(written[1:-1])
             self._end_call()
         else:
             self._text = self._value + self._text
@@ -276,7 +266,8 @@ class CallParser:
             if self._scanner.depth == 1:
                 break
         self._take(len(taken))
-        self._arguments("".join(taken))
-        if self._scanner.depth == 1:
+        ended = self._scanner.depth == 1
+        self._arguments("".join(taken[: len(taken) - ended]))
+        if ended:
             self._end_call()
         return not self._in_call

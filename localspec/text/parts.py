@@ -1,7 +1,7 @@
 """What a reply is made of, and the tools that it may call. Cheap to import."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Schema = Mapping[str, Any]
@@ -20,6 +20,21 @@ class Tool:
 
 
 @dataclass(frozen=True)
+class Candidate:
+    id: int
+    piece: bytes
+    logprob: float  # before any sampler
+
+
+@dataclass(frozen=True)
+class Token(Candidate):
+    """The logprob is NaN for a token that was put in place of the model's own, to close the thinking."""
+
+    place: Literal["thinking", "answer", "end"]
+    top: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True)
 class Part:
     """A piece of a reply. A tool call is one "call" (the tool's name), any "arguments" (JSON text), and "call_end".
 
@@ -28,3 +43,5 @@ class Part:
 
     kind: Literal["thinking", "content", "call", "arguments", "call_end"]
     text: str = ""
+    start: int = field(default=0, compare=False)  # of content, in characters. What lies between two parts was framing
+    tokens: tuple[Token, ...] = field(default=(), compare=False)  # of content, if asked for: they spell it exactly

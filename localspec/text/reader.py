@@ -2,15 +2,19 @@
 
 import codecs
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from localspec.text.calls import CallParser
-from localspec.text.parts import Part
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, Part, Schema
 from localspec.text.stream import StopStrings
 from localspec.text.thinking import Phase, ThinkingSplitter
 
 
 class ReplyReader:
-    """Bytes, then characters, then thinking or answer; and in the answer alone, stop strings and then tool calls."""
+    """Bytes, then characters, then thinking or answer; and in the answer alone, stop strings and then tool calls.
+
+    No grammar binds a call in the thinking, so `new_strict_parser` may hold those to more than the answer's.
+    """
 
     def __init__(
         self,
@@ -18,58 +22,101 @@ class ReplyReader:
         phase: Phase = Phase.ANSWER,
         new_call_parser: Callable[[], CallParser] | None = None,
         *,
-        calls_in_thinking: bool = True,
+        new_strict_parser: Callable[[], CallParser] | None = None,
+        one_call: bool = False,
+        schema: Schema | None = None,
     ) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self.thinking = ThinkingSplitter(phase, new_call_parser if calls_in_thinking else None)
+        self.thinking = ThinkingSplitter(phase, new_strict_parser or new_call_parser)
         self._stops = StopStrings(stop)
         self._calls = new_call_parser() if new_call_parser else None
+        self._one_call, self._schema = one_call, schema
         self._undecided = ""
+        self._answer_start = 0  # in the reply's characters
+        self._answer_length = 0
+        self._primed = 0  # characters of the prompt that the parser has read
+        self._primed_parts: list[Part] = []
+        self._json: list[str] = []  # the content, if there is a schema
+        self.violation: str | None = None  # how the answer or a strict call broke its schema
 
     @property
     def stop_string(self) -> str | None:
         return self._stops.found
 
     @property
-    def has_called(self) -> bool:
-        return bool(self._calls and self._calls.whole_calls)
+    def is_over(self) -> bool:
+        """Whether the text so far ends the reply."""
+        has_called = self._one_call and self._calls and self._calls.whole_calls
+        return bool(self.stop_string or self.violation or has_called)
 
     @property
     def mid_character(self) -> bool:
         return bool(self._decoder.getstate()[0])
+
+    def continue_from(self, begun: str, *, is_json: bool) -> None:
+        """The prompt ends with this start of the answer. A call that it leaves open is part of the reply."""
+        self._json = [begun] * is_json
+        if self._calls and (start := begun.rfind(CALL_OPEN)) > begun.rfind(CALL_CLOSE):
+            self._primed, self._primed_parts = len(begun) - start, self._calls.push(begun[start:])
 
     def push(self, piece: bytes) -> tuple[str, list[Part]]:
         """The new text that is safe to show, with its tags as the model wrote them, and the same taken apart."""
         text = self._decoder.decode(piece)
         parts, answer = self.thinking.push(text)
         self._undecided += text
+        self._answer_start += len(text) - len(answer)
         if self.thinking.phase == Phase.UNDECIDED:
             return "", []
         before_answer, self._undecided = self._undecided.removesuffix(answer), ""
         answer = self._stops.push(answer)
-        return before_answer + answer, parts + self._answer(answer)
+        return before_answer + answer, parts + self._placed(self._answer(answer))
 
     def finish(self, *, cut_off: bool) -> tuple[str, list[Part]]:
         """What was held back. An unfinished character becomes U+FFFD. `cut_off`: the model did not end the reply."""
         unfinished = self._decoder.decode(b"", final=True)
         text, parts = self.push(unfinished.encode())
         last_parts, answer = self.thinking.finish(cut_off=cut_off)
+        if self._one_call and Part("call_end") in last_parts:
+            del last_parts[last_parts.index(Part("call_end")) + 1 :]
+        self._answer_start -= len(answer)
         answer = self._stops.push(answer) + self._stops.finish()
-        parts += last_parts + self._answer(answer)
-        return text + answer, parts + (self._calls.finish(cut_off=cut_off) if self._calls else [])
+        parts += last_parts + self._placed(self._answer(answer))
+        parts += self._placed(self._calls.finish(cut_off=cut_off)) if self._calls else []
+        if self._schema is not None and self._json and not cut_off:
+            from localspec.text.validation import json_violation  # slow to import, and most replies have no schema
+
+            self.violation = self.violation or json_violation(self._schema, "".join(self._json))
+        return text + answer, parts
 
     def _answer(self, text: str) -> list[Part]:
+        self._answer_length += len(text)
         if self._calls:
-            return self._calls.push(text)
-        return [Part("content", text)] if text else []
+            parts, self._primed_parts = self._primed_parts + self._calls.push(text), []
+            return parts
+        return [Part("content", text, self._answer_length - len(text))] if text else []
+
+    def _placed(self, parts: list[Part]) -> list[Part]:
+        """Counts each content's start from the reply's, and leaves out what came from the prompt."""
+        placed = []
+        for part in parts:
+            if part.kind != "content":
+                placed.append(part)
+            elif text := part.text[max(0, self._primed - part.start) :]:
+                placed.append(Part("content", text, self._answer_start + max(0, part.start - self._primed)))
+                self._json += [text] * (self._schema is not None)
+        self.violation = self._calls.violation if self._calls else None
+        return placed
 
 
 def joined(parts: Iterable[Part]) -> tuple[Part, ...]:
     """The same parts, with each run of text of one kind made one."""
-    runs: list[tuple[Part, list[str]]] = []
+    runs: list[list[Part]] = []
     for part in parts:
         if runs and runs[-1][0].kind == part.kind and part.kind in ("thinking", "content", "arguments"):
-            runs[-1][1].append(part.text)
+            runs[-1].append(part)
         else:
-            runs.append((part, [part.text]))
-    return tuple(Part(first.kind, "".join(texts)) for first, texts in runs)
+            runs.append([part])
+    return tuple(
+        replace(run[0], text="".join(each.text for each in run), tokens=tuple(t for each in run for t in each.tokens))
+        for run in runs
+    )

@@ -1,12 +1,17 @@
-"""Gives the text of an XML parameter the type that the tool's JSON schema asks for."""
+"""Reads a JSON schema as plain alternatives, with every $ref, allOf, anyOf and oneOf unfolded.
 
-import ast
+Nothing here recurses, and a keyword whose value makes no sense is taken as absent.
+"""
+
 import json
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+from urllib.parse import unquote
 
+from localspec.errors import LocalspecError
 from localspec.text.parts import Schema
 
 _TYPE_NAMES = {
@@ -18,120 +23,178 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
-_ANY_TYPE = frozenset(_TYPE_NAMES.values())
-_STRING = frozenset({"string"})
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_EMPTY = {"string": '""', "null": "null", "array": "[]", "object": "{}"}
-_MOST_REFERENCES = 32
+ANY_TYPE = frozenset(_TYPE_NAMES.values())  # where "number" is among a branch's types, so is "integer"
+_MOST_STEPS = 3_000_000  # a few anyOf within an allOf unfold into billions
 
 
-def resolved(schema: object, root: Schema) -> Schema:
-    """The schema with its local references followed. Anything that is not a schema allows every value."""
-    for _ in range(_MOST_REFERENCES):
-        if not isinstance(schema, Mapping):
-            break
-        reference = schema.get("$ref")
-        if not (isinstance(reference, str) and reference.startswith("#")):
-            return schema
-        schema = root
-        for step in reference.split("/")[1:]:
-            schema = schema.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(schema, Mapping) else None
-    return {}
+class SchemaTooLargeError(LocalspecError):
+    pass
 
 
-def branches(schema: object, root: Schema) -> list[Schema]:
-    """The alternatives that a schema's anyOf and oneOf unfold into; the schema itself if it has none."""
-    found: list[Schema] = []
-    seen: set[int] = set()  # references may form a cycle
-    waiting = [schema]
-    while waiting:
-        node = resolved(waiting.pop(), root)
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        inner = node.get("anyOf") or node.get("oneOf") or node.get("allOf")
-        if isinstance(inner, list) and "type" not in node:
-            waiting += reversed(inner)
-        else:
-            found.append(node)
-    return found
+def type_of(value: object) -> str:
+    return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_NAMES.get(type(value), "")
 
 
-def declared_parameters(parameters: Schema) -> dict[str, Any]:
-    tables = [branch.get("properties") for branch in branches(parameters, parameters)]
-    return {key: schema for table in tables if isinstance(table, Mapping) for key, schema in table.items()}
+@dataclass(frozen=True)
+class Branch:
+    """A value must obey all of `parts`, whose $ref, allOf, anyOf and oneOf are already accounted for."""
+
+    parts: tuple[Schema, ...]
+    dangling: tuple[str, ...] = ()  # references that lead nowhere
+
+    def every(self, keyword: str, kind: Any = object) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part and isinstance(part[keyword], kind)]
+
+    def bounds(self, what: str) -> tuple[int, int | None]:
+        """Of "Length", "Items" or "Properties"."""
+        low, high = (map(int, self.every(end + what, int | float)) for end in ("min", "max"))
+        return max([0, *low]), min(high, default=None)
+
+    @cached_property
+    def values(self) -> list[Any] | None:
+        """What const and enum leave. None if there is neither."""
+        lists = [*([value] for value in self.every("const")), *self.every("enum", list)]
+        if not lists:
+            return None
+        others = [set(map(_identity, each)) for each in lists[1:]]
+        listed = (value for value in lists[0] if all(_identity(value) in other for other in others))
+        return [value for value in listed if type_of(value) in self._declared_types]
+
+    @property
+    def types(self) -> frozenset[str]:
+        return self._declared_types if self.values is None else frozenset(map(type_of, self.values))
+
+    @property
+    def nullable(self) -> bool:
+        """OpenAPI's keyword, which JSON Schema does not know."""
+        return True in self.every("nullable")
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """Those that are declared, and then any others that are required."""
+        declared = (key for table in self.every("properties", Mapping) for key in table)
+        return list(dict.fromkeys([*declared, *self.required]))
+
+    @cached_property
+    def required(self) -> dict[str, None]:
+        return dict.fromkeys(key for keys in self.every("required", list) for key in keys if isinstance(key, str))
+
+    @property
+    def key_patterns(self) -> list[str]:
+        return list(dict.fromkeys(key for table in self.every("patternProperties", Mapping) for key in table))
+
+    def member(self, key: str) -> list[object]:
+        """The schemas that this property's value must obey."""
+        return self._member(key, [pattern for pattern in self.key_patterns if _matches(pattern, key)])
+
+    def other_member(self, pattern: str | None) -> list[object]:
+        """Likewise for an undeclared key that matches this pattern alone, or none."""
+        return self._member(None, [] if pattern is None else [pattern])
+
+    @property
+    def tuple_length(self) -> int:
+        return max(map(len, self.every("prefixItems", list) + self.every("items", list)), default=0)
+
+    def item(self, index: int) -> list[object]:
+        found = []
+        for part in self.parts:
+            is_draft_7 = isinstance(part.get("items"), list)
+            first, rest = ("items", "additionalItems") if is_draft_7 else ("prefixItems", "items")
+            if isinstance(part.get(first), list) and index < len(part[first]):
+                found.append(part[first][index])
+            elif rest in part:
+                found.append(part[rest])
+        return found or self.every("unevaluatedItems")
+
+    def _member(self, key: str | None, patterns: list[str]) -> list[object]:
+        found = []
+        for part in self.parts:
+            tables = ((part.get("properties"), [key]), (part.get("patternProperties"), patterns))
+            own = [
+                table[name] for table, names in tables if isinstance(table, Mapping) for name in names if name in table
+            ]
+            found += own or ([part["additionalProperties"]] if "additionalProperties" in part else [])
+        return found or self.every("unevaluatedProperties")
+
+    @cached_property
+    def _declared_types(self) -> frozenset[str]:
+        types = ANY_TYPE
+        for declared in self.every("type", str | list):
+            names = {str(name).lower() for name in ([declared] if isinstance(declared, str) else declared)}
+            types &= ANY_TYPE & (names | {"integer"} if "number" in names else names) or ANY_TYPE
+        return types
 
 
-def types_of(branch: Schema) -> frozenset[str]:
-    declared = branch.get("type")
-    if isinstance(declared, str | list):
-        names = [declared] if isinstance(declared, str) else declared
-        types = _ANY_TYPE.intersection(str(name).lower() for name in names)
-        return types | {"null"} if branch.get("nullable") is True else types or _ANY_TYPE
-    values = [branch["const"]] if "const" in branch else branch.get("enum")
-    return frozenset(_TYPE_NAMES[type(value)] for value in values) if isinstance(values, list) else _ANY_TYPE
+class SchemaReader:
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self._steps = 0
+
+    def branches(self, schemas: Iterable[object]) -> list[Branch]:
+        """The ways to obey all of these subschemas of the root. oneOf is read as anyOf."""
+        found = []
+        # Of each branch: its parts by id, what is still to be read (a tuple is a choice), and dangling references.
+        unfinished: list[tuple[dict[int, Schema], list[object], list[str]]] = [({}, [*schemas][::-1], [])]
+        while unfinished:
+            parts, waiting, dangling = unfinished.pop()
+            while waiting:
+                node = waiting.pop()
+                self.spend(1)
+                if isinstance(node, tuple):
+                    self.spend(len(node) * (len(parts) + len(waiting)))
+                    unfinished += ((dict(parts), [*waiting, each], [*dangling]) for each in reversed(node))
+                    break
+                if node is False or (isinstance(node, Mapping) and node.get("not") in ({}, True)):
+                    break
+                if isinstance(node, Mapping) and id(node) not in parts:
+                    parts[id(node)] = node
+                    waiting += (tuple(node[key]) for key in ("oneOf", "anyOf") if isinstance(node.get(key), list))
+                    waiting += reversed(node["allOf"]) if isinstance(node.get("allOf"), list) else ()
+                    if isinstance(reference := node.get("$ref"), str):
+                        waiting.append(target := self._follow(reference))
+                        dangling += [reference] * (not isinstance(target, Mapping | bool))
+            else:
+                found.append(Branch(tuple(parts.values()), tuple(dangling)))
+        return found
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise SchemaTooLargeError("it unfolds into too many alternatives")
+
+    def _follow(self, reference: str) -> object:
+        """A JSON pointer or an anchor, in the root or in a subschema with an $id. Nothing is ever fetched."""
+        resource, _, fragment = reference.partition("#")
+        if fragment and not fragment.startswith("/"):
+            return self._named.get(f"#{fragment}")
+        node: object = self._named.get(resource) if resource else self.root
+        for step in unquote(fragment).split("/")[1:]:
+            if isinstance(node, list):
+                node = node[int(step)] if re.fullmatch("[0-9]{1,9}", step) and int(step) < len(node) else None
+            else:
+                node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
+        return node
+
+    @cached_property
+    def _named(self) -> dict[str, Schema]:
+        named: dict[str, Schema] = {}
+        waiting: list[object] = [self.root]
+        while waiting:
+            node = waiting.pop()
+            waiting += node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ()
+            for keyword, prefix in (("$id", ""), ("$anchor", "#")):
+                if isinstance(node, Mapping) and isinstance(name := node.get(keyword), str):
+                    named.setdefault(prefix + name, node)
+        return named
 
 
-def parameter_types(parameters: Schema, key: str) -> frozenset[str]:
-    return value_types(declared_parameters(parameters).get(key, parameters.get("additionalProperties")), parameters)
+def _identity(value: object) -> object:
+    """To Python, but not to JSON, true is 1."""
+    return json.dumps(value, sort_keys=True) if isinstance(value, bool | list | dict) else (value,)
 
 
-def value_types(schema: object, root: Schema) -> frozenset[str]:
-    """A parameter that the schema does not describe is a string."""
-    if not isinstance(schema, Mapping):
-        return _STRING
-    return frozenset().union(*map(types_of, branches(schema, root))) or _STRING
-
-
-def definitions_for(schema: Schema, root: Schema) -> dict[str, Any]:
-    """The root's definitions that the schema reaches; all of them if a reference does not plainly name one."""
-    tables = {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), Mapping)}
-    reached: dict[str, dict[str, Any]] = {key: {} for key in tables}
-    waiting: list[object] = [schema]
-    while waiting:
-        node = waiting.pop()
-        waiting += node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ()
-        if isinstance(node, Mapping) and "$ref" in node:
-            origin, table, name, *_ = [*str(node["$ref"]).split("/"), "", ""]
-            if origin != "#" or name not in tables.get(table, ()):
-                return tables
-            if name not in reached[table]:
-                waiting.append(reached[table].setdefault(name, tables[table][name]))
-    return reached
-
-
-def is_text(types: frozenset[str]) -> bool:
-    return types == _STRING
-
-
-def typed_json(text: str, types: frozenset[str]) -> str | None:
-    """The value as JSON, or None to leave the parameter out.
-
-    Text that fits none of the types stays a string, so that the tool's own check can tell the model what is wrong.
-    """
-    if not text.strip() and not (text and "string" in types):
-        return next((empty for name, empty in _EMPTY.items() if name in types), None)
-    # Where a string would do, only exact JSON is taken for something else.
-    for read in (json.loads,) if "string" in types else (json.loads, _read_loosely):
-        try:
-            value = read(text.strip())
-            if isinstance(value, float) and value.is_integer() and "number" not in types:
-                value = int(value)
-            name = _TYPE_NAMES.get(type(value))
-            if name != "string" and (name in types or (name == "integer" and "number" in types)):
-                written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-                written.encode()  # an escape may have spelled half a surrogate pair
-                return written
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _read_loosely(text: str) -> object:
-    """Models also write Python's spellings."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if re.fullmatch(r"[+-]?[0-9]+", text):
-        return int(text)
-    with warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)
+def _matches(pattern: str, key: str) -> bool:
+    try:
+        return bool(re.search(pattern, key))
+    except (re.error, OverflowError, RecursionError):
+        return False

@@ -38,6 +38,12 @@ class StopStrings:
         return held
 
 
+def find_first(tags: Sequence[str], text: str) -> tuple[int, str]:
+    """Where the first of the tags starts, and which it is. With none: where one may be starting, and ""."""
+    found = [(start, tag) for tag in tags if (start := text.find(tag)) >= 0]
+    return min(found) if found else (min(start_of_unfinished(tag, text) for tag in tags), "")
+
+
 def start_of_unfinished(stop: str, text: str) -> int:
     """Where the longest end of the text that begins the stop string starts; the text's length if none does."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))

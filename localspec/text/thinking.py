@@ -4,8 +4,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from localspec.text.calls import CallParser
-from localspec.text.parts import CALL_OPEN, THINK_CLOSE, THINK_OPEN, Part
-from localspec.text.stream import start_of_unfinished
+from localspec.text.parts import THINK_CLOSE, THINK_OPEN, Part
+from localspec.text.stream import find_first
 
 
 class Phase(Enum):
@@ -16,17 +16,16 @@ class Phase(Enum):
 
 
 class _Trial:
-    """Text from a <tool_call> inside the thinking. It is a real call only if the reply ends with nothing but calls."""
+    """Text from a call's opening inside the thinking. It counts only if the reply ends with nothing but calls."""
 
     def __init__(self, parser: CallParser) -> None:
-        self.parser = parser
-        self.parts: list[Part] = []
+        self._parser = parser
         self.earlier: list[str] = []  # its text, but for the end that the splitter still holds
         self._read = 0  # of that end
 
     def survives(self, end: str) -> bool:
-        self.parts += (parts := self.parser.push(end[self._read :]))
-        return not any(part.kind == "content" for part in parts)
+        parts = self._parser.push(end[self._read :])
+        return not (self._parser.violation or any(part.kind == "content" for part in parts))
 
     def shortened(self, end: str) -> str:
         """Enough to find </think> in, so that a long call is not searched again for each token."""
@@ -36,18 +35,24 @@ class _Trial:
 
 
 class ThinkingSplitter:
-    """With `new_call_parser`, whole calls at the end of thinking that is never closed count as calls."""
+    """With `new_call_parser`, whole calls of its tools at the end of thinking that is never closed count as calls."""
 
     def __init__(self, phase: Phase, new_call_parser: Callable[[], CallParser] | None = None) -> None:
         self.phase = phase
         self._new_call_parser = new_call_parser
+        self._openings = new_call_parser().openings if new_call_parser else ()
         self._trial: _Trial | None = None
         self._text = ""
         self._space: str | None = None  # held back, as white space around the thinking is framing; None at its start
 
-    @property
-    def ends_with_calls(self) -> bool:
-        return bool(self._trial and self._trial.parser.may_end)
+    def final_calls(self) -> list[Part]:
+        """The calls that the reply would end with, if it ended here."""
+        if not (self._trial and self._new_call_parser):
+            return []
+        parser = self._new_call_parser()
+        parts = parser.push("".join(self._trial.earlier) + self._text) + parser.finish(cut_off=False)
+        strays = (part.kind == "content" or (part.kind == "call" and part.text not in parser.tools) for part in parts)
+        return parts if parts and parts[-1].kind == "call_end" and not any(strays) else []
 
     @property
     def held(self) -> str:
@@ -70,8 +75,8 @@ class ThinkingSplitter:
         return parts, self._take(len(self._text) if self.phase == Phase.ANSWER else 0)
 
     def finish(self, *, cut_off: bool) -> tuple[list[Part], str]:
-        if self._trial and self.ends_with_calls and not cut_off:
-            return self._trial.parts + self._trial.parser.finish(cut_off=False), ""
+        if not cut_off and (calls := self.final_calls()):
+            return calls, ""
         self._end_trial()
         rest = self._take(len(self._text))
         return (self._think(rest), "") if self.phase == Phase.THINKING else ([], rest)
@@ -94,13 +99,15 @@ class ThinkingSplitter:
             self.phase, self._text = Phase.GAP, rest
             return thought
         thought = ""
-        while self._new_call_parser and (start := self._text.find(CALL_OPEN)) >= 0:
+        while True:
+            start, opening = find_first((THINK_CLOSE, *self._openings), self._text)
             thought += self._take(start)
+            if not (opening and self._new_call_parser):
+                return thought
             if (trial := _Trial(self._new_call_parser())).survives(self._text):
                 self._trial, self._text = trial, trial.shortened(self._text)
                 return thought
-            thought += self._take(len(CALL_OPEN))
-        return thought + self._take(min(start_of_unfinished(tag, self._text) for tag in (THINK_CLOSE, CALL_OPEN)))
+            thought += self._take(1)
 
     def _think(self, text: str) -> list[Part]:
         text = text.lstrip() if self._space is None else self._space + text

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import jsonschema
@@ -10,16 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
-from text.vocabularies import byte_level_keys, metadata_of, sentencepiece_keys, trained_sentencepiece
+from text.vocabularies import byte_level_keys, sentencepiece_keys, trained_sentencepiece
+from text.walker import Walker
 
 from localspec.errors import LocalspecError
 from localspec.text.calls import CallParser
-from localspec.text.grammar import answer_grammar
-from localspec.text.matcher import GrammarCompiler
+from localspec.text.grammar.answer import answer_grammar
+from localspec.text.grammar.matcher import GrammarCompiler
 from localspec.text.parts import Tool
 from localspec.text.reader import joined
-from localspec.text.schema import definitions_for
-from localspec.text.tokenizer import Tokenizer
 
 SCHEMA = {
     "type": "object",
@@ -35,30 +35,6 @@ SCHEMA = {
     "$defs": {"point": {"type": "object", "properties": {"on": {"type": "boolean"}}, "additionalProperties": False}},
 }
 TOOL = Tool("draw", "", SCHEMA, strict=True)
-
-
-class Walker:
-    def __init__(self, keys):
-        self.tokenizer = Tokenizer(metadata_of(**keys))
-        self.vocabulary = self.tokenizer.vocabulary
-        self.compiler = GrammarCompiler(self.tokenizer, self.vocabulary.piece, len(self.vocabulary) + 40)
-
-    def matcher(self, schema=None, form="xml", tools=(), choice="required"):
-        return self.compiler.compile(answer_grammar(schema, form, tools, choice, parallel=False, after_thinking=False))
-
-    def allowed(self, mask):
-        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-
-    def walk(self, matcher, seed):
-        generator, ids = np.random.default_rng(seed), []
-        while (token := int(generator.choice(self.allowed(matcher.masks([])[0])))) not in self.vocabulary.stop_ids:
-            matcher.take(token)
-            ids.append(token)
-        return ids
-
-    def accepts(self, matcher, text):
-        ids = self.tokenizer.encode(text, add_special=False, parse_special=False, continues=True)
-        return matcher._matcher.validate_tokens([*ids, min(self.vocabulary.stop_ids)]) == len(ids) + 1
 
 
 @pytest.fixture(scope="module")
@@ -107,35 +83,40 @@ def test_what_each_choice_allows(walker):
     assert allowed("auto", {"type": "object"}) == [False, True, False, False, True]
 
 
-def test_json_cannot_go_on_in_blanks_for_ever(walker):
-    assert [walker.accepts(walker.matcher({}), f"[{' ' * count}]") for count in (10, 200)] == [True, False]
+def test_a_call_under_auto_is_bound_whether_or_not_it_has_its_opening_tag(walker):
+    def allowed(text):
+        return walker.accepts(walker.matcher(None, "xml", [TOOL], "auto"), text)
+
+    good, bad = xml_call("draw", **{"näme 😀": "a", "size": 4}), xml_call("draw", size=4)
+    assert [allowed("So." + call.removeprefix("<tool_call>")) for call in (good, bad)] == [True, False]
+    assert allowed("Write `<function=draw>` to draw.")
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
-def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(walker, form):
-    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    assert walker.walk(walker.matcher(None, form, [Tool("t", "", schema | {"properties": {}})]), 0)
-    walker.matcher(None, form, [Tool("t", "", schema)])
-    with pytest.raises(LocalspecError, match="uniqueItems"):
-        walker.matcher(None, form, [Tool("t", "", schema, strict=True)])
+def test_json_takes_ordinary_formatting_and_no_other_white_space(walker):
+    value = {"a": [1, {"b": [], "c": {}}, [[["d"]]]], "e": None}
+    for options in ({}, {"separators": (",", ":")}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}):
+        assert walker.accepts(walker.matcher({}), json.dumps(value, **options))
+    assert walker.accepts(walker.matcher({}), '{ "a": [ 1 ] }')
+    for text in ("[  1]", "[\n\n1]", "[1 ,2]", '{"a" :1}', '{"a":\n1}', "[\n     1]", "[1\n ]", "[\t1]", " 1", "1\n"):
+        assert not walker.accepts(walker.matcher({}), text), text
 
 
 @pytest.mark.parametrize("divisors", [[2**24], [1073741.824], [4096, 4097]])
 def test_divisors_that_would_exhaust_memory_never_reach_llguidance(divisors):
     schema = {"properties": {"a": {"allOf": [{"multipleOf": each} for each in (10**9, 0.01, *divisors)]}}}
-    grammar = partial(answer_grammar, None, "json", choice="required", parallel=False, after_thinking=False)
-    assert grammar([Tool("t", "", schema)]).count("multipleOf") == len(divisors) + 1
-    with pytest.raises(LocalspecError, match=f"multipleOf {divisors[-1]}"):
+    grammar = partial(answer_grammar, None, "json", choice="required", parallel=False, after_text=False)
+    assert "multipleOf" not in grammar([Tool("t", "", schema)])
+    with pytest.raises(LocalspecError, match=f"at a: .*multipleOf {divisors[-1]}"):
         grammar([Tool("t", "", schema, strict=True)])
 
 
-@pytest.mark.parametrize("part", [{"const": 512 - 2**63}, {"enum": [1, [-1e300]]}, {"minimum": -(2**63)}])
-def test_numbers_that_would_overflow_its_stack_never_reach_llguidance(walker, part):
-    schema = {"properties": {"a": {"type": "integer"} | part}}
-    assert walker.accepts(walker.matcher(None, "xml", [Tool("t", "", schema)]), xml_call("t", a=7))
-    with pytest.raises(LocalspecError, match=f"{min(part)} .* is out of range"):
-        walker.matcher(schema)
-    assert walker.accepts(walker.matcher({"const": -(2**53)}), str(-(2**53)))
+def test_numbers_that_would_overflow_its_stack_never_reach_llguidance(walker):
+    assert walker.accepts(walker.matcher({"enum": [512 - 2**63, [-1e300]]}), str(512 - 2**63))
+    assert walker.accepts(
+        walker.matcher({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}), str(2**62 + 1)
+    )
+    with pytest.raises(LocalspecError, match="maximum beyond 64 bits"):
+        walker.matcher({"maximum": 512 - 2**63})
 
 
 def test_a_vocabulary_that_llguidance_cannot_index_is_refused(walker):
@@ -144,6 +125,8 @@ def test_a_vocabulary_that_llguidance_cannot_index_is_refused(walker):
 
 
 KEYWORDS = ["type", "properties", "required", "enum", "const", "anyOf", "$ref", "pattern", "maxLength", "a", "nullable"]
+KEYWORDS += ["items", "prefixItems", "minItems", "uniqueItems", "propertyNames", "patternProperties", "minProperties"]
+KEYWORDS += ["additionalProperties", "allOf", "not", "minimum", "exclusiveMaximum", "multipleOf", "format", "$id"]
 NONSENSE = st.recursive(
     st.sampled_from([None, True, -1, 2.5, "", "a", "string", "#", "#/properties/a", "(", "/\n"]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=3),
@@ -151,17 +134,12 @@ NONSENSE = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=300, deadline=None)
 @given(NONSENSE, st.dictionaries(st.sampled_from(KEYWORDS), NONSENSE, max_size=2))
-def test_a_schema_that_makes_no_sense_is_at_worst_refused(walker, parameter, root):
+def test_a_schema_that_makes_no_sense_is_refused_only_if_strict(walker, parameter, root):
     tool = Tool("t", "", {"properties": {"a": parameter}} | root)
     assert CallParser("xml", [tool]).push(xml_call("t", a="1"))[-1].kind == "call_end"
-    with suppress(LocalspecError):
-        walker.matcher(None, "xml", [tool])
-
-
-def test_a_parameter_brings_only_the_definitions_that_it_reaches():
-    table = {"a": {"items": [{"$ref": "#/$defs/b/items"}]}, "b": {"items": {"$ref": "#/$defs/a"}}, "c": {}}
-    assert definitions_for({"$ref": "#/$defs/a"}, {"$defs": table})["$defs"].keys() == {"a", "b"}
-    assert definitions_for({"type": "integer"}, {"$defs": table}) == {"$defs": {}}
-    assert definitions_for({"$ref": "#/$defs/%63"}, {"$defs": table}) == {"$defs": table}
+    for form in ("xml", "json"):
+        walker.matcher(None, form, [tool])
+        with suppress(LocalspecError):
+            walker.matcher(None, form, [replace(tool, strict=True)])

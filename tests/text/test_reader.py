@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
 
+from localspec.text.alignment import TokenAligner
 from localspec.text.calls import CallParser
-from localspec.text.parts import Tool
+from localspec.text.parts import Token, Tool
 from localspec.text.reader import ReplyReader, joined
 from localspec.text.thinking import Phase
 
@@ -63,6 +64,7 @@ FRAGMENTS = [
     *("<parameter=text>", "<parameter=count>", "<tool_call>\n<function=write>\n<parameter=text>\n", CALL),
     *("\n</parameter>\n</function>\n</tool_call>", '<tool_call>\n{"name": "write", "arguments": {', "}}\n</tool_call>"),
     *('{"arguments": {}, "name": "write"}', '"', "\\", "{", "}", "<", "</", ">", "\n", " ", "7", "é😀", "END"),
+    *(CALL.removeprefix("<tool_call>"), '{"name": "write", "arguments": {}}', "<function=other>"),
 ]
 
 
@@ -189,6 +191,53 @@ def test_a_call_that_is_cut_anywhere_is_neither_ended_nor_valid():
 def test_a_model_that_ends_its_reply_may_leave_out_closing_tags_but_not_part_of_a_value():
     assert parts_of(CALL.removesuffix("\n</tool_call>")) == WHOLE_CALL
     assert parts_of(CALL.partition("\n</parameter>")[0]) == [("call", "write"), ("arguments", '{"text": "a')]
+
+
+JSON_CALL = '<tool_call>\n{"name": "write", "arguments": {"text": "a"}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [("xml", CALL), ("json", JSON_CALL), ("json", '{"arguments": {"text": "a"}, "name": "write"}</tool_call>')],
+)
+def test_a_whole_call_needs_no_opening_tag(form, call):
+    untagged = call.removeprefix("<tool_call>")
+    assert parts_of(f"So.\n{untagged}\n{untagged}\n{call}", form) == [("content", "So."), *WHOLE_CALL * 3]
+    assert parts_of(f"So.\n{untagged}\n", form, Phase.THINKING) == [("thinking", "So."), *WHOLE_CALL]
+    for text in (untagged.replace("write", "other"), untagged.replace("</tool_call>", "```"), untagged[:-16]):
+        assert parts_of(text, form) == [("content", text)]
+
+
+def test_prose_about_a_call_neither_becomes_one_nor_swallows_the_next():
+    for prose in ("Use <function=write> for it.", "<function=write>\n<parameter=text>\nand so on."):
+        assert parts_of(f"{prose}\n{CALL}") == [("content", prose), *WHOLE_CALL]
+    answer = '{"name": "write", "arguments": {}}'
+    assert parts_of(answer, "json") == [("content", answer)]
+    assert CallParser("json", TOOLS).push('{"name": "Ada')[0].text == "{"  # it is not held back
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.sampled_from([*(text.encode() for text in FRAGMENTS), b"\xf0\x9f", b"\xed\xa0"]), max_size=10),
+    st.lists(st.integers(0, 120)),
+    st.sampled_from(["xml", "json", None]),
+    st.sampled_from([Phase.UNDECIDED, Phase.THINKING, Phase.ANSWER]),
+)
+def test_the_tokens_of_each_piece_of_content_spell_it(fragments, cuts, form, phase):
+    data, aligner, parts = b"".join(fragments), TokenAligner(), []
+    pieces = [data[start:end] for start, end in pairwise(sorted([0, *cuts, len(data)]))]
+    reader = ReplyReader(["END"], phase, partial(CallParser, form, TOOLS) if form else None)
+    for index, piece in enumerate(pieces):
+        aligner.add(Token(index, piece, 0.0, "answer", ()))
+        parts += aligner.align(reader.push(piece)[1], final=False)
+    parts += aligner.align(reader.finish(cut_off=False)[1], final=True)
+    assert [(part.kind, part.text) for part in joined(parts)] == read(pieces, form, phase, stop=["END"])[1]
+    for part in parts:
+        spelled = b"".join(token.piece for token in part.tokens).decode(errors="replace")
+        assert spelled == (part.text if part.kind == "content" else "")
+        assert all(token.piece in pieces[token.id] for token in part.tokens)
+    tokens = [token.id for part in parts for token in part.tokens]
+    assert len(set(tokens)) >= len(tokens) - sum(part.kind == "call" for part in parts)  # one may span a whole call
 
 
 def test_thinking_is_split_from_the_answer():

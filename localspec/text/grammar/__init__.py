@@ -1,0 +1,1 @@
+"""Holds a reply to a JSON schema or a tool choice, with llguidance."""

@@ -1,0 +1,365 @@
+"""Compiles one JSON schema to Lark rules.
+
+llguidance's own compiler fixes the order of properties, so a model that starts with a later one loses the earlier
+ones. It is asked for numbers alone.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from localspec.errors import LocalspecError
+from localspec.text.grammar import xml_form
+from localspec.text.grammar.containers import MOST_COUNTED, array_rule, json_punctuation, object_rule
+from localspec.text.grammar.lark import ANYTHING, Rules, UnenforceableError, either, literal, matches_anything
+from localspec.text.grammar.numbers import Numbers, integers_within, with_exponent
+from localspec.text.grammar.regex_syntax import MOST_REPEATS
+from localspec.text.grammar.strings import Strings, patterns_of
+from localspec.text.parts import Schema
+from localspec.text.schema import Branch, SchemaReader, SchemaTooLargeError
+from localspec.text.validation import field_name, violation
+
+# Keywords that no rule here expresses. Any that is neither among these nor read below only describes its value.
+_LACKING = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef")
+_DESCRIBING = {"type", "enum", "const", "title", "description", "default", "$ref", "anyOf", "oneOf", "allOf"}
+_DEEPEST = 8  # each level has its own indentation, and so its own rules, down to this one
+# llguidance compiles rules by recursion, and a long enough chain overflows its stack. Only these can form one.
+_MOST_DEEP_CONTAINERS = 256
+_MOST_LEADING_ITEMS = 256
+_STEPS_PER_RULE = 100  # of the reader's budget
+_JSON, _BARE = Strings(in_json=True), Strings(in_json=False)
+
+
+@dataclass(eq=False)
+class _Value:
+    """One place in the schema. Its rule is written last, when it is known which values can exist at all."""
+
+    name: str
+    schemas: Sequence[object]
+    path: tuple[str, ...]
+    depth: int
+    is_parameter: bool  # of the XML form: a string is bare, and the closing tag follows
+    ways: list["_Way"] = field(default_factory=list)
+    possible: bool = False
+
+
+@dataclass(frozen=True)
+class _Way:
+    body: Callable[[], str]
+    needs: Sequence[_Value] = ()
+    has_enough: Callable[[], bool] = lambda: True  # of the values that it could do without
+
+    @property
+    def possible(self) -> bool:
+        return all(value.possible for value in self.needs) and self.has_enough()
+
+
+class SharedRules:
+    """What the schemas of one grammar have in common."""
+
+    def __init__(self) -> None:
+        self.rules, self.numbers = Rules(), Numbers()
+        self._any_values: dict[int, str] = {}
+
+    def any_value(self, depth: int) -> str:
+        if depth not in self._any_values:
+            rules, anything = self.rules, Branch(())
+            self._any_values[depth] = name = rules.new_name()
+            inner, text = self.any_value(min(depth + 1, _DEEPEST)), _JSON.of_length(0, None)
+            member = f"{rules.terminal(_json_key(text))} {inner}"
+            braces, brackets = (json_punctuation(rules, each, depth) for each in ("{}", "[]"))
+            ways = [
+                rules.terminal(f'"true" | "false" | "null" | {_json_string(text)}'),
+                rules.terminal(f"{self.numbers.rule('number', anything)} | {with_exponent(anything)}"),
+                object_rule(rules, braces, [], [], [member], count=(0, None), in_order=False, others_first=True),
+                array_rule(rules, brackets, [], inner, 0, None, unique=False),
+            ]
+            rules.define(name, " | ".join(ways))
+        return self._any_values[depth]
+
+
+class SchemaGrammar:
+    """Unless it is strict, whatever a grammar cannot express is passed over. `subject` names it in a refusal."""
+
+    def __init__(self, shared: SharedRules, schema: Schema, subject: str, *, strict: bool) -> None:
+        self._shared, self._rules, self._numbers = shared, shared.rules, shared.numbers
+        self._subject, self._strict = subject, strict
+        self._reader = SchemaReader(schema)
+        self._values: dict[object, _Value] = {}
+        self._unread: deque[_Value] = deque()
+        self._deep_containers = 0
+        self._in_order = False
+
+    def answer(self) -> str | None:
+        """Required properties keep the schema's order, as with OpenAI: authors put the reasoning before the result."""
+        self._in_order = True
+        return self._compile(self._json_ways)
+
+    def arguments(self, *, xml: bool) -> str | None:
+        """None if a schema that is not strict cannot be followed at all."""
+
+        def ways(value: _Value, branch: Branch) -> list[_Way]:
+            return self._object(value, branch, xml=xml) if "object" in branch.types else []
+
+        return self._compile(ways)
+
+    def _compile(self, ways_of_root: Callable[[_Value, Branch], list[_Way]]) -> str | None:
+        root = _Value(self._rules.new_name(), [self._reader.root], (), 0, False)
+        try:
+            root.ways = [way for branch in self._branches(root) for way in ways_of_root(root, branch)]
+            while self._unread:
+                self._read(self._unread.popleft())
+        except SchemaTooLargeError as error:
+            self._refuse((), str(error))
+            return None
+        values = [root, *self._values.values()][::-1]  # children mostly come first, so this takes few passes
+        while sum(_settle(each) for each in values if not each.possible):
+            pass
+        if not root.possible:
+            self._refuse(_impossible_within(root).path, "no value can obey it")
+            return None
+        for value in values:
+            if value.possible:
+                self._rules.define(value.name, " | ".join(way.body() for way in value.ways if way.possible))
+        return root.name
+
+    def _refuse(self, path: Sequence[str], cause: str) -> None:
+        if self._strict:
+            place = f" at {field_name([*path[:8], *['...'] * (len(path) > 8)])}" if path else ""
+            raise LocalspecError(f"The schema of {self._subject} cannot be enforced{place}: {cause}. Simplify it.")
+
+    @contextmanager
+    def _if_enforceable(self, value: _Value) -> Iterator[None]:
+        try:
+            yield
+        except UnenforceableError as error:
+            self._refuse(value.path, f"it has {error}")
+
+    def _value(self, schemas: Sequence[object], parent: _Value, step: str, *, xml: bool = False) -> _Value:
+        schemas = [each for each in schemas if each not in (True, {})]
+        depth = 0 if xml else min(parent.depth + 1, _DEEPEST)
+        if not (schemas or xml):
+            return _Value(self._shared.any_value(depth), (), (), depth, xml, possible=True)
+        if (key := (tuple(map(id, schemas)), depth, xml)) not in self._values:
+            self._reader.spend(_STEPS_PER_RULE)
+            self._values[key] = _Value(self._rules.new_name(), schemas, (*parent.path[:9], step), depth, xml)
+            self._unread.append(self._values[key])
+        return self._values[key]
+
+    def _branches(self, value: _Value, schemas: Sequence[object] | None = None) -> list[Branch]:
+        branches = self._reader.branches(value.schemas if schemas is None else schemas)
+        for branch in branches:
+            for keyword in filter(branch.every, _LACKING):
+                self._refuse(value.path, f"it has the keyword {keyword}")
+            for reference in branch.dangling:
+                self._refuse(value.path, f"its $ref {reference[:80]} is not within the schema")
+        return branches
+
+    def _read(self, value: _Value) -> None:
+        branches = self._branches(value)
+        if value.depth == _DEEPEST and any(each.parts and each.types & {"object", "array"} for each in branches):
+            self._deep_containers += 1
+            if self._deep_containers > _MOST_DEEP_CONTAINERS:
+                cause = (
+                    f"more than {_MOST_DEEP_CONTAINERS} of its objects and arrays are nested {_DEEPEST} deep or more"
+                )
+                self._refuse(value.path, cause)
+                branches = [Branch(())]
+        types = frozenset().union(*(branch.types for branch in branches))
+        for branch in branches:
+            value.ways += self._xml_ways(value, branch, types) if value.is_parameter else self._json_ways(value, branch)
+
+    def _constants(self, branch: Branch) -> list[Any]:
+        nulls = [None] * (branch.nullable and not self._strict)
+        if branch.values is None:
+            return [True, False] * ("boolean" in branch.types) + ([None] if "null" in branch.types else nulls)
+        if all(part.keys() <= _DESCRIBING for part in branch.parts):
+            return branch.values + nulls
+        self._reader.spend(_STEPS_PER_RULE * len(branch.values))
+        return [each for each in branch.values if not violation(self._reader.root, each, [*branch.parts])] + nulls
+
+    def _json_ways(self, value: _Value, branch: Branch) -> list[_Way]:
+        ways = self._fixed([literal(json.dumps(each, ensure_ascii=False)) for each in self._constants(branch)])
+        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, _JSON)):
+            ways += self._fixed([_json_string(text)])
+        return ways + self._open_ended(value, branch)
+
+    def _xml_ways(self, value: _Value, branch: Branch, all_types: frozenset[str]) -> list[_Way]:
+        texts = [
+            each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in self._constants(branch)
+        ]
+        ways = self._fixed([literal(text + xml_form.VALUE_END) for text in texts])
+        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, _BARE)):
+            ways.append(_Way(partial(xml_form.bare_string, self._rules, text, all_types)))
+
+        def closed(way: _Way) -> _Way:
+            return _Way(lambda: f"{way.body()} {literal(xml_form.VALUE_END)}", way.needs)
+
+        return ways + list(map(closed, self._open_ended(value, branch)))
+
+    def _fixed(self, terminals: list[str]) -> list[_Way]:
+        return [_Way(lambda: self._rules.terminal(" | ".join(terminals)))] if terminals else []
+
+    def _open_ended(self, value: _Value, branch: Branch) -> list[_Way]:
+        """Numbers, objects and arrays."""
+        ways: list[_Way] = []
+        types = branch.types if branch.values is None else frozenset()
+        if "integer" in types:
+            kind = "number" if "number" in types else "integer"
+            body, possible = self._numbers.rule(kind, Branch(())), True
+            with self._if_enforceable(value):
+                bounded = self._numbers.rule(kind, branch)
+                body, possible = bounded, matches_anything(bounded)
+            ways += [_Way(lambda: self._rules.rule(body))] * possible
+            ways += self._fixed([exponent]) if kind == "number" and (exponent := with_exponent(branch)) else []
+        if "object" in types:
+            ways += self._object(value, branch)
+        if "array" in types:
+            ways += self._array(value, branch)
+        return ways
+
+    def _string(self, value: _Value, branch: Branch, strings: Strings) -> str | None:
+        """None if no string obeys the branch."""
+        limits: list[str] = []
+        length = branch.bounds("Length")
+        makers = [partial(strings.matching, pattern) for pattern in patterns_of(branch, formats=self._strict)]
+        for make in makers + [partial(strings.of_length, *length)] * (length != (0, None)):
+            with self._if_enforceable(value):
+                tighter = [*limits, f"({make()})"]
+                if not matches_anything(" & ".join(tighter)):
+                    return None
+                limits = tighter
+        return " & ".join(limits) or (strings.of_length(0, None) if strings.in_json else ANYTHING)
+
+    def _array(self, value: _Value, branch: Branch) -> list[_Way]:
+        low, high = branch.bounds("Items")
+        if low > MOST_REPEATS or branch.tuple_length > _MOST_LEADING_ITEMS:
+            self._refuse(value.path, "it asks for too many items")
+            return self._array(value, Branch(()))
+        if unique := True in branch.every("uniqueItems") and not branch.tuple_length:
+            high = _least(high, self._count_of(branch.item(0)))
+        if high is not None and high < low:
+            return []
+        items = [self._value(branch.item(at), value, str(at)) for at in range(branch.tuple_length + 1)]
+
+        def body() -> str:
+            most = _least(high, next((at for at, each in enumerate(items) if not each.possible), None))
+            most = None if most is None or most > MOST_REPEATS else most
+            leading, item = [each.name for each in items[:-1][:most]], items[-1].name
+            marks = json_punctuation(self._rules, "[]", value.depth)
+            return array_rule(self._rules, marks, leading, item, low, most, unique=unique)
+
+        return [_Way(body, items[:low])]
+
+    def _count_of(self, schemas: list[object]) -> int | None:
+        """How many values there are at most, if they are few. A set that holds them all must end."""
+        count = 0
+        for branch in self._reader.branches(schemas):
+            count += len(self._constants(branch))
+            if branch.values is None and (open_ended := branch.types - {"boolean", "null"}):
+                if open_ended != {"integer"} or (integers := integers_within(branch)) is None:
+                    return None
+                count += integers
+        return count
+
+    def _object(self, value: _Value, branch: Branch, *, xml: bool = False) -> list[_Way]:
+        strings = _BARE if xml else _JSON
+        names = branch.every("propertyNames")
+        name_branches = [each for each in self._branches(value, names) if "string" in each.types]
+        listed = [key for each in name_branches for key in each.values or () if isinstance(key, str)]
+        members: dict[str, _Value] = {}
+        for key in dict.fromkeys([*branch.keys, *listed]):
+            if xml and not xml_form.can_write(key):
+                self._refuse([key], "its name cannot stand in this model's <parameter=NAME>")
+            else:
+                banned = names and violation(self._reader.root, key, names)
+                members[key] = self._value([False] if banned else branch.member(key), value, key, xml=xml)
+        required = [key for key in members if key in branch.required]
+
+        # In the XML form an unknown name is a model's slip, unless the schema invites it.
+        invited = bool(branch.key_patterns or branch.other_member(None) or not branch.every("properties"))
+        others: list[tuple[str, _Value]] = []
+        if invited or not xml:
+            allowed = [self._string(value, each, strings) for each in name_branches if each.values is None]
+            for key, pattern in self._other_keys(value, branch, strings, [*members], [*filter(None, allowed)]):
+                others.append((key, self._value(branch.other_member(pattern), value, "*", xml=xml)))
+
+        low, high = branch.bounds("Properties")
+        if low > MOST_COUNTED:
+            self._refuse(value.path, f"it has a minProperties above {MOST_COUNTED:,}")
+            low = 0
+        if high is not None and high < max(low, len(required)):
+            return []
+        count = (max(0, low - len(required)), None if high is None or high > MOST_COUNTED else high - len(required))
+
+        def member(key: str, each: _Value) -> str:
+            tag = rf'"parameter=" ({key}) ">\n"' if xml else _json_key(key)
+            return f"{self._rules.terminal(tag)} {each.name}"
+
+        def body() -> str:
+            declared = {key: member(strings.exactly(key), each) for key, each in members.items() if each.possible}
+            return object_rule(
+                self._rules,
+                xml_form.MARKS if xml else json_punctuation(self._rules, "{}", value.depth),
+                [declared.pop(key) for key in required],
+                [*declared.values()],
+                [member(key, each) for key, each in others if each.possible],
+                count=count,
+                in_order=self._in_order,
+                others_first=invited,
+            )
+
+        def has_enough() -> bool:
+            return any(each.possible for _, each in others) or sum(each.possible for each in members.values()) >= low
+
+        return [_Way(body, [members[key] for key in required], has_enough)]
+
+    def _other_keys(
+        self, value: _Value, branch: Branch, strings: Strings, declared: list[str], allowed: list[str]
+    ) -> Iterator[tuple[str, str | None]]:
+        """A terminal of undeclared keys for each of patternProperties, and one for the keys that match none."""
+        patterns: dict[str | None, str] = {}
+        for pattern in branch.key_patterns:
+            with self._if_enforceable(value):
+                if matches_anything(terminal := strings.matching(pattern)):
+                    patterns[pattern] = terminal
+        self._reader.spend(len(patterns) ** 2 * _STEPS_PER_RULE)
+        writable = strings.anything if strings.in_json else f"/{xml_form.KEY}/"
+        for own in [*patterns, None] if allowed else ():
+            if own is None and not branch.parts:
+                yield strings.of_length(0, None) if strings.in_json else writable, None
+            elif not any(schema is False for schema in branch.other_member(own)):
+                excluded = [*map(strings.exactly, declared), *(each for key, each in patterns.items() if key != own)]
+                key = f"{writable} & {either(allowed)} & {patterns.get(own, writable)} & ~{either(excluded)}"
+                with self._if_enforceable(value):
+                    if matches_anything(key):
+                        yield key, own
+
+
+def _json_string(text: str) -> str:
+    return rf'"\"" ({text}) "\""'
+
+
+def _json_key(text: str) -> str:
+    return f'{_json_string(text)} ":" " "?'
+
+
+def _settle(value: _Value) -> bool:
+    value.possible = any(way.possible for way in value.ways)
+    return value.possible
+
+
+def _least(*bounds: int | None) -> int | None:
+    return min((each for each in bounds if each is not None), default=None)
+
+
+def _impossible_within(value: _Value) -> _Value:
+    """The innermost value that is to blame."""
+    seen = {value}
+    while inner := [each for way in value.ways for each in way.needs if not each.possible and each not in seen]:
+        seen.add(value := inner[0])
+    return value

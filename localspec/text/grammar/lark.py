@@ -1,0 +1,73 @@
+"""Collects the rules and terminals of a grammar in llguidance's Lark dialect."""
+
+import json
+from functools import cache, lru_cache
+
+import llguidance
+
+ANYTHING = "/(?s:.*)/"
+NOTHING = "/[a&&b]/"
+
+
+class UnenforceableError(Exception):
+    """Its text names what a grammar cannot express, such as "a back-reference in its pattern"."""
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def either(alternatives: list[str]) -> str:
+    return f"({' | '.join(alternatives)})" if alternatives else NOTHING
+
+
+def repeated(body: str, low: int, high: int | None) -> str:
+    return '""' if high == 0 else f"({body}){{{low},{'' if high is None else high}}}"
+
+
+class Rules:
+    """Equal bodies share a name, as the lexer's work grows with the number of terminals."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._count = 0
+
+    def new_name(self, stem: str = "rule") -> str:
+        self._count += 1
+        return f"{stem}_{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, body: str, options: str = "") -> str:
+        return self._shared("rule", options, body)
+
+    def terminal(self, body: str) -> str:
+        return self._shared("TEXT", "", body)
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _shared(self, stem: str, options: str, body: str) -> str:
+        if (key := (stem, options, body)) not in self._names:
+            self._names[key] = name = self.new_name(stem)
+            self.define(name + options, body)
+        return self._names[key]
+
+
+@lru_cache(maxsize=1024)
+def matches_anything(body: str) -> bool:
+    """Tries a terminal, or a %json, by itself. So a fault in it is found while its field is still known."""
+    grammar = f'start: value "."\nvalue: {body}' if body.startswith("%json") else f'start: VALUE\nVALUE: ({body}) "."'
+    matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0)
+    matcher.compute_bitmask()
+    cause = matcher.get_error()
+    if cause and not cause.startswith("NoExtension") and "Unsatisfiable" not in cause:
+        raise UnenforceableError("more than the grammar engine can compile")
+    return not cause
+
+
+@cache
+def _bytes() -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer("byte")

@@ -1,0 +1,41 @@
+"""The Lark pieces of a call in the XML form. They end a value exactly where `calls.py` does.
+
+A value's closing tag runs on to the next tag's "<". So a "</parameter>" that anything else follows is text.
+"""
+
+import re
+
+from localspec.text.grammar.containers import Punctuation
+from localspec.text.grammar.lark import ANYTHING, Rules, literal
+from localspec.text.parts import CALL_CLOSE
+
+KEY = r"[^<>\s]([^<>\n]*[^<>\s])?"
+VALUE_END = "\n</parameter>\n<"
+_CALL_END = literal(f"/function>\n{CALL_CLOSE}")
+MARKS = Punctuation(opening="", comma="", closing=_CALL_END, empty=_CALL_END)
+_ENDS_A_VALUE = r"/(?s:.*)(\n<\/parameter>\n<|<\/parameter>[ \t\r\n]*<(parameter=|\/function>))(?s:.*)/"
+# The lexer never goes back, so a string that may yet fail must not begin like the JSON value that could stand there.
+_BEGINNINGS = {
+    "number": r"/-?[0-9][0-9.eE+-]*\n(?s:.+)/",
+    "array": r'/\[\s*["0-9{\[\]tfn-](?s:.*)/',
+    "object": r'/\{\s*["}](?s:.*)/',
+}
+
+
+def head(name: str) -> str:
+    return f"<function={name}>\n"
+
+
+def can_write(key: str) -> bool:
+    return bool(re.fullmatch(KEY, key))
+
+
+def bare_string(rules: Rules, text: str, beside: frozenset[str] = frozenset()) -> str:
+    """`text` is the terminal of what a string may be, and `beside` are the parameter's other types."""
+    kinds = sorted({"number" if kind == "integer" else kind for kind in beside} & _BEGINNINGS.keys())
+    excluded = [_ENDS_A_VALUE, *(_BEGINNINGS[kind] for kind in kinds if text != ANYTHING)]
+    value = rules.terminal(" & ~".join([f"({text})", *excluded]))
+    # Some models leave out the line break. In XML that has such elements of its own, the tag is one of those.
+    # With a pattern as well, this would be too much for the lexer.
+    unbroken = rf" | {value} & ~/(?s:.*)(\n|<parameter(?s:.*))/" if text == ANYTHING else ""
+    return rules.rule(f'({value} "\\n"{unbroken}) {literal(VALUE_END[1:])}', "[lazy]")

@@ -1,0 +1,58 @@
+"""Small steps in reading a call whose text is still arriving."""
+
+import json
+import re
+
+PARAMETER, PARAMETER_END, FUNCTION, FUNCTION_END = "<parameter=", "</parameter>", "<function=", "</function>"
+_NAME = re.compile(r"([^<>\n]*)(>?)")
+_SPACE = re.compile(r"[ \t\r\n]*")
+UNDECIDED, NO = -1, -2
+
+
+def match(text: str, at: int, *literals: str) -> int:
+    """Where the literals end, each after optional white space; or UNDECIDED if the text ends first; or NO."""
+    for literal in literals:
+        at = _skip_space(text, at)
+        if not text.startswith(literal, at):
+            return UNDECIDED if len(text) - at < len(literal) and literal.startswith(text[at:]) else NO
+        at += len(literal)
+    return at
+
+
+def read_tag(text: str, opening: str) -> tuple[int, str]:
+    """Reads `opening`, a name and ">". The end is as `match` gives it."""
+    start = match(text, 0, opening)
+    if start < 0:
+        return start, ""
+    tag = _NAME.match(text, start)
+    assert tag
+    if tag[2] and tag[1].strip():
+        return tag.end(), tag[1].strip()
+    return UNDECIDED if not tag[2] and tag.end() == len(text) else NO, ""
+
+
+def _skip_space(text: str, at: int) -> int:
+    space = _SPACE.match(text, at)
+    assert space
+    return space.end()
+
+
+class JsonScanner:
+    """Follows the nesting of JSON text, a character at a time."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = self._escaped = False
+
+    def take(self, character: str) -> str:
+        """The character, escaped if it is one that models leave bare in a string."""
+        if self._escaped:
+            self._escaped = False
+        elif character == '"':
+            self._in_string = not self._in_string
+        elif self._in_string:
+            self._escaped = character == "\\"
+            return json.dumps(character)[1:-1] if character < " " else character
+        else:
+            self.depth += (character in "{[") - (character in "}]")
+        return character
