@@ -3,7 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from localspec.errors import LocalspecError
-from localspec.files.catalogue import Entry, load_catalogue
+from localspec.files.catalogue import load_catalogue
 from localspec.files.fetch import converted_path
 from localspec.files.hub_cache import cached_names, cached_snapshots
 from localspec.files.repo_files import gguf_parts
@@ -16,12 +16,13 @@ BUILT_IN_DRAFTERS = ("lookup", "mtp")
 
 def installed_models() -> list[str]:
     """Those that can run by themselves."""
-    return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry)]
+    return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry.source)]
 
 
 def is_installed(name: str) -> bool:
-    entries = load_catalogue().entries
-    return name in entries and _is_ready(entries[name])
+    """Of a catalogue name, with or without its :TYPE."""
+    source = source_of(name) if name.partition(":")[0] in load_catalogue().entries else None
+    return source is not None and _is_ready(source)
 
 
 def file_on_disk(source: Source) -> Path | None:
@@ -56,6 +57,6 @@ def is_drafter(source: Source) -> bool:
     return is_drafter_name(PurePosixPath(name).name)
 
 
-def _is_ready(entry: Entry) -> bool:
-    path = file_on_disk(entry.source)
+def _is_ready(source: Source) -> bool:
+    path = file_on_disk(source)
     return path is not None and not is_drafter(path)

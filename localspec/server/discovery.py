@@ -4,7 +4,7 @@ from importlib import metadata
 
 from localspec.engine.events import ModelInfo
 from localspec.server.models import Models
-from localspec.server.protocols.common import Json
+from localspec.server.protocols.content import Json
 
 
 def model_list(models: Models, current: ModelInfo) -> list[Json]:

@@ -1,17 +1,23 @@
 """Which model the server holds, and which others it may switch to."""
 
 import logging
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.requests import EngineOptions
 from localspec.engine.worker import Check, EngineWorker, WorkerCrashError
-from localspec.files.installed import installed_models, is_installed
+from localspec.files.catalogue import load_catalogue
+from localspec.files.installed import installed_models, is_drafter, is_installed
+from localspec.files.side_files import model_words
+from localspec.server.errors import ApiError
 from localspec.server.metrics import Metrics
 
 _BATCH_SECONDS = 0.04
+_MOST_UNKNOWN_NAMES = 64
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +35,7 @@ class Models:
         self.failure: str | None = None  # why the server's own model did not load, until some model does
         self._others = replace(options.for_another_model(), fetch_drafters=False)
         self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
+        self._unknown_names: set[str] = set()
         self._key = options.model
         self._worker: EngineWorker | None = None
         self._lock = threading.Lock()
@@ -59,15 +66,27 @@ class Models:
         return installed_models()
 
     def key_for(self, name: str | None) -> str | None:
-        """None for any name but that of a model on this disk. A client never causes a download, nor names a path."""
+        """None for a name that is not the catalogue's. A client never causes a download, nor names a path."""
         if not name:
             return None
-        name = name.lower()
-        if key := next((key for key, info in list(self.known.items()) if info.name.lower() == name), None):
-            return key if key == self._default.model or key == self._key or self._may_load(key) else None
-        if name == self._default.model.lower():
+        key = next((key for key, info in list(self.known.items()) if info.name.lower() == name.lower()), None)
+        if self._default.model.lower() in (name.lower(), (key or "").lower()):
             return self._default.model
-        return name if self._may_load(name) else None
+        if key == self._key:
+            return key
+        base, _, weight_type = name.partition(":")
+        base, weight_type = base.lower(), "" if weight_type == "latest" else weight_type  # as ollama's clients write
+        if base not in load_catalogue().entries:
+            self._note_unknown(name)
+            return None
+        wanted = f"{base}:{weight_type.upper()}" if weight_type else base
+        if wanted == self._default.model.lower():
+            return self._default.model
+        if is_installed(wanted):
+            return wanted
+        if not weight_type and base.upper().split("-") == self._own_words():
+            return self._default.model  # the same model, from another file
+        raise _not_served(base, wanted[:120])
 
     def name_of(self, key: str | None) -> str:
         info = self.known.get(key) if key else self.current
@@ -125,5 +144,25 @@ class Models:
             )
             return self._worker
 
-    def _may_load(self, name: str) -> bool:
-        return is_installed(name)
+    def _own_words(self) -> list[str]:
+        own = self.known.get(self._default.model)
+        return model_words(own.path.name if own else Path(self._default.model).name)
+
+    def _note_unknown(self, name: str) -> None:
+        """Once for each name. What does not look like a model's name stays out of the log."""
+        shown = name if re.fullmatch(r"(?=.*[\d:-])[\w.:/@-]{1,80}", name, re.ASCII) else "…"
+        if shown not in self._unknown_names and len(self._unknown_names) < _MOST_UNKNOWN_NAMES:
+            self._unknown_names.add(shown)
+            log.warning("Requests for the unknown model %s are answered by whichever model is loaded", shown)
+
+
+def _not_served(base: str, wanted: str) -> ApiError:
+    source = load_catalogue().entries[base].source
+    if is_drafter(source):
+        cause = f"{base} is a drafter, which does not run by itself."
+    elif isinstance(source, Path):
+        cause = f"{wanted} has no file on this disk. Check its path in models.toml."
+    else:
+        cause = f"{wanted} is not on this disk. Download it with `localspec pull {wanted}`."
+    message = f"{cause} /v1/models lists the models that can be served."
+    return ApiError(404, message, "model", "model_not_found", gist=message.replace(wanted, base))

@@ -216,3 +216,7 @@ def _log_reply(info: ModelInfo, reply: Finished) -> None:
         timings.draft_n,
         reply.finish_reason,
     )
+    if reply.violation:  # its first word is the keyword, and the rest may hold the reply's own keys
+        log.warning(
+            "The reply broke its schema (%s), so it is reported as cut off", reply.violation.partition(" at ")[0]
+        )

@@ -1,5 +1,6 @@
 """The queue, hang-ups, crashes, sleep, switching, and the way out."""
 
+import itertools
 import json
 import os
 import signal
@@ -156,8 +157,15 @@ def test_the_model_field_switches_between_installed_models_only(tiny_llama, stan
 
         default = tiny_llama.stem
         assert [model.id for model in server.openai().models.list()] == [default, "other", "broken", "lacks-its-draft"]
-        strangers = ["gpt-5", "", None, "smollm2-135m", "other:Q4_0", "a/b:Q8_0", str(stand_in)]
+        strangers = ["gpt-5", "", None, "a/b:Q8_0", str(stand_in), "gpt-5"]
         assert {served(name) for name in strangers} == {default}
+        assert server.log.count("unknown model gpt-5 ") == 1
+        cures = {"Qwen3.8-27B": "`localspec pull qwen3.8-27b`", "qwen3.8-27b:latest": "`localspec pull qwen3.8-27b`"}
+        cures |= {"smollm2-135m:q4_0": "pull smollm2-135m:Q4_0", "qwen3.8-27b-mtp": "drafter", "other:Q4_0": "its path"}
+        for (name, cure), path in itertools.product(cures.items(), (CHAT, "/v1/messages/count_tokens")):
+            missing = server.http.post(path, json={"messages": user("Hello"), "model": name, "stream": True})
+            assert (missing.status_code, missing.json()["error"]["code"]) == (404, "model_not_found")
+            assert cure in missing.json()["error"]["message"]
         first = server.worker_pid()
         assert (served("Other"), served("gpt-5")) == ("other", "other")
         assert not is_running(first)
@@ -168,6 +176,13 @@ def test_the_model_field_switches_between_installed_models_only(tiny_llama, stan
         assert served("lacks-its-draft") == "lacks-its-draft"
         assert "smollm2-360m is left out, so replies may be slower. It is not on this disk" in server.log
     assert not (tmp_path / "hub").exists() and not (tmp_path / "data").exists()
+
+
+def test_a_catalogue_name_gets_the_same_model_from_another_file(tiny_llama, tmp_path):
+    (model := tmp_path / "Qwen3.8-27B-UD-Q5_K_M.gguf").symlink_to(tiny_llama)
+    with running_server(model, "-c", 256, environment={"HF_HUB_CACHE": str(tmp_path / "hub")}) as server:
+        assert server.chat("Hello", max_tokens=1, model="qwen3.8-27b")["model"] == model.stem
+        assert server.http.post(CHAT, json={"messages": user("Hello"), "model": "qwen3.5-4b"}).status_code == 404
 
 
 def test_health_is_503_while_loading_and_requests_wait(tiny_llama):

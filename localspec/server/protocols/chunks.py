@@ -5,10 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
-from localspec.engine.events import Finished, Progress, Round, Started
+from localspec.engine.events import Finished, Part, Progress, Round, Started
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError
-from localspec.server.protocols.common import Format, Json, Writer, frame, new_id, outcome, timings
+from localspec.server.protocols.common import Format, Writer, frame, new_id, outcome, timings
+from localspec.server.protocols.content import Json
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
 
@@ -48,13 +49,13 @@ class ChunkWriter(Writer, ABC):
     def empty_choice(self) -> Json: ...
 
     @abstractmethod
-    def round_choices(self, done: Round) -> list[Json]: ...
+    def part_choice(self, part: Part) -> Json | None: ...
 
     @abstractmethod
     def whole_choice(self, reply: Finished) -> Json: ...
 
     @abstractmethod
-    def logprobs_of(self, rounds: Sequence[Round]) -> Json | None: ...
+    def logprobs_of(self, parts: Sequence[Part]) -> Json | None: ...
 
     def chunk(self, choice: Json | None, **extras: object) -> str:
         return frame(self._envelope(self.CHUNK_OBJECT, choice) | extras)
@@ -72,14 +73,17 @@ class ChunkWriter(Writer, ABC):
             yield self.chunk(self.empty_choice(), prompt_progress=progress)
 
     def round(self, done: Round) -> Iterator[str]:
-        """A round's log-probabilities and statistics ride on its last chunk."""
-        choices = self.round_choices(done)
-        logprobs = self.logprobs_of([done]) if self.logprobs else None
+        """A round's statistics ride on its last chunk."""
+        choices = [
+            choice | {"logprobs": self.logprobs_of([part]) if self.logprobs else None}
+            for part in done.parts
+            if (choice := self.part_choice(part))
+        ]
         extras = {"round": _statistics(done)} if self._fields.return_rounds else {}
-        if choices or logprobs or extras:
+        if choices or extras:
             *others, last = choices or [self.empty_choice()]
             yield from map(self.chunk, others)
-            yield self.chunk(last | {"logprobs": logprobs}, **extras)
+            yield self.chunk(last, **extras)
 
     def closing(self, reply: Finished) -> Iterable[str]:
         choice = self.empty_choice() | {"finish_reason": _FINISH_REASONS[outcome(reply)]}
@@ -93,7 +97,7 @@ class ChunkWriter(Writer, ABC):
 
     def whole(self, rounds: Sequence[Round], reply: Finished) -> Json:
         choice = self.whole_choice(reply) | {"finish_reason": _FINISH_REASONS[outcome(reply)]}
-        choice["logprobs"] = self.logprobs_of(rounds) if self.logprobs else None
+        choice["logprobs"] = self.logprobs_of(reply.parts) if self.logprobs else None
         extras = {"rounds": list(map(_statistics, rounds))} if self._fields.return_rounds else {}
         return self._envelope(self.WHOLE_OBJECT, choice) | _totals(reply) | extras
 

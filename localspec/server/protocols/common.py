@@ -1,5 +1,6 @@
-"""What the APIs share: the sampler's fields, tools, text parts, and the duties of a writer."""
+"""What the APIs share: the sampler's fields, tools, log-probabilities, and the duties of a writer."""
 
+import codecs
 import json
 import math
 import secrets
@@ -7,24 +8,21 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from localspec.engine.events import Candidate, Finished, Progress, Round, Started, Token
+from localspec.engine.events import Candidate, Finished, Part, Progress, Round, Started
 from localspec.engine.requests import Chat, Request, Sampling, Tool
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
+from localspec.server.protocols.content import Json
+from localspec.server.protocols.unsupported import EVERY_API, Unsupported
 from localspec.server.settings import MAX_STOP_STRINGS
 
-Json = dict[str, Any]
-Content = str | list[Json] | None
 ToolChoice = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$')]
 
-# At these words Claude Code takes the file out of its history. Without them, every later request would fail too.
-_MEDIA_HINTS = {"image": " Could not process image.", "document": " Could not process PDF."}
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _LOWEST_LOGPROB = -9999.0  # as OpenAI writes minus infinity
 
 
@@ -61,21 +59,7 @@ class Writer(ABC):
 class Generation(Fields, ABC):
     """The fields that every API takes, llama-server's and localspec's own among them."""
 
-    # Fields that would change the result, each with the values that change nothing.
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "n": (1,),
-        "best_of": (1,),
-        "n_probs": (0,),
-        "grammar": ("",),
-        "lora": ([],),
-        "samplers": (),
-        "mirostat": (0,),
-        "typical_p": (1,),
-        "top_n_sigma": (-1, 0),
-        "dry_multiplier": (0,),
-        "xtc_probability": (0,),
-        "dynatemp_range": (0,),
-    }
+    UNSUPPORTED: ClassVar[Unsupported] = EVERY_API
 
     model: str | None = None
     stream: bool | None = None
@@ -110,9 +94,9 @@ class Generation(Fields, ABC):
         top_logprobs: int | None = None,
     ) -> Request:
         for name, value in (self.model_extra or {}).items():
-            if value is not None and value not in self.UNSUPPORTED.get(name, (value,)):
+            if name in self.UNSUPPORTED and not self.UNSUPPORTED[name](value, self):
                 raise unsupported(name)
-        stops = [*stop, *([self.stop] if isinstance(self.stop, str) else self.stop or ())]
+        stops = [*stop, *([self.stop] if self.stop and isinstance(self.stop, str) else self.stop or ())]
         if len(stops) > MAX_STOP_STRINGS:
             raise ApiError(400, f"A request takes at most {MAX_STOP_STRINGS} stop strings.", "stop")
         cap = first(cap, self.max_tokens, self.n_predict)
@@ -193,22 +177,6 @@ def first(*values: int | None) -> int | None:
     return next((value for value in values if value is not None), None)
 
 
-def text_of(content: Content, param: str) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    texts = []
-    for part in content:
-        kind = str(part.get("type", "text"))
-        if kind not in _TEXT_PARTS:
-            message = f"Content of type {kind[:40]} is not supported: localspec reads only text. Leave it out."
-            message += _MEDIA_HINTS.get(kind, "")
-            raise ApiError(400, message, param, "unsupported_content")
-        texts.append(part.get(_TEXT_PARTS[kind]) or "")
-        if not isinstance(texts[-1], str):
-            raise ApiError(400, f"The text of a part of {param} must be a string.", param)
-    return "\n".join(texts)
-
-
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -231,15 +199,21 @@ def timings(reply: Finished) -> Json:
     return asdict(reply.timings)
 
 
-def answer_tokens(rounds: Iterable[Round]) -> list[Token]:
-    return [token for done in rounds for token in done.tokens if token.place == "answer"]
+def logprob_entries(parts: Iterable[Part]) -> list[Json]:
+    """Their tokens and their bytes each spell the content. A character goes to the token that completes it."""
+    entries = []
+    for part in parts:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for count, token in enumerate(part.tokens, 1):
+            text = decoder.decode(token.piece, final=count == len(part.tokens))
+            entries.append(_entry(token) | {"token": text, "top_logprobs": list(map(_entry, token.top))})
+    return entries
 
 
-def logprob_entry(token: Candidate) -> Json:
-    entry = {
+def _entry(token: Candidate) -> Json:
+    return {
         "id": token.id,
         "token": token.piece.decode(errors="replace"),
         "bytes": list(token.piece),
         "logprob": max(token.logprob, _LOWEST_LOGPROB),
     }
-    return entry | {"top_logprobs": list(map(logprob_entry, token.top))} if isinstance(token, Token) else entry

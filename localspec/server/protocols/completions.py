@@ -1,32 +1,29 @@
 """/v1/completions"""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
-from pydantic import StrictInt
+from pydantic import StrictBool, StrictInt
 
-from localspec.engine.events import Finished, Round, Started
+from localspec.engine.events import Finished, Part, Started
 from localspec.engine.requests import Request
 from localspec.server.errors import unsupported
 from localspec.server.protocols.chunks import ChunkFields, ChunkWriter
-from localspec.server.protocols.common import Generation, Json, Writer, answer_tokens, logprob_entry
+from localspec.server.protocols.common import Generation, Writer, logprob_entries
+from localspec.server.protocols.content import Json
+from localspec.server.protocols.unsupported import Unsupported, empty_or
 
 
 class Completion(Generation, ChunkFields):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **Generation.UNSUPPORTED,
-        "echo": (False,),
-        "suffix": ("",),
-    }
+    UNSUPPORTED: ClassVar[Unsupported] = {**Generation.UNSUPPORTED, "echo": empty_or(), "suffix": empty_or()}
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    logprobs: int | None = None
+    logprobs: StrictBool | int | None = None
 
     def translate(self) -> tuple[Request, Writer]:
-        request = self.request(
-            self._prompt(), schema=self.wanted_schema(), top_logprobs=self.token_detail(self.logprobs)
-        )
-        return request, _CompletionWriter(self, self.logprobs is not None)
+        top = None if self.logprobs is False else self.logprobs  # some clients send the chat route's flag
+        request = self.request(self._prompt(), schema=self.wanted_schema(), top_logprobs=self.token_detail(top))
+        return request, _CompletionWriter(self, top is not None)
 
     def _prompt(self) -> str | list[int]:
         if isinstance(self.prompt, str):
@@ -47,14 +44,14 @@ class _CompletionWriter(ChunkWriter):
     def empty_choice(self) -> Json:
         return {"text": ""}
 
-    def round_choices(self, done: Round) -> list[Json]:
-        return [{"text": done.text}] if done.text else []
+    def part_choice(self, part: Part) -> Json:
+        return {"text": part.text}
 
     def whole_choice(self, reply: Finished) -> Json:
         return {"text": reply.text}
 
-    def logprobs_of(self, rounds: Sequence[Round]) -> Json | None:
-        entries = list(map(logprob_entry, answer_tokens(rounds)))
+    def logprobs_of(self, parts: Sequence[Part]) -> Json | None:
+        entries = logprob_entries(parts)
         offsets = []
         for entry in entries:
             offsets.append(self._offset)

@@ -1,21 +1,20 @@
 """/v1/messages, Anthropic's API."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from localspec.engine.events import Finished, Part, Round, Started
 from localspec.engine.requests import Chat, Request, Tool
 from localspec.server.body import Fields, finite
-from localspec.server.errors import ApiError, unsupported
+from localspec.server.errors import ApiError
+from localspec.server.protocols.client_tools import MESSAGES_TOOLS
 from localspec.server.protocols.common import (
-    Content,
     Conversation,
     Format,
-    Json,
     ToolChoice,
     ToolName,
     Writer,
@@ -23,9 +22,9 @@ from localspec.server.protocols.common import (
     frame,
     new_id,
     outcome,
-    text_of,
     timings,
 )
+from localspec.server.protocols.content import Content, Json, Omissions, text_of
 
 # Claude Code opens its system prompt with this and a value that changes, which would defeat the cache.
 _ATTRIBUTION = "x-anthropic-billing-header:"
@@ -47,7 +46,7 @@ class _Block(Fields):
     name: str = ""
     input: Any = None
     tool_use_id: str | None = None
-    content: Content = None
+    content: Any = None
 
 
 class _Message(Fields):
@@ -57,7 +56,7 @@ class _Message(Fields):
 
 class _Tool(Fields):
     type: str | None = None
-    name: ToolName
+    name: ToolName | None = None
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
@@ -81,8 +80,6 @@ class _Output(Fields):
 
 
 class Messages(Conversation):
-    UNSUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {**Conversation.UNSUPPORTED, "mcp_servers": ([],)}
-
     messages: list[_Message] = Field(min_length=1)
     system: Content = None
     tools: list[_Tool] | None = None
@@ -91,16 +88,18 @@ class Messages(Conversation):
     thinking: _Thinking | None = None
     output_config: _Output | None = None
     output_format: Format | None = None
+    mcp_servers: list[Json] | None = None
 
     def chat(self) -> Chat:
-        system = self.system
+        system, omissions = self.system, Omissions()
         if isinstance(system, list):
             system = [block for block in system if not str(block.get("text")).startswith(_ATTRIBUTION)]
-        messages = [{"role": "system", "content": text_of(system, "system")}] if system else []
+        messages = [{"role": "system", "content": text_of(system, "system", omissions)}] if system else []
         for index, message in enumerate(self.messages):
-            messages += _turns(message, f"messages.{index}.content")
+            is_new = index == len(self.messages) - 1 and message.role == "user"
+            messages += _turns(message, f"messages.{index}.content", omissions, is_new=is_new)
         continued = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
-        answer_start = messages.pop()["content"] if continued else ""
+        begun = messages.pop() if continued else {}
 
         # As with Anthropic's own models, there is thinking only on request.
         effort = self.output_config.effort if self.output_config else None
@@ -108,18 +107,22 @@ class Messages(Conversation):
             effort = "none"
         choice = self.tool_choice or _Choice()
         loaded = [choice.name, *_referred_tools(self.messages)]
-        tools = [
-            (at, tool) for at, tool in enumerate(self.tools or ()) if not tool.defer_loading or tool.name in loaded
+        offered = [
+            (at, each) for at, each in enumerate(self.tools or ()) if not each.defer_loading or each.name in loaded
         ]
+        tools = [tool for at, each in offered if (tool := _tool(each, f"tools.{at}", omissions))]
+        if self.mcp_servers:
+            omissions.tool("mcp_servers")
         return Chat(
-            messages,
-            tools=[_tool(tool, index) for index, tool in tools],
+            omissions.conclude(messages),
+            tools=tools,
             tool_choice=_CHOICES[choice.type],
             only_tool=choice.name if choice.type == "tool" else None,
             parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             effort=effort,
             thinking_budget=first(self.thinking.budget_tokens if self.thinking else None, self.budget),
-            answer_start=answer_start,
+            thinking_start=begun.get("reasoning_content") or "",
+            answer_start=begun.get("content", ""),
             variables=({} if effort else {"enable_thinking": True}) | (self.chat_template_kwargs or {}),
         )
 
@@ -129,41 +132,55 @@ class Messages(Conversation):
         return request, _MessageWriter()
 
 
-def _tool(tool: _Tool, index: int) -> Tool:
-    if tool.type not in (None, "custom"):
-        raise unsupported(f"tools.{index}, of type {tool.type[:40]},", "Only tools with an input_schema are.")
-    return Tool(tool.name, tool.description or "", tool.input_schema or {"type": "object"}, bool(tool.strict))
+def _tool(tool: _Tool, param: str, omissions: Omissions) -> Tool | None:
+    """None for a tool that only Anthropic's servers can run."""
+    kind, known = tool.type or "custom", (tool.description or "", tool.input_schema or {"type": "object"})
+    if kind != "custom" and not tool.input_schema:
+        if not (start := next(filter(kind.startswith, MESSAGES_TOOLS), None)):
+            omissions.tool(kind)
+            return None
+        known = MESSAGES_TOOLS[start]
+    if tool.name is None:
+        raise ApiError(400, f"{param}.name is missing. Name the tool.", f"{param}.name")
+    return Tool(tool.name, *known, bool(tool.strict))
 
 
 def _referred_tools(messages: Sequence[_Message]) -> Iterator[object]:
     blocks = (block for message in messages if isinstance(message.content, list) for block in message.content)
     parts = (part for block in blocks if isinstance(block.content, list) for part in block.content)
-    return (part.get("tool_name") for part in parts if part.get("type") == "tool_reference")
+    return (part.get("tool_name") for part in parts if _is_reference(part))
+
+
+def _is_reference(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_reference"
 
 
 def _reference_as_text(part: Json) -> Json:
-    if part.get("type") != "tool_reference":
+    if not _is_reference(part):
         return part
     return {"type": "text", "text": f"{part.get('tool_name')} is now among your tools."}
 
 
-def _turns(message: _Message, param: str) -> list[Json]:
+def _turns(message: _Message, param: str, omissions: Omissions, *, is_new: bool) -> list[Json]:
     """Tool results come inside a user's message, and become messages of their own before it."""
     blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
     results, thoughts, calls, texts = [], [], [], []
     for block in blocks:
         if block.type == "tool_result":
             content = [*map(_reference_as_text, block.content)] if isinstance(block.content, list) else block.content
-            results.append({"role": "tool", "content": text_of(content, param), "tool_call_id": block.tool_use_id})
+            text = text_of(content, param, omissions)
+            results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
             calls.append({"id": block.id, "name": block.name, "arguments": block.input})
         elif block.type != "redacted_thinking":
-            texts.append({"type": block.type, "text": block.text})
+            texts.append(
+                {"type": block.type, "text": block.text, "content": block.content, **(block.model_extra or {})}
+            )
     own = {
         "role": message.role,
-        "content": text_of(texts, param),
+        "content": text_of(texts, param, None if is_new and not results else omissions),
         "reasoning_content": "\n".join(thoughts) or None,
         "tool_calls": calls,
     }
