@@ -215,6 +215,22 @@ def test_a_number_may_have_an_exponent(walker, form, bounds, good, bad):
     assert [each for each in good + bad if passes(walker, form, schema, {"a": each})] == good
 
 
+@FORMS
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"^(?!\.)(?!.*\.\.)[\w.]+@\w+\.[a-z]{2,}$"}, "a.b@c.de", "a..b@c.de"),
+        ({"pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)\w+$", "minLength": 8, "maxLength": 64}, "Passw0rd", "password"),
+        ({"pattern": r"^(?!.*\.\.)(?!/).+$", "maxLength": 4096}, "src/a.py", "src/../a.py"),
+        ({"pattern": r"^(?!.*\.\.)(?!/).+$", "maxLength": 255}, "src/a.py", "/a.py"),
+        ({"pattern": r"^(?!.*\.\.).{1,255}$"}, "src/a.py", "src/../a.py"),
+        ({"oneOf": [{"const": f"c{index}"} for index in range(3000)]}, "c2999", "c3000"),
+    ],
+)
+def test_demanding_strings(walker, form, schema, good, bad):
+    assert [passes(walker, form, having(a=STRING | schema), {"a": each}) for each in (good, bad)] == [True, False]
+
+
 def random_schema(rng, depth=0):
     def some(**keywords):
         return {keyword: make() for keyword, make in keywords.items() if rng.random() < 0.4}
@@ -319,6 +335,8 @@ def test_formats(walker, form, name, good, bad):
         ({"pattern": "[a"}, "no regular expression"),
         ({"pattern": r"\p{Unheard}"}, "grammar engine"),
         ({"pattern": "(" * 2000}, "nested"),
+        ({"pattern": "^(a{1,1000}){1,1000}$"}, "large counts"),
+        ({"pattern": "(?=a)" * 1600}, "grammar engine|too many"),
         ({"not": {"const": "b"}}, "keyword not"),
         ({"if": {"const": "b"}, "then": False}, "keyword if"),
         ({"$ref": "#/nowhere"}, "#/nowhere"),
@@ -329,7 +347,7 @@ def test_formats(walker, form, name, good, bad):
 def test_only_a_strict_tool_is_refused_and_with_its_field_named(walker, form, field, cause):
     schema = having(outer=having(inner=field))
     assert passes(walker, form, schema, {"outer": {"inner": "aa"}}, strict=False) or "no value" in cause
-    with pytest.raises(LocalspecError, match=f"the tool edit .* at outer.inner: .*{cause}"):
+    with pytest.raises(LocalspecError, match=f"the tool edit .* at outer.inner: .*({cause})"):
         walker.matcher(None, form, [Tool("other", "", {}, True), Tool("edit", "", schema, True)])
 
 
@@ -339,6 +357,7 @@ LINKS = {
     "anyOf": lambda link: {"anyOf": [link, {"type": "null"}]},
     "doubling": lambda link: {"anyOf": [link | {"title": "a"}, link | {"title": "b"}]},
     "object": lambda link: {"anyOf": [{"type": "object", "properties": {"next": link}}, INTEGER]},
+    "tuple": lambda link: {"type": ["array", "integer"], "prefixItems": [INTEGER] * 200 + [link]},
     "array": lambda link: {"type": ["array", "integer"], "items": link},
 }
 

@@ -27,9 +27,13 @@ from localspec.text.validation import field_name, violation
 _LACKING = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef")
 _DESCRIBING = {"type", "enum", "const", "title", "description", "default", "$ref", "anyOf", "oneOf", "allOf"}
 _DEEPEST = 8  # each level has its own indentation, and so its own rules, down to this one
-# llguidance compiles rules by recursion, and a long enough chain overflows its stack. Only these can form one.
+# llguidance compiles rules by recursion, and a long enough chain overflows its stack. Only these two form one.
 _MOST_DEEP_CONTAINERS = 256
-_MOST_LEADING_ITEMS = 256
+_MOST_TUPLE_ITEMS = 512
+_MOST_PATTERNS = 6  # of one string
+# The lexer makes states for each length that it passes, and under a pattern it searches through the later ones too.
+# So a minLength or maxLength above these is left to validation.
+_LONGEST, _LONGEST_WITH_PATTERN = 2048, 64
 _STEPS_PER_RULE = 100  # of the reader's budget
 _JSON, _BARE = Strings(in_json=True), Strings(in_json=False)
 
@@ -91,7 +95,7 @@ class SchemaGrammar:
         self._reader = SchemaReader(schema)
         self._values: dict[object, _Value] = {}
         self._unread: deque[_Value] = deque()
-        self._deep_containers = 0
+        self._deep_containers = self._tuple_items = 0
         self._in_order = False
 
     def answer(self) -> str | None:
@@ -152,6 +156,7 @@ class SchemaGrammar:
 
     def _branches(self, value: _Value, schemas: Sequence[object] | None = None) -> list[Branch]:
         branches = self._reader.branches(value.schemas if schemas is None else schemas)
+        self._reader.spend(_STEPS_PER_RULE * len(branches[1:]))
         for branch in branches:
             for keyword in filter(branch.every, _LACKING):
                 self._refuse(value.path, f"it has the keyword {keyword}")
@@ -225,19 +230,29 @@ class SchemaGrammar:
     def _string(self, value: _Value, branch: Branch, strings: Strings) -> str | None:
         """None if no string obeys the branch."""
         limits: list[str] = []
-        length = branch.bounds("Length")
-        makers = [partial(strings.matching, pattern) for pattern in patterns_of(branch, formats=self._strict)]
-        for make in makers + [partial(strings.of_length, *length)] * (length != (0, None)):
+        patterns = list(dict.fromkeys(patterns_of(branch, strict=self._strict)))
+        if len(patterns) > _MOST_PATTERNS:
+            self._refuse(value.path, f"it has more than {_MOST_PATTERNS} patterns")
+            patterns = []
+        low, high = branch.bounds("Length")
+        if high is not None and high < low:
+            return None
+        longest = _LONGEST_WITH_PATTERN if patterns else _LONGEST
+        low, high = min(low, longest), None if high is None or high > longest else high
+        makers = [partial(strings.matching, pattern) for pattern in patterns]
+        for make in makers + [partial(strings.of_length, low, high)] * (low > 0 or high is not None):
             with self._if_enforceable(value):
                 tighter = [*limits, f"({make()})"]
-                if not matches_anything(" & ".join(tighter)):
+                text = " & ".join(tighter)
+                if not matches_anything(text if strings.in_json else xml_form.without_end(text)):
                     return None
                 limits = tighter
         return " & ".join(limits) or (strings.of_length(0, None) if strings.in_json else ANYTHING)
 
     def _array(self, value: _Value, branch: Branch) -> list[_Way]:
         low, high = branch.bounds("Items")
-        if low > MOST_REPEATS or branch.tuple_length > _MOST_LEADING_ITEMS:
+        self._tuple_items += branch.tuple_length
+        if low > MOST_REPEATS or (branch.tuple_length and self._tuple_items > _MOST_TUPLE_ITEMS):
             self._refuse(value.path, "it asks for too many items")
             return self._array(value, Branch(()))
         if unique := True in branch.every("uniqueItems") and not branch.tuple_length:

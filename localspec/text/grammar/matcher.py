@@ -11,8 +11,14 @@ from localspec.text.grammar.containers import SET_CAPTURE
 from localspec.text.grammar.unique_items import Mask, RepeatFilter
 from localspec.text.tokenizer import Tokenizer
 
-# Ten times the usual work for a mask, which a look-ahead or a bare string's pattern may take once.
-_LIMITS = llguidance.LLParserLimits(step_lexer_fuel=2_000_000, verbose_errors=False)
+# Far above what the checks of each value and the limits of a schema leave, so that no reply fails in its middle.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=200_000,
+    step_max_items=5_000_000,
+    initial_lexer_fuel=10_000_000,
+    step_lexer_fuel=4_000_000,
+    verbose_errors=False,
+)
 
 
 class _Pieces:

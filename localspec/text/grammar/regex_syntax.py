@@ -7,7 +7,7 @@ from typing import Literal
 from localspec.text.grammar.lark import UnenforceableError
 
 MOST_REPEATS = 1 << 20
-_MOST_CHARACTERS, _MOST_NESTING = 8192, 32
+_MOST_CHARACTERS, _MOST_NESTING, _MOST_NESTED_REPEATS = 8192, 32, 10_000
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,9})(?:(,)([0-9]{0,9}))?\})\??")
 _GROUP = re.compile(r"\((?:\?(?:([=!])|:|P?<\w+>))?")
 _ESCAPE = re.compile(r"\\(?:[pP](?:\{[\w= -]+\}|\w)|[xu]\{[0-9a-fA-F]{1,6}\}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)", re.S)
@@ -62,7 +62,20 @@ def parse(pattern: str) -> Group:
     whole = parser.group(0)
     if parser.at < len(pattern):
         raise _malformed()
+    if _nested_repeats(whole)[1] > _MOST_NESTED_REPEATS:
+        raise UnenforceableError("large counts within one another in its pattern")
     return whole
+
+
+def _nested_repeats(node: Node) -> tuple[int, int]:
+    """The largest product of counts around one character; and the largest that has more than one factor."""
+    if isinstance(node, Group):
+        inner = [_nested_repeats(each) for sequence in node.alternatives for each in sequence]
+        return max((each[0] for each in inner), default=1), max((each[1] for each in inner), default=1)
+    if isinstance(node, Repeat):
+        (product, nested), count = _nested_repeats(node.body), max(1, node.high or node.low)
+        return product * count, product * count if product > 1 and count > 1 else nested
+    return 1, 1
 
 
 def _malformed() -> UnenforceableError:

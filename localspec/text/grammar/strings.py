@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from localspec.text.grammar.lark import NOTHING, UnenforceableError, either, literal, repeated
-from localspec.text.grammar.regex_syntax import MOST_REPEATS, Anchor, Characters, Group, Node, Repeat, parse
+from localspec.text.grammar.regex_syntax import Anchor, Characters, Group, Node, Repeat, parse
 from localspec.text.schema import Branch
 
 _MOST_CHARACTERS = 1 << 18  # of a terminal. What follows a group with a look-ahead is written for each alternative
@@ -40,10 +40,12 @@ _FORMATS = {
 }
 
 
-def patterns_of(branch: Branch, *, formats: bool) -> list[str]:
-    """A schema's own pattern says better what its format means."""
-    named = [f"^({_FORMATS[name]})$" for name in branch.every("format", str) if name in _FORMATS and formats]
-    return branch.every("pattern", str) or named
+def patterns_of(branch: Branch, *, strict: bool) -> list[str]:
+    """A schema's own pattern says better what its format means. Only strictness is worth a look-ahead's cost."""
+    own = branch.every("pattern", str)
+    if not strict:
+        return [pattern for pattern in own if "(?=" not in pattern and "(?!" not in pattern]
+    return own or [f"^({_FORMATS[name]})$" for name in branch.every("format", str) if name in _FORMATS]
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,6 @@ class Strings:
         return literal(json.dumps(text, ensure_ascii=False)[1:-1] if self.in_json else text)
 
     def of_length(self, low: int, high: int | None) -> str:
-        if low > MOST_REPEATS:
-            raise UnenforceableError(f"a minLength above {MOST_REPEATS:,}")
-        if high is not None and high < low:
-            return NOTHING
-        high = None if high is None or high > MOST_REPEATS else high
         return repeated(_JSON_CHARACTER if self.in_json else "/(?s:.)/", low, high)
 
     def matching(self, pattern: str) -> str:

@@ -30,11 +30,19 @@ def can_write(key: str) -> bool:
     return bool(re.fullmatch(KEY, key))
 
 
+def without_end(text: str) -> str:
+    """Those strings of a terminal that can stand in a parameter.
+
+    A second negation, after a look-ahead's, can exhaust the lexer in mid-reply. There this is left to validation.
+    """
+    return f"({text})" if " & ~" in text else f"({text}) & ~{_ENDS_A_VALUE}"
+
+
 def bare_string(rules: Rules, text: str, beside: frozenset[str] = frozenset()) -> str:
     """`text` is the terminal of what a string may be, and `beside` are the parameter's other types."""
     kinds = sorted({"number" if kind == "integer" else kind for kind in beside} & _BEGINNINGS.keys())
-    excluded = [_ENDS_A_VALUE, *(_BEGINNINGS[kind] for kind in kinds if text != ANYTHING)]
-    value = rules.terminal(" & ~".join([f"({text})", *excluded]))
+    excluded = [_BEGINNINGS[kind] for kind in kinds if text != ANYTHING]
+    value = rules.terminal(" & ~".join([without_end(text), *excluded]))
     # Some models leave out the line break. In XML that has such elements of its own, the tag is one of those.
     # With a pattern as well, this would be too much for the lexer.
     unbroken = rf" | {value} & ~/(?s:.*)(\n|<parameter(?s:.*))/" if text == ANYTHING else ""
