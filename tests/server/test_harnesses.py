@@ -131,7 +131,13 @@ def test_claude_code_goes_on_after_reading_a_file_that_is_not_text(server, tmp_p
     user = User("claude", tmp_path, server)
     (user.project / name).write_bytes(MEDIA[name])
     assert "The task is done." in user.ask(scripted_task(xml_call("Read", file_path=user.project / name)))
-    assert server.log.count("unsupported_content") == 1
+    assert "Left out content" in server.log and "Refused" not in server.log
+
+
+def test_claude_codes_web_search_is_refused_rather_than_made_up(server, tmp_path):
+    task = scripted_task(xml_call("WebSearch", query="the news"))
+    assert "The task is done." in User("claude", tmp_path, server).ask(task, "--allowedTools=WebSearch")
+    assert "Refused POST /v1/messages" in server.log and len(replies_in(server.log)) == 2, server.log
 
 
 def test_claude_code_loads_a_deferred_tool(server, tmp_path):

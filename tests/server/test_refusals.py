@@ -15,6 +15,7 @@ from localspec.server.settings import MAX_BODY_BYTES, MAX_NESTING, Settings
 
 HELLO = {"messages": user("Hello"), "max_tokens": 1}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+SEARCH = user("Perform a web search for the query: the news")
 TOOL = {"type": "function", "function": {"name": "a"}}
 TAKEN_FOR_AN_OVERFLOW = re.compile("max_tokens|context size|context window|token limit", re.IGNORECASE)
 
@@ -70,6 +71,7 @@ def schema(value):
         ("/v1/responses", {"input": "a", "tool_choice": {"type": "file_search"}}, "file_search"),
         ("/v1/responses", {"input": "a", "tools": [{"type": "function"}]}, "tools.0.name"),
         ("/v1/messages", {"messages": user([{"type": "image"}])}, "process image"),
+        ("/v1/messages", {"messages": SEARCH, "tools": [{"type": "web_search_20250305"}]}, "cannot search"),
         ("/v1/messages", {"tools": [{"input_schema": {}}]}, "tools.0.name"),
         ("/detokenize", {"tokens": [-1]}, "token ids"),
         ("/tokenize", {}, "content"),

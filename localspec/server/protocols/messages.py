@@ -28,6 +28,8 @@ from localspec.server.protocols.content import Content, Json, Omissions, text_of
 
 # Claude Code opens its system prompt with this and a value that changes, which would defeat the cache.
 _ATTRIBUTION = "x-anthropic-billing-header:"
+# It searches in a request of its own, which opens with this. Whatever the model made up would pass for the results.
+_SEARCH_REQUEST = "Perform a web search for the query:"
 _SIGNATURE = "localspec"  # clients keep only thinking that has one
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use"}
@@ -111,6 +113,10 @@ class Messages(Conversation):
             (at, each) for at, each in enumerate(self.tools or ()) if not each.defer_loading or each.name in loaded
         ]
         tools = [tool for at, each in offered if (tool := _tool(each, f"tools.{at}", omissions))]
+        if offered and not tools and messages and messages[-1]["content"].startswith(_SEARCH_REQUEST):
+            raise ApiError(
+                400, "Web search is not available: localspec cannot search.", "tools", "unsupported_parameter"
+            )
         if self.mcp_servers:
             omissions.tool("mcp_servers")
         return Chat(
