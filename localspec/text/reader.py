@@ -82,7 +82,8 @@ class ReplyReader:
         answer = self._stops.push(answer) + self._stops.finish()
         parts += last_parts + self._placed(self._answer(answer))
         parts += self._placed(self._calls.finish(cut_off=cut_off)) if self._calls else []
-        if self._schema is not None and self._json and not cut_off:
+        has_called = self._calls and self._calls.whole_calls
+        if self._schema is not None and self._json and not (cut_off or has_called):
             from localspec.text.validation import json_violation  # slow to import, and most replies have no schema
 
             self.violation = self.violation or json_violation(self._schema, "".join(self._json))

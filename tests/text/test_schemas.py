@@ -351,6 +351,13 @@ def test_only_a_strict_tool_is_refused_and_with_its_field_named(walker, form, fi
         walker.matcher(None, form, [Tool("other", "", {}, True), Tool("edit", "", schema, True)])
 
 
+@FORMS
+@pytest.mark.parametrize("pattern", ["^(?!_)", r"^(.)\1$"])
+def test_no_key_is_lost_to_a_pattern_that_is_passed_over(walker, form, pattern):
+    schema = having(a=INTEGER) | {"patternProperties": {pattern: STRING}, "required": []}
+    assert passes(walker, form, schema, {"bb": "c"}, strict=False)
+
+
 LINKS = {
     "plain": lambda link: link,
     "allOf": lambda link: {"allOf": [link, link]},

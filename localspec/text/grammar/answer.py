@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from localspec.text.grammar import xml_form
-from localspec.text.grammar.json_schema import SchemaGrammar, SharedRules
+from localspec.text.grammar.json_schema import SchemaGrammar
 from localspec.text.grammar.lark import ANYTHING, either, literal
+from localspec.text.grammar.shared import SharedRules
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Schema, Tool
 
 _JSON_CALL_END = literal(f"}}\n{CALL_CLOSE}")

@@ -8,17 +8,18 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from localspec.errors import LocalspecError
 from localspec.text.grammar import xml_form
 from localspec.text.grammar.containers import MOST_COUNTED, array_rule, json_punctuation, object_rule
-from localspec.text.grammar.lark import ANYTHING, Rules, UnenforceableError, either, literal, matches_anything
-from localspec.text.grammar.numbers import Numbers, integers_within, with_exponent
+from localspec.text.grammar.lark import ANYTHING, UnenforceableError, either, literal, matches_anything
+from localspec.text.grammar.numbers import integers_within, with_exponent
 from localspec.text.grammar.regex_syntax import MOST_REPEATS
-from localspec.text.grammar.strings import Strings, patterns_of
+from localspec.text.grammar.shared import DEEPEST, SharedRules
+from localspec.text.grammar.strings import BARE, IN_JSON, Strings, json_key, json_string, looks_ahead, patterns_of
 from localspec.text.parts import Schema
 from localspec.text.schema import Branch, SchemaReader, SchemaTooLargeError
 from localspec.text.validation import field_name, violation
@@ -26,7 +27,6 @@ from localspec.text.validation import field_name, violation
 # Keywords that no rule here expresses. Any that is neither among these nor read below only describes its value.
 _LACKING = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef")
 _DESCRIBING = {"type", "enum", "const", "title", "description", "default", "$ref", "anyOf", "oneOf", "allOf"}
-_DEEPEST = 8  # each level has its own indentation, and so its own rules, down to this one
 # llguidance compiles rules by recursion, and a long enough chain overflows its stack. Only these two form one.
 _MOST_DEEP_CONTAINERS = 256
 _MOST_TUPLE_ITEMS = 512
@@ -35,7 +35,6 @@ _MOST_PATTERNS = 6  # of one string
 # So a minLength or maxLength above these is left to validation.
 _LONGEST, _LONGEST_WITH_PATTERN = 2048, 64
 _STEPS_PER_RULE = 100  # of the reader's budget
-_JSON, _BARE = Strings(in_json=True), Strings(in_json=False)
 
 
 @dataclass(eq=False)
@@ -60,30 +59,6 @@ class _Way:
     @property
     def possible(self) -> bool:
         return all(value.possible for value in self.needs) and self.has_enough()
-
-
-class SharedRules:
-    """What the schemas of one grammar have in common."""
-
-    def __init__(self) -> None:
-        self.rules, self.numbers = Rules(), Numbers()
-        self._any_values: dict[int, str] = {}
-
-    def any_value(self, depth: int) -> str:
-        if depth not in self._any_values:
-            rules, anything = self.rules, Branch(())
-            self._any_values[depth] = name = rules.new_name()
-            inner, text = self.any_value(min(depth + 1, _DEEPEST)), _JSON.of_length(0, None)
-            member = f"{rules.terminal(_json_key(text))} {inner}"
-            braces, brackets = (json_punctuation(rules, each, depth) for each in ("{}", "[]"))
-            ways = [
-                rules.terminal(f'"true" | "false" | "null" | {_json_string(text)}'),
-                rules.terminal(f"{self.numbers.rule('number', anything)} | {with_exponent(anything)}"),
-                object_rule(rules, braces, [], [], [member], count=(0, None), in_order=False, others_first=True),
-                array_rule(rules, brackets, [], inner, 0, None, unique=False),
-            ]
-            rules.define(name, " | ".join(ways))
-        return self._any_values[depth]
 
 
 class SchemaGrammar:
@@ -145,7 +120,7 @@ class SchemaGrammar:
 
     def _value(self, schemas: Sequence[object], parent: _Value, step: str, *, xml: bool = False) -> _Value:
         schemas = [each for each in schemas if each not in (True, {})]
-        depth = 0 if xml else min(parent.depth + 1, _DEEPEST)
+        depth = 0 if xml else min(parent.depth + 1, DEEPEST)
         if not (schemas or xml):
             return _Value(self._shared.any_value(depth), (), (), depth, xml, possible=True)
         if (key := (tuple(map(id, schemas)), depth, xml)) not in self._values:
@@ -166,12 +141,10 @@ class SchemaGrammar:
 
     def _read(self, value: _Value) -> None:
         branches = self._branches(value)
-        if value.depth == _DEEPEST and any(each.parts and each.types & {"object", "array"} for each in branches):
+        if value.depth == DEEPEST and any(each.parts and each.types & {"object", "array"} for each in branches):
             self._deep_containers += 1
             if self._deep_containers > _MOST_DEEP_CONTAINERS:
-                cause = (
-                    f"more than {_MOST_DEEP_CONTAINERS} of its objects and arrays are nested {_DEEPEST} deep or more"
-                )
+                cause = f"more than {_MOST_DEEP_CONTAINERS} of its objects and arrays are nested {DEEPEST} deep or more"
                 self._refuse(value.path, cause)
                 branches = [Branch(())]
         types = frozenset().union(*(branch.types for branch in branches))
@@ -189,8 +162,8 @@ class SchemaGrammar:
 
     def _json_ways(self, value: _Value, branch: Branch) -> list[_Way]:
         ways = self._fixed([literal(json.dumps(each, ensure_ascii=False)) for each in self._constants(branch)])
-        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, _JSON)):
-            ways += self._fixed([_json_string(text)])
+        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, IN_JSON)):
+            ways += self._fixed([json_string(text)])
         return ways + self._open_ended(value, branch)
 
     def _xml_ways(self, value: _Value, branch: Branch, all_types: frozenset[str]) -> list[_Way]:
@@ -198,11 +171,11 @@ class SchemaGrammar:
             each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in self._constants(branch)
         ]
         ways = self._fixed([literal(text + xml_form.VALUE_END) for text in texts])
-        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, _BARE)):
+        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, BARE)):
             ways.append(_Way(partial(xml_form.bare_string, self._rules, text, all_types)))
 
         def closed(way: _Way) -> _Way:
-            return _Way(lambda: f"{way.body()} {literal(xml_form.VALUE_END)}", way.needs)
+            return replace(way, body=lambda: f"{way.body()} {literal(xml_form.VALUE_END)}")
 
         return ways + list(map(closed, self._open_ended(value, branch)))
 
@@ -282,7 +255,7 @@ class SchemaGrammar:
         return count
 
     def _object(self, value: _Value, branch: Branch, *, xml: bool = False) -> list[_Way]:
-        strings = _BARE if xml else _JSON
+        strings = BARE if xml else IN_JSON
         names = branch.every("propertyNames")
         name_branches = [each for each in self._branches(value, names) if "string" in each.types]
         listed = [key for each in name_branches for key in each.values or () if isinstance(key, str)]
@@ -312,7 +285,7 @@ class SchemaGrammar:
         count = (max(0, low - len(required)), None if high is None or high > MOST_COUNTED else high - len(required))
 
         def member(key: str, each: _Value) -> str:
-            tag = rf'"parameter=" ({key}) ">\n"' if xml else _json_key(key)
+            tag = rf'"parameter=" ({key}) ">\n"' if xml else json_key(key)
             return f"{self._rules.terminal(tag)} {each.name}"
 
         def body() -> str:
@@ -338,12 +311,15 @@ class SchemaGrammar:
     ) -> Iterator[tuple[str, str | None]]:
         """A terminal of undeclared keys for each of patternProperties, and one for the keys that match none."""
         patterns: dict[str | None, str] = {}
+        writable = strings.anything if strings.in_json else f"/{xml_form.KEY}/"
         for pattern in branch.key_patterns:
             with self._if_enforceable(value):
-                if matches_anything(terminal := strings.matching(pattern)):
-                    patterns[pattern] = terminal
+                if self._strict or not looks_ahead(pattern):
+                    terminal = strings.matching(pattern)
+                    patterns |= {pattern: terminal} if matches_anything(terminal) else {}
+                    continue
+            yield writable, pattern  # it is passed over, so any key may be one of its own
         self._reader.spend(len(patterns) ** 2 * _STEPS_PER_RULE)
-        writable = strings.anything if strings.in_json else f"/{xml_form.KEY}/"
         for own in [*patterns, None] if allowed else ():
             if own is None and not branch.parts:
                 yield strings.of_length(0, None) if strings.in_json else writable, None
@@ -353,14 +329,6 @@ class SchemaGrammar:
                 with self._if_enforceable(value):
                     if matches_anything(key):
                         yield key, own
-
-
-def _json_string(text: str) -> str:
-    return rf'"\"" ({text}) "\""'
-
-
-def _json_key(text: str) -> str:
-    return f'{_json_string(text)} ":" " "?'
 
 
 def _settle(value: _Value) -> bool:

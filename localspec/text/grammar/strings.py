@@ -40,11 +40,15 @@ _FORMATS = {
 }
 
 
+def looks_ahead(pattern: str) -> bool:
+    return "(?=" in pattern or "(?!" in pattern
+
+
 def patterns_of(branch: Branch, *, strict: bool) -> list[str]:
     """A schema's own pattern says better what its format means. Only strictness is worth a look-ahead's cost."""
     own = branch.every("pattern", str)
     if not strict:
-        return [pattern for pattern in own if "(?=" not in pattern and "(?!" not in pattern]
+        return [pattern for pattern in own if not looks_ahead(pattern)]
     return own or [f"^({_FORMATS[name]})$" for name in branch.every("format", str) if name in _FORMATS]
 
 
@@ -119,6 +123,17 @@ class Strings:
             escapes = (json.dumps(each)[1:-1] for each in _ESCAPED if one.has_ascii(each))
             allowed = "|".join([rf'[{allowed}&&[^"\\\x00-\x1f]]', *(each.replace("\\", "\\\\") for each in escapes)])
         return f"/{'(?i)' * one.any_case}{allowed}/"
+
+
+IN_JSON, BARE = Strings(in_json=True), Strings(in_json=False)
+
+
+def json_string(text: str) -> str:
+    return rf'"\"" ({text}) "\""'
+
+
+def json_key(text: str) -> str:
+    return f'{json_string(text)} ":" " "?'
 
 
 def _is_assertion(node: Node) -> bool:

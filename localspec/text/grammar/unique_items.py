@@ -69,7 +69,7 @@ def _ways_to_repeat(capture: bytes | None, text: bytes) -> set[bytes]:
         return set()
     written = text[text.rfind(capture) + 1 :].decode("latin-1")  # a character for each byte, as the last may be half
     earlier, at, is_whole = [], 0, False
-    with suppress(ValueError):
+    with suppress(ValueError, RecursionError):
         while True:
             start = len(written) - len(written[at:].lstrip(" \n\t"))
             end = _DECODER.raw_decode(written, start)[1]
