@@ -22,14 +22,13 @@ class TokenAligner:
     def add(self, token: Token) -> None:
         for byte in token.piece:
             self._size += 1
-            if count := len(self._decoder.decode(bytes([byte]))):  # more than one after invalid bytes
-                self._characters += [self._size - 1] * (count - 1) + [self._size - len(self._decoder.getstate()[0])]
+            self._note(self._decoder.decode(bytes([byte])))
         if token.piece:
             self._tokens.append((self._size, token))
 
     def align(self, parts: Iterable[Part], *, final: bool) -> list[Part]:
         if final:
-            self._characters += [self._size] * len(self._decoder.decode(b"", final=True))
+            self._note(self._decoder.decode(b"", final=True))
         aligned = []
         for part in parts:
             if part.kind != "content" or part.start != self._held.start + len(self._held.text):
@@ -39,6 +38,11 @@ class TokenAligner:
             else:
                 self._held = replace(part, text=self._held.text + part.text, start=part.start - len(self._held.text))
         return aligned + self._release(len(self._held.text) if final else self._whole_tokens())
+
+    def _note(self, decoded: str) -> None:
+        """A byte gives several characters only after invalid ones, and then each but the first stands for one byte."""
+        end = self._size - len(self._decoder.getstate()[0])
+        self._characters += range(end - len(decoded) + 1, end + 1)
 
     def _whole_tokens(self) -> int:
         """The most characters of what is held that end where a token does."""

@@ -36,7 +36,7 @@ HELLO = {"messages": [{"role": "user", "content": "a"}], "input": "a", "prompt":
         (ChatCompletion, {"stop": MANY}),
         (ChatCompletion, {"logit_bias": MANY}),
         (ChatCompletion, {"logit_bias": {f"a{index}": "b" for index in range(1000)}}),
-        (Messages, {"messages": [{"role": "user", "content": [{"content": MANY}]}]}),
+        (Messages, {"messages": [{"role": "user", "content": MANY}]}),
         (Responses, {"input": MANY}),
         (Responses, {"tools": [{"type": "namespace", "tools": MANY}]}),
     ],

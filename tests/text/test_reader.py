@@ -5,7 +5,7 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
 
@@ -223,6 +223,7 @@ def test_prose_about_a_call_neither_becomes_one_nor_swallows_the_next():
     st.sampled_from(["xml", "json", None]),
     st.sampled_from([Phase.UNDECIDED, Phase.THINKING, Phase.ANSWER]),
 )
+@example([b"\xed\xa0", b"<think>"], [2, 3], "xml", Phase.UNDECIDED)
 def test_the_tokens_of_each_piece_of_content_spell_it(fragments, cuts, form, phase):
     data, aligner, parts = b"".join(fragments), TokenAligner(), []
     pieces = [data[start:end] for start, end in pairwise(sorted([0, *cuts, len(data)]))]

@@ -71,13 +71,15 @@ def measure_follow_up(arguments: Sequence[str], tokens: int) -> FollowUp:
 
 
 def _turn(generator: random.Random, words: int) -> list[dict[str, Any]]:
+    """From the last answer to a tool's result, which is what an agent's request ends with."""
+
     def text(count: int) -> str:
         return " ".join(generator.choices(_WORDS, k=count))
 
     call = {"id": "call", "function": {"name": "read", "arguments": json.dumps({"path": text(2)})}}
     return [
+        {"role": "assistant", "content": text(words // 5)},
         {"role": "user", "content": text(5)},
         {"role": "assistant", "reasoning_content": text(words // 5), "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call", "content": text(words)},
-        {"role": "assistant", "content": text(words // 5)},
     ]
