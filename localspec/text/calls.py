@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from localspec.text.parameters import Parameter
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Part, Tool
@@ -20,6 +21,9 @@ from localspec.text.scanning import (
 from localspec.text.schema import SchemaReader
 from localspec.text.stream import find_first, start_of_unfinished
 from localspec.text.untagged_call import UntaggedCall
+
+if TYPE_CHECKING:
+    from localspec.text.checked_json import CheckedJson
 
 _JSON_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _INSIDE_A_JSON_STRING = re.compile(r'\s*[\[{](?:[^"]++|"(?:[^"\\]|\\.)*+")*+"[^\n]*+')
@@ -46,7 +50,7 @@ class CallParser:
         self._untagged = UntaggedCall(form, self.tools)
         self._tool = Tool("", "", {})
         self._schema = SchemaReader({})
-        self._written: list[str] = []  # the call's arguments
+        self._checked: CheckedJson | None = None  # the arguments of a strict call
         self._members = 0
         self._key = ""
         self._parameter = Parameter(self._schema, "")
@@ -76,6 +80,7 @@ class CallParser:
             if self._state == self._xml_value:
                 self._end_value()
             self._end_call()
+        self._release(self._checked.held() if self._checked else [])
         return self._parts
 
     def _advance(self) -> None:
@@ -125,22 +130,27 @@ class CallParser:
         return True
 
     def _begin_call(self, name: str) -> None:
-        self._tool, self._written = self.tools.get(name, Tool(name, "", {})), []
+        self._tool, self._checked = self.tools.get(name, Tool(name, "", {})), None
+        if self._tool.strict:
+            from localspec.text.checked_json import CheckedJson  # slow to import, and most tools are not strict
+
+            self._checked = CheckedJson(self._tool.parameters)
         self._in_call, self._space = True, ""
         self._parts.append(Part("call", name))
         self._arguments("{")
 
     def _arguments(self, text: str) -> None:
-        if text:
+        if text := self._checked.push(text) if self._checked else text:
             self._parts.append(Part("arguments", text))
-            self._written.append(text)
+
+    def _release(self, held: list[tuple[int, str]]) -> None:
+        self._parts += (Part("arguments", text) for _, text in held)
 
     def _end_call(self) -> None:
         """The last brace is written only now, so that the arguments of a call that is not whole are never JSON."""
-        if self._tool.strict:
-            from localspec.text.validation import json_violation  # slow to import, and most tools are not strict
-
-            self.violation = json_violation(self._tool.parameters, "".join(self._written) + "}")
+        if self._checked:
+            self._release(self._checked.conclude("}"))
+            self.violation = self._checked.violation
             if self.violation:
                 return
         self._parts += [Part("arguments", "}"), Part("call_end")]

@@ -3,11 +3,15 @@
 import codecs
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from localspec.text.calls import CallParser
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, Part, Schema
 from localspec.text.stream import StopStrings
 from localspec.text.thinking import Phase, ThinkingSplitter
+
+if TYPE_CHECKING:
+    from localspec.text.checked_json import CheckedJson
 
 
 class ReplyReader:
@@ -36,7 +40,8 @@ class ReplyReader:
         self._answer_length = 0
         self._primed = 0  # characters of the prompt that the parser has read
         self._primed_parts: list[Part] = []
-        self._json: list[str] = []  # the content, if there is a schema
+        self._checked = self._check("")
+        self._content_start: int | None = None
         self.violation: str | None = None  # how the answer or a strict call broke its schema
 
     @property
@@ -55,7 +60,7 @@ class ReplyReader:
 
     def continue_from(self, begun: str, *, is_json: bool) -> None:
         """The prompt ends with this start of the answer. A call that it leaves open is part of the reply."""
-        self._json = [begun] * is_json
+        self._checked = self._check(begun * is_json)
         if self._calls and (start := begun.rfind(CALL_OPEN)) > begun.rfind(CALL_CLOSE):
             self._primed, self._primed_parts = len(begun) - start, self._calls.push(begun[start:])
 
@@ -82,12 +87,18 @@ class ReplyReader:
         answer = self._stops.push(answer) + self._stops.finish()
         parts += last_parts + self._placed(self._answer(answer))
         parts += self._placed(self._calls.finish(cut_off=cut_off)) if self._calls else []
-        has_called = self._calls and self._calls.whole_calls
-        if self._schema is not None and self._json and not (cut_off or has_called):
-            from localspec.text.validation import json_violation  # slow to import, and most replies have no schema
-
-            self.violation = self.violation or json_violation(self._schema, "".join(self._json))
+        if self._checked and self._content_start is not None:
+            held = self._checked.held() if cut_off else self._checked.conclude()
+            parts += (Part("content", piece, self._content_start + at) for at, piece in held)
+            self.violation = self.violation or self._checked.violation
         return text + answer, parts
+
+    def _check(self, begun: str) -> "CheckedJson | None":
+        if self._schema is None:
+            return None
+        from localspec.text.checked_json import CheckedJson  # slow to import, and most replies have no schema
+
+        return CheckedJson(self._schema, begun)
 
     def _answer(self, text: str) -> list[Part]:
         self._answer_length += len(text)
@@ -103,8 +114,10 @@ class ReplyReader:
             if part.kind != "content":
                 placed.append(part)
             elif text := part.text[max(0, self._primed - part.start) :]:
-                placed.append(Part("content", text, self._answer_start + max(0, part.start - self._primed)))
-                self._json += [text] * (self._schema is not None)
+                start = self._answer_start + max(0, part.start - self._primed)
+                self._content_start = start if self._content_start is None else self._content_start
+                if text := self._checked.push(text) if self._checked else text:
+                    placed.append(Part("content", text, start))
         self.violation = self._calls.violation if self._calls else None
         return placed
 

@@ -56,8 +56,8 @@ class Branch:
         lists = [*([value] for value in self.every("const")), *self.every("enum", list)]
         if not lists:
             return None
-        others = [set(map(_identity, each)) for each in lists[1:]]
-        listed = (value for value in lists[0] if all(_identity(value) in other for other in others))
+        others = [set(map(identity, each)) for each in lists[1:]]
+        listed = (value for value in lists[0] if all(identity(value) in other for other in others))
         return [value for value in listed if type_of(value) in self._declared_types]
 
     @property
@@ -188,7 +188,7 @@ class SchemaReader:
         return named
 
 
-def _identity(value: object) -> object:
+def identity(value: object) -> object:
     """To Python, but not to JSON, true is 1."""
     return json.dumps(value, sort_keys=True) if isinstance(value, bool | list | dict) else (value,)
 

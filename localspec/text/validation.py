@@ -1,10 +1,9 @@
 """Checks a finished value against its schema with `jsonschema`, for what a grammar cannot promise."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, ValidationError, validators
@@ -21,10 +20,24 @@ def field_name(path: Iterable[object]) -> str:
 
 
 def violation(root: Schema, value: object, subschemas: list[object] | None = None) -> str | None:
-    """The keyword that the value breaks, and where. It must obey the root, or else all the given parts of it.
+    """The keyword that the value breaks, and where. It must obey the root, or else all the given parts of it."""
+    for error in _errors(root, value, subschemas, most=1):
+        return f"{error.validator or 'false'} at {field_name(error.absolute_path) or 'the top'}"
+    return None
 
-    None too if no dialect can read the schema, or if it is too deep to follow. Then the grammar's word stands.
-    """
+
+def paths_of_repeats(root: Schema, value: object) -> set[tuple[object, ...]]:
+    """Of the arrays in the value that break uniqueItems."""
+    errors = _errors(root, value)
+    for error in errors:
+        errors += error.context or ()  # why each alternative of an anyOf failed
+    return {tuple(error.absolute_path) for error in errors if error.validator == "uniqueItems"}
+
+
+def _errors(
+    root: Schema, value: object, subschemas: list[object] | None = None, most: int | None = None
+) -> list[ValidationError]:
+    """There are none if no dialect can read the schema, or if it is too deep to follow: the grammar's word stands."""
     root = {keyword: part for keyword, part in root.items() if keyword != "$schema"}
     for dialect in _DIALECTS:
         with suppress(Exception):  # whatever a malformed schema sets off
@@ -32,17 +45,8 @@ def violation(root: Schema, value: object, subschemas: list[object] | None = Non
             validator = _bounded(dialect)(root, registry=Registry())
             if subschemas is not None:
                 validator = validator.evolve(schema={"allOf": subschemas})
-            if error := next(validator.iter_errors(value), None):
-                return f"{error.validator or 'false'} at {field_name(error.absolute_path) or 'the top'}"
-            return None
-    return None
-
-
-def json_violation(root: Schema, text: str) -> str | None:
-    try:
-        return violation(root, json.loads(text))
-    except (ValueError, RecursionError):
-        return "JSON's syntax"
+            return list(islice(validator.iter_errors(value), most))
+    return []
 
 
 def _bounded(dialect: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from typing import Literal
 
 import jsonschema
 import pydantic
@@ -109,12 +110,17 @@ def test_what_breaks_its_schema_past_the_grammar_is_reported_as_cut_off(scripted
     assert "broke its schema (oneOf)" in scripted.log
 
 
-def test_the_sdk_parses_an_answer_with_a_set(scripted):
+def test_an_answers_set_has_no_repeats_and_its_log_probabilities_follow(scripted):
     class Flags(pydantic.BaseModel):
-        digits: pydantic.conset(pydantic.conint(ge=0, le=9), min_length=9)
+        flags: pydantic.conset(Literal["a", "b"], min_length=1, max_length=9)
 
-    options = {"model": "x", "messages": user("Hi"), "response_format": Flags, "seed": 0}
-    assert len(scripted.openai().chat.completions.parse(**options, **QUIET).choices[0].message.parsed.digits) >= 9
+    [closes] = scripted.post("/tokenize", content='",')["tokens"]
+    options = {"model": "x", "messages": user("Hi"), "seed": 0, "logit_bias": {closes: 50}, "logprobs": True}
+    reply = scripted.openai().chat.completions.parse(response_format=Flags, **options, **QUIET)
+    [choice] = reply.choices
+    assert sorted(json.loads(choice.message.content)["flags"]) == sorted(choice.message.parsed.flags)
+    assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
+    assert reply.usage.completion_tokens > len(choice.logprobs.content) + 7  # seven repeats or more were left out
 
 
 @pytest.mark.parametrize("stream", [False, True])

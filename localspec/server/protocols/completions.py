@@ -48,7 +48,7 @@ class _CompletionWriter(ChunkWriter):
         return {"text": part.text}
 
     def whole_choice(self, reply: Finished) -> Json:
-        return {"text": reply.text}
+        return {"text": "".join(part.text for part in reply.parts)}
 
     def logprobs_of(self, parts: Sequence[Part]) -> Json | None:
         entries = logprob_entries(parts)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from localspec.text.grammar.lark import Rules, either, repeated
 
-SET_CAPTURE = "set"  # of the latest array with uniqueItems: up to its first item while it is open, and then all of it
 # A rule's parameter has 64 bits: one for each member that is tracked, and then a count of the others.
 _TRACKED, _COUNT = 48, "[48:64]"
 MOST_COUNTED = 1000  # counting takes right recursion, which the parser bears only so far
@@ -96,9 +95,7 @@ def _any_of(conditions: list[str]) -> str:
     return f"or({_any_of(conditions[:half])}, {_any_of(conditions[half:])})" if half else conditions[0]
 
 
-def array_rule(
-    rules: Rules, marks: Punctuation, leading: Sequence[str], item: str, low: int, high: int | None, *, unique: bool
-) -> str:
+def array_rule(rules: Rules, marks: Punctuation, leading: Sequence[str], item: str, low: int, high: int | None) -> str:
     """`leading` are a tuple's items, no more than `high` of them. `item` is each one after those."""
     if high == 0:
         return marks.empty
@@ -106,6 +103,4 @@ def array_rule(
     more = repeated(f"{marks.comma} {item}", max(0, low - len(leading)), high and high - len(leading))
     for index in range(len(leading) - 1, 0, -1):
         more = rules.rule(f"({marks.comma} {leading[index]} {more}){'?' * (index >= low)}")
-    capture = f'[capture="{SET_CAPTURE}"]' if unique else ""
-    opening = rules.rule(f"{marks.opening} {leading[0]}", capture)
-    return either([rules.rule(f"{opening} {more} {marks.closing}", capture), *[marks.empty] * (not low)])
+    return either([f"{marks.opening} {leading[0]} {more} {marks.closing}", *[marks.empty] * (not low)])

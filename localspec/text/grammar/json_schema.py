@@ -16,7 +16,7 @@ from localspec.errors import LocalspecError
 from localspec.text.grammar import xml_form
 from localspec.text.grammar.containers import MOST_COUNTED, array_rule, json_punctuation, object_rule
 from localspec.text.grammar.lark import ANYTHING, UnenforceableError, either, literal, matches_anything
-from localspec.text.grammar.numbers import integers_within, with_exponent
+from localspec.text.grammar.numbers import with_exponent
 from localspec.text.grammar.regex_syntax import MOST_REPEATS
 from localspec.text.grammar.shared import DEEPEST, SharedRules
 from localspec.text.grammar.strings import BARE, IN_JSON, Strings, json_key, json_string, looks_ahead, patterns_of
@@ -228,8 +228,6 @@ class SchemaGrammar:
         if low > MOST_REPEATS or (branch.tuple_length and self._tuple_items > _MOST_TUPLE_ITEMS):
             self._refuse(value.path, "it asks for too many items")
             return self._array(value, Branch(()))
-        if unique := True in branch.every("uniqueItems") and not branch.tuple_length:
-            high = _least(high, self._count_of(branch.item(0)))
         if high is not None and high < low:
             return []
         items = [self._value(branch.item(at), value, str(at)) for at in range(branch.tuple_length + 1)]
@@ -239,20 +237,9 @@ class SchemaGrammar:
             most = None if most is None or most > MOST_REPEATS else most
             leading, item = [each.name for each in items[:-1][:most]], items[-1].name
             marks = json_punctuation(self._rules, "[]", value.depth)
-            return array_rule(self._rules, marks, leading, item, low, most, unique=unique)
+            return array_rule(self._rules, marks, leading, item, low, most)
 
         return [_Way(body, items[:low])]
-
-    def _count_of(self, schemas: list[object]) -> int | None:
-        """How many values there are at most, if they are few. A set that holds them all must end."""
-        count = 0
-        for branch in self._reader.branches(schemas):
-            count += len(self._constants(branch))
-            if branch.values is None and (open_ended := branch.types - {"boolean", "null"}):
-                if open_ended != {"integer"} or (integers := integers_within(branch)) is None:
-                    return None
-                count += integers
-        return count
 
     def _object(self, value: _Value, branch: Branch, *, xml: bool = False) -> list[_Way]:
         strings = BARE if xml else IN_JSON

@@ -1,14 +1,12 @@
 """Tells which tokens a grammar allows, through llguidance."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import llguidance
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
-from localspec.text.grammar.containers import SET_CAPTURE
-from localspec.text.grammar.unique_items import Mask, RepeatFilter
 from localspec.text.tokenizer import Tokenizer
 
 # Far above what the checks of each value and the limits of a schema leave, so that no reply fails in its middle.
@@ -63,60 +61,42 @@ class GrammarCompiler:
                 "This model's tokens are too long to index, so it cannot be held to a grammar."
             ) from None
         self._words = -(-width // 32)
-        self._piece, self._width = piece, width
 
     def compile(self, grammar: str) -> "Matcher":
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        has_sets = f'[capture="{SET_CAPTURE}"]:' in grammar
-        return Matcher(matcher, self._repeats.mask if has_sets else lambda each, _: self._mask(each), self._piece)
+        return Matcher(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS), self._words)
 
-    @cached_property
-    def _repeats(self) -> RepeatFilter:
-        return RepeatFilter(list(map(self._piece, range(self._width))), self._mask)
 
-    def _mask(self, matcher: llguidance.LLMatcher) -> Mask:
+class Matcher:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, words: int) -> None:
+        self._matcher, self._words = matcher, words
+        self.masks([])  # some faults show only now
+
+    def masks(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
+        """[row, word]: a bit for each token allowed after the first `row` drafts.
+
+        The verifier stops at the first draft that is not allowed, so the rows after it only repeat its mask.
+        """
+        ahead = self._matcher.deep_copy() if drafts else self._matcher
+        rows = [self._mask(ahead)]
+        for draft in drafts:
+            if not rows[-1][draft >> 5] >> (draft & 31) & 1:
+                break
+            ahead.consume_token(draft)
+            rows.append(self._mask(ahead))
+        return np.stack(rows + rows[-1:] * (len(drafts) + 1 - len(rows)))
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def begin_with(self, tokens: list[int]) -> bool:
+        """Takes the tokens if the grammar allows them all, and tells whether it does."""
+        return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
+
+    def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.uint32]:
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]  # it may have a spare word
         if matcher.is_error():
             cause = matcher.get_error().strip().partition("\n")[0][:300]
             raise LocalspecError(f"The JSON schema cannot be enforced: {cause}. Simplify it.")
         return mask
-
-
-class Matcher:
-    """One reply's place in its grammar. `mask` gives what may follow the text that a matcher has taken."""
-
-    def __init__(
-        self,
-        matcher: llguidance.LLMatcher,
-        mask: Callable[[llguidance.LLMatcher, bytes], Mask],
-        piece: Callable[[int], bytes],
-    ) -> None:
-        self._matcher, self._mask, self._piece = matcher, mask, piece
-        self._text = b""
-        self.masks([])  # some faults show only now
-
-    def masks(self, drafts: Sequence[int]) -> Mask:
-        """[row, word]: a bit for each token allowed after the first `row` drafts.
-
-        The verifier stops at the first draft that is not allowed, so the rows after it only repeat its mask.
-        """
-        ahead, text = self._matcher.deep_copy() if drafts else self._matcher, self._text
-        rows = [self._mask(ahead, text)]
-        for draft in drafts:
-            if not rows[-1][draft >> 5] >> (draft & 31) & 1:
-                break
-            ahead.consume_token(draft)
-            text += self._piece(draft)
-            rows.append(self._mask(ahead, text))
-        return np.stack(rows + rows[-1:] * (len(drafts) + 1 - len(rows)))
-
-    def take(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._text += self._piece(token)
-
-    def begin_with(self, tokens: list[int]) -> bool:
-        """Takes the tokens if the grammar allows them all, and tells whether it does."""
-        if allowed := self._matcher.validate_tokens(tokens) == len(tokens):
-            for token in tokens:
-                self.take(token)
-        return allowed

@@ -59,17 +59,6 @@ def with_exponent(branch: Branch) -> str | None:
     return f"/{'|'.join(ways)}/" if ways and not branch.every("multipleOf") else None
 
 
-def integers_within(branch: Branch) -> int | None:
-    """None if either end is open."""
-    lows, highs = [], []
-    for name, bound in _bounds(branch):
-        if name.endswith("inimum"):
-            lows.append(math.ceil(bound) if name == "minimum" else math.floor(bound) + 1)
-        else:
-            highs.append(math.floor(bound) if name == "maximum" else math.ceil(bound) - 1)
-    return max(0, min(highs) - max(lows) + 1) if lows and highs else None
-
-
 def _bounds(branch: Branch) -> Iterator[tuple[str, float]]:
     for part in branch.parts:
         for inclusive, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):

@@ -26,7 +26,7 @@ class SharedRules:
                 rules.terminal(f'"true" | "false" | "null" | {json_string(text)}'),
                 rules.terminal(f"{self.numbers.rule('number', anything)} | {with_exponent(anything)}"),
                 object_rule(rules, braces, [], [], [member], count=(0, None), in_order=False, others_first=True),
-                array_rule(rules, brackets, [], inner, 0, None, unique=False),
+                array_rule(rules, brackets, [], inner, 0, None),
             ]
             rules.define(name, " | ".join(ways))
         return self._any_values[depth]

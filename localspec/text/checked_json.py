@@ -1,0 +1,82 @@
+"""JSON text on its way to a client that was promised a schema: an answer, or a strict call's arguments."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from localspec.text.parts import Schema
+from localspec.text.schema import identity
+from localspec.text.validation import paths_of_repeats, violation
+
+_FILLING = re.compile(r"[\s,:]*")
+_DECODER = json.JSONDecoder()
+
+
+class CheckedJson:
+    """It is validated at its end. An item that a set repeats is left out, so a text that may have a set is held back.
+
+    No grammar can say that items differ, and masking the end of a repeat makes a model write nonsense in its place.
+    """
+
+    def __init__(self, schema: Schema, begun: str = "") -> None:
+        self._schema, self._pieces, self._begun = schema, [begun], len(begun)
+        self._holds = '"uniqueItems": true' in json.dumps(schema)
+        self.violation: str | None = None
+
+    def push(self, text: str) -> str:
+        """What may be sent now."""
+        self._pieces.append(text)
+        return "" if self._holds else text
+
+    def held(self) -> list[tuple[int, str]]:
+        """Of a text that was cut off: what has not been sent, with its offset in all that was pushed."""
+        text, self._holds = "".join(self._pieces[1:]) * self._holds, False
+        return [(0, text)] if text else []
+
+    def conclude(self, closing: str = "") -> list[tuple[int, str]]:
+        """Likewise of a whole text, which `closing` ends. It sets `violation`."""
+        text, kept, start = "".join(self._pieces), [], self._begun
+        with suppress(ValueError, RecursionError):
+            for low, high in sorted(_repeats(self._schema, text + closing)) if self._holds else ():
+                if low >= start:  # not within the prompt, or within an item that is left out
+                    kept.append((start, text[start:low]))
+                    start = high
+        kept.append((start, text[start:]))
+        try:
+            whole = "".join([text[: self._begun], *(piece for _, piece in kept), closing])
+            self.violation = violation(self._schema, json.loads(whole))
+        except (ValueError, RecursionError):
+            self.violation = "JSON's syntax"
+        unsent, self._holds = kept * self._holds, False
+        return [(at - self._begun, piece) for at, piece in unsent if piece]
+
+
+def _repeats(schema: Schema, text: str) -> Iterator[tuple[int, int]]:
+    """The span of each item that its set has already, with the comma before it."""
+    for path in paths_of_repeats(schema, json.loads(text)):
+        start = _skip(text, 0)
+        for step in path:
+            start = {key: at for key, at, _, _ in _members(text, start)}[step]
+        seen, last_end = set(), start
+        for _, _, end, item in _members(text, start):
+            if identity(item) in seen:
+                yield last_end, end
+            seen.add(identity(item))
+            last_end = end
+
+
+def _members(text: str, start: int) -> Iterator[tuple[object, int, int, object]]:
+    """Of the object or array at `start`: each key or index, where its value starts and ends, and the value."""
+    at, index = _skip(text, start + 1), 0
+    while text[at] not in "}]":
+        key, at = _DECODER.raw_decode(text, at) if text[start] == "{" else (index, at)
+        value, end = _DECODER.raw_decode(text, at := _skip(text, at))
+        yield key, at, end, value
+        at, index = _skip(text, end), index + 1
+
+
+def _skip(text: str, at: int) -> int:
+    filling = _FILLING.match(text, at)
+    assert filling
+    return filling.end()
