@@ -38,10 +38,14 @@ def sample_ids(path):
 
 
 def _checkpoint(size):
-    from huggingface_hub import snapshot_download
+    """File by file, as a mirror may lack the listing of a commit that snapshot_download needs."""
+    from huggingface_hub import hf_hub_download
 
     repo = SMOLLM_REPO.replace("135M", size)
-    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+    settings = ["config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"]
+    names = [*(f"{name}.json" for name in settings), "model.safetensors"]
+    [folder] = {Path(hf_hub_download(repo, name)).parent for name in names}
+    return folder
 
 
 @pytest.fixture(scope="session")
