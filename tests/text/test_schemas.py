@@ -343,6 +343,8 @@ def test_formats(walker, form, name, good, bad):
         ({"pattern": "(" * 2000}, "nested"),
         ({"pattern": "^(a{1,1000}){1,1000}$"}, "large counts"),
         ({"pattern": "(?=a)" * 1600}, "grammar engine|too many"),
+        ({"const": "a" * 300_000}, "constant of over"),
+        ({"required": ["a" * 300_000]}, "name or a constant"),
         ({"not": {"const": "b"}}, "keyword not"),
         ({"if": {"const": "b"}, "then": False}, "keyword if"),
         ({"$ref": "#/nowhere"}, "#/nowhere"),

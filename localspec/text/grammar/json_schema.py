@@ -34,6 +34,7 @@ _MOST_PATTERNS = 6  # of one string
 # The lexer makes states for each length that it passes, and under a pattern it searches through the later ones too.
 # So a minLength or maxLength above these is left to validation.
 _LONGEST, _LONGEST_WITH_PATTERN = 2048, 64
+_LONGEST_CONSTANT = 65_536  # as JSON. The lexer makes a state for each byte that is forced, and it has 250,000.
 _STEPS_PER_RULE = 100  # of the reader's budget
 
 
@@ -137,6 +138,9 @@ class SchemaGrammar:
                 self._refuse(value.path, f"it has the keyword {keyword}")
             for reference in branch.dangling:
                 self._refuse(value.path, f"its $ref {reference[:80]} is not within the schema")
+            if any(len(json.dumps(each)) > _LONGEST_CONSTANT for each in [*branch.keys, *(branch.values or ())]):
+                self._refuse(value.path, f"it has a name or a constant of over {_LONGEST_CONSTANT:,} characters")
+                return [Branch(())]
         return branches
 
     def _read(self, value: _Value) -> None:
