@@ -1,18 +1,22 @@
 """What ordinary clients send, idle connections, and the log of refusals."""
 
+import asyncio
 import gzip
 import http.client
 import json
 import logging
 import socket
 import zlib
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
+import uvicorn
 from server.running import CHAT, read_until, running_server, user, wait_until
 from server.scripted import SLOWLY, say
+from starlette.responses import PlainTextResponse
+from uvicorn.server import ServerState
 
-from localspec.server import refusals
+from localspec.server import connections, refusals
 from localspec.server.settings import MAX_BODY_BYTES, MAX_HEADER_BYTES
 
 TEXT = json.dumps({"messages": user("Café €")}, ensure_ascii=False)
@@ -162,6 +166,29 @@ def test_more_connections_than_descriptors_harm_nobody(server, opening):
         assert server.metric("localspec_requests_running") == 1
         assert len(server.log.removeprefix(before).splitlines()) <= 14
     server.wait_for_queue(0, 0)
+
+
+@pytest.mark.parametrize(
+    ("opening", "answered"), [(b"", False), (b"POST /tok", False), (message("Connection: close"), True)]
+)
+def test_a_connection_must_ask_in_time_but_its_reply_may_take_longer(monkeypatch, opening, answered):
+    monkeypatch.setattr(connections, "FIRST_REQUEST_SECONDS", 0.05)
+
+    async def slow(scope, receive, send):
+        await asyncio.sleep(0.2)
+        await PlainTextResponse("late")(scope, receive, send)
+
+    async def received():
+        config = uvicorn.Config(slow, log_config=None, http="h11", ws="none", proxy_headers=False)
+        connection = connections.Connection(None, config=config, server_state=ServerState(), app_state={})
+        ours, theirs = socket.socketpair()
+        theirs.sendall(opening)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, ours)
+        reader, writer = await asyncio.open_connection(sock=theirs)
+        with closing(writer):
+            return await asyncio.wait_for(reader.read(), 60)
+
+    assert asyncio.run(received()).rpartition(b"\n")[2] == b"late" * answered
 
 
 HELLO = {"messages": user("secret words")}

@@ -70,6 +70,7 @@ def test_the_queue_is_bounded_and_served_in_order(scripted):
             scripted.wait_for_queue(1, count)
         refused = scripted.http.post(CHAT, json=QUICK | {"stream": True})
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert f"Refused POST {CHAT} (429, queue_full)" in scripted.log.splitlines()[-1]
         assert scripted.post("/tokenize", content="Hello")["tokens"]
         before = len(scripted.log)
         running.close()
