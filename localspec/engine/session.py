@@ -50,7 +50,7 @@ class Session:
     def __init__(
         self,
         model: Decoder,
-        drafters: Sequence[Drafter],
+        drafters: list[Drafter],
         device: Device,
         state: RoundState,
         layout: CacheLayout,

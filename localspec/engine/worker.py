@@ -26,6 +26,8 @@ _CHILD_CODE = "import sys; from localspec.engine.worker_process import serve; se
 class EngineWorker:
     """An Engine behind a process boundary. It serves one thread at a time, but any thread may ask or close it."""
 
+    engine_factory: str = "localspec.engine.engine:Engine"  # the child imports it, and calls it as it would Engine
+
     def __init__(
         self,
         options: EngineOptions,
@@ -42,7 +44,7 @@ class EngineWorker:
         watchdog's thread, once that has ended a process.
         """
         self._batch_seconds = batch_seconds
-        self._load = Load(options, check)
+        self._load = Load(options, check, self.engine_factory)
         self._progress, self._on_hang = progress, on_hang
         self._child: Child | None = None
         self._info: ModelInfo | None = None

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import pkgutil
 import queue
 import signal
 import sys
@@ -32,6 +33,7 @@ Check = Callable[[EngineOptions], None]  # raises to refuse a load
 class Load:
     options: EngineOptions
     check: Check | None
+    engine_factory: str
 
 
 class Cancel:
@@ -80,12 +82,12 @@ def _answer_requests(connection: Connection, queries: Connection, batch_seconds:
         with sending, suppress(OSError):  # _listen ends the process once the parent is gone
             connection.send(batch)
 
-    from localspec.engine.engine import Engine  # only the child pays for numpy and the kernels
+    make_engine = pkgutil.resolve_name(load.engine_factory)  # only the child pays for numpy and the kernels
 
     try:
         if load.check:
             load.check(load.options)
-        engine = Engine(load.options, send)
+        engine = make_engine(load.options, send)
     except USER_ERRORS as error:
         send(_portable(error))
         return

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from server.scripted import patch_engine, say
+from server.scripted import say
+from server.scripted_engine import ScriptedEngine
 from server.stand_in import TEMPLATE, make_stand_in
 from tokenizers import Tokenizer
 
@@ -159,8 +160,7 @@ def thinkers(smollm_gguf, tmp_path_factory):
     ],
 )
 def test_thinking_is_kept_apart_from_the_answer(cli, thinkers, monkeypatch, opener, said, options, thinking, answer):
-    monkeypatch.setattr(engine, "Engine", engine.Engine)  # so that the patch below is undone
-    patch_engine()
+    monkeypatch.setattr(engine, "Engine", ScriptedEngine)
     arguments = ("run", thinkers[opener], say(said), "-c", 512, "-t", 1, *options)
     whole = cli(*arguments, "--json")
     assert (reply(whole)["reasoning_content"], reply(whole)["text"]) == (thinking, answer)

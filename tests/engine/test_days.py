@@ -18,7 +18,7 @@ from support.trained import task
 
 from localspec.backends.device import Stopwatch
 from localspec.cli.main import execute
-from localspec.engine import engine as engine_module
+from localspec.engine.devices import open_devices
 from localspec.engine.engine import Engine
 from localspec.engine.events import Finished, Progress, PromptTooLongError, Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
@@ -241,24 +241,17 @@ def install(trained, plain_model, tmp_path, monkeypatch):
 
 def open_as_if_large(options, seed):
     """Its passes report the uneven times of a large model and small drafters, so the policy drafts, and repeatably."""
-    rng, open_devices = random.Random(seed), engine_module.open_devices
+    rng, device = random.Random(seed), open_devices(options, pytest.fail)
+    load, run, of_target = device.load, device.run, []
 
-    def open_modelled(*arguments):
-        device = open_devices(*arguments)
-        load, run, of_target = device.load, device.run, []
+    def modelled_run(program, span):
+        run(program, span)
+        share = 1 if program in of_target else 0.05
+        return Stopwatch(0.03 * share * max(1 + span.rows / 30, span.rows / 100) * rng.lognormvariate(0, 0.1))
 
-        def modelled_run(program, span):
-            run(program, span)
-            share = 1 if program in of_target else 0.05
-            return Stopwatch(0.03 * share * max(1 + span.rows / 30, span.rows / 100) * rng.lognormvariate(0, 0.1))
-
-        device.load = lambda programs, progress: (of_target.extend(programs[:3]), load(programs, progress))
-        device.run = modelled_run
-        return device
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine_module, "open_devices", open_modelled)
-        return Engine(options)
+    device.load = lambda programs, progress: (of_target.extend(programs[:3]), load(programs, progress))
+    device.run = modelled_run
+    return Engine(options, device=device)
 
 
 def days(scale, *usual):

@@ -144,7 +144,7 @@ def test_the_default_context_is_long_unless_memory_is_short(tiny_llama, tmp_path
     monkeypatch.setattr("localspec.backends.host.available_memory", lambda: (1 << 30) + (30 << 20))
     assert 20_000 < open_engine(path, context=None, cache_ram=0).info.context < 30_000  # of 1 KiB a token
     shared = open_engine(path, context=None)
-    shares = shared.info.context << 10, shared._session.host_budget
+    shares = shared.info.context << 10, shared.session.host_budget
     assert min(shares) > 10 << 20 and sum(shares) < 30 << 20
     assert open_engine(path, context=100_000).info.context == 100_000
 

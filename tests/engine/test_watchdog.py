@@ -12,7 +12,6 @@ import pytest
 from server import faults
 from server.running import is_running, wait_until
 
-from localspec.engine import worker as worker_module
 from localspec.engine import worker_watchdog
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
@@ -23,6 +22,10 @@ from localspec.engine.worker_watchdog import HANG_SECONDS, Watchdog
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True)
 HUGE = "many words " * 400_000  # far more than a pipe holds
+
+
+class FaultyWorker(EngineWorker):
+    engine_factory = "server.faults:FaultyEngine"
 
 
 class Limit:
@@ -45,11 +48,10 @@ def limit(monkeypatch):
 
 @pytest.fixture
 def worker(tiny_llama, limit, monkeypatch, tmp_path):
-    monkeypatch.setattr(worker_module, "_CHILD_CODE", faults.PATCH + worker_module._CHILD_CODE)
     monkeypatch.setenv("FAULT_IN_LOAD", str(tmp_path / "faults"))
     monkeypatch.setenv("FAULT_HELPER", str(tmp_path / "helper"))
     options = EngineOptions(str(tiny_llama), threads=1, context=2048)
-    with EngineWorker(options, lambda step: step.subject == "fault" and limit.lower(), on_hang=limit.restore) as made:
+    with FaultyWorker(options, lambda step: step.subject == "fault" and limit.lower(), on_hang=limit.restore) as made:
         yield made
 
 
@@ -132,8 +134,8 @@ def test_a_process_that_outlives_sigkill_holds_up_nobody(worker, limit, monkeypa
             worker.close()
         assert is_running(pid)
     finally:
-        worker._child.process.kill()
-        worker._child.process.wait()
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: not is_running(pid))
 
 
 def test_a_stopped_worker_does_not_outlive_a_killed_parent(tiny_llama):

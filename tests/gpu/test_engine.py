@@ -62,14 +62,14 @@ def test_the_trained_drafters_match_their_modules(new_gpu, trained, monkeypatch,
 @pytest.mark.parametrize("which", ["mtp", "dflash2"])
 def test_a_round_waits_once_allocates_nothing_and_brings_back_no_logits(stand_in, new_gpu, trained, which):
     engine, [prompt] = open_engine(**options_for(trained, which), on=new_gpu()), trained.prompts(1, 30)
-    session, counts = engine._session, []
+    session, counts = engine.session, []
     commit = session.commit
     session.commit = lambda *arguments: (commit(*arguments), counts.append(stand_in.counters))
     generate(engine, prompt, Sampling(temperature=0.7), 40)
     first, last, rounds = counts[0], counts[-1], len(counts) - 1
     assert rounds > 3 and last.waits - first.waits == rounds and last.graph_launches - first.graph_launches > rounds
     assert (last.allocations, last.handles) == (first.allocations, first.handles)
-    assert last.downloaded - first.downloaded == rounds * engine._state.verdict.size_bytes
+    assert last.downloaded - first.downloaded == rounds * engine.buffers.verdict.size_bytes
 
 
 def test_pages_and_checkpoints_come_back_from_the_host(new_gpu, trained):

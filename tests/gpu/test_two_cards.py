@@ -91,7 +91,7 @@ def test_the_trained_drafters_before_and_after_a_trip_through_the_host(new_pair,
 @each_way
 def test_a_round_waits_once(stand_in, new_pair, trained, way):
     engine = open_engine(**options_for(trained, "mtp"), on=new_pair(way))
-    session, waits = engine._session, []
+    session, waits = engine.session, []
     commit = session.commit
     session.commit = lambda *arguments: (commit(*arguments), waits.append(stand_in.counters.waits))
     generate(engine, trained.prompts(1, 10)[0], Sampling(temperature=0.7), 20)

@@ -9,7 +9,9 @@ import threading
 import time
 from pathlib import Path
 
-PATCH = "import server.faults; server.faults.patch_engine(); "
+from localspec.engine.engine import Engine
+from localspec.engine.events import Progress, Round, Started
+
 LIMIT_SECONDS = 2.0  # the watchdog's, in these tests
 LONG_SECONDS = LIMIT_SECONDS + 1.5
 
@@ -97,37 +99,31 @@ def _lengthen_next_pass(device):
     device._execute = execute
 
 
-def patch_engine():
-    from localspec.engine import engine as module
-    from localspec.engine.events import Progress, Round, Started
+class FaultyEngine(Engine):
+    def __init__(self, options, progress):
+        super().__init__(options, progress)
+        path = Path(os.environ.get("FAULT_IN_LOAD", ""))
+        if path.is_file() and (names := path.read_text().split()):
+            path.write_text(" ".join(names[1:]))  # one for each load
+            import localspec.backends.gpu.cuda_build
+            import localspec.files.download  # noqa: F401 (slow imports come before the limit is lowered)
 
-    class FaultyEngine(module.Engine):
-        def __init__(self, options, progress):
-            super().__init__(options, progress)
-            path = Path(os.environ.get("FAULT_IN_LOAD", ""))
-            if path.is_file() and (names := path.read_text().split()):
-                path.write_text(" ".join(names[1:]))  # one for each load
-                import localspec.backends.gpu.cuda_build
-                import localspec.files.download  # noqa: F401 (slow imports come before the limit is lowered)
+            progress(Progress("load", "fault", 0, 1))
+            (HANGS | SLOW_STEPS)[names[0]]()
 
-                progress(Progress("load", "fault", 0, 1))
-                (HANGS | SLOW_STEPS)[names[0]]()
+    def generate(self, request, cancelled):
+        words = str(request.prompt)
+        if "long-pass" in words:
+            _lengthen_next_pass(self.device)
+        for event in super().generate(request, (lambda: False) if "deaf" in words else cancelled):
+            yield event
+            stage = "prefill" if isinstance(event, Started) else "decode" if isinstance(event, Round) else None
+            for name, hang in HANGS.items():
+                if f"{name} in {stage}" in words:
+                    hang()
+            time.sleep(0.05 * ("deaf" in words))
 
-        def generate(self, request, cancelled):
-            words = str(request.prompt)
-            if "long-pass" in words:
-                _lengthen_next_pass(self._device)
-            for event in super().generate(request, (lambda: False) if "deaf" in words else cancelled):
-                yield event
-                stage = "prefill" if isinstance(event, Started) else "decode" if isinstance(event, Round) else None
-                for name, hang in HANGS.items():
-                    if f"{name} in {stage}" in words:
-                        hang()
-                time.sleep(0.05 * ("deaf" in words))
-
-        def answer(self, query):
-            if "unanswerable" in str(query):
-                HANGS["deadlock"]()
-            return super().answer(query)
-
-    module.Engine = FaultyEngine
+    def answer(self, query):
+        if "unanswerable" in str(query):
+            HANGS["deadlock"]()
+        return super().answer(query)

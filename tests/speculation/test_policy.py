@@ -54,7 +54,7 @@ def test_a_long_prompt_with_a_long_answer_is(tiny_llama, tiny_draft):
 def test_the_cost_of_catching_up_counts_the_depth(tiny_llama, tiny_draft, doubling_depth):
     engine = open_engine(tiny_llama, tiny_draft, on=(device := ModelledDevice(doubling_depth=doubling_depth)))
     reply(engine, PROMPT, max_tokens=1)
-    [drafter] = engine._session.drafters
+    [drafter] = engine.drafters
     expected, device.seconds = drafter.offer(1).catch_up_seconds, 0
     while drafter.catch_up():
         pass

@@ -30,14 +30,14 @@ def export_draft_logits(monkeypatch):
 
 def drafted_rounds(engine, ring, prompt, tokens):
     """For each round of a greedy reply: the text so far, the drafts, and their logits."""
-    session, found = engine._session, []
+    session, found = engine.session, []
     speculate = session.speculate
     block = any(isinstance(op, ops.Propose) and op.block for each in session.programs for op in each.ops)
 
     def watch(choice, setup, *_):
         def note(drafts):
             positions = session.evaluated + block + np.arange(len(drafts))
-            found.append((list(session.tokens), drafts, engine._device.read(ring.buffer)[positions % ring.rows]))
+            found.append((list(session.tokens), drafts, engine.device.read(ring.buffer)[positions % ring.rows]))
 
         return speculate(choice, setup, note)
 

@@ -35,16 +35,25 @@ def acceptance(finished):
 
 def fix_length(engine, length):
     """As --draft-len does, without loading again."""
-    engine._policy = Policy(fixed_length=length)
+    engine.policy = Policy(fixed_length=length)
+
+
+class _RulesInTurn(Policy):
+    def __init__(self, length, rules):
+        super().__init__(fixed_length=length)
+        self._turns = deque(rules)
+
+    def choose(self, drafters, generated, remaining):
+        return replace(super().choose(drafters, generated, remaining), rule=self._turns[0])
+
+    def observe(self, rows, seconds):
+        super().observe(rows, seconds)
+        self._turns.rotate(-1)  # once a round
 
 
 def fix_rules(engine, length, rules):
     """Each round asks for `length` drafts, under the next of these rules."""
-    policy, turns = Policy(fixed_length=length), deque(rules)
-    choose, observe = policy.choose, policy.observe
-    policy.choose = lambda *arguments: replace(choose(*arguments), rule=turns[0])
-    policy.observe = lambda *arguments: (observe(*arguments), turns.rotate(-1))  # once a round
-    engine._policy = policy
+    engine.policy = _RulesInTurn(length, rules)
 
 
 def check_early_stops(engine, prompt, sampling, plain, drafter):
@@ -65,8 +74,8 @@ class ScriptedDrafter(Drafter):
     name, certain, chance = "scripted", True, 0.9
 
     def __init__(self, engine, script):
-        self._device, self._tokens, self.script = engine._device, engine._state.tokens, script
-        engine._session.drafters.append(self)
+        self._device, self._tokens, self.script = engine.device, engine.buffers.tokens, script
+        engine.drafters.append(self)
 
     def begin(self, tokens, kept, cached):
         self._length = len(tokens)

@@ -1,10 +1,11 @@
 import pytest
 from server.running import free_port
+from server.scripted import SCRIPTED_ENGINE
 from support.gguf_edit import edited
 from support.tiny_models import CHAT_TEMPLATE
 
 from localspec.conversations import spares
-from localspec.engine import worker
+from localspec.engine.worker import EngineWorker
 
 
 @pytest.fixture(autouse=True)
@@ -31,5 +32,4 @@ def thinker(tiny_llama, tmp_path_factory):
 @pytest.fixture
 def obedient_engine(monkeypatch):
     """The real engine, which says what `server.scripted.say` puts in its prompt."""
-    patch = "import server.scripted; server.scripted.patch_engine(); "
-    monkeypatch.setattr(worker, "_CHILD_CODE", patch + worker._CHILD_CODE)
+    monkeypatch.setattr(EngineWorker, "engine_factory", SCRIPTED_ENGINE)
