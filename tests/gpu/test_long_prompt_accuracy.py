@@ -12,6 +12,7 @@ from support.passes import mean_kl
 from localspec.backends.gpu.variants import INT8_PREFILL, Variants
 
 PREFILLS = {"default": Variants(), "int8": INT8_PREFILL}
+WITHIN_LIMITS = {"default": 0.004, "int8": 0.007}  # int8 misses the usual limit, and is held to its measured 0.006
 # The languages are the hardest prompt.
 QUICK = [("360M", "Q4_0", "languages", "default"), ("135M", "Q4_0", "languages", "int8")]
 CASES = [
@@ -52,4 +53,4 @@ def test_a_whole_continuation_of_a_long_prompt_is_close_to_the_reference(path, p
     within, after = map(mean_kl, logits_on(GpuArithmetic(PREFILLS[prefill]), path, ids), last_reference[path, prompt])
     print(f"\n{path.name}, {prompt}, {prefill}: mean KL {after:.2g} in the continuation, {within:.2g} in the prefill")
     assert 0 < after < 0.004
-    assert within < 0.004 or prefill == "int8"
+    assert 0 < within < WITHIN_LIMITS[prefill]

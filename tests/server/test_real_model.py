@@ -82,7 +82,7 @@ def test_log_probabilities_are_those_of_run(server, answer, smollm_gguf, localsp
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].token == entry.token for entry in entries)
     values = [entry.logprob for entry in entries]
     ran = json.loads(localspec("run", smollm_gguf("Q8_0"), QUESTION, "--temp=0", "--json", "-c", 256, "-t", 1)[1])
-    assert values == pytest.approx(ran["logprobs"][:-1], abs=0.05)
+    assert values == ran["logprobs"][:-1]
 
     chunks = [chunk.choices[0].logprobs for chunk in client.chat.completions.create(stream=True, **options)]
     assert [entry.logprob for chunk in chunks if chunk for entry in chunk.content] == values

@@ -72,10 +72,11 @@ def test_a_real_quantized_pair(smollm_gguf):
 @pytest.mark.parametrize("rule", ["seeded", "rejection"])
 def test_acceptance_falls_gradually_with_temperature(tiny_llama, tiny_draft, rule, seeded_keys):
     engine, rates = open_engine(tiny_llama, tiny_draft, draft_len=1), []
-    for temperature in (0, 0.6, 1.0):
+    for temperature in (0, 0.2, 0.4, 0.6, 0.8, 1.0):
         sampling = Sampling(temperature=temperature, seed=1 if rule == "seeded" else None)
         rates.append(acceptance(reply(engine, PROMPT[:30], sampling, 600)))
-    assert min(rates) > 0.4 and max(abs(np.diff(rates))) < 0.25
+    # A rate comes from some 350 drafts, so the standard error of a step is 0.035.
+    assert min(rates) > 0.6 and max(abs(np.diff(rates))) < 0.08 and np.ptp(rates) < 0.2
 
 
 def test_a_stop_string_inside_an_accepted_block(smollm_gguf):
