@@ -11,9 +11,10 @@ settings.load_profile("seeded")
 
 pytest_plugins = [
     "support.devices",
+    "support.files",
     "support.llama_cpp",
     "support.real_models",
-    "support.stand_in",
+    "support.emulator",
     "support.tiny_models",
     "support.trained",
 ]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from localspec.files.receipts import fetched_files, was_fetched
-from localspec.files.resolve import resolve_model
-from localspec.files.sources import Repo
+from localspec.hub.receipts import fetched_files, was_fetched
+from localspec.hub.resolve import resolve_model
+from localspec.hub.sources import Repo
 from localspec.tui import preferences
 
 

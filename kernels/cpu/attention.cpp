@@ -1,5 +1,5 @@
 // Rotary positions, and attention over the paged cache.
-#include "cache.h"
+#include "kv_cache.h"
 #include "vector_math.h"
 
 namespace {

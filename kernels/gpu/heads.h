@@ -1,6 +1,6 @@
 // Attention's work on single heads, a wave to each: before the scores, and after them.
 #pragma once
-#include "cache.h"
+#include "kv_cache.h"
 
 // A head in LDS.
 class Head {

@@ -7,12 +7,12 @@ from importlib.util import find_spec
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
-from localspec.backends.gpu.arrangement import Wishes
-from localspec.backends.gpu.cards import KINDS, choose_card, find_card, open_driver, survey
+from localspec.backends.gpu.checks.ladder import CheckedGpu, CheckedPair
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.driver import Card, Kind
-from localspec.backends.gpu.ladder import CheckedGpu, CheckedPair
-from localspec.backends.gpu.link_trial import reach_each_other, try_link
+from localspec.backends.gpu.parallel.link_test import reach_each_other, try_link
+from localspec.backends.gpu.parallel.placement import Wishes
+from localspec.backends.gpu.runtime.cards import KINDS, choose_card, find_card, open_driver, survey
+from localspec.backends.gpu.runtime.driver import Card, Kind
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError

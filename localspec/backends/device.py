@@ -9,10 +9,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 
 HOST = "cpu"  # the name of the host's memory as a place
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from localspec.backends import host
 from localspec.backends.device import HOST, Device, Stopwatch, Usage
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.planner import MemoryPlan, aligned
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 
 
 class HostDevice(Device):

@@ -10,7 +10,7 @@ from localspec.program import ops
 from localspec.program.operands import Buffer
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
-from localspec.program.round_state import Sampler, Span
+from localspec.program.step_buffers import Sampler, Span
 
 
 class RoutedDevice(Device):

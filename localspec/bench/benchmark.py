@@ -17,7 +17,7 @@ from localspec.bench.turns import Announce, PromptIds, Runner, time_replies, tim
 from localspec.engine.engine import Engine
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker import EngineWorker
+from localspec.engine.worker.client import EngineWorker
 from localspec.errors import LocalspecError
 
 _LLAMAFILE_CAVEAT = "this llama.cpp is built without llamafile's GEMM, which probably slows its Q8_0 prefill"

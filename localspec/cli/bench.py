@@ -81,8 +81,8 @@ def bench(
 
 def _project(json: bool) -> None:
     from localspec.cli.budget import format_budget
-    from localspec.projection.budget import project
-    from localspec.projection.two_cards import project_two_cards
+    from localspec.cost_model.budget import project
+    from localspec.cost_model.two_cards import project_two_cards
 
     budget, pair = project(), project_two_cards()
     if json:

@@ -25,9 +25,9 @@ def bench_server(
     options_for: OptionsFor,
 ) -> None:
     """Measure what the server costs, and whether it lasts."""
-    from localspec.server.bench.follow_up import FollowUp, measure_follow_up
-    from localspec.server.bench.overhead import Overhead, measure_overhead
-    from localspec.server.bench.soak import Soak, measure_soak
+    from localspec.bench.server.follow_up import FollowUp, measure_follow_up
+    from localspec.bench.server.overhead import Overhead, measure_overhead
+    from localspec.bench.server.soak import Soak, measure_soak
 
     arguments = [*engine_flags(options_for(model)), "--", model]
     results: dict[str, Overhead | FollowUp | Soak] = {}

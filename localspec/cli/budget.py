@@ -3,9 +3,9 @@
 import textwrap
 
 from localspec.bench.report import table
-from localspec.projection import two_cards
-from localspec.projection.budget import LARGE_BYTES, PREFILL_TOKENS, Budget, ModelBudget, Target
-from localspec.projection.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS, SIMDS
+from localspec.cost_model import two_cards
+from localspec.cost_model.budget import LARGE_BYTES, PREFILL_TOKENS, Budget, ModelBudget, Target
+from localspec.cost_model.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS, SIMDS
 
 _METHOD = (
     "These are projections for the 27B on one R9700, counted from the launch lists and the machine code. Nothing was "

@@ -10,7 +10,7 @@ from localspec.errors import LocalspecError
 
 def model_names(incomplete: str, *, on_disk: bool = False) -> list[str]:
     """With no match, the shell offers files."""
-    from localspec.files.inventory import list_models
+    from localspec.hub.inventory import list_models
 
     try:
         models = list_models()

@@ -9,7 +9,7 @@ from localspec.cli.output import write
 from localspec.cli.progress import ProgressDisplay
 from localspec.engine.events import Progress
 from localspec.errors import LocalspecError
-from localspec.files.conversion_types import CONVERSION_TYPES, conversion_type
+from localspec.gguf.conversion_types import CONVERSION_TYPES, conversion_type
 
 
 def convert(
@@ -24,7 +24,7 @@ def convert(
     force: Annotated[bool, Option("--force", help="Replace the output file if it exists.")] = False,
 ) -> None:
     """Turn a safetensors checkpoint into a GGUF file."""
-    from localspec.files.convert import convert_checkpoint
+    from localspec.gguf.convert import convert_checkpoint
 
     weight_type = conversion_type(outtype)
     output = (outfile or Path(f"{checkpoint.resolve().name}-{weight_type}.gguf")).expanduser()

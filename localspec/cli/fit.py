@@ -11,7 +11,7 @@ from localspec.cli.options import Json, OptionsFor, engine_options, option_group
 from localspec.cli.output import note, write, write_json
 
 if TYPE_CHECKING:
-    from localspec.engine.fitting import Fit
+    from localspec.engine.loading.fitting import Fit
 
 _ROWS = {
     "Weights": "weight_bytes",
@@ -35,7 +35,7 @@ def fit(
     options_for: OptionsFor,
 ) -> None:
     """Say what fits where, without loading or downloading. The exit status is 1 if it does not fit."""
-    from localspec.engine import fitting
+    from localspec.engine.loading import fitting
 
     found = fitting.fit(options_for(model), cards)
     for warning in found.warnings:

@@ -7,7 +7,7 @@ from localspec.tui.wording import describe_size
 
 def list_models(json: Json = False) -> None:
     """Show the catalogue, and the models on this disk."""
-    from localspec.files import inventory
+    from localspec.hub import inventory
 
     models = sorted(inventory.list_models(), key=lambda model: model.path is None)
     if json:

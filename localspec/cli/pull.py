@@ -11,8 +11,8 @@ from localspec.errors import USER_ERRORS
 
 def pull(model: Model) -> None:
     """Fetch a model and its draft models, and print their paths."""
-    from localspec.files.installed import BUILT_IN_DRAFTERS
-    from localspec.files.resolve import resolve_model
+    from localspec.hub.installed import BUILT_IN_DRAFTERS
+    from localspec.hub.resolve import resolve_model
 
     with ProgressDisplay() as display:
         fetch = partial(resolve_model, progress=lambda *report: display(Progress(*report)))

@@ -21,7 +21,7 @@ def rm(
 
     It asks first. Drafters stay, and so does every file that you or another tool put there.
     """
-    from localspec.files.removal import files_of
+    from localspec.hub.removal import files_of
 
     files = files_of(model)
     if not (yes or (sys.stdin and sys.stdin.isatty())):

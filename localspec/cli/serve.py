@@ -28,7 +28,7 @@ class _Log(logging.Handler):
 @option_group("settings", server_options)
 def serve(model: ServedModel = None, *, settings: Settings, options_for: OptionsFor) -> None:
     """Serve OpenAI's and Anthropic's APIs to agents and other programs."""
-    from localspec.files.catalogue import default_model
+    from localspec.hub.catalogue import default_model
     from localspec.server import lifetime
     from localspec.service.card import require_card
 

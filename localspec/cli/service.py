@@ -23,8 +23,8 @@ service = typer.Typer(name="service", help="Run the server as a systemd user uni
 @option_group("settings", server_options)
 def install(model: ServedModel = None, *, settings: Settings, options_for: OptionsFor) -> None:
     """Install or replace the units. It takes the options of `serve`."""
-    from localspec.engine.worker import EngineWorker
-    from localspec.files.catalogue import default_model
+    from localspec.engine.worker.client import EngineWorker
+    from localspec.hub.catalogue import default_model
     from localspec.service import manager
     from localspec.service.card import card_record, require_card
 
@@ -73,7 +73,7 @@ def uninstall() -> None:
 
 def _wherever(name: str) -> str:
     """A name that means the same model from the service's working folder."""
-    from localspec.files.catalogue import load_catalogue
+    from localspec.hub.catalogue import load_catalogue
 
     if name in ("auto", "none", "lookup", "mtp") or name.partition(":")[0].lower() in load_catalogue().entries:
         return name

@@ -17,7 +17,7 @@ def tune(
 ) -> None:
     """Time the kernels' variants on a card, and save the fastest."""
     from localspec.backends.choice import one_card
-    from localspec.backends.gpu import tuning
+    from localspec.backends.gpu.checks import tuning
     from localspec.backends.gpu.tuning_file import tuning_path
 
     path = tuning_path()

@@ -12,9 +12,10 @@ from typing import Any
 
 from localspec.backends import host
 from localspec.backends.choice import open_device
-from localspec.backends.gpu import cards, deadlines, link_trial, runtime, system
-from localspec.backends.gpu.driver import Card, Kind
-from localspec.backends.gpu.self_test_record import take_faults
+from localspec.backends.gpu.checks.self_test_record import take_faults
+from localspec.backends.gpu.parallel import link_test
+from localspec.backends.gpu.runtime import cards, deadlines, libraries, system
+from localspec.backends.gpu.runtime.driver import Card, Kind
 from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, PREFILL_SWITCH
 from localspec.doctor import examination
 from localspec.doctor.examination import Profile, SelfTest, Sizes
@@ -25,11 +26,11 @@ REPORT_VERSION = 1
 
 _PACKAGES = ("localspec", "numpy", "gguf", "tokenizers", "torch")
 _VARIABLES = (
-    *runtime.OVERRIDES.values(),
+    *libraries.OVERRIDES.values(),
     *cards.VISIBILITY["hip"],
     cards.ARCHITECTURE_OVERRIDE,
-    link_trial.SETTING,
-    *("ROCM_PATH", "HIP_PATH", *runtime.HIP_SETTINGS, GRAPHS_SWITCH, PREFILL_SWITCH, deadlines.TIMEOUT_SETTING),
+    link_test.SETTING,
+    *("ROCM_PATH", "HIP_PATH", *libraries.HIP_SETTINGS, GRAPHS_SWITCH, PREFILL_SWITCH, deadlines.TIMEOUT_SETTING),
 )
 
 
@@ -186,7 +187,7 @@ class _Doctor:
 def _advice_for_amd(reports: list[CardReport]) -> list[Finding]:
     advice = [
         Finding(f"With {name}={os.environ[name]}, {effect}.", "Unset it.")
-        for name, effect in runtime.HIP_SETTINGS.items()
+        for name, effect in libraries.HIP_SETTINGS.items()
         if os.environ[name] != "1"
     ]
     for card, hardware in ((each.card, each.hardware) for each in reports):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
-from localspec.backends.gpu import self_test, speeds
-from localspec.backends.gpu.cards import open_driver
+from localspec.backends.gpu.checks import self_test, speeds
+from localspec.backends.gpu.checks.isolation import Isolated
+from localspec.backends.gpu.checks.self_test import FAMILIES, Check, Scope, Setup
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.driver import Card, Manner
-from localspec.backends.gpu.isolation import Isolated
-from localspec.backends.gpu.link_trial import LinkReport, try_link
-from localspec.backends.gpu.self_test import FAMILIES, Check, Scope, Setup
+from localspec.backends.gpu.parallel.link_test import LinkReport, try_link
+from localspec.backends.gpu.runtime.cards import open_driver
+from localspec.backends.gpu.runtime.driver import Card, Manner
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.gpu.variants import Variants
 from localspec.doctor import rounds, timings

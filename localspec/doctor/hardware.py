@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.backends.gpu import runtime, system
-from localspec.backends.gpu.driver import Card
+from localspec.backends.gpu.runtime import libraries, system
+from localspec.backends.gpu.runtime.driver import Card
 
 _SETTINGS = (
     *("vendor", "device", "subsystem_vendor", "subsystem_device", "revision", "vbios_version", "fw_version/*_version"),
@@ -27,7 +27,7 @@ class Hardware:
 
 
 def sysfs_folder(card: Card) -> Path:
-    return (system.ROOT / "sys/bus/pci/devices" / runtime.load(card.kind).bus_address(card)).resolve()
+    return (system.ROOT / "sys/bus/pci/devices" / libraries.load(card.kind).bus_address(card)).resolve()
 
 
 def hardware_of(device: Path) -> Hardware:

@@ -12,25 +12,25 @@ import numpy as np
 
 from localspec.backends.device import Stopwatch
 from localspec.backends.gpu.calls import Call
-from localspec.backends.gpu.cards import open_driver
+from localspec.backends.gpu.checks.ladder import CheckedGpu
 from localspec.backends.gpu.device import for_rows
-from localspec.backends.gpu.driver import Card
-from localspec.backends.gpu.ladder import CheckedGpu
+from localspec.backends.gpu.runtime.cards import open_driver
+from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
+from localspec.cost_model.synthetic_models import stand_in
 from localspec.doctor.hardware import sensors_of
 from localspec.doctor.timings import TRIES, Timing, projected_seconds, timing
 from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
-from localspec.files.gguf_file import GgufTensor
-from localspec.files.synthetic import KINDS
-from localspec.files.synthetic.filling import Filler
+from localspec.gguf.reader import GgufTensor
+from localspec.gguf.synthetic import KINDS
+from localspec.gguf.synthetic.filling import Filler
+from localspec.program.draft_head import Sketch
 from localspec.program.operands import Matrix
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
-from localspec.program.sketch import Sketch
-from localspec.projection.stand_ins import stand_in
+from localspec.program.step_buffers import Span
 
 _FEWEST_LAUNCHES = 8  # between two events, whose own cost would show on fewer
 _SAMPLING = Sampling(temperature=1, top_k=20, top_p=0.95, min_p=0)

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from localspec.backends.gpu import speeds
 from localspec.backends.gpu.calls import Call, constant
-from localspec.backends.gpu.cards import open_driver
+from localspec.backends.gpu.checks import speeds
+from localspec.backends.gpu.checks.cases.rows import shuffle_pages
+from localspec.backends.gpu.checks.tuning import attention_workload
 from localspec.backends.gpu.device import GpuDevice, for_rows
-from localspec.backends.gpu.driver import Card, Driver, Launch
-from localspec.backends.gpu.tuning import attention_workload
+from localspec.backends.gpu.runtime.cards import open_driver
+from localspec.backends.gpu.runtime.driver import Card, Driver, Launch
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
-from localspec.backends.trials.rows import shuffle_pages
+from localspec.cost_model.costs import cost_of
+from localspec.cost_model.costs.model import BYTES_A_SECOND, LAUNCH_SECONDS
 from localspec.errors import LocalspecError
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
-from localspec.projection.costs import cost_of
-from localspec.projection.costs.model import BYTES_A_SECOND, LAUNCH_SECONDS
+from localspec.program.step_buffers import Span
 
 TRIES = 5
 

@@ -9,18 +9,18 @@ from typing import Self
 import numpy as np
 
 from localspec.backends.device import Device
-from localspec.engine.assembly import assemble
-from localspec.engine.devices import open_devices
 from localspec.engine.events import Event, Finished, Spelling
-from localspec.engine.loading import Report, make_policy
+from localspec.engine.loading.assembly import assemble
+from localspec.engine.loading.devices import open_devices
+from localspec.engine.loading.sources import Report, make_policy
 from localspec.engine.prompts import Prompter
 from localspec.engine.reply import Reply
 from localspec.engine.requests import EngineOptions, Query, Request, Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.errors import LocalspecError
-from localspec.files.sampling_defaults import sampling_defaults
+from localspec.hub.sampling_defaults import sampling_defaults
 from localspec.program.operands import VERIFY_ROWS
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.saved_costs import SavedCosts
 

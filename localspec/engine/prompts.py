@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from localspec.engine.constraints import CLOSING, Steering
 from localspec.engine.events import PromptTooLongError, Spelling
 from localspec.engine.requests import Chat, Detokenize, Request, Tokenize, Tool
-from localspec.engine.steering import CLOSING, Steering
 from localspec.errors import LocalspecError
-from localspec.files.metadata import Metadata
-from localspec.text.calls import CallParser
-from localspec.text.conversation import ChatDialect
+from localspec.gguf.metadata import Metadata
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from localspec.text.reader import ReplyReader
-from localspec.text.template import ChatTemplate
+from localspec.text.templates.conversation import ChatDialect
+from localspec.text.templates.template import ChatTemplate
 from localspec.text.thinking import Phase
-from localspec.text.tokenizer import Tokenizer
+from localspec.text.tokenizer.tokenizer import Tokenizer
+from localspec.text.tool_calls.parser import CallParser
 
 if TYPE_CHECKING:
     from localspec.text.grammar.matcher import GrammarCompiler, Matcher

@@ -9,8 +9,8 @@ import numpy as np
 from localspec.backends.device import Device
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
-from localspec.files.sampler_settings import LARGEST_COUNT, NO_SEED, SAMPLER_SETTINGS, missed_bound
-from localspec.program.round_state import CONTROL, TOP_LOGPROBS, Sampler, StopRule
+from localspec.hub.sampler_settings import LARGEST_COUNT, NO_SEED, SAMPLER_SETTINGS, missed_bound
+from localspec.program.step_buffers import CONTROL, TOP_LOGPROBS, Sampler, StopRule
 
 _LARGEST_BIAS = 1e6
 

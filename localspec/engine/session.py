@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.device import Device, DeviceFaultError
-from localspec.engine.pages import shared_length
-from localspec.engine.prefix_cache import PrefixCache
+from localspec.cache.checkpoint_positions import LONGEST_GAP, first_turn_end, plan_stops
+from localspec.cache.pages import shared_length
+from localspec.cache.prefix_cache import PrefixCache
 from localspec.engine.sampling import SamplerSetup
-from localspec.engine.stops import LONGEST_GAP, first_turn_end, plan_stops
 from localspec.errors import LocalspecError
 from localspec.models.decoder import Decoder
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import record, settling
-from localspec.program.round_state import Fault, RoundState, Settled, Span
+from localspec.program.step_buffers import Fault, RoundState, Settled, Span
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Choice
 

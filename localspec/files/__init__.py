@@ -1,1 +1,1 @@
-"""Model files: GGUF, conversion, the catalogue and downloads."""
+"""Local files: atomic writes and locks."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
+from localspec.program.draft_head import sketch_of
 from localspec.program.operands import Matrix, Ring, Rope, Tensor
 from localspec.program.recorder import Recorder
-from localspec.program.sketch import sketch_of
 
 Mixer = Callable[[Recorder, Tensor, Rope], Tensor]
 Layer = tuple[Mixer, Callable[[Recorder, Tensor], Tensor]]

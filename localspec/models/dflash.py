@@ -7,6 +7,7 @@ from localspec.models.decoder import Decoder
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
+from localspec.program.draft_head import sketch_of
 from localspec.program.operands import (
     MAX_SELECTOR_CANDIDATES,
     MAX_SELECTOR_RANK,
@@ -18,7 +19,6 @@ from localspec.program.operands import (
     Tensor,
 )
 from localspec.program.recorder import Recorder
-from localspec.program.sketch import sketch_of
 
 _OTHER_DRAFTERS = {"markov_w1.weight": "is a DSpark drafter", "d2t": "has a vocabulary of its own"}
 _OTHER_ARITHMETIC = (

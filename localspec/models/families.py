@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 
-from localspec.files.gguf_file import GgufFile
+from localspec.gguf.reader import GgufFile
 from localspec.models.decoder import Decoder
 from localspec.models.dflash import DFlash
 from localspec.models.hybrid import hybrid

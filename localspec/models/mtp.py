@@ -5,9 +5,9 @@ from localspec.models.hybrid import attention_layer, trunk_depth
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
+from localspec.program.draft_head import sketch_of
 from localspec.program.operands import Ring, Tensor
 from localspec.program.recorder import Recorder
-from localspec.program.sketch import sketch_of
 
 
 def has_mtp_head(weights: Weights) -> bool:

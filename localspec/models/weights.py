@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from localspec.errors import LocalspecError
-from localspec.files.decoding import decode_rows
-from localspec.files.gguf_file import GgufFile, GgufTensor
-from localspec.files.metadata import LARGEST_AMOUNT
+from localspec.gguf.dequantize import decode_rows
+from localspec.gguf.metadata import LARGEST_AMOUNT
+from localspec.gguf.reader import GgufFile, GgufTensor
 from localspec.program.operands import Matrix, Norm, Table, Vector
 
 _NAMES_SHOWN = 4

@@ -8,8 +8,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from localspec.files.decoding import grid_ranks
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.dequantize import grid_ranks
+from localspec.gguf.reader import GgufTensor
 
 VERIFY_ROWS = 16
 PAGE_TOKENS = 256

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import (
     Buffer,
     Cache,
@@ -22,7 +22,7 @@ from localspec.program.operands import (
     Tensor,
     Vector,
 )
-from localspec.program.round_state import Sampler
+from localspec.program.step_buffers import Sampler
 
 Operand = TypeVar("Operand")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from localspec.program import ops
 from localspec.program.operands import Cache, Matrix, Norm, Recurrence, Ring, Rope, Selector, Table, Tensor, Vector
-from localspec.program.round_state import RoundState
+from localspec.program.step_buffers import RoundState
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, field
 
 from localspec.engine.events import PromptTooLongError
-from localspec.engine.worker import WorkerCrashError, WorkerHangError
+from localspec.engine.worker.client import WorkerCrashError, WorkerHangError
 from localspec.errors import ContextOverflowError, LocalspecError, gist_of
 
 _TYPES = {

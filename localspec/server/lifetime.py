@@ -14,7 +14,7 @@ import uvicorn
 
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker import Check
+from localspec.engine.worker.client import Check
 from localspec.errors import LocalspecError
 from localspec.server.app import build_app
 from localspec.server.connections import Connection, accept

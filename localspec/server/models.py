@@ -9,10 +9,10 @@ from pathlib import Path
 
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker import Check, EngineWorker, WorkerCrashError
-from localspec.files.catalogue import load_catalogue
-from localspec.files.installed import installed_models, is_drafter, is_installed
-from localspec.files.side_files import model_words
+from localspec.engine.worker.client import Check, EngineWorker, WorkerCrashError
+from localspec.hub.catalogue import load_catalogue
+from localspec.hub.installed import installed_models, is_drafter, is_installed
+from localspec.hub.side_files import model_words
 from localspec.server.errors import ApiError
 from localspec.server.metrics import Metrics
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from localspec.engine.events import Event, Finished, ModelInfo, Round, Spelling
 from localspec.engine.requests import Query, Request
-from localspec.engine.worker import EngineWorker, WorkerCrashError, WorkerHangError
+from localspec.engine.worker.client import EngineWorker, WorkerCrashError, WorkerHangError
 from localspec.errors import USER_ERRORS
 from localspec.server.errors import ApiError, api_error
 from localspec.server.metrics import Metrics

@@ -19,7 +19,8 @@ def require_card(options: EngineOptions) -> None:
 
     It runs in the worker, as it may load a GPU runtime.
     """
-    from localspec.backends.gpu import cards, modules, system
+    from localspec.backends.gpu import modules
+    from localspec.backends.gpu.runtime import cards, system
 
     seen = os.environ.get(_SEEN)
     forbidden = [

@@ -7,7 +7,7 @@ from localspec.models.dflash import DFlash
 from localspec.models.mtp import MtpHead
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import Recorder, record
-from localspec.program.round_state import RoundState, Span
+from localspec.program.step_buffers import RoundState, Span
 from localspec.speculation.neural import NeuralDrafter
 
 

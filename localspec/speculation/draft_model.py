@@ -6,7 +6,7 @@ from localspec.backends.device import Device
 from localspec.models.decoder import Decoder
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import Program, record, settling
-from localspec.program.round_state import RoundState, Settled, Span
+from localspec.program.step_buffers import RoundState, Settled, Span
 from localspec.speculation.neural import NeuralDrafter
 
 _TIMED_DEPTH = 4096

@@ -8,7 +8,7 @@ import numpy as np
 from localspec.backends.device import Device, Stopwatch
 from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
 from localspec.program.recorder import Program, Recorder, record
-from localspec.program.round_state import GRADES, RoundState, Span
+from localspec.program.step_buffers import GRADES, RoundState, Span
 from localspec.speculation.drafter import DamagedDrafterError, Drafter, Offer
 from localspec.speculation.estimates import Chance, PassCosts, Trust
 

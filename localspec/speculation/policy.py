@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from localspec.program.operands import VERIFY_ROWS
-from localspec.program.round_state import StopRule
+from localspec.program.step_buffers import StopRule
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.estimates import PassCosts
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from localspec.text.calls import CallParser
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, Part, Schema
-from localspec.text.stream import StopStrings
+from localspec.text.stop_strings import StopStrings
 from localspec.text.thinking import Phase, ThinkingSplitter
+from localspec.text.tool_calls.parser import CallParser
 
 if TYPE_CHECKING:
     from localspec.text.checked_json import CheckedJson

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from localspec.text.calls import CallParser
 from localspec.text.parts import THINK_CLOSE, THINK_OPEN, Part
-from localspec.text.stream import find_first
+from localspec.text.stop_strings import find_first
+from localspec.text.tool_calls.parser import CallParser
 
 
 class Phase(Enum):

@@ -12,25 +12,25 @@ from localspec.conversations.export import export
 from localspec.conversations.records import Conversation, Setup
 from localspec.conversations.store import Saved
 from localspec.errors import LocalspecError
-from localspec.files.catalogue import load_catalogue
 from localspec.files.suggestions import suggest
+from localspec.hub.catalogue import load_catalogue
 from localspec.text.parts import THINK_CLOSE, THINK_OPEN
 from localspec.tui import preferences
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
 from localspec.tui.desktop import copy_to_desktop, edit_text
-from localspec.tui.dialogs import Choose, Help, confirmed, one_line
-from localspec.tui.library import Library
 from localspec.tui.link import LocalLink
-from localspec.tui.look import DARK, LIGHT
-from localspec.tui.markdown import code_blocks
-from localspec.tui.picker import Picker, download_question, try_fit
+from localspec.tui.rendering.look import DARK, LIGHT
+from localspec.tui.rendering.markdown import code_blocks
 from localspec.tui.sampler import describe_settings, with_setting
+from localspec.tui.screens.dialogs import Choose, Help, confirmed, one_line
+from localspec.tui.screens.library import Library
+from localspec.tui.screens.picker import Picker, download_question, try_fit
 from localspec.tui.server_link import ServerLink
 from localspec.tui.wording import counted, counted_lines, printable
 
 if TYPE_CHECKING:
     from localspec.engine.events import ModelInfo
-    from localspec.tui.chat_screen import ChatScreen
+    from localspec.tui.screens.chat import ChatScreen
 
 
 class Actions:
@@ -162,7 +162,7 @@ class Actions:
         self._screen.say(describe_settings(self._session.settings))
 
     async def effort(self, level: str) -> None:
-        from localspec.text.conversation import EFFORTS  # slow to import
+        from localspec.text.templates.conversation import EFFORTS  # slow to import
 
         info, levels = self._info(), ["default", "none", *EFFORTS]
         if THINK_OPEN not in info.chat_template and THINK_CLOSE not in info.chat_template:

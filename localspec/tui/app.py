@@ -18,14 +18,14 @@ from textual.screen import Screen
 from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
-from localspec.files.installed import is_on_disk
+from localspec.hub.installed import is_on_disk
 from localspec.tui import preferences
 from localspec.tui.actions import drafter_names, not_on_server
-from localspec.tui.chat_screen import ChatScreen
 from localspec.tui.commands import COMMANDS
-from localspec.tui.dialogs import one_line
 from localspec.tui.link import Link, LocalLink
-from localspec.tui.look import PALETTES
+from localspec.tui.rendering.look import PALETTES
+from localspec.tui.screens.chat import ChatScreen
+from localspec.tui.screens.dialogs import one_line
 from localspec.tui.terminal import TerminalDriver
 from localspec.tui.wording import describe_error
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.errors import LocalspecError
-from localspec.files.sampler_settings import SAMPLER_SETTINGS
 from localspec.files.suggestions import suggest
+from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 
 SETTINGS = (*SAMPLER_SETTINGS, "max_tokens")
 

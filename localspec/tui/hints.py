@@ -4,15 +4,15 @@ import functools
 
 from rich.text import Text
 
-from localspec.engine.worker import WorkerCrashError
+from localspec.engine.worker.client import WorkerCrashError
 from localspec.errors import ContextOverflowError
-from localspec.tui.blocks import Notice
 from localspec.tui.commands import COMMANDS, completions
-from localspec.tui.look import Palette
+from localspec.tui.rendering.look import Palette
 from localspec.tui.reply import LiveReply
 from localspec.tui.server_link import ServerLostError
 from localspec.tui.session import Session
-from localspec.tui.status import fitted
+from localspec.tui.widgets.blocks import Notice
+from localspec.tui.widgets.status import fitted
 from localspec.tui.wording import describe_error, printable
 
 WELCOME = (

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from localspec.engine.events import Event, ModelInfo, Progress
 from localspec.engine.requests import EngineOptions, Request
-from localspec.engine.worker import EngineWorker
+from localspec.engine.worker.client import EngineWorker
 
 Hear = Callable[[Event], None]  # may be called from any thread
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from localspec.engine.requests import Request
 from localspec.errors import LocalspecError
-from localspec.files.sampler_settings import SAMPLER_SETTINGS, missed_bound
 from localspec.files.suggestions import suggest
+from localspec.hub.sampler_settings import SAMPLER_SETTINGS, missed_bound
 from localspec.tui.commands import SETTINGS
 
 _FLAG_NAMES = {"temp": "temperature", "n": "max_tokens", "n_predict": "max_tokens"}

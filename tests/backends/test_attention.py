@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support.passes import SIXTEEN_BIT_LIMIT, Rows, loaded, relative_error, same_bits
 
-from localspec.backends.trials import ops
+from localspec.backends.gpu.checks.cases import ops
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Rope
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 
 
 def attention(device, **shape):

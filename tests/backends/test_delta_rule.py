@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from support.passes import loaded, relative_error, same_bits
 
-from localspec.backends.trials import ops
-from localspec.program.round_state import Settled
+from localspec.backends.gpu.checks.cases import ops
+from localspec.program.step_buffers import Settled
 
 SPOILT = ops.DELTA_POSITIONS - 1  # the row that stands for a rejected draft
 

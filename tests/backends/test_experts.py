@@ -3,8 +3,8 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from support.passes import SIXTEEN_BIT_LIMIT, loaded, relative_error, same_bits
 
-from localspec.backends.trials import ops
-from localspec.program.round_state import Span
+from localspec.backends.gpu.checks.cases import ops
+from localspec.program.step_buffers import Span
 
 
 def experts(device, **kind):

@@ -5,11 +5,11 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from support.passes import EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT, Rows, load, relative_error, ring, same_bits
 
-from localspec.files.decoding import decode_rows
-from localspec.files.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
+from localspec.gguf.dequantize import decode_rows
+from localspec.gguf.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
 from localspec.program.operands import Matrix, Norm, Table
 from localspec.program.recorder import record
-from localspec.program.round_state import RoundState, Span
+from localspec.program.step_buffers import RoundState, Span
 
 each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 

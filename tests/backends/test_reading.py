@@ -10,7 +10,7 @@ from support.tiny_models import make_gguf
 
 from localspec.backends.cpu import device, reading
 from localspec.backends.cpu.device import CpuDevice
-from localspec.backends.trials import ops
+from localspec.backends.gpu.checks.cases import ops
 
 
 @pytest.mark.parametrize("name", BUILD["INSTRUCTION_SETS"])

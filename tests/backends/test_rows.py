@@ -3,7 +3,7 @@
 import pytest
 from support.passes import loaded, relative_error
 
-from localspec.backends.trials.ops import row_ops
+from localspec.backends.gpu.checks.cases.ops import row_ops
 
 
 @pytest.mark.parametrize("name", ["recall", "join", "convolve"])

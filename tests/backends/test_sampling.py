@@ -9,7 +9,7 @@ from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer, Table
 from localspec.program.recorder import Recorder
-from localspec.program.round_state import CONTROL, DRAFTS, GRADES, VERDICT, Fault, RoundState, Span
+from localspec.program.step_buffers import CONTROL, DRAFTS, GRADES, VERDICT, Fault, RoundState, Span
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 

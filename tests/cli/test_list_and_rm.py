@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from files.mock_hub import REPO
-from files.test_download import FILE, MODEL, hub, interrupt, serve_checkpoint  # noqa: F401
+from hub.mock_hub import REPO
+from hub.test_download import FILE, MODEL, hub, interrupt, serve_checkpoint  # noqa: F401
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
-from localspec.files.hub_cache import PARTIAL_SUFFIX, cache_folder, download_lock
-from localspec.files.resolve import resolve_model
+from localspec.hub.cache import PARTIAL_SUFFIX, cache_folder, download_lock
+from localspec.hub.resolve import resolve_model
 
 pytestmark = pytest.mark.usefixtures("hub")
 

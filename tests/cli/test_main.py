@@ -83,7 +83,7 @@ def test_a_lack_of_memory_or_disk_is_a_users_error(cli, monkeypatch, error, cure
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("localspec.files.resolve.resolve_model", fail)
+    monkeypatch.setattr("localspec.hub.resolve.resolve_model", fail)
     assert cure in cli("pull", "m").refusal()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from server.scripted import say
 from server.scripted_engine import ScriptedEngine
-from server.stand_in import TEMPLATE, make_stand_in
+from server.synthetic import TEMPLATE, make_stand_in
 from tokenizers import Tokenizer
 
 from localspec.cli import piped

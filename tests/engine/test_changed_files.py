@@ -14,7 +14,7 @@ from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.reader import open_gguf
 
 PROMPT = list(range(3, 43))
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}

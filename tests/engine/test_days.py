@@ -18,9 +18,9 @@ from support.trained import task
 
 from localspec.backends.device import Stopwatch
 from localspec.cli.main import execute
-from localspec.engine.devices import open_devices
 from localspec.engine.engine import Engine
 from localspec.engine.events import Finished, Progress, PromptTooLongError, Round
+from localspec.engine.loading.devices import open_devices
 from localspec.engine.requests import EngineOptions, Request, Sampling
 
 MORE_DAYS = int(os.environ.get("LOCALSPEC_DAYS", "2"))

@@ -7,13 +7,13 @@ import pytest
 from support.drafts import options_for
 from support.replies import open_engine, reply
 
-from localspec.backends.gpu import link_trial
+from localspec.backends.gpu.parallel import link_test
 from localspec.cli.main import execute
-from localspec.engine.fitting import fit
-from localspec.engine.memory import RESERVED_BYTES
+from localspec.engine.loading.fitting import fit
+from localspec.engine.loading.memory import RESERVED_BYTES
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
-from localspec.files.synthetic import write_stand_in
+from localspec.gguf.synthetic import write_stand_in
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def headline(tmp_path_factory):
 def no_downloads(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(link_trial, "_WIDTH", 200)
+    monkeypatch.setattr(link_test, "_WIDTH", 200)
 
 
 @pytest.mark.parametrize(

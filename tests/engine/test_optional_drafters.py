@@ -11,10 +11,10 @@ from support.replies import acceptance, open_engine, reply
 from localspec.backends import host
 from localspec.backends.cpu.device import CpuDevice
 from localspec.cli.main import execute
-from localspec.engine.fitting import fit
+from localspec.engine.loading.fitting import fit
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufTensor, open_gguf
+from localspec.gguf.reader import GgufTensor, open_gguf
 
 
 def with_tensor(make, name="fc.weight"):

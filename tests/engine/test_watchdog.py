@@ -12,13 +12,13 @@ import pytest
 from server import faults
 from server.running import is_running, wait_until
 
-from localspec.engine import worker_watchdog
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
-from localspec.engine.worker import EngineWorker, WorkerCrashError, WorkerHangError
-from localspec.engine.worker_process import CLEAN_UP_SECONDS
-from localspec.engine.worker_pulse import ALIVE, PROGRESS, TICK_SECONDS
-from localspec.engine.worker_watchdog import HANG_SECONDS, Watchdog
+from localspec.engine.worker import watchdog
+from localspec.engine.worker.client import EngineWorker, WorkerCrashError, WorkerHangError
+from localspec.engine.worker.heartbeat import ALIVE, PROGRESS, TICK_SECONDS
+from localspec.engine.worker.process import CLEAN_UP_SECONDS
+from localspec.engine.worker.watchdog import HANG_SECONDS, Watchdog
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True)
 HUGE = "many words " * 400_000  # far more than a pipe holds
@@ -35,10 +35,10 @@ class Limit:
         self._patch = patch
 
     def lower(self):
-        self._patch.setattr(worker_watchdog, "HANG_SECONDS", faults.LIMIT_SECONDS)
+        self._patch.setattr(watchdog, "HANG_SECONDS", faults.LIMIT_SECONDS)
 
     def restore(self, *_):
-        self._patch.setattr(worker_watchdog, "HANG_SECONDS", HANG_SECONDS)
+        self._patch.setattr(watchdog, "HANG_SECONDS", HANG_SECONDS)
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_a_process_that_outlives_sigkill_holds_up_nobody(worker, limit, monkeypa
     try:
         with monkeypatch.context() as patch:
             patch.setattr(os, "kill", lambda *_: None)
-            patch.setattr("localspec.engine.worker_child.CLEAN_UP_SECONDS", 0.1)
+            patch.setattr("localspec.engine.worker.child.CLEAN_UP_SECONDS", 0.1)
             limit.lower()
             with pytest.raises(WorkerHangError):
                 reply(worker, HUGE)
@@ -142,7 +142,7 @@ def test_a_stopped_worker_does_not_outlive_a_killed_parent(tiny_llama):
     script = (
         "import os, signal, sys\n"
         "from localspec.engine.requests import EngineOptions\n"
-        "from localspec.engine.worker import EngineWorker\n"
+        "from localspec.engine.worker.client import EngineWorker\n"
         "worker = EngineWorker(EngineOptions(sys.argv[1], threads=1, context=256))\n"
         "worker.load()\n"
         "print(worker.pid, flush=True)\n"
@@ -182,7 +182,7 @@ def test_a_hang_in_loading_gets_one_more_try(worker, tmp_path):
 def test_a_slow_step_of_loading_is_no_hang(worker, tmp_path, step):
     (tmp_path / "faults").write_text(step)
     assert worker.load().warnings == ()
-    assert worker_watchdog.HANG_SECONDS == faults.LIMIT_SECONDS
+    assert watchdog.HANG_SECONDS == faults.LIMIT_SECONDS
 
 
 def test_one_long_pass_is_no_hang_even_after_a_cancel(worker, limit):

@@ -10,8 +10,8 @@ import pytest
 from localspec.engine.engine import Engine
 from localspec.engine.events import Finished, PromptTooLongError, Round, Started
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
-from localspec.engine.worker import EngineWorker, WorkerCrashError
-from localspec.engine.worker_process import _batches
+from localspec.engine.worker.client import EngineWorker, WorkerCrashError
+from localspec.engine.worker.process import _batches
 from localspec.errors import ContextOverflowError, LocalspecError
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True, cache_prompt=False)
@@ -125,7 +125,7 @@ def test_a_parent_killed_in_mid_conversion_leaves_no_process_and_no_half_file(sm
     script = (
         "import os\n"
         "from localspec.engine.requests import EngineOptions\n"
-        "from localspec.engine.worker import EngineWorker\n"
+        "from localspec.engine.worker.client import EngineWorker\n"
         "def die(progress):\n"
         "    if progress.stage == 'convert' and progress.done:\n"
         "        print(worker.pid, flush=True)\n"

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from localspec.errors import LocalspecError
-from localspec.files.convert import convert_checkpoint
 from localspec.files.disk import atomic_output
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.reader import open_gguf
 
 EARLIER = b"GGUF from an earlier run"
 CONVERT = """
 import os, resource, signal, sys
 from pathlib import Path
 from localspec.errors import LocalspecError
-from localspec.files.convert import convert_checkpoint
+from localspec.gguf.convert import convert_checkpoint
 try:
     convert_checkpoint(Path(sys.argv[1]), Path(sys.argv[2]), "F16", lambda done, total: {each_chunk})
 except LocalspecError as error:

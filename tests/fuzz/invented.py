@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from files import gguf_bytes
 from gguf import GGML_QUANT_SIZES, GGUFValueType
 from gguf import GGMLQuantizationType as Type
+from support import gguf_bytes
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufFile, GgufTensor
-from localspec.files.metadata import Metadata
-from localspec.files.random_blocks import WEIGHT_TYPES, random_blocks
-from localspec.files.synthetic.vocabulary import tokenizer_keys
+from localspec.gguf.metadata import Metadata
+from localspec.gguf.random_blocks import WEIGHT_TYPES, random_blocks
+from localspec.gguf.reader import GgufFile, GgufTensor
+from localspec.gguf.synthetic.vocabulary import tokenizer_keys
 from localspec.models.dflash import DFlash
 from localspec.models.families import FAMILIES
 from localspec.models.mtp import MtpHead

@@ -10,30 +10,30 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from server.scripted import xml_call
-from server.stand_in import TEMPLATE
+from server.synthetic import TEMPLATE
 
+from localspec.cache.prefix_cache import PrefixCache
 from localspec.conversations.export import as_markdown
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved
-from localspec.engine.prefix_cache import PrefixCache
 from localspec.engine.prompts import Prompter
-from localspec.files.metadata import Metadata
-from localspec.files.synthetic.vocabulary import tokenizer_keys
+from localspec.gguf.metadata import Metadata
+from localspec.gguf.synthetic.vocabulary import tokenizer_keys
 from localspec.program.cache_layout import CacheLayout
 from localspec.server.body import parse_json
 from localspec.server.protocols.chat import ChatCompletion
 from localspec.server.protocols.messages import Messages
 from localspec.server.protocols.responses import Responses
 from localspec.speculation.lookup import Lookup
-from localspec.text import sandbox, sandbox_process
-from localspec.text.calls import CallParser
 from localspec.text.parts import Tool
 from localspec.text.reader import ReplyReader
-from localspec.text.template import ChatTemplate
+from localspec.text.templates import sandbox, sandbox_process
+from localspec.text.templates.template import ChatTemplate
 from localspec.text.thinking import Phase
-from localspec.text.tokenizer import Tokenizer
-from localspec.tui.blocks import ReplyBlock
-from localspec.tui.look import Look
+from localspec.text.tokenizer.tokenizer import Tokenizer
+from localspec.text.tool_calls.parser import CallParser
+from localspec.tui.rendering.look import Look
+from localspec.tui.widgets.blocks import ReplyBlock
 
 _WORDS = ("the", "file", "holds", "a", "list", "of", "rivers", "and", "their", "lengths", "by", "name")
 _NO_DEVICE = SimpleNamespace(read=lambda *_: None, write=lambda *_: None)

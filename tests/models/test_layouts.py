@@ -8,8 +8,8 @@ from support.gguf_edit import edited
 from support.passes import ModelRunner, relative_error, same_bits
 from support.tiny_models import make_gguf
 
-from localspec.files.decoding import decode_rows
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.dequantize import decode_rows
+from localspec.gguf.reader import open_gguf
 
 TOKENS = np.random.default_rng(0).integers(0, 448, 30).tolist()
 FUSIONS = {

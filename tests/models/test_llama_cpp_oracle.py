@@ -10,7 +10,7 @@ from support.passes import ModelRunner, mean_kl
 from support.real_models import sample_ids
 from support.tiny_models import make_gguf
 
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.reader import open_gguf
 
 
 def quantized(llama_cpp, source, folder, kind):

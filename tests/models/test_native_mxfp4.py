@@ -4,8 +4,8 @@ import numpy as np
 from support.passes import ModelRunner, mean_kl
 from support.replies import open_engine, reply
 
-from localspec.files.gguf_file import open_gguf
-from localspec.files.synthetic import write_stand_in
+from localspec.gguf.reader import open_gguf
+from localspec.gguf.synthetic import write_stand_in
 
 
 def test_mxfp4_linears_with_a_bf16_embedding_head_and_mtp_block(tmp_path):

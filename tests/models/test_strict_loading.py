@@ -9,8 +9,8 @@ from support.gguf_edit import edited
 from support.replies import open_engine, reply
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import GgufFile, GgufTensor
-from localspec.files.metadata import Metadata
+from localspec.gguf.metadata import Metadata
+from localspec.gguf.reader import GgufFile, GgufTensor
 from localspec.models.blocks import Experts
 from localspec.models.weights import Weights
 from localspec.program.operands import Norm

@@ -1,11 +1,11 @@
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Tensor
 from localspec.program.ops import Remember
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import record
-from localspec.program.round_state import RoundState
+from localspec.program.step_buffers import RoundState
 
 
 def recorded(path, function):

@@ -1,6 +1,6 @@
 import pytest
 from server.running import running_server
-from server.stand_in import make_stand_in
+from server.synthetic import make_stand_in
 
 from localspec.cli.main import execute
 

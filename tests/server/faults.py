@@ -44,15 +44,15 @@ def _wait_for_a_lock():
 def _wait_for_the_hub():
     from types import SimpleNamespace
 
-    from localspec.files import download
-    from localspec.files.sources import Repo
+    from localspec.hub import download
+    from localspec.hub.sources import Repo
 
     download.HfApi.model_info = lambda *_, **__: time.sleep(LONG_SECONDS) or SimpleNamespace(sha="a", siblings=())
     download.list_repo(Repo("mock/model"))
 
 
 def _compile_in_process():
-    from localspec.backends.gpu import cuda_build
+    from localspec.backends.gpu.runtime import cuda_build
 
     cuda_build.find_nvcc, cuda_build.find_nvrtc = lambda: None, lambda: Path("nvrtc")
     cuda_build.compile_with_nvrtc = lambda *_: time.sleep(LONG_SECONDS)
@@ -105,8 +105,8 @@ class FaultyEngine(Engine):
         path = Path(os.environ.get("FAULT_IN_LOAD", ""))
         if path.is_file() and (names := path.read_text().split()):
             path.write_text(" ".join(names[1:]))  # one for each load
-            import localspec.backends.gpu.cuda_build
-            import localspec.files.download  # noqa: F401 (slow imports come before the limit is lowered)
+            import localspec.backends.gpu.runtime.cuda_build
+            import localspec.hub.download  # noqa: F401 (slow imports come before the limit is lowered)
 
             progress(Progress("load", "fault", 0, 1))
             (HANGS | SLOW_STEPS)[names[0]]()

@@ -35,7 +35,7 @@ def script_of(prompt):
 
 if __name__ == "__main__":
     from localspec.cli.main import main
-    from localspec.engine.worker import EngineWorker
+    from localspec.engine.worker.client import EngineWorker
     from localspec.server import exchange
 
     EngineWorker.engine_factory = SCRIPTED_ENGINE

@@ -1,6 +1,6 @@
 import json
 
-from localspec.server.bench.soak import Soak
+from localspec.bench.server.soak import Soak
 
 
 def test_the_follow_up_and_the_overhead_are_measured(localspec, stand_in):

@@ -13,7 +13,7 @@ HUGE = "many words " * 400_000  # far more than a pipe holds
 LIMITS = """
 import os, signal, sys
 if sys.argv[0] == "-m":
-    from localspec.engine import worker_watchdog as module
+    from localspec.engine.worker import watchdog as module
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits SIG_IGN
     module.Watchdog.stall = property(lambda self: self._fault(1))
     module.Watchdog.hang = property(lambda self: self._fault(1 if os.path.exists(os.environ["IMPATIENT"]) else 600))

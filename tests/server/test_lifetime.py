@@ -14,7 +14,7 @@ import pytest
 from server.running import CHAT, events_of, is_running, read_until, running_server, user, wait_until
 from server.scripted import SLOWLY, say
 
-from localspec.server.bench.soak import _descriptors, _resident_mib
+from localspec.bench.server.soak import _descriptors, _resident_mib
 from localspec.server.settings import MAX_WAITING
 
 ENDLESS = {"messages": user(SLOWLY), "ignore_eos": True, "stream": True}

@@ -7,7 +7,7 @@ import socket
 import pytest
 from server.running import CHAT, read_until, running_server, user
 from server.scripted import say
-from server.stand_in import make_stand_in
+from server.synthetic import make_stand_in
 from starlette.datastructures import Headers
 
 from localspec.server.guard import BrowserGuard

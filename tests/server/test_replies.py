@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from server.running import CHAT, events_of, running_server, user
 from server.scripted import END, say, xml_call
-from server.stand_in import TEMPLATE, make_stand_in
+from server.synthetic import TEMPLATE, make_stand_in
 
 SCHEMA = {
     "type": "object",

@@ -14,11 +14,11 @@ from pathlib import Path
 import httpx2
 import pytest
 from server.running import CHAT, free_port, user
-from support.stand_in import using_stand_in
+from support.emulator import using_stand_in
 
-from localspec.backends.gpu.cards import open_driver
+from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker import EngineWorker
+from localspec.engine.worker.client import EngineWorker
 from localspec.errors import LocalspecError
 from localspec.server import listening
 from localspec.server.settings import Settings

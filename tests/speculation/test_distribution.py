@@ -14,7 +14,7 @@ from support.replies import fix_rules, generate, open_engine
 
 from localspec.engine.requests import Sampling
 from localspec.engine.session import Session
-from localspec.program.round_state import GRADES, Span, StopRule
+from localspec.program.step_buffers import GRADES, Span, StopRule
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
 PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]

@@ -8,7 +8,7 @@ from support.tiny_models import make_gguf
 
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.reader import open_gguf
 from localspec.speculation.lookup import Lookup
 
 

@@ -9,8 +9,8 @@ from support.replies import GREEDY, ScriptedDrafter, acceptance, fix_length, gen
 from support.tiny_models import make_gguf
 
 from localspec.engine.requests import Sampling
-from localspec.files.gguf_file import open_gguf
-from localspec.text.tokenizer import Tokenizer
+from localspec.gguf.reader import open_gguf
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 PROMPT = np.random.default_rng(0).integers(3, 9, 240).tolist()  # the reply crosses a page boundary
 SEEDED = Sampling(temperature=1, seed=4, presence_penalty=0.2, logit_bias=dict.fromkeys(range(3, 9), 6.0))

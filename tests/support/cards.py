@@ -4,9 +4,9 @@ import ctypes
 import os
 
 from localspec.backends.choice import one_card
-from localspec.backends.gpu.cards import open_driver
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.layout import Layout, Pool
+from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.variants import Variants
 from localspec.program.operands import Tensor
 

@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 
-from localspec.files.decoding import decode_rows
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.dequantize import decode_rows
+from localspec.gguf.reader import open_gguf
 
 
 def edited(source, output, keys=(), tensors=()):

@@ -7,13 +7,13 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from localspec.backends.gpu.device import PREFILL_ROWS
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import record
-from localspec.program.round_state import RoundState, Span
-from localspec.text.tokenizer import Tokenizer
+from localspec.program.step_buffers import RoundState, Span
+from localspec.text.tokenizer.tokenizer import Tokenizer
 from support.languages import LONG_TEXTS, TEXTS
 from support.passes import load, ring, shuffle_pages, spans
 

@@ -4,14 +4,14 @@ import numpy as np
 from scipy.special import log_softmax
 
 from localspec.backends.choice import open_device
-from localspec.backends.trials import rows as trial
-from localspec.backends.trials.rows import as_tensor, relative_error, same_bits, shuffle_pages, spans
-from localspec.files.gguf_file import open_gguf
+from localspec.backends.gpu.checks.cases import rows as trial
+from localspec.backends.gpu.checks.cases.rows import as_tensor, relative_error, same_bits, shuffle_pages, spans
+from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Ring
 from localspec.program.recorder import record
-from localspec.program.round_state import RoundState, Span
+from localspec.program.step_buffers import RoundState, Span
 
 __all__ = ["as_tensor", "relative_error", "same_bits", "shuffle_pages", "spans"]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from localspec.files.convert import convert_checkpoint
-from localspec.files.gguf_file import open_gguf
-from localspec.text.tokenizer import Tokenizer
+from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.reader import open_gguf
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 SMOLLM_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_TEXT = """\

@@ -8,7 +8,7 @@ import numpy as np
 from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
-from localspec.program.round_state import GRADES, StopRule
+from localspec.program.step_buffers import GRADES, StopRule
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.policy import Policy
 

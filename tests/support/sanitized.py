@@ -14,10 +14,10 @@ import pytest
 from localspec.backends.cpu import device as cpu_device
 from localspec.backends.cpu import library
 from localspec.backends.cpu.device import CpuDevice
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Ring, Tensor
 from localspec.program.recorder import record
-from localspec.program.round_state import RoundState, Span
+from localspec.program.step_buffers import RoundState, Span
 
 _FLAGS = ("-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 _LINE = 64

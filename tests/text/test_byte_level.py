@@ -10,9 +10,9 @@ from tokenizers import models, pre_tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from localspec.errors import ContextOverflowError, LocalspecError
-from localspec.files.gguf_file import open_gguf
-from localspec.text.byte_level import MAX_CHARACTERS, PRE_TOKENIZERS
-from localspec.text.tokenizer import Tokenizer
+from localspec.gguf.reader import open_gguf
+from localspec.text.tokenizer.byte_level import MAX_CHARACTERS, PRE_TOKENIZERS
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 
 def small_tokenizer(**changes):

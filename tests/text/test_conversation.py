@@ -1,15 +1,15 @@
 """What clients send, through templates that are strict in different ways."""
 
 import pytest
-from server.stand_in import TEMPLATE
+from server.synthetic import TEMPLATE
 from text.vocabularies import byte_level_keys, metadata_of
 
 from localspec.errors import LocalspecError
-from localspec.text.conversation import ChatDialect
-from localspec.text.id_cache import IdCache
 from localspec.text.parts import Tool
-from localspec.text.template import ChatTemplate
-from localspec.text.tokenizer import Tokenizer
+from localspec.text.templates.conversation import ChatDialect
+from localspec.text.templates.template import ChatTemplate
+from localspec.text.tokenizer.id_cache import IdCache
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 ALTERNATING = (

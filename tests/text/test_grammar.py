@@ -15,11 +15,11 @@ from text.vocabularies import byte_level_keys, sentencepiece_keys, trained_sente
 from text.walker import Walker
 
 from localspec.errors import LocalspecError
-from localspec.text.calls import CallParser
 from localspec.text.grammar.answer import answer_grammar
 from localspec.text.grammar.matcher import GrammarCompiler
 from localspec.text.parts import Tool
 from localspec.text.reader import joined
+from localspec.text.tool_calls.parser import CallParser
 
 SCHEMA = {
     "type": "object",

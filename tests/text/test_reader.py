@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from server.scripted import xml_call
 
 from localspec.text.alignment import TokenAligner
-from localspec.text.calls import CallParser
 from localspec.text.parts import Token, Tool
 from localspec.text.reader import ReplyReader, joined
 from localspec.text.thinking import Phase
+from localspec.text.tool_calls.parser import CallParser
 
 PROPERTIES = {
     "text": {"type": "string"},

@@ -23,8 +23,8 @@ from text.vocabularies import byte_level_keys
 from text.walker import Walker, call_text, read_call
 
 from localspec.errors import LocalspecError
-from localspec.text.calls import CallParser
 from localspec.text.parts import Tool
+from localspec.text.tool_calls.parser import CallParser
 
 FORMS = pytest.mark.parametrize("form", ["xml", "json"])
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

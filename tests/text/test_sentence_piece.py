@@ -9,8 +9,8 @@ from text.vocabularies import (
 )
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import open_gguf
-from localspec.text.tokenizer import Tokenizer
+from localspec.gguf.reader import open_gguf
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 
 def small_tokenizer(**changes):

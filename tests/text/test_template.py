@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from text.vocabularies import AWKWARD, byte_level_keys, metadata_of, sentencepiece_keys, trained_sentencepiece
 
 from localspec.errors import LocalspecError
-from localspec.files.gguf_file import open_gguf
-from localspec.text import sandbox
-from localspec.text.template import ChatTemplate
-from localspec.text.tokenizer import Tokenizer
+from localspec.gguf.reader import open_gguf
+from localspec.text.templates import sandbox
+from localspec.text.templates.template import ChatTemplate
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -2,7 +2,7 @@ import pytest
 from text.vocabularies import metadata_of
 
 from localspec.errors import LocalspecError
-from localspec.text.vocabulary import Vocabulary
+from localspec.text.tokenizer.vocabulary import Vocabulary
 
 
 def vocabulary_of(tokens, types=None, model="gpt2", **keys):

@@ -12,8 +12,8 @@ import sentencepiece
 import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
-from localspec.files.metadata import Metadata
-from localspec.text.vocabulary import TokenType
+from localspec.gguf.metadata import Metadata
+from localspec.text.tokenizer.vocabulary import TokenType
 
 AWKWARD = [
     "Hello, world! The quick brown fox jumps over the lazy dog.",

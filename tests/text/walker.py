@@ -6,11 +6,11 @@ import numpy as np
 from server.scripted import xml_call
 from text.vocabularies import metadata_of
 
-from localspec.text.calls import CallParser
 from localspec.text.grammar.answer import answer_grammar
 from localspec.text.grammar.matcher import GrammarCompiler
 from localspec.text.reader import joined
-from localspec.text.tokenizer import Tokenizer
+from localspec.text.tokenizer.tokenizer import Tokenizer
+from localspec.text.tool_calls.parser import CallParser
 
 # What a careless model would write at any point.
 TEMPTATIONS = ["\n</parameter>\n<", "</parameter>\n<", "</parameter><parameter=x>", "/function>\n</tool_call>", ">\n"]

@@ -5,7 +5,7 @@ from support.gguf_edit import edited
 from support.tiny_models import CHAT_TEMPLATE
 
 from localspec.conversations import spares
-from localspec.engine.worker import EngineWorker
+from localspec.engine.worker.client import EngineWorker
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.events import Finished, ModelInfo, Part, Round, Started, Token
 from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.tui.app import ChatApp
-from localspec.tui.blocks import Notice
+from localspec.tui.widgets.blocks import Notice
 
 PATIENCE_SECONDS = 60
 

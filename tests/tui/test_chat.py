@@ -12,9 +12,9 @@ from textual import events
 from tui.driving import chat, in_event_loop, saved_conversations, until
 
 from localspec.conversations.store import Saved, saved_paths
-from localspec.engine import worker_watchdog
+from localspec.engine.worker import watchdog
 from localspec.errors import LocalspecError
-from localspec.tui.library import Library
+from localspec.tui.screens.library import Library
 
 LONG = say("many words " * 40) + SLOWLY
 
@@ -201,12 +201,12 @@ async def test_stopping_crashing_and_quitting_keep_the_conversation(tiny_llama, 
 async def test_a_stopped_engine_is_shown_and_replaced(tiny_llama, monkeypatch):
     async with chat(tiny_llama, 4) as user:
         await user.settle()
-        monkeypatch.setattr(worker_watchdog, "STALL_SECONDS", 1)
+        monkeypatch.setattr(watchdog, "STALL_SECONDS", 1)
         os.kill(user.session.link.worker.pid, signal.SIGSTOP)
         await user.enter("Hello")
         await user.sees("The engine has made no progress")
         with monkeypatch.context() as patch:
-            patch.setattr(worker_watchdog, "HANG_SECONDS", 1)
+            patch.setattr(watchdog, "HANG_SECONDS", 1)
             await user.settle()
         assert "so it was ended" in user.notice and "Enter starts the engine again" in user.notice
         await user.press("enter")

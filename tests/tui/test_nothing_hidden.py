@@ -11,10 +11,10 @@ from rich.style import Style
 from server.running import wait_until
 
 from localspec.conversations.records import Question, Reply
-from localspec.tui.blocks import Notice, QuestionBlock, ReplyBlock
-from localspec.tui.code import LEXERS
-from localspec.tui.lines import as_strip
-from localspec.tui.look import Look
+from localspec.tui.rendering.code import LEXERS
+from localspec.tui.rendering.lines import as_strip
+from localspec.tui.rendering.look import Look
+from localspec.tui.widgets.blocks import Notice, QuestionBlock, ReplyBlock
 
 # Each @ becomes a word of its own.
 SCRAPS = [

@@ -12,10 +12,11 @@ from tui.driving import PuppetLink, chat, in_event_loop, saved_conversations, un
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved, folder
 from localspec.engine.events import Progress, Round
-from localspec.files.catalogue import load_catalogue
-from localspec.tui import picker, preferences
-from localspec.tui.dialogs import Confirm
-from localspec.tui.look import DARK, LIGHT
+from localspec.hub.catalogue import load_catalogue
+from localspec.tui import preferences
+from localspec.tui.rendering.look import DARK, LIGHT
+from localspec.tui.screens import picker
+from localspec.tui.screens.dialogs import Confirm
 
 ANSWER = """\
 ## Binary search
@@ -260,7 +261,7 @@ def fit_of(gigabytes, where="hip:0", room=32):
 @in_event_loop
 async def test_the_picker_recommends_and_asks_before_a_large_download(monkeypatch):
     sizes = {"qwen3.8-27b": 18, "qwen3.8-27b-q6": 40}
-    monkeypatch.setattr("localspec.engine.fitting.fit", lambda options: fit_of(sizes.get(options.model, 0.5)))
+    monkeypatch.setattr("localspec.engine.loading.fitting.fit", lambda options: fit_of(sizes.get(options.model, 0.5)))
     async with chat() as user:
         await user.sees("With its drafters")
         await user.sees("F1 help")  # the screen beneath is drawn on a timer

@@ -18,12 +18,12 @@ from localspec.backends.host import allocate
 from localspec.backends.host_device import HostDevice
 from localspec.backends.weight_types import require_supported
 from localspec.errors import LocalspecError
-from localspec.files.decoding import grid_ranks
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.dequantize import grid_ranks
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, Tensor, WeightRows
 from localspec.program.planner import aligned, plan_memory
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 
 _PANEL_ROWS = 64
 _PACK_STEP_BYTES = 32 << 20  # of the file, which is all of it that is resident while it is being repacked

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from localspec.backends.cpu.library import Library
-from localspec.files.decoding import grid_ranks
+from localspec.gguf.dequantize import grid_ranks
+from localspec.program.draft_head import Sketch
 from localspec.program.operands import WeightRows
-from localspec.program.sketch import Sketch
 
 
 @contextmanager

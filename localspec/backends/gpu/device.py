@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from localspec.backends.device import Device, LoadProgress, Stopwatch, Usage
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
-from localspec.backends.gpu.driver import Driver, Event, Prepared
 from localspec.backends.gpu.layout import SPAN, Layout
-from localspec.backends.gpu.staging import HALF_BYTES, Staging
+from localspec.backends.gpu.runtime.driver import Driver, Event, Prepared
+from localspec.backends.gpu.runtime.staging import HALF_BYTES, Staging
 from localspec.backends.gpu.variants import Variants
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 
 PREFILL_ROWS = 1024
 _MOST_QUEUED_PASSES = 64

@@ -11,11 +11,11 @@ from localspec.backends.binding import Binder
 from localspec.backends.device import Usage
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, interface
-from localspec.backends.gpu.driver import ALIGNMENT, Driver, Launch
 from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.gpu.runtime.driver import ALIGNMENT, Driver, Launch
 from localspec.backends.gpu.variants import Variants
 from localspec.backends.weight_types import require_supported
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, Tensor, WeightRows
 from localspec.program.planner import aligned, plan_memory
 from localspec.program.recorder import Program

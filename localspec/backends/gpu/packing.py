@@ -13,10 +13,10 @@ from localspec.backends.cpu.library import Library, instruction_sets, open_insta
 from localspec.backends.cpu.stored_rows import stored_rows
 from localspec.backends.gpu.calls import ceil_div
 from localspec.errors import LocalspecError
-from localspec.files.decoding import grid_ranks
-from localspec.files.gguf_file import GgufTensor
+from localspec.gguf.dequantize import grid_ranks
+from localspec.gguf.reader import GgufTensor
+from localspec.program.draft_head import Sketch
 from localspec.program.operands import WeightRows
-from localspec.program.sketch import Sketch
 
 PANEL_ROWS = 64
 _MOST_LOST = 1e-5  # of a matrix's sum of squares: the limit on the squared error of a matmul in f16

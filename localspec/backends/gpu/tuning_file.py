@@ -8,7 +8,7 @@ from typing import Any
 
 import platformdirs
 
-from localspec.backends.gpu.driver import Card
+from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.variants import CHOICES, INT8_PREFILL, Variants
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output

@@ -11,11 +11,11 @@ from localspec.backends.reference import attention, delta_rule, projections, row
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
 from localspec.program import ops
+from localspec.program.draft_head import Sketch
 from localspec.program.operands import WeightRows
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
-from localspec.program.round_state import Span
-from localspec.program.sketch import Sketch
+from localspec.program.step_buffers import Span
 
 _FUNCTIONS = {
     ops.Embed: rows.embed,

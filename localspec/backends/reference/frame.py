@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from localspec.files.decoding import decode_rows
+from localspec.gguf.dequantize import decode_rows
 from localspec.program.operands import Buffer, Matrix, Norm, Ring, Table, Tensor, WeightRows
-from localspec.program.round_state import Span
+from localspec.program.step_buffers import Span
 
 
 def decode(source: WeightRows, expert: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
 from localspec.program.operands import Selector
-from localspec.program.round_state import GRADES, Fault, Sampler, Span
+from localspec.program.step_buffers import GRADES, Fault, Sampler, Span
 
 Row = NDArray[np.float64]
 

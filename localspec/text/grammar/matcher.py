@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
-from localspec.text.tokenizer import Tokenizer
+from localspec.text.tokenizer.tokenizer import Tokenizer
 
 # Far above what the checks of each value and the limits of a schema leave, so that no reply fails in its middle.
 _LIMITS = llguidance.LLParserLimits(

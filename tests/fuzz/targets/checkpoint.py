@@ -6,11 +6,11 @@ import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from localspec.files.convert import convert_checkpoint
-from localspec.files.convert.families import convert_network, language_model_config
-from localspec.files.convert.plan import PlannedTensor
-from localspec.files.convert.settings import Settings
-from localspec.files.gguf_file import open_gguf
+from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.families import convert_network, language_model_config
+from localspec.gguf.convert.plan import PlannedTensor
+from localspec.gguf.convert.settings import Settings
+from localspec.gguf.reader import open_gguf
 
 IS_JSON = True
 

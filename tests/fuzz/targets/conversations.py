@@ -9,10 +9,10 @@ from localspec.conversations.records import Question
 from localspec.conversations.store import Saved
 from localspec.engine.events import ModelInfo
 from localspec.engine.requests import Request
-from localspec.tui.blocks import QuestionBlock, ReplyBlock
-from localspec.tui.look import DARK, Look
+from localspec.tui.rendering.look import DARK, Look
 from localspec.tui.session import Session
-from localspec.tui.status import Status
+from localspec.tui.widgets.blocks import QuestionBlock, ReplyBlock
+from localspec.tui.widgets.status import Status
 
 IS_JSON = True
 

@@ -7,13 +7,13 @@ from unittest.mock import patch
 from fuzz.invented import Invention, family_keys, vocabulary_keys
 from fuzz.mutation import Choices
 from localspec.backends.cpu.device import CpuDevice
-from localspec.engine.assembly import plan
+from localspec.engine.loading.assembly import plan
 from localspec.engine.prompts import Prompter
 from localspec.engine.requests import Chat, EngineOptions, Request, Tokenize
-from localspec.files.gguf_file import open_gguf
-from localspec.files.resolve import resolve_model
-from localspec.files.sampling_defaults import sampling_defaults
-from localspec.text.sandbox import SandboxedTemplate
+from localspec.gguf.reader import open_gguf
+from localspec.hub.resolve import resolve_model
+from localspec.hub.sampling_defaults import sampling_defaults
+from localspec.text.templates.sandbox import SandboxedTemplate
 
 _DATA_BYTES = 1 << 20  # of zeros, after every header
 

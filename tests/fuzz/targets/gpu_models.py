@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from support.cards import GuardedGpu
-from support.stand_in import using_stand_in
+from support.emulator import using_stand_in
 
 from fuzz.targets import models
 from localspec.errors import LocalspecError

@@ -8,10 +8,10 @@ from functools import partial
 
 from server.scripted import xml_call
 
-from localspec.text.calls import CallParser
 from localspec.text.parts import Tool
 from localspec.text.reader import ReplyReader, joined
 from localspec.text.thinking import Phase
+from localspec.text.tool_calls.parser import CallParser
 
 _TYPES = {"text": "string", "count": "integer", "ratio": "number", "list": "array", "either": ["string", "object"]}
 _TOOLS = [Tool("write", "", {"properties": {key: {"type": kind} for key, kind in _TYPES.items()}})]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 from safetensors.numpy import save
 
-from localspec.files.convert.safetensors import open_tensors
+from localspec.gguf.convert.safetensors import open_tensors
 
 
 def seeds():

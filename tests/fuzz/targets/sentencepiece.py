@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import sentencepiece
 
-from localspec.files.convert.sentencepiece import read_sentencepiece_model
+from localspec.gguf.convert.sentencepiece import read_sentencepiece_model
 
 
 def seeds():

@@ -1,0 +1,217 @@
+// The matmul of a long prefill, in 8-bit integers, which the matrix instruction takes at twice the rate of f16.
+//
+// The rows and the weights are both rounded to bytes first, with one scale for a whole row of either, so that the sums
+// can stay integers to the end. That alone would lose most of a row to its outliers. So each unit's 64 columns are
+// first mixed by a Hadamard transform, which spreads an outlier over all of them and leaves the products as they were.
+// The signs of some columns are turned before it, or it would gather an offset that they share into one outlier.
+//
+// Bytes lie as [64 rows][unit][tile][two steps][lane] of 16, in the order that the lanes read.
+#pragma once
+#include "gemm_f16.h"
+
+constexpr int kUnitQuads = kPanelTiles * 2 * 32;  // of 16 bytes
+constexpr float kLargestByte = 127;
+
+// Sizes compare as integers, among which a value that is not a number is the largest. So it reaches the results.
+LS_DEVICE int larger_size(int size, float value) { return greater(size, int(bits_of(value) & 0x7fffffff)); }
+
+// Of rounding a row whose largest value has this size. A row of zeros has one too.
+LS_DEVICE float byte_step(int size) { return float_of(greater(size, int(bits_of(0x1p-100f)))) * (1 / kLargestByte); }
+
+LS_DEVICE Words2 to_bytes(const Floats8& values, float inverse_step) {
+  constexpr float kRounder = 0x1.8p23f;  // a sum with it has the nearest whole number in its low bits
+  Words2 words;
+  LS_UNROLL for (int word = 0; word < 2; word++) {
+    const auto rounded = [&](int i) { return bits_of(multiply_add(values[4 * word + i], inverse_step, kRounder)); };
+    words[word] = byte_permute(rounded(1), rounded(0), 0x0c0c0400) | byte_permute(rounded(3), rounded(2), 0x04000c0c);
+  }
+  return words;
+}
+
+// Of a column in its unit. The transform of this pattern has the same size everywhere.
+LS_DEVICE bool is_turned(int column) { return count_bits(column & column >> 3 & 7) % 2; }
+
+// ---- Rows ----
+
+template <int Mask>
+LS_DEVICE void mix_lanes(Floats8& values) {
+  const float sign = lane_id() & Mask ? -1 : 1;
+  LS_UNROLL for (int i = 0; i < 8; i++) values[i] = multiply_add(values[i], sign, lane_xor<Mask>(values[i]));
+}
+
+// Eight neighbouring lanes have a unit of the row. Past the row's end, it is zeros.
+LS_DEVICE Floats8 mixed_eight(const matmul_inputs& inputs, const float* x, int eighth) {
+  Floats8 values{};
+  if (8 * eighth < inputs.width) values = weighted_eight(inputs.norm, x, 8 * eighth);
+  LS_UNROLL for (int i = 0; i < 8; i++) values[i] = is_turned(eighth % 8 * 8 + i) ? -values[i] : values[i];
+  LS_UNROLL for (int mask = 1; mask < 8; mask *= 2) {
+    const Floats8 before = values;
+    LS_UNROLL for (int i = 0; i < 8; i++) values[i] = before[i ^ mask] + (i & mask ? -before[i] : before[i]);
+  }
+  mix_lanes<1>(values), mix_lanes<2>(values), mix_lanes<4>(values);
+  return values;
+}
+
+// Grid: rows.
+LS_KERNEL(kConvertThreads) void round_rows(const round_rows_arguments args) {
+  const int row = group_x(), width = args.inputs.width, units = ceil_div(width, formats::kUnitValues);
+  if (row >= args.span->rows) return;
+  const float* x = args.inputs.x + u64(row) * width;
+  const float squares = group_sum(squares_from(x, width, thread_id(), kConvertThreads), kConvertThreads);
+  int size = 0;
+  for (int first = 0; first < 8 * units; first += kConvertThreads) {
+    const Floats8 values = mixed_eight(args.inputs, x, first + thread_id());
+    LS_UNROLL for (int i = 0; i < 8; i++) size = larger_size(size, values[i]);
+  }
+  const auto larger = [](float a, float b) { return float_of(larger_size(bits_of(a), b)); };
+  const float step = byte_step(bits_of(group_fold(float_of(size), kConvertThreads, larger)));
+  if (thread_id() == 0) args.row_scales[row] = norm_factor(args.inputs.norm, squares, width) * step;
+  Words2* const run = reinterpret_cast<Words2*>(args.fragments) + u64(row / LS_WIDE_ROWS) * units * 2 * kUnitQuads;
+  for (int first = 0; first < 8 * units; first += kConvertThreads) {
+    const int eighth = first + thread_id(), lane = eighth / 4 % 2 * 16 + row % 16;
+    const int quad = eighth / 8 * kUnitQuads + (row / 16 % kRowTiles * 2 + eighth / 2 % 2) * 32 + lane;
+    const Words2 bytes = to_bytes(mixed_eight(args.inputs, x, eighth), reciprocal(step));
+    if (eighth < 8 * units) run[2 * quad + eighth % 2] = bytes;
+  }
+}
+
+// ---- Weights ----
+
+// The transform of 16, as the first operand of the matrix instruction. A product with it mixes the columns of a step.
+LS_DEVICE Words4 hadamard_tile(int step) {
+  const int row = lane_id() % 16, half = lane_id() / 16;
+  const auto entry = [&](int e) {
+    return count_bits(row & (8 * half + e)) % 2 != is_turned(32 * half + 8 * step + e) ? -1.0f : 1.0f;
+  };
+  Words4 tile;
+  LS_UNROLL for (int i = 0; i < 4; i++) tile[i] = pack_halves(entry(2 * i), entry(2 * i + 1));
+  return tile;
+}
+
+LS_DEVICE void mix_steps(Floats8 (&steps)[kUnitSteps]) {
+  LS_UNROLL for (int i = 0; i < 8; i++) {
+    const float a = steps[0][i] + steps[1][i], b = steps[0][i] - steps[1][i];
+    const float c = steps[2][i] + steps[3][i], d = steps[2][i] - steps[3][i];
+    steps[0][i] = a + c, steps[1][i] = b + d, steps[2][i] = a - c, steps[3][i] = b - d;
+  }
+}
+
+LS_DEVICE void unpack_unit(const Panel& panel, int layout, const LevelTable& table, int width, int unit,
+                           Words4 (&tiles)[kUnitSteps][kPanelTiles]) {
+  formats::LaneLayouts::with(layout, [&]<class Format>(Format) {
+    LS_MARK("unpack", Format::kId);
+    LaneWeights<Format> weights;
+    weights.template read<false>(panel.weights<Format>(0, width), formats::LaneUnit<Format>::units(width), unit);
+    LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
+      weights.unpack(step, table, tiles[step]);
+      LS_UNROLL for (int i = 0; i < 16; i++) tiles[step][i / 4][i % 4] = here(tiles[step][i / 4][i % 4]);
+    }
+  });
+}
+
+// Grid: panels, parts. The waves take a panel's units in turn, once to find each row's step and again to round it.
+LS_KERNEL(32 * LS_NARROW_WAVES) void round_weights(const round_weights_arguments args) {
+  constexpr int kTableWords = kTableBytes / 4;
+  LS_SHARED u32 tables[LS_NARROW_WAVES * kTableWords];
+  LS_SHARED int wave_sizes[LS_NARROW_WAVES * kPanelRows];
+  if (args.span->rows == 0) return;
+  const Panel panel(args.outputs, group_x(), group_y());
+  const LevelTable table(tables, wave_id() * kTableWords);
+  const Decoding decoding = prepare_decoding(panel.matrix, 0, table);
+  const int units = ceil_div(args.width, formats::kUnitValues), slot = group_x() * (1 + args.outputs.gated) + group_y();
+  const Words4 hadamard[] = {hadamard_tile(0), hadamard_tile(1), hadamard_tile(2), hadamard_tile(3)};
+  int sizes[kPanelTiles] = {};
+  float inverse_steps[kPanelTiles] = {};
+
+  LS_ROLLED for (int rounding = 0; rounding < 2; rounding++) {
+    LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_NARROW_WAVES) {
+      Words4 tiles[kUnitSteps][kPanelTiles];
+      unpack_unit(panel, here_uniform(decoding.layout), table, here_uniform(args.width), unit, tiles);
+      Words4* const out = reinterpret_cast<Words4*>(args.weights) + (u64(slot) * units + unit) * kUnitQuads;
+      LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+        LS_MARK("mix", 0);
+        Floats8 mixed[kUnitSteps];
+        LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
+          mixed[step] = inlined_wmma(hadamard[step], tiles[step][tile], Floats8{});
+        }
+        mix_steps(mixed);
+        if (here_uniform(rounding)) {
+          LS_MARK("round", 0);
+          LS_UNROLL for (int two = 0; two < 2; two++) {
+            const Words2 even = to_bytes(mixed[2 * two], inverse_steps[tile]);
+            const Words2 odd = to_bytes(mixed[2 * two + 1], inverse_steps[tile]);
+            out[(2 * tile + two) * 32 + lane_id()] = Words4{even[0], even[1], odd[0], odd[1]};
+          }
+        } else {
+          LS_MARK("measure", 0);
+          LS_UNROLL for (int i = 0; i < 8 * kUnitSteps; i++) sizes[tile] =
+              larger_size(sizes[tile], mixed[i / 8][i % 8]);
+        }
+      }
+    }
+    if (rounding) break;
+    LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+      const int size = greater(sizes[tile], lane_xor<16>(sizes[tile]));
+      if (lane_id() < 16) wave_sizes[wave_id() * kPanelRows + 16 * tile + lane_id()] = size;
+    }
+    barrier();
+    LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+      const int offset = 16 * tile + lane_id() % 16;
+      int size = 0;
+      for (int wave = 0; wave < LS_NARROW_WAVES; wave++) size = greater(size, wave_sizes[wave * kPanelRows + offset]);
+      inverse_steps[tile] = reciprocal(byte_step(size));
+      // The two transforms have made each product 64 times too large.
+      const float scale = byte_step(size) * decoding.scale * (1.0f / formats::kUnitValues);
+      if (thread_id() < 16) args.weight_scales[slot * kPanelRows + offset] = scale;
+    }
+  }
+}
+
+// ---- Their product ----
+
+struct TwoSteps {
+  Words4 weights[kPanelTiles], rows[kRowTiles];
+
+  LS_DEVICE void read(const Words4* panel, const Words4* run, int unit, int two) {
+    const u32 offset = 16 * (u32(unit) * kUnitQuads + fresh_lane());
+    LS_UNROLL for (int i = 0; i < kPanelTiles; i++) weights[i] = at_byte<Words4>(panel, offset)[(2 * i + two) * 32];
+    LS_UNROLL for (int i = 0; i < kRowTiles; i++) rows[i] = at_byte<Words4>(run, offset)[(2 * i + two) * 32];
+    keep_order();
+  }
+
+  LS_DEVICE void multiply(Ints8 (&sums)[kRowTiles][kPanelTiles]) const {
+    LS_UNROLL for (int i = 0; i < 2 * kPanelTiles * kRowTiles; i++) {
+      const int word = i / (kPanelTiles * kRowTiles) * 2, tile = i / kRowTiles % kPanelTiles, row = i % kRowTiles;
+      sums[row][tile] = inlined_wmma_i8(Words2{weights[tile][word], weights[tile][word + 1]},
+                                        Words2{rows[row][word], rows[row][word + 1]}, sums[row][tile]);
+    }
+    keep_order();
+  }
+};
+
+// Grid: runs of 64 rows, fours of panels. The next two steps are in flight while two are multiplied.
+LS_KERNEL(32 * LS_WIDE_PANELS) LS_ROOM_FOR(6) void multiply_bytes(const multiply_bytes_arguments args) {
+  LS_SHARED u32 shared[LS_WIDE_PANELS * kStoreWords];
+  const int first_row = group_x() * LS_WIDE_ROWS, live_rows = args.span->rows - first_row;
+  const int units = ceil_div(args.width, formats::kUnitValues), index = group_y() * LS_WIDE_PANELS + wave_id();
+  const Words4* run = reinterpret_cast<const Words4*>(args.fragments) + u64(group_x()) * units * kUnitQuads;
+
+  LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
+    const Panel panel(args.outputs, index, part);
+    if (live_rows <= 0 || panel.index * kPanelRows >= panel.matrix.outputs) return;
+    const int slot = index * (1 + args.outputs.gated) + part;
+    const Words4* weights = reinterpret_cast<const Words4*>(args.weights) + u64(slot) * units * kUnitQuads;
+    Ints8 sums[kRowTiles][kPanelTiles] = {};
+    TwoSteps first, second;
+    first.read(weights, run, 0, 0);
+    LS_ROLLED for (int unit = 0; unit < units; unit++) {
+      LS_MARK("unit", 0);
+      second.read(weights, run, unit, 1);
+      first.multiply(sums);
+      first.read(weights, run, lesser(unit + 1, units - 1), 0);
+      second.multiply(sums);
+    }
+    store_tiles(args.outputs, panel, part, first_row, live_rows, args.row_scales, shared + wave_id() * kStoreWords,
+                sums, 1, args.weight_scales + slot * kPanelRows);
+  }
+}

@@ -1,0 +1,1 @@
+"""What tests and tunes the kernels on the user's own card."""

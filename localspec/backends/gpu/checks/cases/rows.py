@@ -1,0 +1,88 @@
+"""Runs a function of rows on a device, below the engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from localspec.backends.device import Device
+from localspec.gguf.reader import GgufTensor
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import Ring, Table, Tensor
+from localspec.program.recorder import Recorder, record, settling
+from localspec.program.step_buffers import RoundState, Span
+
+Array = NDArray[Any]
+
+
+class Rows:
+    """Records function(p, x), where x has the given rows in turn, and gives its output for every row."""
+
+    def __init__(
+        self,
+        rows: Array | GgufTensor,
+        function: Callable[[Recorder, Tensor], Tensor],
+        layout: CacheLayout | None = None,
+    ) -> None:
+        table = Table(rows if isinstance(rows, GgufTensor) else as_tensor(rows))
+        self.count, state = table.entries, RoundState(table.entries, table.entries)
+
+        def recorded(p: Recorder) -> None:
+            out = function(p, p.embed(table))
+            self._out = Ring.of("outputs", self.count, out.width)
+            p.export(out, self._out)
+
+        self._program = record(state, self.count, recorded)
+        self.tokens, self._settle, self._layout = state.tokens, settling(self._program), layout
+        self.programs = [self._program, self._settle]
+
+    def attach(self, device: Device) -> None:
+        """To a device that has loaded the programs."""
+        self.device = device
+        device.write(self.tokens, np.arange(self.count))
+        if self._layout:
+            shuffle_pages(device, self._layout)
+
+    def run(self, span: Span) -> Array:
+        """The rows outside the span are as earlier passes left them."""
+        self.device.run(self._program if span.rows else self._settle, span)
+        return self.device.read(self._out.buffer)
+
+    def afresh(self, passes: Sequence[Span]) -> Array:
+        """The rows of these passes, none of which can be left over from earlier ones."""
+        self.device.write(self._out.buffer, np.full(self._out.buffer.shape, np.nan))
+        for span in passes:
+            self.device.run(self._program, span)
+        return self.device.read(self._out.buffer)[passes[0].position : passes[-1].position + passes[-1].rows]
+
+    def in_passes_of(self, sizes: int | Sequence[int] | None = None) -> Array:
+        return [self.run(span) for span in spans(self.count, sizes or self.count)][-1]
+
+
+def as_tensor(values: Array, name: str = "tensor") -> GgufTensor:
+    values = np.ascontiguousarray(values, np.float32)
+    return GgufTensor(name, GGMLQuantizationType.F32, values.shape, values.view(np.uint8).ravel())
+
+
+def spans(total: int, sizes: int | Sequence[int]) -> Iterator[Span]:
+    """Cuts `total` positions into passes whose sizes go round `sizes`."""
+    position = 0
+    for size in np.resize(sizes, total):
+        if position < total:
+            yield Span(position, int(min(size, total - position)))
+        position += int(size)
+
+
+def shuffle_pages(device: Device, layout: CacheLayout) -> None:
+    if layout.paged:
+        device.write(layout.page_table, np.arange(layout.pages)[::-1])
+
+
+def relative_error(values: Array, expected: Array) -> float:
+    return float(np.linalg.norm(values - expected) / np.linalg.norm(expected))
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    return bool(np.isfinite(a).all()) and a.tobytes() == b.tobytes()

@@ -1,0 +1,174 @@
+"""The cases of a self-test. Between them they launch every kernel, with every weight type and cache type."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from localspec.backends.device import Device
+from localspec.backends.gpu.checks.cases import ops
+from localspec.backends.gpu.checks.cases.rows import Array, Rows, as_tensor, same_bits, spans
+from localspec.gguf.random_blocks import WEIGHT_TYPES
+from localspec.gguf.reader import GgufTensor
+from localspec.program.operands import VERIFY_ROWS, Buffer, Selector, Table, Tensor
+from localspec.program.ops import Embed, Propose, Trim, Verify
+from localspec.program.recorder import Program
+from localspec.program.step_buffers import CONTROL, RoundState, Span
+
+# Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
+_FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
+_BYTES = 1.5e-2  # of one product; three in a row have twice that
+_MOST_SEGMENTS = 4
+
+CACHE_TYPES = (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0"), ("f16", "f16"))  # of keys and of values
+
+
+class Case(ABC):
+    group: str
+    name: str
+    limit: float
+    programs: Sequence[Program]
+
+    @abstractmethod
+    def results(self, device: Device) -> list[Array]:
+        """On a device that has loaded the programs. Integers must be equal on every device."""
+
+    def unsteady_counts(self, counts: Sequence[int]) -> list[int]:
+        """After results(): those of these row counts at which a row has other bits than it has alone."""
+        return []
+
+
+@dataclass
+class RowsCase(Case):
+    group: str
+    name: str
+    limit: float
+    rows: Rows
+    sizes: Sequence[int] = (1000,)  # of the passes that go through all the rows
+    steady_from: int | None = 0  # where to compare bits; None if the op looks along its pass
+
+    def __post_init__(self) -> None:
+        self.programs = self.rows.programs
+
+    def results(self, device: Device) -> list[Array]:
+        self.rows.attach(device)
+        results = [self.rows.afresh(list(spans(self.rows.count, self.sizes)))]
+        if self.steady_from is not None:
+            results.append(self.rows.afresh([Span(self.steady_from, VERIFY_ROWS)]))
+        return results
+
+    def unsteady_counts(self, counts: Sequence[int]) -> list[int]:
+        if (start := self.steady_from) is None:
+            return []
+        # As in decoding, each pass replays the row before it.
+        alone = self.rows.afresh([Span(start + i, 1, min(i, 1), 1) for i in range(len(counts) + 1)])
+        blocks = {count: self.rows.afresh([Span(start, count)])[: len(alone)] for count in counts}
+        return [count for count, block in blocks.items() if not same_bits(block, alone[: len(block)])]
+
+
+class SamplingCase(Case):
+    """Rounds of drafting a block through a selector, or two single tokens, and verifying them."""
+
+    group, limit = "sampling", _FP32
+    _ROWS, _RANK = 4, 32
+    _SETTINGS = (
+        {"temperature": 0},
+        {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "reply_window": 8},
+        {"temperature": 1.2, "top_p": 0.7, "seeded": 1},
+        {"temperature": 0, "chances": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
+        {"temperature": 0, "chances": 0.5, "go_on_floors": 0.6},  # the second step is skipped
+    )
+
+    def __init__(self, vocabulary: int) -> None:
+        self.name = f"{vocabulary:,} tokens"
+        self._state = state = RoundState(vocabulary, self._ROWS)
+        self._positions = Buffer("positions", np.dtype(np.int32), (self._ROWS,))
+        rng = np.random.default_rng(6)
+
+        def table(values: Array) -> Table:
+            return Table(as_tensor(values))
+
+        def by_position(values: Array) -> Embed:
+            return Embed(self._positions, table(values), -1, Tensor(values.shape[1]))
+
+        logits = 5 * rng.standard_normal((self._ROWS, vocabulary))
+        guesses = logits + rng.standard_normal(logits.shape)
+        target, step, block = map(by_position, (logits, guesses, np.roll(guesses, 1, axis=0)))
+        hidden = by_position(0.1 * rng.standard_normal((self._ROWS, self._RANK)))
+        tables = [table(rng.standard_normal((vocabulary, self._RANK))) for _ in range(2)]
+        selector = Selector(hidden.out, tables[0], tables[1], 5)
+        control = state.sampler.control
+        self.programs = [
+            Program((Trim(control, True), step, Propose(step.out, state.sampler, False, None)), 1),
+            Program((block, hidden, Propose(block.out, state.sampler, True, selector)), self._ROWS),
+            Program(
+                (Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.verdict)),
+                self._ROWS,
+            ),
+        ]
+
+    def results(self, device: Device) -> list[Array]:
+        device.write(self._positions, np.arange(self._ROWS))
+        return [result for key in range(len(self._SETTINGS)) for result in self._round(device, key)]
+
+    def _round(self, device: Device, key: int) -> Iterator[Array]:
+        (step, block, verify), state, control = self.programs, self._state, np.zeros(1, CONTROL)
+        usual = {"key": key, "top_p": 1, "repeat_penalty": 1, "top_logprobs": 3, "forced": -1}
+        for field, value in {**usual, **self._SETTINGS[key]}.items():
+            control[field] = value
+        device.write(state.sampler.control, control)
+        device.write(state.tokens, np.full(self._ROWS, 7))
+        if key % 2:
+            device.run(block, Span(0, self._ROWS))
+        else:
+            for position in range(2):
+                device.run(step, Span(position, 1))
+        device.run(verify, Span(0, self._ROWS))
+        yield device.read(state.tokens)
+        verdict = device.read(state.verdict)[0]
+        kept = slice(0, verdict["accepted"] + 1)
+        yield from (verdict["tokens"][kept], verdict["top_tokens"][kept, :3], verdict["top_logprobs"][kept, :3])
+
+
+def every_case(
+    any_weights: ops.Weights, kinds: Sequence[Type] = WEIGHT_TYPES, caches: Sequence[tuple[str, str]] = CACHE_TYPES
+) -> list[Case]:
+    """With only these types of weights, and of keys and values."""
+
+    def weights(kind: Type, outputs: int, inputs: int, rng: np.random.Generator) -> GgufTensor:
+        if kind not in kinds:
+            fitting = [each for each in kinds if inputs % GGML_QUANT_SIZES[each][0] == 0] or [Type.F32]
+            kind = fitting[kind % len(fitting)]
+        return any_weights(kind, outputs, inputs, rng)
+
+    cases: list[Case] = [
+        *(RowsCase("embedding and matmul", kind.name, _F16, ops.matmul(kind, weights)) for kind in kinds),
+        RowsCase("fused matmuls", "mixed types", _F16, ops.fused_matmuls(weights)),
+        RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19)),
+    ]
+    launches = -(-len(kinds) // _MOST_SEGMENTS)
+    for together in (kinds[first::launches] for first in range(launches)):
+        name = ", ".join(kind.name for kind in together)
+        cases.append(RowsCase("8-bit matmul", name, _BYTES, ops.side_by_side(together, weights), steady_from=None))
+    fused = ops.fused_matmuls(weights, ops.BYTE_ROWS)
+    cases.append(RowsCase("8-bit matmul", "fused", 2 * _BYTES, fused, steady_from=None))
+    for cache in caches:
+        name, limit = " and ".join(cache), _F16 if cache == ("f16", "f16") else _QUANTIZED_CACHE
+        # Many heads leave each only a few splits, so that a workgroup takes several chunks, and prefetches them.
+        many, gated = ops.attention(32, 32, 32, cache=cache), ops.attention(2, 1, 256, cache=cache, gated=True)
+        cases.append(RowsCase("attention", name, limit, many, (200, 7), steady_from=250))
+        cases.append(RowsCase("attention", f"{name}, gated", limit, gated, (200, 7), steady_from=250))
+    if ("f16", "f16") in caches:
+        windowed = ops.attention(3, 1, 80, 40, True, window=40, causal=False)
+        cases.append(RowsCase("attention", "f16, in a window", _F16, windowed, (200, 7), steady_from=None))
+    cases += [
+        RowsCase("DeltaNet", "heads of 128", _FP32, ops.delta_rule(1, 2, 128), (1, 50, 7)),
+        RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2), (1, 50, 7)),
+    ]
+    for name in ("recall", "join", "convolve"):
+        cases.append(RowsCase("drafters' ops", name, _FP32, ops.row_ops(name), (8, 1, 5), steady_from=None))
+    cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.sketched_head(), (2, 1), steady_from=None))
+    return [*cases, SamplingCase(301), SamplingCase(8300)]

@@ -1,0 +1,79 @@
+"""Runs every launch list of a loaded model from a known state, so that graphs can be compared with plain launches."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from localspec.backends.device import Device
+from localspec.backends.gpu.device import GpuDevice
+from localspec.program.operands import VERIFY_ROWS, Buffer, Cache, Tensor
+from localspec.program.ops import Embed, Propose
+from localspec.program.recorder import Program
+from localspec.program.step_buffers import CONTROL, Sampler, Span
+
+_MOST_COMPARED_BYTES = 2 << 20  # of one buffer: the tokens and the verdict, but no cache
+_SAMPLING = {"seeded": 1, "temperature": 1, "top_k": 20, "top_p": 0.95, "repeat_penalty": 1, "forced": -1}
+
+
+def rehearse(device: Device, cards: Sequence[GpuDevice], programs: Sequence[Program]) -> Iterator[tuple[str, bytes]]:
+    """For each list, its description and the bits that it ends with. `cards` are those that make up the device.
+
+    A list's last op reads the end of the residual stream, so those bits depend on every launch before it.
+    """
+    positions = _set_inputs(device, cards, programs)
+    for program, *own_programs in zip(programs, *(card.layout.calls for card in cards), strict=True):
+        lists = [card.layout.calls[own] for card, own in zip(cards, own_programs, strict=True)]
+        position, fewest = 0, min(1, program.max_rows)
+        for cap in sorted(lists[0]) if program.ops else ():
+            # The lists of decoding run twice, with no wait between, as in a round. Prefill's take their fewest rows.
+            counts = [rows for rows in ((cap, fewest) if cap <= VERIFY_ROWS else (fewest,)) if rows < positions]
+            for rows in counts:
+                position = position if position + rows < positions else 0
+                _run(device, program, Span(position, rows))
+                position += rows
+            if counts:
+                device.wait()
+                ends = (_ending(card, own, counts[-1]) for card, own in zip(cards, own_programs, strict=True))
+                yield f"{len(lists[0][cap])} launches for up to {cap} rows", b"".join(ends)
+            fewest = cap + 1
+
+
+def clear(cards: Sequence[GpuDevice]) -> None:
+    """All but the weights, which leaves the buffers as loading promises them."""
+    for card in cards:
+        for pool in (card.layout.buffers, card.layout.scratch):
+            for key, size in pool.sizes.items():
+                card.driver.zero(pool.addresses[key], size)
+
+
+def _set_inputs(device: Device, cards: Sequence[GpuDevice], programs: Sequence[Program]) -> int:
+    """Returns the length of the context."""
+    clear(cards)
+    ops = [op for program in programs for op in program.ops]
+    for table in {cache.page_table for op in ops for cache in op.operands(Cache) if cache.page_table}:
+        device.write(table, np.arange(table.shape[0]))
+    embeds = [op for op in ops if isinstance(op, Embed)]
+    for op in embeds:
+        device.write(op.tokens, np.random.default_rng(0).integers(op.table.entries, size=op.tokens.shape))
+    return min((op.tokens.shape[0] for op in embeds), default=0)
+
+
+def _run(device: Device, program: Program, span: Span) -> None:
+    last = program.ops[-1]
+    for sampler in last.operands(Sampler):
+        control = np.zeros(1, CONTROL)
+        for name, value in _SAMPLING.items():
+            control[name] = value
+        control["anchor"] = span.position + (span.rows - 1 if isinstance(last, Propose) and not last.block else 0)
+        device.write(sampler.control, control)
+    device.run(program, span)
+
+
+def _ending(card: GpuDevice, program: Program, rows: int) -> bytes:
+    parts = []
+    for op in program.ops[-1:]:
+        for tensor in op.operands(Tensor):
+            card.staging.read(card.layout.address_of(tensor), values := np.empty((rows, tensor.width), np.float32))
+            parts.append(values)
+        parts += [card.read(buffer) for buffer in op.operands(Buffer) if buffer.size_bytes <= _MOST_COMPARED_BYTES]
+    return b"".join(part.tobytes() for part in parts)

@@ -1,0 +1,212 @@
+"""Checks the kernels on the user's own card, against the CPU's in fp32. The card is used only in a child process."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Self
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from localspec.backends.cpu.device import CpuDevice
+from localspec.backends.device import Device
+from localspec.backends.gpu.checks.cases.ops import BYTE_ROWS, WIDE_ROWS, Weights, decoded_weight
+from localspec.backends.gpu.checks.cases.rows import Array, relative_error
+from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, Case, every_case
+from localspec.backends.gpu.checks.isolation import ChildEndedError, Isolated
+from localspec.backends.gpu.checks.probe import wrong_primitives
+from localspec.backends.gpu.device import GpuDevice
+from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.gpu.runtime import libraries
+from localspec.backends.gpu.runtime.cards import open_driver
+from localspec.backends.gpu.runtime.driver import Card, LaunchError, Manner
+from localspec.backends.gpu.variants import Variants
+from localspec.errors import DeviceLostError
+from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
+from localspec.program.operands import VERIFY_ROWS, Cache, Matrix, Table
+from localspec.program.recorder import Program
+
+QUICK_COUNTS, EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
+_KERNEL_FAULTS = (ChildEndedError, DeviceLostError, LaunchError)
+
+# The kernels that step down to the safe build together, since they pass their results to each other.
+FAMILIES = {
+    "embedding": ("look_up", "export_rows"),  # every case starts and ends with these
+    "decode matmul": ("multiply_narrow",),
+    "f16 prefill matmul": ("convert_rows", "multiply_wide"),
+    "8-bit prefill matmul": ("round_rows", "round_weights", "multiply_bytes"),
+    "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
+    "DeltaNet": ("delta_rule", "record_inputs"),
+    "expert routing": ("route", "combine_experts"),
+    "draft head": ("pick_panels",),
+    "drafter": ("recall_rows", "join_rows", "convolve_rows"),
+    "sampler": ("trim", "list_candidates", "propose", "verify_rows", "accept_drafts"),
+}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is to be tested. By default, everything."""
+
+    weight_types: tuple[Type, ...] = tuple(WEIGHT_TYPES)
+    cache_types: tuple[tuple[str, str], ...] = CACHE_TYPES  # of keys and of values
+    families: tuple[str, ...] = tuple(FAMILIES)
+
+    @classmethod
+    def of(cls, programs: Sequence[Program], variants: Variants) -> Self:
+        """Only what these programs use."""
+        ops = [op for program in programs for op in program.ops]
+        used = {each.type for op in ops for each in op.operands(Matrix)}
+        used |= {each.type for op in ops for each in op.operands(Table)}
+        caches = {
+            (each.key_type.name.lower(), each.value_type.name.lower()) for op in ops for each in op.operands(Cache)
+        }
+        return cls(tuple(sorted(used)), tuple(sorted(caches)), _families_of(programs, variants))
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a card runs the cases."""
+
+    card: Card
+    variants: Variants
+    safe_families: frozenset[str] = frozenset()
+    manner: Manner = "marked"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A case, as the parent process knows it."""
+
+    index: int
+    group: str
+    name: str
+    families: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+def cause_of(error: Exception) -> str:
+    """Without the cure, as part of another sentence."""
+    return str(error).partition("\n")[0].rstrip(".")
+
+
+def kernels_of(families: Iterable[str]) -> set[str]:
+    return {kernel for family in families for kernel in FAMILIES[family]}
+
+
+def trials_of(scope: Scope, variants: Variants) -> list[Trial]:
+    """Those that launch no family outside the scope."""
+    trials = [
+        Trial(index, case.group, case.name, frozenset(_families_of(case.programs, _for_cases(variants, scope))))
+        for index, case in enumerate(_cases(scope, random_weight))
+    ]
+    return [trial for trial in trials if trial.families <= {"embedding", *scope.families}]
+
+
+def fault_of(child: Isolated, setup: Setup, scope: Scope, trial: Trial, counts: Sequence[int]) -> str | None:
+    """Rows must have the same bits at each of `counts` as alone. What is no fault of a kernel's is raised."""
+    api = libraries.load(setup.card.kind)
+    for safe in {setup.safe_families == FAMILIES.keys(), bool(setup.safe_families)}:
+        api.module_path(setup.card, safe)  # which may compile for longer than the child has
+    child.call(_open, setup, scope)
+    try:
+        fault = child.call(_run_case, setup, scope, trial.index, counts)
+    except _KERNEL_FAULTS as error:
+        fault = f"does not run to its end: {cause_of(error)}"
+    return fault and f"{trial.name} {fault}"
+
+
+def check_kernels(child: Isolated, setup: Setup, scope: Scope, announce: Callable[[str], None]) -> Iterator[Check]:
+    """One check for each group of cases, at every row count. `announce` hears of each case before it is launched."""
+    manner = "in a graph" if setup.manner == "in a graph" else "launched plainly"
+    announce(name := f"primitives, {manner}")
+    try:
+        wrong = child.call(_wrong_primitives, setup)
+        yield Check(name, not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
+    except _KERNEL_FAULTS as error:
+        yield Check(name, False, cause_of(error))
+    trials = trials_of(scope, setup.variants)
+    for group in dict.fromkeys(trial.group for trial in trials):
+        found = []
+        for trial in (trial for trial in trials if trial.group == group):
+            announce(f"{group}, {trial.name}, {manner}")
+            if fault := fault_of(child, setup, scope, trial, EVERY_COUNT):
+                found.append(fault)
+                if not child.running:  # each further hang would take a whole deadline
+                    break
+        detail = "; ".join(found[:2]) + (f"; and {len(found) - 2} more" if found[2:] else "")
+        yield Check(f"{group}, {manner}", not found, detail)
+
+
+def _families_of(programs: Sequence[Program], variants: Variants) -> tuple[str, ...]:
+    lists = (lower(program, rows, variants) for program in programs for rows in row_caps(program, variants))
+    launched = {call.kernel for calls in lists for call in calls}
+    return tuple(family for family, kernels in FAMILIES.items() if launched.intersection(kernels))
+
+
+def _for_cases(variants: Variants, scope: Scope) -> Variants:
+    """Whatever the tuning, each case must reach the matmul that it is for."""
+    f16_rows = BYTE_ROWS - 2 if "8-bit prefill matmul" in scope.families else None
+    return replace(variants, narrow_rows=WIDE_ROWS - 2, f16_rows=f16_rows)
+
+
+def _cases(scope: Scope, weights: Weights) -> list[Case]:
+    return every_case(weights, scope.weight_types, scope.cache_types)
+
+
+# ---- In the child ----
+
+
+def _wrong_primitives(setup: Setup) -> list[str]:
+    with open_driver(setup.card.kind, setup.card.index) as driver:
+        driver.load_kernels(setup.safe_families == FAMILIES.keys())
+        return wrong_primitives(driver, graph=setup.manner == "in a graph")
+
+
+def _open(setup: Setup, scope: Scope) -> None:
+    """Apart from a case, so that a card that is full or out of reach convicts no kernel."""
+    _on_card(setup, scope)
+
+
+@cache
+def _on_card(setup: Setup, scope: Scope) -> tuple[Device, list[Case]]:
+    driver, variants = open_driver(setup.card.kind, setup.card.index), _for_cases(setup.variants, scope)
+    device = GpuDevice(driver, 1, replace(variants, graphs=True), safe=setup.safe_families == FAMILIES.keys())
+    device.stepped_down = kernels_of(setup.safe_families)
+    driver.set_manner(setup.manner)
+    return device, _loaded(device, _cases(scope, random_weight))
+
+
+@cache
+def _on_cpu(scope: Scope) -> tuple[Device, list[Case]]:
+    device = CpuDevice.for_instruction_set(None, 1)
+    return device, _loaded(device, _cases(scope, decoded_weight))
+
+
+def _loaded(device: Device, cases: list[Case]) -> list[Case]:
+    device.load([program for case in cases for program in case.programs], lambda *_: None)
+    return cases
+
+
+def _run_case(setup: Setup, scope: Scope, index: int, counts: Sequence[int]) -> str | None:
+    (card, cases), (cpu, references) = _on_card(setup, scope), _on_cpu(scope)
+    return _difference(cases[index], card, references[index].results(cpu), counts)
+
+
+def _difference(case: Case, device: Device, expected: list[Array], counts: Sequence[int]) -> str | None:
+    for ours, theirs in zip(case.results(device), expected, strict=True):
+        if ours.shape != theirs.shape or (theirs.dtype.kind == "i" and not np.array_equal(ours, theirs)):
+            return "gives other tokens"
+        with np.errstate(all="ignore"):
+            error = relative_error(ours, theirs) if theirs.dtype.kind == "f" else 0
+        if not error < case.limit:
+            return f"has an error of {error:.2g}, where the limit is {case.limit:.2g}"
+    if unsteady := case.unsteady_counts(counts):
+        return f"has other bits at {unsteady[0]} rows than at one"
+    return None

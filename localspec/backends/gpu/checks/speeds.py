@@ -1,0 +1,81 @@
+"""Times the matmul of decoding at the 27B's shapes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from localspec.backends.device import Device
+from localspec.backends.gpu import packing
+from localspec.backends.gpu.checks.cases.rows import as_tensor
+from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
+from localspec.gguf.reader import GgufTensor
+from localspec.program import ops
+from localspec.program.operands import VERIFY_ROWS, Buffer, Matrix, Norm, Table, Tensor
+from localspec.program.recorder import Program
+from localspec.program.step_buffers import Span
+
+ROWS = 8
+_TURNS, _TRIES = 8, 3
+
+
+@dataclass(frozen=True)
+class Shape:
+    role: str
+    outputs: int
+    inputs: int
+    normed: bool = False  # else it adds to the residual stream
+    gated: bool = False
+    rotation_bytes: int = 3 * 64 << 20  # three times the Infinity Cache, so no weight is still there at its next turn
+
+
+GATE_AND_UP = Shape("gate and up", 17408, 5120, normed=True, gated=True)
+DOWN = Shape("down", 5120, 17408)
+MIXER_OUTPUT = Shape("a mixer's output", 5120, 6144)
+
+
+def matmuls() -> Iterator[tuple[Type, Shape]]:
+    """The feed-forward's, which hold most of the weights, in every layout. The others in their usual types."""
+    for layout in dict.fromkeys(map(packing.layout_of, WEIGHT_TYPES)):
+        yield layout, GATE_AND_UP
+        yield layout, DOWN
+    for kind in (Type.Q5_K, Type.MXFP4):
+        yield kind, Shape("DeltaNet's input", 16480, 5120, normed=True)
+        yield kind, Shape("attention's input", 14336, 5120, normed=True)
+        yield kind, MIXER_OUTPUT
+    yield Type.Q6_K, Shape("head", 248320, 5120, normed=True)
+
+
+def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
+    """Goes round copies of the matrix that fill the shape's rotation_bytes."""
+    rng = np.random.default_rng(0)
+    panel = random_weight(kind, packing.PANEL_ROWS, shape.inputs, rng)
+    data = np.resize(panel.data, shape.outputs * (panel.data.size // packing.PANEL_ROWS))
+    weight = GgufTensor(shape.role, kind, (shape.outputs, shape.inputs), data)
+    size = packing.packed_bytes(Matrix(weight).source) * (1 + shape.gated)
+
+    x, out = Tensor(shape.inputs), Tensor(shape.outputs)
+    norm = Norm(np.ones(shape.inputs, np.float32), 1e-6) if shape.normed else None
+
+    def on_new_weights() -> ops.Op:
+        if shape.gated:
+            return ops.Swiglu(x, norm, Matrix(replace(weight)), Matrix(replace(weight)), out)
+        return ops.Project(x, norm, (Matrix(replace(weight)),), None if norm else x, False, False, out)
+
+    zeros = Buffer("tokens", np.dtype(np.int32), (most_rows,))
+    embed = ops.Embed(zeros, Table(as_tensor(rng.standard_normal((1, shape.inputs)))), -1, x)
+    return Program(
+        (embed, *[on_new_weights() for _ in range(math.ceil(shape.rotation_bytes / size))] * turns), most_rows
+    )
+
+
+def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
+    """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
+    program = rotation(kind, shape, VERIFY_ROWS, _TURNS)
+    device.load([program], lambda *_: None)
+    stopwatches = [device.run(program, Span(0, ROWS)) for _ in range(_TRIES)]
+    device.wait()
+    size = sum(packing.packed_bytes(matrix.source) for op in program.ops for matrix in op.operands(Matrix))
+    return size / min(each.seconds for each in stopwatches) / 1e9

@@ -1,0 +1,1 @@
+"""Several cards as one device: tensor parallel, or split by layers."""

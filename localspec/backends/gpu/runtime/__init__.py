@@ -1,0 +1,1 @@
+"""The HIP and CUDA runtimes behind one driver."""

@@ -1,0 +1,1 @@
+"""The KV cache: pages, checkpoints and the prefix cache. It knows no device."""

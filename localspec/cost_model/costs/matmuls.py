@@ -1,0 +1,102 @@
+"""The work of the matmul kernels."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from localspec.backends.gpu import packing
+from localspec.backends.gpu.calls import Call, ceil_div, constant
+from localspec.cost_model.costs.model import Work, measures
+from localspec.cost_model.machine_code import marked_cycles, marked_loop
+from localspec.program.operands import SKETCH_PICKS, VERIFY_ROWS, Matrix
+from localspec.program.step_buffers import Span
+
+UNIT_COLUMNS = 64  # of a panel, that one turn of a matmul's loop takes
+
+Arguments = dict[str, Any]
+
+
+def _units(matrix: Matrix) -> int:
+    return ceil_div(matrix.outputs, packing.PANEL_ROWS) * ceil_div(matrix.source.inputs, UNIT_COLUMNS)
+
+
+def _unit_cycles(kernel: str, segments: Iterable[Matrix]) -> int:
+    """For every unit of every panel, once."""
+    return sum(_units(each) * marked_loop(kernel, "unit", packing.layout_of(each.type)).cycles for each in segments)
+
+
+def _multiply(call: Call, rows: int, input_bytes: int, repeats: int, groups: int) -> Work:
+    outputs: Arguments = call.arguments["outputs"]
+    segments, written = outputs["segments"], 4 * rows * outputs["out_width"]
+    read = sum(packing.packed_bytes(matrix.source) for matrix in segments) + input_bytes
+    read += written if outputs["add_to"] else 0
+    return Work(read, written, repeats * groups, repeats * _unit_cycles(call.kernel, segments))
+
+
+@measures("multiply_narrow")
+def _multiply_narrow(call: Call, span: Span) -> Work:
+    inputs, rows = call.arguments["inputs"], 1 if call.arguments.get("last_row") else span.rows
+    input_bytes = 4 * inputs["width"] * (rows + bool(inputs["norm"]))
+    if "tiles" in call.arguments:
+        return _picked_panels(call, rows * SKETCH_PICKS, input_bytes)
+    return _multiply(call, rows, input_bytes, ceil_div(rows, VERIFY_ROWS), call.grid[0])
+
+
+def _picked_panels(call: Call, panels: int, input_bytes: int) -> Work:
+    """As if no two rows picked the same panel."""
+    matrix, units = call.arguments["outputs"]["segments"][0], ceil_div(call.arguments["inputs"]["width"], UNIT_COLUMNS)
+    if isinstance(matrix, Matrix):
+        raise ValueError("what experts cost depends on the routes")
+    cycles = panels * units * marked_loop(call.kernel, "unit", packing.layout_of(matrix["type"])).cycles
+    return Work(panels * matrix["expert_bytes"] + input_bytes, 4 * panels * packing.PANEL_ROWS, panels, cycles)
+
+
+@measures("pick_panels")
+def _pick_panels(call: Call, span: Span) -> Work:
+    rows = min(call.grid[0], span.rows)
+    return Work(4 * rows * call.arguments["estimates"].width, 12 * rows * SKETCH_PICKS, rows)
+
+
+@measures("multiply_wide")
+def _multiply_wide(call: Call, span: Span) -> Work:
+    input_bytes = 2 * span.rows * call.arguments["width"]
+    return _multiply(call, span.rows, input_bytes, ceil_div(span.rows, constant("WIDE_ROWS")), call.grid[1])
+
+
+@measures("convert_rows")
+def _convert_rows(call: Call, span: Span) -> Work:
+    values = span.rows * call.arguments["inputs"]["width"]
+    return Work(4 * values, 2 * values, span.rows)
+
+
+@measures("round_rows")
+def _round_rows(call: Call, span: Span) -> Work:
+    values = span.rows * call.arguments["inputs"]["width"]
+    return Work(4 * values, values, span.rows)
+
+
+@measures("round_weights")
+def _round_weights(call: Call, span: Span) -> Work:
+    def cycles(name: str, number: int = 0) -> int:
+        return marked_cycles(call.kernel, name, number)
+
+    segments = call.arguments["outputs"]["segments"]
+    both_turns = sum(
+        _units(matrix)
+        * (2 * (cycles("unpack", packing.layout_of(matrix.type)) + cycles("mix")) + cycles("measure") + cycles("round"))
+        for matrix in segments
+    )
+    read = sum(packing.packed_bytes(matrix.source) for matrix in segments)
+    return Work(read, _rounded_bytes(call), call.grid[0] * call.grid[1], both_turns)
+
+
+@measures("multiply_bytes")
+def _multiply_bytes(call: Call, span: Span) -> Work:
+    outputs, runs = call.arguments["outputs"], ceil_div(span.rows, constant("WIDE_ROWS"))
+    written = 4 * span.rows * outputs["out_width"]
+    read = _rounded_bytes(call) + span.rows * call.arguments["width"] + (written if outputs["add_to"] else 0)
+    cycles = runs * sum(map(_units, outputs["segments"])) * marked_loop(call.kernel, "unit").cycles
+    return Work(read, written, runs * call.grid[1], cycles)
+
+
+def _rounded_bytes(call: Call) -> int:
+    return int(call.arguments["weights"].size_bytes + call.arguments["weight_scales"].size_bytes)

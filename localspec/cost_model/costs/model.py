@@ -1,0 +1,72 @@
+"""What a launch costs, given its work. Each family of kernels registers its measures here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from localspec.backends.gpu import modules
+from localspec.backends.gpu.calls import Call, ceil_div
+from localspec.backends.gpu.runtime.code_object import KernelInfo, read_kernels
+from localspec.program.step_buffers import Span
+
+BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = 620e9, 2.5e9, 4.5e-6
+SIMDS = 128
+
+# A workgroup lives on one pair of compute units.
+_PAIR_SIMDS, _PAIR_LDS_BYTES = 4, 128 << 10
+_PAIRS = SIMDS // _PAIR_SIMDS
+_SIMD_WAVES, _SIMD_REGISTERS, _REGISTER_STEP = 16, 1536, 24
+
+
+@dataclass(frozen=True)
+class Cost:
+    read_bytes: int
+    written_bytes: int
+    cycles: float  # that the busiest SIMD spends issuing
+    waves: float  # that a SIMD holds at once, on average
+
+    @property
+    def seconds(self) -> float:
+        moving = (self.read_bytes + self.written_bytes) / BYTES_A_SECOND
+        return LAUNCH_SECONDS + max(moving, self.cycles / CYCLES_A_SECOND)
+
+
+@dataclass(frozen=True)
+class Work:
+    read_bytes: int
+    written_bytes: int
+    groups: int  # that find something to do
+    cycles: float = 0  # of all their waves together
+
+
+Measure = Callable[[Call, Span], Work]
+
+_MEASURES: dict[str, Measure] = {}
+
+
+def cost_of(call: Call, span: Span) -> Cost:
+    work = _MEASURES[call.kernel](call, span)
+    waves = call.threads // 32
+    busiest_pair = work.cycles / work.groups * ceil_div(work.groups, _PAIRS)
+    resident = min(work.groups, _PAIRS * groups_a_pair(call.kernel, waves)) * waves
+    return Cost(work.read_bytes, work.written_bytes, busiest_pair / min(waves, _PAIR_SIMDS), resident / SIMDS)
+
+
+def groups_a_pair(kernel: str, waves: int) -> int:
+    """That fit in the registers and the LDS of a pair of compute units."""
+    info = _kernels()[kernel]
+    a_simd = min(_SIMD_WAVES, _SIMD_REGISTERS // (ceil_div(info.vgprs, _REGISTER_STEP) * _REGISTER_STEP))
+    return min(a_simd * _PAIR_SIMDS // waves, _PAIR_LDS_BYTES // max(1, info.lds_bytes))
+
+
+def measures(*kernels: str) -> Callable[[Measure], Measure]:
+    def register(measure: Measure) -> Measure:
+        _MEASURES.update(dict.fromkeys(kernels, measure))
+        return measure
+
+    return register
+
+
+@cache
+def _kernels() -> dict[str, KernelInfo]:
+    return read_kernels(modules.code_object_path(modules.ARCHITECTURES[0], safe=False))

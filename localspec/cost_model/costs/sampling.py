@@ -1,0 +1,50 @@
+"""The work of sampling, with top-k and rejection, and with no penalty, bias or mask."""
+
+from localspec.backends.gpu.calls import Call, ceil_div
+from localspec.cost_model.costs.model import Work, measures
+from localspec.cost_model.machine_code import marked_loop
+from localspec.program.step_buffers import Span
+
+_LOGITS_A_TURN = 8  # for each thread
+
+
+def _sweeps(call: Call, *names: str, logits: int = 0) -> int:
+    """The cycles of these loops over one row of logits, or over that many of them."""
+    turns = ceil_div(logits or call.arguments["op"].sampler.vocabulary, _LOGITS_A_TURN * call.threads)
+    return turns * call.threads // 32 * sum(marked_loop(call.kernel, name).cycles for name in names)
+
+
+def _logit_bytes(call: Call) -> int:
+    return int(4 * call.arguments["op"].sampler.vocabulary)
+
+
+@measures("trim")
+def _trim(_: Call, span: Span) -> Work:
+    return Work(24, 12, 1)
+
+
+@measures("list_candidates")
+def _list_candidates(call: Call, span: Span) -> Work:
+    drafts = span.rows - 1
+    return Work(drafts * _logit_bytes(call), 0, max(1, drafts), drafts * _sweeps(call, "best", "list"))
+
+
+@measures("propose")
+def _propose(call: Call, span: Span) -> Work:
+    op = call.arguments["op"]
+    drafts, listed = span.rows - 1 if op.block else 1, op.selector.candidates if op.selector else 0
+    read = 4 * listed * (2 * op.selector.successors.width + 1) if op.selector else _logit_bytes(call)
+    cycles = _sweeps(call, "peak", "total", "best", "list", logits=listed)
+    return Work(drafts * read, drafts * _logit_bytes(call), 1, drafts * cycles)
+
+
+@measures("verify_rows")
+def _verify_rows(call: Call, span: Span) -> Work:
+    return Work(
+        span.rows * _logit_bytes(call), 0, span.rows, span.rows * _sweeps(call, "peak", "total", "best", "list")
+    )
+
+
+@measures("accept_drafts")
+def _accept_drafts(_: Call, span: Span) -> Work:
+    return Work(12 * span.rows, 8, 1)

@@ -1,0 +1,37 @@
+"""The programs of the 27B and its drafters, recorded from sparse stand-ins for a card that need not be there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from localspec.backends.gpu.parallel.placement import AbsentCards
+from localspec.engine.loading.assembly import plan
+from localspec.engine.requests import EngineOptions
+from localspec.gguf.synthetic import write_stand_in
+from localspec.program.recorder import Program
+
+
+@dataclass(frozen=True)
+class Programs:
+    prefill: Program
+    verify: Program
+    mtp: Sequence[Program]  # reading real positions, and one step
+    dflash: Sequence[Program]  # reading real positions, and one block
+
+
+def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> Programs:
+    """With both drafters loaded, so the target exports its states for both."""
+    model, drafter = (str(stand_in(folder, each)) for each in (kind, "DFlash2"))
+    options = EngineOptions(
+        model, draft=f"mtp,{drafter}", context=context, cache_type_k=cache_type, cache_type_v=cache_type
+    )
+    session = plan(options, AbsentCards(1, None), lambda _: None).session
+    mtp, dflash = (each.programs[:2] for each in session.drafters)
+    return Programs(session.prefill_program, session.verify_program, mtp, dflash)
+
+
+def stand_in(folder: Path, kind: str) -> Path:
+    path = folder / f"{kind}.gguf"
+    if not path.exists():
+        write_stand_in(path, kind)
+    return path

@@ -1,0 +1,1 @@
+"""From options to a loaded model: files, devices and the memory plan."""

@@ -1,0 +1,120 @@
+"""The memory planner, for loading and for `localspec fit`: what each place holds, and how long a context fits."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from localspec.backends.device import HOST, Usage
+from localspec.backends.host import total_memory
+from localspec.errors import LocalspecError
+from localspec.gguf.reader import GgufTensor
+from localspec.program.cache_layout import CacheLayout, bytes_per_value
+from localspec.program.operands import PAGE_TOKENS
+
+RESERVED_BYTES = 1 << 30  # of each place, for the desktop and the GPU's runtime, unless -c asks for them
+SHORTEST_DEFAULT_CONTEXT = 4096
+DEFAULT_CACHE_RAM = 8 << 30
+CACHE_CHOICES = (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q5_1"), ("q4_0", "q4_0"))
+_CONTEXT_STEP = 1024
+_TOKEN_BYTES = 5  # its id, and its share of the page table and of rounding
+
+
+@dataclass(frozen=True)
+class Place:
+    """The host's memory, or a card's."""
+
+    name: str
+    free_bytes: int
+    weight_bytes: int
+    drafter_bytes: int
+    cache_bytes: int  # of the keys and values, the drafters' included
+    state_bytes: int  # of recurrent layers and windows
+    scratch_bytes: int
+
+    @classmethod
+    def of(cls, usage: Usage, layout: CacheLayout, target: Collection[GgufTensor]) -> Self:
+        weights = sum(size for tensor, size in usage.weights.items() if tensor in target)
+        drafters = sum(usage.weights.values()) - weights
+        cache = sum(usage.buffers.get(buffer, 0) for buffer in layout.paged)
+        states = sum(
+            usage.buffers.get(each, 0) for each in (*layout.states, *(ring.buffer for ring, _ in layout.tails))
+        )
+        rest = usage.total_bytes - weights - drafters - cache - states
+        return cls(usage.place, usage.free_bytes, weights, drafters, cache, states, rest)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.drafter_bytes + self.cache_bytes + self.state_bytes + self.scratch_bytes
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """At one context and pair of cache types. Others follow from it, as only the cache changes."""
+
+    places: Sequence[Place]
+    context: int
+    cache_types: tuple[str, str]
+    longest: int  # that the model allows
+    host_budget: int  # of the prefix cache
+
+    @property
+    def fits(self) -> bool:
+        return all(place.total_bytes <= place.free_bytes for place in self.places)
+
+    def longest_fitting(self, cache_types: tuple[str, str] | None = None, *, reserve: int = RESERVED_BYTES) -> int:
+        """0 if nothing fits."""
+        growth = sum(map(bytes_per_value, cache_types or self.cache_types)) / sum(
+            map(bytes_per_value, self.cache_types)
+        )
+        slots = -(-self.context // PAGE_TOKENS) * PAGE_TOKENS
+
+        def tokens(place: Place) -> float:
+            room = place.free_bytes - reserve - (place.total_bytes - place.cache_bytes - 4 * self.context)
+            if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
+                room -= min(self.host_budget, max(0, room) // 2)
+            return room / (growth * place.cache_bytes / slots + _TOKEN_BYTES)
+
+        fitting = min(map(tokens, self.places))
+        return self.longest if fitting >= self.longest else max(0, int(fitting) // _CONTEXT_STEP * _CONTEXT_STEP)
+
+    def refusal(self) -> str:
+        place = max(self.places, key=lambda each: each.total_bytes - each.free_bytes)
+        *others, last = self.cures()
+        return (
+            f"Not enough memory on {place.name}: a context of {self.context:,} takes {gigabytes(place.total_bytes)} "
+            f"in all, and {gigabytes(place.free_bytes)} is free.\nUse {', '.join(others)}{' or ' * bool(others)}{last}."
+        )
+
+    def cures(self) -> Iterator[str]:
+        if fitting := self.longest_fitting():
+            yield f"-c {fitting}"
+        for keys, values in CACHE_CHOICES:
+            if self.longest_fitting((keys, values)) >= self.context:
+                yield f"-ctk {keys} -ctv {values}"
+                break
+        if all(place.total_bytes - place.drafter_bytes <= place.free_bytes for place in self.places):
+            yield "--draft lookup"
+        if len(self.places) == 1 and self.places[0].name != HOST:
+            yield "two cards" if self.places[0].total_bytes < 2 * self.places[0].free_bytes else "--device cpu"
+        yield "a smaller file"
+
+
+def host_budget(mebibytes: int | None, places: Sequence[Place]) -> int:
+    """The bytes that the prefix cache may take. As in llama.cpp, -1 is no limit.
+
+    Where the model is in the same memory and both cannot have all they want, the default is half of what it leaves.
+    """
+    if mebibytes is not None:
+        if mebibytes < -1:
+            raise LocalspecError(f"--cache-ram takes a number of MiB, or -1 for no limit, not {mebibytes}.")
+        return total_memory() if mebibytes == -1 else mebibytes << 20
+    budget = min(DEFAULT_CACHE_RAM, total_memory() // 4)
+    for place in places:
+        if place.name == HOST:
+            spare = place.free_bytes - RESERVED_BYTES - place.total_bytes
+            budget = min(budget, max(0, spare, (spare + place.cache_bytes) // 2))
+    return budget
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB"

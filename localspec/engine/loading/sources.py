@@ -1,0 +1,128 @@
+"""From options to open model files: the target, and the drafters that may speak for it."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from localspec.engine.events import Progress
+from localspec.engine.requests import EngineOptions
+from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.gguf.reader import GgufFile, open_gguf
+from localspec.hub.installed import is_on_disk
+from localspec.hub.resolve import ResolvedModel, resolve_model
+from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
+from localspec.models.rotary import longest_context
+from localspec.speculation.lookup import Lookup
+from localspec.speculation.policy import MAX_DRAFTS, Policy
+from localspec.text.tokenizer.vocabulary import Vocabulary
+
+MTP = "mtp"
+
+Report = Callable[[Progress], None]
+
+
+@dataclass(frozen=True)
+class Source:
+    entry: ResolvedModel
+    file: GgufFile
+
+
+@dataclass(frozen=True, eq=False)
+class DraftSource:
+    name: str
+    kind: Kind
+    file: GgufFile  # the target's own, for an embedded MTP head
+
+
+def open_source(name: str, report: Report) -> Source:
+    entry = resolve_model(name, lambda *progress: report(Progress(*progress)))
+    return Source(entry, open_gguf(entry.path))
+
+
+def check_context(context: int, target: Source) -> int:
+    """Returns the longest that the model allows."""
+    longest = longest_context(model_weights(target.file))
+    if not 2 <= context <= longest:
+        raise LocalspecError(
+            f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {context:,}."
+        )
+    return longest
+
+
+def make_policy(options: EngineOptions) -> Policy:
+    for flag, length in (("--draft-max", options.draft_max), ("--draft-len", options.draft_len)):
+        if length is not None and not 0 <= length <= MAX_DRAFTS:
+            raise LocalspecError(f"{flag} must be from 0 to {MAX_DRAFTS}, not {length}.")
+    if options.draft_max is not None and options.draft_len is not None:
+        raise LocalspecError("--draft-len turns off the policy that --draft-max caps. Give one or the other.")
+    if options.draft == "none" and (options.draft_len or options.draft_max):
+        raise LocalspecError("A draft length needs a drafter, but --draft is none. Leave out one of them.")
+    return Policy(MAX_DRAFTS if options.draft_max is None else options.draft_max, options.draft_len)
+
+
+def drafters_are_optional(draft: str) -> bool:
+    """Those that the catalogue, the model's folder or its own file offers, as against those that --draft names."""
+    return draft == "auto"
+
+
+def drafter_warning(name: str, cause: object) -> str:
+    return f"The drafter {name} is left out, so replies may be slower. {cause}"
+
+
+def open_drafters(
+    options: EngineOptions,
+    target: Source,
+    vocabulary: Vocabulary,
+    report: Report,
+    warn: Callable[[str], None],
+    left_out: Collection[str] = (),
+) -> tuple[list[DraftSource], bool]:
+    """The neural drafters that --draft asks for, and whether it asks for lookup."""
+    draft, embedded = options.draft, embeds_mtp(target.file)
+    if draft == "auto":
+        names = [*[MTP] * embedded, *target.entry.drafts, Lookup.name]
+    else:
+        names = [] if draft == "none" else [name.strip() for name in draft.split(",")]
+    if any(name in ("", "auto", "none") for name in names):
+        raise LocalspecError(f"--draft takes auto, none, or a comma list of lookup, mtp and models, not {draft!r}.")
+
+    sources: dict[str, DraftSource] = {}
+    for name in dict.fromkeys(name for name in names if name not in (Lookup.name, *left_out)):
+        try:
+            if name != MTP:
+                if not (options.fetch_drafters or is_on_disk(name)):
+                    raise LocalspecError(f"It is not on this disk. Run: localspec pull {target.entry.name}")
+                source = _open_draft(name, vocabulary, report)
+            elif embedded:
+                source = DraftSource(MTP, Kind.MTP, target.file)
+            else:
+                source = _side_head(target, vocabulary, report)
+            if draft == "auto" and source.name == MTP and MTP in sources:
+                continue  # a side file repeats the embedded head
+            if source.name in sources or source.name == Lookup.name:
+                raise LocalspecError(f"Two drafters would be called {source.name}. Leave one out, or rename its file.")
+            sources[source.name] = source
+        except USER_ERRORS as error:
+            if not drafters_are_optional(draft):
+                raise
+            warn(drafter_warning(name, error))
+    return list(sources.values()), Lookup.name in names
+
+
+def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:
+    source = open_source(name, report)
+    kind = kind_of(source.file)
+    if difference := target.first_difference(Vocabulary.from_metadata(source.file.metadata)):
+        raise LocalspecError(
+            f"{source.file.path} cannot draft for this model, as their vocabularies differ: {difference}.\n"
+            "Use a draft model of the same family, or --draft lookup."
+        )
+    return DraftSource(MTP if kind == Kind.MTP else source.entry.name, kind, source.file)
+
+
+def _side_head(target: Source, vocabulary: Vocabulary, report: Report) -> DraftSource:
+    for name in sorted(target.entry.drafts, key=lambda name: MTP not in name.lower()):  # fetches the likeliest first
+        if (source := _open_draft(name, vocabulary, report)).kind == Kind.MTP:
+            return source
+    raise LocalspecError(
+        f"{target.file.path} has no MTP head. Use a file that embeds one, or give --draft the path of its mtp-*.gguf."
+    )

@@ -1,5 +1,0 @@
-"""From a safetensors checkpoint to a GGUF file, without torch."""
-
-from localspec.files.convert.writer import convert_checkpoint
-
-__all__ = ["convert_checkpoint"]

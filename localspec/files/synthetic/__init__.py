@@ -1,6 +1,0 @@
-"""Seeded stand-ins for published models: their shapes, weight types and sizes, without their weights."""
-
-from localspec.files.synthetic.kinds import KINDS
-from localspec.files.synthetic.writer import write_stand_in
-
-__all__ = ["KINDS", "write_stand_in"]

@@ -1,0 +1,147 @@
+"""How each family's configuration and tensors are named in a GGUF file."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.gguf.convert.hybrid import convert_hybrid
+from localspec.gguf.convert.parts import (
+    Attention,
+    Block,
+    Experts,
+    Network,
+    Table,
+    common_keys,
+    embedding_and_head,
+    require_silu,
+    swiglu_table,
+)
+from localspec.gguf.convert.plan import PlannedTensor, Weights
+from localspec.gguf.convert.rope import convert_rope
+from localspec.gguf.convert.settings import Settings, unsupported
+
+_QKV = ("attn_q", "attn_k", "attn_v")
+_FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
+
+
+def language_model_config(config: Settings) -> Settings:
+    """A multimodal checkpoint nests its language model's settings. Either level may say that the head is tied."""
+    text = config.section("text_config")
+    tied = any(source.get("tie_word_embeddings", bool, False) for source in (config, text))
+    outer = {"model_type": config.get("model_type", str), "tie_word_embeddings": tied}
+    return Settings(config.path, config.values | text.values | outer)
+
+
+def convert_network(config: Settings, weights: Weights) -> Network:
+    network = _FAMILIES[config.get("model_type", str)](config, weights)
+    weights.require_all_taken()
+    return network
+
+
+def require_known_family(config: Settings) -> None:
+    """Needs only config.json, so it can be asked before any weights are fetched."""
+    model_type = config.get("model_type", str)
+    if model_type not in _FAMILIES:
+        raise unsupported(config.path, f"the model_type {model_type!r} (known: {', '.join(_FAMILIES)})")
+    if "quantization_config" in language_model_config(config).values:
+        raise unsupported(config.path, "weights that are already quantized (quantization_config)")
+
+
+def _llama(config: Settings, weights: Weights) -> Network:
+    attention = (*_QKV, "attn_output") if config.get("attention_bias", bool, False) else ()
+    feed_forward = _FEED_FORWARD if config.get("mlp_bias", bool, False) else ()
+    return _plain("llama", config, weights, biased=attention + feed_forward, pair_neighbours=True)
+
+
+def _qwen2(config: Settings, weights: Weights) -> Network:
+    return _plain("qwen2", config, weights, biased=_QKV)
+
+
+def _qwen3(config: Settings, weights: Weights, experts: Experts | None = None) -> Network:
+    if config.get("attention_bias", bool, False):
+        raise unsupported(config.path, "attention_bias in a qwen3 model")
+    return _plain("qwen3moe" if experts else "qwen3", config, weights, head_norms=True, experts=experts)
+
+
+def _qwen3_moe(config: Settings, weights: Weights) -> Network:
+    if not config.get("norm_topk_prob", bool, False):  # a GGUF cannot say so
+        raise unsupported(config.path, "expert weights that are not renormalised (norm_topk_prob off)")
+    return _qwen3(config, weights, Experts.of(config))
+
+
+_FAMILIES: dict[str, Callable[[Settings, Weights], Network]] = {
+    "llama": _llama,
+    "mistral": _llama,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_5": partial(convert_hybrid, with_experts=False),
+    "qwen3_5_text": partial(convert_hybrid, with_experts=False),
+    "qwen3_5_moe": partial(convert_hybrid, with_experts=True),
+    "qwen3_5_moe_text": partial(convert_hybrid, with_experts=True),
+}
+
+
+def _plain(
+    architecture: str,
+    config: Settings,
+    weights: Weights,
+    *,
+    biased: tuple[str, ...] = (),
+    head_norms: bool = False,
+    pair_neighbours: bool = False,
+    experts: Experts | None = None,
+) -> Network:
+    """Attention in every layer, and then SwiGLU or experts."""
+    _require_full_attention(config)
+    require_silu(config)
+    attention, hidden = Attention.of(config), config.size("intermediate_size")
+    layer: Table = {
+        "attn_norm": ("input_layernorm", (attention.width,)),
+        **attention.table(head_norms=head_norms),
+        "ffn_norm": ("post_attention_layernorm", (attention.width,)),
+        **({} if experts else swiglu_table(attention.width, hidden)),
+    }
+
+    rope_keys, tensors = convert_rope(config, attention.head_size)
+    tensors += embedding_and_head(config, weights)
+    for index in range(config.size("num_hidden_layers")):
+        block = Block(weights, f"model.layers.{index}", index)
+        for name, (stored_name, shape) in layer.items():
+            parts = [block.take(f"{name}.weight", f"{stored_name}.weight", shape)]
+            if name in biased:
+                parts.append(block.take(f"{name}.bias", f"{stored_name}.bias", shape[:1]))
+            if pair_neighbours and name in ("attn_q", "attn_k"):
+                parts = [_interleave_halves(part, attention.head_size) for part in parts]
+            tensors += parts
+        if experts:
+            tensors += experts.take(block)
+
+    keys = common_keys(config, attention) | {"feed_forward_length": hidden} | rope_keys
+    return Network(architecture, keys | experts.keys() if experts else keys, tensors)
+
+
+def _require_full_attention(config: Settings) -> None:
+    context, layers = config.size("max_position_embeddings"), config.size("num_hidden_layers")
+    if "layer_types" in config.values:
+        windowed = any(kind != "full_attention" for kind in config.get("layer_types", list))
+    elif config.get("model_type", str) == "mistral":
+        windowed = True
+    else:
+        windowed = config.get("use_sliding_window", bool, False) and config.get("max_window_layers", int, 0) < layers
+    # A window as long as the context never hides a token.
+    if windowed and (window := config.get("sliding_window", int, context)) < context:
+        raise unsupported(config.path, f"a sliding_window of {window} tokens")
+
+
+def _interleave_halves(tensor: PlannedTensor, head_size: int) -> PlannedTensor:
+    """RoPE turns rows (i, i + head_size / 2) of a head in the checkpoint, and rows (2i, 2i + 1) in a llama GGUF."""
+
+    def read(start: int, stop: int) -> NDArray[np.float32]:
+        rows = tensor.read(start, stop)
+        return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+    return replace(tensor, read=read, row_group=head_size)

@@ -1,0 +1,117 @@
+"""Writes a converted model, chunk by chunk."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
+from numpy.typing import NDArray
+
+from localspec.errors import LocalspecError
+from localspec.files.disk import atomic_output
+from localspec.gguf.conversion_types import CONVERSION_VERSION, conversion_type
+from localspec.gguf.convert.encode import NotFiniteError, encode
+from localspec.gguf.convert.families import convert_network, language_model_config, require_known_family
+from localspec.gguf.convert.plan import PlannedTensor, Weights
+from localspec.gguf.convert.settings import Keys, Settings, damaged
+from localspec.gguf.convert.tokenizer import convert_tokenizer
+from localspec.gguf.writer import padding, require_replaceable, stored_bytes, write_header
+
+_MAX_THREADS = 4  # beyond this they queue for the interpreter lock
+_CHUNKS_AHEAD = 32  # bounds the memory in use
+_SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
+
+_Typed = list[tuple[PlannedTensor, GGMLQuantizationType]]
+
+
+def convert_checkpoint(
+    checkpoint: Path, output: Path, weight_type: str, progress: Callable[[int, int], None] | None = None
+) -> None:
+    """`output` appears whole or not at all. `progress` gets the bytes of weights written, and their total."""
+    weight_type = conversion_type(weight_type)
+    if not checkpoint.is_dir():
+        raise LocalspecError(f"{checkpoint} is not a folder. Name the folder that holds config.json.")
+    config = language_model_config(Settings.load(checkpoint / "config.json"))
+    generation = Settings.load(checkpoint / "generation_config.json", optional=True)
+    require_known_family(config)
+    network = convert_network(config, Weights(checkpoint))
+    keys = _general_keys(checkpoint, weight_type, generation)
+    keys |= {f"{network.architecture}.{key}": value for key, value in network.keys.items()}
+    keys |= convert_tokenizer(checkpoint, config, generation)
+    tensors = _choose_types(network.tensors, GGMLQuantizationType[weight_type])
+    table = [(tensor.name, tensor.shape, tensor_type) for tensor, tensor_type in tensors]
+    total = sum(stored_bytes(shape, tensor_type) for _, shape, tensor_type in table)
+
+    with atomic_output(output, total) as temporary:
+        require_replaceable(output)
+        try:
+            write_header(temporary, network.architecture, keys, table)
+        except UnicodeEncodeError:
+            raise damaged(checkpoint, "a token or a chat template holds half a surrogate pair") from None
+        threads = min(_MAX_THREADS, os.cpu_count() or 1)
+        with temporary.open("ab") as file, ThreadPoolExecutor(threads) as pool:
+            done = 0
+            for tensor, tensor_type in tensors:
+                file.write(padding(file.tell()))
+                for chunk in _encoded_chunks(pool, tensor, tensor_type, checkpoint):
+                    done += file.write(chunk.data)
+                    if progress:
+                        progress(done, total)
+            file.write(padding(file.tell()))
+
+
+def _general_keys(checkpoint: Path, weight_type: str, generation: Settings) -> Keys:
+    folder = checkpoint.resolve()
+    # In the hub's cache a checkpoint is models--OWNER--NAME/snapshots/COMMIT.
+    name = folder.parent.parent.name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name
+    keys: Keys = {
+        "general.name": os.fsencode(name).decode(errors="replace"),
+        "general.file_type": int(LlamaFileType["ALL_F32" if weight_type == "F32" else f"MOSTLY_{weight_type}"]),
+        "general.quantization_version": GGML_QUANT_VERSION,
+        "localspec.conversion_version": CONVERSION_VERSION,
+    }
+    for option, key in _SAMPLING_KEYS.items():
+        if option in generation.values:
+            keys[f"general.sampling.{key}"] = generation.get(option, float)
+    if "top_k" in generation.values:
+        keys["general.sampling.top_k"] = np.int32(np.clip(generation.get("top_k", int), 0, 2**31 - 1))
+    return keys
+
+
+def _choose_types(tensors: list[PlannedTensor], wanted: GGMLQuantizationType) -> _Typed:
+    head = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
+
+    def choose(tensor: PlannedTensor) -> GGMLQuantizationType:
+        if len(tensor.shape) == 1 or tensor.keep_f32:
+            return GGMLQuantizationType.F32
+        if tensor.shape[-1] % GGML_QUANT_SIZES[wanted][0]:
+            return GGMLQuantizationType.F16
+        if tensor.name == head and wanted == GGMLQuantizationType.Q4_0:
+            return GGMLQuantizationType.Q8_0  # the head's errors go straight into the logits
+        return wanted
+
+    return [(tensor, choose(tensor)) for tensor in tensors]
+
+
+def _encoded_chunks(
+    pool: ThreadPoolExecutor, tensor: PlannedTensor, tensor_type: GGMLQuantizationType, checkpoint: Path
+) -> Iterator[NDArray[np.uint8]]:
+    def encode_rows(start: int, stop: int) -> NDArray[np.uint8]:
+        try:
+            return encode(tensor.read(start, stop), tensor_type)
+        except NotFiniteError:
+            raise LocalspecError(
+                f"{checkpoint}: {tensor.name} holds values that are NaN, infinite or too large for "
+                f"{tensor_type.name}. Convert to BF16; if that fails too, the checkpoint is damaged."
+            ) from None
+
+    pending: deque[Future[NDArray[np.uint8]]] = deque()
+    for rows in tensor.chunks():
+        pending.append(pool.submit(encode_rows, *rows))
+        if len(pending) == _CHUNKS_AHEAD:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()

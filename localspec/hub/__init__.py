@@ -1,0 +1,1 @@
+"""Where models come from: the catalogue, downloads, and what is on disk."""

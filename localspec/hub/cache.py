@@ -1,0 +1,45 @@
+"""The layout of huggingface-hub's cache, read without the time that importing the library takes."""
+
+import os
+from pathlib import Path
+
+from localspec.hub.sources import Repo
+
+PARTIAL_SUFFIX = ".localspec.incomplete"  # of a blob that is being downloaded
+
+
+def cache_folder() -> Path:
+    """Follows the library's environment variables."""
+    variables = os.environ
+    home = variables.get("HF_HOME") or f"{variables.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    folder = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(folder)).expanduser()
+
+
+def repo_folder(repo: Repo) -> Path:
+    return cache_folder() / f"models--{repo.id.replace('/', '--')}"
+
+
+def download_lock(blob_name: str) -> Path:
+    return cache_folder() / ".locks" / f"{blob_name}.localspec.lock"
+
+
+def ref_path(repo: Repo) -> Path:
+    """The file that holds the commit of the repository's branch or tag."""
+    return repo_folder(repo) / "refs" / (repo.revision or "main")
+
+
+def cached_snapshots(repo: Repo) -> list[Path]:
+    """Folders of files, best first.
+
+    Without a revision older snapshots count too, so that fetching one file does not outdate another.
+    """
+    ref = ref_path(repo)
+    commit = ref.read_text(errors="replace").strip() if ref.is_file() else repo.revision
+    snapshots = [path for path in repo_folder(repo).glob("snapshots/*") if repo.revision is None or path.name == commit]
+    return sorted(snapshots, key=lambda path: (path.name == commit, path.stat().st_mtime), reverse=True)
+
+
+def cached_names(snapshot: Path) -> set[str]:
+    """A file is linked into a snapshot only once it is whole."""
+    return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}

@@ -1,0 +1,130 @@
+"""From a source on the hub to a GGUF file on disk.
+
+The downloader and the converter are slow to import, so they are imported only when there is work for them.
+"""
+
+import os
+import re
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import platformdirs
+
+from localspec.errors import LocalspecError
+from localspec.files.disk import exclusive_lock
+from localspec.gguf.conversion_types import CONVERSION_TYPES, CONVERSION_VERSION, conversion_type
+from localspec.hub.cache import cached_names, cached_snapshots
+from localspec.hub.repo_files import (
+    CHECKPOINT_SETTINGS,
+    SINGLE_WEIGHTS,
+    WEIGHTS_INDEX,
+    gguf_parts,
+    is_checkpoint,
+    weight_type_of,
+)
+from localspec.hub.sources import HubCheckpoint, HubGguf, Repo, is_gguf_name
+
+Stage = Literal["download", "convert"]
+Report = Callable[[Stage, int, int, str], None]  # bytes done, their total, and a remark, which is mostly empty
+
+
+def converted_folder() -> Path:
+    return platformdirs.user_data_path("localspec") / "converted" / f"v{CONVERSION_VERSION}"
+
+
+def converted_path(source: HubCheckpoint) -> Path:
+    owner, name = source.repo.id.split("/")
+    revision = "" if source.repo.revision is None else f"@{quote(source.repo.revision, safe='')}"
+    return converted_folder() / owner / f"{name}{revision}-{source.weight_type}.gguf"
+
+
+def fetch_gguf(source: HubGguf, report: Report) -> Path:
+    """A repository that holds a checkpoint and no GGUF of the wanted type is converted to that type."""
+    for snapshot in cached_snapshots(source.repo):
+        names = cached_names(snapshot)
+        if (parts := gguf_parts(source, names)) and names.issuperset(parts):
+            return snapshot / parts[0]
+    checkpoint = HubCheckpoint(source.repo, source.wanted.upper())
+    convertible = checkpoint.weight_type in CONVERSION_TYPES
+    if convertible and (converted_path(checkpoint).exists() or _cached_checkpoint(source.repo)):
+        return fetch_converted(checkpoint, report)
+
+    _check_timeouts()
+    from localspec.hub.download import download, list_known_revision, list_repo
+
+    downloading = partial(report, "download")
+    listing = list_known_revision(source, downloading) or list_repo(source.repo, downloading)
+    if parts := gguf_parts(source, listing.names):
+        download(listing, parts, downloading)
+        return listing.snapshot / parts[0]
+    ggufs = sorted(filter(is_gguf_name, listing.names))
+    if is_checkpoint(listing.names) and (convertible or not ggufs):
+        return fetch_converted(HubCheckpoint(source.repo, conversion_type(source.wanted)), report)
+    if not ggufs:
+        raise LocalspecError(
+            f"{source.repo} holds no GGUF file and no safetensors checkpoint. Name another repository."
+        )
+    choices = sorted(set(filter(None, map(weight_type_of, ggufs)))) or ggufs
+    raise LocalspecError(f"{source.repo} has no {source.wanted}. Choose from {', '.join(choices)}.")
+
+
+def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
+    output = converted_path(source)
+    if output.exists():
+        return output
+
+    from localspec.gguf.convert import convert_checkpoint
+
+    folder = _cached_checkpoint(source.repo) or _download_checkpoint(source.repo, report)
+    with exclusive_lock(output.with_name(f".{output.name}.lock")):
+        if not output.exists():  # another process may have made it while this one waited
+            convert_checkpoint(
+                folder, output, source.weight_type, lambda done, total: report("convert", done, total, "")
+            )
+    return output
+
+
+def _cached_checkpoint(repo: Repo) -> Path | None:
+    """The weights are downloaded last, so a snapshot with all of them lacks no optional file either."""
+    for snapshot in cached_snapshots(repo):
+        names = cached_names(snapshot)
+        has_tokenizer = "tokenizer_config.json" in names and names & {"tokenizer.json", "tokenizer.model"}
+        if is_checkpoint(names) and has_tokenizer and names.issuperset(_weight_files(snapshot, names)):
+            return snapshot
+    return None
+
+
+def _download_checkpoint(repo: Repo, report: Report) -> Path:
+    _check_timeouts()
+    from localspec.gguf.convert.families import require_known_family
+    from localspec.gguf.convert.settings import Settings
+    from localspec.hub.download import download, list_repo
+
+    downloading = partial(report, "download")
+    listing = list_repo(repo, downloading)
+    if not is_checkpoint(listing.names):
+        raise LocalspecError(f"{repo} holds no safetensors checkpoint. For GGUF files, give it as repo instead.")
+    download(
+        listing, ["config.json"] if SINGLE_WEIGHTS in listing.names else ["config.json", WEIGHTS_INDEX], downloading
+    )
+    require_known_family(Settings.load(listing.snapshot / "config.json"))
+    names = [name for name in CHECKPOINT_SETTINGS if name in listing.names]
+    names += _weight_files(listing.snapshot, listing.names)
+    download(listing, names, downloading)
+    return listing.snapshot
+
+
+def _check_timeouts() -> None:
+    """huggingface-hub cannot even be imported unless these are integers."""
+    for variable in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        if not re.fullmatch(r"\s*\+?\d+\s*", value := os.environ.get(variable, "0")):
+            raise LocalspecError(f"{variable} must be a whole number of seconds, not {value!r}. Correct or unset it.")
+
+
+def _weight_files(snapshot: Path, names: Collection[str]) -> list[str]:
+    from localspec.gguf.convert.safetensors import shard_names
+
+    return [SINGLE_WEIGHTS] if SINGLE_WEIGHTS in names else shard_names(snapshot / WEIGHTS_INDEX)

@@ -1,0 +1,62 @@
+"""Whether a model is on this disk. It uses no network, and converts nothing."""
+
+from pathlib import Path, PurePosixPath
+
+from localspec.errors import LocalspecError
+from localspec.hub.cache import cached_names, cached_snapshots
+from localspec.hub.catalogue import load_catalogue
+from localspec.hub.fetch import converted_path
+from localspec.hub.repo_files import gguf_parts
+from localspec.hub.resolve import look_up
+from localspec.hub.side_files import is_drafter_name
+from localspec.hub.sources import HubCheckpoint, HubGguf, Source
+
+BUILT_IN_DRAFTERS = ("lookup", "mtp")
+
+
+def installed_models() -> list[str]:
+    """Those that can run by themselves."""
+    return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry.source)]
+
+
+def is_installed(name: str) -> bool:
+    """Of a catalogue name, with or without its :TYPE."""
+    source = source_of(name) if name.partition(":")[0] in load_catalogue().entries else None
+    return source is not None and _is_ready(source)
+
+
+def file_on_disk(source: Source) -> Path | None:
+    try:
+        if isinstance(source, HubGguf):
+            for snapshot in cached_snapshots(source.repo):
+                names = cached_names(snapshot)
+                if (parts := gguf_parts(source, names)) and names.issuperset(parts):
+                    return snapshot / parts[0]
+            source = HubCheckpoint(source.repo, source.wanted.upper())
+        path = source if isinstance(source, Path) else converted_path(source)
+        return path if path.is_file() else None
+    except (LocalspecError, OSError):  # ambiguous or unreadable: loading it by name tells the user so
+        return None
+
+
+def source_of(name: str) -> Source | None:
+    """None for what names no model."""
+    try:
+        return look_up(name)[1].source
+    except LocalspecError:
+        return None
+
+
+def is_on_disk(name: str) -> bool:
+    source = source_of(name)
+    return bool(source and file_on_disk(source))
+
+
+def is_drafter(source: Source) -> bool:
+    name = source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
+    return is_drafter_name(PurePosixPath(name).name)
+
+
+def _is_ready(source: Source) -> bool:
+    path = file_on_disk(source)
+    return path is not None and not is_drafter(path)

@@ -1,0 +1,86 @@
+"""Deletes a model's files, but only those that localspec fetched or made."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from localspec.errors import LocalspecError
+from localspec.gguf.conversion_types import CONVERSION_TYPES
+from localspec.hub.cache import PARTIAL_SUFFIX, cached_names, cached_snapshots, download_lock, repo_folder
+from localspec.hub.fetch import converted_path
+from localspec.hub.receipts import receipt_path, was_fetched
+from localspec.hub.repo_files import CHECKPOINT_SETTINGS, WEIGHTS_INDEX, gguf_parts
+from localspec.hub.resolve import look_up
+from localspec.hub.sources import HubCheckpoint, HubGguf, Repo
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path  # as a person knows it
+    size_bytes: int
+    to_delete: tuple[Path, ...] = ()  # with its links and its receipt; empty if it is not localspec's
+
+    def delete(self) -> None:
+        for path in self.to_delete:
+            path.unlink(missing_ok=True)
+
+
+def files_of(name: str) -> list[ModelFile]:
+    """Not its drafters, which other models may share. At least one of the files is localspec's."""
+    name, entry = look_up(name)
+    source = entry.source
+    if isinstance(source, Path):
+        raise LocalspecError(f"{source} was named by its path, and localspec deletes no such file. Delete it yourself.")
+    files = [*_ggufs(source)] if isinstance(source, HubGguf) else []
+    checkpoint = HubCheckpoint(source.repo, source.wanted.upper()) if isinstance(source, HubGguf) else source
+    if not files and checkpoint.weight_type in CONVERSION_TYPES:
+        files += _converted(checkpoint)
+    files += _unfinished(source.repo)
+    if not files:
+        raise LocalspecError(f"{name} is not on this disk. 'localspec list' shows what is.")
+    if not any(file.to_delete for file in files):
+        raise LocalspecError(
+            f"localspec did not fetch {files[0].path}, so it is left alone.\n"
+            f"To delete the whole repository from the cache, run: hf cache rm model/{source.repo.id}"
+        )
+    return list({file.path.resolve(): file for file in files}.values())
+
+
+def _ggufs(source: HubGguf) -> Iterator[ModelFile]:
+    for snapshot in cached_snapshots(source.repo):
+        names = cached_names(snapshot)
+        yield from (_cached(source.repo, snapshot, part) for part in gguf_parts(source, names) if part in names)
+
+
+def _converted(source: HubCheckpoint) -> Iterator[ModelFile]:
+    """The checkpoint goes with the last type that was made from it."""
+    path = converted_path(source)
+    if path.is_file():
+        yield ModelFile(path, path.stat().st_size, () if path.is_symlink() else (path,))
+    others = (converted_path(HubCheckpoint(source.repo, each)) for each in CONVERSION_TYPES)
+    if not any(other.exists() for other in others if other != path):
+        for snapshot in cached_snapshots(source.repo):
+            for name in sorted(cached_names(snapshot)):
+                if name in (*CHECKPOINT_SETTINGS, WEIGHTS_INDEX) or name.endswith(".safetensors"):
+                    yield _cached(source.repo, snapshot, name)
+
+
+def _cached(repo: Repo, snapshot: Path, name: str) -> ModelFile:
+    """Snapshots hold links to blobs. A blob that is also linked under another name is another file's too."""
+    path, folder = snapshot / name, repo_folder(repo)
+    content = path.resolve()
+    blob = folder / "blobs" / content.name
+    links = [link for link in folder.glob("snapshots/**/*") if link.is_symlink() and link.resolve() == content]
+    alone = all(link.name == path.name for link in links)
+    own = alone and path in links and blob.resolve() == content and not blob.is_symlink() and was_fetched(blob)
+    return ModelFile(path, path.stat().st_size, (*links, blob, receipt_path(blob)) if own else ())
+
+
+def _unfinished(repo: Repo) -> Iterator[ModelFile]:
+    for path in repo_folder(repo).glob(f"blobs/*{PARTIAL_SUFFIX}"):
+        lock_path = download_lock(path.name.removesuffix(PARTIAL_SUFFIX))
+        with suppress(OSError), lock_path.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails for a download that is under way
+            yield ModelFile(path, path.stat().st_size, (path,))

@@ -1,0 +1,60 @@
+"""Which of a repository's files make up a model. Works on names alone."""
+
+import re
+from collections.abc import Collection
+from pathlib import PurePosixPath
+
+from localspec.errors import LocalspecError
+from localspec.gguf.split_names import parse_split_name
+from localspec.hub.sources import HubGguf, is_gguf_name
+
+SINGLE_WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+# All that the converter reads, the weights aside.
+CHECKPOINT_SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+
+_SIDE_FILE = re.compile(r"^(mtp-|dflash-|dspark-|eagle3-|imatrix)|mmproj", re.IGNORECASE)
+WEIGHT_TYPE = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?F16|FP16|F32|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
+)
+
+
+def gguf_parts(source: HubGguf, names: Collection[str]) -> list[str]:
+    """Every part of the wanted model, in order, whether or not it is among `names`. Empty when nothing matches."""
+    if is_gguf_name(source.wanted):
+        matches = [name for name in names if name == source.wanted]
+    else:
+        matches = [name for name in names if weight_type_of(name) == source.wanted.upper()]
+    models = {parts[0]: parts for parts in map(_all_parts, matches)}
+    if len(models) > 1:
+        raise LocalspecError(
+            f"{source.repo} has several {source.wanted} models: {', '.join(sorted(models))}. "
+            f"Name one, as {source.repo.id}:{min(models)}."
+        )
+    return next(iter(models.values()), [])
+
+
+def weight_type_of(name: str) -> str | None:
+    """The type that a main model's path spells out; None for any other file, such as a drafter or a projector."""
+    if not is_gguf_name(name) or _SIDE_FILE.search(PurePosixPath(name).name):
+        return None
+    found: list[str] = WEIGHT_TYPE.findall(name.upper())
+    return found[-1] if found else None
+
+
+def is_checkpoint(names: Collection[str]) -> bool:
+    return "config.json" in names and (SINGLE_WEIGHTS in names or WEIGHTS_INDEX in names)
+
+
+def _all_parts(name: str) -> list[str]:
+    split = parse_split_name(name)
+    return split.parts if split else [name]

@@ -1,0 +1,91 @@
+"""From what a user calls a model to a GGUF file on disk."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from localspec.errors import LocalspecError
+from localspec.files.suggestions import suggest
+from localspec.gguf.conversion_types import conversion_type
+from localspec.gguf.split_names import parse_split_name
+from localspec.hub.catalogue import Entry, load_catalogue
+from localspec.hub.fetch import Stage, fetch_converted, fetch_gguf
+from localspec.hub.side_files import side_drafters
+from localspec.hub.sources import HubCheckpoint, HubGguf, Repo, is_repo_id, looks_like_path
+
+Progress = Callable[[Stage, str, int, int], None]  # the model's name with any remark, bytes done, and their total
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    name: str
+    path: Path
+    drafts: tuple[str, ...] = ()  # names, not yet resolved
+    context: int | None = None
+    sampling: Mapping[str, float | int] = field(default_factory=dict)
+    # Only what differs when thinking is off: it is laid over `sampling`.
+    sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)
+
+
+def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
+    """Takes NAME, NAME:TYPE, a path, OWNER/REPO:TYPE or OWNER/REPO:FILE. Downloads and converts what is missing."""
+    name, entry = look_up(name)
+
+    def report(stage: Stage, done: int, total: int, remark: str) -> None:
+        if progress:
+            progress(stage, f"{name} ({remark})" if remark else name, done, total)
+
+    try:
+        match entry.source:
+            case HubGguf():
+                path = fetch_gguf(entry.source, report)
+            case HubCheckpoint():
+                path = fetch_converted(entry.source, report)
+            case Path():
+                path = _existing_file(entry.source)
+    except (PermissionError, NotADirectoryError) as error:
+        raise LocalspecError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    return ResolvedModel(name, path, entry.drafts, entry.context, entry.sampling, entry.sampling_without_thinking)
+
+
+def look_up(name: str) -> tuple[str, Entry]:
+    """The name to show for the model, and its entry."""
+    entries = load_catalogue().entries
+    base, colon, wanted = name.partition(":")
+    if entry := entries.get(base.lower()):
+        if not colon:
+            return base.lower(), entry
+        return f"{base.lower()}:{wanted}", replace(_with_type(entry, base, wanted), size_bytes=None)
+
+    # Unlike Path's methods, these two never raise, whatever the user typed.
+    expanded = os.path.expanduser(name)  # noqa: PTH111
+    if looks_like_path(name) or os.path.exists(expanded):  # noqa: PTH110
+        path = Path(expanded).absolute()
+        split = parse_split_name(path.name)
+        return split.stem if split else path.stem, Entry(path, side_drafters(path))
+    if is_repo_id(base):
+        if not wanted:
+            raise LocalspecError(f"There is no file {base}. For a repository, add a weight type, as in {base}:Q8_0.")
+        return name, Entry(HubGguf(Repo(base), wanted))
+    raise LocalspecError(
+        f"There is no model called {base!r}. {suggest(base, entries)}\nA path or owner/repo:QUANT also names a model."
+    )
+
+
+def _with_type(entry: Entry, name: str, wanted: str) -> Entry:
+    if isinstance(entry.source, Path):
+        raise LocalspecError(f"{name} is a local file, so it has only one weight type. Leave out :{wanted}.")
+    if not wanted:
+        raise LocalspecError(f"{name}: lacks a weight type. Add one after the colon, or leave the colon out.")
+    if isinstance(entry.source, HubCheckpoint):
+        return replace(entry, source=HubCheckpoint(entry.source.repo, conversion_type(wanted)))
+    return replace(entry, source=HubGguf(entry.source.repo, wanted))
+
+
+def _existing_file(path: Path) -> Path:
+    if not os.path.exists(path):  # noqa: PTH110
+        raise LocalspecError(f"{path} does not exist. Check the path.")
+    if path.is_dir():
+        raise LocalspecError(f"{path} is a folder. Name a .gguf file, or run `localspec convert` on a checkpoint.")
+    return path

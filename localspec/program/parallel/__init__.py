@@ -1,0 +1,1 @@
+"""Shards programs over several cards."""

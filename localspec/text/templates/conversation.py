@@ -1,0 +1,178 @@
+"""Reshapes what clients send into a conversation that the model's own template accepts.
+
+Templates are strict in different ways, so each is asked, with small trial conversations, what it can render.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from localspec.errors import LocalspecError
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, CallForm, Tool
+from localspec.text.templates.sandbox import TemplateRefusalError
+from localspec.text.templates.template import ChatTemplate
+
+Message = dict[str, Any]
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
+_STAND_IN_QUESTION = "Continue."
+_TOOLS_GUIDE = """\
+You can call these tools, each described in JSON:
+{tools}
+
+To call one, write its name and its arguments like this, and wait for the result:
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>"""
+
+
+class ChatDialect:
+    """What one template can do. Safe to share between threads."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        source = template.source
+        self.thinks = THINK_OPEN in source or THINK_CLOSE in source
+        self.can_switch_thinking = "enable_thinking" in source
+        self.call_form: CallForm = "xml" if "<function=" in source and "<parameter=" in source else "json"
+        self._knows_tools = CALL_OPEN in source and "tools" in source
+
+    def variables(self, tools: Sequence[Tool], effort: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The template's variables. Templates test whether one is defined, so none is None."""
+        if reserved := [name for name in _RESERVED_VARIABLES if name in given]:
+            raise LocalspecError(f"The template variable {reserved[0]} is set by localspec. Remove it.")
+        variables = {name: value for name, value in given.items() if value is not None}
+        if not isinstance(variables.get("enable_thinking", True), bool):
+            raise LocalspecError("The template variable enable_thinking must be true or false, without quotes.")
+        effort = variables.pop("reasoning_effort", effort)
+        if effort not in (None, "none", *EFFORTS):
+            raise LocalspecError(f"The reasoning effort must be one of none, {', '.join(EFFORTS)}.")
+        if effort is not None:
+            variables.setdefault("enable_thinking", effort != "none")
+        if effort in EFFORTS and self._efforts:
+            wanted = EFFORTS.index(effort)  # of two levels that are as near, the higher
+            variables["reasoning_effort"] = min(self._efforts[::-1], key=lambda e: abs(EFFORTS.index(e) - wanted))
+        if tools and self._knows_tools:
+            variables["tools"] = [{"type": "function", "function": _described(tool)} for tool in tools]
+        return variables
+
+    def messages(self, given: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> list[Message]:
+        messages = [self._normal(message) for message in given]
+        opening = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+        instructions = [message["content"] for message in messages[:opening]]
+        messages = messages[opening:]
+        if not self._knows_tools:
+            messages = [_with_tools_as_text(message) for message in messages]
+            if tools:
+                listed = "\n".join(json.dumps(_described(tool), ensure_ascii=False) for tool in tools)
+                instructions.append(_TOOLS_GUIDE.format(tools=listed))
+        if any(message["role"] == "system" for message in messages) and not self._takes_late_system:
+            messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+        if not any(map(_is_question, messages)) and not self._renders("system", "assistant"):
+            messages.insert(0, {"role": "user", "content": _STAND_IN_QUESTION})
+        if instructions:
+            role = "system" if self._takes_system else "user"
+            messages.insert(0, {"role": role, "content": "\n\n".join(filter(None, instructions))})
+        return self._alternating(messages)
+
+    def _normal(self, given: Mapping[str, Any]) -> Message:
+        message = {key: value for key, value in given.items() if value is not None}
+        message["role"] = "system" if message["role"] == "developer" else message["role"]
+        content = message.setdefault("content", "")
+        if self.thinks and message["role"] == "assistant" and content.startswith(THINK_OPEN) and THINK_CLOSE in content:
+            thought, _, answer = content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+            message = {"reasoning_content": thought.strip()} | message | {"content": answer.lstrip("\n")}
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [
+                {
+                    "id": call.get("id") or "",
+                    "type": "function",
+                    "function": {"name": call["name"], "arguments": _as_object(call.get("arguments"))},
+                }
+                for call in calls
+            ]
+        return message
+
+    def _alternating(self, messages: list[Message]) -> list[Message]:
+        merged: list[Message] = []
+        for role, same_role in groupby(messages, key=lambda message: message["role"]):
+            run = list(same_role)
+            if role == "user" and len(run) > 1 and not self._takes_two_questions:
+                run = [run[0] | {"content": "\n\n".join(message["content"] for message in run)}]
+            merged += run
+        return merged
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return self._renders("system", "user")
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        return self._renders("user", "assistant", "system", "user")
+
+    @cached_property
+    def _takes_two_questions(self) -> bool:
+        return self._renders("user", "user")
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        source = self._template.source
+        if "reasoning_effort" not in source:
+            return []
+        if not self._renders("user", reasoning_effort="unheard of"):
+            return [effort for effort in EFFORTS if self._renders("user", reasoning_effort=effort)]
+        named = [effort for effort in EFFORTS if re.search(f"[\"']{effort}[\"']", source)]
+        return named if len(named) > 1 else ["low", "medium", "high"]
+
+    def _renders(self, *roles: str, **variables: object) -> bool:
+        """Whether the template takes these roles in this order, and shows every message in its place."""
+        messages = [{"role": role, "content": f"trial-{index}"} for index, role in enumerate(roles)]
+        try:
+            text = self._template.render(messages, add_generation_prompt=True, **variables)
+        except TemplateRefusalError:
+            return False
+        return re.findall(r"trial-\d", text) == [message["content"] for message in messages]
+
+
+def _described(tool: Tool) -> dict[str, object]:
+    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+
+
+def _is_question(message: Message) -> bool:
+    content = message["content"].strip()
+    return message["role"] == "user" and not (content.startswith(_RESULT_OPEN) and content.endswith(_RESULT_CLOSE))
+
+
+def _as_object(arguments: object) -> Mapping[str, object]:
+    """Clients replay a call that was cut off, too. What can be read of it is kept."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments, strict=False)
+        except (ValueError, RecursionError):
+            arguments = _read_cut_off(arguments)
+    return arguments if isinstance(arguments, Mapping) else {}
+
+
+def _read_cut_off(text: str) -> object:
+    from pydantic_core import from_json
+
+    try:
+        return from_json(text.encode(errors="replace"), allow_partial="trailing-strings")
+    except ValueError:
+        return None
+
+
+def _with_tools_as_text(message: Message) -> Message:
+    """For a template that has no tool calls of its own."""
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"{_RESULT_OPEN}\n{message['content']}\n{_RESULT_CLOSE}"}
+    calls = [
+        f"{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"
+        for call in message.pop("tool_calls", ())
+    ]
+    return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}

@@ -1,0 +1,59 @@
+"""Turns a conversation into a prompt with the model file's own chat template."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from localspec.errors import LocalspecError
+from localspec.gguf.metadata import Metadata
+from localspec.text.templates.control_mask import ControlMask
+from localspec.text.templates.sandbox import SandboxedTemplate
+from localspec.text.tokenizer.id_cache import IdCache
+from localspec.text.tokenizer.tokenizer import Tokenizer
+
+Messages = Sequence[Mapping[str, object]]
+
+
+class ChatTemplate:
+    """Safe to share between threads. Messages and variables are JSON values."""
+
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+        self.source = metadata.string("tokenizer.chat_template", "")  # empty if the file has none
+        self._path = metadata.path
+        self._tokenizer = tokenizer
+        self._sandbox = SandboxedTemplate(self.source, str(metadata.path))
+        self._mask = ControlMask(tokenizer.control_ids)
+        self._ids = IdCache(self._encode_stretch)
+
+    def render(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> str:
+        """The prompt, for reading. Tokenize with `encode`: this text no longer shows who wrote a control token."""
+        return self._mask.reveal(self._render_masked(messages, add_generation_prompt, variables))
+
+    def encode(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> list[int]:
+        """The prompt's ids. As in transformers, there is a BOS only if the template writes one."""
+        ids: list[int] = []
+        for part in self._tokenizer.split_at_special(self._render_masked(messages, add_generation_prompt, variables)):
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                ids += self._ids.of(part)
+        return ids
+
+    def _encode_stretch(self, masked: str) -> list[int]:
+        return self._tokenizer.encode(self._mask.reveal(masked), add_special=False, parse_special=False)
+
+    def _render_masked(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, object]) -> str:
+        if not self.source:
+            raise LocalspecError(
+                f"{self._path} has no chat template. "
+                "Use an instruction-tuned model, or continue plain text with `localspec run --raw`."
+            )
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, **variables}
+        return self._sandbox.render(self._defaults | {name: self._mask.hide(value) for name, value in given.items()})
+
+    @cached_property
+    def _defaults(self) -> dict[str, object]:
+        """What transformers always passes, and templates therefore count on."""
+        vocabulary = self._tokenizer.vocabulary
+        ids = {"bos_token": vocabulary.bos_id, "eos_token": vocabulary.eos_id, "unk_token": vocabulary.unknown_id}
+        spellings = {name: vocabulary.tokens[token_id] for name, token_id in ids.items() if token_id is not None}
+        return {"tools": None, "documents": None, **spellings}

@@ -1,0 +1,1 @@
+"""Tokenizers, from a GGUF file's metadata."""

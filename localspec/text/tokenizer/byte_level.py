@@ -1,0 +1,94 @@
+"""Byte-level BPE (tokenizer model `gpt2`) on the `tokenizers` library."""
+
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.gguf.metadata import Metadata
+from localspec.text.tokenizer.vocabulary import Vocabulary, damaged_tokenizer
+
+# The library's regex engine panics on a longer run of one kind of character. No context holds this much text.
+MAX_CHARACTERS = 3_000_000
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    """What a value of `tokenizer.ggml.pre` stands for."""
+
+    patterns: tuple[str, ...]  # each cuts the pieces of the one before; text between matches is a piece too
+    adds_bos: bool = False
+    keeps_whole_tokens: bool = False  # a piece that is itself a token skips merging
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_QWEN2 = _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_QWEN35 = _CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
+_LLAMA3 = _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_GPT4O = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+)
+
+PRE_TOKENIZERS = {
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
+    "gpt-2": PreTokenizer((_GPT2,)),
+    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,))),
+    "qwen35": PreTokenizer((_QWEN35,)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), adds_bos=True, keeps_whole_tokens=True)
+    ),
+    "glm4": PreTokenizer((_LLAMA3,), keeps_whole_tokens=True),
+    "gpt-4o": PreTokenizer((_GPT4O,)),
+}
+
+
+class ByteLevelEncoder:
+    """Encodes text that holds no special tokens."""
+
+    def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
+        name = metadata.string("tokenizer.ggml.pre")
+        if name not in PRE_TOKENIZERS:
+            raise LocalspecError(
+                f"{metadata.path}: the pre-tokenizer {name!r} is not supported. "
+                f"Choose a file with one of {', '.join(sorted(PRE_TOKENIZERS))}."
+            )
+        pre = PRE_TOKENIZERS[name]
+        self.adds_bos = pre.adds_bos
+        self._tokenizer = tokenizers.Tokenizer(_build_model(metadata, vocabulary, pre))
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                *(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        if metadata.flag("tokenizer.ggml.normalizer.nfc", False):
+            self._tokenizer.normalizer = normalizers.NFC()
+
+    def encode(self, text: str, *, continues: bool = False) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise ContextOverflowError(
+                f"The text has {len(text):,} characters, and the tokenizer takes {MAX_CHARACTERS:,}. Shorten it."
+            )
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+
+def _build_model(metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> models.BPE:
+    ids = dict(zip(vocabulary.tokens, range(len(vocabulary)), strict=True))
+    merges = []
+    for merge in metadata.strings("tokenizer.ggml.merges"):
+        left, _, right = merge.partition(" ")
+        # Checked here because the library answers some bad merges with a Rust panic.
+        if left not in ids or right not in ids or left + right not in ids:
+            raise damaged_tokenizer(metadata, f"the merge {merge[:40]!r} does not join two tokens into a third")
+        merges.append((left, right))
+    return models.BPE(ids, merges, ignore_merges=pre.keeps_whole_tokens)

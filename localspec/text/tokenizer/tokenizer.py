@@ -1,0 +1,78 @@
+"""Text to token ids and back, from a GGUF file's metadata."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from localspec.gguf.metadata import Metadata
+from localspec.text.tokenizer.byte_level import ByteLevelEncoder
+from localspec.text.tokenizer.sentence_piece import SentencePieceEncoder
+from localspec.text.tokenizer.vocabulary import BYTE_LEVEL, TokenType, Vocabulary, damaged_tokenizer
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts at a position, as group 1. With no texts it never matches."""
+    alternatives = "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True) if text)
+    return re.compile(f"({alternatives or '(?!)'})")
+
+
+class _Literals:
+    """Tokens that are found in text by their spelling, before any merging."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self._ids = ids
+        self._pattern = any_of(ids)
+
+    def split(self, text: str) -> list[str | int]:
+        parts = self._pattern.split(text)  # text, literal, text, ..., text
+        return [self._ids[part] if index % 2 else part for index, part in enumerate(parts) if part]
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.vocabulary = vocabulary = Vocabulary.from_metadata(metadata)
+        encoder_class = ByteLevelEncoder if vocabulary.model == BYTE_LEVEL else SentencePieceEncoder
+        self._encoder = encoder_class(metadata, vocabulary)
+
+        self.control_ids = vocabulary.ids_by_text(TokenType.CONTROL, TokenType.UNKNOWN)
+        user_defined = vocabulary.ids_by_text(TokenType.USER_DEFINED)
+        self._user_defined = _Literals(user_defined)
+        self._all_special = _Literals(user_defined | self.control_ids)
+
+        self._added_bos = _added_token(metadata, "bos", vocabulary.bos_id, by_default=self._encoder.adds_bos)
+        self._added_eos = _added_token(metadata, "eos", vocabulary.eos_id, by_default=False)
+
+    def encode(self, text: str, *, add_special: bool, parse_special: bool, continues: bool = False) -> list[int]:
+        """`add_special` adds the BOS and EOS that the file asks for, unless the text already has them there.
+
+        `parse_special` reads the spelling of a control token as that token. User-defined tokens are always read.
+        `continues`: the ids must spell exactly this text, so it gets no space prefix.
+        """
+        text = _SURROGATE.sub("\ufffd", text)
+        ids: list[int] = []
+        for part in self.split_at_special(text) if parse_special else self._user_defined.split(text):
+            ids += [part] if isinstance(part, int) else self._encoder.encode(part, continues=continues)
+        if add_special and self._added_bos is not None and ids[:1] != [self._added_bos]:
+            ids.insert(0, self._added_bos)
+        if add_special and self._added_eos is not None and ids[-1:] != [self._added_eos]:
+            ids.append(self._added_eos)
+        return ids
+
+    def split_at_special(self, text: str) -> list[str | int]:
+        """The ids of the control and user-defined tokens in the text, and the stretches between them."""
+        return self._all_special.split(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of these tokens as a reply would show it: no control tokens, and U+FFFD for invalid bytes."""
+        return b"".join(map(self.vocabulary.piece, ids)).decode(errors="replace")
+
+
+def _added_token(metadata: Metadata, name: str, token_id: int | None, *, by_default: bool) -> int | None:
+    if not metadata.flag(f"tokenizer.ggml.add_{name}_token", by_default):
+        return None
+    if token_id is None:
+        raise damaged_tokenizer(metadata, f"it adds {name.upper()} but has no tokenizer.ggml.{name}_token_id")
+    return token_id

@@ -1,0 +1,166 @@
+"""What each token id stands for, and which ids end a reply."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Self
+
+from localspec.errors import LocalspecError
+from localspec.gguf.metadata import Metadata
+
+BYTE_LEVEL = "gpt2"
+SENTENCEPIECE = "llama"
+SPACE_MARK = "\u2581"  # how SentencePiece spells a space
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+_STOP_TEXTS = frozenset(
+    {
+        "<|im_end|>",
+        "<|endoftext|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end_of_text|>",
+        "<end_of_turn>",
+        "<eos>",
+        "<turn|>",
+        "<|tool_response>",
+        "<|return|>",
+        "<|call|>",
+        "</s>",
+        "<|end|>",
+    }
+)
+# Separators of code completion stop a reply too. They are found by text when the file has no key for them.
+_SEPARATOR_TEXTS = {"fim_pad": "<|fim_pad|>", "fim_rep": "<|repo_name|>", "fim_sep": "<|file_sep|>"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_PADDING_TEXT = re.compile(r"\[PAD\d+\]")
+_BYTE_TEXT = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
+    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): bytes([byte]) for byte in visible} | {
+        chr(256 + rank): bytes([byte]) for rank, byte in enumerate(others)
+    }
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Vocabulary:
+    model: str  # BYTE_LEVEL or SENTENCEPIECE
+    tokens: Sequence[str]  # as the file spells them
+    types: Sequence[int]  # a TokenType for each token
+    bos_id: int | None
+    eos_id: int | None
+    unknown_id: int | None
+    stop_ids: frozenset[int]
+
+    @classmethod
+    def from_metadata(cls, metadata: Metadata) -> Self:
+        model = metadata.string("tokenizer.ggml.model")
+        if model not in (BYTE_LEVEL, SENTENCEPIECE):
+            raise LocalspecError(
+                f"{metadata.path}: the tokenizer model {model!r} is not supported. "
+                f"Choose a file with {BYTE_LEVEL!r} (byte-level BPE) or {SENTENCEPIECE!r} (SentencePiece)."
+            )
+        tokens = metadata.strings("tokenizer.ggml.tokens")
+        if not tokens:
+            raise damaged_tokenizer(metadata, "it has no tokens")
+        types = _read_types(metadata, tokens)
+        ids = _read_named_ids(metadata, len(tokens), _SENTENCEPIECE_IDS if model == SENTENCEPIECE else {})
+
+        stops_by_text = _find_stops_by_text(tokens, ids)
+        for token_id in stops_by_text:
+            # Converters often mislabel these. As ordinary tokens, a message could end its own turn with one.
+            types[token_id] = TokenType.CONTROL
+        stops_by_key = [ids[name] for name in ("eos", "eot", "eom", *_SEPARATOR_TEXTS) if name in ids]
+        stop_ids = frozenset(stops_by_text + stops_by_key)
+        return cls(model, tokens, types, ids.get("bos"), ids.get("eos"), ids.get("unknown"), stop_ids)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def ids_by_text(self, *types: TokenType) -> dict[str, int]:
+        """The tokens of these types. Where two are spelled alike the later one counts, as in llama.cpp."""
+        wanted = frozenset(types)
+        return {self.tokens[token_id]: token_id for token_id, kind in enumerate(self.types) if kind in wanted}
+
+    def piece(self, token_id: int) -> bytes:
+        """What the token adds to a reply: maybe part of a character, and nothing for control tokens and padding."""
+        if not 0 <= token_id < len(self.tokens):
+            raise LocalspecError(f"There is no token {token_id}. This model's ids run from 0 to {len(self) - 1}.")
+        text = self.tokens[token_id]
+        match self.types[token_id]:
+            case TokenType.NORMAL if self.model == BYTE_LEVEL:
+                return b"".join(_BYTE_OF_LETTER.get(letter) or letter.encode() for letter in text)
+            case TokenType.NORMAL:
+                return text.replace(SPACE_MARK, " ").encode()
+            case TokenType.USER_DEFINED:
+                return text.encode()
+            case TokenType.BYTE:
+                return bytes.fromhex(text[3:5])
+            case _:
+                return b""
+
+    def first_difference(self, other: "Vocabulary") -> str | None:
+        """A phrase that names the first id with two meanings. Padding, and ids that one side lacks, have none."""
+        for token_id, (ours, theirs) in enumerate(zip(self.tokens, other.tokens, strict=False)):
+            if ours != theirs and TokenType.UNUSED not in (self.types[token_id], other.types[token_id]):
+                return f"token {token_id} is {ours!r} in one and {theirs!r} in the other"
+        return None
+
+
+def damaged_tokenizer(metadata: Metadata, cause: str) -> LocalspecError:
+    return LocalspecError(f"{metadata.path}: the tokenizer is damaged: {cause}. Download or convert the file again.")
+
+
+def _read_types(metadata: Metadata, tokens: Sequence[str]) -> list[int]:
+    key = "tokenizer.ggml.token_type"
+    types = list(metadata.integers(key)) if key in metadata else [TokenType.NORMAL.value] * len(tokens)
+    if len(types) != len(tokens):
+        raise damaged_tokenizer(metadata, f"it has {len(tokens)} tokens but {len(types)} token types")
+    if strange := set(types) - set(TokenType):
+        raise damaged_tokenizer(metadata, f"token {types.index(min(strange))} has the unknown type {min(strange)}")
+    normal = TokenType.NORMAL
+    for token_id in [token_id for token_id, kind in enumerate(types) if kind != normal]:
+        text = tokens[token_id]
+        if types[token_id] == TokenType.BYTE and not _BYTE_TEXT.fullmatch(text):
+            raise damaged_tokenizer(metadata, f"the byte token {token_id} is spelled {text[:40]!r}")
+        if _PADDING_TEXT.fullmatch(text):  # older converters label padding as user-defined
+            types[token_id] = TokenType.UNUSED
+    return types
+
+
+def _read_named_ids(metadata: Metadata, token_count: int, defaults: Mapping[str, int]) -> dict[str, int]:
+    ids = dict(defaults)
+    for name in ("bos", "eos", "eot", "eom", "unknown", *_SEPARATOR_TEXTS):
+        key = f"tokenizer.ggml.{name}_token_id"
+        if key in metadata:
+            ids[name] = metadata.integer(key)
+        if name in ids and not 0 <= ids[name] < token_count:
+            raise damaged_tokenizer(metadata, f"{key} is {ids[name]}, but there are {token_count} tokens")
+    return ids
+
+
+def _find_stops_by_text(tokens: Sequence[str], named_ids: Mapping[str, int]) -> list[int]:
+    texts = _STOP_TEXTS | {text for name, text in _SEPARATOR_TEXTS.items() if name not in named_ids}
+    found = {text: token_id for token_id, text in enumerate(tokens) if text in texts}
+    if "<|return|>" in found and "<|call|>" in found:  # gpt-oss ends each part of a reply with <|end|>
+        found.pop("<|end|>", None)
+    if "<|tool_response>" in found:  # to Gemma 4, </s> is an HTML tag
+        found.pop("</s>", None)
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""Parses tool calls out of a reply as it streams."""

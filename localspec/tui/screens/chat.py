@@ -1,0 +1,329 @@
+"""The main screen. It sends messages, runs commands, and keeps what is drawn in step with the session."""
+
+import asyncio
+import os
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from rich.text import Text
+from textual import events, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+
+from localspec.conversations.records import Attachment, Question
+from localspec.conversations.store import Saved
+from localspec.engine.events import ModelInfo
+from localspec.engine.requests import EngineOptions, Request
+from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.tui import commands, hints, preferences
+from localspec.tui.actions import Actions
+from localspec.tui.link import Link, LocalLink
+from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
+from localspec.tui.rendering.look import Look, Palette
+from localspec.tui.reply import LiveReply
+from localspec.tui.session import Session
+from localspec.tui.widgets.blocks import Block, Notice, QuestionBlock, ReplyBlock
+from localspec.tui.widgets.message_box import MessageBox
+from localspec.tui.widgets.status import Readout, Status, legend, progress_line
+from localspec.tui.widgets.transcript import Transcript
+from localspec.tui.wording import describe_error, printable
+
+_NARROWEST_WITH_PANEL = 100
+_FLASH_SECONDS = 3
+_LONGEST_FLASH = 500  # characters; it has one line
+
+
+class _BusyError(LocalspecError):
+    """Only worth a moment on screen."""
+
+
+class ChatScreen(Screen[None]):
+    AUTO_FOCUS = "MessageBox"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(Binding(each.key, f"run('{each.name}')", priority=True) for each in commands.COMMANDS.values() if each.key),
+        Binding("escape", "stop", priority=True),
+        Binding("ctrl+c", "interrupt", priority=True),
+        Binding("pageup", "page(-1)", priority=True),
+        Binding("pagedown", "page(1)", priority=True),
+        Binding("ctrl+end", "follow", priority=True),
+    ]
+
+    def __init__(self, options: EngineOptions, settings: Request, saved: Saved, palette: Palette) -> None:
+        super().__init__()
+        self.options = options
+        self.session = Session(saved, settings, lambda warning: self.say(warning, error=True))
+        self.transcript = Transcript(Look(palette))
+        self.box = MessageBox(commands.complete)
+        self.attachments: list[Attachment] = []  # for the next message
+        self.actions = Actions(self)
+        self._editing: int | None = None  # the turn whose question is in the box
+        self._folded_by_user: bool | None = None
+        self.key_time = 0.0  # of the latest key
+        self._flash = ""
+        self._pace = Pace()
+        self._panel, self._line, self._hint, self._keys = map(Readout, ("panel", "line", "hint", "keys"))
+
+    def compose(self) -> ComposeResult:
+        with Horizontal():
+            yield Vertical(self.transcript, self._hint)
+            yield self._panel
+        yield from (self._line, self.box, self._keys)
+
+    def on_mount(self) -> None:
+        self.open(self.session.saved)
+
+    def on_screen_resume(self) -> None:
+        self.call_after_refresh(self.redraw)
+
+    def on_resize(self, event: events.Resize) -> None:
+        self.fold_panel(self._folded_by_user)
+
+    def on_transcript_scrolled(self) -> None:
+        self._hint.show(self._hint_line())
+
+    def on_text_area_changed(self) -> None:
+        self._hint.show(self._hint_line())
+
+    def on_message_box_submitted(self, message: MessageBox.Submitted) -> None:
+        try:
+            if parsed := commands.parse(message.text):
+                self.run_command(parsed[0].name, parsed[1], message.text)
+            else:
+                self._send(message.text)
+        except LocalspecError as error:
+            self._refuse(error, message.text)
+
+    def action_run(self, name: str) -> None:
+        if commands.COMMANDS[name].needs_argument:
+            self.box.borrow(f"/{name} ")
+        else:
+            self.run_command(name)
+
+    def action_stop(self) -> None:
+        if self.session.live:
+            self.session.live.stop.set()
+        elif self._editing is not None:
+            self._editing, self.attachments = None, []
+            self.box.give_up()
+        self.clear_selection()
+
+    def action_interrupt(self) -> None:
+        if selected := self.box.unfolded(self.box.selected_text) or self.get_selected_text():
+            self.actions.copy_text(selected, "the selection")
+            self.clear_selection()
+            self.box.move_cursor(self.box.cursor_location)
+        elif self.session.live and not self.session.live.stop.is_set():
+            self.action_stop()
+        elif self.box.text:
+            self.box.give_up()
+        else:
+            self.app.exit()
+
+    def action_page(self, direction: int) -> None:
+        self.transcript.scroll_lines(direction * max(self.transcript.size.height - 2, 1))
+        self.on_transcript_scrolled()  # in the same frame
+
+    def action_follow(self) -> None:
+        self.transcript.follow()
+        self.redraw()
+
+    @work
+    async def run_command(self, name: str, argument: str = "", typed: str = "") -> None:
+        try:
+            await getattr(self.actions, name)(argument)
+        except USER_ERRORS as error:
+            self._refuse(error, typed if argument else "")
+        self.redraw()
+
+    def say(self, text: str, *, error: bool = False) -> None:
+        """During a reply it goes above the question, so that the reply stays last."""
+        blocks, replying = self.transcript.blocks, self.session.live is not None
+        blocks.insert(len(blocks) - 2 * replying, Notice(text, error=error))
+        if replying:
+            self.flash(text)
+        self.transcript.redraw()
+
+    def flash(self, text: str) -> None:
+        def clear() -> None:
+            if self._flash == text:
+                self._flash = ""
+                self.redraw()
+
+        if not self.is_running:
+            return
+        self._flash = text
+        self.set_timer(_FLASH_SECONDS, clear)
+        self.redraw()
+
+    def require_idle(self) -> None:
+        if self.session.live:
+            raise _BusyError("A reply is under way. Wait for it, or stop it with Esc.")
+
+    def fold_panel(self, folded: bool | None) -> None:
+        """None leaves it to the terminal's width."""
+        self._folded_by_user = folded
+        self.set_class(self.size.width < _NARROWEST_WITH_PANEL if folded is None else folded, "folded")
+        self.call_after_refresh(self.redraw)
+
+    def open(self, saved: Saved) -> None:
+        self.session.open(saved)
+        self._editing = None
+        self.show_conversation()
+        self.session.tell_notes()
+        if unanswered := self.session.conversation.unanswered:
+            self._take_back(unanswered)
+            self.say("This message got no reply. Enter sends it again.")
+
+    def show_conversation(self, *, without_last: bool = False) -> None:
+        conversation = self.session.conversation
+        system = conversation.setup.system
+        blocks: list[Block] = [Notice(f"System prompt: {system}")] if system else []
+        for number, turn in enumerate(conversation.turns[: -1 if without_last else None], 1):
+            blocks += [QuestionBlock(turn.question, number), ReplyBlock(turn.reply)]
+            blocks += [Notice("── The model no longer sees what is above. ──")] * (number == conversation.setup.trimmed)
+        self.transcript.show(blocks if conversation.turns else [Notice(hints.WELCOME), *blocks])
+
+    def start_edit(self, index: int) -> None:
+        self._editing = index
+        question = self.session.conversation.turns[index].question
+        self.box.borrow(question.text)
+        self.attachments = [*question.attachments]
+
+    def ask(self, question: Question, *, retry: bool = False) -> None:
+        if self.session.link is None:
+            raise LocalspecError("No model is loaded. Choose one with /model.")
+        if retry:
+            self.show_conversation(without_last=True)
+        live = self.session.begin(question, retry=retry)
+        shown = [QuestionBlock(question, len(self.session.conversation.turns) + (not retry)), ReplyBlock(live.reply)]
+        self.transcript.show([*self.transcript.blocks, *shown])
+        self._exchange(live, shown)
+
+    async def connect(self, link: Link) -> None:
+        """If it does not load, it raises the cause and goes back to the model that there was."""
+        session = self.session
+        earlier = session.link if session.info else None
+        try:
+            await self._load(link)
+        except USER_ERRORS:
+            if earlier and session.link is link:
+                await self._load(LocalLink(earlier.options) if isinstance(earlier, LocalLink) else earlier)
+            raise
+
+    def redraw(self) -> None:
+        if not self.is_attached:
+            return
+        self.transcript.redraw()
+        look = self.transcript.look
+        status = Status(self.session, look)
+        if self.has_class("folded"):
+            self._line.show(status.line(self._line.size.width))
+        else:
+            self._panel.show(*status.panel(self._panel.size.height))
+        self._hint.show(self._hint_line())
+        self._keys.show(hints.keys(look.palette, self._keys.size.width, replying=self.session.live is not None))
+
+    async def _load(self, link: Link) -> None:
+        session = self.session
+        if session.link:
+            session.settings = replace(session.settings, drafters=None)
+        loading = session.connect(link)
+        await self._keep_drawing(loading)
+        if loading.cancelled():
+            return
+        info = loading.result()
+        self._adopt(info)
+        if isinstance(link, LocalLink):
+            is_path = os.path.exists(link.model) and link.model.lower() != info.name  # noqa: PTH110 (it never raises)
+            try:
+                preferences.remember("model", str(info.path) if is_path else link.model)
+            except LocalspecError as error:
+                self.say(str(error), error=True)
+        self.redraw()
+
+    def _adopt(self, info: ModelInfo, told: Collection[str] = ()) -> None:
+        self.session.info = info
+        self._pace.frugal = engine_takes_every_core(info)
+        self.transcript.restyle(drafters=info.drafters)
+        for warning in info.warnings:
+            if warning not in told:
+                self.say(warning, error=True)
+
+    def _notice_reload(self) -> None:
+        """An engine that was started again may have lost a drafter or its card, or found another file."""
+        link, known = self.session.link, self.session.info
+        if isinstance(link, LocalLink) and known and (info := link.worker.info) and info is not known:
+            self._adopt(info, known.warnings)
+
+    def _send(self, text: str) -> None:
+        self.require_idle()
+        if self._editing is not None:
+            self.open(Saved(self.session.conversation.up_to(self._editing)))
+        self.ask(Question(text, tuple(self.attachments)))
+        self.attachments = []
+
+    @work
+    async def _exchange(self, live: LiveReply, shown: list[Block]) -> None:
+        if self.session.live is not live:
+            return
+        generating = asyncio.create_task(self.session.generate(live))
+        with no_full_collections():
+            await self._keep_drawing(generating)
+        if self.session.live is not live:  # another conversation was opened
+            return
+        self._notice_reload()
+        self.session.conclude(generating.result())
+        if not live.has_text and live.retry:
+            self.show_conversation()
+        elif not live.has_text:
+            # Templates want the roles to alternate, so an unanswered message goes back to be edited or sent again.
+            self.transcript.show([block for block in self.transcript.blocks if block not in shown])
+            self._take_back(live.question)
+        if notice := hints.closing_notice(live, generating.result(), self.session):
+            self.transcript.blocks.append(notice)
+        self.redraw()
+
+    async def _keep_drawing(self, task: asyncio.Task[Any]) -> None:
+        while not task.done():
+            self.session.catch_up()
+            self._notice_reload()
+            self.redraw()
+            await asyncio.wait([task], timeout=self._pace.pause())
+            if (wait := self.key_time + KEY_HEAD_START - time.monotonic()) > 0:
+                await asyncio.wait([task], timeout=wait)
+
+    def _take_back(self, question: Question) -> None:
+        self.box.take_back(question.text)
+        self.attachments = [*question.attachments, *self.attachments]
+
+    def _refuse(self, error: Exception, typed: str) -> None:
+        if typed:
+            self.box.borrow(typed)
+        if self.session.live and isinstance(error, _BusyError):
+            self.flash(describe_error(error))
+            return
+        self.say(describe_error(error), error=True)
+        if not self.session.live:
+            self.transcript.follow()
+
+    def _hint_line(self) -> Text:
+        look = self.transcript.look
+        if self._flash:
+            return Text(" ".join(printable(self._flash[:_LONGEST_FLASH]).split()), look.palette.accent)
+        if hint := hints.for_command(self.box.text, look.palette):
+            return hint
+        session = self.session
+        if (session.live or session.is_loading) and session.link and (stall := session.link.stall):
+            return Text(f"{stall} It is ended if that lasts.", look.palette.accent)
+        if progress := self.session.progress:
+            return progress_line(progress, look)
+        notes = ["Not saved"] * bool(session.unsaved) + ["Loading the model…"] * session.is_loading
+        notes += [] if self._editing is None else [f"Editing message {self._editing + 1}: Enter forks, Esc gives up"]
+        notes += [f"+ {printable(file.name)}" for file in self.attachments]
+        notes += [] if self.transcript.following else ["↓ More below: Ctrl+End"]
+        parts = [Text(note, look.palette.accent) for note in notes] + ([legend(look)] if look.origins else [])
+        return Text("   ").join(parts)

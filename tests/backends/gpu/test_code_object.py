@@ -1,0 +1,116 @@
+"""The machine code of the installed kernels."""
+
+import re
+from itertools import pairwise
+
+import pytest
+
+from localspec.backends.gpu import modules, packing
+from localspec.backends.gpu.calls import interface
+from localspec.backends.gpu.runtime.code_object import read_kernels, split_assembly
+from localspec.cost_model.costs.model import groups_a_pair
+from localspec.cost_model.machine_code import RARE, issue_cycles, marked_loop, read_blocks
+from localspec.gguf.random_blocks import WEIGHT_TYPES
+
+each_build = pytest.mark.parametrize("safe", [False, True], ids=["fast", "safe"])
+each_layout = pytest.mark.parametrize(
+    "layout", dict.fromkeys(map(packing.layout_of, WEIGHT_TYPES)), ids=lambda layout: layout.name
+)
+
+
+def kernels(safe):
+    return read_kernels(modules.code_object_path("gfx1201", safe))
+
+
+@pytest.fixture(scope="module")
+def assembly():
+    return split_assembly(modules.assembly())
+
+
+def count(lines, start):
+    return sum(line.startswith(start) for line in lines)
+
+
+@each_build
+def test_no_kernel_spills_or_has_scratch(safe):
+    found = {name: (each.sgpr_spills, each.vgpr_spills, each.scratch_bytes) for name, each in kernels(safe).items()}
+    assert {name: counts for name, counts in found.items() if any(counts)} == {}
+
+
+@each_build
+def test_each_kernel_takes_the_struct_that_the_launcher_fills(safe):
+    ffi, built = interface(), kernels(safe)
+    assert {"multiply_narrow", "attend"} < set(built) == set(kernels(not safe))
+    for name, kernel in built.items():
+        explicit = [(each.offset, each.size) for each in kernel.arguments if not each.kind.startswith("hidden")]
+        assert explicit == [(0, ffi.sizeof(f"{name}_arguments"))], name
+        assert kernel.wave_size == 32 and kernel.lds_bytes <= 48 << 10, name
+
+
+def test_no_access_is_flat_and_nothing_is_called(assembly):
+    assert {name for name, lines in assembly.items() if count(lines, ("flat_", "scratch_", "s_swappc"))} == set()
+
+
+def test_the_matrix_instruction_is_where_it_should_be(assembly):
+    users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
+    assert users == {"multiply_narrow", "multiply_wide", "multiply_bytes", "round_weights", "attend", "probe"}
+
+
+@each_layout
+def test_the_narrow_loop_streams_its_codes_in_128_bit_loads(layout):
+    lines = marked_loop("multiply_narrow", "unit", layout).instructions
+    widths = [int(re.match(r"global_load_[bu](\d+)", line)[1]) for line in lines if "TH_LOAD_NT" in line]
+    unit_bytes = packing.panel_bytes(layout, 64)
+    assert count(lines, "v_wmma_f32_16x16x16_f16") == 16
+    assert 32 * sum(widths) // 8 == unit_bytes
+    assert sum(width < 128 for width in widths) <= 2  # the scales, in two parts if they have six bits
+
+
+@each_layout
+def test_a_units_activations_are_asked_for_together(layout):
+    lines = marked_loop("multiply_narrow", "unit", layout).instructions
+    loads = [i for i, line in enumerate(lines) if line.startswith("global_load_b128") and "TH_LOAD_NT" not in line]
+    between = (lines[start:end] for start, end in pairwise(loads))
+    assert len(loads) >= 16
+    assert sum(count(gap, "s_wait_loadcnt") > 0 for gap in between) <= 1  # the halves of two-level scales come later
+
+
+@each_layout
+def test_the_wide_loop_is_mostly_matrix_instructions(layout):
+    loop = marked_loop("multiply_wide", "unit", layout)
+    assert count(loop.instructions, "v_wmma_f32_16x16x16_f16") == 64
+    assert 64 * 16 / loop.cycles > 0.74
+
+
+def test_the_8_bit_loop_is_little_but_matrix_instructions():
+    loop = marked_loop("multiply_bytes", "unit")
+    assert count(loop.instructions, "v_wmma_i32_16x16x16_iu8") == 64
+    assert count(loop.instructions, "global_load") == count(loop.instructions, "global_load_b128") == 16
+    assert 0.9 < 64 * 8 / loop.cycles < 1
+
+
+@pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("delta_rule", 16), ("multiply_narrow", 8)])
+def test_two_workgroups_fit_on_a_pair_of_compute_units(kernel, waves):
+    assert groups_a_pair(kernel, waves) >= 2
+
+
+def test_cycles_are_counted_by_kind_of_instruction_and_rare_blocks_are_known():
+    outside, header, rare = read_blocks(
+        """
+; %bb.0:
+\ts_load_b32 s0, s[0:1], 0x0
+.LBB0_1:  ; =>This Inner Loop Header: Depth=1
+\t; mark unit 0x27
+\tv_wmma_f32_16x16x16_f16 v[0:7], v[8:11], v[12:15], v[0:7]
+\tv_dual_mov_b32 v0, v1 :: v_dual_mov_b32 v3, v2
+\tv_exp_f32_e32 v0, v0
+\tds_load_b32 v0, v0
+\tglobal_load_b128 v[0:3], v0, s[0:1]
+\ts_wait_loadcnt 0x0
+; %bb.2:  ;   in Loop: Header=BB0_1 Depth=1
+\t; mark rare 0
+"""
+    )
+    assert [block.loop for block in (outside, header, rare)] == [None, "BB0_1", "BB0_1"]
+    assert (header.marks, rare.marks) == ({("unit", 39)}, {RARE})
+    assert list(map(issue_cycles, header.instructions)) == [16, 1, 4, 1, 1, 0]

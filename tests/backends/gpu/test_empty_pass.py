@@ -1,0 +1,56 @@
+"""A pass whose span has no rows writes nothing, which lets a card skip passes that are already queued."""
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from support.passes import load
+
+from localspec.backends.gpu import modules
+from localspec.backends.gpu.checks.cases import ops
+from localspec.backends.gpu.checks.cases.rows import Rows
+from localspec.backends.gpu.layout import SPAN
+from localspec.backends.gpu.runtime.code_object import read_kernels
+from localspec.gguf.random_blocks import random_weight
+from localspec.program.operands import Matrix
+
+# The sampler's kernels, the exchange and the diagnostics have tests of their own.
+OTHERS = {"trim", "list_candidates", "propose", "verify_rows", "accept_drafts", "exchange", "probe"}
+OTHERS |= {"mark_launch", "read_memory"}
+
+
+def every_op():
+    rng = np.random.default_rng(0)
+    head = Matrix(random_weight(Type.Q8_0, 20, 64, rng))
+    last_row = Rows(rng.standard_normal((6, 64)), lambda p, x: p.project(x, head, last_row=True))
+    small = [ops.row_ops(name) for name in ("recall", "join", "convolve")]
+    return [
+        last_row,
+        ops.fused_matmuls(rows=260),
+        ops.sketched_head(),
+        ops.experts(),
+        ops.attention(),
+        ops.delta_rule(),
+        *small,
+    ]
+
+
+def writable_memory(device):
+    regions = []
+    for pool in (device.layout.buffers, device.layout.scratch):
+        for key, size in pool.sizes.items():
+            device.staging.read(pool.addresses[key], region := np.empty(size, np.uint8))
+            regions.append(region.tobytes())
+    return regions
+
+
+def test_no_kernel_writes_without_rows(new_gpu):
+    launched = set()
+    for rows in every_op():
+        device, program = load(new_gpu(f16_rows=256), rows.programs), rows.programs[0]
+        rows.attach(device)
+        device.write(SPAN, np.array([3, 0, 2, 0, 0]))  # with positions to replay
+        before = writable_memory(device)
+        for calls in device.layout.calls[program].values():
+            device.driver.replay(device.prepare(calls))
+            launched |= {call.kernel for call in calls}
+        assert writable_memory(device) == before
+    assert launched == set(read_kernels(modules.code_object_path("gfx1201", False))) - OTHERS

@@ -1,0 +1,139 @@
+"""No streaming loop of the fast kernels waits between a prefetch and the arithmetic that should cover it."""
+
+import math
+
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support.load_counter import Flow
+
+from localspec.backends.gpu import modules, packing
+from localspec.cost_model.machine_code import read_blocks, read_kernel_blocks
+from localspec.gguf.random_blocks import WEIGHT_TYPES
+
+LOAD, STREAMING, WMMA = "^global_load", "^global_load.*TH_LOAD_NT", "v_wmma"
+LAYOUTS = list(dict.fromkeys(map(packing.layout_of, WEIGHT_TYPES)))
+
+
+def each(layouts):
+    return pytest.mark.parametrize("layout", layouts, ids=lambda layout: layout.name)
+
+
+@pytest.fixture(scope="module")
+def flows():
+    return {name: Flow(blocks) for name, blocks in read_kernel_blocks(modules.assembly()).items()}
+
+
+def only_loop(flow, *mark):
+    [loop] = flow.loops_marked(*mark)
+    assert loop is not None
+    return loop
+
+
+def streaming_loops(flow):
+    return [
+        loop
+        for loop in flow.innermost_loops()
+        if flow.places(loop, STREAMING) or (flow.places(loop, LOAD) and flow.places(loop, WMMA))
+    ]
+
+
+def test_attention_reads_the_next_chunk_while_it_takes_this_one(flows):
+    """The cache's types and the head's size are branches of one loop, so its paths cover every pair of them. A wave
+    may have no queries, so what counts is the two barriers around the matrix instructions."""
+    flow = flows["attend"]
+    loop = only_loop(flow, "score")
+    assert {only_loop(flow, "expand", kind) for kind in (Type.F16, Type.Q8_0, Type.Q5_1, Type.Q4_0)} == {loop}
+    loads, products = flow.places(loop, LOAD), flow.places(loop, WMMA)
+    assert loads == flow.places(loop, STREAMING) and len(loads) == 6  # four planes, the last word and the scale
+    assert [flow.cover(load, "s_barrier_wait") for load in loads] == [2] * 6
+    assert len(products) == 48
+    assert {flow.least(load, "s_barrier_wait", until=products) for load in loads} == {1}
+    assert {flow.least(product, "s_barrier_wait", until=loads) for product in products} == {1}
+
+
+@each([layout for layout in LAYOUTS if layout != Type.F16])
+def test_the_narrow_matmul_reads_the_next_unit_while_it_multiplies_this_one(flows, layout):
+    flow = flows["multiply_narrow"]
+    loop = only_loop(flow, "unit", layout)
+    blocks = [flow.blocks[load] for load in flow.places(loop, STREAMING)]
+    # The upper scales of a two-level type are read beside the rest, but through the cache.
+    loads = [load for load in flow.places(loop, LOAD) if flow.blocks[load] in blocks]
+    assert len(flow.places(loop, WMMA)) == 16
+    assert {flow.cover(load, WMMA) for load in loads} == {16}
+
+
+def test_the_narrow_matmul_asks_for_a_whole_unit_of_f16_at_once(flows):
+    """It has no room for two."""
+    flow = flows["multiply_narrow"]
+    loads = flow.places(only_loop(flow, "unit", Type.F16), STREAMING)
+    assert len(loads) == 16 and flow.cover(loads[0], "global_load") >= 15
+
+
+@each(LAYOUTS)
+def test_the_wide_matmul_reads_each_steps_rows_during_the_step_before(flows, layout):
+    """A unit's weights and its first step's rows are not prefetched. The other three steps have four loads each."""
+    flow = flows["multiply_wide"]
+    loop = only_loop(flow, "unit", layout)
+    assert len(flow.places(loop, WMMA)) == 4 * 16
+    assert sum(flow.cover(load, WMMA) >= 16 for load in flow.places(loop, LOAD)) == 3 * 4
+
+
+def test_the_8_bit_matmul_reads_half_a_unit_while_it_multiplies_the_other(flows):
+    flow = flows["multiply_bytes"]
+    loop = only_loop(flow, "unit")
+    assert len(flow.places(loop, WMMA)) == 64
+    assert min(flow.cover(load, WMMA) for load in flow.places(loop, LOAD)) >= 32
+
+
+def test_the_plain_read_asks_for_eight_loads_at_once(flows):
+    """It has no arithmetic to cover them, and it measures the card's ceiling."""
+    flow = flows["read_memory"]
+    [loop] = streaming_loops(flow)
+    loads = flow.places(loop, STREAMING)
+    assert len(loads) == 8 and flow.cover(loads[0], "global_load") >= 7
+
+
+def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
+    marks = {
+        "attend": [("score", 0)],
+        "multiply_narrow": [("unit", layout) for layout in LAYOUTS],
+        "multiply_wide": [("unit", layout) for layout in LAYOUTS],
+        "multiply_bytes": [("unit", 0)],
+        "round_weights": [("mix", 0)],  # which prefetches nothing
+    }
+    known = {(name, only_loop(flows[name], *mark)) for name in marks for mark in marks[name]}
+    found = {(name, loop) for name in flows.keys() - {"read_memory"} for loop in streaming_loops(flows[name])}
+    assert found == known
+
+
+@pytest.mark.parametrize(
+    ("top", "aside", "cover"),
+    [
+        ("s_wait_loadcnt 0x0", "s_nop 0", 2),  # over the back edge
+        ("s_wait_loadcnt 0x0", "s_wait_loadcnt 0x0", 1),  # in a branch that lies after the loop
+        ("s_wait_loadcnt 0x0", "s_wait_loadcnt 0x1", 1),  # for the older of two
+        ("s_wait_loadcnt 0x0", "s_wait_loadcnt 0x2", 2),
+        ("s_wait_loadcnt 0x0", "s_wait_loadcnt_dscnt 0x102", 1),
+        ("s_wait_loadcnt 0x0", "s_wait_loadcnt_dscnt 0x200", 2),
+        ("s_wait_loadcnt 0x0", "s_wait_dscnt 0x0", 2),
+        ("s_wait_loadcnt 0x2", "s_nop 0", 4),  # two turns later
+        ("s_endpgm", "s_nop 0", math.inf),
+    ],
+)
+def test_a_wait_is_found_on_any_path_and_by_the_order_of_the_loads(top, aside, cover):
+    listing = f"""
+.LBB0_1:
+  {top}
+  global_load_b32 v0, v8, s[0:1]
+  global_load_b32 v1, v8, s[0:1]
+  v_wmma
+  s_cbranch_scc1 .LBB0_3
+.LBB0_2:
+  v_wmma
+  s_cbranch_scc1 .LBB0_1
+  s_endpgm
+.LBB0_3:
+  {aside}
+  s_branch .LBB0_2
+"""
+    assert Flow(read_blocks(listing)).cover(1, WMMA) == cover

@@ -1,0 +1,228 @@
+"""Two stand-in cards, which take turns at random and cannot read each other's memory."""
+
+import re
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support.cards import GuardedGpu
+from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, export_draft_logits, options_for
+from support.gguf_edit import with_noisy_output
+from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error
+from support.replies import acceptance, check_early_stops, fix_length, generate, open_engine, reply
+from support.tiny_models import make_gguf
+
+from localspec.backends.device import DeviceFaultError
+from localspec.backends.gpu.parallel import link_test
+from localspec.backends.gpu.parallel.cluster import PairDevice
+from localspec.backends.gpu.parallel.placement import Wishes
+from localspec.backends.gpu.runtime import cuda_build
+from localspec.backends.gpu.runtime.cards import survey
+from localspec.cli.main import execute
+from localspec.doctor import examination
+from localspec.engine.requests import Sampling
+from localspec.errors import LocalspecError
+from localspec.gguf.random_blocks import random_weight
+from localspec.program.operands import Matrix
+
+PROMPT = np.random.default_rng(0).integers(3, 9, 70).tolist()
+SEEDED = Sampling(temperature=1, seed=4, logit_bias=dict.fromkeys(range(3, 9), 6.0))
+WAYS = {"tensor, fast": ("tensor", True), "tensor, safe": ("tensor", False), "layer": ("layer", False)}
+each_way = pytest.mark.parametrize("way", WAYS)
+
+
+@pytest.fixture(autouse=True)
+def two_cards(stand_in, monkeypatch):
+    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
+    monkeypatch.setattr(link_test, "_WIDTH", 200)
+
+
+@pytest.fixture
+def new_pair():
+    made = []
+
+    def make(way, **options):
+        split, fast = WAYS[way]
+        cards = [GuardedGpu(index, **options) for index in (0, 1)]
+        made.append(
+            PairDevice(cards, Wishes(split), fast=fast and link_test.reach_each_other(cards), exchange_seconds=0)
+        )
+        return made[-1]
+
+    yield make
+    for pair in made:
+        pair.close()
+
+
+@each_way
+@pytest.mark.parametrize("family", ["llama", "qwen35", "qwen35moe"])
+def test_a_split_matches_one_card_and_keeps_the_contract(new_gpu, new_pair, small_model, tmp_path, family, way):
+    model = small_model(family)
+    drafts = f"{with_noisy_output(model, tmp_path / 'noisy.gguf')},lookup" + ",mtp" * (family != "llama")
+    engine, alone = (
+        open_engine(model, drafts, on=new_pair(way)),
+        reply(open_engine(model, on=new_gpu()), PROMPT, SEEDED, 12),
+    )
+    plain = reply(engine, PROMPT, SEEDED, 12, drafters=[])
+    assert f"{WAYS[way][0]} split" in engine.info.device and plain.ids == alone.ids
+    np.testing.assert_allclose(plain.logprobs, alone.logprobs, atol=0 if way == "layer" else 0.02, rtol=0)
+    for name, length in zip(engine.info.drafters, (7, 15, 2), strict=False):
+        fix_length(engine, length)
+        drafted = reply(engine, PROMPT, SEEDED, 12, drafters=[name])
+        assert (drafted.ids, drafted.logprobs) == (plain.ids, plain.logprobs) and drafted.timings.draft_n
+    check_early_stops(engine, PROMPT, SEEDED, plain, "noisy" if family == "llama" else "mtp")
+
+
+@pytest.mark.parametrize("way", ["tensor, fast", "layer"])
+@pytest.mark.parametrize("which", TRAINED_DRAFTERS)
+def test_the_trained_drafters_before_and_after_a_trip_through_the_host(new_pair, trained, monkeypatch, which, way):
+    ring, (prompt, other) = export_draft_logits(monkeypatch), trained.prompts(2, 40)
+    engine = open_engine(**options_for(trained, which), on=new_pair(way), context=256)
+    rounds, finished = drafted_rounds(engine, ring, prompt, 30)
+    assert list(finished.ids) == trained.continuation(prompt, 30) and acceptance(finished) > 0.6
+    for text, drafts, logits in rounds:
+        assert relative_error(logits, expected_draft(trained, which, text, len(drafts))[1]) ** 2 < SIXTEEN_BIT_LIMIT
+    reply(engine, [5, *other[:9]], max_tokens=2)
+    again, resumed = drafted_rounds(engine, ring, prompt, 30)
+    assert resumed.timings.cache_n == 39 and resumed.logprobs == finished.logprobs
+    assert [each[2].tobytes() for each in again] == [each[2].tobytes() for each in rounds]
+
+
+@each_way
+def test_a_round_waits_once(stand_in, new_pair, trained, way):
+    engine = open_engine(**options_for(trained, "mtp"), on=new_pair(way))
+    session, waits = engine.session, []
+    commit = session.commit
+    session.commit = lambda *arguments: (commit(*arguments), waits.append(stand_in.counters.waits))
+    generate(engine, trained.prompts(1, 10)[0], Sampling(temperature=0.7), 20)
+    assert set(np.diff(waits)) == {1}
+
+
+def test_the_fast_way_launched_plainly_gives_the_bits_of_the_safe_way(new_pair, small_model):
+    pairs = new_pair("tensor, fast", graphs=False), new_pair("tensor, safe")
+    assert (
+        len({reply(open_engine(small_model("qwen35"), on=pair), PROMPT[:9], SEEDED, 5).logprobs for pair in pairs}) == 1
+    )
+
+
+def test_without_peer_access_the_safe_way_is_used_and_said_so(stand_in, small_model):
+    with open_engine(small_model("qwen35"), device="hip:0,1") as engine:
+        assert engine.info.device.endswith("tensor split, fast exchange") and not engine.info.warnings
+        expected = reply(engine, PROMPT[:9], SEEDED, 5)
+    stand_in.deny_peer_access()
+    with open_engine(small_model("qwen35"), device="hip:0,1") as engine:
+        assert engine.info.device.endswith("safe exchange") and "no peer access" in engine.info.warnings[0]
+        assert reply(engine, PROMPT[:9], SEEDED, 5).logprobs == expected.logprobs
+    assert (stand_in.counters.device_bytes, stand_in.counters.handles) == (0, 0)
+
+
+def test_a_check_that_lands_before_its_data_changes_nothing(stand_in, new_pair, small_model):
+    engine = open_engine(small_model("llama"), on=new_pair("tensor, fast"))
+    expected = reply(engine, PROMPT[:9], SEEDED, 5)
+    stand_in.set_bus("late")
+    assert reply(engine, PROMPT[:9], SEEDED, 5, cache_prompt=False).logprobs == expected.logprobs
+
+
+@pytest.mark.parametrize("fault", ["damaged", "stalled first", "stalled second"])
+def test_a_damaged_payload_or_a_stalled_peer_is_an_error_and_never_a_token(stand_in, new_pair, small_model, fault):
+    engine = open_engine(small_model("qwen35"), on=new_pair("tensor, fast"))
+    expected = reply(engine, PROMPT[:9], SEEDED, 5)
+    stand_in.set_bus("damaged") if fault == "damaged" else stand_in.stall_card(int(fault.endswith("second")))
+    with pytest.raises(DeviceFaultError, match="damaged or came too late"):
+        reply(engine, PROMPT[:9], SEEDED, 5)
+    recovered = reply(engine, PROMPT[:9], SEEDED, 5)  # the safe way, on the same bad bus
+    assert (recovered.timings.cache_n, recovered.logprobs) == (0, expected.logprobs)
+
+
+def test_the_fast_way_must_pass_its_test_on_the_pair(stand_in, monkeypatch):
+    def link_check():
+        examination.run_link_test(survey("hip").cards, False, result := examination.SelfTest())
+        return result.checks[0]
+
+    sound = link_check()
+    assert sound.name == "the fast exchange is in use" and "us the fast way" in sound.detail
+    stand_in.set_bus("damaged")
+    damaged = link_check()
+    assert damaged.name == "the safe exchange is in use" and "damaged" in damaged.detail
+    monkeypatch.setenv("LOCALSPEC_EXCHANGE", "safe")
+    assert "LOCALSPEC_EXCHANGE" in link_check().detail
+
+
+def test_two_nvidia_cards(stand_in, small_model, monkeypatch, tmp_path):
+    stand_in.set_cards("sm_90:80000", "sm_90:80000")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (compiled := cuda_build._cache_path("sm_90", safe=False)).parent.mkdir(parents=True)
+    compiled.touch()  # the stand-in reads only its name
+    for split in ("tensor", "layer"):
+        with open_engine(small_model("llama"), device="cuda:0,1", split=split) as engine:
+            assert len(reply(engine, [5, 6], max_tokens=2).ids) == 2
+
+
+def test_shapes_that_do_not_divide_take_a_layer_split(tmp_path):
+    model = make_gguf(tmp_path, "llama", "Q8_0", hidden_size=64, num_attention_heads=2, num_key_value_heads=1)
+    with pytest.raises(LocalspecError, match=r"(?s)one key head.*--split layer"):
+        open_engine(model, device="hip:0,1", split="tensor")
+    with open_engine(model, device="hip:0,1") as engine:
+        assert "layer split" in engine.info.device
+
+
+@pytest.mark.parametrize(
+    ("device", "draft_device"), [("hip:0", "cpu"), ("hip:0", "hip:1"), ("cpu", "hip:0"), ("hip:0,1", "hip:0")]
+)
+def test_a_draft_model_on_another_device(small_model, tmp_path, device, draft_device, seeded_keys):
+    model = small_model("qwen35")
+    draft = with_noisy_output(model, tmp_path / "noisy.gguf")
+    with open_engine(model, draft, device=device, device_draft=draft_device, draft_len=3, context=256) as engine:
+        assert f"drafting on {draft_device}" in engine.info.device
+        plain = reply(engine, PROMPT[:9], SEEDED, 12, drafters=[])
+        reply(engine, [100, 101], max_tokens=2)
+        drafted = reply(engine, PROMPT[:9], SEEDED, 12)
+        assert (drafted.ids, drafted.timings.cache_n) == (plain.ids, 8) and acceptance(drafted) > 0.4
+        check_early_stops(engine, PROMPT[:9], SEEDED, plain, "noisy")
+        fix_length(engine, 3)
+        # With the wrong distributions every draft would be accepted.
+        assert 0.4 < acceptance(reply(engine, PROMPT[:9], Sampling(temperature=1), 50)) < 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "hip:0", "split": "layer"}, "need two cards"),
+        ({"device": "cpu", "tensor_split": "1,1"}, "need two cards"),
+        ({"device": "hip:0,0"}, "twice"),
+        ({"device": "hip:0,1,2"}, "one card's number or two"),
+        ({"split": "row"}, "tensor or layer"),
+        ({"split": "tensor", "tensor_split": "3,1"}, "goes with --split layer"),
+        *(({"tensor_split": shares}, "such as 3,1") for shares in ("3", "1,0", "a,b", "nan,1", "inf,1", "1,1,1")),
+        ({"device_draft": "cpu", "draft": "mtp"}, "stay with it"),
+        ({"device_draft": "hip:0,1"}, "one device"),
+    ],
+)
+def test_bad_options_are_refused(stand_in, small_model, options, message):
+    with pytest.raises(LocalspecError, match=message):
+        open_engine(small_model("qwen35"), **options)
+    assert stand_in.counters.handles == 0
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.IQ4_XS, Type.NVFP4], ids=lambda kind: kind.name)
+def test_a_cut_falls_between_quantization_blocks(new_pair, kind):
+    rng = np.random.default_rng(0)
+
+    def feed_forward(hidden):
+        gate, up = (Matrix(random_weight(Type.Q8_0, hidden, 64, rng)) for _ in range(2))
+        down = Matrix(random_weight(kind, 64, hidden, rng))
+        return lambda p, x: p.project(p.swiglu(x, gate, up), down, add_to=x)
+
+    block = gguf.GGML_QUANT_SIZES[kind][0]
+    x, three_blocks = rng.standard_normal((5, 64)), feed_forward(3 * block)
+    outputs = (Rows(device, x, three_blocks).in_passes_of() for device in (new_pair("tensor, fast"), "torch"))
+    assert relative_error(*outputs) ** 2 < SIXTEEN_BIT_LIMIT
+    with pytest.raises(LocalspecError, match="one block"):
+        Rows(new_pair("tensor, fast"), x, feed_forward(block))
+
+
+def test_doctor_reports_the_exchange_in_use(monkeypatch, capfd):
+    monkeypatch.setattr(examination, "run_self_test", lambda *_: None)  # which is tested elsewhere, and is slow here
+    assert execute(["doctor"]) == 0
+    assert re.search(r"Two cards +the fast exchange is in use: \d+ us the fast way", capfd.readouterr().out)
