@@ -6,8 +6,8 @@
 
 enum { LS_VERIFY_ROWS = 16, LS_PAGE_TOKENS = 256, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
 enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
-enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_GRADES = 8 };
-enum { LS_SKETCH_CLASSES = 256, LS_SKETCH_PICKS = 32 };
+enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_CONFIDENCE_BUCKETS = 8 };
+enum { LS_DRAFT_HEAD_CLASSES = 256, LS_DRAFT_HEAD_PICKS = 32 };
 
 // ---- What changes between passes ----
 
@@ -20,10 +20,10 @@ typedef struct {
 
 typedef struct {
   int32_t stopped;
-  int32_t graded;
+  int32_t scored;
   int32_t submitted;
   float survival;
-  int32_t grades[LS_VERIFY_ROWS];
+  int32_t buckets[LS_VERIFY_ROWS];
 } ls_drafts;
 
 typedef struct {
@@ -45,7 +45,7 @@ typedef struct {
   int32_t masked;
   int32_t top_logprobs;
   int32_t forced[LS_VERIFY_ROWS];
-  float chances[LS_GRADES];
+  float accept_probs[LS_CONFIDENCE_BUCKETS];
   float submit_floors[LS_VERIFY_ROWS];
   float go_on_floors[LS_VERIFY_ROWS];
   ls_drafts drafts;
@@ -61,14 +61,14 @@ typedef struct {
   int32_t top_tokens[LS_VERIFY_ROWS][LS_TOP_LOGPROBS];
   float top_logprobs[LS_VERIFY_ROWS][LS_TOP_LOGPROBS];
   ls_drafts drafts;
-} ls_verdict;
+} ls_verify_result;
 
 // ---- Operands. A type is a GGUF type id; an absent operand is null ----
 
 typedef struct {
   const float* weight;
   float epsilon;
-} ls_norm;
+} ls_rms_norm;
 
 typedef struct {
   const uint8_t* packed;  // from ls_pack
@@ -111,7 +111,7 @@ typedef struct {
   int32_t pages;
   int32_t key_rotation;
   int32_t value_rotation;
-} ls_cache;
+} ls_kv_layer;
 
 typedef struct {
   int32_t key_heads;
@@ -121,7 +121,7 @@ typedef struct {
   const float* convolution;
   const float* decay_rates;
   const float* decay_bias;
-  ls_norm norm;
+  ls_rms_norm norm;
   float* state;
   ls_ring records;
 } ls_recurrence;
@@ -155,10 +155,10 @@ typedef struct {
   int32_t width;
   int32_t last_row;
   int32_t precise;
-  ls_norm norm;
+  ls_rms_norm norm;
   int32_t segment_count;
   ls_matrix segments[LS_MAX_SEGMENTS];
-  ls_matrix sketch;
+  ls_matrix draft_head;
   const float* add_to;
   float* out;
 } ls_project;
@@ -166,7 +166,7 @@ typedef struct {
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   ls_matrix gate;
   ls_matrix up;
   float* out;
@@ -175,7 +175,7 @@ typedef struct {
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   const float* routes;
   int32_t route_width;
   int32_t experts;
@@ -198,18 +198,18 @@ typedef struct {
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   ls_rope rope;
-  ls_cache cache;
-} ls_remember;
+  ls_kv_layer cache;
+} ls_write_kv;
 
 typedef struct {
   const float* x;
   int32_t width;
   int32_t heads;
-  ls_norm norm;
+  ls_rms_norm norm;
   ls_rope rope;
-  ls_cache cache;
+  ls_kv_layer cache;
   int32_t gated;
   int32_t causal;
   int32_t window;
@@ -225,12 +225,12 @@ typedef struct {
 
 typedef struct {
   ls_recurrence recurrence;
-} ls_settle;
+} ls_commit_state;
 
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   const float* base;
   int32_t taps;
   const float* adjustments;
@@ -244,25 +244,25 @@ typedef struct {
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   ls_ring ring;
   int32_t column;
-} ls_export;
+} ls_save_hidden;
 
 typedef struct {
   ls_ring ring;
   int32_t lag;
   float* out;
-} ls_recall;
+} ls_load_hidden;
 
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   const float* second;
-  ls_norm second_norm;
+  ls_rms_norm second_norm;
   float* out;
-} ls_join;
+} ls_concat;
 
 typedef struct {
   const ls_control* control;
@@ -281,7 +281,7 @@ typedef struct {
   const float* logits;
   ls_sampler sampler;
   const uint32_t* masks;
-  ls_verdict* verdict;
+  ls_verify_result* result;
 } ls_verify;
 
 enum {
@@ -290,14 +290,14 @@ enum {
   LS_SWIGLU,
   LS_EXPERTS,
   LS_ROPE_ANGLES,
-  LS_REMEMBER,
+  LS_WRITE_KV,
   LS_ATTEND,
   LS_DELTA_RULE,
-  LS_SETTLE,
+  LS_COMMIT_STATE,
   LS_CONVOLVE,
-  LS_EXPORT,
-  LS_RECALL,
-  LS_JOIN,
+  LS_SAVE_HIDDEN,
+  LS_LOAD_HIDDEN,
+  LS_CONCAT,
   LS_TRIM,
   LS_PROPOSE,
   LS_VERIFY
@@ -343,8 +343,8 @@ void ls_pack_lanes(ls_pool* pool, int32_t type, int32_t width, const uint8_t* so
 int32_t ls_lane_layout(int32_t type);
 
 // Rounds `count` rows of any type to Q3_K, as a file would store them. `width` is a multiple of 256.
-void ls_sketch(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid, int32_t count,
-               uint8_t* sketch);
+void ls_quantize_draft_head(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid,
+                            int32_t count, uint8_t* draft_head);
 
 // How a thread reads memory. Processors differ in which way is fastest, and no way changes a result.
 typedef struct {

@@ -6,31 +6,32 @@
 namespace stopping {
 
 // The steps narrow towards certainty. A confidence that is not a number gets the lowest.
-LS_ANYWHERE int grade_of(float confidence) {
-  int grade = 0;
-  for (int i = 1; i < LS_GRADES; i++) grade += (1 - confidence) * (LS_GRADES * LS_GRADES) <= float(i * i);
-  return grade;
+LS_ANYWHERE int bucket_of(float confidence) {
+  int bucket = 0;
+  for (int i = 1; i < LS_CONFIDENCE_BUCKETS; i++)
+    bucket += (1 - confidence) * (LS_CONFIDENCE_BUCKETS * LS_CONFIDENCE_BUCKETS) <= float(i * i);
+  return bucket;
 }
 
 // What becomes of a slot. It is settled before the slot's token is drawn, so it cannot depend on that token.
 struct Ruling {
-  int slot, grade;
+  int slot, bucket;
   float survival;
   bool submitted, goes_on;
 
   LS_ANYWHERE Ruling(const ls_control& control, int slot, float survival_before, float confidence)
       : slot(slot),
-        grade(grade_of(confidence)),
-        survival((slot ? survival_before : 1) * control.chances[grade]),
+        bucket(bucket_of(confidence)),
+        survival((slot ? survival_before : 1) * control.accept_probs[bucket]),
         submitted(survival >= control.submit_floors[slot]),
         goes_on(submitted && survival >= control.go_on_floors[slot]) {}
 
   LS_ANYWHERE void note_in(ls_drafts& drafts) const {
     drafts.stopped = !goes_on;
-    drafts.graded = slot + 1;
+    drafts.scored = slot + 1;
     drafts.submitted = slot + submitted;
     drafts.survival = survival;
-    drafts.grades[slot] = grade;
+    drafts.buckets[slot] = bucket;
   }
 };
 

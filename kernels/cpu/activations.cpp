@@ -47,7 +47,7 @@ Activations::Activations(void* memory, int rows, int width, int terms)
       floats(static_cast<float*>(memory)),
       slices(reinterpret_cast<ActivationSlice*>(static_cast<char*>(memory) + float_bytes(rows, width))) {}
 
-void Activations::set_row(int row, const float* x, const ls_norm& norm, std::span<const ls_matrix> readers) const {
+void Activations::set_row(int row, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers) const {
   float* normalised = floats + size_t(row) * width;
   normalise(x, width, norm, normalised);
   if (std::none_of(readers.begin(), readers.end(), is_quantized)) return;

@@ -23,5 +23,5 @@ struct Activations {
   Activations(void* memory, int rows, int width, int terms);
 
   // Fills one row, for these matrices.
-  void set_row(int row, const float* x, const ls_norm& norm, std::span<const ls_matrix> readers) const;
+  void set_row(int row, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers) const;
 };

@@ -23,7 +23,7 @@ void rotate(float* x, int size, int run) {
   for (int i = 0; i < size; i++) x[i] *= scale;
 }
 
-void prepare_head(const float* x, int size, const ls_norm& norm, const ls_rope& rope, int row, float* out) {
+void prepare_head(const float* x, int size, const ls_rms_norm& norm, const ls_rope& rope, int row, float* out) {
   normalise(x, size, norm, out);
   const float *cosines = rope.angles + size_t(row) * 2 * rope.pairs, *sines = cosines + rope.pairs;
   const auto turn = [&](int pair, float& first, float& second) {
@@ -163,7 +163,7 @@ void run(const ls_rope_angles& op, const Pass& pass) {
   });
 }
 
-void run(const ls_remember& op, const Pass& pass) {
+void run(const ls_write_kv& op, const Pass& pass) {
   const int heads = op.cache.heads, size = op.cache.head_size;
   pass.pool.for_each(heads, [&](int head) {
     for (int row = 0; row < pass.rows; row++) {

@@ -137,4 +137,4 @@ void run(const ls_delta_rule& op, const Pass& pass) {
   }
 }
 
-void run(const ls_settle& op, const Pass& pass) { run(ls_delta_rule{nullptr, 0, op.recurrence, nullptr}, pass); }
+void run(const ls_commit_state& op, const Pass& pass) { run(ls_delta_rule{nullptr, 0, op.recurrence, nullptr}, pass); }

@@ -46,8 +46,8 @@ void round_block(const float (&values)[kGroups][Q3_K::kGroup], uint8_t* __restri
 
 }  // namespace
 
-void ls_sketch(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid, int32_t count,
-               uint8_t* sketch) {
+void ls_quantize_draft_head(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid,
+                            int32_t count, uint8_t* draft_head) {
   size_t block_bytes = 0;
   formats::Weights::with(type, [&]<class Format>(Format) { block_bytes = formats::row_bytes<Format>(Q3_K::kValues); });
   const int blocks = width / Q3_K::kValues;
@@ -56,7 +56,7 @@ void ls_sketch(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source
     for (int block = 0; block < blocks; block++) {
       float values[kGroups][Q3_K::kGroup];
       read_entry(table, block, reinterpret_cast<float*>(values));
-      round_block(values, sketch + (row * blocks + block) * Q3_K::kBytes);
+      round_block(values, draft_head + (row * blocks + block) * Q3_K::kBytes);
     }
   });
 }

@@ -10,7 +10,7 @@ constexpr int kChunkTokens = 64;
 
 // The chunk that holds `position`, in the keys or the values of one head.
 template <class Format>
-uint8_t* chunk_at(const ls_cache& cache, uint8_t* pages, int head, int position) {
+uint8_t* chunk_at(const ls_kv_layer& cache, uint8_t* pages, int head, int position) {
   const int index = position / LS_PAGE_TOKENS;
   const size_t page = cache.page_table ? cache.page_table[index] : index % cache.pages;
   const size_t first_slot = position % LS_PAGE_TOKENS / kChunkTokens * kChunkTokens;
@@ -21,7 +21,7 @@ uint8_t* chunk_at(const ls_cache& cache, uint8_t* pages, int head, int position)
 enum class Side { kKeys, kValues };
 
 template <Side side>
-void write_cached(const ls_cache& cache, int head, int position, const float* vector) {
+void write_cached(const ls_kv_layer& cache, int head, int position, const float* vector) {
   constexpr bool keys = side == Side::kKeys;
   constexpr int stride = keys ? kChunkTokens : 1;
   formats::Cached::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {
@@ -58,7 +58,7 @@ void dequantize_keys(const uint8_t* __restrict chunk, int head_size, float* __re
 
 // Calls use(float format, matrix) on the chunk that starts at `position`. Slots not yet written hold anything.
 template <Side side, class Use>
-void read_cached(const ls_cache& cache, int head, int position, Use use) {
+void read_cached(const ls_kv_layer& cache, int head, int position, Use use) {
   constexpr bool keys = side == Side::kKeys;
   const size_t stride = keys ? kChunkTokens : cache.head_size;
   formats::Cached::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {

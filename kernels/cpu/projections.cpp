@@ -4,7 +4,7 @@
 
 namespace {
 
-void fill(const Activations& input, const float* x, const ls_norm& norm, std::span<const ls_matrix> readers,
+void fill(const Activations& input, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers,
           ls_pool& pool) {
   pool.for_each(input.rows, [&](int row) { input.set_row(row, x + size_t(row) * input.width, norm, readers); });
 }
@@ -16,29 +16,29 @@ struct Pick {
   int panel;
 };
 
-// The best panel of each class, with the LS_SKETCH_PICKS best of those first. Ties go to the first panel.
-std::array<Pick, LS_SKETCH_CLASSES> pick_panels(const float* estimates, int panels) {
-  std::array<Pick, LS_SKETCH_CLASSES> picks;
-  for (int i = 0; i < LS_SKETCH_CLASSES; i++) picks[i] = {-INFINITY, i};
+// The best panel of each class, with the LS_DRAFT_HEAD_PICKS best of those first. Ties go to the first panel.
+std::array<Pick, LS_DRAFT_HEAD_CLASSES> pick_panels(const float* estimates, int panels) {
+  std::array<Pick, LS_DRAFT_HEAD_CLASSES> picks;
+  for (int i = 0; i < LS_DRAFT_HEAD_CLASSES; i++) picks[i] = {-INFINITY, i};
   for (int panel = 0; panel < panels; panel++) {
-    Pick& best = picks[panel % LS_SKETCH_CLASSES];
+    Pick& best = picks[panel % LS_DRAFT_HEAD_CLASSES];
     Floats peaks = splat(best.peak);
     for (int i = 0; i < kPanelRows; i += kLanes) peaks = max(load<Floats>(estimates + panel * kPanelRows + i), peaks);
     if (const float peak = max_lanes(peaks); peak > best.peak) best = {peak, panel};
   }
-  std::nth_element(picks.begin(), picks.begin() + LS_SKETCH_PICKS, picks.end(),
+  std::nth_element(picks.begin(), picks.begin() + LS_DRAFT_HEAD_PICKS, picks.end(),
                    [](Pick a, Pick b) { return a.peak != b.peak ? a.peak > b.peak : a.panel < b.panel; });
   return picks;
 }
 
-void project_through_sketch(const ls_project& op, const Activations& input, ls_pool& pool) {
-  const size_t width = op.sketch.outputs;
-  const int panels = op.sketch.outputs / kPanelRows;
-  pool.for_each(panels, [&](int panel) { project_panel(op.sketch, panel, input, nullptr, op.out, width); });
+void project_through_draft_head(const ls_project& op, const Activations& input, ls_pool& pool) {
+  const size_t width = op.draft_head.outputs;
+  const int panels = op.draft_head.outputs / kPanelRows;
+  pool.for_each(panels, [&](int panel) { project_panel(op.draft_head, panel, input, nullptr, op.out, width); });
   for (int row = 0; row < input.rows; row++) {
     float* const out = op.out + row * width;
     const auto picks = pick_panels(out, panels);
-    pool.for_each(LS_SKETCH_PICKS, [&](int rank) {
+    pool.for_each(LS_DRAFT_HEAD_PICKS, [&](int rank) {
       PanelSums sums;
       multiply_panel(op.segments[0], picks[rank].panel, input, row, 1, sums);
       std::copy_n(sums.rows[0], kPanelRows, out + picks[rank].panel * kPanelRows);
@@ -86,9 +86,9 @@ void run(const ls_project& op, const Pass& pass) {
   const std::span segments(op.segments, op.segment_count);
   const Activations input(pass.workspace, rows, op.width, terms_of(op));
   const float* const x = op.x + size_t(pass.rows - rows) * op.width;
-  if (op.sketch.packed) {
-    fill(input, x, op.norm, std::array{op.sketch, op.segments[0]}, pass.pool);
-    return project_through_sketch(op, input, pass.pool);
+  if (op.draft_head.packed) {
+    fill(input, x, op.norm, std::array{op.draft_head, op.segments[0]}, pass.pool);
+    return project_through_draft_head(op, input, pass.pool);
   }
   fill(input, x, op.norm, segments, pass.pool);
   int panels = 0, out_width = 0;

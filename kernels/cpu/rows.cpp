@@ -21,12 +21,12 @@ void run(const ls_embed& op, const Pass& pass) {
   });
 }
 
-void run(const ls_export& op, const Pass& pass) {
+void run(const ls_save_hidden& op, const Pass& pass) {
   for (int row = 0; row < pass.rows; row++)
     normalise(op.x + size_t(row) * op.width, op.width, op.norm, ring_row(op.ring, pass.position + row) + op.column);
 }
 
-void run(const ls_recall& op, const Pass& pass) {
+void run(const ls_load_hidden& op, const Pass& pass) {
   for (int row = 0; row < pass.rows; row++) {
     float* out = op.out + size_t(row) * op.ring.width;
     if (const int position = pass.position + row - op.lag; position >= 0)
@@ -36,7 +36,7 @@ void run(const ls_recall& op, const Pass& pass) {
   }
 }
 
-void run(const ls_join& op, const Pass& pass) {
+void run(const ls_concat& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
     const size_t at = size_t(row) * op.width;
     normalise(op.x + at, op.width, op.norm, op.out + 2 * at);

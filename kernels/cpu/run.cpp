@@ -18,22 +18,22 @@ void visit_op(const ls_op& op, Visit visit) {
       return visit(*static_cast<const ls_experts*>(op.arguments));
     case LS_ROPE_ANGLES:
       return visit(*static_cast<const ls_rope_angles*>(op.arguments));
-    case LS_REMEMBER:
-      return visit(*static_cast<const ls_remember*>(op.arguments));
+    case LS_WRITE_KV:
+      return visit(*static_cast<const ls_write_kv*>(op.arguments));
     case LS_ATTEND:
       return visit(*static_cast<const ls_attend*>(op.arguments));
     case LS_DELTA_RULE:
       return visit(*static_cast<const ls_delta_rule*>(op.arguments));
-    case LS_SETTLE:
-      return visit(*static_cast<const ls_settle*>(op.arguments));
+    case LS_COMMIT_STATE:
+      return visit(*static_cast<const ls_commit_state*>(op.arguments));
     case LS_CONVOLVE:
       return visit(*static_cast<const ls_convolve*>(op.arguments));
-    case LS_EXPORT:
-      return visit(*static_cast<const ls_export*>(op.arguments));
-    case LS_RECALL:
-      return visit(*static_cast<const ls_recall*>(op.arguments));
-    case LS_JOIN:
-      return visit(*static_cast<const ls_join*>(op.arguments));
+    case LS_SAVE_HIDDEN:
+      return visit(*static_cast<const ls_save_hidden*>(op.arguments));
+    case LS_LOAD_HIDDEN:
+      return visit(*static_cast<const ls_load_hidden*>(op.arguments));
+    case LS_CONCAT:
+      return visit(*static_cast<const ls_concat*>(op.arguments));
     case LS_TRIM:
       return visit(*static_cast<const ls_trim*>(op.arguments));
     case LS_PROPOSE:

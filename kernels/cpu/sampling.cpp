@@ -42,10 +42,10 @@ int32_t accept_or_replace(const ls_sampler& sampler, std::span<Candidate> target
   const int32_t draft = sampler.tokens[position];
   const float* proposal = proposal_for(sampler, position);
   const auto q = [&](int32_t token) { return control.certain_drafts ? float(token == draft) : proposal[token]; };
-  const double chance = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
+  const double probability = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
   bool has_excess = false;
   for (const auto& [p, token] : target) {
-    if (token == draft && chance * q(token) < p) return draft;
+    if (token == draft && probability * q(token) < p) return draft;
     has_excess |= p > q(token);
   }
   // Only rounding can reject a draft and leave no excess; p itself is then the right thing to draw from.
@@ -55,13 +55,13 @@ int32_t accept_or_replace(const ls_sampler& sampler, std::span<Candidate> target
 }
 
 void report_top(std::span<const float> logits, float log_total, int count, const ChainMemory& memory, int row,
-                ls_verdict& verdict) {
+                ls_verify_result& result) {
   const std::span<Candidate> best = best_of(logits, count, memory.candidates);
   sort_best_first(best);
   for (int i = 0; i < count; i++) {
     const bool exists = size_t(i) < best.size();
-    verdict.top_tokens[row][i] = exists ? best[i].token : -1;
-    verdict.top_logprobs[row][i] = exists ? best[i].value - log_total : -INFINITY;
+    result.top_tokens[row][i] = exists ? best[i].token : -1;
+    result.top_logprobs[row][i] = exists ? best[i].value - log_total : -INFINITY;
   }
 }
 
@@ -127,18 +127,18 @@ void run(const ls_verify& op, const Pass& pass) {
   const ls_sampler& sampler = op.sampler;
   const ls_control& control = *sampler.control;
   const ChainMemory memory(pass.workspace, sampler.vocabulary);
-  ls_verdict& verdict = *op.verdict;
-  verdict.fault = LS_FAULT_NONE;
-  verdict.drafts = control.drafts;
+  ls_verify_result& result = *op.result;
+  result.fault = LS_FAULT_NONE;
+  result.drafts = control.drafts;
   for (int row = 0; row < pass.rows; row++) {
-    verdict.accepted = row;
+    result.accepted = row;
     const int position = pass.position + row + 1;
     const bool drafted = row + 1 < pass.rows;
     const std::span logits(op.logits + size_t(row) * sampler.vocabulary, sampler.vocabulary);
     const Softmax softmax = softmax_of(logits);
     const float log_total = softmax.peak + std::log(softmax.total);
     if (!std::isfinite(log_total)) {
-      verdict.fault = LS_FAULT_NOT_FINITE;
+      result.fault = LS_FAULT_NOT_FINITE;
       return;
     }
     int32_t token = control.forced[row];
@@ -149,12 +149,12 @@ void run(const ls_verify& op, const Pass& pass) {
                                                  : draw(target, noise::stream(control.key, noise::kTarget, position));
     }
     if (token < 0) {
-      verdict.fault = LS_FAULT_ALL_BANNED;
+      result.fault = LS_FAULT_ALL_BANNED;
       return;
     }
-    verdict.tokens[row] = token;
-    verdict.logprobs[row] = logits[token] - log_total;
-    if (control.top_logprobs > 0) report_top(logits, log_total, control.top_logprobs, memory, row, verdict);
+    result.tokens[row] = token;
+    result.logprobs[row] = logits[token] - log_total;
+    if (control.top_logprobs > 0) report_top(logits, log_total, control.top_logprobs, memory, row, result);
     if (!drafted || token != sampler.tokens[position]) return;
   }
 }

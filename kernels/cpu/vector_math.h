@@ -64,7 +64,7 @@ inline float sum_of_squares(const float* x, int width) {
 }
 
 // Root-mean-square normalisation, or a copy when the norm is absent. `out` is apart from `x`.
-inline void normalise(const float* __restrict x, int width, const ls_norm& norm, float* __restrict out) {
+inline void normalise(const float* __restrict x, int width, const ls_rms_norm& norm, float* __restrict out) {
   if (!norm.weight) {
     std::copy_n(x, width, out);
     return;

@@ -4,8 +4,8 @@
 #pragma once
 #include "../abi.h"
 
-enum { LS_TILE_ROWS = 16, LS_WIDE_ROWS = 64, LS_WIDE_PANELS = 4, LS_NARROW_WAVES = 8, LS_PICK_THREADS = 1024 };
-enum { LS_CHUNK_TOKENS = 32, LS_ATTEND_WAVES = 16, LS_WAVE_DIMENSIONS = 128, LS_LOOK_UP_VALUES = 256 };
+enum { LS_TILE_ROWS = 16, LS_GEMM_ROWS = 64, LS_GEMM_PANELS = 4, LS_GEMV_WAVES = 8, LS_PICK_THREADS = 1024 };
+enum { LS_CHUNK_TOKENS = 32, LS_ATTEND_WAVES = 16, LS_WAVE_DIMENSIONS = 128, LS_GET_ROWS_VALUES = 256 };
 
 // ---- Matmuls ----
 
@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
   const float* x;
   int32_t width;
-  ls_norm norm;
+  ls_rms_norm norm;
   float norm_bound;  // no weight of the norm is larger
 } matmul_inputs;
 
@@ -39,7 +39,7 @@ typedef struct {
   int32_t last_row;
   const expert_tile* tiles;  // if given, outputs have a row for each pair
   int32_t pairs_per_input;
-} multiply_narrow_arguments;
+} gemv_arguments;
 
 typedef struct {
   const ls_span* span;
@@ -61,9 +61,9 @@ typedef struct {
   const uint32_t* fragments;
   const float* row_scales;
   matmul_outputs outputs;
-} multiply_wide_arguments;
+} gemm_f16_arguments;
 
-typedef convert_rows_arguments round_rows_arguments;  // whose fragments are of bytes
+typedef convert_rows_arguments quantize_rows_arguments;  // whose fragments are of bytes
 
 typedef struct {
   const ls_span* span;
@@ -73,8 +73,8 @@ typedef struct {
   uint32_t* weights;     // [panel][part] of bytes
   float* weight_scales;  // [panel][part][64]
   matmul_outputs outputs;
-} multiply_bytes_arguments;
-typedef multiply_bytes_arguments round_weights_arguments;
+} gemm_int8_arguments;
+typedef gemm_int8_arguments quantize_weights_arguments;
 
 typedef struct {
   const ls_span* span;
@@ -117,7 +117,7 @@ typedef attend_arguments merge_splits_arguments;
 // Either op may be absent, and then has no heads.
 typedef struct {
   const ls_span* span;
-  ls_remember remember;
+  ls_write_kv write_kv;
   attend_arguments attend;
 } prepare_heads_arguments;
 
@@ -139,22 +139,22 @@ typedef struct {
   int32_t per_row;  // tokens for each row; 0 takes those of the sequence
   int32_t filler;
   float* out;
-} look_up_arguments;
+} get_rows_arguments;
 
 typedef struct {
   const ls_span* span;
-  ls_export op;
-} export_rows_arguments;
+  ls_save_hidden op;
+} save_hidden_arguments;
 
 typedef struct {
   const ls_span* span;
-  ls_recall op;
-} recall_rows_arguments;
+  ls_load_hidden op;
+} load_hidden_arguments;
 
 typedef struct {
   const ls_span* span;
-  ls_join op;
-} join_rows_arguments;
+  ls_concat op;
+} concat_arguments;
 
 typedef struct {
   const ls_span* span;

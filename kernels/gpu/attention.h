@@ -13,11 +13,11 @@ class StagedChunk {
   Words4* values;  // [dimension][8 positions]
 
   // Half of the waves bring keys and half values, a wave to a slice and a lane to a position.
-  static LS_DEVICE SlicePlace own_place(const ls_cache& cache, int head) {
+  static LS_DEVICE SlicePlace own_place(const ls_kv_layer& cache, int head) {
     return SlicePlace(cache, brings_keys(), head, slice());
   }
 
-  LS_DEVICE void put(const ls_cache& cache, int type, const CachedSlice& stored) const {
+  LS_DEVICE void put(const ls_kv_layer& cache, int type, const CachedSlice& stored) const {
     if (32 * slice() >= padded_size(cache)) return;
     CacheFormats::with(type, [&]<class Format>(Format) {
       LS_MARK("expand", Format::kId);
@@ -41,10 +41,10 @@ class StagedChunk {
 };
 
 // The positions that a query sees.
-struct Sight {
+struct AttentionMask {
   int start, end;
 
-  LS_DEVICE Sight(const ls_attend& op, const ls_span& span, int query) {
+  LS_DEVICE AttentionMask(const ls_attend& op, const ls_span& span, int query) {
     const int next = span.position + query / (op.heads / op.cache.heads) + 1;
     start = op.window ? greater(0, next - op.window) : 0;
     end = op.causal ? next : span.position + span.rows;
@@ -62,7 +62,7 @@ class RunningQuery {
     LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = here(query_[step]);
   }
 
-  LS_DEVICE void take(const StagedChunk& chunk, int first_position, const Sight& sight) {
+  LS_DEVICE void take(const StagedChunk& chunk, int first_position, const AttentionMask& mask) {
     Floats8 scores[2] = {};
     LS_UNROLL for (int run = 0; run < kSteps; run += 4) {
       if (16 * run >= padded_) continue;
@@ -74,7 +74,7 @@ class RunningQuery {
       }
     }
     Words4 weights[2];
-    weigh(scores, first_position + lane_id() / 16 * 8, sight, weights);
+    weigh(scores, first_position + lane_id() / 16 * 8, mask, weights);
     LS_UNROLL for (int run = 0; run < kTiles; run += 4) {
       if (first_dimension_ + 16 * run >= padded_) continue;
       LS_MARK("gather", 0);
@@ -109,12 +109,12 @@ class RunningQuery {
   static constexpr int kSteps = LS_MAX_HEAD_SIZE / 16, kTiles = LS_WAVE_DIMENSIONS / 16;
   static constexpr float kBoost = 10;  // weights are 2^10 too large, which keeps small ones within f16
 
-  LS_DEVICE void weigh(Floats8 (&scores)[2], int first_position, const Sight& sight, Words4 (&weights)[2]) {
-    if (first_position < sight.start || first_position + 24 > sight.end) {
+  LS_DEVICE void weigh(Floats8 (&scores)[2], int first_position, const AttentionMask& mask, Words4 (&weights)[2]) {
+    if (first_position < mask.start || first_position + 24 > mask.end) {
       LS_MARK("rare", 0);  // only at the ends of what a query sees
       LS_UNROLL for (int i = 0; i < 16; i++) {
         const int position = first_position + i / 8 * 16 + i % 8;
-        if (u32(position - sight.start) >= u32(sight.end - sight.start)) scores[i / 8][i % 8] = minus_infinity();
+        if (u32(position - mask.start) >= u32(mask.end - mask.start)) scores[i / 8][i % 8] = minus_infinity();
       }
     }
     LS_MARK("weigh", 0);
@@ -158,10 +158,10 @@ LS_KERNEL(32 * LS_ATTEND_WAVES) LS_ROOM_FOR(8) void attend(const attend_argument
   if (first >= end) return;
 
   const int wave_first = first + wave_id() / parts * 16, query = lesser(wave_first + lane_id() % 16, end - 1);
-  const Sight sight(op, span, query);
+  const AttentionMask mask(op, span, query);
   RunningQuery running(args, head * args.capacity + query, wave_id() % parts * LS_WAVE_DIMENSIONS);
-  const int first_chunk = Sight(op, span, first).start / LS_CHUNK_TOKENS;
-  const int chunks = ceil_div(Sight(op, span, end - 1).end, LS_CHUNK_TOKENS);
+  const int first_chunk = AttentionMask(op, span, first).start / LS_CHUNK_TOKENS;
+  const int chunks = ceil_div(AttentionMask(op, span, end - 1).end, LS_CHUNK_TOKENS);
   int chunk = first_chunk + (split + args.splits - first_chunk % args.splits) % args.splits;
   const SlicePlace place = StagedChunk::own_place(op.cache, head);
   CachedSlice next{};
@@ -171,7 +171,7 @@ LS_KERNEL(32 * LS_ATTEND_WAVES) LS_ROOM_FOR(8) void attend(const attend_argument
     staged.put(op.cache, place.type(), next);
     if (chunk + args.splits < chunks) place.read(chunk + args.splits, next);
     lds_barrier();
-    if (wave_first < end) running.take(staged, chunk * LS_CHUNK_TOKENS, sight);
+    if (wave_first < end) running.take(staged, chunk * LS_CHUNK_TOKENS, mask);
     lds_barrier();
   }
   running.store(split, wave_first + lane_id() % 16 < end);

@@ -1,18 +1,18 @@
-// Finds where a sketch's estimates are worth replacing. The narrow matmul then takes each such panel as an expert.
+// Finds where a low-bit draft head's estimates are worth replacing. The GEMV then takes each such panel as an expert.
 #pragma once
 #include "matmul.h"
 
-constexpr int kClassLanes = LS_PICK_THREADS / int(LS_SKETCH_CLASSES);
+constexpr int kClassLanes = LS_PICK_THREADS / int(LS_DRAFT_HEAD_CLASSES);
 
 // Grid: rows. Ties go to the first panel, and an estimate that is not a number counts as the lowest.
 LS_KERNEL(LS_PICK_THREADS) void pick_panels(const pick_panels_arguments args) {
-  LS_SHARED float peaks[LS_SKETCH_CLASSES];
-  LS_SHARED int panels[LS_SKETCH_CLASSES];
+  LS_SHARED float peaks[LS_DRAFT_HEAD_CLASSES];
+  LS_SHARED int panels[LS_DRAFT_HEAD_CLASSES];
   const int row = group_x(), own_class = thread_id() / kClassLanes, part = thread_id() % kClassLanes;
-  expert_tile* const tiles = args.tiles + row * LS_SKETCH_PICKS;
+  expert_tile* const tiles = args.tiles + row * LS_DRAFT_HEAD_PICKS;
   if (args.span->rows == 0) return;
   if (row >= args.span->rows) {
-    if (thread_id() < LS_SKETCH_PICKS) tiles[thread_id()].count = 0;
+    if (thread_id() < LS_DRAFT_HEAD_PICKS) tiles[thread_id()].count = 0;
     return;
   }
 
@@ -30,7 +30,7 @@ LS_KERNEL(LS_PICK_THREADS) void pick_panels(const pick_panels_arguments args) {
   };
   float own_peak = minus_infinity();
   int own_panel = own_class;
-  for_each_loaded<4>(own_class, args.panels, LS_SKETCH_CLASSES, read_part, [&](const Part& loaded, int panel) {
+  for_each_loaded<4>(own_class, args.panels, LS_DRAFT_HEAD_CLASSES, read_part, [&](const Part& loaded, int panel) {
     const float before = own_peak;
     LS_UNROLL for (int i = 0; i < kPanelRows / kClassLanes; i++) {
       own_peak = maximum(own_peak, loaded.fours[i / 4][i % 4]);
@@ -44,11 +44,11 @@ LS_KERNEL(LS_PICK_THREADS) void pick_panels(const pick_panels_arguments args) {
   barrier();
 
   int better = 0;
-  for (int other = part; other < LS_SKETCH_CLASSES; other += kClassLanes) {
+  for (int other = part; other < LS_DRAFT_HEAD_CLASSES; other += kClassLanes) {
     better += peaks[other] > peak || (peaks[other] == peak && panels[other] < panel);
   }
   const int rank = fold<kClassLanes>(better, [](int a, int b) { return a + b; });
-  if (part > 0 || rank >= LS_SKETCH_PICKS) return;
+  if (part > 0 || rank >= LS_DRAFT_HEAD_PICKS) return;
   tiles[rank].expert = panel;
   tiles[rank].count = 1;
   tiles[rank].pairs[0] = row * args.panels + panel;

@@ -1,4 +1,4 @@
-// Routing for a mixture of experts, and the sum of their results. The narrow matmul does the rest, tile by tile.
+// Routing for a mixture of experts, and the sum of their results. The GEMV does the rest, tile by tile.
 #pragma once
 #include "waves.h"
 

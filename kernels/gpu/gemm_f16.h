@@ -4,9 +4,9 @@
 #pragma once
 #include "matmul.h"
 
-constexpr int kRowTiles = LS_WIDE_ROWS / LS_TILE_ROWS, kConvertThreads = 256;
+constexpr int kRowTiles = LS_GEMM_ROWS / LS_TILE_ROWS, kConvertThreads = 256;
 
-LS_DEVICE Floats8 weighted_eight(const ls_norm& norm, const float* x, int first) {
+LS_DEVICE Floats8 weighted_eight(const ls_rms_norm& norm, const float* x, int first) {
   Floats8 values;
   LS_UNROLL for (int i = 0; i < 8; i++) values[i] = x[first + i];
   if (norm.weight) {
@@ -107,15 +107,15 @@ LS_DEVICE void store_tiles(const matmul_outputs& outputs, const Panel& panel, in
 }
 
 // Grid: runs of 64 rows, fours of panels. Neighbouring workgroups read the same weights.
-LS_KERNEL(32 * LS_WIDE_PANELS) LS_ROOM_FOR(6) void multiply_wide(const multiply_wide_arguments args) {
-  LS_SHARED u32 shared[LS_WIDE_PANELS * kStoreWords];  // a wave's table, and later its sums
+LS_KERNEL(32 * LS_GEMM_PANELS) LS_ROOM_FOR(6) void gemm_f16(const gemm_f16_arguments args) {
+  LS_SHARED u32 shared[LS_GEMM_PANELS * kStoreWords];  // a wave's table, and later its sums
   u32* const own = shared + wave_id() * kStoreWords;
-  const int first_row = group_x() * LS_WIDE_ROWS, live_rows = args.span->rows - first_row;
+  const int first_row = group_x() * LS_GEMM_ROWS, live_rows = args.span->rows - first_row;
   const Words4* fragments = reinterpret_cast<const Words4*>(args.fragments) +
                             u64(first_row / 16) * ceil_div(args.width, formats::kUnitValues) * kUnitSteps * 32;
 
   LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
-    const Panel panel(args.outputs, group_y() * LS_WIDE_PANELS + wave_id(), part);
+    const Panel panel(args.outputs, group_y() * LS_GEMM_PANELS + wave_id(), part);
     if (live_rows <= 0 || panel.index * kPanelRows >= panel.matrix.outputs) return;
     const LevelTable table(shared, wave_id() * kStoreWords);
     const Decoding decoding = prepare_decoding(panel.matrix, 0, table);

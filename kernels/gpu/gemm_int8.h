@@ -53,7 +53,7 @@ LS_DEVICE Floats8 mixed_eight(const matmul_inputs& inputs, const float* x, int e
 }
 
 // Grid: rows.
-LS_KERNEL(kConvertThreads) void round_rows(const round_rows_arguments args) {
+LS_KERNEL(kConvertThreads) void quantize_rows(const quantize_rows_arguments args) {
   const int row = group_x(), width = args.inputs.width, units = ceil_div(width, formats::kUnitValues);
   if (row >= args.span->rows) return;
   const float* x = args.inputs.x + u64(row) * width;
@@ -66,7 +66,7 @@ LS_KERNEL(kConvertThreads) void round_rows(const round_rows_arguments args) {
   const auto larger = [](float a, float b) { return float_of(larger_size(bits_of(a), b)); };
   const float step = byte_step(bits_of(group_fold(float_of(size), kConvertThreads, larger)));
   if (thread_id() == 0) args.row_scales[row] = norm_factor(args.inputs.norm, squares, width) * step;
-  Words2* const run = reinterpret_cast<Words2*>(args.fragments) + u64(row / LS_WIDE_ROWS) * units * 2 * kUnitQuads;
+  Words2* const run = reinterpret_cast<Words2*>(args.fragments) + u64(row / LS_GEMM_ROWS) * units * 2 * kUnitQuads;
   for (int first = 0; first < 8 * units; first += kConvertThreads) {
     const int eighth = first + thread_id(), lane = eighth / 4 % 2 * 16 + row % 16;
     const int quad = eighth / 8 * kUnitQuads + (row / 16 % kRowTiles * 2 + eighth / 2 % 2) * 32 + lane;
@@ -110,10 +110,10 @@ LS_DEVICE void unpack_unit(const Panel& panel, int layout, const LevelTable& tab
 }
 
 // Grid: panels, parts. The waves take a panel's units in turn, once to find each row's step and again to round it.
-LS_KERNEL(32 * LS_NARROW_WAVES) void round_weights(const round_weights_arguments args) {
+LS_KERNEL(32 * LS_GEMV_WAVES) void quantize_weights(const quantize_weights_arguments args) {
   constexpr int kTableWords = kTableBytes / 4;
-  LS_SHARED u32 tables[LS_NARROW_WAVES * kTableWords];
-  LS_SHARED int wave_sizes[LS_NARROW_WAVES * kPanelRows];
+  LS_SHARED u32 tables[LS_GEMV_WAVES * kTableWords];
+  LS_SHARED int wave_sizes[LS_GEMV_WAVES * kPanelRows];
   if (args.span->rows == 0) return;
   const Panel panel(args.outputs, group_x(), group_y());
   const LevelTable table(tables, wave_id() * kTableWords);
@@ -124,7 +124,7 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void round_weights(const round_weights_arguments
   float inverse_steps[kPanelTiles] = {};
 
   LS_ROLLED for (int rounding = 0; rounding < 2; rounding++) {
-    LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_NARROW_WAVES) {
+    LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_GEMV_WAVES) {
       Words4 tiles[kUnitSteps][kPanelTiles];
       unpack_unit(panel, here_uniform(decoding.layout), table, here_uniform(args.width), unit, tiles);
       Words4* const out = reinterpret_cast<Words4*>(args.weights) + (u64(slot) * units + unit) * kUnitQuads;
@@ -158,7 +158,7 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void round_weights(const round_weights_arguments
     LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
       const int offset = 16 * tile + lane_id() % 16;
       int size = 0;
-      for (int wave = 0; wave < LS_NARROW_WAVES; wave++) size = greater(size, wave_sizes[wave * kPanelRows + offset]);
+      for (int wave = 0; wave < LS_GEMV_WAVES; wave++) size = greater(size, wave_sizes[wave * kPanelRows + offset]);
       inverse_steps[tile] = reciprocal(byte_step(size));
       // The two transforms have made each product 64 times too large.
       const float scale = byte_step(size) * decoding.scale * (1.0f / formats::kUnitValues);
@@ -190,10 +190,10 @@ struct TwoSteps {
 };
 
 // Grid: runs of 64 rows, fours of panels. The next two steps are in flight while two are multiplied.
-LS_KERNEL(32 * LS_WIDE_PANELS) LS_ROOM_FOR(6) void multiply_bytes(const multiply_bytes_arguments args) {
-  LS_SHARED u32 shared[LS_WIDE_PANELS * kStoreWords];
-  const int first_row = group_x() * LS_WIDE_ROWS, live_rows = args.span->rows - first_row;
-  const int units = ceil_div(args.width, formats::kUnitValues), index = group_y() * LS_WIDE_PANELS + wave_id();
+LS_KERNEL(32 * LS_GEMM_PANELS) LS_ROOM_FOR(6) void gemm_int8(const gemm_int8_arguments args) {
+  LS_SHARED u32 shared[LS_GEMM_PANELS * kStoreWords];
+  const int first_row = group_x() * LS_GEMM_ROWS, live_rows = args.span->rows - first_row;
+  const int units = ceil_div(args.width, formats::kUnitValues), index = group_y() * LS_GEMM_PANELS + wave_id();
   const Words4* run = reinterpret_cast<const Words4*>(args.fragments) + u64(group_x()) * units * kUnitQuads;
 
   LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {

@@ -26,14 +26,14 @@ class NarrowRow {
     if (wave_id() >= units) return;
     LaneWeights<Format> weights, next;
     if constexpr (kRoomForTwo) next.template read<true>(panel, units, wave_id());
-    LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_NARROW_WAVES) {
+    LS_ROLLED for (int unit = wave_id(); unit < units; unit += LS_GEMV_WAVES) {
       LS_MARK("unit", Format::kId);
       if constexpr (!kRoomForTwo) weights.template read<true>(panel, units, unit);
       Words4 inputs[kUnitSteps];
       convert(unit, inputs);
       if constexpr (kRoomForTwo) {
         weights = next.copy();
-        if (unit + LS_NARROW_WAVES < units) next.template read<true>(panel, units, unit + LS_NARROW_WAVES);
+        if (unit + LS_GEMV_WAVES < units) next.template read<true>(panel, units, unit + LS_GEMV_WAVES);
       }
       LS_UNROLL for (int step = 0; step < kUnitSteps; step++) {
         Words4 tiles[kPanelTiles];
@@ -96,10 +96,10 @@ class NarrowRow {
 
 // The rows of one workgroup: consecutive ones, or those that chose an expert.
 struct NarrowRows {
-  const multiply_narrow_arguments& args;
+  const gemv_arguments& args;
   int count, expert = 0;
 
-  LS_DEVICE explicit NarrowRows(const multiply_narrow_arguments& args) : args(args) {
+  LS_DEVICE explicit NarrowRows(const gemv_arguments& args) : args(args) {
     count = args.last_row ? 1 : lesser(LS_TILE_ROWS, args.span->rows - group_y() * LS_TILE_ROWS);
     if (args.tiles) count = args.tiles[group_y()].count, expert = args.tiles[group_y()].expert;
     if (args.span->rows == 0) count = 0;
@@ -116,11 +116,11 @@ struct NarrowRows {
 };
 
 // Grid: panels, tiles of rows.
-LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_arguments args) {
+LS_KERNEL(32 * LS_GEMV_WAVES) void gemv(const gemv_arguments args) {
   // Each wave's sums and then its sum of squares, as [row]; until it has those, its table. The stride spreads the
   // banks.
   constexpr int kStride = kPanelRows + 4, kWaveWords = LS_TILE_ROWS * kStride;
-  LS_SHARED u32 partial[LS_NARROW_WAVES * kWaveWords];
+  LS_SHARED u32 partial[LS_GEMV_WAVES * kWaveWords];
   const NarrowRows rows(args);
   if (rows.count <= 0) return;
   u32* const own = partial + wave_id() * kWaveWords;
@@ -145,7 +145,7 @@ LS_KERNEL(32 * LS_NARROW_WAVES) void multiply_narrow(const multiply_narrow_argum
     if (const int index = thread_id() / 16; index < rows.count) {
       const auto total = [&](int offset) {
         float sum = 0;
-        LS_UNROLL for (int wave = 0; wave < LS_NARROW_WAVES; wave++) {
+        LS_UNROLL for (int wave = 0; wave < LS_GEMV_WAVES; wave++) {
           sum += float_of(partial[wave * kWaveWords + index * kStride + offset]);
         }
         return sum;

@@ -13,7 +13,7 @@ class Head {
     wave_barrier();
   }
 
-  LS_DEVICE void norm_and_turn(const float* x, const ls_norm& norm, const ls_rope& rope, int row) const {
+  LS_DEVICE void norm_and_turn(const float* x, const ls_rms_norm& norm, const ls_rope& rope, int row) const {
     const float factor = norm_factor(norm, wave_sum(squares_from(x, size_, lane_id(), 32)), size_);
     apply_norm(norm, x, factor, size_, lane_id(), 32, values_);
     wave_barrier();
@@ -48,7 +48,7 @@ class Head {
     return ballot(!fits) == 0;
   }
 
-  LS_DEVICE void store(const ls_cache& cache, bool keys, int head, int position) const {
+  LS_DEVICE void store(const ls_kv_layer& cache, bool keys, int head, int position) const {
     if (32 * lane_id() >= size_) return;
     const SlicePlace place(cache, keys, head, lane_id());
     CacheFormats::with(place.type(),
@@ -60,7 +60,7 @@ class Head {
   const int size_;
 };
 
-LS_DEVICE int padded_size(const ls_cache& cache) { return ceil_div(cache.head_size, 64) * 64; }
+LS_DEVICE int padded_size(const ls_kv_layer& cache) { return ceil_div(cache.head_size, 64) * 64; }
 
 // Of the queries of all cache heads.
 LS_DEVICE u64 query_index(const attend_arguments& args, int row, int head) {
@@ -86,8 +86,8 @@ LS_KERNEL(32) void rope_angles(const rope_angles_arguments args) {
 
 // The matrix instruction cannot leave a masked value out: it multiplies it by zero. So cached values are always finite,
 // and a position that is not has a key that is not a number, whose score can be left out.
-LS_DEVICE void remember(const ls_remember& op, const ls_span& span, int head, int row, float* lds) {
-  const ls_cache& cache = op.cache;
+LS_DEVICE void write_kv(const ls_write_kv& op, const ls_span& span, int head, int row, float* lds) {
+  const ls_kv_layer& cache = op.cache;
   const int size = cache.head_size;
   if (!cache.page_table && row + cache.pages * LS_PAGE_TOKENS < span.rows) return;  // a later row has its place
   const float* x = op.x + u64(row + 1) * op.width - (2 * cache.heads - head) * size;
@@ -120,10 +120,10 @@ LS_DEVICE void prepare_query(const attend_arguments& args, int head, int row, fl
 // Grid: cache heads and then query heads, rows.
 LS_KERNEL(32) void prepare_heads(const prepare_heads_arguments args) {
   LS_SHARED float values[2 * LS_MAX_HEAD_SIZE];
-  const int query_head = group_x() - args.remember.cache.heads, row = group_y();
+  const int query_head = group_x() - args.write_kv.cache.heads, row = group_y();
   if (row >= args.span->rows) return;
   if (query_head < 0)
-    remember(args.remember, *args.span, group_x(), row, values);
+    write_kv(args.write_kv, *args.span, group_x(), row, values);
   else
     prepare_query(args.attend, query_head, row, values);
 }

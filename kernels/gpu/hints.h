@@ -52,7 +52,7 @@ LS_DEVICE void lds_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 #else
-#define lds_barrier barrier  // a macro, so that the stand-in's faults name the caller's line
+#define lds_barrier barrier  // a macro, so that the emulator's faults name the caller's line
 #undef LS_ROOM_FOR
 #define LS_ROOM_FOR(waves)
 #endif

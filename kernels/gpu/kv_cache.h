@@ -28,7 +28,7 @@ struct CachedSlice {
 // reads. The format is data here and not code, so that loads can stay in flight while a wave does something else.
 class SlicePlace {
  public:
-  LS_DEVICE SlicePlace(const ls_cache& cache, bool keys, int head, int slice)
+  LS_DEVICE SlicePlace(const ls_kv_layer& cache, bool keys, int head, int slice)
       : cache_(cache), head_(head), type_(keys ? cache.key_type : cache.value_type) {
     const int values = lesser(32, cache.head_size - 32 * slice);
     CacheFormats::with(type_, [&]<class Format>(Format) {
@@ -93,7 +93,7 @@ class SlicePlace {
     return start_ + u64(chunks_before) * (LS_CHUNK_TOKENS * position_bytes_);
   }
 
-  const ls_cache& cache_;
+  const ls_kv_layer& cache_;
   const int head_, type_;
   u8* start_ = nullptr;
   u32 position_bytes_ = 0;

@@ -37,8 +37,8 @@ using i32 = int32_t;
 using u64 = uint64_t;
 using i64 = int64_t;
 
-#if defined(LS_STAND_IN)
-#include "../testing/stand_in/host_primitives.h"
+#if defined(LS_EMULATOR)
+#include "../testing/emulator/host_primitives.h"
 #elif defined(__GFX12__)
 #include "primitives/gfx12.h"
 #elif defined(__CUDACC__)

@@ -51,9 +51,9 @@ LS_DEVICE void memory(Results& results, u32 word, u64* totals) {
   barrier();
   results.add(narrow[0]), results.add(narrow[1]), results.add(wide[0]), results.add(wide[1]);
 
-  u32* narrow_totals = reinterpret_cast<u32*>(totals + 2);
+  u32* gemv_totals = reinterpret_cast<u32*>(totals + 2);
   atomic_add(&totals[0], long_word), atomic_max(&totals[1], long_word);
-  atomic_add(&narrow_totals[0], word), atomic_max(&narrow_totals[1], word);
+  atomic_add(&gemv_totals[0], word), atomic_max(&gemv_totals[1], word);
 }
 
 LS_DEVICE void floats(Results& results, float positive, float any, float turns) {

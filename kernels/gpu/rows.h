@@ -10,12 +10,12 @@ struct WholeWave {
 };
 
 // Grid: runs of 256 values, tokens.
-LS_KERNEL(32) void look_up(const look_up_arguments args) {
-  LS_SHARED formats::Block blocks[LS_LOOK_UP_VALUES / 32];
+LS_KERNEL(32) void get_rows(const get_rows_arguments args) {
+  LS_SHARED formats::Block blocks[LS_GET_ROWS_VALUES / 32];
   const ls_table& table = args.table;
-  const int index = group_y(), first = group_x() * LS_LOOK_UP_VALUES;
+  const int index = group_y(), first = group_x() * LS_GET_ROWS_VALUES;
   if (index >= args.span->rows * greater(1, args.per_row)) return;
-  const int count = lesser(LS_LOOK_UP_VALUES, table.width - first);
+  const int count = lesser(LS_GET_ROWS_VALUES, table.width - first);
   const int token =
       index > 0 && args.filler >= 0 ? args.filler : args.tokens[index + (args.per_row ? 0 : args.span->position)];
   float* out = args.out + u64(index) * table.width + first;
@@ -41,26 +41,26 @@ LS_KERNEL(32) void look_up(const look_up_arguments args) {
   });
 }
 
-LS_DEVICE float row_factor(const float* x, int width, const ls_norm& norm) {
+LS_DEVICE float row_factor(const float* x, int width, const ls_rms_norm& norm) {
   if (!norm.weight) return 1;
   return norm_factor(norm, group_sum(squares_from(x, width, thread_id(), kRowThreads), kRowThreads), width);
 }
 
-LS_DEVICE void copy_normed(const float* x, int width, const ls_norm& norm, float* out) {
+LS_DEVICE void copy_normed(const float* x, int width, const ls_rms_norm& norm, float* out) {
   apply_norm(norm, x, row_factor(x, width, norm), width, thread_id(), kRowThreads, out);
 }
 
 // Grid: rows.
-LS_KERNEL(kRowThreads) void export_rows(const export_rows_arguments args) {
-  const ls_export& op = args.op;
+LS_KERNEL(kRowThreads) void save_hidden(const save_hidden_arguments args) {
+  const ls_save_hidden& op = args.op;
   if (group_x() >= args.span->rows) return;
   copy_normed(op.x + u64(group_x()) * op.width, op.width, op.norm,
               ring_row(op.ring, args.span->position + group_x()) + op.column);
 }
 
 // Grid: runs of columns, rows.
-LS_KERNEL(kRowThreads) void recall_rows(const recall_rows_arguments args) {
-  const ls_recall& op = args.op;
+LS_KERNEL(kRowThreads) void load_hidden(const load_hidden_arguments args) {
+  const ls_load_hidden& op = args.op;
   const int row = group_y(), column = group_x() * kRowThreads + thread_id(),
             position = args.span->position + row - op.lag;
   if (row >= args.span->rows || column >= op.ring.width) return;
@@ -68,8 +68,8 @@ LS_KERNEL(kRowThreads) void recall_rows(const recall_rows_arguments args) {
 }
 
 // Grid: the two halves, rows.
-LS_KERNEL(kRowThreads) void join_rows(const join_rows_arguments args) {
-  const ls_join& op = args.op;
+LS_KERNEL(kRowThreads) void concat(const concat_arguments args) {
+  const ls_concat& op = args.op;
   if (group_y() >= args.span->rows) return;
   const u64 at = u64(group_y()) * op.width;
   if (group_x() == 0)

@@ -1,4 +1,4 @@
-// Drawing drafts, and verifying them so that the target's distribution is kept. Only the verdict leaves the card.
+// Drawing drafts, and verifying them so that the target's distribution is kept. Only the verify result leaves the card.
 #pragma once
 #include "../noise.h"
 #include "sampler_chain.h"
@@ -122,11 +122,11 @@ LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, int position
   enum Finding : u64 { kNothing, kExcess, kAccepted };
   u64 finding = kNothing;
   if (draft >= 0) {
-    const double chance = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
+    const double probability = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
     finding = chain.largest([&](auto visit) {
       chain.for_each([&](u64 key) {
         const float p = chain.probability(key);
-        visit(token_of(key) == draft && chance * q(key) < p ? kAccepted : p > q(key) ? kExcess : kNothing);
+        visit(token_of(key) == draft && probability * q(key) < p ? kAccepted : p > q(key) ? kExcess : kNothing);
       });
     });
   }
@@ -143,7 +143,7 @@ LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) 
   const int row = group_x(), width = sampler.vocabulary, position = args.span->position + row + 1;
   if (row >= args.span->rows) return;
   const float* logits = args.op.logits + u64(row) * width;
-  ls_verdict& verdict = *args.op.verdict;
+  ls_verify_result& result = *args.op.result;
   Chain chain(sampler, args.memory, row);
   const Chain::Softmax softmax = chain.softmax_of(logits, width);
   const float log_total = softmax.peak + kLn2 * fast_log2(softmax.total);
@@ -155,29 +155,29 @@ LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) 
   }
   if (thread_id() == 0) {
     args.faults[row] = !finite ? LS_FAULT_NOT_FINITE : token < 0 ? LS_FAULT_ALL_BANNED : LS_FAULT_NONE;
-    verdict.tokens[row] = token;
-    verdict.logprobs[row] = logits[greater(token, 0)] - log_total;
+    result.tokens[row] = token;
+    result.logprobs[row] = logits[greater(token, 0)] - log_total;
   }
   if (!finite || control.top_logprobs == 0) return;
   if (thread_id() < control.top_logprobs)
-    verdict.top_tokens[row][thread_id()] = -1, verdict.top_logprobs[row][thread_id()] = minus_infinity();
+    result.top_tokens[row][thread_id()] = -1, result.top_logprobs[row][thread_id()] = minus_infinity();
   chain.keep_best(logits, width, control.top_logprobs);
   chain.for_each([&](u64 key) {
     const int rank = chain.rank_of(key);
-    verdict.top_tokens[row][rank] = token_of(key);
-    verdict.top_logprobs[row][rank] = value_of(key) - log_total;
+    result.top_tokens[row][rank] = token_of(key);
+    result.top_logprobs[row][rank] = value_of(key) - log_total;
   });
 }
 
 // Grid: one wave, a lane to a row.
 LS_KERNEL(32) void accept_drafts(const accept_drafts_arguments args) {
-  ls_verdict& verdict = *args.op.verdict;
+  ls_verify_result& result = *args.op.result;
   const int row = lane_id();
   const bool goes_on = row + 1 < args.span->rows && args.faults[row] == LS_FAULT_NONE &&
-                       verdict.tokens[row] == args.op.sampler.tokens[args.span->position + row + 1];
+                       result.tokens[row] == args.op.sampler.tokens[args.span->position + row + 1];
   const u32 stops = ballot(!goes_on);
   if (row != count_bits((stops & (0 - stops)) - 1)) return;
-  verdict.accepted = row;
-  verdict.fault = args.faults[row];
-  verdict.drafts = args.op.sampler.control->drafts;
+  result.accepted = row;
+  result.fault = args.faults[row];
+  result.drafts = args.op.sampler.control->drafts;
 }

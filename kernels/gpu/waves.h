@@ -59,11 +59,11 @@ LS_DEVICE float group_maximum(float value, int threads) {
 }
 
 // What a norm multiplies by, beside its weights.
-LS_DEVICE float norm_factor(const ls_norm& norm, float squares, int width) {
+LS_DEVICE float norm_factor(const ls_rms_norm& norm, float squares, int width) {
   return norm.weight ? fast_rsqrt(squares / float(width) + norm.epsilon) : 1;
 }
 
-LS_DEVICE float weighted(const ls_norm& norm, float value, int index) {
+LS_DEVICE float weighted(const ls_rms_norm& norm, float value, int index) {
   return norm.weight ? value * norm.weight[index] : value;
 }
 
@@ -90,7 +90,7 @@ LS_DEVICE float squares_from(const float* x, int width, int first, int step) {
 }
 
 // One of `step` threads' part of out = x * factor * the norm's weights, if it has any.
-LS_DEVICE void apply_norm(const ls_norm& norm, const float* x, float factor, int width, int first, int step,
+LS_DEVICE void apply_norm(const ls_rms_norm& norm, const float* x, float factor, int width, int first, int step,
                           float* out) {
   struct Loaded {
     float value, weight;

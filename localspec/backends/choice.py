@@ -10,7 +10,7 @@ from localspec.backends.device import Device
 from localspec.backends.gpu.checks.ladder import CheckedGpu, CheckedPair
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.parallel.link_test import reach_each_other, try_link
-from localspec.backends.gpu.parallel.placement import Wishes
+from localspec.backends.gpu.parallel.placement import DeviceOptions
 from localspec.backends.gpu.runtime.cards import KINDS, choose_card, find_card, open_driver, survey
 from localspec.backends.gpu.runtime.driver import Card, Kind
 from localspec.backends.gpu.tuning_file import variants_for
@@ -26,7 +26,7 @@ def open_device(
     threads: int | None = None,
     kernels: str = "fast",
     warn: Callable[[str], None] = lambda _: None,
-    wishes: Wishes | None = None,
+    device_options: DeviceOptions | None = None,
     *,
     tested: bool = True,
 ) -> Device:
@@ -39,11 +39,11 @@ def open_device(
         raise LocalspecError(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads}.")
     kind, _, detail = name.lower().partition(":")
     vendor, indexes = _automatic_cards(warn) if name.lower() == "auto" else _named_cards(kind, detail)
-    if wishes and len(indexes) != 2:
+    if device_options and len(indexes) != 2:
         raise LocalspecError("--split and --tensor-split need two cards, as in --device hip:0,1.")
     if vendor:
-        wishes = wishes or Wishes(one_will_do=kind == "auto")
-        return _open_cards(vendor, indexes, threads, kernels == "safe", wishes, tested, warn)
+        device_options = device_options or DeviceOptions(one_will_do=kind == "auto")
+        return _open_cards(vendor, indexes, threads, kernels == "safe", device_options, tested, warn)
     if kind not in ("cpu", "torch") and name.lower() != "auto":
         raise LocalspecError(f"Unknown device {name!r}. Use auto, cpu, hip:N, hip:N,M, cuda:N or torch[:DEVICE].")
     if kernels == "safe":
@@ -95,7 +95,7 @@ def _open_cards(
     indexes: Sequence[int | None],
     threads: int,
     safe: bool,
-    wishes: Wishes,
+    device_options: DeviceOptions,
     tested: bool,
     warn: Callable[[str], None],
 ) -> Device:
@@ -108,7 +108,7 @@ def _open_cards(
         return GpuDevice(open_driver(kind, indexes[card]), threads, variants, safe=safe)
 
     fast, seconds = not safe, _USUAL_EXCHANGE_SECONDS
-    if tested and wishes.split != "layer":
+    if tested and device_options.split != "layer":
         link = try_link(open_card, safe_kernels=safe)
         fast, seconds = link.way == "fast", link.microseconds[link.way] / 1e6
         if link.why_not_fast:
@@ -118,6 +118,8 @@ def _open_cards(
         for card in (0, 1):
             cards.append(open_card(card))
             on_failure.callback(cards[-1].close)
-        pair = CheckedPair(cards, wishes, fast=fast and reach_each_other(cards), exchange_seconds=seconds, warn=warn)
+        pair = CheckedPair(
+            cards, device_options, fast=fast and reach_each_other(cards), exchange_seconds=seconds, warn=warn
+        )
         on_failure.pop_all()
     return pair

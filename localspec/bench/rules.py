@@ -24,11 +24,11 @@ _PLAN = make_plan({}, 64, seed=1, quick=False)
 _SAMPLING = _PLAN.sampling(TEMPERATURES[1])
 
 
-def rejection_chance(target: Distribution, draft: Distribution) -> float:
+def rejection_acceptance(target: Distribution, draft: Distribution) -> float:
     return sum(min(chance, draft.get(token, 0)) for token, chance in target.items())
 
 
-def seeded_chance(target: Distribution, draft: Distribution) -> float:
+def seeded_acceptance(target: Distribution, draft: Distribution) -> float:
     """That the same Gumbel noise picks the same token from both (Daliri et al., arXiv 2408.07978)."""
     return sum(
         1
@@ -58,7 +58,7 @@ def chances(target: Engine, draft: Engine, text: str) -> Iterator[tuple[float, f
     reply, distributions = _reply(target, Chat([{"role": "user", "content": text}]), _PLAN.reply_tokens)
     for count, own in enumerate(distributions):
         [guess] = _reply(draft, (*reply.prompt_ids, *reply.ids[:count]), 1)[1]
-        yield rejection_chance(own, guess), seeded_chance(own, guess)
+        yield rejection_acceptance(own, guess), seeded_acceptance(own, guess)
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
 LARGE_BYTES = 10_000_000  # that a large launch reads
 
 _PARTS = {
-    "matmul": ("multiply_narrow", "multiply_wide", "convert_rows", "multiply_bytes", "round_rows", "round_weights"),
+    "matmul": ("gemv", "gemm_f16", "convert_rows", "gemm_int8", "quantize_rows", "quantize_weights"),
     "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
     "deltanet": ("delta_rule", "record_inputs"),
     "sampler": ("verify_rows", "accept_drafts"),
@@ -131,7 +131,7 @@ def inner_loops() -> list[InnerLoop]:
     for layout, types in types_of.items():
         size = packing.panel_bytes(layout, 4 * UNIT_COLUMNS) / 4
         byte_cycles = size / (BYTES_A_SECOND / SIMDS) * CYCLES_A_SECOND
-        narrow, wide = (marked_loop(kernel, "unit", layout) for kernel in ("multiply_narrow", "multiply_wide"))
+        narrow, wide = (marked_loop(kernel, "unit", layout) for kernel in ("gemv", "gemm_f16"))
         share = narrow.cycles / byte_cycles
         loops.append(InnerLoop(types, size, byte_cycles, narrow.cycles, narrow.rare_cycles, share, wide.cycles))
     return loops

@@ -1,4 +1,4 @@
-"""The programs of the 27B and its drafters, recorded from sparse stand-ins for a card that need not be there."""
+"""The programs of the 27B and its drafters, recorded from sparse synthetic models for a card that need not be there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 from localspec.backends.gpu.parallel.placement import AbsentCards
 from localspec.engine.loading.assembly import plan
 from localspec.engine.requests import EngineOptions
-from localspec.gguf.synthetic import write_stand_in
+from localspec.gguf.synthetic import write_synthetic_model
 from localspec.program.recorder import Program
 
 
@@ -21,7 +21,7 @@ class Programs:
 
 def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> Programs:
     """With both drafters loaded, so the target exports its states for both."""
-    model, drafter = (str(stand_in(folder, each)) for each in (kind, "DFlash2"))
+    model, drafter = (str(synthetic_model(folder, each)) for each in (kind, "DFlash2"))
     options = EngineOptions(
         model, draft=f"mtp,{drafter}", context=context, cache_type_k=cache_type, cache_type_v=cache_type
     )
@@ -30,8 +30,8 @@ def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> P
     return Programs(session.prefill_program, session.verify_program, mtp, dflash)
 
 
-def stand_in(folder: Path, kind: str) -> Path:
+def synthetic_model(folder: Path, kind: str) -> Path:
     path = folder / f"{kind}.gguf"
     if not path.exists():
-        write_stand_in(path, kind)
+        write_synthetic_model(path, kind)
     return path

@@ -19,11 +19,11 @@ from localspec.cost_model.budget import (
 )
 from localspec.cost_model.costs import Cost, cost_of
 from localspec.cost_model.costs.model import LAUNCH_SECONDS
-from localspec.cost_model.synthetic_models import record_programs, stand_in
+from localspec.cost_model.synthetic_models import record_programs, synthetic_model
 from localspec.engine.loading.fitting import fit
 from localspec.engine.requests import EngineOptions
 from localspec.program import ops
-from localspec.program.parallel.shards import Division
+from localspec.program.parallel.shards import Shards
 from localspec.program.parallel.tensor_parallel import split_tensors
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
@@ -58,7 +58,7 @@ def project_two_cards() -> PairBudget:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         programs = record_programs(folder, MODEL, "f16", max(CONTEXTS) + 256)
-        division = split_tensors([programs.verify, *programs.mtp, *programs.dflash])
+        shards = split_tensors([programs.verify, *programs.mtp, *programs.dflash])
         rounds = []
         for context in CONTEXTS:
             for drafter, drafts in DRAFTINGS:
@@ -66,10 +66,10 @@ def project_two_cards() -> PairBudget:
                     *drafting(programs, drafter, drafts, context),
                     (programs.verify, verifying(context, drafts + 1)),
                 ]
-                rounds.append(PairRound(context, drafter, drafts, *_bounds(division, passes)))
+                rounds.append(PairRound(context, drafter, drafts, *_bounds(shards, passes)))
         drafted = next(each.least_ms_fast for each in rounds if each.drafter == "dflash2")
         speed = at_most("Two cards, a round with DFlash2 at 1k: ms", drafted, MOST_ROUND_MS)
-        return PairBudget([speed, *_split_targets(programs.verify, division), *_memory_targets(folder)], rounds)
+        return PairBudget([speed, *_split_targets(programs.verify, shards), *_memory_targets(folder)], rounds)
 
 
 def _stretches(program: Program, span: Span) -> list[list[Cost]]:
@@ -87,33 +87,33 @@ def _exchanges(program: Program) -> list[ops.Exchange]:
     return [op for op in program.ops if isinstance(op, ops.Exchange)]
 
 
-def _bounds(division: Division, passes: Sequence[tuple[Program, Span]]) -> tuple[int, int, float, float, float]:
+def _bounds(shards: Shards, passes: Sequence[tuple[Program, Span]]) -> tuple[int, int, float, float, float]:
     """The cards meet at each exchange, so each stretch takes as long as the slower card's."""
     computing, payloads = 0.0, []
     for program, span in passes:
-        stretches = zip(*(_stretches(own[program], span) for own in division.programs), strict=True)
+        stretches = zip(*(_stretches(own[program], span) for own in shards.programs), strict=True)
         computing += sum(max(sum(cost.seconds for cost in costs) for costs in both) for both in stretches)
-        payloads += [exchange_bytes(op, span.rows) for op in _exchanges(division.programs[0][program])]
+        payloads += [exchange_bytes(op, span.rows) for op in _exchanges(shards.programs[0][program])]
     crossing = len(payloads) * (LAUNCH_SECONDS + BUS_SECONDS) + sum(payloads) / BUS_BYTES_A_SECOND
     fast, safe = computing + crossing, computing + 2 * crossing + len(payloads) * EVENT_SECONDS
     return len(payloads), sum(payloads), 1000 * computing, 1000 * fast, 1000 * safe
 
 
-def _split_targets(verify: Program, division: Division) -> Iterator[Target]:
+def _split_targets(verify: Program, shards: Shards) -> Iterator[Target]:
     span = verifying(CONTEXTS[0], VERIFIED_ROWS)
     alone = sum(cost.read_bytes for _, cost in price(verify, span))
     most = max(
-        sum(cost.read_bytes for costs in _stretches(own[verify], span) for cost in costs) for own in division.programs
+        sum(cost.read_bytes for costs in _stretches(own[verify], span) for cost in costs) for own in shards.programs
     )
     yield at_most("Two cards: the bytes that either reads in a pass, over one card's", most / alone, MOST_BYTES_SHARE)
-    sums = sum(op.summed for op in _exchanges(division.programs[0][verify]))
+    sums = sum(op.summed for op in _exchanges(shards.programs[0][verify]))
     yield at_most("Two cards: exchanges a layer, beside one of logits a pass", sums / LAYERS, MOST_EXCHANGES_A_LAYER)
 
 
 def _memory_targets(folder: Path) -> Iterator[Target]:
-    options = EngineOptions(str(stand_in(folder, MODEL)), draft=str(stand_in(folder, "DFlash2")))
+    options = EngineOptions(str(synthetic_model(folder, MODEL)), draft=str(synthetic_model(folder, "DFlash2")))
     yield at_least(f"{MODEL} with DFlash2 on two cards, f16: context", fit(options, 2).context, PAIR_CONTEXT)
     options = replace(
-        options, model=str(stand_in(folder, "UD-Q6_K_XL")), draft="mtp", cache_type_k="q8_0", cache_type_v="q5_1"
+        options, model=str(synthetic_model(folder, "UD-Q6_K_XL")), draft="mtp", cache_type_k="q8_0", cache_type_v="q5_1"
     )
     yield at_least("UD-Q6_K_XL with MTP on one card, q8_0 and q5_1: context", fit(options, 1).context, Q6_CONTEXT)

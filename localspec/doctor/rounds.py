@@ -18,7 +18,7 @@ from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
-from localspec.cost_model.synthetic_models import stand_in
+from localspec.cost_model.synthetic_models import synthetic_model
 from localspec.doctor.hardware import sensors_of
 from localspec.doctor.timings import TRIES, Timing, projected_seconds, timing
 from localspec.engine.engine import Engine
@@ -27,7 +27,7 @@ from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.gguf.reader import GgufTensor
 from localspec.gguf.synthetic import KINDS
 from localspec.gguf.synthetic.filling import Filler
-from localspec.program.draft_head import Sketch
+from localspec.program.draft_head import DraftHead
 from localspec.program.operands import Matrix
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
@@ -83,8 +83,8 @@ class _RecordingGpu(CheckedGpu):
         return self.passes[-1].stopwatch
 
     def contents_of(self, tensor: GgufTensor) -> GgufTensor:
-        if isinstance(tensor, Sketch):
-            return Sketch.of(self.contents_of(tensor.original))
+        if isinstance(tensor, DraftHead):
+            return DraftHead.of(self.contents_of(tensor.original))
         data = b"".join(self._filler.chunks(tensor.name, tensor.shape, tensor.type))
         return GgufTensor(tensor.name, tensor.type, tensor.shape, np.frombuffer(data, np.uint8))
 
@@ -127,8 +127,8 @@ def _measure(job: Job) -> _Measured:
     """The model stays loaded for as long as the process lives."""
     folder, workload = job.folder, job.workload
     device, longest = _RecordingGpu(job.card, job.safe), workload.rounds * (workload.drafts + 1)
-    model = stand_in(folder, workload.model)
-    drafter = stand_in(folder, workload.drafter) if workload.drafter in KINDS else workload.drafter
+    model = synthetic_model(folder, workload.model)
+    drafter = synthetic_model(folder, workload.drafter) if workload.drafter in KINDS else workload.drafter
     context = workload.prefill_rows + 2 * longest
     options = EngineOptions(str(model), draft=str(drafter), draft_len=workload.drafts, context=context)
     engine = Engine(options, device=device)

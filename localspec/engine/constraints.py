@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 CLOSING = f"\n{THINK_CLOSE}\n\n"
 
 
-class Steering:
+class Constraints:
     def __init__(
         self, reader: ReplyReader, encode: Callable[[str], list[int]], budget: int | None, matcher: "Matcher | None"
     ) -> None:

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from localspec.backends.device import Device
-from localspec.engine.events import Event, Finished, Spelling
+from localspec.engine.events import Event, Finished, TokenizedText
 from localspec.engine.loading.assembly import assemble
 from localspec.engine.loading.devices import open_devices
 from localspec.engine.loading.sources import Report, make_policy
@@ -55,10 +55,10 @@ class Engine:
                 self._saved_costs.write(self.policy.costs)
             yield event
 
-    def answer(self, query: Query) -> Spelling:
+    def answer(self, query: Query) -> TokenizedText:
         """It touches no device, so another thread may call it while a reply is under way."""
         if isinstance(query, Request):
-            return Spelling(tuple(self.prepare(query, lambda: False).prompt.ids))
+            return TokenizedText(tuple(self.prepare(query, lambda: False).prompt.ids))
         return self._prompter.spell(query)
 
     def prepare(self, request: Request, cancelled: Callable[[], bool]) -> Reply:

@@ -102,7 +102,7 @@ Event = Progress | Started | Round | Finished
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TokenizedText:
     """The answer to a query. Control tokens are spelled out."""
 
     ids: tuple[int, ...]

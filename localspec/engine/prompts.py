@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from localspec.engine.constraints import CLOSING, Steering
-from localspec.engine.events import PromptTooLongError, Spelling
+from localspec.engine.constraints import CLOSING, Constraints
+from localspec.engine.events import PromptTooLongError, TokenizedText
 from localspec.engine.requests import Chat, Detokenize, Request, Tokenize, Tool
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
@@ -29,7 +29,7 @@ _TAIL_TOKENS = 16  # enough of a prompt's end to hold a tag and the white space 
 class Prompt:
     ids: list[int]
     reader: ReplyReader
-    steering: Steering
+    constraints: Constraints
     thinking_off: bool
 
 
@@ -86,18 +86,18 @@ class Prompter:
             # If the grammar cannot have written it, the grammar starts after it.
             fits = matcher is not None and matcher.begin_with(self._encode(opening.answer, trusted=False))
             reader.continue_from(opening.answer, is_json=fits and not opening.answer.lstrip().startswith(CALL_OPEN))
-        return Prompt(ids, reader, Steering(reader, self._encode, chat.thinking_budget, matcher), thinking_off)
+        return Prompt(ids, reader, Constraints(reader, self._encode, chat.thinking_budget, matcher), thinking_off)
 
-    def spell(self, query: Tokenize | Detokenize | Chat) -> Spelling:
+    def spell(self, query: Tokenize | Detokenize | Chat) -> TokenizedText:
         if isinstance(query, Tokenize):
             ids = self._tokenizer.encode(query.text, add_special=query.add_special, parse_special=query.parse_special)
-            return Spelling(tuple(ids), pieces=self._spelled(ids))
+            return TokenizedText(tuple(ids), pieces=self._spelled(ids))
         if isinstance(query, Detokenize):
             ids = self._raw_ids(query.ids)
-            return Spelling(tuple(ids), b"".join(self._spelled(ids)).decode(errors="replace"))
+            return TokenizedText(tuple(ids), b"".join(self._spelled(ids)).decode(errors="replace"))
         ids, opening = self._chat_ids(query, bound=False)
         messages, variables = self._template_input(query)
-        return Spelling(tuple(ids), self.template.render(messages, **variables) + opening.text)
+        return TokenizedText(tuple(ids), self.template.render(messages, **variables) + opening.text)
 
     def _spelled(self, ids: Sequence[int]) -> tuple[bytes, ...]:
         vocabulary = self._tokenizer.vocabulary

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from localspec.engine.events import Candidate, Event, Finished, Part, Progress, Round, Started, Timings, Token
 from localspec.engine.prompts import Prompt
 from localspec.engine.sampling import SamplerSetup
-from localspec.engine.session import Session, Verdict
+from localspec.engine.session import Session, VerifyResult
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Policy
 from localspec.text.alignment import TokenAligner
@@ -22,9 +22,9 @@ from localspec.text.thinking import Phase
 
 @dataclass
 class _Kept:
-    """What a reply takes from one verdict."""
+    """What a reply takes from one verify result."""
 
-    verdict: Verdict
+    result: VerifyResult
     count: int = 0
     text: str = ""
     parts: list[Part] = field(default_factory=list)
@@ -107,42 +107,42 @@ class Reply:
                 break
             if self.cancelled():
                 return None
-        grammar = self.prompt.steering.grammar
-        self.setup.steer(self.prompt.steering.forced, masked=grammar is not None)
+        grammar = self.prompt.constraints.grammar
+        self.setup.constrain(self.prompt.constraints.forced, masked=grammar is not None)
         before_verify = (lambda drafts: self.write_masks(grammar.masks(drafts))) if grammar else None
-        verdict = self.session.speculate(choice, self.setup, before_verify)
-        self.policy.observe(verdict.submitted + 1, verdict.seconds)
-        kept = self._keep(verdict)
-        self.session.commit(kept.verdict, kept.count)
+        result = self.session.speculate(choice, self.setup, before_verify)
+        self.policy.observe(result.submitted + 1, result.seconds)
+        kept = self._keep(result)
+        self.session.commit(kept.result, kept.count)
         return Round(
             text=kept.text,
-            ids=tuple(kept.verdict.tokens[: kept.count]),
+            ids=tuple(kept.result.tokens[: kept.count]),
             drafter=choice.drafter.name if choice.drafter else None,
-            drafted=verdict.submitted,
-            accepted=min(kept.verdict.accepted, kept.count),
+            drafted=result.submitted,
+            accepted=min(kept.result.accepted, kept.count),
             seconds=time.perf_counter() - start,
             parts=joined(kept.parts),
             tokens=tuple(kept.tokens),
             plain_seconds=self.policy.plain_seconds(),
         )
 
-    def _keep(self, verdict: Verdict) -> _Kept:
+    def _keep(self, result: VerifyResult) -> _Kept:
         """Takes tokens up to the first that ends the reply or changes its course."""
-        reader, steering = self.prompt.reader, self.prompt.steering
-        kept = _Kept(verdict)
-        for row, (token, logprob) in enumerate(zip(verdict.tokens, verdict.logprobs, strict=True)):
-            grammar = steering.grammar
-            substitute = steering.substitute(self.piece(token), ends_reply=token in self.end_ids)
+        reader, constraints = self.prompt.reader, self.prompt.constraints
+        kept = _Kept(result)
+        for row, (token, logprob) in enumerate(zip(result.tokens, result.logprobs, strict=True)):
+            grammar = constraints.grammar
+            substitute = constraints.substitute(self.piece(token), ends_reply=token in self.end_ids)
             if substitute is not None:
                 # To the session and the drafters it is the target's own token, after a rejected draft.
                 token, logprob = substitute, math.nan
-                kept.verdict = replace(verdict, tokens=[*verdict.tokens[:row], token])
+                kept.result = replace(result, tokens=[*result.tokens[:row], token])
             self._ids.append(token)
             self._logprobs.append(logprob)
             kept.count += 1
             place = self._read(token, kept)
             if self.top_logprobs is not None:
-                kept.tokens.append(Token(token, self.piece(token), logprob, place, self._top(verdict, row)))
+                kept.tokens.append(Token(token, self.piece(token), logprob, place, self._top(result, row)))
                 self._aligner.add(kept.tokens[-1])
             if place == "end" or reader.is_over:
                 self._reason = "stop"
@@ -151,7 +151,7 @@ class Reply:
             if self._reason:
                 kept.add(*reader.finish(cut_off=place != "end"))
                 break
-            if not steering.took(token, grammar) or substitute is not None:
+            if not constraints.took(token, grammar) or substitute is not None:
                 break
         if self.top_logprobs is not None:
             kept.parts = self._aligner.align(kept.parts, final=bool(self._reason))
@@ -168,8 +168,8 @@ class Reply:
             return "thinking"
         return "answer"
 
-    def _top(self, verdict: Verdict, row: int) -> tuple[Candidate, ...]:
-        ids, logprobs = (each[row, : self.top_logprobs].tolist() for each in (verdict.top_tokens, verdict.top_logprobs))
+    def _top(self, result: VerifyResult, row: int) -> tuple[Candidate, ...]:
+        ids, logprobs = (each[row, : self.top_logprobs].tolist() for each in (result.top_tokens, result.top_logprobs))
         pairs = zip(ids, logprobs, strict=True)  # -1 fills the places for which no token is left
         return tuple(Candidate(token, self.piece(token), value) for token, value in pairs if token >= 0)
 

@@ -98,6 +98,6 @@ class Detokenize:
     ids: Sequence[int]
 
 
-# Answered with a Spelling, even while a reply is under way. For a Chat that is its prompt. A Request is checked as it
-# would be before generating, and the answer is its prompt too.
+# Answered with a TokenizedText, even while a reply is under way. For a Chat that is its prompt. A Request is checked as
+# it would be before generating, and the answer is its prompt too.
 Query = Tokenize | Detokenize | Chat | Request

@@ -49,7 +49,7 @@ class SamplerSetup:
             raise LocalspecError(f"The number of top log-probabilities must be from 0 to {TOP_LOGPROBS}, not {count}.")
         self._control["top_logprobs"] = count
 
-    def steer(self, forced: Sequence[int], *, masked: bool) -> None:
+    def constrain(self, forced: Sequence[int], *, masked: bool) -> None:
         """From the next round on, the first rows must give these tokens, and the others obey their masks or not."""
         rows = self._control["forced"][0]
         rows[:] = -1

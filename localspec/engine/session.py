@@ -16,8 +16,8 @@ from localspec.errors import LocalspecError
 from localspec.models.decoder import Decoder
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS
-from localspec.program.recorder import record, settling
-from localspec.program.step_buffers import Fault, RoundState, Settled, Span
+from localspec.program.recorder import record, state_committing
+from localspec.program.step_buffers import CommittedState, Fault, Span, StepBuffers
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Choice
 
@@ -28,7 +28,7 @@ _FAULTS = {
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerifyResult:
     """The accepted drafts and then the target's own token. None of them is real until it is committed."""
 
     tokens: list[int]
@@ -37,7 +37,7 @@ class Verdict:
     top_logprobs: NDArray[np.float32]
     seconds: float  # of the target's pass
     submitted: int  # drafts, which are fewer than were asked for if the draft stopped early
-    grades: list[int]
+    buckets: list[int]
 
     @property
     def accepted(self) -> int:
@@ -52,7 +52,7 @@ class Session:
         model: Decoder,
         drafters: list[Drafter],
         device: Device,
-        state: RoundState,
+        state: StepBuffers,
         layout: CacheLayout,
         end_ids: Collection[int],
     ) -> None:
@@ -62,15 +62,15 @@ class Session:
         self.host_budget = 0  # of the prefix cache, from the next forget() on
         self.prefill_program = record(state, device.prefill_rows, model.hidden)
         self.verify_program = record(state, VERIFY_ROWS, lambda p: p.verify(model.logits(p)))
-        self._settle = settling(self.verify_program)
-        self.programs = [self.prefill_program, self.verify_program, self._settle]
+        self._commit_state = state_committing(self.verify_program)
+        self.programs = [self.prefill_program, self.verify_program, self._commit_state]
         self.programs += [program for drafter in drafters for program in drafter.programs]
 
     def forget(self) -> None:
         """Empties the cache, and must precede the first use. Until the next begin(), page n holds the nth run."""
         self.tokens: list[int] = []
         self.evaluated = self._checkpointed = 0
-        self._settled, self._stops = Settled(), list[int]()
+        self._committed, self._stops = CommittedState(), list[int]()
         self.cache = PrefixCache(self._device, self._layout, self.host_budget)
         if self._layout.paged:
             self._device.write(self._layout.page_table, np.arange(self._layout.pages, dtype=np.int32))
@@ -88,7 +88,7 @@ class Session:
         with self._forgetting_on_fault():
             resumed = self.cache.resume(prompt[:-1] if cache_prompt else [], self.evaluated)
         self.tokens = prompt
-        self.evaluated = self._checkpointed = self._settled.count = resumed.position
+        self.evaluated = self._checkpointed = self._committed.count = resumed.position
         # Where the cuts change the bits, they must not depend on whether some drafter has a state.
         pauses = self.cache.has_state or not self._device.exact_prefill
         self._stops = plan_stops(prompt, resumed, self._end_ids) if pauses else [len(prompt) - 1]
@@ -104,7 +104,7 @@ class Session:
         for stop in self._stops:
             while rows := min(self.prefill_program.max_rows, stop - self.evaluated):
                 self._reserve(rows)
-                self._device.run(self.prefill_program, self._settled.span(self.evaluated, rows, real=stop))
+                self._device.run(self.prefill_program, self._committed.span(self.evaluated, rows, real=stop))
                 self.evaluated += rows
                 for drafter in self.drafters:
                     drafter.follow(self.evaluated)
@@ -116,7 +116,7 @@ class Session:
 
     def speculate(
         self, choice: Choice, setup: SamplerSetup, before_verify: Callable[[list[int]], None] | None = None
-    ) -> Verdict:
+    ) -> VerifyResult:
         """Drafts and verifies. It waits for the device only once, and once more to show `before_verify` any drafts."""
         self._reserve(choice.length + 1)
         certain = bool(choice.drafter and choice.drafter.certain)
@@ -126,35 +126,35 @@ class Session:
         if before_verify:
             with self._forgetting_on_fault():
                 before_verify(self._device.read(self._state.tokens, len(self.tokens), choice.length).tolist())
-        verdict = self.verify(self._settled.span(self.evaluated, choice.length + 1, real=self.evaluated))
+        result = self.verify(self._committed.span(self.evaluated, choice.length + 1, real=self.evaluated))
         if choice.drafter:
-            choice.drafter.review(verdict.submitted, verdict.grades)
-        return verdict
+            choice.drafter.review(result.submitted, result.buckets)
+        return result
 
-    def verify(self, span: Span) -> Verdict:
+    def verify(self, span: Span) -> VerifyResult:
         stopwatch = self._device.run(self.verify_program, span)
         with self._forgetting_on_fault():
-            verdict = self._device.read(self._state.verdict)[0]
-        if verdict["fault"]:
-            raise LocalspecError(_FAULTS[Fault(verdict["fault"])])
+            result = self._device.read(self._state.result)[0]
+        if result["fault"]:
+            raise LocalspecError(_FAULTS[Fault(result["fault"])])
         tokens, logprobs, top_tokens, top_logprobs = (
-            verdict[field][: verdict["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
+            result[field][: result["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
         )
-        drafts = verdict["drafts"]
+        drafts = result["drafts"]
         submitted = int(drafts["submitted"]) if drafts["stopped"] else span.rows - 1
-        grades = drafts["grades"][: drafts["graded"]].tolist()
-        return Verdict(
-            tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds, submitted, grades
+        buckets = drafts["buckets"][: drafts["scored"]].tolist()
+        return VerifyResult(
+            tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds, submitted, buckets
         )
 
-    def commit(self, verdict: Verdict, count: int) -> None:
-        """Makes the verdict's first `count` tokens real, for the target and every drafter alike."""
-        tokens = verdict.tokens[:count]
+    def commit(self, result: VerifyResult, count: int) -> None:
+        """Makes the verify result's first `count` tokens real, for the target and every drafter alike."""
+        tokens = result.tokens[:count]
         self._device.write(self._state.tokens, np.array(tokens, np.int32), len(self.tokens))
         self.tokens += tokens
         self.evaluated += count
         for drafter in self.drafters:
-            drafter.commit(tokens, verdict.accepted)
+            drafter.commit(tokens, result.accepted)
         if self.cache.has_state and self.evaluated + VERIFY_ROWS > self._checkpointed + LONGEST_GAP:
             self._checkpoint()
 
@@ -164,9 +164,9 @@ class Session:
 
     def _checkpoint(self, *, opens_conversations: bool = False) -> None:
         """Leaves nothing pending, and lets the cache know how far the sequence has got."""
-        span = self._settled.span(self.evaluated, 0, real=self.evaluated)
-        if span.replayed and self._settle.ops:
-            self._device.run(self._settle, span)
+        span = self._committed.span(self.evaluated, 0, real=self.evaluated)
+        if span.replayed and self._commit_state.ops:
+            self._device.run(self._commit_state, span)
         for drafter in self.drafters:
             drafter.follow(self.evaluated)
         self.cache.pages.record(self.tokens, self.evaluated, {each.name: each.evaluated for each in self.drafters})

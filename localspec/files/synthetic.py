@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from localspec.errors import LocalspecError
-from localspec.gguf.synthetic import KINDS, write_stand_in
+from localspec.gguf.synthetic import KINDS, write_synthetic_model
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # unwinding removes the half-written file
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
-        write_stand_in(arguments.output, arguments.kind, random=arguments.random)
+        write_synthetic_model(arguments.output, arguments.kind, random=arguments.random)
     except LocalspecError as error:
         sys.exit(f"localspec: {error}")
 

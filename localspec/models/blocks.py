@@ -5,7 +5,7 @@ from typing import Self
 
 from localspec.models.weights import MAX_EXPERT_HIDDEN, MAX_HEADS, Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_HEAD_SIZE, Norm, Rope, Tensor
+from localspec.program.operands import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_HEAD_SIZE, RMSNorm, Rope, Tensor
 from localspec.program.recorder import Recorder
 
 
@@ -13,21 +13,21 @@ from localspec.program.recorder import Recorder
 class Sizes:
     width: int
     heads: int
-    cache_heads: int
+    kv_heads: int
     head_size: int
 
     @classmethod
     def read(cls, weights: Weights) -> Self:
         width, heads = weights.size("embedding_length"), weights.size("attention.head_count", most=MAX_HEADS)
-        cache_heads = weights.size("attention.head_count_kv", heads)
+        kv_heads = weights.size("attention.head_count_kv", heads)
         head_size = weights.size("attention.key_length", width // heads)
-        if heads % cache_heads:
-            raise weights.refusal(f"has {heads} query heads, which its {cache_heads} key heads cannot share evenly")
+        if heads % kv_heads:
+            raise weights.refusal(f"has {heads} query heads, which its {kv_heads} key heads cannot share evenly")
         if weights.size("attention.value_length", head_size) != head_size:
             raise weights.refusal("has keys and values of different sizes, which localspec does not implement")
         if head_size % 16 or head_size > MAX_HEAD_SIZE:
             raise weights.refusal(f"has heads of size {head_size}, not a multiple of 16 up to {MAX_HEAD_SIZE}")
-        return cls(width, heads, cache_heads, head_size)
+        return cls(width, heads, kv_heads, head_size)
 
 
 class Attention:
@@ -43,7 +43,7 @@ class Attention:
         causal: bool = True,
         window: int = 0,
     ) -> None:
-        width, queries, keys = sizes.width, sizes.heads * sizes.head_size, sizes.cache_heads * sizes.head_size
+        width, queries, keys = sizes.width, sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
         self.heads, self.gated, self.causal, self.window = sizes.heads, gated, causal, window
         self.norm = weights.norm(f"{block}.attn_norm", width)
         parts = {f"{block}.attn_q": queries * (1 + gated), f"{block}.attn_k": keys, f"{block}.attn_v": keys}
@@ -51,13 +51,13 @@ class Attention:
         self.q_norm = weights.norm(f"{block}.attn_q_norm", sizes.head_size) if head_norms else None
         self.k_norm = weights.norm(f"{block}.attn_k_norm", sizes.head_size) if head_norms else None
         self.output = weights.matrix(f"{block}.attn_output", width, queries)
-        self.cache = layout.add_layer(sizes.cache_heads, sizes.head_size, window)
+        self.cache = layout.add_layer(sizes.kv_heads, sizes.head_size, window)
 
     def __call__(self, p: Recorder, x: Tensor, rope: Rope) -> Tensor:
         return p.project(self.mix(p, p.project(x, self.qkv, norm=self.norm), rope), self.output, add_to=x)
 
     def mix(self, p: Recorder, qkv: Tensor, rope: Rope) -> Tensor:
-        p.remember(qkv, self.cache, rope, norm=self.k_norm)
+        p.write_kv(qkv, self.cache, rope, norm=self.k_norm)
         return p.attend(
             qkv,
             self.heads,
@@ -69,13 +69,13 @@ class Attention:
             window=self.window,
         )
 
-    def remember_only(self, p: Recorder, x: Tensor, norm: Norm, rope: Rope) -> None:
+    def write_kv_only(self, p: Recorder, x: Tensor, norm: RMSNorm, rope: Rope) -> None:
         """Caches the keys and values of norm(x), with no queries unless the file has fused them in."""
-        p.remember(p.project(x, self.qkv[-2:], norm=norm), self.cache, rope, norm=self.k_norm)
+        p.write_kv(p.project(x, self.qkv[-2:], norm=norm), self.cache, rope, norm=self.k_norm)
 
 
 class FeedForward:
-    def __init__(self, weights: Weights, block: str, norm: Norm, hidden: int, suffix: str = "") -> None:
+    def __init__(self, weights: Weights, block: str, norm: RMSNorm, hidden: int, suffix: str = "") -> None:
         width = len(norm.weight)
         self.norm = norm
         self.gate = weights.matrix(f"{block}.ffn_gate{suffix}", hidden, width)
@@ -87,7 +87,7 @@ class FeedForward:
 
 
 class Experts:
-    def __init__(self, weights: Weights, block: str, norm: Norm, *, shared: bool) -> None:
+    def __init__(self, weights: Weights, block: str, norm: RMSNorm, *, shared: bool) -> None:
         width, count = len(norm.weight), weights.size("expert_count", most=MAX_EXPERTS)
         key = "expert_feed_forward_length" if weights.count("expert_feed_forward_length") else "feed_forward_length"
         hidden = weights.size(key, most=MAX_EXPERT_HIDDEN)

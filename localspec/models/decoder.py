@@ -6,7 +6,7 @@ import numpy as np
 
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
-from localspec.program.draft_head import sketch_of
+from localspec.program.draft_head import draft_head_of
 from localspec.program.operands import Matrix, Ring, Rope, Tensor
 from localspec.program.recorder import Recorder
 
@@ -28,7 +28,7 @@ class Decoder:
         else:
             scales = np.array([self.embedding.scale], np.float32)
             self.head = Matrix(self.embedding.tensor, weights.bias("output", self.vocabulary), scales)
-        self.sketch = sketch_of(self.head)  # takes memory only if a drafter uses it
+        self.draft_head = draft_head_of(self.head)  # takes memory only if a drafter uses it
         self._exported_inputs: list[tuple[int, Ring, int]] = []
         self._exported_outputs: list[Ring] = []
 
@@ -46,10 +46,10 @@ class Decoder:
         for index, (mix, feed_forward) in enumerate(self.layers):
             for layer, ring, column in self._exported_inputs:
                 if layer == index:
-                    p.export(x, ring, column=column)
+                    p.save_hidden(x, ring, column=column)
             x = feed_forward(p, mix(p, x, rope))
         for ring in self._exported_outputs:
-            p.export(x, ring, norm=self.norm)
+            p.save_hidden(x, ring, norm=self.norm)
         return x
 
     def logits(self, p: Recorder) -> Tensor:
@@ -57,4 +57,4 @@ class Decoder:
         return p.project(self.hidden(p), self.head, norm=self.norm, precise=True)
 
     def draft_logits(self, p: Recorder) -> Tensor:
-        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=True, sketch=self.sketch)
+        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=True, draft_head=self.draft_head)

@@ -7,13 +7,13 @@ from localspec.models.decoder import Decoder
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.draft_head import sketch_of
+from localspec.program.draft_head import draft_head_of
 from localspec.program.operands import (
     MAX_SELECTOR_CANDIDATES,
     MAX_SELECTOR_RANK,
     MAX_TAPS,
-    Norm,
     Ring,
+    RMSNorm,
     Rope,
     Selector,
     Tensor,
@@ -30,7 +30,7 @@ _OTHER_ARITHMETIC = (
 class Convolutions:
     """DFlash2's pair of convolutions along the block, before and after a sublayer."""
 
-    def __init__(self, weights: Weights, stem: str, norm: Norm) -> None:
+    def __init__(self, weights: Weights, stem: str, norm: RMSNorm) -> None:
         width, taps = len(norm.weight), weights.size("conv_kernel_size", most=MAX_TAPS)
         self.norm, self.group_size = norm, weights.size("conv_group_size")
         if width % self.group_size:
@@ -98,23 +98,23 @@ class DFlash:
             self.embedding = weights.table("token_embd", vocabulary, sizes.width)
         if "output.weight" in weights:
             self.head = weights.matrix("output", vocabulary, sizes.width)
-        self.sketch = target.sketch if self.head is target.head else sketch_of(self.head)
+        self.draft_head = target.draft_head if self.head is target.head else draft_head_of(self.head)
         self.selector = _SelectorWeights(weights, vocabulary, sizes.width) if second_version else None
         self.features = Ring.of("features", ring_rows, len(taps) * sizes.width)
         target.export_layer_inputs(taps, self.features)
 
     def read(self, p: Recorder) -> None:
         """Caches real positions."""
-        merged, rope = p.project(p.recall(self.features), self.merge), self.rotary.record(p)
+        merged, rope = p.project(p.load_hidden(self.features), self.merge), self.rotary.record(p)
         for layer in self.layers:
-            layer.attention.remember_only(p, merged, self.feature_norm, rope)
+            layer.attention.write_kv_only(p, merged, self.feature_norm, rope)
 
     def block_logits(self, p: Recorder) -> tuple[Tensor, Selector | None]:
         """Row 0 is the anchor, and each later row predicts its own token."""
         x, rope = p.embed(self.embedding, filler=self.mask_token), self.rotary.record(p)
         for layer in self.layers:
             x = layer(p, x, rope)
-        logits = p.project(x, self.head, norm=self.norm, sketch=self.sketch)
+        logits = p.project(x, self.head, norm=self.norm, draft_head=self.draft_head)
         return logits, self.selector(p, x, self.norm) if self.selector else None
 
 
@@ -126,7 +126,7 @@ class _SelectorWeights:
         self.predecessors = weights.table("selector_predecessor", vocabulary, rank)
         self.successors = weights.table("selector_successor", vocabulary, rank)
 
-    def __call__(self, p: Recorder, x: Tensor, norm: Norm) -> Selector:
+    def __call__(self, p: Recorder, x: Tensor, norm: RMSNorm) -> Selector:
         return Selector(p.project(x, self.hidden, norm=norm), self.predecessors, self.successors, self.candidates)
 
 

@@ -5,7 +5,7 @@ from localspec.models.hybrid import attention_layer, trunk_depth
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.draft_head import sketch_of
+from localspec.program.draft_head import draft_head_of
 from localspec.program.operands import Ring, Tensor
 from localspec.program.recorder import Recorder
 
@@ -35,17 +35,17 @@ class MtpHead:
             self.norm = weights.norm(f"{own}.shared_head_norm", width)
         if f"{own}.shared_head_head.weight" in weights:
             self.head = weights.matrix(f"{own}.shared_head_head", vocabulary, width)
-        self.sketch = target.sketch if self.head is target.head else sketch_of(self.head)
+        self.draft_head = target.draft_head if self.head is target.head else draft_head_of(self.head)
 
     def read(self, p: Recorder) -> None:
         """Caches real positions."""
-        self.attention.remember_only(p, self._input(p), self.attention.norm, self.rotary.record(p))
+        self.attention.write_kv_only(p, self._input(p), self.attention.norm, self.rotary.record(p))
 
     def draft_logits(self, p: Recorder) -> Tensor:
         x = self.feed_forward(p, self.attention(p, self._input(p), self.rotary.record(p)))
-        p.export(x, self.states, norm=self.norm)
-        return p.project(x, self.head, norm=self.norm, last_row=True, sketch=self.sketch)
+        p.save_hidden(x, self.states, norm=self.norm)
+        return p.project(x, self.head, norm=self.norm, last_row=True, draft_head=self.draft_head)
 
     def _input(self, p: Recorder) -> Tensor:
-        both = p.join(p.embed(self.embedding), self.token_norm, p.recall(self.states, lag=1), self.state_norm)
+        both = p.concat(p.embed(self.embedding), self.token_norm, p.load_hidden(self.states, lag=1), self.state_norm)
         return p.project(both, self.merge)

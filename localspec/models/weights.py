@@ -9,7 +9,7 @@ from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.metadata import LARGEST_AMOUNT
 from localspec.gguf.reader import GgufFile, GgufTensor
-from localspec.program.operands import Matrix, Norm, Table, Vector
+from localspec.program.operands import Matrix, RMSNorm, Table, Vector
 
 _NAMES_SHOWN = 4
 # Far above any real model. Kernels count the values of a pass's rows in 32 bits, and these keep them in range.
@@ -91,8 +91,8 @@ class Weights:
             raise self.refusal(f"is damaged: the tensor {name} holds values that are not numbers")
         return values
 
-    def norm(self, stem: str, width: int) -> Norm:
-        return Norm(self.vector(f"{stem}.weight", width), self.amount("attention.layer_norm_rms_epsilon"))
+    def norm(self, stem: str, width: int) -> RMSNorm:
+        return RMSNorm(self.vector(f"{stem}.weight", width), self.amount("attention.layer_norm_rms_epsilon"))
 
     def bias(self, stem: str, outputs: int) -> Vector | None:
         return self.vector(f"{stem}.bias", outputs) if f"{stem}.bias" in self else None

@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
-from localspec.program.operands import PAGE_TOKENS, VERIFY_ROWS, Buffer, Cache, Ring, row_bytes
+from localspec.program.operands import PAGE_TOKENS, VERIFY_ROWS, Buffer, KVLayer, Ring, row_bytes
 
 CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
 
@@ -31,7 +31,7 @@ class CacheLayout:
     def checkpoint_bytes(self) -> int:
         return sum(state.size_bytes for state in self.states) + sum(4 * ring.width * rows for ring, rows in self.tails)
 
-    def add_layer(self, heads: int, head_size: int, window: int = 0) -> Cache:
+    def add_layer(self, heads: int, head_size: int, window: int = 0) -> KVLayer:
         """A layer with a window is small and never grows, so it is a state, in f16 if the cache is quantized."""
         types, pages = self._types, self.pages
         if window:
@@ -45,7 +45,7 @@ class CacheLayout:
             for name, kind in zip(("keys", "values"), types, strict=True)
         )
         (self.states if window else self.paged).extend((keys, values))
-        return Cache(None if window else self.page_table, keys, values, *types, heads, head_size)
+        return KVLayer(None if window else self.page_table, keys, values, *types, heads, head_size)
 
     def add_state(self, name: str, *shape: int) -> Buffer:
         """It is one row, so that two cards can divide it as they divide the rows of every other buffer."""

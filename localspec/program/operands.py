@@ -18,7 +18,7 @@ MAX_HEAD_SIZE = 256
 MAX_DELTA_SIZE, MAX_TAPS = 128, 4
 MAX_EXPERTS, MAX_EXPERTS_USED = 512, 16
 MAX_SELECTOR_RANK, MAX_SELECTOR_CANDIDATES = 512, 32
-SKETCH_CLASSES, SKETCH_PICKS = 256, 32
+DRAFT_HEAD_CLASSES, DRAFT_HEAD_PICKS = 256, 32
 
 Vector = NDArray[np.float32]  # a small constant, such as a norm's weight
 Rows = range | tuple[int, ...]  # in rising order
@@ -46,7 +46,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, eq=False)
-class Norm:
+class RMSNorm:
     """weight * x / sqrt(mean(x^2) + epsilon)"""
 
     weight: Vector
@@ -169,7 +169,7 @@ class Rope:
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
+class KVLayer:
     """One layer's keys and values, each [page, bytes]. The order within a page is the device's own."""
 
     page_table: Buffer | None  # the page of each run of PAGE_TOKENS positions; None goes round the pages in order
@@ -206,7 +206,7 @@ class Recurrence:
     convolution: Vector  # [taps, the channels of q, k and v], oldest tap first
     decay_rates: Vector
     decay_bias: Vector
-    norm: Norm
+    norm: RMSNorm
     state: Buffer  # one row of value_heads * size * size, in the device's own order
     records: Ring  # the q, k, v, beta and alpha of recent positions, before any arithmetic
 

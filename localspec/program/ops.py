@@ -11,11 +11,11 @@ from typing import TypeVar
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import (
     Buffer,
-    Cache,
+    KVLayer,
     Matrix,
-    Norm,
     Recurrence,
     Ring,
+    RMSNorm,
     Rope,
     Selector,
     Table,
@@ -58,18 +58,18 @@ class Embed(Op):
 class Project(RowOp):
     """Each segment times norm(x), side by side, plus add_to. With last_row, only that row, which becomes row 0.
 
-    A `sketch` stands for the only segment, and lets a device estimate most outputs. Panels of 64 outputs are dealt
-    round SKETCH_CLASSES classes, each class puts forward the panel with the row's best estimate, and the SKETCH_PICKS
-    best of those are worked out in full.
+    A `draft_head` is a low-bit copy of the only segment, from which a device estimates every logit. Panel p (64
+    outputs) is in class p mod DRAFT_HEAD_CLASSES. Each class nominates the panel with the row's best estimate, and the
+    best DRAFT_HEAD_PICKS nominees are computed from the real weights.
     """
 
-    norm: Norm | None
+    norm: RMSNorm | None
     segments: tuple[Matrix, ...]
     add_to: Tensor | None
     last_row: bool
     precise: bool  # a device that rounds its activations to 8 bits must keep more here
     out: Tensor
-    sketch: Matrix | None = None
+    draft_head: Matrix | None = None
 
     @property
     def segment_count(self) -> int:
@@ -80,7 +80,7 @@ class Project(RowOp):
 class Swiglu(RowOp):
     """silu(gate u) * (up u), where u = norm(x)."""
 
-    norm: Norm | None
+    norm: RMSNorm | None
     gate: Matrix
     up: Matrix
     out: Tensor
@@ -93,7 +93,7 @@ class Experts(RowOp):
     u = norm(x), and the weights are the softmax of those routes. `shared` is added last, times sigmoid(the last route).
     """
 
-    norm: Norm | None
+    norm: RMSNorm | None
     routes: Tensor
     used: int
     gate: Matrix
@@ -126,12 +126,12 @@ class RopeAngles(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Remember(RowOp):
+class WriteKv(RowOp):
     """Caches the keys and then the values with which each row of x ends. Each key head is normed, then turned."""
 
-    norm: Norm | None
+    norm: RMSNorm | None
     rope: Rope
-    cache: Cache
+    cache: KVLayer
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,9 +139,9 @@ class Attend(RowOp):
     """Attention over the cache, for the query heads with which each row of x starts: normed, then turned."""
 
     heads: int
-    norm: Norm | None
+    norm: RMSNorm | None
     rope: Rope
-    cache: Cache
+    cache: KVLayer
     gated: bool  # each query is followed by as many gates, whose sigmoid multiplies its result
     causal: bool  # else a row sees the later rows of its pass too
     window: int  # unless it is 0, a row sees only positions less than this far behind it
@@ -162,7 +162,7 @@ class DeltaRule(RowOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Settle(Op):
+class CommitState(Op):
     """The delta rule for a pass of no rows, which only replays."""
 
     recurrence: Recurrence
@@ -175,7 +175,7 @@ class Convolve(RowOp):
     a is [taps, groups] of the row's own adjustments, from first_adjustment on; a group is group_size neighbours.
     """
 
-    norm: Norm | None
+    norm: RMSNorm | None
     base: Vector  # [taps, width]
     adjustments: Tensor
     first_adjustment: int
@@ -193,16 +193,16 @@ class Convolve(RowOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Export(RowOp):
+class SaveHidden(RowOp):
     """Keeps norm(x) in each position's row of the ring, from `column` on."""
 
-    norm: Norm | None
+    norm: RMSNorm | None
     ring: Ring
     column: int
 
 
 @dataclass(frozen=True, eq=False)
-class Recall(Op):
+class LoadHidden(Op):
     """The ring's row for each position less `lag`; zeros before position 0."""
 
     ring: Ring
@@ -211,12 +211,12 @@ class Recall(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Join(RowOp):
+class Concat(RowOp):
     """norm(x) and then second_norm(second), which is as wide."""
 
-    norm: Norm
+    norm: RMSNorm
     second: Tensor
-    second_norm: Norm
+    second_norm: RMSNorm
     out: Tensor
 
 
@@ -256,7 +256,7 @@ class Verify(Op):
     logits: Tensor
     sampler: Sampler
     masks: Buffer  # a set bit allows a token
-    verdict: Buffer
+    result: Buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -284,6 +284,6 @@ def _find(value: object, kind: type[Operand]) -> Iterator[Operand]:
     elif isinstance(value, tuple):
         for item in value:
             yield from _find(item, kind)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, Buffer | GgufTensor | Tensor | Norm):
+    elif dataclasses.is_dataclass(value) and not isinstance(value, Buffer | GgufTensor | Tensor | RMSNorm):
         for item in vars(value).values():
             yield from _find(item, kind)

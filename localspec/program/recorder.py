@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from localspec.program import ops
-from localspec.program.operands import Cache, Matrix, Norm, Recurrence, Ring, Rope, Selector, Table, Tensor, Vector
-from localspec.program.step_buffers import RoundState
+from localspec.program.operands import KVLayer, Matrix, Recurrence, Ring, RMSNorm, Rope, Selector, Table, Tensor, Vector
+from localspec.program.step_buffers import StepBuffers
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Program:
 class Recorder:
     """Each method records one op, and returns its output. See the op for what it computes."""
 
-    def __init__(self, state: RoundState) -> None:
+    def __init__(self, state: StepBuffers) -> None:
         self._state = state
         self._ops: list[ops.Op] = []
 
@@ -44,18 +44,18 @@ class Recorder:
         x: Tensor,
         matrices: Matrix | Sequence[Matrix],
         *,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         add_to: Tensor | None = None,
         last_row: bool = False,
         precise: bool = False,
-        sketch: Matrix | None = None,
+        draft_head: Matrix | None = None,
     ) -> Tensor:
         segments = (matrices,) if isinstance(matrices, Matrix) else tuple(matrices)
         out = Tensor(sum(matrix.outputs for matrix in segments))
-        self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out, sketch))
+        self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out, draft_head))
         return out
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, *, norm: Norm | None = None) -> Tensor:
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, *, norm: RMSNorm | None = None) -> Tensor:
         out = Tensor(gate.outputs)
         self._ops.append(ops.Swiglu(x, norm, gate, up, out))
         return out
@@ -69,7 +69,7 @@ class Recorder:
         up: Matrix,
         down: Matrix,
         *,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         shared: Tensor | None = None,
     ) -> Tensor:
         out = Tensor(x.width)
@@ -81,17 +81,17 @@ class Recorder:
         self._ops.append(ops.RopeAngles(frequencies, magnitude, out))
         return out
 
-    def remember(self, x: Tensor, cache: Cache, rope: Rope, *, norm: Norm | None = None) -> None:
-        self._ops.append(ops.Remember(x, norm, rope, cache))
+    def write_kv(self, x: Tensor, cache: KVLayer, rope: Rope, *, norm: RMSNorm | None = None) -> None:
+        self._ops.append(ops.WriteKv(x, norm, rope, cache))
 
     def attend(
         self,
         x: Tensor,
         heads: int,
-        cache: Cache,
+        cache: KVLayer,
         rope: Rope,
         *,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         gated: bool = False,
         causal: bool = True,
         window: int = 0,
@@ -113,24 +113,24 @@ class Recorder:
         first_adjustment: int,
         group_size: int,
         *,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
         out = Tensor(x.width)
         self._ops.append(ops.Convolve(x, norm, base, adjustments, first_adjustment, group_size, add_to, out))
         return out
 
-    def export(self, x: Tensor, ring: Ring, *, norm: Norm | None = None, column: int = 0) -> None:
-        self._ops.append(ops.Export(x, norm, ring, column))
+    def save_hidden(self, x: Tensor, ring: Ring, *, norm: RMSNorm | None = None, column: int = 0) -> None:
+        self._ops.append(ops.SaveHidden(x, norm, ring, column))
 
-    def recall(self, ring: Ring, *, lag: int = 0) -> Tensor:
+    def load_hidden(self, ring: Ring, *, lag: int = 0) -> Tensor:
         out = Tensor(ring.width)
-        self._ops.append(ops.Recall(ring, lag, out))
+        self._ops.append(ops.LoadHidden(ring, lag, out))
         return out
 
-    def join(self, x: Tensor, norm: Norm, second: Tensor, second_norm: Norm) -> Tensor:
+    def concat(self, x: Tensor, norm: RMSNorm, second: Tensor, second_norm: RMSNorm) -> Tensor:
         out = Tensor(2 * x.width)
-        self._ops.append(ops.Join(x, norm, second, second_norm, out))
+        self._ops.append(ops.Concat(x, norm, second, second_norm, out))
         return out
 
     def propose(self, logits: Tensor, *, block: bool = False, selector: Selector | None = None) -> None:
@@ -142,15 +142,15 @@ class Recorder:
     def verify(self, logits: Tensor) -> None:
         """The pass also begins with a Trim."""
         self._ops.insert(0, ops.Trim(self._state.sampler.control, drafting=False))
-        self._ops.append(ops.Verify(logits, self._state.sampler, self._state.masks, self._state.verdict))
+        self._ops.append(ops.Verify(logits, self._state.sampler, self._state.masks, self._state.result))
 
 
-def record(state: RoundState, max_rows: int, function: Callable[[Recorder], object]) -> Program:
+def record(state: StepBuffers, max_rows: int, function: Callable[[Recorder], object]) -> Program:
     recorder = Recorder(state)
     function(recorder)
     return recorder.finish(max_rows)
 
 
-def settling(program: Program) -> Program:
+def state_committing(program: Program) -> Program:
     """The program for a pass of no rows, which brings the recurrent states of another up to date."""
-    return Program(tuple(ops.Settle(op.recurrence) for op in program.ops if isinstance(op, ops.DeltaRule)), 0)
+    return Program(tuple(ops.CommitState(op.recurrence) for op in program.ops if isinstance(op, ops.DeltaRule)), 0)

@@ -9,16 +9,16 @@ import numpy as np
 from localspec.program.operands import VERIFY_ROWS, Buffer
 
 TOP_LOGPROBS = 20
-GRADES = 8
+CONFIDENCE_BUCKETS = 8
 
 # How far a round's drafting got. The host zeroes it, and each Propose fills it in.
 DRAFTS = np.dtype(
     [
         ("stopped", np.int32),
-        ("graded", np.int32),  # slots: those submitted, and perhaps one more
+        ("scored", np.int32),  # slots: those submitted, and perhaps one more
         ("submitted", np.int32),
         ("survival", np.float32),
-        ("grades", np.int32, VERIFY_ROWS),
+        ("buckets", np.int32, VERIFY_ROWS),
     ],
     align=True,
 )
@@ -43,7 +43,7 @@ CONTROL = np.dtype(
         ("masked", np.int32),  # obey Verify.masks
         ("top_logprobs", np.int32),
         ("forced", np.int32, VERIFY_ROWS),  # the token that a row must give, or -1
-        ("chances", np.float32, GRADES),  # these three are a StopRule's. Zeros never stop a draft
+        ("accept_probs", np.float32, CONFIDENCE_BUCKETS),  # these three are a StopRule's. Zeros never stop a draft
         ("submit_floors", np.float32, VERIFY_ROWS),
         ("go_on_floors", np.float32, VERIFY_ROWS),
         ("drafts", DRAFTS),
@@ -52,7 +52,7 @@ CONTROL = np.dtype(
 )
 
 # Rows 0 to `accepted` are filled: the drafts that were kept, then the target's own token.
-VERDICT = np.dtype(
+VERIFY_RESULT = np.dtype(
     [
         ("accepted", np.int32),
         ("fault", np.int32),
@@ -70,18 +70,18 @@ VERDICT = np.dtype(
 class StopRule:
     """Lets the device end a draft on the drafter's own confidence, with no word from the host.
 
-    A slot's confidence c is the largest value of its logits' softmax, and its grade is GRADES * (1 - sqrt(1 - c)),
-    rounded down and below GRADES. Its survival is the product of the chances of its grade and of those before it.
+    A draft's confidence c is the largest value of its softmax. Its bucket is floor(CONFIDENCE_BUCKETS * (1 - sqrt(1 -
+    c))), clamped. Its survival is the product of the acceptance probabilities of its bucket and of earlier drafts'.
     None of that depends on the token that is drawn for the slot, so stopping cannot bias the output.
     """
 
-    chances: Sequence[float] = ()  # that a draft of each grade is accepted
+    accept_probs: Sequence[float] = ()  # that a draft of each confidence bucket is accepted
     submit_floors: Sequence[float] = ()  # for each slot, the least survival at which it is submitted
     go_on_floors: Sequence[float] = ()  # and at which the next is tried
 
 
 class Fault(IntEnum):
-    """Why row `accepted` of a verdict has no token."""
+    """Why row `accepted` of a verify result has no token."""
 
     NONE = 0
     NOT_FINITE = 1
@@ -109,7 +109,7 @@ class Span:
         )
 
 
-class Settled:
+class CommittedState:
     """Follows how many positions a model's recurrent state holds."""
 
     def __init__(self, count: int = 0) -> None:
@@ -135,7 +135,7 @@ class Sampler:
         return self.bias.shape[0]
 
 
-class RoundState:
+class StepBuffers:
     def __init__(self, vocabulary: int, context: int) -> None:
         self.tokens = Buffer("tokens", np.dtype(np.int32), (context,))
         self.sampler = Sampler(
@@ -145,4 +145,4 @@ class RoundState:
             proposals=Buffer("proposals", np.dtype(np.float32), (VERIFY_ROWS - 1, vocabulary)),
         )
         self.masks = Buffer("masks", np.dtype(np.uint32), (VERIFY_ROWS, -(-vocabulary // 32)))
-        self.verdict = Buffer("verdict", VERDICT, (1,))
+        self.result = Buffer("result", VERIFY_RESULT, (1,))

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import StrictInt
 from starlette.requests import ClientDisconnect
 
-from localspec.engine.events import ModelInfo, Spelling
+from localspec.engine.events import ModelInfo, TokenizedText
 from localspec.engine.requests import Detokenize, Query, Tokenize
 from localspec.errors import LocalspecError
 from localspec.server import discovery
@@ -121,11 +121,11 @@ class _Routes:
         assert self._models.current
         return self._models.current
 
-    async def _ask(self, model: str | None, query: Query) -> Spelling:
+    async def _ask(self, model: str | None, query: Query) -> TokenizedText:
         return await self._scheduler.ask(self._models.key_for(model), query)
 
 
-def _tokens_json(answer: Spelling, with_pieces: bool) -> bytes:
+def _tokens_json(answer: TokenizedText, with_pieces: bool) -> bytes:
     """Each distinct token is written once, as an object for each of millions would take a gigabyte."""
     written: dict[int, str] = {}
     for token, piece in zip(answer.ids, answer.pieces, strict=True):

@@ -8,7 +8,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from localspec.engine.events import Event, Finished, ModelInfo, Round, Spelling
+from localspec.engine.events import Event, Finished, ModelInfo, Round, TokenizedText
 from localspec.engine.requests import Query, Request
 from localspec.engine.worker.client import EngineWorker, WorkerCrashError, WorkerHangError
 from localspec.errors import USER_ERRORS
@@ -20,7 +20,7 @@ from localspec.server.settings import MAX_WAITING
 log = logging.getLogger(__name__)
 
 # A job hears which model serves it, and then its events or its answer. An error may end that at any point.
-News = ModelInfo | Event | Spelling | ApiError
+News = ModelInfo | Event | TokenizedText | ApiError
 
 
 class Job:
@@ -86,7 +86,7 @@ class Scheduler:
                 self._waiting.remove(job)
                 self._metrics.requests.labels("cancelled").inc()
 
-    async def ask_if_loaded(self, model: str | None, query: Query) -> Spelling | None:
+    async def ask_if_loaded(self, model: str | None, query: Query) -> TokenizedText | None:
         """Past the queue. None if the model would have to be loaded first."""
         if worker := self.models.ready_worker(model):
             self._last_used = time.monotonic()
@@ -94,7 +94,7 @@ class Scheduler:
                 return await asyncio.wrap_future(self._asker.submit(worker.ask, query))
         return None
 
-    async def ask(self, model: str | None, query: Query) -> Spelling:
+    async def ask(self, model: str | None, query: Query) -> TokenizedText:
         return await self.ask_if_loaded(model, query) or await self._answer(Job(model, query=query))
 
     async def load_default(self) -> None:
@@ -112,14 +112,14 @@ class Scheduler:
             job.cancelled.set()
         self.models.close()
 
-    async def _answer(self, job: Job) -> Spelling:
+    async def _answer(self, job: Job) -> TokenizedText:
         self.submit(job)
         try:
             while True:
                 for news in await job.hear():
                     if isinstance(news, ApiError):
                         raise news
-                    if isinstance(news, Spelling):
+                    if isinstance(news, TokenizedText):
                         return news
         finally:
             self.cancel(job)
@@ -174,7 +174,7 @@ class Scheduler:
             if job.request:
                 self._generate(job, job.request, worker, info)
             else:
-                job.tell(worker.ask(job.query) if job.query else Spelling(()))
+                job.tell(worker.ask(job.query) if job.query else TokenizedText(()))
         except Exception as error:  # whatever happens to one request, the next must be served
             if self._closed:
                 return

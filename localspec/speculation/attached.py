@@ -7,7 +7,7 @@ from localspec.models.dflash import DFlash
 from localspec.models.mtp import MtpHead
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import Recorder, record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 from localspec.speculation.neural import NeuralDrafter
 
 
@@ -31,7 +31,7 @@ class AttachedDrafter(NeuralDrafter):
 
 
 class MtpDrafter(AttachedDrafter):
-    def __init__(self, name: str, head: MtpHead, device: Device, state: RoundState) -> None:
+    def __init__(self, name: str, head: MtpHead, device: Device, state: StepBuffers) -> None:
         step = record(state, 1, lambda p: p.propose(head.draft_logits(p)))
         super().__init__(name, device, state, head.read, step, head.draft_logits)
 
@@ -44,7 +44,7 @@ class MtpDrafter(AttachedDrafter):
 class DFlashDrafter(AttachedDrafter):
     stepwise = False
 
-    def __init__(self, name: str, network: DFlash, device: Device, state: RoundState) -> None:
+    def __init__(self, name: str, network: DFlash, device: Device, state: StepBuffers) -> None:
         def step(p: Recorder) -> None:
             logits, selector = network.block_logits(p)
             p.propose(logits, block=True, selector=selector)

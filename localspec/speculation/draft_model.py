@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from localspec.backends.device import Device
 from localspec.models.decoder import Decoder
 from localspec.program.operands import VERIFY_ROWS
-from localspec.program.recorder import Program, record, settling
-from localspec.program.step_buffers import RoundState, Settled, Span
+from localspec.program.recorder import Program, record, state_committing
+from localspec.program.step_buffers import CommittedState, Span, StepBuffers
 from localspec.speculation.neural import NeuralDrafter
 
 _TIMED_DEPTH = 4096
@@ -15,17 +15,17 @@ _TIMED_DEPTH = 4096
 class DraftModel(NeuralDrafter):
     """A plain one reads a prompt only once the policy wants it to. A hybrid must be in step at every checkpoint."""
 
-    def __init__(self, name: str, model: Decoder, device: Device, state: RoundState) -> None:
+    def __init__(self, name: str, model: Decoder, device: Device, state: StepBuffers) -> None:
         step = record(state, VERIFY_ROWS, lambda p: p.propose(model.draft_logits(p)))
         super().__init__(name, device, state, model.hidden, step, model.draft_logits)
-        self._settle = settling(step)
-        self.programs = [*self.programs, self._settle]
+        self._commit_state = state_committing(step)
+        self.programs = [*self.programs, self._commit_state]
 
     def warm_up(self, context: int) -> None:
         """Attention makes a long prompt several times as dear to catch up on as its first tokens suggest."""
         super().warm_up(context)
         rows = min(self._read.max_rows, 2 * VERIFY_ROWS)
-        if (depth := min(context - rows, _TIMED_DEPTH)) >= 8 * rows and not self._settle.ops:
+        if (depth := min(context - rows, _TIMED_DEPTH)) >= 8 * rows and not self._commit_state.ops:
             turns = [[self._device.run(self._read, Span(at, rows)) for at in (0, depth)] for _ in range(2)]
             self._device.wait()
             shallow, deep = (min(each.seconds for each in tries) for tries in zip(*turns, strict=True))
@@ -33,16 +33,16 @@ class DraftModel(NeuralDrafter):
 
     def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
         super().begin(tokens, kept, cached)
-        self._settled = Settled(cached)
+        self._committed = CommittedState(cached)
 
     def follow(self, end: int) -> None:
         self.evaluated = min(self.evaluated, end)  # a round may have failed after its drafts
-        if not self._settle.ops:
+        if not self._commit_state.ops:
             return
         while self.evaluated < end:
             self._advance(self._read, min(end, self.evaluated + self._read.max_rows))
-        if self._settled.count < end:
-            self._advance(self._settle, end)
+        if self._committed.count < end:
+            self._advance(self._commit_state, end)
 
     def catch_up(self) -> bool:
         if self._length - self.evaluated <= VERIFY_ROWS:  # the first step takes these in its stride
@@ -60,5 +60,5 @@ class DraftModel(NeuralDrafter):
         self.evaluated -= skipped
 
     def _advance(self, program: Program, end: int) -> None:
-        self._run(program, self._settled.span(self.evaluated, end - self.evaluated, real=self._length - 1))
+        self._run(program, self._committed.span(self.evaluated, end - self.evaluated, real=self._length - 1))
         self.evaluated = end

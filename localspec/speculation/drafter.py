@@ -16,10 +16,12 @@ class DamagedDrafterError(LocalspecError):
 class Offer:
     """What a drafter expects of the coming round. It is made before any draw, so acting on it biases nothing."""
 
-    chances: Sequence[float]  # that draft i is accepted, given that those before it were; one for each possible draft
+    accept_probs: Sequence[
+        float
+    ]  # that draft i is accepted, given that those before it were; one for each possible draft
     seconds: Sequence[float]  # to make drafts 0 to i
     catch_up_seconds: float = 0.0  # to read the tokens that went by while it was idle
-    chances_by_grade: Sequence[float] = ()  # of a drafter whose confidence can stop a draft; see StopRule
+    probs_by_bucket: Sequence[float] = ()  # of a drafter whose confidence can stop a draft; see StopRule
     stepwise: bool = False  # stopping saves the time of the later drafts
     doubted: bool = False  # it has only ever missed, so one draft is trial enough
 
@@ -58,8 +60,8 @@ class Drafter(ABC):
     def draft(self, count: int) -> None:
         """Puts drafts after the last real token, in the device's token buffer. The StopRule may leave fewer."""
 
-    def review(self, submitted: int, grades: Sequence[int]) -> None:  # noqa: B027 (optional)
-        """How far the draft really got. One more slot than was submitted may have a grade."""
+    def review(self, submitted: int, buckets: Sequence[int]) -> None:  # noqa: B027 (optional)
+        """How far the draft really got. One more slot than was submitted may have a confidence bucket."""
 
     @abstractmethod
     def commit(self, tokens: Sequence[int], accepted: int) -> None:

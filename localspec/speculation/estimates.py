@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Chance:
+class AcceptanceRate:
     """How often one kind of draft is accepted: recent outcomes, which a prior joins as a few of the oldest."""
 
     PRIOR_WEIGHT = 4.0  # in outcomes
@@ -35,10 +35,10 @@ class Chance:
 
 
 class Trust:
-    """Scales down the chances of a drafter that has only ever missed, as it may not fit its target at all."""
+    """Scales down the probabilities of a drafter that has only ever missed, as it may not fit its target at all."""
 
     PRIOR_ODDS = 9.0
-    MISS_CHANCE = 0.4  # of a first draft, from a drafter that fits
+    MISS_PROBABILITY = 0.4  # of a first draft, from a drafter that fits
     MISSES_KEPT_PER_IDLE_TOKEN = 0.99
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Trust:
         return self._misses > 0 and not self._has_hit
 
     def estimate(self) -> float:
-        odds = self.PRIOR_ODDS * self.MISS_CHANCE**self._misses
+        odds = self.PRIOR_ODDS * self.MISS_PROBABILITY**self._misses
         return (1 + 1 / self.PRIOR_ODDS) * odds / (odds + 1) if self.doubted else 1
 
     def observe(self, hit: bool) -> None:

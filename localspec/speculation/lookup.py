@@ -8,7 +8,7 @@ import numpy as np
 from localspec.backends.device import Device
 from localspec.program.operands import Buffer
 from localspec.speculation.drafter import Drafter, Offer
-from localspec.speculation.estimates import Chance
+from localspec.speculation.estimates import AcceptanceRate
 
 # Matches are classed by length. For each class: the shortest in it, and a prior that the next token matches too.
 _LENGTHS = (2, 3, 4, 6, 9, 16)
@@ -30,7 +30,7 @@ class Lookup(Drafter):
     def forget(self) -> None:
         self._archive = self._searched_archive = self._sequence = ""
         self._reply_start = 0
-        self._chances = [Chance() for _ in _LENGTHS]
+        self._accept_probs = [AcceptanceRate() for _ in _LENGTHS]
         self._matched, self._proposal = 0, ""
 
     def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
@@ -48,7 +48,7 @@ class Lookup(Drafter):
     def offer(self, most: int) -> Offer:
         self._matched, self._proposal = _continuation(self._searched_archive + self._sequence, most)
         classes = [_class_of(self._matched + slot) for slot in range(len(self._proposal))]
-        return Offer([self._chances[each].estimate(_PRIORS[each]) for each in classes], [0.0] * len(classes))
+        return Offer([self._accept_probs[each].estimate(_PRIORS[each]) for each in classes], [0.0] * len(classes))
 
     def draft(self, count: int) -> None:
         drafts = np.array([ord(character) - 1 for character in self._proposal[:count]], np.int32)
@@ -58,7 +58,7 @@ class Lookup(Drafter):
         # The proposal is scored whether or not it was submitted, so lookup learns at no cost while it is idle.
         actual = _characters(tokens)
         for slot, (proposed, real) in enumerate(zip(self._proposal, actual, strict=False)):
-            self._chances[_class_of(self._matched + slot)].observe(proposed == real)
+            self._accept_probs[_class_of(self._matched + slot)].observe(proposed == real)
             if proposed != real:
                 break
         self._sequence += actual

@@ -8,17 +8,19 @@ import numpy as np
 from localspec.backends.device import Device, Stopwatch
 from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
 from localspec.program.recorder import Program, Recorder, record
-from localspec.program.step_buffers import GRADES, RoundState, Span
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span, StepBuffers
 from localspec.speculation.drafter import DamagedDrafterError, Drafter, Offer
-from localspec.speculation.estimates import Chance, PassCosts, Trust
+from localspec.speculation.estimates import AcceptanceRate, PassCosts, Trust
 
-# The prior chance of a first draft. It rises while the drafter is idle, so that even a good rival is challenged.
+# The prior probability of a first draft. It rises while the drafter is idle, so that even a good rival is challenged.
 _PRIOR, _HIGHEST_PRIOR = 0.75, 0.99
 _DOUBT_KEPT_PER_IDLE_TOKEN, _HOPE_KEPT_PER_ROUND = 0.997, 0.85
 # An idle drafter's measured costs shrink, so that a slow moment cannot bar it for good.
 _COST_KEPT_PER_IDLE_TOKEN = 0.999
-# A little above each grade's confidence: sampling accepts more than the likeliest token.
-_GRADE_PRIORS = tuple(0.98 - 0.75 * (1 - (grade + 0.5) / GRADES) ** 2 for grade in range(GRADES))
+# A little above each confidence bucket's confidence: sampling accepts more than the likeliest token.
+_BUCKET_PRIORS = tuple(
+    0.98 - 0.75 * (1 - (bucket + 0.5) / CONFIDENCE_BUCKETS) ** 2 for bucket in range(CONFIDENCE_BUCKETS)
+)
 
 
 class NeuralDrafter(Drafter):
@@ -31,7 +33,7 @@ class NeuralDrafter(Drafter):
         self,
         name: str,
         device: Device,
-        state: RoundState,
+        state: StepBuffers,
         read: Callable[[Recorder], object],
         step: Program,
         logits: Callable[[Recorder], Tensor],
@@ -39,7 +41,7 @@ class NeuralDrafter(Drafter):
         def check(p: Recorder) -> None:
             row = logits(p)
             self._checked = Ring.of("draft logits", 1, row.width)
-            p.export(row, self._checked)
+            p.save_hidden(row, self._checked)
 
         self.name = name
         self._device = device
@@ -70,49 +72,49 @@ class NeuralDrafter(Drafter):
     def forget(self) -> None:
         self.begin([], 0, 0)
         self._prior, self._trust = _PRIOR, Trust()
-        self._chances = [Chance() for _ in range(self.longest)]
-        self._chances_by_grade = [Chance() for _ in range(GRADES)]
+        self._accept_probs = [AcceptanceRate() for _ in range(self.longest)]
+        self._probs_by_bucket = [AcceptanceRate() for _ in range(CONFIDENCE_BUCKETS)]
 
     def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
         self._length, self.evaluated = len(tokens), cached
         self._asked = self._submitted = 0
-        self._grades: Sequence[int] = ()
+        self._buckets: Sequence[int] = ()
 
     def offer(self, most: int) -> Offer:
         self._take_times()
-        chances = [self._prior]
-        for chance in self._chances[:most]:  # with little evidence, a slot is taken to be like the one before
-            chances.append(chance.estimate(chances[-1]))
-        chances[1] *= self._trust.estimate()
+        accept_probs = [self._prior]
+        for probability in self._accept_probs[:most]:  # with little evidence, a slot is taken to be like the one before
+            accept_probs.append(probability.estimate(accept_probs[-1]))
+        accept_probs[1] *= self._trust.estimate()
         hope = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens
-        seconds = [hope * each for each in self._draft_seconds(len(chances) - 1)]
+        seconds = [hope * each for each in self._draft_seconds(len(accept_probs) - 1)]
         catch_up = self._reading_work(self.evaluated, self._length - 1 - self.evaluated) * self._seconds_per_token
-        by_grade = list(map(self._chance_of, range(GRADES)))
-        return Offer(chances[1:], seconds, catch_up, by_grade, self.stepwise, self._trust.doubted)
+        by_bucket = list(map(self._probability_of, range(CONFIDENCE_BUCKETS)))
+        return Offer(accept_probs[1:], seconds, catch_up, by_bucket, self.stepwise, self._trust.doubted)
 
     def draft(self, count: int) -> None:
         self._propose(count)
         self._asked = count
 
-    def review(self, submitted: int, grades: Sequence[int]) -> None:
-        self._submitted, self._grades = submitted, grades
-        if self.stepwise and (skipped := self._asked - len(grades)):
+    def review(self, submitted: int, buckets: Sequence[int]) -> None:
+        self._submitted, self._buckets = submitted, buckets
+        if self.stepwise and (skipped := self._asked - len(buckets)):
             self._take_back(skipped)
 
     def commit(self, tokens: Sequence[int], accepted: int) -> None:
-        for chance in (*self._chances[len(self._grades) :], *self._chances_by_grade):
-            chance.fade(len(tokens))
-        for slot, grade in enumerate(self._grades[: accepted + 1]):
+        for probability in (*self._accept_probs[len(self._buckets) :], *self._probs_by_bucket):
+            probability.fade(len(tokens))
+        for slot, bucket in enumerate(self._buckets[: accepted + 1]):
             if slot < self._submitted:
-                self._chances[slot].observe(slot < accepted)
-                self._chances_by_grade[grade].observe(slot < accepted)
+                self._accept_probs[slot].observe(slot < accepted)
+                self._probs_by_bucket[bucket].observe(slot < accepted)
             else:  # leaving out the drafts that were held back would flatter the slot
-                self._chances[slot].observe(self._chance_of(grade))
-        if self._grades and self._submitted:
+                self._accept_probs[slot].observe(self._probability_of(bucket))
+        if self._buckets and self._submitted:
             self._trust.observe(accepted > 0)
         else:
             self._trust.fade(len(tokens))
-        if self._grades:
+        if self._buckets:
             self._idle_tokens, self._prior = 0, _PRIOR + (self._prior - _PRIOR) * _HOPE_KEPT_PER_ROUND
         else:
             self._idle_tokens += len(tokens)
@@ -120,7 +122,7 @@ class NeuralDrafter(Drafter):
             self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN ** len(tokens)
         self._length += len(tokens)
         self.evaluated = min(self.evaluated, self._length - 1)
-        self._grades = ()
+        self._buckets = ()
 
     @abstractmethod
     def _propose(self, count: int) -> None: ...
@@ -129,8 +131,8 @@ class NeuralDrafter(Drafter):
         """The last steps did nothing, since the draft had stopped."""
         del self._passes[-skipped:]
 
-    def _chance_of(self, grade: int) -> float:
-        return self._chances_by_grade[grade].estimate(_GRADE_PRIORS[grade])
+    def _probability_of(self, bucket: int) -> float:
+        return self._probs_by_bucket[bucket].estimate(_BUCKET_PRIORS[bucket])
 
     def _reading_work(self, position: int, rows: int) -> float:
         """In tokens at position 0."""

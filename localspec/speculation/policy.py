@@ -13,7 +13,7 @@ MAX_DRAFTS = VERIFY_ROWS - 1
 _SHORTEST_HORIZON = 64
 # How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
 _CONFIDENT_STEPS = 3
-_LEAST_CHANCE = 1e-6  # the estimate for a slot that always misses falls to 0
+_LEAST_PROBABILITY = 1e-6  # the estimate for a slot that always misses falls to 0
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Policy:
     def choose(self, drafters: Sequence[Drafter], generated: int, remaining: int) -> Choice:
         """`remaining` is the most tokens that the reply may still take."""
         most = min(self._longest, remaining - 1)
-        offers = [(drafter, offer) for drafter in drafters if most and (offer := drafter.offer(most)).chances]
+        offers = [(drafter, offer) for drafter in drafters if most and (offer := drafter.offer(most)).accept_probs]
         if self._fixed and offers:
             drafter, offer = max(offers, key=lambda pair: max(_expected_tokens(pair[1])))
-            return Choice(drafter, len(offer.chances))
+            return Choice(drafter, len(offer.accept_probs))
         if not (offers and self.costs):
             return Choice()
 
@@ -62,25 +62,25 @@ class Policy:
 
 
 def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[float], token_seconds: float) -> Choice:
-    """A slot is worth its time if the chance that it gives a token is at least that time's share of a token's."""
+    """A slot is worth its time if the probability that it gives a token is at least that time's share of a token's."""
     if offer.doubted:
         return Choice(drafter, 1)
-    if not offer.chances_by_grade:
+    if not offer.probs_by_bucket:
         return Choice(drafter, length)
     if offer.stepwise:
-        length = min(length + _CONFIDENT_STEPS, len(offer.chances))
+        length = min(length + _CONFIDENT_STEPS, len(offer.accept_probs))
     submit = [(more - fewer) / token_seconds for fewer, more in pairwise(verify[: length + 1])]
     # The next step is paid for whatever its draft is like, and its row only if that looks good.
     steps = [(more - fewer) / token_seconds for fewer, more in pairwise(offer.seconds[:length])] * offer.stepwise
-    chances = [max(chance, _LEAST_CHANCE) for chance in offer.chances[1:]]
-    go_on = [step / chance + row for step, chance, row in zip(steps, chances, submit[1:], strict=False)]
-    return Choice(drafter, length, StopRule(offer.chances_by_grade, submit, go_on))
+    accept_probs = [max(probability, _LEAST_PROBABILITY) for probability in offer.accept_probs[1:]]
+    go_on = [step / probability + row for step, probability, row in zip(steps, accept_probs, submit[1:], strict=False)]
+    return Choice(drafter, length, StopRule(offer.probs_by_bucket, submit, go_on))
 
 
 def _expected_tokens(offer: Offer) -> Iterator[float]:
     """Of a round with 1, 2, ... drafts, the target's own token included."""
     tokens = survival = 1.0
-    for chance in offer.chances:
-        survival *= chance
+    for probability in offer.accept_probs:
+        survival *= probability
         tokens += survival
         yield tokens

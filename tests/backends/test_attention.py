@@ -17,9 +17,9 @@ def attention(device, **shape):
 @pytest.mark.parametrize(
     "shape",
     [
-        {"heads": 2, "cache_heads": 2, "size": 16, "pairs": 8, "neighbours": True, "cache": ("f32", "f32")},
-        {"heads": 3, "cache_heads": 1, "size": 80, "pairs": 40, "cache": ("f16", "f32")},
-        {"heads": 2, "cache_heads": 1, "size": 256, "pairs": 32, "cache": ("f32", "f16"), "gated": True},
+        {"heads": 2, "kv_heads": 2, "size": 16, "pairs": 8, "neighbours": True, "cache": ("f32", "f32")},
+        {"heads": 3, "kv_heads": 1, "size": 80, "pairs": 40, "cache": ("f16", "f32")},
+        {"heads": 2, "kv_heads": 1, "size": 256, "pairs": 32, "cache": ("f32", "f16"), "gated": True},
         {"window": 40, "causal": False},
         {"window": 70},
     ],
@@ -37,7 +37,7 @@ QUANTIZED = [("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0")]
 @pytest.mark.parametrize("cache", QUANTIZED)
 def test_quantized_caches_match_the_reference(new_device, cache):
     """The reference encodes with the gguf package. Now and then a value lies on the border between two codes."""
-    shape = {"heads": 2, "cache_heads": 1, "size": 128, "cache": cache}
+    shape = {"heads": 2, "kv_heads": 1, "size": 128, "cache": cache}
     ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_device(), "torch"))
     assert relative_error(ours, expected) < (SIXTEEN_BIT_LIMIT**0.5 if new_device.gpu else 2e-3)
 
@@ -50,7 +50,7 @@ def test_the_rotation_evens_out_an_outlier(monkeypatch):
 
         def function(p, x):
             rope = Rope(p.rope_angles(np.ones(1, np.float32), 1.0), False)
-            p.remember(x, layer, rope)
+            p.write_kv(x, layer, rope)
             return p.attend(x, 1, layer, rope)
 
         return Rows("cpu", x, function, layout).in_passes_of()

@@ -5,7 +5,7 @@ import pytest
 from support.passes import loaded, relative_error, same_bits
 
 from localspec.backends.gpu.checks.cases import ops
-from localspec.program.step_buffers import Settled
+from localspec.program.step_buffers import CommittedState
 
 SPOILT = ops.DELTA_POSITIONS - 1  # the row that stands for a rejected draft
 
@@ -22,7 +22,7 @@ def test_matches_the_reference(new_device, shape):
 
 def with_rejections(rows, passes_a_round):
     """Each round has a few real rows and then spoilt ones, in one pass or several. Now and then it settles."""
-    rng, settled, real = np.random.default_rng(0), Settled(), 0
+    rng, settled, real = np.random.default_rng(0), CommittedState(), 0
     while real < 60:
         count = int(rng.integers(passes_a_round, 17))
         kept = int(rng.integers(1, count + 1))

@@ -1,4 +1,4 @@
-"""A drafter's head through its 3-bit sketch."""
+"""A drafter's head through its 3-bit low-bit draft head."""
 
 from dataclasses import replace
 
@@ -15,15 +15,15 @@ from localspec.gguf.random_blocks import random_weight
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.draft_head import sketch_of
-from localspec.program.operands import SKETCH_CLASSES, SKETCH_PICKS, Matrix
+from localspec.program.draft_head import draft_head_of
+from localspec.program.operands import DRAFT_HEAD_CLASSES, DRAFT_HEAD_PICKS, Matrix
 from localspec.program.recorder import record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 from localspec.text.tokenizer.tokenizer import Tokenizer
 
 
 def test_the_best_panels_are_exact_and_the_others_near(new_device):
-    rng, panels = np.random.default_rng(0), SKETCH_CLASSES + 5
+    rng, panels = np.random.default_rng(0), DRAFT_HEAD_CLASSES + 5
     weights, x = rng.standard_normal((panels, 64, 256)), rng.standard_normal((2, 256))
     # Panels 1 and 257 are of one class, so the lesser of them gives way.
     best = [[1, *range(40, 71)], [*range(200, 231), 258]]
@@ -32,21 +32,23 @@ def test_the_best_panels_are_exact_and_the_others_near(new_device):
     weights[257, 9] = 2 * x[0]
     best[0] = [*best[0][1:], 257]
     head = Matrix(as_tensor(weights.reshape(-1, 256)), scales=np.array([0.5], np.float32))
-    rows = Rows(new_device(), x, lambda p, x: p.project(x, head, sketch=sketch_of(head)))
+    rows = Rows(new_device(), x, lambda p, x: p.project(x, head, draft_head=draft_head_of(head)))
     ours, exact = rows.in_passes_of().reshape(2, panels, 64), 0.5 * np.einsum("ri,poi->rpo", x, weights)
     errors = np.linalg.norm(ours - exact, axis=2) / np.linalg.norm(exact, axis=2)
-    assert [np.flatnonzero(row < 0.003).tolist() for row in errors] == best and len(best[0]) == SKETCH_PICKS
+    assert [np.flatnonzero(row < 0.003).tolist() for row in errors] == best and len(best[0]) == DRAFT_HEAD_PICKS
     assert 0.1 < np.median(errors) < 0.2
 
 
 def test_the_last_row_alone(new_device):
-    ours, expected = (loaded(device, ops.sketched_head(last_row=True)) for device in (new_device(), "torch"))
+    ours, expected = (loaded(device, ops.low_bit_head(last_row=True)) for device in (new_device(), "torch"))
     assert relative_error(ours.in_passes_of()[0], expected.in_passes_of()[0]) < 0.0032
 
 
 def test_rows_that_are_not_numbers_still_pick_panels_that_exist(new_device):
     head = Matrix(random_weight(Type.Q6_K, 16384, 256, np.random.default_rng(0)))
-    rows = Rows(new_device(), np.full((1, 256), np.nan), lambda p, x: p.project(x, head, sketch=sketch_of(head)))
+    rows = Rows(
+        new_device(), np.full((1, 256), np.nan), lambda p, x: p.project(x, head, draft_head=draft_head_of(head))
+    )
     assert np.isnan(rows.in_passes_of()).all()
 
 
@@ -55,15 +57,15 @@ def test_rows_that_are_not_numbers_still_pick_panels_that_exist(new_device):
     [(Type.Q4_K, 16384, 256), (Type.Q8_0, 16320, 256), (Type.Q8_0, 16385, 256), (Type.Q8_0, 16384, 96)],
 )
 def test_a_head_that_would_gain_little_or_does_not_fit_has_none(kind, outputs, inputs):
-    assert sketch_of(Matrix(random_weight(kind, outputs, inputs, np.random.default_rng(0)))) is None
+    assert draft_head_of(Matrix(random_weight(kind, outputs, inputs, np.random.default_rng(0)))) is None
 
 
 def final_states(path):
     """Of each text, normed, and the head."""
     file, layout = open_gguf(path), CacheLayout(256)
     model, tokenizer = read_model(file, layout), Tokenizer(file.metadata)
-    state, states = RoundState(model.vocabulary, 256), ring(256, model.head.source.inputs)
-    program = record(state, 256, lambda p: p.export(model.hidden(p), states, norm=model.norm))
+    state, states = StepBuffers(model.vocabulary, 256), ring(256, model.head.source.inputs)
+    program = record(state, 256, lambda p: p.save_hidden(model.hidden(p), states, norm=model.norm))
     device, found = load("cpu", [program]), {}
     shuffle_pages(device, layout)
     for language, text in TEXTS.items():
@@ -74,19 +76,19 @@ def final_states(path):
 
 
 def test_a_real_head_keeps_its_acceptance_in_every_language(smollm_gguf):
-    """The overlap of two distributions is the chance that a draft from one is accepted by the other."""
+    """The overlap of two distributions is the probability that a draft from one is accepted by the other."""
     states, real = final_states(smollm_gguf("Q8_0"))
 
-    def widened(rows):  # to whole blocks of the sketch
+    def widened(rows):  # to whole blocks of the low-bit draft head
         return np.pad(rows, ((0, 0), (0, -rows.shape[1] % 256)))
 
-    def chances(logits):
+    def accept_probs(logits):
         return softmax(np.where(logits >= np.partition(logits, -20)[:, [-20]], logits / 0.7, -np.inf), axis=1)
 
     x, weights = widened(np.vstack(list(states.values()))), widened(decode_rows(real.weight))
     head = replace(real, weight=as_tensor(weights))
-    ours = Rows("cpu", x, lambda p, x: p.project(x, head, sketch=sketch_of(head))).in_passes_of()
-    overlaps = np.minimum(chances(ours), chances(x @ weights.T)).sum(axis=1)
+    ours = Rows("cpu", x, lambda p, x: p.project(x, head, draft_head=draft_head_of(head))).in_passes_of()
+    overlaps = np.minimum(accept_probs(ours), accept_probs(x @ weights.T)).sum(axis=1)
     ends = np.cumsum([len(each) for each in states.values()])
     means = {name: round(float(own.mean()), 3) for name, own in zip(states, np.split(overlaps, ends), strict=False)}
     print(means)

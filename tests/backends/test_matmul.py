@@ -7,9 +7,9 @@ from support.passes import EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT, Rows, load, relat
 
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
-from localspec.program.operands import Matrix, Norm, Table
+from localspec.program.operands import Matrix, RMSNorm, Table
 from localspec.program.recorder import record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 
 each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 
@@ -67,8 +67,8 @@ def test_extreme_codes_and_activations_do_not_overflow(new_device, kind, fill, r
 
 @each_type
 def test_embedding_rows_equal_the_gguf_decoder(new_device, kind, rng):
-    table, state, out = random_weight(kind, 9, 512, rng), RoundState(12, 4), ring(4, 512)
-    program = record(state, 4, lambda p: p.export(p.embed(Table(table)), out))
+    table, state, out = random_weight(kind, 9, 512, rng), StepBuffers(12, 4), ring(4, 512)
+    program = record(state, 4, lambda p: p.save_hidden(p.embed(Table(table)), out))
     for device in (load(new_device(), [program]), load("torch", [program])):
         device.write(state.tokens, np.array([8, 0, 3, 11]))
         device.run(program, Span(0, 4))
@@ -79,13 +79,13 @@ def test_embedding_rows_equal_the_gguf_decoder(new_device, kind, rng):
 def test_segments_of_different_types_with_norm_bias_and_residual(new_device, rng):
     sizes = {Type.Q4_K: 70, Type.F16: 7, Type.Q6_K: 128, Type.Q8_0: 51}
     segments = [Matrix(random_weight(kind, size, 256, rng), vector(rng, size)) for kind, size in sizes.items()]
-    norm, x = Norm(vector(rng, 256), 1e-5), 3 * rng.standard_normal((66, 256))
+    norm, x = RMSNorm(vector(rng, 256), 1e-5), 3 * rng.standard_normal((66, 256))
     assert_matches_reference(new_device, x, lambda p, x: p.project(x, segments, norm=norm, add_to=x), EIGHT_BIT_LIMIT)
 
 
 def test_swiglu_with_gate_and_up_of_different_types(new_device, rng):
     gate, up = (Matrix(random_weight(kind, 75, 256, rng), vector(rng, 75)) for kind in (Type.Q5_K, Type.Q4_0))
-    norm, x = Norm(vector(rng, 256), 1e-5), rng.standard_normal((67, 256))
+    norm, x = RMSNorm(vector(rng, 256), 1e-5), rng.standard_normal((67, 256))
     assert_matches_reference(new_device, x, lambda p, x: p.swiglu(x, gate, up, norm=norm), EIGHT_BIT_LIMIT)
 
 

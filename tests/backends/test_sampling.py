@@ -9,7 +9,7 @@ from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer, Table
 from localspec.program.recorder import Recorder
-from localspec.program.step_buffers import CONTROL, DRAFTS, GRADES, VERDICT, Fault, RoundState, Span
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, CONTROL, DRAFTS, VERIFY_RESULT, Fault, Span, StepBuffers
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -18,7 +18,7 @@ class Bench:
     """The logits at position i are row i of a table, whatever the tokens."""
 
     def __init__(self, device, target, draft=None):
-        self.state = state = RoundState(target.shape[1], 64)
+        self.state = state = StepBuffers(target.shape[1], 64)
         rows = Buffer("rows", np.dtype(np.int32), (64,))
         self._programs = {}
         for name, table in (("verify", target), ("propose", target if draft is None else draft)):
@@ -51,8 +51,8 @@ class Bench:
             self.device.write(self.state.sampler.tokens, np.array(drafts), self._anchor + 1)
             drafts = len(drafts)
         self.device.run(self._programs["verify"], Span(self._anchor, drafts + 1))
-        self.verdict = self.device.read(self.state.verdict)[0]
-        return self.verdict["tokens"][: self.verdict["accepted"] + 1].tolist()
+        self.result = self.device.read(self.state.result)[0]
+        return self.result["tokens"][: self.result["accepted"] + 1].tolist()
 
 
 @pytest.fixture(params=["cpu", "torch", "gpu"])
@@ -89,7 +89,7 @@ def test_every_build_agrees_with_the_reference(new_device):
         assert tokens == reference.verify(count), settings
         for field in ("logprobs", "top_tokens", "top_logprobs"):
             np.testing.assert_allclose(
-                ours.verdict[field][: len(tokens)], reference.verdict[field][: len(tokens)], atol=1e-5
+                ours.result[field][: len(tokens)], reference.result[field][: len(tokens)], atol=1e-5
             )
         accepted.append((len(tokens) - 1) / count)
     assert min(accepted) == 0 and max(accepted) == 1
@@ -155,30 +155,30 @@ def test_each_row_has_its_own_mask_and_forced_token(device):
 def test_logits_that_are_not_numbers_are_a_fault(device, bad):
     bench = Bench(device, np.array([[0.0, bad, 1.0]])).start([0])
     bench.verify()
-    assert bench.verdict["fault"] == Fault.NOT_FINITE
+    assert bench.result["fault"] == Fault.NOT_FINITE
 
 
 @pytest.mark.parametrize(
-    ("submit", "go_on", "graded", "submitted"),
+    ("submit", "go_on", "scored", "submitted"),
     [(0, 0, 4, 4), (0.5, 0, 2, 1), (0.1, 0, 3, 2), (0, 0.5, 2, 2), (0.95, 0, 1, 0)],
 )
-def test_a_draft_stops_where_its_survival_falls_below_a_floor(device, submit, go_on, graded, submitted):
+def test_a_draft_stops_where_its_survival_falls_below_a_floor(device, submit, go_on, scored, submitted):
     """The survivals are 0.9, 0.45, 0.09 and 0.063."""
-    confidences, grades = np.array([0.99, 0.7, 0.2, 0.9, 0.5]), [7, 3, 0, 5]
+    confidences, buckets = np.array([0.99, 0.7, 0.2, 0.9, 0.5]), [7, 3, 0, 5]
     logits = np.log(np.column_stack([*[(1 - confidences) / 9] * 9, confidences]))
-    chances = np.interp(np.arange(GRADES), [0, 3, 5, 7], [0.2, 0.5, 0.7, 0.9])
-    rule = {"chances": chances, "submit_floors": submit, "go_on_floors": go_on}
+    accept_probs = np.interp(np.arange(CONFIDENCE_BUCKETS), [0, 3, 5, 7], [0.2, 0.5, 0.7, 0.9])
+    rule = {"accept_probs": accept_probs, "submit_floors": submit, "go_on_floors": go_on}
     bench = Bench(device, logits).start([0], rule, temperature=0)
     bench.propose(4)
     assert bench.verify(4) == [9] * (submitted + 1)
-    drafts = bench.verdict["drafts"]
-    assert (drafts["submitted"], drafts["grades"][: drafts["graded"]].tolist()) == (submitted, grades[:graded])
+    drafts = bench.result["drafts"]
+    assert (drafts["submitted"], drafts["buckets"][: drafts["scored"]].tolist()) == (submitted, buckets[:scored])
     assert np.count_nonzero(bench.device.read(bench.state.sampler.tokens)) == submitted
 
 
 def test_the_host_and_the_kernels_agree_on_layouts():
     library = open_installed("portable")
-    for name, dtype in (("ls_control", CONTROL), ("ls_verdict", VERDICT), ("ls_drafts", DRAFTS)):
+    for name, dtype in (("ls_control", CONTROL), ("ls_verify_result", VERIFY_RESULT), ("ls_drafts", DRAFTS)):
         fields = {field: place.offset for field, place in library.ffi.typeof(name).fields}
         assert fields == {field: offset for field, (_, offset) in dtype.fields.items()}
         assert library.ffi.sizeof(name) == dtype.itemsize

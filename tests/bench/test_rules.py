@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 from support.replies import open_engine
 
-from localspec.bench.rules import chances, rejection_chance, seeded_chance
+from localspec.bench.rules import chances, rejection_acceptance, seeded_acceptance
 
 
 def test_the_formulas_match_draws():
     target, draft = {0: 0.5, 1: 0.3, 2: 0.2}, {1: 0.6, 2: 0.1, 3: 0.3}
     races = np.random.default_rng(0).exponential(size=(200_000, 4))
     winners = [(np.array([each.get(i, 0) for i in range(4)]) / races).argmax(1) for each in (target, draft)]
-    assert seeded_chance(target, draft) == pytest.approx(np.mean(winners[0] == winners[1]), abs=0.004)
-    assert rejection_chance(target, draft) == pytest.approx(0.4)
+    assert seeded_acceptance(target, draft) == pytest.approx(np.mean(winners[0] == winners[1]), abs=0.004)
+    assert rejection_acceptance(target, draft) == pytest.approx(0.4)
 
 
 def test_a_model_always_accepts_itself(tiny_llama):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from server.scripted import say
 from server.scripted_engine import ScriptedEngine
-from server.synthetic import TEMPLATE, make_stand_in
+from server.synthetic import TEMPLATE, make_synthetic_model
 from tokenizers import Tokenizer
 
 from localspec.cli import piped
@@ -145,7 +145,9 @@ def thinkers(smollm_gguf, tmp_path_factory):
     """By who opens the thinking."""
     folder = tmp_path_factory.mktemp("thinkers")
     templates = {"template": TEMPLATE, "model": "{# </think> #}{{ messages[0].content }}<|im_start|>assistant\n"}
-    return {who: make_stand_in(smollm_gguf("Q8_0"), folder / f"{who}.gguf", text) for who, text in templates.items()}
+    return {
+        who: make_synthetic_model(smollm_gguf("Q8_0"), folder / f"{who}.gguf", text) for who, text in templates.items()
+    }
 
 
 @pytest.mark.parametrize(

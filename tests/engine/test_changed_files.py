@@ -114,7 +114,7 @@ def test_a_loaded_model_goes_on_whatever_becomes_of_its_files(files, device, cha
 
 
 @pytest.mark.parametrize("devices", [{"device": "cpu"}, {"device": "hip:0", "device_draft": "cpu"}])
-def test_no_kind_of_drafter_reads_its_file_later(stand_in, trained, tmp_path, devices):
+def test_no_kind_of_drafter_reads_its_file_later(emulator, trained, tmp_path, devices):
     sources = (trained.target, trained.mtp_side, trained.dflash2, trained.target_with_mtp)
     model, *drafters = copies = [shutil.copyfile(path, tmp_path / path.name) for path in sources]
     [prompt] = trained.prompts(1, 30)

@@ -26,7 +26,7 @@ def engine(tmp_path_factory):
 
 @pytest.mark.parametrize("schema", [None, SCHEMA])
 @pytest.mark.parametrize(("budget", "end_bias"), [(9, -50.0), (None, 6.0)])
-def test_a_steered_reply_is_the_same_whatever_the_drafter(engine, schema, budget, end_bias):
+def test_a_constrained_reply_is_the_same_whatever_the_drafter(engine, schema, budget, end_bias):
     chat = Chat([{"role": "user", "content": "Hello"}], effort="medium", thinking_budget=budget)
     sampling = Sampling(temperature=1, top_k=0, seed=1, logit_bias={END: end_bias})
     plain, by_mtp, by_itself = (

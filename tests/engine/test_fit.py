@@ -1,4 +1,4 @@
-"""The memory planner: against what is really allocated, and on the 27B's stand-ins."""
+"""The memory planner: against what is really allocated, and on the synthetic 27Bs."""
 
 import json
 from dataclasses import replace
@@ -13,7 +13,7 @@ from localspec.engine.loading.fitting import fit
 from localspec.engine.loading.memory import RESERVED_BYTES
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
-from localspec.gguf.synthetic import write_stand_in
+from localspec.gguf.synthetic import write_synthetic_model
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def headline(tmp_path_factory):
     """The options for UD-Q4_K_XL with DFlash2."""
     folder = tmp_path_factory.mktemp("27b")
     for kind in ("UD-Q4_K_XL", "DFlash2"):
-        write_stand_in(folder / f"{kind}.gguf", kind)
+        write_synthetic_model(folder / f"{kind}.gguf", kind)
     return EngineOptions(str(folder / "UD-Q4_K_XL.gguf"), draft=f"{folder / 'DFlash2.gguf'},mtp,lookup")
 
 
@@ -35,15 +35,15 @@ def no_downloads(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "devices", [{"device": "hip:0"}, {"device": "hip:0,1"}, {"device": "hip:0,1", "tensor_split": "1,3"}]
 )
-def test_the_plan_equals_the_bytes_really_allocated(stand_in, trained, devices):
-    stand_in.set_cards("gfx1201:1000", "gfx1201:1000")
+def test_the_plan_equals_the_bytes_really_allocated(emulator, trained, devices):
+    emulator.set_cards("gfx1201:1000", "gfx1201:1000")
     options = options_for(trained, "dflash2") | devices | {"context": 4096}
     planned = fit(EngineOptions(**options | {"model": str(options["model"]), "draft": str(options["draft"])}))
-    assert stand_in.counters.allocations == 0
+    assert emulator.counters.allocations == 0
     with open_engine(**options) as engine:
         free = engine.device.free_memory()
         assert {place.name: place.free_bytes - place.total_bytes for place in planned.places}.items() <= free.items()
-        assert engine.info.memory_bytes == planned.total_bytes == stand_in.counters.device_bytes
+        assert engine.info.memory_bytes == planned.total_bytes == emulator.counters.device_bytes
 
 
 def test_the_headline_model_fits_its_whole_context_on_two_cards(headline):
@@ -54,7 +54,7 @@ def test_the_headline_model_fits_its_whole_context_on_two_cards(headline):
 
 
 def test_q6_with_mtp_fits_200000_tokens_on_one_card(tmp_path):
-    write_stand_in(tmp_path / "q6.gguf", "UD-Q6_K_XL")
+    write_synthetic_model(tmp_path / "q6.gguf", "UD-Q6_K_XL")
     options = EngineOptions(str(tmp_path / "q6.gguf"), draft="mtp", cache_type_k="q8_0", cache_type_v="q5_1")
     found = fit(replace(options, context=200_000), cards=1)
     assert found.fits and found.places[0].drafter_bytes > 2e8
@@ -68,20 +68,20 @@ def test_the_default_context_is_the_longest_that_leaves_the_reserve(headline):
     assert place.total_bytes + RESERVED_BYTES <= place.free_bytes < longer.total_bytes + RESERVED_BYTES
 
 
-def test_a_model_that_does_not_fit_is_refused_before_loading_with_cures_that_work(stand_in, headline):
+def test_a_model_that_does_not_fit_is_refused_before_loading_with_cures_that_work(emulator, headline):
     options = replace(headline, context=262_144, device="hip:0")
     with pytest.raises(LocalspecError, match=r"(?s)Not enough memory on hip:0.*-c \d+, -ctk q8_0 -ctv q8_0.*two cards"):
         open_engine(**vars(options))
-    assert stand_in.counters.device_bytes == 0 and stand_in.counters.uploaded < 1e8  # at most the self-test's
+    assert emulator.counters.device_bytes == 0 and emulator.counters.uploaded < 1e8  # at most the self-test's
     assert fit(replace(options, cache_type_k="q8_0", cache_type_v="q8_0")).fits
 
 
-def test_auto_takes_two_cards_when_they_are_faster_or_needed(stand_in, headline, trained):
-    stand_in.set_cards("gfx1036:512:integrated", "gfx1201:32624", "gfx1201:32624")
+def test_auto_takes_two_cards_when_they_are_faster_or_needed(emulator, headline, trained):
+    emulator.set_cards("gfx1036:512:integrated", "gfx1201:32624", "gfx1201:32624")
     assert fit(replace(headline, context=4096)).device.endswith("tensor split, fast exchange")
     with open_engine(trained.target) as engine:
         assert " and " not in engine.info.device and reply(engine, [50], max_tokens=2).ids
-    stand_in.set_cards("gfx1201:32624", "gfx1201:16000")
+    emulator.set_cards("gfx1201:32624", "gfx1201:16000")
     assert fit(replace(headline, context=4096)).where == "hip:0"
     unequal = fit(replace(headline, context=262_144))
     assert unequal.fits and "layer split" in unequal.device

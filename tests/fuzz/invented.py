@@ -63,16 +63,16 @@ def family_keys(choices, architecture, width, step=1):
     def size(*usual, past):
         return choices.pick(*past) if choices.one_in(64) else choices.pick(*usual)
 
-    cache_heads, head_size = choices.pick(1, 2, 3), size(16, 32, 48, 96, 256, past=(8, 272))
-    cache_heads *= 2 if cache_heads * head_size % step else 1
+    kv_heads, head_size = choices.pick(1, 2, 3), size(16, 32, 48, 96, 256, past=(8, 272))
+    kv_heads *= 2 if kv_heads * head_size % step else 1
     depth = choices.pick(2, 1, 3)
     keys = {
         "block_count": depth,
         "context_length": 1024,
         "embedding_length": width,
         "feed_forward_length": row(32, 1, 17, 65, 256),
-        "attention.head_count": cache_heads * choices.pick(1, 2, 5, 25),
-        "attention.head_count_kv": cache_heads,
+        "attention.head_count": kv_heads * choices.pick(1, 2, 5, 25),
+        "attention.head_count_kv": kv_heads,
         "attention.key_length": head_size,
         "attention.layer_norm_rms_epsilon": 1e-5,
         "rope.freq_base": 1e4,

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from support.cards import GuardedGpu
 from support.devices import library_for
-from support.emulator import using_stand_in
+from support.emulator import using_emulator
 from support.replies import generate, open_engine
 
 from goldens.models import FAMILIES, integers, write_model
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.gpu.parallel import link_test
 from localspec.backends.gpu.parallel.cluster import PairDevice
-from localspec.backends.gpu.parallel.placement import Wishes
+from localspec.backends.gpu.parallel.placement import DeviceOptions
 from localspec.engine.requests import Sampling
 
 CPUS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni")
@@ -82,13 +82,13 @@ def _placed(backend):
     elif backend == "torch":
         yield {"device": "torch"}
     else:
-        with using_stand_in() as stand_in:
-            stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
+        with using_emulator() as emulator:
+            emulator.set_cards("gfx1201:32624", "gfx1201:32624")
             # A card that is opened by name runs its self-test first, which takes longer than the replies.
             if split := backend.partition("-")[2]:
                 cards = [GuardedGpu(0), GuardedGpu(1)]
                 fast = split == "tensor" and link_test.reach_each_other(cards)
-                yield {"on": PairDevice(cards, Wishes(split), fast=fast, exchange_seconds=0)}
+                yield {"on": PairDevice(cards, DeviceOptions(split), fast=fast, exchange_seconds=0)}
             else:
                 yield {"on": GuardedGpu()}
 

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
-# Narrow enough for the stand-in, with heads that two cards can share.
+# Narrow enough for the emulator, with heads that two cards can share.
 WIDTH, HEADS, CACHE_HEADS, HEAD_SIZE, LAYERS, VOCABULARY = 64, 4, 2, 32, 2, 96
 HIDDEN, EXPERTS, EXPERT_HIDDEN, DELTA_KEY_HEADS, DELTA_HEADS, RANK = 128, 4, 64, 2, 4, 32
 _TYPES = {"attn_k": Type.F16, "attn_v": Type.BF16, "ffn_up": Type.Q4_0, "ffn_gate_inp": Type.F32}

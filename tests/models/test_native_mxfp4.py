@@ -5,11 +5,11 @@ from support.passes import ModelRunner, mean_kl
 from support.replies import open_engine, reply
 
 from localspec.gguf.reader import open_gguf
-from localspec.gguf.synthetic import write_stand_in
+from localspec.gguf.synthetic import write_synthetic_model
 
 
 def test_mxfp4_linears_with_a_bf16_embedding_head_and_mtp_block(tmp_path):
-    write_stand_in(path := tmp_path / "native.gguf", "tiny-MXFP4-native", random=True)
+    write_synthetic_model(path := tmp_path / "native.gguf", "tiny-MXFP4-native", random=True)
     assert {tensor.type.name for tensor in open_gguf(path).tensors.values()} == {"MXFP4", "BF16", "F32"}
     tokens = np.random.default_rng(0).integers(0, 256, 24).tolist()
     assert mean_kl(*(ModelRunner(path, device, 32).logits(tokens) for device in ("cpu", "torch"))) < 0.004

@@ -13,7 +13,7 @@ from localspec.gguf.metadata import Metadata
 from localspec.gguf.reader import GgufFile, GgufTensor
 from localspec.models.blocks import Experts
 from localspec.models.weights import Weights
-from localspec.program.operands import Norm
+from localspec.program.operands import RMSNorm
 
 TERNARY = GgufTensor("", Type.TQ2_0, (256, 512), np.zeros(256 * 2 * 66, np.uint8))
 
@@ -64,7 +64,7 @@ def test_weights_that_are_not_numbers_give_an_error_and_no_text(tiny_llama, tmp_
         ({"tokenizer.ggml.tokens": ["a"] * (2**20 + 1)}, Weights.vocabulary, "has 1048577 tokens"),
         (
             {"llama.expert_count": 1, "llama.expert_feed_forward_length": 2**15 + 1},
-            lambda weights: Experts(weights, "blk.0", Norm(np.ones(32), 1), shared=False),
+            lambda weights: Experts(weights, "blk.0", RMSNorm(np.ones(32), 1), shared=False),
             "expert_feed_forward_length to 32769",
         ),
     ],

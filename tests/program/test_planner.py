@@ -2,15 +2,15 @@ from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Tensor
-from localspec.program.ops import Remember
+from localspec.program.ops import WriteKv
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import record
-from localspec.program.step_buffers import RoundState
+from localspec.program.step_buffers import StepBuffers
 
 
 def recorded(path, function):
     model = read_model(open_gguf(path), CacheLayout(64))
-    return record(RoundState(model.vocabulary, 64), 16, lambda p: function(p, model))
+    return record(StepBuffers(model.vocabulary, 64), 16, lambda p: function(p, model))
 
 
 def test_tensors_share_memory_but_never_while_both_are_alive(tiny_llama):
@@ -33,5 +33,5 @@ def test_tensors_share_memory_but_never_while_both_are_alive(tiny_llama):
 
 def test_prefill_ends_with_the_last_layers_keys_and_values(tiny_llama):
     program = recorded(tiny_llama, lambda p, model: model.hidden(p))
-    assert isinstance(program.ops[-1], Remember)
-    assert sum(isinstance(op, Remember) for op in program.ops) == 2
+    assert isinstance(program.ops[-1], WriteKv)
+    assert sum(isinstance(op, WriteKv) for op in program.ops) == 2

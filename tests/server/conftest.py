@@ -1,19 +1,19 @@
 import pytest
 from server.running import running_server
-from server.synthetic import make_stand_in
+from server.synthetic import make_synthetic_model
 
 from localspec.cli.main import execute
 
 
 @pytest.fixture(scope="session")
-def stand_in(smollm_gguf, tmp_path_factory):
-    return make_stand_in(smollm_gguf("Q8_0"), tmp_path_factory.mktemp("stand-in") / "stand-in.gguf")
+def synthetic_model(smollm_gguf, tmp_path_factory):
+    return make_synthetic_model(smollm_gguf("Q8_0"), tmp_path_factory.mktemp("synthetic") / "synthetic.gguf")
 
 
 @pytest.fixture(scope="session")
-def scripted(stand_in):
+def scripted(synthetic_model):
     with running_server(
-        stand_in, "-c", 8192, "--allow-host=desk.test", "--allow-origin=http://ui.test", scripted=True
+        synthetic_model, "-c", 8192, "--allow-host=desk.test", "--allow-origin=http://ui.test", scripted=True
     ) as server:
         yield server
 

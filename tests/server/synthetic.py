@@ -17,7 +17,7 @@ FIRST_TAG = 3  # SmolLM2 has spare control tokens from here on
 WIDTH = 64
 
 
-def make_stand_in(smollm, output, template=TEMPLATE, tag_type=gguf.TokenType.USER_DEFINED):
+def make_synthetic_model(smollm, output, template=TEMPLATE, tag_type=gguf.TokenType.USER_DEFINED):
     """With no `tag_type`, each tag is several ordinary tokens."""
     source = open_gguf(Path(smollm)).metadata
     tokens, types = list(source.strings("tokenizer.ggml.tokens")), list(source.integers("tokenizer.ggml.token_type"))
@@ -57,4 +57,4 @@ def make_stand_in(smollm, output, template=TEMPLATE, tag_type=gguf.TokenType.USE
 
 
 if __name__ == "__main__":
-    make_stand_in(*sys.argv[1:])
+    make_synthetic_model(*sys.argv[1:])

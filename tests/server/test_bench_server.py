@@ -3,10 +3,10 @@ import json
 from localspec.bench.server.soak import Soak
 
 
-def test_the_follow_up_and_the_overhead_are_measured(localspec, stand_in):
+def test_the_follow_up_and_the_overhead_are_measured(localspec, synthetic_model):
     def measured(only, *options):
         status, out, errors = localspec(
-            "bench-server", stand_in, "-c", 4096, "-t", 1, "--json", "--only", only, *options
+            "bench-server", synthetic_model, "-c", 4096, "-t", 1, "--json", "--only", only, *options
         )
         assert status == 0, errors
         return json.loads(out)[only]

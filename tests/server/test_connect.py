@@ -50,7 +50,7 @@ def existing(home, harness, text):
 def test_it_prints_what_it_would_write_with_the_served_context(home, localspec, scripted, harness):
     name, parse = FILES[harness]
     status, out, errors = localspec("connect", harness, "--url", f"{scripted.url}/v1/")
-    assert status == 0 and all(fact in out for fact in (scripted.url, "stand-in", "8192")) and "/v1/v1" not in out
+    assert status == 0 and all(fact in out for fact in (scripted.url, "synthetic", "8192")) and "/v1/v1" not in out
     assert str(home / name) in errors and not list(home.iterdir())
     assert ("Warning: Hermes will not start" in errors) == (harness == "hermes")
     assert localspec("connect", harness, "--url", scripted.url, "--write")[0] == 0

@@ -74,7 +74,7 @@ HARNESSES = {
 class User:
     """Of one harness, with an empty home folder and no variables but those given here."""
 
-    def __init__(self, name, folder, server, model="stand-in"):
+    def __init__(self, name, folder, server, model="synthetic"):
         self._harness, self._server, home = HARNESSES[name], server, folder / "home"
         commands = Path(os.environ["LOCALSPEC_HARNESSES"]) / "bin"
         self._command = [commands / name, *(word.format(model=model) for word in self._harness.arguments)]
@@ -110,8 +110,8 @@ def scripted_task(call):
 
 
 @pytest.fixture
-def server(stand_in):
-    with running_server(stand_in, "-c", 65536, f"--api-key={KEY}", scripted=True) as running:
+def server(synthetic_model):
+    with running_server(synthetic_model, "-c", 65536, f"--api-key={KEY}", scripted=True) as running:
         yield running
 
 

@@ -26,13 +26,13 @@ DESCRIPTORS = 128
 
 
 @pytest.fixture(scope="module")
-def server(stand_in, tmp_path_factory):
+def server(synthetic_model, tmp_path_factory):
     """With packages that uvicorn would prefer, and that fail if it uses them."""
     folder = tmp_path_factory.mktemp("optional")
     for name in ("httptools", "uvloop", "websockets", "wsproto"):
         (folder / f"{name}.py").write_text("raise SystemExit('An optional package was imported.')")
     options = {"scripted": True, "descriptors": DESCRIPTORS, "first_on_path": folder}
-    with running_server(stand_in, "-c", 8192, "--api-key=sesame", **options) as running:
+    with running_server(synthetic_model, "-c", 8192, "--api-key=sesame", **options) as running:
         running.http.headers["x-api-key"] = "sesame"
         yield running
 
@@ -219,8 +219,8 @@ def test_a_refusal_logs_its_route_and_cause_and_nothing_of_the_request(server, a
     assert logged.startswith("Refused ") and line in logged and "secret" not in logged.lower()
 
 
-def test_an_error_in_an_open_stream_is_logged_with_its_route(stand_in):
-    with running_server(stand_in, "-c", 8192, scripted=True) as own:
+def test_an_error_in_an_open_stream_is_logged_with_its_route(synthetic_model):
+    with running_server(synthetic_model, "-c", 8192, scripted=True) as own:
         with own.send(CHAT, messages=user(SLOWLY), ignore_eos=True, stream=True) as running:
             read_until(running, "reasoning_content")
             own.process.terminate()

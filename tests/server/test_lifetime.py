@@ -141,12 +141,12 @@ def test_sleeping_and_waking_leave_nothing_behind_and_polling_disturbs_neither(t
     assert min(count for _, count in readings[-3:]) <= readings[1][1]
 
 
-def test_the_model_field_switches_between_installed_models_only(tiny_llama, stand_in, tmp_path):
+def test_the_model_field_switches_between_installed_models_only(tiny_llama, synthetic_model, tmp_path):
     (tmp_path / "broken.gguf").write_text("<html>")
     (tmp_path / "localspec").mkdir()
     (tmp_path / "localspec/models.toml").write_text(
-        f'[models.other]\npath = "{stand_in}"\ncontext = 512\n[models.broken]\npath = "../broken.gguf"\n'
-        f'[models.lacks-its-draft]\npath = "{stand_in}"\ndraft = ["smollm2-360m"]\n'
+        f'[models.other]\npath = "{synthetic_model}"\ncontext = 512\n[models.broken]\npath = "../broken.gguf"\n'
+        f'[models.lacks-its-draft]\npath = "{synthetic_model}"\ndraft = ["smollm2-360m"]\n'
     )
     folders = {"XDG_CONFIG_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     with running_server(
@@ -158,7 +158,7 @@ def test_the_model_field_switches_between_installed_models_only(tiny_llama, stan
 
         default = tiny_llama.stem
         assert [model.id for model in server.openai().models.list()] == [default, "other", "broken", "lacks-its-draft"]
-        strangers = ["gpt-5", "", None, "a/b:Q8_0", str(stand_in), "gpt-5"]
+        strangers = ["gpt-5", "", None, "a/b:Q8_0", str(synthetic_model), "gpt-5"]
         assert {served(name) for name in strangers} == {default}
         assert server.log.count("unknown model gpt-5 ") == 1
         cures = {"Qwen3.8-27B": "`localspec pull qwen3.8-27b`", "qwen3.8-27b:latest": "`localspec pull qwen3.8-27b`"}
@@ -204,8 +204,8 @@ def test_health_is_503_while_loading_and_requests_wait(tiny_llama):
         assert server.http.get("/health").json() == {"status": "ok"}
 
 
-def test_sigterm_in_mid_stream_tells_the_clients_and_frees_the_port(stand_in, tiny_llama):
-    with running_server(stand_in, "-c", 8192, scripted=True) as server, endless_reply(server) as running:
+def test_sigterm_in_mid_stream_tells_the_clients_and_frees_the_port(synthetic_model, tiny_llama):
+    with running_server(synthetic_model, "-c", 8192, scripted=True) as server, endless_reply(server) as running:
         worker = server.worker_pid()
         with server.send(CHAT, **QUICK) as waiting:
             server.wait_for_queue(1, 1)
@@ -237,10 +237,10 @@ def test_a_warning_from_the_device_reaches_the_log(tiny_llama, tmp_path):
         assert "The GPU is unusable." in server.http.get("/props").json()["warnings"]
 
 
-def test_the_catalogues_sampler_without_thinking_applies_only_then(stand_in, tmp_path):
+def test_the_catalogues_sampler_without_thinking_applies_only_then(synthetic_model, tmp_path):
     (tmp_path / "localspec").mkdir()
     (tmp_path / "localspec/models.toml").write_text(
-        f'[models.a]\npath = "{stand_in}"\nsampling.temperature = 1\nsampling_without_thinking.temperature = 0\n'
+        f'[models.a]\npath = "{synthetic_model}"\nsampling.temperature = 1\nsampling_without_thinking.temperature = 0\n'
     )
     with running_server("a", "-c", 256, environment={"XDG_CONFIG_HOME": str(tmp_path)}) as server:
 

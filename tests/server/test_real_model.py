@@ -102,16 +102,19 @@ def test_a_schema_is_enforced_with_speculation_on_and_the_answer_unchanged(serve
 
 
 def test_the_clients_parse_structured_answers(server):
-    class Verdict(BaseModel):
+    class VerifyResult(BaseModel):
         true: bool
 
     options = {"messages": user("Is Paris in France?"), "model": "any", "max_tokens": 60}
     parsed = [
-        server.openai().chat.completions.parse(response_format=Verdict, seed=1, **options).choices[0].message.parsed,
-        server.openai().responses.parse(input="Is it?", text_format=Verdict, **GREEDY).output_parsed,
-        server.anthropic().messages.parse(output_format=Verdict, extra_body={"seed": 1}, **options).parsed_output,
+        server.openai()
+        .chat.completions.parse(response_format=VerifyResult, seed=1, **options)
+        .choices[0]
+        .message.parsed,
+        server.openai().responses.parse(input="Is it?", text_format=VerifyResult, **GREEDY).output_parsed,
+        server.anthropic().messages.parse(output_format=VerifyResult, extra_body={"seed": 1}, **options).parsed_output,
     ]
-    assert all(isinstance(each, Verdict) for each in parsed)
+    assert all(isinstance(each, VerifyResult) for each in parsed)
 
 
 def test_a_model_whose_template_has_no_tools_can_be_made_to_call_one(server):

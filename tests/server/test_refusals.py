@@ -7,7 +7,7 @@ import socket
 import pytest
 from server.running import CHAT, read_until, running_server, user
 from server.scripted import say
-from server.synthetic import make_stand_in
+from server.synthetic import make_synthetic_model
 from starlette.datastructures import Headers
 
 from localspec.server.guard import BrowserGuard
@@ -143,11 +143,11 @@ def test_discovery(scripted):
     listed = scripted.http.get("/v1/models").json()
     assert scripted.http.get("/models").json() == listed
     entry = listed["data"][0]
-    assert (entry["id"], entry["status"]["value"]) == ("stand-in", "loaded")
+    assert (entry["id"], entry["status"]["value"]) == ("synthetic", "loaded")
     assert {entry["context_length"], entry["context_window"], entry["max_model_len"], entry["meta"]["n_ctx"]} == {8192}
-    assert scripted.openai().models.retrieve("stand-in").id == "stand-in"
+    assert scripted.openai().models.retrieve("synthetic").id == "synthetic"
     properties = scripted.http.get("/props").json()
-    assert (properties["model_alias"], properties["default_generation_settings"]["n_ctx"]) == ("stand-in", 8192)
+    assert (properties["model_alias"], properties["default_generation_settings"]["n_ctx"]) == ("synthetic", 8192)
     assert "<tool_call>" in properties["chat_template"]
     for path in ("/", "/api/tags", "/api/v1/models", "/version", "/docs", "/openapi.json", "/v1/models/other"):
         assert scripted.http.get(path).status_code == 404
@@ -217,7 +217,7 @@ def test_a_port_in_use_is_named(localspec, scripted):
 
 def test_a_key_guards_all_but_health_and_a_looping_template_fails_one_request(smollm_gguf, tmp_path):
     loop = "{% if loops %}{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}{% endif %}"
-    model = make_stand_in(smollm_gguf("Q8_0"), tmp_path / "loop.gguf", loop + "{{ messages[0].content }}")
+    model = make_synthetic_model(smollm_gguf("Q8_0"), tmp_path / "loop.gguf", loop + "{{ messages[0].content }}")
     (tmp_path / "key").write_text("sesame\n")
     with running_server(model, "-c", 256, "--api-key-file", tmp_path / "key") as server:
         assert [server.http.get(path).status_code for path in ("/health", "/api/tags")] == [200, 404]

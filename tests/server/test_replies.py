@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from server.running import CHAT, events_of, running_server, user
 from server.scripted import END, say, xml_call
-from server.synthetic import TEMPLATE, make_stand_in
+from server.synthetic import TEMPLATE, make_synthetic_model
 
 SCHEMA = {
     "type": "object",
@@ -306,7 +306,7 @@ JSON_TEMPLATE = (
 
 @pytest.mark.parametrize("tag_type", [gguf.TokenType.CONTROL, None])
 def test_the_json_form_where_the_model_opens_its_own_thinking(smollm_gguf, tmp_path, tag_type):
-    model = make_stand_in(smollm_gguf("Q8_0"), tmp_path / "json.gguf", JSON_TEMPLATE, tag_type)
+    model = make_synthetic_model(smollm_gguf("Q8_0"), tmp_path / "json.gguf", JSON_TEMPLATE, tag_type)
     calls = "\n".join(
         f"<tool_call>\n{json.dumps({'name': 'read', 'arguments': each})}\n</tool_call>" for each in ARGUMENTS
     )

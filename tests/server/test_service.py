@@ -1,4 +1,4 @@
-"""The units under systemd's own tools, and `localspec service` against a stand-in for systemctl."""
+"""The units under systemd's own tools, and `localspec service` against a mock of systemctl."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx2
 import pytest
 from server.running import CHAT, free_port, user
-from support.emulator import using_stand_in
+from support.emulator import using_emulator
 
 from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.engine.requests import EngineOptions
@@ -44,7 +44,7 @@ esac
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    """Only the stand-ins are on the path, so the user's real manager is out of reach."""
+    """Only the mocks are on the path, so the user's real manager is out of reach."""
     (tmp_path / "bin").mkdir()
     for name, script in {"systemctl": SYSTEMCTL, "loginctl": '#!/bin/sh\necho "${LINGER:-no}"\n'}.items():
         (tmp_path / "bin" / name).write_text(script)
@@ -182,7 +182,7 @@ def test_a_service_that_has_lost_its_card_does_not_take_the_cpu(home, localspec,
 
 def test_a_service_refuses_the_cpu_only_for_a_card_that_it_should_have(monkeypatch):
     auto = EngineOptions("any")
-    with using_stand_in() as runtime:
+    with using_emulator() as runtime:
         runtime.show_in_sysfs()
         runtime.set_cards()
         require_card(auto)  # the install saw this too, and warned

@@ -41,10 +41,10 @@ def test_a_device_whose_timer_fails(cold_engine, trained, seconds):
     check_drafts(cold_engine(device), trained.prompts(1, 30)[0])
 
 
-def test_a_slot_whose_chance_has_fallen_to_nothing():
+def test_a_slot_whose_probability_has_fallen_to_nothing():
     class Drafter:
         def offer(self, most):
-            return Offer([0.9, 0.0, 0.0], [0.1, 0.2, 0.3], chances_by_grade=[0.5], stepwise=True)
+            return Offer([0.9, 0.0, 0.0], [0.1, 0.2, 0.3], probs_by_bucket=[0.5], stepwise=True)
 
     policy = Policy()
     policy.observe(1, 1.0)

@@ -14,7 +14,7 @@ from support.replies import fix_rules, generate, open_engine
 
 from localspec.engine.requests import Sampling
 from localspec.engine.session import Session
-from localspec.program.step_buffers import GRADES, Span, StopRule
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span, StopRule
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
 PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]
@@ -25,13 +25,13 @@ SIGNIFICANCE = 1e-3
 @pytest.fixture(scope="module")
 def exact(tiny_llama):
     """The probability of every possible reply, from the target's logits alone."""
-    runner, chances = ModelRunner(tiny_llama, "cpu"), {}
+    runner, accept_probs = ModelRunner(tiny_llama, "cpu"), {}
     for ids in itertools.product(TOKENS, repeat=LENGTH):
         logits = runner.logits([*PROMPT, *ids])[len(PROMPT) - 1 :, TOKENS]
         penalties = [PRESENCE * np.equal(TOKENS, last) for last in (-1, *ids)]
         steps = softmax((logits.astype(np.float64) - penalties) / TEMPERATURE, axis=1)
-        chances[ids] = np.prod([steps[index, TOKENS.index(token)] for index, token in enumerate(ids)])
-    return chances
+        accept_probs[ids] = np.prod([steps[index, TOKENS.index(token)] for index, token in enumerate(ids)])
+    return accept_probs
 
 
 def sample(target, draft, exact, *, seeded, rules=None):
@@ -56,7 +56,7 @@ def sample(target, draft, exact, *, seeded, rules=None):
         new_rounds, finished = generate(engine, PROMPT, sampling, LENGTH)
         counts[finished.ids] += 1
         rounds += new_rounds
-    observed, expected = np.array([[counts[ids], chance * REPLIES] for ids, chance in exact.items()]).T
+    observed, expected = np.array([[counts[ids], probability * REPLIES] for ids, probability in exact.items()]).T
     # The rarest replies share one cell, as the test needs about five expected in each.
     cells = np.maximum(np.argsort(np.argsort(expected)), max(1, (expected < 5).sum()))
     cells -= cells.min()
@@ -75,10 +75,14 @@ def test_replies_follow_the_target(tiny_llama, useless_draft, exact, seeded, dra
 
 
 def test_stopping_on_confidence_keeps_the_distribution(tiny_llama, useless_draft, exact, tmp_path, seeded_keys):
-    """Every other grade stops the draft, so where it ends is a wild function of the drafts before."""
+    """Every other confidence bucket stops the draft, so where it ends is a wild function of the drafts before."""
     sharp = edited(useless_draft, tmp_path / "sharp.gguf", tensors={"output_norm.weight": np.full(256, 4.0)})
-    chances, floors = np.arange(GRADES) % 2, [0.5] * LENGTH
-    rules = [StopRule(chances, floors), StopRule(1 - chances, floors), StopRule(chances, go_on_floors=floors)]
+    accept_probs, floors = np.arange(CONFIDENCE_BUCKETS) % 2, [0.5] * LENGTH
+    rules = [
+        StopRule(accept_probs, floors),
+        StopRule(1 - accept_probs, floors),
+        StopRule(accept_probs, go_on_floors=floors),
+    ]
     p_value, rounds = sample(tiny_llama, sharp, exact, seeded=False, rules=rules)
     assert p_value > SIGNIFICANCE
     assert min(Counter(each.drafted for each in rounds if each.drafter)[length] for length in range(3)) > REPLIES / 10

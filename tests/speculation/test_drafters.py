@@ -18,7 +18,7 @@ class Recording:
 
 
 def proposal(lookup, count):
-    length = len(lookup.offer(count).chances)
+    length = len(lookup.offer(count).accept_probs)
     lookup.draft(length)
     return lookup._device.drafts
 

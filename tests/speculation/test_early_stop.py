@@ -30,7 +30,7 @@ def test_attached_drafters_stop_too(trained, which):
 def test_a_slot_must_be_likely_enough_to_pay_for_its_time(stepwise, length, go_on):
     offer = Offer([0.5] * 8, [2 * (slot + 1) for slot in range(8)], 0, [0.3, 0.9], stepwise)
     choice = policy._with_stops(None, offer, 2, [20, 22, 24, 26, 29, 32, 35, 38, 41], token_seconds=10)
-    assert choice.length == length and choice.rule.chances == [0.3, 0.9]
+    assert choice.length == length and choice.rule.accept_probs == [0.3, 0.9]
     assert choice.rule.submit_floors == pytest.approx([0.2, 0.2, 0.2, 0.3, 0.3][:length])
     assert choice.rule.go_on_floors == pytest.approx(go_on)
 

@@ -82,7 +82,7 @@ def test_a_drafter_that_is_always_right_runs_up_to_the_cap(tiny_llama, cap, long
     engine = open_engine(tiny_llama, "lookup", on=ModelledDevice(), draft_max=cap)
     truth = [*PROMPT[:20], *reply(engine, PROMPT[:20], max_tokens=200).ids]
     drafter = ScriptedDrafter(engine, truth.__getitem__)
-    drafter.chance = 1.0
+    drafter.probability = 1.0
     assert max(each.drafted for each in generate(engine, PROMPT[:20], max_tokens=200)[0]) == longest
 
 

@@ -14,10 +14,10 @@ PAGE = 4096
 
 
 class GuardedPool(Pool):
-    """On the stand-in. Each region ends where a forbidden page starts, or as near as its alignment allows."""
+    """On the emulator. Each region ends where a forbidden page starts, or as near as its alignment allows."""
 
     def allocate(self, driver, *, zeroed):
-        forbid = ctypes.CDLL(os.environ["LOCALSPEC_HIP_LIBRARY"]).stand_in_forbid
+        forbid = ctypes.CDLL(os.environ["LOCALSPEC_HIP_LIBRARY"]).emulator_forbid
         slots = {key: -(-size // PAGE) * PAGE + PAGE for key, size in self.sizes.items()}
         start = driver.allocate(sum(slots.values()) + PAGE)
         for key, size in self.sizes.items():
@@ -54,7 +54,7 @@ class GuardedLayout(Layout):
 
 
 class GuardedGpu(GpuDevice):
-    """On the stand-in, unless `real_card` names one, as --device does."""
+    """On the emulator, unless `real_card` names one, as --device does."""
 
     def __init__(self, index=0, safe=False, real_card=None, **variants):
         card = one_card(real_card or f"hip:{index}", print)

@@ -49,13 +49,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that steers or counts through the stand-in cannot run on a real card."""
+    """A test that steers or counts through the emulator cannot run on a real card."""
 
     def suits_a_card(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         by_fixture = not {"card", "new_gpu"}.isdisjoint(item.fixturenames)
         takes_a_gpu = by_fixture or any(isinstance(v, str) and v.endswith("gpu") for v in values)
-        return takes_a_gpu and "stand_in" not in item.fixturenames
+        return takes_a_gpu and "emulator" not in item.fixturenames
 
     if config.getoption("device"):
         config.hook.pytest_deselected(items=[item for item in items if not suits_a_card(item)])
@@ -64,22 +64,22 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def card(request):
-    """The name of the card of --device, or else of the stand-in."""
+    """The name of the card of --device, or else of the emulator."""
     if real_card := request.config.getoption("device"):
         return real_card
-    request.getfixturevalue("stand_in")
+    request.getfixturevalue("emulator")
     return "hip:0"
 
 
 @pytest.fixture
 def new_gpu(request):
-    """Makes devices on the card of --device, or else on the stand-in, where each runs its waves in another order."""
+    """Makes devices on the card of --device, or else on the emulator, where each runs its waves in another order."""
     made, real_card = [], request.config.getoption("device")
-    stand_in = None if real_card else request.getfixturevalue("stand_in")
+    emulator = None if real_card else request.getfixturevalue("emulator")
 
     def make(_threads=None, **options):
-        if stand_in:
-            stand_in.set_seed(len(made))
+        if emulator:
+            emulator.set_seed(len(made))
         made.append(GuardedGpu(real_card=real_card, **options))
         return made[-1]
 

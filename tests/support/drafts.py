@@ -21,7 +21,7 @@ def export_draft_logits(monkeypatch):
     ring, propose = Ring.of("draft logits", 64, 288), Recorder.propose
 
     def export_and_propose(p, logits, **options):
-        p.export(logits, ring)
+        p.save_hidden(logits, ring)
         propose(p, logits, **options)
 
     monkeypatch.setattr(Recorder, "propose", export_and_propose)

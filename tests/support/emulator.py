@@ -1,4 +1,4 @@
-"""The stand-in for libamdhip64 and libcuda, which runs the GPU kernels' source on the CPU."""
+"""The emulator of libamdhip64 and libcuda, which runs the GPU kernels' source on the CPU."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ class Counters(ctypes.Structure):
     )
 
 
-class StandIn:
+class Emulator:
     """The settings are environment variables, so they reach subprocesses too."""
 
     def __init__(self, patch):
@@ -37,58 +37,58 @@ class StandIn:
         self.path = _library()
         self._start = self._totals()
         patch.setenv("LOCALSPEC_HIP_LIBRARY", str(self.path))
-        patch.setenv("STAND_IN_COUNTERS", _counter_file().name)
+        patch.setenv("EMULATOR_COUNTERS", _counter_file().name)
         patch.setenv("LOCALSPEC_GPU_TIMEOUT", "900")  # a real model's pass takes minutes here
         for name in (*cards.VISIBILITY["hip"], cards.ARCHITECTURE_OVERRIDE, "LOCALSPEC_CUDA_LIBRARY"):
             patch.delenv(name, raising=False)
 
     @property
     def counters(self):
-        """A snapshot, counted from when this stand-in was set up."""
+        """A snapshot, counted from when this emulator was set up."""
         now = self._totals()
         return Counters(*(getattr(now, name) - getattr(self._start, name) for name, _ in Counters._fields_))
 
     def set_cards(self, *entries):
         """Each is ARCHITECTURE:MIB or ARCHITECTURE:MIB:integrated. Those named sm_* are CUDA's."""
-        self._patch.setenv("STAND_IN_CARDS", " ".join(entries))
+        self._patch.setenv("EMULATOR_CARDS", " ".join(entries))
         if any(entry.startswith("sm_") for entry in entries):
             self._patch.setenv("LOCALSPEC_CUDA_LIBRARY", str(self.path))
 
     def set_seed(self, seed):
         """For the order of workgroups, waves and lanes."""
-        self._patch.setenv("STAND_IN_SEED", str(seed))
+        self._patch.setenv("EMULATOR_SEED", str(seed))
 
     def set_source(self, path):
         """Modules that are loaded from now on hold this file's kernels, and not those of kernels.hip."""
-        self._patch.setenv("STAND_IN_SOURCE", str(path))
+        self._patch.setenv("EMULATOR_SOURCE", str(path))
 
     def fail_launches_of(self, kernel):
-        self._patch.setenv("STAND_IN_FAILING_KERNEL", kernel)
+        self._patch.setenv("EMULATOR_FAILING_KERNEL", kernel)
 
     def set_defects(self, *defects):
         """Each is KERNEL:EFFECT[:CONDITION], as kernels/testing/emulator/defects.cpp describes."""
-        self._patch.setenv("STAND_IN_DEFECTS", " ".join(defects))
+        self._patch.setenv("EMULATOR_DEFECTS", " ".join(defects))
 
     def refuse_graphs(self):
-        self._patch.setenv("STAND_IN_NO_GRAPHS", "1")
+        self._patch.setenv("EMULATOR_NO_GRAPHS", "1")
 
     def deny_peer_access(self):
-        self._patch.setenv("STAND_IN_NO_PEERS", "1")
+        self._patch.setenv("EMULATOR_NO_PEERS", "1")
 
     def set_bus(self, behaviour):
         """Between two cards: "late", "damaged", or "" for a sound one."""
-        self._patch.setenv("STAND_IN_BUS", behaviour)
+        self._patch.setenv("EMULATOR_BUS", behaviour)
 
     def stall_card(self, index):
         """-1 for none."""
-        self._patch.setenv("STAND_IN_STALLED_CARD", str(index))
+        self._patch.setenv("EMULATOR_STALLED_CARD", str(index))
 
     def misalign_allocations(self):
-        self._patch.setenv("STAND_IN_MISALIGNED", "1")
+        self._patch.setenv("EMULATOR_MISALIGNED", "1")
 
     def forbid(self, address, size):
         """In this process. Whole pages fault at once; other bytes read as NaN, and a write fails the next wait."""
-        assert ctypes.CDLL(str(self.path)).stand_in_forbid(ctypes.c_void_p(address), ctypes.c_size_t(size)) == 0
+        assert ctypes.CDLL(str(self.path)).emulator_forbid(ctypes.c_void_p(address), ctypes.c_size_t(size)) == 0
 
     def show_in_sysfs(self, version=120001, nodes=("kfd", "dri/renderD128")):
         """In this process. Lists an AMD GPU under amdkfd, and makes its device files."""
@@ -107,16 +107,16 @@ class StandIn:
 
 
 @contextlib.contextmanager
-def using_stand_in():
+def using_emulator():
     """For fixtures that outlive a test. It has one gfx1201 card of 32,624 MiB, and hides the machine's own."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as empty:
         patch.setattr(system, "ROOT", Path(empty))
-        yield StandIn(patch)
+        yield Emulator(patch)
 
 
 @pytest.fixture
-def stand_in():
-    with using_stand_in() as made:
+def emulator():
+    with using_emulator() as made:
         yield made
 
 
@@ -127,7 +127,7 @@ def _library():
 
 @functools.cache
 def _counter_file():
-    file = tempfile.NamedTemporaryFile(prefix="stand-in-counters-")  # noqa: SIM115 - lives as long as the process
+    file = tempfile.NamedTemporaryFile(prefix="emulator-counters-")  # noqa: SIM115 - lives as long as the process
     file.write(bytes(Counters(owner=os.getpid())))
     file.flush()
     return file

@@ -1,4 +1,4 @@
-"""The GPU kernels' roundings in PyTorch, for prompts that are too long for the stand-in.
+"""The GPU kernels' roundings in PyTorch, for prompts that are too long for the emulator.
 
 test_byte_prefill.py holds it to the kernels' source.
 """
@@ -83,7 +83,7 @@ class GpuArithmetic(ReferenceDevice):
         with torch.inference_mode():
             for op in program.ops:
                 calls = {call.kernel: call for call in calls_for(op, rows, self.variants)}
-                frame.eight_bits = "multiply_bytes" in calls
+                frame.eight_bits = "gemm_int8" in calls
                 if isinstance(op, ops.Attend):
                     _attend(op, frame, calls["attend"].arguments["splits"])
                 else:

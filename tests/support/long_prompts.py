@@ -12,7 +12,7 @@ from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS
 from localspec.program.recorder import record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 from localspec.text.tokenizer.tokenizer import Tokenizer
 from support.languages import LONG_TEXTS, TEXTS
 from support.passes import load, ring, shuffle_pages, spans
@@ -39,13 +39,15 @@ class LongRunner:
         self._prompt, self._continuation, context = prompt, continuation, prompt + continuation
         layout = CacheLayout(context)
         model = read_model(open_gguf(path), layout)
-        self._state, hidden = RoundState(model.vocabulary, context), ring(context, model.width)
+        self._state, hidden = StepBuffers(model.vocabulary, context), ring(context, model.width)
         self._logits = ring(VERIFY_ROWS, model.vocabulary)
 
         def head(p):
-            p.export(p.project(p.recall(hidden, lag=0), model.head, norm=model.norm, precise=True), self._logits)
+            p.save_hidden(
+                p.project(p.load_hidden(hidden, lag=0), model.head, norm=model.norm, precise=True), self._logits
+            )
 
-        self._layers = record(self._state, min(context, PREFILL_ROWS), lambda p: p.export(model.hidden(p), hidden))
+        self._layers = record(self._state, min(context, PREFILL_ROWS), lambda p: p.save_hidden(model.hidden(p), hidden))
         self._head = record(self._state, VERIFY_ROWS, head)
         self.device = load(device, [self._layers, self._head])
         shuffle_pages(self.device, layout)

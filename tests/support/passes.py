@@ -11,7 +11,7 @@ from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Ring
 from localspec.program.recorder import record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 
 __all__ = ["as_tensor", "relative_error", "same_bits", "shuffle_pages", "spans"]
 
@@ -42,8 +42,8 @@ class ModelRunner:
     def __init__(self, path, device, context=512, cache=("f16", "f16")):
         self.layout = CacheLayout(context, *cache)
         model = read_model(open_gguf(path), self.layout)
-        self._state, self._logits = RoundState(model.vocabulary, context), ring(context, model.vocabulary)
-        self._program = record(self._state, context, lambda p: p.export(model.logits(p), self._logits))
+        self._state, self._logits = StepBuffers(model.vocabulary, context), ring(context, model.vocabulary)
+        self._program = record(self._state, context, lambda p: p.save_hidden(model.logits(p), self._logits))
         self.device = load(device, [self._program])
         shuffle_pages(self.device, self.layout)
 

@@ -8,7 +8,7 @@ import numpy as np
 from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
-from localspec.program.step_buffers import GRADES, StopRule
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.policy import Policy
 
@@ -58,7 +58,7 @@ def fix_rules(engine, length, rules):
 
 def check_early_stops(engine, prompt, sampling, plain, drafter):
     """Stops drafts of 4 in each way. The reply must be the plain one, and each round as long as its rule allows."""
-    sure = [1] * GRADES
+    sure = [1] * CONFIDENCE_BUCKETS
     rules = [StopRule(sure, go_on_floors=[0, 2]), StopRule(sure, [2]), StopRule(sure, [0, 2]), StopRule()]
     fix_rules(engine, 4, rules)
     rounds, stopped = generate(engine, prompt, sampling, len(plain.ids), drafters=[drafter])
@@ -71,7 +71,7 @@ def check_early_stops(engine, prompt, sampling, plain, drafter):
 class ScriptedDrafter(Drafter):
     """Proposes script(position) for each position. Making one adds it to the engine."""
 
-    name, certain, chance = "scripted", True, 0.9
+    name, certain, probability = "scripted", True, 0.9
 
     def __init__(self, engine, script):
         self._device, self._tokens, self.script = engine.device, engine.buffers.tokens, script
@@ -81,7 +81,7 @@ class ScriptedDrafter(Drafter):
         self._length = len(tokens)
 
     def offer(self, most):
-        return Offer([self.chance] * most, [0.0] * most)
+        return Offer([self.probability] * most, [0.0] * most)
 
     def draft(self, count):
         drafts = [self.script(position) for position in range(self._length, self._length + count)]

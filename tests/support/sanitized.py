@@ -17,7 +17,7 @@ from localspec.backends.cpu.device import CpuDevice
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Ring, Tensor
 from localspec.program.recorder import record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 
 _FLAGS = ("-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 _LINE = 64
@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
     def is_for_this_build(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         wanted = config.stash[_BUILD]
-        on_gpu = parameters.get("device") == "gpu" or "stand_in" in item.fixturenames
+        on_gpu = parameters.get("device") == "gpu" or "emulator" in item.fixturenames
         return parameters.get("new_device", wanted) == wanted and not on_gpu
 
     items[:] = filter(is_for_this_build, items)
@@ -110,7 +110,7 @@ def _require_that_an_overrun_is_caught():
         try:
             os.dup2(errors, 2)
             rings = Ring.of("from", 1, 64), Ring.of("to", 1, 64)
-            program = record(RoundState(1, 1), 1, lambda p: p.export(p.recall(rings[0]), rings[1], column=1))
+            program = record(StepBuffers(1, 1), 1, lambda p: p.save_hidden(p.load_hidden(rings[0]), rings[1], column=1))
             device = CpuDevice.for_instruction_set(None, 1)
             device.load([program], lambda *_: None)
             device.run(program, Span(0, 1))

@@ -1,11 +1,11 @@
 // Memory that another card or the host writes while a kernel runs. No cache holds it, and nothing orders its words.
 #pragma once
 
-#if defined(LS_STAND_IN)
+#if defined(LS_EMULATOR)
 
-LS_DEVICE void store_shared(Words4* address, Words4 words) { stand_in::store_shared(address, &words); }
+LS_DEVICE void store_shared(Words4* address, Words4 words) { emulator::store_shared(address, &words); }
 LS_DEVICE Words4 load_shared(const Words4* address) { return *address; }
-LS_DEVICE void pause_briefly() { stand_in::pause(); }
+LS_DEVICE void pause_briefly() { emulator::pause(); }
 
 #elif defined(__GFX12__)
 

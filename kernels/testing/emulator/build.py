@@ -1,8 +1,8 @@
-"""Builds the stand-in for libamdhip64, or the kernels that it runs, unless they are cached, and prints the path.
+"""Builds the emulator of libamdhip64, or the kernels that it runs, unless they are cached, and prints the path.
 
     export LOCALSPEC_HIP_LIBRARY=$(python kernels/testing/emulator/build.py)
 
-The library calls this script with `fast` or `safe` when a module is loaded. STAND_IN_SOURCE names another source
+The library calls this script with `fast` or `safe` when a module is loaded. EMULATOR_SOURCE names another source
 than kernels.hip. A real model's pass can take minutes here, so set LOCALSPEC_GPU_TIMEOUT too."""
 
 import fcntl
@@ -20,7 +20,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
 KERNELS = FOLDER.parents[1]
-CACHE = Path.home() / ".cache/localspec-dev/stand-in"
+CACHE = Path.home() / ".cache/localspec-dev/emulator"
 KEPT_BUILDS = 12
 
 _HAS_AVX2 = {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split())
@@ -32,8 +32,8 @@ _COMPILER = (
 )
 
 _GAP = r"(?:\s|\#[^\n]*\n)*"  # the preprocessor leaves line markers between tokens
-_KERNEL = re.compile(rf"STAND_IN_KERNEL\b(.*?)STAND_IN_THREADS({_GAP}void{_GAP}(\w+){_GAP}\([^)]*\))", re.DOTALL)
-_LDS = re.compile(r"STAND_IN_LDS\b([^;]*?(\w+)\s*(?:\[[^;]*\])?\s*);")
+_KERNEL = re.compile(rf"EMULATOR_KERNEL\b(.*?)EMULATOR_THREADS({_GAP}void{_GAP}(\w+){_GAP}\([^)]*\))", re.DOTALL)
+_LDS = re.compile(r"EMULATOR_LDS\b([^;]*?(\w+)\s*(?:\[[^;]*\])?\s*);")
 
 
 def library() -> Path:
@@ -43,7 +43,7 @@ def library() -> Path:
         def compile_unit(unit: Path) -> Path:
             built = output.with_name(f"{unit.stem}.o")
             level = "-O0" if unit.stem == "runtime" else "-O3"
-            _compile(level, "-ffp-contract=fast", f"-DSTAND_IN_BUILDER={builder}", "-c", unit, "-o", built)
+            _compile(level, "-ffp-contract=fast", f"-DEMULATOR_BUILDER={builder}", "-c", unit, "-o", built)
             return built
 
         with ThreadPoolExecutor(os.cpu_count()) as workers:
@@ -60,7 +60,7 @@ def kernels(variant: str, source: Path) -> Path:
         _compile("-O2", "-ffp-contract=off", "-fno-exceptions", "-shared", unit, runtime, "-o", output)
 
     runtime = library()
-    defines = ["-DLS_STAND_IN", *(["-DLS_SAFE"] if variant == "safe" else [])]
+    defines = ["-DLS_EMULATOR", *(["-DLS_SAFE"] if variant == "safe" else [])]
     expanded = _compile(*defines, "-O2", "-I", KERNELS / "gpu", "-x", "c++", "-E", "-include", source, os.devnull)
     return _cached(f"{source.stem}-{variant}", [str(runtime), expanded], build)
 
@@ -68,14 +68,14 @@ def kernels(variant: str, source: Path) -> Path:
 def _export_kernel(match: re.Match[str]) -> str:
     threads, signature, name = match.groups()
     declaration = re.sub(r"\#[^\n]*\n|\n", " ", signature)
-    entry = f'extern "C" __attribute__((visibility("default"))) const stand_in::Kernel stand_in_kernel_{name}'
-    return f"static {declaration}; {entry} = stand_in::describe<{name}>({threads}); static {signature}"
+    entry = f'extern "C" __attribute__((visibility("default"))) const emulator::Kernel emulator_kernel_{name}'
+    return f"static {declaration}; {entry} = emulator::describe<{name}>({threads}); static {signature}"
 
 
 def _declare_lds(match: re.Match[str]) -> str:
     declaration, name = match.groups()
     return (
-        f'struct {name}_type {{ {declaration}; }}; static stand_in::Lds {name}_lds(sizeof({name}_type), "{name}"); '
+        f'struct {name}_type {{ {declaration}; }}; static emulator::Lds {name}_lds(sizeof({name}_type), "{name}"); '
         f"static auto& {name} = static_cast<{name}_type*>({name}_lds.data)->{name}; {name}_lds.enter();"
     )
 
@@ -83,7 +83,7 @@ def _declare_lds(match: re.Match[str]) -> str:
 def _compile(*arguments: str | Path) -> str:
     done = subprocess.run([*_COMPILER, *arguments], check=False, stdout=subprocess.PIPE, text=True)
     if done.returncode:
-        sys.exit("The stand-in does not compile.")
+        sys.exit("The emulator does not compile.")
     return done.stdout
 
 
@@ -105,7 +105,7 @@ def _cached(kind: str, inputs: list[str], build: Callable[[Path], None]) -> Path
 
 if __name__ == "__main__":
     if sys.argv[1:] in (["fast"], ["safe"]):
-        print(kernels(sys.argv[1], Path(os.environ.get("STAND_IN_SOURCE", KERNELS / "gpu/kernels.hip"))))
+        print(kernels(sys.argv[1], Path(os.environ.get("EMULATOR_SOURCE", KERNELS / "gpu/kernels.hip"))))
     elif sys.argv[1:]:
         sys.exit(__doc__)
     else:

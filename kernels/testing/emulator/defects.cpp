@@ -1,4 +1,4 @@
-// What a card or its runtime may do wrong. STAND_IN_DEFECTS lists KERNEL:EFFECT[:CONDITION].
+// What a card or its runtime may do wrong. EMULATOR_DEFECTS lists KERNEL:EFFECT[:CONDITION].
 //
 //   Effects      "partial": only the first workgroup runs     "fault": an error status, as CUDA gives
 //                "hang": the wait never returns               "abort": as AMD's runtime answers a memory fault
@@ -14,7 +14,7 @@
 #include "../../abi.h"
 #include "internal.h"
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 bool holds(const std::string& condition, const Launch& launch, size_t graph_nodes) {
@@ -29,7 +29,7 @@ bool holds(const std::string& condition, const Launch& launch, size_t graph_node
 }  // namespace
 
 std::string apply_defects(Launch& launch, size_t graph_nodes) {
-  const char* const listed = getenv("STAND_IN_DEFECTS");
+  const char* const listed = getenv("EMULATOR_DEFECTS");
   std::istringstream defects(listed ? listed : "");
   for (std::string defect; defects >> defect;) {
     char kernel[32], effect[16], condition[32] = "";
@@ -43,4 +43,4 @@ std::string apply_defects(Launch& launch, size_t graph_nodes) {
   return "";
 }
 
-}  // namespace stand_in
+}  // namespace emulator

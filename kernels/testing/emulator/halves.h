@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-namespace stand_in {
+namespace emulator {
 
 using Quad = float __attribute__((vector_size(16)));  // a pair of halves fills the first two
 
@@ -35,4 +35,4 @@ inline Quad widen(uint32_t pair) {
 inline uint32_t narrow(Quad values) { return __builtin_bit_cast(uint32_t, HalfPair{Half(values[0]), Half(values[1])}); }
 #endif
 
-}  // namespace stand_in
+}  // namespace emulator

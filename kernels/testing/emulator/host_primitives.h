@@ -4,8 +4,8 @@
 #include "machine.h"
 
 // build.py rewrites the two markers after preprocessing, as a macro cannot see the name that follows it.
-#define LS_KERNEL(threads) STAND_IN_KERNEL threads STAND_IN_THREADS
-#define LS_SHARED STAND_IN_LDS
+#define LS_KERNEL(threads) EMULATOR_KERNEL threads EMULATOR_THREADS
+#define LS_SHARED EMULATOR_LDS
 #define LS_DEVICE inline
 #define LS_OUTLINED __attribute__((noinline)) inline
 #define LS_ANYWHERE inline
@@ -18,34 +18,34 @@
 
 template <class T>
 inline T uniform(T value, int line = __builtin_LINE()) {
-  stand_in::check_uniform(__builtin_bit_cast(u32, value), line);
+  emulator::check_uniform(__builtin_bit_cast(u32, value), line);
   return value;
 }
 
-inline int thread_id() { return stand_in::machine.lane->thread; }
+inline int thread_id() { return emulator::machine.lane->thread; }
 inline int lane_id() { return thread_id() & 31; }
 inline int wave_id() { return thread_id() >> 5; }
-inline int group_x() { return stand_in::machine.group[0]; }
-inline int group_y() { return stand_in::machine.group[1]; }
-inline int group_z() { return stand_in::machine.group[2]; }
-inline int groups_x() { return stand_in::machine.groups_x; }
-inline void barrier(int line = __builtin_LINE()) { meet(stand_in::kBarrier, line); }
-inline void wave_barrier(int line = __builtin_LINE()) { meet(stand_in::kWaveBarrier, line); }
+inline int group_x() { return emulator::machine.group[0]; }
+inline int group_y() { return emulator::machine.group[1]; }
+inline int group_z() { return emulator::machine.group[2]; }
+inline int groups_x() { return emulator::machine.groups_x; }
+inline void barrier(int line = __builtin_LINE()) { meet(emulator::kBarrier, line); }
+inline void wave_barrier(int line = __builtin_LINE()) { meet(emulator::kWaveBarrier, line); }
 
 // ---- Across lanes ----
 
 template <class T>
 inline T lane_read(T value, int lane, int line = __builtin_LINE()) {
-  if (u32(lane) >= 32) stand_in::fault("line %d reads lane %d", line, lane);
-  stand_in::machine.posted_word[lane_id()] = __builtin_bit_cast(u32, value);
-  meet(stand_in::kWord, line);
-  return __builtin_bit_cast(T, stand_in::machine.word[lane]);
+  if (u32(lane) >= 32) emulator::fault("line %d reads lane %d", line, lane);
+  emulator::machine.posted_word[lane_id()] = __builtin_bit_cast(u32, value);
+  meet(emulator::kWord, line);
+  return __builtin_bit_cast(T, emulator::machine.word[lane]);
 }
 
 inline u32 ballot(bool condition, int line = __builtin_LINE()) {
-  stand_in::machine.posted_word[lane_id()] = condition;
-  meet(stand_in::kBallot, line);
-  return stand_in::machine.votes;
+  emulator::machine.posted_word[lane_id()] = condition;
+  meet(emulator::kBallot, line);
+  return emulator::machine.votes;
 }
 
 namespace primitives {
@@ -61,16 +61,16 @@ inline void post(const Vector<u32, N>& words, u32 (*slots)[4]) {
 // One meeting serves all the reads, which must come before the next Published is made.
 struct Published {
   explicit Published(Words4 words, int line = __builtin_LINE()) {
-    post(words, stand_in::machine.posted_a);
-    meet(stand_in::kWords, line);
+    post(words, emulator::machine.posted_a);
+    meet(emulator::kWords, line);
   }
-  u32 read(int lane, int word) const { return stand_in::machine.words[lane][word]; }
+  u32 read(int lane, int word) const { return emulator::machine.words[lane][word]; }
 };
 
 template <class Words, class Sums, class Sum>
-inline Sums multiply_tiles(stand_in::Meeting meeting, Words a, Words b, Sums c, Sum (*products)[8], int line) {
-  post(a, stand_in::machine.posted_a);
-  post(b, stand_in::machine.posted_b);
+inline Sums multiply_tiles(emulator::Meeting meeting, Words a, Words b, Sums c, Sum (*products)[8], int line) {
+  post(a, emulator::machine.posted_a);
+  post(b, emulator::machine.posted_b);
   meet(meeting, line);
   typedef Sum Eight __attribute__((vector_size(32)));
   return __builtin_bit_cast(Sums, __builtin_bit_cast(Eight, c) + *reinterpret_cast<Eight*>(products[lane_id()]));
@@ -88,20 +88,20 @@ inline T lane_xor(T value, int line = __builtin_LINE()) {
 }
 
 inline Floats8 wmma_f16(Words4 a, Words4 b, Floats8 c, int line = __builtin_LINE()) {
-  return primitives::multiply_tiles(stand_in::kWmmaF16, a, b, c, stand_in::machine.float_products, line);
+  return primitives::multiply_tiles(emulator::kWmmaF16, a, b, c, emulator::machine.float_products, line);
 }
 
 inline Ints8 wmma_i8(Words2 a, Words2 b, Ints8 c, int line = __builtin_LINE()) {
-  return primitives::multiply_tiles(stand_in::kWmmaI8, a, b, c, stand_in::machine.int_products, line);
+  return primitives::multiply_tiles(emulator::kWmmaI8, a, b, c, emulator::machine.int_products, line);
 }
 
 inline u32 byte_permute(u32 high, u32 low, u32 selector) {
   const u32 eights = selector & 0x08080808;
   if ((selector & 0xf0f0f0f0) | ((selector ^ 0x04040404) & (eights - (eights >> 3))))
-    stand_in::fault("byte_permute has the selector %08x", selector);
+    emulator::fault("byte_permute has the selector %08x", selector);
 #ifdef __F16C__
-  stand_in::Words picked;
-  asm("vpshufb %2, %1, %0" : "=x"(picked) : "x"(stand_in::Words{low, high}), "x"(stand_in::Words{selector}));
+  emulator::Words picked;
+  asm("vpshufb %2, %1, %0" : "=x"(picked) : "x"(emulator::Words{low, high}), "x"(emulator::Words{selector}));
   return picked[0];
 #else
   const u32 source[4] = {low, high};
@@ -114,15 +114,15 @@ inline u32 byte_permute(u32 high, u32 low, u32 selector) {
 
 // ---- Arithmetic ----
 
-inline u32 halves_add(u32 a, u32 b) { return stand_in::narrow(stand_in::widen(a) + stand_in::widen(b)); }
-inline u32 halves_mul(u32 a, u32 b) { return stand_in::narrow(stand_in::widen(a) * stand_in::widen(b)); }
+inline u32 halves_add(u32 a, u32 b) { return emulator::narrow(emulator::widen(a) + emulator::widen(b)); }
+inline u32 halves_mul(u32 a, u32 b) { return emulator::narrow(emulator::widen(a) * emulator::widen(b)); }
 // The product is exact. The sum rounds twice, which moves about one inexact result in 8,000 by an ulp.
 inline u32 halves_fma(u32 a, u32 b, u32 c) {
-  return stand_in::narrow(stand_in::widen(a) * stand_in::widen(b) + stand_in::widen(c));
+  return emulator::narrow(emulator::widen(a) * emulator::widen(b) + emulator::widen(c));
 }
-inline u32 pack_halves(float low, float high) { return stand_in::narrow(stand_in::Quad{low, high}); }
-inline float low_half(u32 pair) { return stand_in::widen(pair)[0]; }
-inline float high_half(u32 pair) { return stand_in::widen(pair)[1]; }
+inline u32 pack_halves(float low, float high) { return emulator::narrow(emulator::Quad{low, high}); }
+inline float low_half(u32 pair) { return emulator::widen(pair)[0]; }
+inline float high_half(u32 pair) { return emulator::widen(pair)[1]; }
 
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float maximum(float a, float b) { return a > b || b != b ? a : b; }
@@ -147,7 +147,7 @@ inline T* global(T* pointer) {
 
 template <class T>
 inline T load_streaming(const T* pointer) {
-  if (uintptr_t(pointer) % sizeof(T)) stand_in::fault("a load of %zu bytes is misaligned", sizeof(T));
+  if (uintptr_t(pointer) % sizeof(T)) emulator::fault("a load of %zu bytes is misaligned", sizeof(T));
   return *pointer;
 }
 

@@ -1,11 +1,11 @@
-// What the parts of the stand-in library offer each other.
+// What the parts of the emulator library offer each other.
 #pragma once
 #include <string>
 #include <vector>
 
 #include "machine.h"
 
-namespace stand_in {
+namespace emulator {
 
 // ---- memory.cpp ----
 
@@ -45,7 +45,7 @@ bool gave_way();
 // ---- tiles.cpp: from the operands that the lanes have posted ----
 
 void multiply_halves();
-void multiply_bytes();
+void gemm_int8();
 
 // ---- scheduler.cpp ----
 
@@ -66,4 +66,4 @@ std::string run(const Launch& launch, uint64_t seed);
 // Before a launch, which it may change. Returns a fault, or nothing; or it never returns.
 std::string apply_defects(Launch& launch, size_t graph_nodes);
 
-}  // namespace stand_in
+}  // namespace emulator

@@ -1,4 +1,4 @@
-// What a kernel and the stand-in's scheduler share. One lane runs at a time, each on its own stack.
+// What a kernel and the emulator's scheduler share. One lane runs at a time, each on its own stack.
 //
 // At an operation that spans the wave, a lane posts its operands and hands over to the next lane. The last one hands
 // over to the scheduler, which checks that all 32 came to the same place, computes the results and starts them again.
@@ -9,9 +9,9 @@
 #include <ucontext.h>
 #endif
 
-#define STAND_IN_EXPORT __attribute__((visibility("default")))
+#define EMULATOR_EXPORT __attribute__((visibility("default")))
 
-namespace stand_in {
+namespace emulator {
 
 constexpr int kLanes = 32;
 
@@ -44,17 +44,17 @@ struct Machine {
   uint32_t votes;
 };
 
-extern STAND_IN_EXPORT Machine machine;
+extern EMULATOR_EXPORT Machine machine;
 
 // Ends the launch with an error.
-[[noreturn]] STAND_IN_EXPORT void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
-STAND_IN_EXPORT void check_uniform(uint32_t value, int line);
+[[noreturn]] EMULATOR_EXPORT void fault(const char* format, ...) __attribute__((format(printf, 1, 2)));
+EMULATOR_EXPORT void check_uniform(uint32_t value, int line);
 
 // A lane waits for another card. It may be ended here, and its whole launch run again later, so a kernel that pauses
 // must have no barrier, and must do no harm by starting over.
-STAND_IN_EXPORT void pause();
+EMULATOR_EXPORT void pause();
 // Sixteen bytes, which may be late or damaged if they go to another card.
-STAND_IN_EXPORT void store_shared(void* address, const void* words);
+EMULATOR_EXPORT void store_shared(void* address, const void* words);
 
 // Inlined, so that the compiler saves only the live registers and the processor predicts the jump.
 __attribute__((always_inline)) inline void hand_over(Lane* from, Lane* to) {
@@ -80,7 +80,7 @@ __attribute__((always_inline)) inline void meet(Meeting meeting, int line) {
 }
 
 // One LS_SHARED variable. It ends at a guard page, and is poisoned when a workgroup first comes to it.
-struct STAND_IN_EXPORT Lds {
+struct EMULATOR_EXPORT Lds {
   Lds(size_t bytes, const char* name);
   void enter() {
     if (group_serial != machine.group_serial) begin_group();
@@ -108,4 +108,4 @@ constexpr Kernel describe(int most_threads) {
   return {[](const void* bytes) { Function(*static_cast<const Arguments*>(bytes)); }, sizeof(Arguments), most_threads};
 }
 
-}  // namespace stand_in
+}  // namespace emulator

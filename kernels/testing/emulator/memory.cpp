@@ -8,7 +8,7 @@
 
 #include "internal.h"
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 constexpr size_t kGuard = 16 << 20, kAlignment = 256 << 10;
@@ -143,4 +143,4 @@ std::string describe_address(const void* address) {
   return text;
 }
 
-}  // namespace stand_in
+}  // namespace emulator

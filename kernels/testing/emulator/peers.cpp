@@ -1,6 +1,6 @@
 // What lies between two cards: separate memory, and a bus that can be made to misbehave.
 //
-//   STAND_IN_BUS   "late": the last word of a packet lands first, and the rest only after its reader has looked
+//   EMULATOR_BUS   "late": the last word of a packet lands first, and the rest only after its reader has looked
 //                  "damaged": one packet in a hundred has a bit flipped
 #include <cstdlib>
 #include <cstring>
@@ -8,7 +8,7 @@
 
 #include "internal.h"
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 struct LateWords {
@@ -31,7 +31,7 @@ void mark_shared(const void* start) { shared_blocks.insert(start); }
 
 std::string begin_launch(int card, const std::vector<char>& arguments, bool may_give_way) {
   running_card = card, can_give_way = may_give_way, has_given_way = false;
-  bus = getenv("STAND_IN_BUS") ? getenv("STAND_IN_BUS") : "";
+  bus = getenv("EMULATOR_BUS") ? getenv("EMULATOR_BUS") : "";
   for (size_t at = 0; at + sizeof(void*) <= arguments.size(); at += sizeof(void*)) {
     const void* address;
     memcpy(&address, &arguments[at], sizeof address);
@@ -70,4 +70,4 @@ void store_shared(void* address, const void* words) {
   if (crosses && bus == "damaged" && uintptr_t(address) / 16 % 100 == 7) target[5] ^= 4;
 }
 
-}  // namespace stand_in
+}  // namespace emulator

@@ -1,4 +1,4 @@
-// Kernels with planted bugs, each beside its cure, which show what the stand-in catches.
+// Kernels with planted bugs, each beside its cure, which show what the emulator catches.
 #include "primitives.h"
 #include "primitives/fragments.h"
 

@@ -2,15 +2,15 @@
 // and then the streams take turns at random.
 //
 // Settings come from the environment, and are read when they matter:
-//   STAND_IN_CARDS           ARCHITECTURE:MIB[:integrated], separated by spaces. Those named sm_* are CUDA's
-//   STAND_IN_SEED            for the order of workgroups, waves and lanes
-//   STAND_IN_FAILING_KERNEL  a kernel whose launches are refused
-//   STAND_IN_DEFECTS         KERNEL:EFFECT[:CONDITION], separated by spaces. See defects.cpp
-//   STAND_IN_MISALIGNED      if set, device memory is aligned only to a page
-//   STAND_IN_NO_GRAPHS       if set, no graph can be instantiated
-//   STAND_IN_NO_PEERS        if set, no card can reach another's memory
-//   STAND_IN_STALLED_CARD    a card that moves only when nothing else can
-//   STAND_IN_COUNTERS        a file that holds Counters, shared by all processes
+//   EMULATOR_CARDS           ARCHITECTURE:MIB[:integrated], separated by spaces. Those named sm_* are CUDA's
+//   EMULATOR_SEED            for the order of workgroups, waves and lanes
+//   EMULATOR_FAILING_KERNEL  a kernel whose launches are refused
+//   EMULATOR_DEFECTS         KERNEL:EFFECT[:CONDITION], separated by spaces. See defects.cpp
+//   EMULATOR_MISALIGNED      if set, device memory is aligned only to a page
+//   EMULATOR_NO_GRAPHS       if set, no graph can be instantiated
+//   EMULATOR_NO_PEERS        if set, no card can reach another's memory
+//   EMULATOR_STALLED_CARD    a card that moves only when nothing else can
+//   EMULATOR_COUNTERS        a file that holds Counters, shared by all processes
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -31,7 +31,7 @@
 
 #include "internal.h"
 
-using namespace stand_in;
+using namespace emulator;
 
 namespace {
 
@@ -105,7 +105,7 @@ int fail(Status status, const std::string& detail) {
 }
 
 std::vector<Card> cards() {
-  const std::string text = setting("STAND_IN_CARDS", "gfx1201:32624");
+  const std::string text = setting("EMULATOR_CARDS", "gfx1201:32624");
   std::vector<Card> found;
   char entry[64], architecture[32], kind[16];
   for (int at = 0, used; sscanf(text.c_str() + at, "%63s%n", entry, &used) == 1; at += used) {
@@ -129,11 +129,11 @@ std::vector<int> visible(bool cuda) {
 
 int start(bool cuda) {
   static std::string mapped_path;
-  if (const std::string path = setting("STAND_IN_COUNTERS"); path != mapped_path && !path.empty()) {
+  if (const std::string path = setting("EMULATOR_COUNTERS"); path != mapped_path && !path.empty()) {
     const int file = open(path.c_str(), O_RDWR);
     void* shared = mmap(nullptr, sizeof(Counters), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
-    if (shared == MAP_FAILED) return fail(kInvalidValue, "STAND_IN_COUNTERS cannot be mapped");
+    if (shared == MAP_FAILED) return fail(kInvalidValue, "EMULATOR_COUNTERS cannot be mapped");
     counters = static_cast<Counters*>(shared), mapped_path = path;
   }
   return visible(cuda).empty() ? fail(kNoDevice, "no device") : kSuccess;
@@ -180,7 +180,7 @@ bool step(Stream* stream) {
 // Moves some stream on. When all are stuck, a waiting kernel is left to give up; failing that, a stalled card wakes.
 bool take_turn() {
   static std::mt19937 random;
-  const int stalled = atoi(setting("STAND_IN_STALLED_CARD", "-1").c_str());
+  const int stalled = atoi(setting("EMULATOR_STALLED_CARD", "-1").c_str());
   std::vector<Stream*> order(streams.begin(), streams.end());
   std::shuffle(order.begin(), order.end(), random);
   enum { kFirstLook, kSecondLook, kImpatient, kWaking };  // data may land between two looks
@@ -206,7 +206,7 @@ int wait_until(Stream* stream, uint64_t position) {
 
 // `graph_nodes` is 0 for a plain launch.
 bool execute(Stream* stream, Launch launch, size_t graph_nodes) {
-  const uint64_t seed = strtoull(setting("STAND_IN_SEED", "0").c_str(), nullptr, 10);
+  const uint64_t seed = strtoull(setting("EMULATOR_SEED", "0").c_str(), nullptr, 10);
   stream->fault = begin_launch(stream->card, launch.arguments, stream->patient);
   if (stream->fault.empty()) stream->fault = apply_defects(launch, graph_nodes);
   if (stream->fault.empty()) stream->fault = run(launch, seed << 32 | stream->done);
@@ -223,7 +223,7 @@ int copy(Stream* stream, void* to, const void* from, size_t bytes, bool upload) 
 
 int allocate_on_card(void** result, size_t bytes, bool shared) {
   const bool fits = bytes <= cards().at(current_card).bytes - bytes_in_use(current_card);
-  *result = fits ? allocate(current_card, bytes, getenv("STAND_IN_MISALIGNED")) : nullptr;
+  *result = fits ? allocate(current_card, bytes, getenv("EMULATOR_MISALIGNED")) : nullptr;
   if (!*result) return fail(kOutOfMemory, "out of memory");
   if (shared) mark_shared(*result);
   counters->allocations++, held()->device_bytes += bytes;
@@ -233,10 +233,10 @@ int allocate_on_card(void** result, size_t bytes, bool shared) {
 // The builder compiles the kernels' source for the host, unless it has done so before, and prints the path.
 std::string host_kernels(const std::string& variant) {
   static std::map<std::string, std::string> built;
-  std::string& path = built[variant + setting("STAND_IN_SOURCE")];
+  std::string& path = built[variant + setting("EMULATOR_SOURCE")];
   if (!path.empty()) return path;
   char line[4096] = "";
-  if (FILE* builder = popen((STAND_IN_BUILDER " " + variant).c_str(), "r")) {
+  if (FILE* builder = popen((EMULATOR_BUILDER " " + variant).c_str(), "r")) {
     if (fgets(line, sizeof line, builder)) path.assign(line, strcspn(line, "\n"));
     pclose(builder);
   }
@@ -247,17 +247,17 @@ std::string host_kernels(const std::string& variant) {
 
 // Defines an entry point, and gives it CUDA's name too where the two drivers agree.
 #define ENTRY(name, parameters, ...)                \
-  extern "C" STAND_IN_EXPORT int name parameters {  \
+  extern "C" EMULATOR_EXPORT int name parameters {  \
     const std::lock_guard lock(one_call_at_a_time); \
     __VA_ARGS__                                     \
   }
 #define BOTH(name, cuda_name, parameters, ...) \
   ENTRY(name, parameters, __VA_ARGS__)         \
-  extern "C" STAND_IN_EXPORT int cuda_name parameters __attribute__((alias(#name)));
+  extern "C" EMULATOR_EXPORT int cuda_name parameters __attribute__((alias(#name)));
 
 // ---- Cards ----
 
-extern "C" STAND_IN_EXPORT const char* hipGetErrorString(int) { return last_detail.c_str(); }
+extern "C" EMULATOR_EXPORT const char* hipGetErrorString(int) { return last_detail.c_str(); }
 ENTRY(hipInit, (unsigned), { return start(false); })
 ENTRY(hipRuntimeGetVersion, (int* version), { return *version = 70100000, kSuccess; })
 ENTRY(hipGetDeviceCount, (int* count), { return *count = visible(false).size(), kSuccess; })
@@ -271,7 +271,7 @@ ENTRY(hipGetDevicePropertiesR0600, (char* properties, int index), {
   const Card card = cards().at(visible(false).at(index));
   const int wave_size = 32, workgroup_processors = 32, integrated = card.integrated;
   memset(properties, 0, 1472);
-  snprintf(properties, 256, "Stand-in %s", card.architecture.c_str());
+  snprintf(properties, 256, "Emulated %s", card.architecture.c_str());
   memcpy(properties + 288, &card.bytes, 8);
   memcpy(properties + 308, &wave_size, 4);
   memcpy(properties + 388, &workgroup_processors, 4);
@@ -288,7 +288,7 @@ ENTRY(cuDeviceGet, (int* device, int index), { return *device = index, kSuccess;
 ENTRY(cuDevicePrimaryCtxSetFlags_v2, (int, unsigned), { return kSuccess; })
 ENTRY(cuDevicePrimaryCtxRetain, (size_t* context, int device), { return *context = device + 1, kSuccess; })
 ENTRY(cuCtxSetCurrent, (size_t context), { return choose(true, context - 1); })
-ENTRY(cuDeviceGetName, (char* name, int size, int), { return snprintf(name, size, "Stand-in CUDA card"), kSuccess; })
+ENTRY(cuDeviceGetName, (char* name, int size, int), { return snprintf(name, size, "Emulated CUDA card"), kSuccess; })
 ENTRY(cuDeviceTotalMem_v2, (size_t* bytes, int device), {
   *bytes = cards().at(visible(true).at(device)).bytes;
   return kSuccess;
@@ -317,7 +317,7 @@ ENTRY(hipExtMallocWithFlags, (void** result, size_t bytes, unsigned flags),
 ENTRY(cuMemAlloc_v2, (void** result, size_t bytes), { return allocate_on_card(result, bytes, true); })
 
 BOTH(hipDeviceCanAccessPeer, cuDeviceCanAccessPeer, (int* possible, int, int),
-     { return *possible = !getenv("STAND_IN_NO_PEERS"), kSuccess; })
+     { return *possible = !getenv("EMULATOR_NO_PEERS"), kSuccess; })
 ENTRY(hipDeviceEnablePeerAccess, (int peer, unsigned),
       { return allow_access(current_card, visible(false).at(peer)), kSuccess; })
 ENTRY(cuCtxEnablePeerAccess, (size_t context, unsigned),
@@ -357,7 +357,7 @@ BOTH(hipMemsetD8Async, cuMemsetD8Async, (void* start, unsigned char value, size_
 })
 
 // Makes part of a block fault, such as the gap between two buffers of a pool.
-ENTRY(stand_in_forbid, (char* start, size_t bytes), { return forbid(start, bytes) ? kSuccess : kInvalidValue; })
+ENTRY(emulator_forbid, (char* start, size_t bytes), { return forbid(start, bytes) ? kSuccess : kInvalidValue; })
 
 // ---- Streams and events ----
 
@@ -401,7 +401,7 @@ BOTH(hipEventElapsedTime, cuEventElapsedTime, (float* milliseconds, Event* first
 BOTH(hipModuleLoad, cuModuleLoad, (Module * *result, const char* path), {
   const bool safe = strstr(strrchr(path, '/'), "safe");
   const std::string library = host_kernels(safe ? "safe" : "fast");
-  if (library.empty()) return fail(kInvalidImage, "the kernels do not compile for the stand-in");
+  if (library.empty()) return fail(kInvalidImage, "the kernels do not compile for the emulator");
   void* loaded = dlopen(library.c_str(), RTLD_NOW);
   return loaded ? create(result, {loaded, safe}) : fail(kInvalidImage, dlerror());
 })
@@ -409,7 +409,7 @@ BOTH(hipModuleLoad, cuModuleLoad, (Module * *result, const char* path), {
 BOTH(hipModuleUnload, cuModuleUnload, (Module * module), { return destroy(module); })
 
 BOTH(hipModuleGetFunction, cuModuleGetFunction, (Function * *result, Module* module, const char* name), {
-  const void* kernel = dlsym(module->library, (std::string("stand_in_kernel_") + name).c_str());
+  const void* kernel = dlsym(module->library, (std::string("emulator_kernel_") + name).c_str());
   if (!kernel) return fail(kNotFound, "named symbol not found");
   const Function function{name, static_cast<const Kernel*>(kernel), module->safe};
   return *result = &module->functions.emplace(name, function).first->second, kSuccess;
@@ -429,7 +429,7 @@ BOTH(hipModuleLaunchKernel, cuLaunchKernel,
          return fail(kInvalidValue, "it takes " + std::to_string(kernel->argument_bytes) + " bytes of arguments");
        if (threads > kernel->most_threads || threads_y != 1 || threads_z != 1 || dynamic_lds)
          return fail(kInvalidValue, "it takes at most " + std::to_string(kernel->most_threads) + " threads");
-       if (function->name == setting("STAND_IN_FAILING_KERNEL"))
+       if (function->name == setting("EMULATOR_FAILING_KERNEL"))
          return fail(kOutOfResources, "too many resources requested for launch");
        Launch launch{
            kernel,        function->name.c_str(), {x, y, z}, uint32_t(threads), {arguments, arguments + bytes},
@@ -447,7 +447,7 @@ BOTH(hipStreamBeginCapture, cuStreamBeginCapture_v2, (Stream * stream, int), {
 BOTH(hipStreamEndCapture, cuStreamEndCapture, (Stream * stream, Graph** result),
      { return create(result, std::move(stream->capture)); })
 BOTH(hipGraphInstantiateWithFlags, cuGraphInstantiateWithFlags, (Graph * *result, Graph* graph, uint64_t),
-     { return getenv("STAND_IN_NO_GRAPHS") ? fail(kInvalidValue, "no graphs") : create(result, *graph); })
+     { return getenv("EMULATOR_NO_GRAPHS") ? fail(kInvalidValue, "no graphs") : create(result, *graph); })
 BOTH(hipGraphDestroy, cuGraphDestroy, (Graph * graph), { return destroy(graph); })
 BOTH(hipGraphExecDestroy, cuGraphExecDestroy, (Graph * graph), { return destroy(graph); })
 

@@ -11,7 +11,7 @@
 
 #include "internal.h"
 
-namespace stand_in {
+namespace emulator {
 
 Machine machine;
 
@@ -148,7 +148,7 @@ uint32_t run_wave(Lane* wave, int flip) {
         multiply_halves();
         break;
       case kWmmaI8:
-        multiply_bytes();
+        gemm_int8();
         break;
     }
   }
@@ -243,4 +243,4 @@ std::string run(const Launch& launch, uint64_t seed) {
   return "";
 }
 
-}  // namespace stand_in
+}  // namespace emulator

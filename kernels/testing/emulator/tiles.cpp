@@ -6,7 +6,7 @@
 #include "halves.h"
 #include "internal.h"
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 using Eight = float __attribute__((vector_size(32)));
@@ -64,7 +64,7 @@ void multiply_halves() {
   }
 }
 
-void multiply_bytes() {
+void gemm_int8() {
   int16_t a[16][16], b[16][16];  // [row or column][k]
   for (int lane = 0; lane < kLanes; lane++) {
     for (int e = 0; e < 8; e++) {
@@ -82,4 +82,4 @@ void multiply_bytes() {
   }
 }
 
-}  // namespace stand_in
+}  // namespace emulator

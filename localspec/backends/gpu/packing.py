@@ -15,7 +15,7 @@ from localspec.backends.gpu.calls import ceil_div
 from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
-from localspec.program.draft_head import Sketch
+from localspec.program.draft_head import DraftHead
 from localspec.program.operands import WeightRows
 
 PANEL_ROWS = 64
@@ -94,7 +94,7 @@ class Packer:
     def _require_fit(self, piece: Piece, fits: Sequence[Any]) -> None:
         tensor = piece.source.tensor
         if any(fit.not_finite or fit.too_large for fit in fits):
-            if isinstance(tensor, Sketch):
+            if isinstance(tensor, DraftHead):
                 raise _outside_f16(tensor.original, "too large for the drafters' copy of it", "--draft lookup or ")
             if any(fit.not_finite for fit in fits):
                 raise LocalspecError(

@@ -9,7 +9,7 @@ from typing import Any
 class Variants:
     graphs: bool = True
     attention_groups: int = 64  # that its splits aim for: two on each pair of compute units
-    # Up to here, reading the weights again for each 16 rows beats the wide kernel, which leaves most of the card idle.
+    # Up to here, reading the weights again for each 16 rows beats the GEMM, which leaves most of the card idle.
     narrow_rows: int = 64
     # Longer passes multiply in 8 bits; None keeps every pass in f16. That costs accuracy, so only the user sets it.
     f16_rows: int | None = None

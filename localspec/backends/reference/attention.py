@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
-from localspec.program.operands import PAGE_TOKENS, Buffer, Cache, Rope
+from localspec.program.operands import PAGE_TOKENS, Buffer, KVLayer, Rope
 
 
 def rope_angles(op: ops.RopeAngles, frame: Frame) -> None:
@@ -18,7 +18,7 @@ def rope_angles(op: ops.RopeAngles, frame: Frame) -> None:
     frame.tensors[op.out] = frame.upload(table.astype(np.float32))
 
 
-def remember(op: ops.Remember, frame: Frame) -> None:
+def write_kv(op: ops.WriteKv, frame: Frame) -> None:
     cache = op.cache
     tail = frame.tensors[op.x][:, -2 * cache.heads * cache.head_size :]
     keys, values = torch.unflatten(tail, -1, (2, cache.heads, cache.head_size)).unbind(1)
@@ -66,10 +66,10 @@ def _turn(heads: torch.Tensor, rope: Rope, frame: Frame) -> torch.Tensor:
     return turned
 
 
-def _slots(buffer: Buffer, cache: Cache, frame: Frame) -> NDArray[np.uint8]:
+def _slots(buffer: Buffer, cache: KVLayer, frame: Frame) -> NDArray[np.uint8]:
     return frame.buffers[buffer].reshape(buffer.shape[0], PAGE_TOKENS, cache.heads, -1)
 
 
-def _places(cache: Cache, positions: NDArray[Any], frame: Frame) -> tuple[NDArray[Any], NDArray[Any]]:
+def _places(cache: KVLayer, positions: NDArray[Any], frame: Frame) -> tuple[NDArray[Any], NDArray[Any]]:
     pages, slots = np.divmod(positions, PAGE_TOKENS)
     return frame.buffers[cache.page_table][pages] if cache.page_table else pages % cache.pages, slots

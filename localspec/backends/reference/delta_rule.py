@@ -19,7 +19,7 @@ def delta_rule(op: ops.DeltaRule, frame: Frame) -> None:
     frame.buffers[layer.records.buffer][frame.positions[latest] % layer.records.rows] = records[latest].cpu().numpy()
 
 
-def settle(op: ops.Settle, frame: Frame) -> None:
+def commit_state(op: ops.CommitState, frame: Frame) -> None:
     _advance(op.recurrence, torch.zeros(0, op.recurrence.records.width, device=frame.device), frame)
 
 
@@ -27,7 +27,9 @@ def _advance(layer: Recurrence, new_records: torch.Tensor, frame: Frame) -> torc
     """The output [position, value head, value] of the replayed positions and the new ones."""
     span, heads, size = frame.span, layer.value_heads, layer.size
     start, count = span.position - span.replayed, span.replayed + span.rows
-    records = torch.cat([frame.recall(layer.records, np.arange(start - layer.taps + 1, span.position)), new_records])
+    records = torch.cat(
+        [frame.load_hidden(layer.records, np.arange(start - layer.taps + 1, span.position)), new_records]
+    )
     inputs, betas, alphas = records[:, : -2 * heads], *records[layer.taps - 1 :, -2 * heads :].chunk(2, dim=-1)
     taps = [weights * inputs[tap : tap + count] for tap, weights in enumerate(frame.upload(layer.convolution))]
     mixed = functional.silu(torch.stack(taps).sum(0)).reshape(count, 2 * layer.key_heads + heads, size)

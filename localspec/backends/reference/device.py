@@ -11,7 +11,7 @@ from localspec.backends.reference import attention, delta_rule, projections, row
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.draft_head import Sketch
+from localspec.program.draft_head import DraftHead
 from localspec.program.operands import WeightRows
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
@@ -19,17 +19,17 @@ from localspec.program.step_buffers import Span
 
 _FUNCTIONS = {
     ops.Embed: rows.embed,
-    ops.Export: rows.export,
-    ops.Recall: rows.recall,
-    ops.Join: rows.join,
+    ops.SaveHidden: rows.save_hidden,
+    ops.LoadHidden: rows.load_hidden,
+    ops.Concat: rows.concat,
     ops.Convolve: rows.convolve,
     ops.Project: projections.project,
     ops.Swiglu: projections.swiglu,
     ops.Experts: projections.experts,
     ops.DeltaRule: delta_rule.delta_rule,
-    ops.Settle: delta_rule.settle,
+    ops.CommitState: delta_rule.commit_state,
     ops.RopeAngles: attention.rope_angles,
-    ops.Remember: attention.remember,
+    ops.WriteKv: attention.write_kv,
     ops.Attend: attention.attend,
     ops.Trim: sampling.trim,
     ops.Propose: sampling.propose,
@@ -62,7 +62,7 @@ class ReferenceDevice(HostDevice):
         sizes = {
             (each, expert): 4 * len(each.rows) * each.inputs
             for each in plan.matrices
-            if not isinstance(each.tensor, Sketch)  # here every output is worked out in full
+            if not isinstance(each.tensor, DraftHead)  # here every output is worked out in full
             for expert in range(each.experts)
         }
         self._allocate_buffers(plan.buffers)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from localspec.gguf.dequantize import decode_rows
-from localspec.program.operands import Buffer, Matrix, Norm, Ring, Table, Tensor, WeightRows
+from localspec.program.operands import Buffer, Matrix, Ring, RMSNorm, Table, Tensor, WeightRows
 from localspec.program.step_buffers import Span
 
 
@@ -44,11 +44,11 @@ class Frame:
         known = tokens < table.entries
         return self.upload(decode_rows(table.tensor, np.where(known, tokens, 0)) * known[:, None]) * table.scale
 
-    def recall(self, ring: Ring, positions: NDArray[np.int64]) -> torch.Tensor:
+    def load_hidden(self, ring: Ring, positions: NDArray[np.int64]) -> torch.Tensor:
         rows = self.buffers[ring.buffer][positions % ring.rows]
         return self.upload(np.where(positions[:, None] >= 0, rows, np.float32(0)))
 
-    def normalise(self, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    def normalise(self, x: torch.Tensor, norm: RMSNorm | None) -> torch.Tensor:
         if norm is None:
             return x
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * self.upload(norm.weight)

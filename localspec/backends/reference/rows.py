@@ -13,16 +13,16 @@ def embed(op: ops.Embed, frame: Frame) -> None:
     frame.tensors[op.out] = frame.look_up(op.table, tokens)
 
 
-def export(op: ops.Export, frame: Frame) -> None:
+def save_hidden(op: ops.SaveHidden, frame: Frame) -> None:
     rows = frame.normalise(frame.tensors[op.x], op.norm).cpu().numpy()
     frame.buffers[op.ring.buffer][frame.positions % op.ring.rows, op.column : op.column + op.width] = rows
 
 
-def recall(op: ops.Recall, frame: Frame) -> None:
-    frame.tensors[op.out] = frame.recall(op.ring, frame.positions - op.lag)
+def load_hidden(op: ops.LoadHidden, frame: Frame) -> None:
+    frame.tensors[op.out] = frame.load_hidden(op.ring, frame.positions - op.lag)
 
 
-def join(op: ops.Join, frame: Frame) -> None:
+def concat(op: ops.Concat, frame: Frame) -> None:
     halves = [frame.normalise(frame.tensors[x], norm) for x, norm in ((op.x, op.norm), (op.second, op.second_norm))]
     frame.tensors[op.out] = torch.cat(halves, dim=-1)
 

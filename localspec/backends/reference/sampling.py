@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
 from localspec.program.operands import Selector
-from localspec.program.step_buffers import GRADES, Fault, Sampler, Span
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, Sampler, Span
 
 Row = NDArray[np.float64]
 
@@ -67,10 +67,13 @@ def _is_submitted(logits: Row, slot: int, control: Any) -> bool:
     """Applies the StopRule, and notes what it finds."""
     with np.errstate(invalid="ignore"):
         confidence = np.nan_to_num(1 / np.exp(logits - logits.max()).sum())
-    drafts, grade = control["drafts"], min(GRADES - 1, int(GRADES * (1 - np.sqrt(1 - confidence))))
-    drafts["survival"] = (drafts["survival"] if slot else 1) * control["chances"][grade]
+    drafts, bucket = (
+        control["drafts"],
+        min(CONFIDENCE_BUCKETS - 1, int(CONFIDENCE_BUCKETS * (1 - np.sqrt(1 - confidence)))),
+    )
+    drafts["survival"] = (drafts["survival"] if slot else 1) * control["accept_probs"][bucket]
     submitted = bool(drafts["survival"] >= control["submit_floors"][slot])
-    drafts["graded"], drafts["submitted"], drafts["grades"][slot] = slot + 1, slot + submitted, grade
+    drafts["scored"], drafts["submitted"], drafts["buckets"][slot] = slot + 1, slot + submitted, bucket
     drafts["stopped"] = not submitted or drafts["survival"] < control["go_on_floors"][slot]
     return submitted
 
@@ -84,14 +87,14 @@ def _select(selector: Selector, row: int, previous: NDArray[Any], logits: Row, f
 
 
 def verify(op: ops.Verify, frame: Frame) -> None:
-    control, verdict = frame.buffers[op.sampler.control][0], frame.buffers[op.verdict][0]
-    verdict["fault"], verdict["drafts"] = Fault.NONE, control["drafts"]
+    control, result = frame.buffers[op.sampler.control][0], frame.buffers[op.result][0]
+    result["fault"], result["drafts"] = Fault.NONE, control["drafts"]
     for row, logits in enumerate(frame.tensors[op.logits][: frame.span.rows].cpu().double()):
-        verdict["accepted"] = row
+        result["accepted"] = row
         position = frame.span.position + row + 1
         draft = int(frame.buffers[op.sampler.tokens][position]) if row + 1 < frame.span.rows else None
         if not logits.logsumexp(0).isfinite():
-            verdict["fault"] = Fault.NOT_FINITE
+            result["fault"] = Fault.NOT_FINITE
             return
         token = int(control["forced"][row])
         if token < 0:
@@ -99,13 +102,13 @@ def verify(op: ops.Verify, frame: Frame) -> None:
             masked = np.where(allowed, logits.numpy(), -np.inf) if control["masked"] else logits.numpy()
             target = _run_chain(masked, position, op.sampler, frame)
             if not target.any():
-                verdict["fault"] = Fault.ALL_BANNED
+                result["fault"] = Fault.ALL_BANNED
                 return
             token = _choose(target, draft, position, op.sampler, frame)
         logprobs = logits.log_softmax(0).numpy()
         best = np.argsort(-logprobs, kind="stable")[: control["top_logprobs"]]
-        verdict["tokens"][row], verdict["logprobs"][row] = token, logprobs[token]
-        verdict["top_tokens"][row, : len(best)], verdict["top_logprobs"][row, : len(best)] = best, logprobs[best]
+        result["tokens"][row], result["logprobs"][row] = token, logprobs[token]
+        result["top_tokens"][row, : len(best)], result["top_logprobs"][row, : len(best)] = best, logprobs[best]
         if token != draft:
             return
 

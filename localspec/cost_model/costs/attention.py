@@ -3,11 +3,11 @@
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_cycles
-from localspec.program.operands import Cache, row_bytes
+from localspec.program.operands import KVLayer, row_bytes
 from localspec.program.step_buffers import Span
 
 
-def _position_bytes(cache: Cache) -> int:
+def _position_bytes(cache: KVLayer) -> int:
     return cache.heads * sum(row_bytes(kind, cache.head_size) for kind in (cache.key_type, cache.value_type))
 
 
@@ -24,8 +24,8 @@ def _rope_angles(call: Call, span: Span) -> Work:
 @measures("prepare_heads")
 def _prepare_heads(call: Call, span: Span) -> Work:
     read = written = 0
-    if remember := call.arguments.get("remember"):
-        read, written = 8 * remember.cache.heads * remember.cache.head_size, _position_bytes(remember.cache)
+    if write_kv := call.arguments.get("write_kv"):
+        read, written = 8 * write_kv.cache.heads * write_kv.cache.head_size, _position_bytes(write_kv.cache)
     if attend := call.arguments.get("attend"):
         read, written = read + 4 * attend["op"].out.width, written + 2 * attend["op"].out.width
     return Work(span.rows * read, span.rows * written, span.rows * call.grid[0])

@@ -7,7 +7,7 @@ from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_cycles, marked_loop
-from localspec.program.operands import SKETCH_PICKS, VERIFY_ROWS, Matrix
+from localspec.program.operands import DRAFT_HEAD_PICKS, VERIFY_ROWS, Matrix
 from localspec.program.step_buffers import Span
 
 UNIT_COLUMNS = 64  # of a panel, that one turn of a matmul's loop takes
@@ -32,12 +32,12 @@ def _multiply(call: Call, rows: int, input_bytes: int, repeats: int, groups: int
     return Work(read, written, repeats * groups, repeats * _unit_cycles(call.kernel, segments))
 
 
-@measures("multiply_narrow")
-def _multiply_narrow(call: Call, span: Span) -> Work:
+@measures("gemv")
+def _gemv(call: Call, span: Span) -> Work:
     inputs, rows = call.arguments["inputs"], 1 if call.arguments.get("last_row") else span.rows
     input_bytes = 4 * inputs["width"] * (rows + bool(inputs["norm"]))
     if "tiles" in call.arguments:
-        return _picked_panels(call, rows * SKETCH_PICKS, input_bytes)
+        return _picked_panels(call, rows * DRAFT_HEAD_PICKS, input_bytes)
     return _multiply(call, rows, input_bytes, ceil_div(rows, VERIFY_ROWS), call.grid[0])
 
 
@@ -53,13 +53,13 @@ def _picked_panels(call: Call, panels: int, input_bytes: int) -> Work:
 @measures("pick_panels")
 def _pick_panels(call: Call, span: Span) -> Work:
     rows = min(call.grid[0], span.rows)
-    return Work(4 * rows * call.arguments["estimates"].width, 12 * rows * SKETCH_PICKS, rows)
+    return Work(4 * rows * call.arguments["estimates"].width, 12 * rows * DRAFT_HEAD_PICKS, rows)
 
 
-@measures("multiply_wide")
-def _multiply_wide(call: Call, span: Span) -> Work:
+@measures("gemm_f16")
+def _gemm_f16(call: Call, span: Span) -> Work:
     input_bytes = 2 * span.rows * call.arguments["width"]
-    return _multiply(call, span.rows, input_bytes, ceil_div(span.rows, constant("WIDE_ROWS")), call.grid[1])
+    return _multiply(call, span.rows, input_bytes, ceil_div(span.rows, constant("GEMM_ROWS")), call.grid[1])
 
 
 @measures("convert_rows")
@@ -68,14 +68,14 @@ def _convert_rows(call: Call, span: Span) -> Work:
     return Work(4 * values, 2 * values, span.rows)
 
 
-@measures("round_rows")
-def _round_rows(call: Call, span: Span) -> Work:
+@measures("quantize_rows")
+def _quantize_rows(call: Call, span: Span) -> Work:
     values = span.rows * call.arguments["inputs"]["width"]
     return Work(4 * values, values, span.rows)
 
 
-@measures("round_weights")
-def _round_weights(call: Call, span: Span) -> Work:
+@measures("quantize_weights")
+def _quantize_weights(call: Call, span: Span) -> Work:
     def cycles(name: str, number: int = 0) -> int:
         return marked_cycles(call.kernel, name, number)
 
@@ -89,9 +89,9 @@ def _round_weights(call: Call, span: Span) -> Work:
     return Work(read, _rounded_bytes(call), call.grid[0] * call.grid[1], both_turns)
 
 
-@measures("multiply_bytes")
-def _multiply_bytes(call: Call, span: Span) -> Work:
-    outputs, runs = call.arguments["outputs"], ceil_div(span.rows, constant("WIDE_ROWS"))
+@measures("gemm_int8")
+def _gemm_int8(call: Call, span: Span) -> Work:
+    outputs, runs = call.arguments["outputs"], ceil_div(span.rows, constant("GEMM_ROWS"))
     written = 4 * span.rows * outputs["out_width"]
     read = _rounded_bytes(call) + span.rows * call.arguments["width"] + (written if outputs["add_to"] else 0)
     cycles = runs * sum(map(_units, outputs["segments"])) * marked_loop(call.kernel, "unit").cycles

@@ -6,19 +6,19 @@ from localspec.program.operands import row_bytes
 from localspec.program.step_buffers import Span
 
 
-@measures("look_up")
-def _look_up(call: Call, span: Span) -> Work:
+@measures("get_rows")
+def _get_rows(call: Call, span: Span) -> Work:
     table, count = call.arguments["table"], span.rows * call.arguments.get("per_row", 1)
     return Work(count * row_bytes(table.type, table.width), 4 * count * table.width, count * call.grid[0])
 
 
-@measures("export_rows")
-def _export_rows(call: Call, span: Span) -> Work:
+@measures("save_hidden")
+def _save_hidden(call: Call, span: Span) -> Work:
     size = 4 * span.rows * call.arguments["op"].width
     return Work(size, size, span.rows)
 
 
-@measures("recall_rows", "join_rows", "convolve_rows")
+@measures("load_hidden", "concat", "convolve_rows")
 def _move_rows(call: Call, span: Span) -> Work:
     size = 4 * span.rows * call.arguments["op"].out.width
     return Work(size, size, span.rows * call.grid[0])

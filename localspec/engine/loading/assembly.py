@@ -29,7 +29,7 @@ from localspec.models.rotary import longest_context
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import PAGE_TOKENS
 from localspec.program.planner import plan_memory, weight_bytes_read
-from localspec.program.step_buffers import RoundState
+from localspec.program.step_buffers import StepBuffers
 from localspec.speculation.attached import DFlashDrafter, MtpDrafter, ring_rows
 from localspec.speculation.draft_model import DraftModel
 from localspec.speculation.drafter import DamagedDrafterError, Drafter
@@ -44,7 +44,7 @@ class Assembly:
     info: ModelInfo
     target: Source
     tokenizer: Tokenizer
-    state: RoundState
+    state: StepBuffers
     layout: CacheLayout
     session: Session
     memory: MemoryUse
@@ -187,7 +187,7 @@ class _Planner:
         longest, cache_types = check_context(context, target), (options.cache_type_k, options.cache_type_v)
         layout = CacheLayout(context, *cache_types)
         model = read_model(target.file, layout)
-        state = RoundState(model.vocabulary, context)
+        state = StepBuffers(model.vocabulary, context)
         drafters = [_drafter(source, model, device, state, layout) for source in drafts]
         if self._lookup:
             drafters.append(Lookup(device, state.tokens))
@@ -214,7 +214,7 @@ class _Planner:
         return Assembly(info, target, self._tokenizer, state, layout, session, memory, drafts, tables)
 
 
-def _drafter(source: DraftSource, target: Decoder, device: Device, state: RoundState, layout: CacheLayout) -> Drafter:
+def _drafter(source: DraftSource, target: Decoder, device: Device, state: StepBuffers, layout: CacheLayout) -> Drafter:
     rows = ring_rows(device)
     match source.kind:
         case Kind.MTP:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from localspec.backends.choice import open_device
 from localspec.backends.device import Device
-from localspec.backends.gpu.parallel.placement import AbsentCards, Wishes
+from localspec.backends.gpu.parallel.placement import AbsentCards, DeviceOptions
 from localspec.backends.routed import RoutedDevice
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
@@ -16,15 +16,15 @@ def open_devices(
     options: EngineOptions, warn: Callable[[str], None], absent_cards: int | None = None, *, tested: bool = True
 ) -> Device:
     """With `absent_cards`, that many R9700s stand in for --device, and can only be planned for."""
-    wishes = _wishes(options)
+    device_options = _device_options(options)
     if absent_cards is None:
-        main = open_device(options.device, options.threads, options.kernels, warn, wishes, tested=tested)
+        main = open_device(options.device, options.threads, options.kernels, warn, device_options, tested=tested)
     elif absent_cards not in (1, 2) or options.device != "auto":
         raise LocalspecError("--cards takes 1 or 2, in place of --device.")
-    elif absent_cards == 1 and wishes:
+    elif absent_cards == 1 and device_options:
         raise LocalspecError("--split and --tensor-split need two cards. Use --cards 2, or leave them out.")
     else:
-        main = AbsentCards(absent_cards, wishes)
+        main = AbsentCards(absent_cards, device_options)
     if options.device_draft is None:
         return main
     with ExitStack() as on_failure:
@@ -38,12 +38,12 @@ def open_devices(
     return RoutedDevice(main, side)
 
 
-def _wishes(options: EngineOptions) -> Wishes | None:
+def _device_options(options: EngineOptions) -> DeviceOptions | None:
     split = options.split and options.split.lower()
     if split not in (None, "tensor", "layer"):
         raise LocalspecError(f"--split takes tensor or layer, not {options.split!r}.")
     if options.tensor_split is None:
-        return Wishes("tensor" if split == "tensor" else "layer") if split else None
+        return DeviceOptions("tensor" if split == "tensor" else "layer") if split else None
     if split == "tensor":
         raise LocalspecError("--split tensor gives each card half. --tensor-split goes with --split layer.")
     try:
@@ -52,4 +52,4 @@ def _wishes(options: EngineOptions) -> Wishes | None:
         first = second = 0
     if not (first > 0 and second > 0 and math.isfinite(first + second)):
         raise LocalspecError(f"--tensor-split takes the two cards' shares, such as 3,1, not {options.tensor_split!r}.")
-    return Wishes("layer", (first, second))
+    return DeviceOptions("layer", (first, second))

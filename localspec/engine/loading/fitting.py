@@ -27,7 +27,7 @@ from localspec.speculation.lookup import Lookup
 
 # For files whose headers are not here to read.
 _PACKED_GROWTH = 1.02
-_OTHER_BYTES = 1_000_000_000  # of state, scratch and a sketch on a card; right for the 27B, generous for smaller models
+_OTHER_BYTES = 1_000_000_000  # state, scratch and the draft head on a card: the 27B's, so generous for others
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
             planned, checkpoint_bytes, unread = assembly.memory, assembly.layout.checkpoint_bytes, missing
             warnings += assembly.info.warnings
         description = device.description
-    memory = _settled(_with_estimates(planned, {}, unread), options)
-    if not memory.fits and drafters_are_optional(options.draft) and (alone := _settled(planned, options)).fits:
+    memory = _committed(_with_estimates(planned, {}, unread), options)
+    if not memory.fits and drafters_are_optional(options.draft) and (alone := _committed(planned, options)).fits:
         warnings += [drafter_warning(each, memory.refusal()) for each in unread]
         memory = alone
     absent = [each for each in (entry, *drafts.values()) if _is_missing(each)]
@@ -105,7 +105,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
     )
 
 
-def _settled(memory: MemoryUse, options: EngineOptions) -> MemoryUse:
+def _committed(memory: MemoryUse, options: EngineOptions) -> MemoryUse:
     """With the prefix cache's budget and the default context that loading would choose."""
     memory = replace(memory, host_budget=host_budget(options.cache_ram, memory.places))
     if options.context is not None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from localspec.engine.events import Event, Finished, ModelInfo, Progress, Round, Spelling
+from localspec.engine.events import Event, Finished, ModelInfo, Progress, Round, TokenizedText
 from localspec.engine.requests import Query, Request
 from localspec.engine.worker.heartbeat import TICK_SECONDS
 from localspec.engine.worker.process import CLEAN_UP_SECONDS, Cancel, Load, Message
@@ -83,12 +83,12 @@ class Child:
     def poll(self, seconds: float) -> bool:
         return bool(self._batch) or self._connection.poll(seconds)
 
-    def ask(self, query: Query) -> Spelling:
+    def ask(self, query: Query) -> TokenizedText:
         with self._asking:
             self._watchdog.note_query(under_way=True)
             try:
                 self._queries.send(query)
-                answer: Spelling | Exception = self._queries.recv()
+                answer: TokenizedText | Exception = self._queries.recv()
             except (EOFError, OSError):
                 if self._stopped.is_set() and not self._hang:  # a server that is stopping cannot wait for the cause
                     raise WorkerCrashError("The engine is not running.") from None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Self
 
-from localspec.engine.events import Event, ModelInfo, Progress, Spelling
+from localspec.engine.events import Event, ModelInfo, Progress, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.worker.child import Child
 from localspec.engine.worker.child import WorkerCrashError as WorkerCrashError
@@ -93,7 +93,7 @@ class EngineWorker:
         finally:
             child.cancel()
 
-    def ask(self, query: Query) -> Spelling:
+    def ask(self, query: Query) -> TokenizedText:
         """As Engine.answer. It loads nothing: without a loaded model it raises WorkerCrashError."""
         with self._lock:
             child = self._child if self._info else None

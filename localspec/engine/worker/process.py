@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from localspec.backends.liveness import note_progress
-from localspec.engine.events import Event, ModelInfo, Round, Spelling
+from localspec.engine.events import Event, ModelInfo, Round, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.worker.heartbeat import send_pulses
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
@@ -117,7 +117,7 @@ def _batches(events: Iterable[Event], seconds: float) -> Iterator[list[Message]]
         yield [*batch, _portable(error)]
 
 
-def _answer_queries(queries: Connection, answer: Callable[[Query], Spelling]) -> None:
+def _answer_queries(queries: Connection, answer: Callable[[Query], TokenizedText]) -> None:
     try:
         while True:
             query = queries.recv()

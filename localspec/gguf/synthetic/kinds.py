@@ -1,4 +1,4 @@
-"""Each kind of stand-in. UD-Q4_K_M has its real types. Of the others only totals are known."""
+"""Each kind of synthetic model. UD-Q4_K_M has its real types. Of the others only totals are known."""
 
 from dataclasses import replace
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Writes a stand-in, sparse or filled."""
+"""Writes a synthetic model, sparse or filled."""
 
 import os
 from pathlib import Path
@@ -19,17 +19,17 @@ _VERSION = 2  # raise it when a kind's bytes change, as figures measured on the 
 _VERSION_KEY = "localspec.stand_in_version"
 
 
-def write_stand_in(path: Path, kind: str, *, random: bool = False) -> None:
+def write_synthetic_model(path: Path, kind: str, *, random: bool = False) -> None:
     """The matrices are holes that read as zeros, or with `random` valid blocks. The same call gives the same bytes."""
     if kind not in KINDS:
-        raise LocalspecError(f"There is no stand-in called {kind!r}. Choose one of {', '.join(KINDS)}.")
+        raise LocalspecError(f"There is no synthetic model called {kind!r}. Choose one of {', '.join(KINDS)}.")
     model, mix = KINDS[kind]
     rng, shapes = np.random.default_rng(0), model.shapes()
     tensors = [(name, shapes[name], tensor_type) for name, tensor_type in mix.deal(shapes, rng).items()]
     sizes = [stored_bytes(shape, tensor_type) for _, shape, tensor_type in tensors]
     data_bytes = sum(size + len(padding(size)) for size in sizes)
     keys = {
-        "general.name": f"{kind} stand-in",
+        "general.name": f"{kind} synthetic",
         "general.quantization_version": GGML_QUANT_VERSION,
         _VERSION_KEY: _VERSION,
     }
@@ -52,7 +52,7 @@ def write_stand_in(path: Path, kind: str, *, random: bool = False) -> None:
 
 
 def _require_no_real_model(path: Path) -> None:
-    """A stand-in is named much like the download that it stands for."""
+    """A synthetic model is named much like the download that it stands for."""
     require_replaceable(path)
     if path.exists() and path.stat().st_size and not open_gguf(path).metadata.integer(_VERSION_KEY, 0):
-        raise LocalspecError(f"{path} is a model and not a stand-in. Choose another name for the output.")
+        raise LocalspecError(f"{path} is a model and not a synthetic one. Choose another name for the output.")

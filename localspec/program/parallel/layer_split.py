@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from localspec.program import ops
-from localspec.program.operands import Buffer, Cache, Matrix, Recurrence, Tensor, WeightRows
-from localspec.program.parallel.shards import CARDS, Division, IndivisibleError
+from localspec.program.operands import Buffer, KVLayer, Matrix, Recurrence, Tensor, WeightRows
+from localspec.program.parallel.shards import CARDS, IndivisibleError, Shards
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
 
 Anchor = WeightRows | Buffer  # what ties an op to a card
 
 
-def split_layers(programs: Sequence[Program], first_share: float) -> Division:
+def split_layers(programs: Sequence[Program], first_share: float) -> Shards:
     """The first card gets as near to `first_share` of the memory as whole blocks allow."""
     plan = plan_memory(programs)
     anchors: list[Anchor] = [*plan.matrices, *plan.buffers]
@@ -28,12 +28,12 @@ def split_layers(programs: Sequence[Program], first_share: float) -> Division:
     if not on_first:
         raise IndivisibleError("The model has no layer to put on another card. Use one card.")
     divided = [_divide(program, on_first) for program in programs]
-    return Division(tuple({whole: both[card] for whole, both in zip(programs, divided, strict=True)} for card in CARDS))
+    return Shards(tuple({whole: both[card] for whole, both in zip(programs, divided, strict=True)} for card in CARDS))
 
 
 def _anchors(op: ops.Op) -> Iterator[Anchor]:
     yield from (matrix.source for matrix in op.operands(Matrix))
-    yield from (buffer for cache in op.operands(Cache) for buffer in (cache.keys, cache.values))
+    yield from (buffer for cache in op.operands(KVLayer) for buffer in (cache.keys, cache.values))
     yield from (buffer for layer in op.operands(Recurrence) for buffer in (layer.state, layer.records.buffer))
 
 

@@ -15,7 +15,7 @@ class IndivisibleError(LocalspecError):
 
 
 @dataclass(frozen=True)
-class Division:
+class Shards:
     programs: tuple[Mapping[Program, Program], ...]  # each card's form of each program
     # Each row of such a buffer is the cards' rows side by side. Any other is whole, on each card that uses it.
     parts: Mapping[Buffer, tuple[Buffer, ...]] = field(default_factory=dict)

@@ -13,18 +13,18 @@ from itertools import chain
 from gguf import GGML_QUANT_SIZES
 
 from localspec.program import ops
-from localspec.program.operands import Buffer, Cache, Columns, Matrix, Recurrence, Ring, Tensor, WeightRows
-from localspec.program.parallel.shards import CARDS, Division, IndivisibleError
+from localspec.program.operands import Buffer, Columns, KVLayer, Matrix, Recurrence, Ring, Tensor, WeightRows
+from localspec.program.parallel.shards import CARDS, IndivisibleError, Shards
 from localspec.program.recorder import Program
 
 _CURE = "Use --split layer."
 
 
-def split_tensors(programs: Sequence[Program]) -> Division:
+def split_tensors(programs: Sequence[Program]) -> Shards:
     heads = {op.segments[0].source for program in programs for op in _feeding_samplers(program)}
     shards = [_Shard(card, heads) for card in CARDS]
     divided = tuple({program: shard.program(program) for program in programs} for shard in shards)
-    return Division(divided, {whole: tuple(shard.parts[whole] for shard in shards) for whole in shards[0].parts})
+    return Shards(divided, {whole: tuple(shard.parts[whole] for shard in shards) for whole in shards[0].parts})
 
 
 def _feeding_samplers(program: Program) -> Iterator[ops.Project]:
@@ -83,16 +83,16 @@ class _Shard:
                 hidden = self._hidden(op.gate, op.down)
                 gate, up, down = self._rows(op.gate, hidden), self._rows(op.up, hidden), self._columns(op.down, hidden)
                 yield from self._summed(replace(op, gate=gate, up=up, down=down))
-            case ops.Remember():
+            case ops.WriteKv():
                 yield replace(op, x=self._own[op.x][0], cache=self._cache(op.cache))
             case ops.Attend():
-                heads = _scaled(self._cache_heads(op.cache), op.heads // op.cache.heads)
+                heads = _scaled(self._kv_heads(op.cache), op.heads // op.cache.heads)
                 out = self._part(op.out, (_scaled(heads, op.cache.head_size),))
                 yield replace(op, x=self._own[op.x][0], heads=len(heads), cache=self._cache(op.cache), out=out)
             case ops.DeltaRule():
                 out = self._part(op.out, self._value_columns(op.recurrence, op.recurrence.size))
                 yield replace(op, x=self._own[op.x][0], recurrence=self._recurrence(op.recurrence), out=out)
-            case ops.Settle():
+            case ops.CommitState():
                 yield replace(op, recurrence=self._recurrence(op.recurrence))
             case _:
                 yield op
@@ -138,8 +138,8 @@ class _Shard:
         """Both cards get all the logits and sample alike, so both know every token."""
         own = _half(op.out.width, self._card, 64, f"a vocabulary of {op.out.width}")
         logits = Tensor(len(own))
-        sketch = self._rows(op.sketch, (own,)) if op.sketch else None
-        yield replace(op, segments=self._segments(op.segments, (own,)), sketch=sketch, out=logits)
+        draft_head = self._rows(op.draft_head, (own,)) if op.draft_head else None
+        yield replace(op, segments=self._segments(op.segments, (own,)), draft_head=draft_head, out=logits)
         rest = op.out.width - len(own)
         yield ops.Exchange(logits, rest, summed=False, first=not self._card, last_row=op.last_row, out=op.out)
 
@@ -147,8 +147,8 @@ class _Shard:
 
     def _mixer_inputs(self, x: Tensor) -> Columns | None:
         for reader in self._readers[x]:
-            if isinstance(reader, ops.Remember):
-                heads, size = self._cache_heads(reader.cache), reader.cache.head_size
+            if isinstance(reader, ops.WriteKv):
+                heads, size = self._kv_heads(reader.cache), reader.cache.head_size
                 keys_at, values_at = (x.width - count * reader.cache.heads * size for count in (2, 1))
                 queries = _scaled(heads, keys_at // reader.cache.heads)
                 return queries, _scaled(heads, size, keys_at), _scaled(heads, size, values_at)
@@ -163,7 +163,7 @@ class _Shard:
                 )
         return None
 
-    def _cache_heads(self, cache: Cache) -> range:
+    def _kv_heads(self, cache: KVLayer) -> range:
         return _half(cache.heads, self._card, 1, "attention's one key head")
 
     def _key_heads(self, layer: Recurrence) -> range:
@@ -183,8 +183,8 @@ class _Shard:
         self.parts[whole] = replace(whole, shape=(whole.shape[0], whole.shape[1] // heads * own_heads))
         return self.parts[whole]
 
-    def _divide_cache(self, cache: Cache) -> Cache:
-        heads = len(self._cache_heads(cache))
+    def _divide_cache(self, cache: KVLayer) -> KVLayer:
+        heads = len(self._kv_heads(cache))
         keys, values = (self._buffer(each, heads, cache.heads) for each in (cache.keys, cache.values))
         return replace(cache, keys=keys, values=values, heads=heads)
 

@@ -20,7 +20,7 @@ Message = dict[str, Any]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
-_STAND_IN_QUESTION = "Continue."
+_PLACEHOLDER_QUESTION = "Continue."
 _TOOLS_GUIDE = """\
 You can call these tools, each described in JSON:
 {tools}
@@ -74,7 +74,7 @@ class ChatDialect:
         if any(message["role"] == "system" for message in messages) and not self._takes_late_system:
             messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
         if not any(map(_is_question, messages)) and not self._renders("system", "assistant"):
-            messages.insert(0, {"role": "user", "content": _STAND_IN_QUESTION})
+            messages.insert(0, {"role": "user", "content": _PLACEHOLDER_QUESTION})
         if instructions:
             role = "system" if self._takes_system else "user"
             messages.insert(0, {"role": role, "content": "\n\n".join(filter(None, instructions))})

@@ -3,7 +3,7 @@ import functools
 import pytest
 from support.tiny_models import make_gguf
 
-# Narrow enough for the stand-in, with an odd number of key heads to share.
+# Narrow enough for the emulator, with an odd number of key heads to share.
 SMALL = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 2, "head_dim": 32}
 SHAPES = {
     "llama": SMALL

@@ -48,7 +48,7 @@ THIN = ("UD-Q4_K_XL", "UD-Q4_K_M")
 def test_each_large_launch_gives_every_simd_four_waves(model, request):
     request.applymarker(pytest.mark.xfail(model.name in THIN, reason="MTP's keys and values", strict=True))
     large = {each.kernel: each.waves for each in model.kernels if each.large}
-    assert {"multiply_narrow", "multiply_wide", "multiply_bytes", "round_weights", "attend", "delta_rule"} <= set(large)
+    assert {"gemv", "gemm_f16", "gemm_int8", "quantize_weights", "attend", "delta_rule"} <= set(large)
     assert min(large.values()) >= 4
 
 
@@ -84,7 +84,7 @@ def test_rounds_and_prefill_are_within_their_targets(budget):
 def test_the_cost_of_one_matmul_by_hand():
     matrix = Matrix(random_weight(Type.Q4_0, 33 * 64, 128, np.random.default_rng(0)))
     [call] = calls_for(ops.Project(Tensor(128), None, (matrix,), None, False, False, Tensor(33 * 64)), 16, Variants())
-    turn = marked_loop("multiply_narrow", "unit", Type.Q4_0).cycles
+    turn = marked_loop("gemv", "unit", Type.Q4_0).cycles
     # One pair of compute units has two of the 33 panels, each of two units, to share among four SIMDs.
     assert cost_of(call, Span(0, 3)) == Cost(
         matrix.source.size_bytes + 3 * 128 * 4, 3 * 33 * 64 * 4, turn, 33 * 8 / 128

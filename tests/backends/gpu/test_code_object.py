@@ -40,7 +40,7 @@ def test_no_kernel_spills_or_has_scratch(safe):
 @each_build
 def test_each_kernel_takes_the_struct_that_the_launcher_fills(safe):
     ffi, built = interface(), kernels(safe)
-    assert {"multiply_narrow", "attend"} < set(built) == set(kernels(not safe))
+    assert {"gemv", "attend"} < set(built) == set(kernels(not safe))
     for name, kernel in built.items():
         explicit = [(each.offset, each.size) for each in kernel.arguments if not each.kind.startswith("hidden")]
         assert explicit == [(0, ffi.sizeof(f"{name}_arguments"))], name
@@ -53,12 +53,12 @@ def test_no_access_is_flat_and_nothing_is_called(assembly):
 
 def test_the_matrix_instruction_is_where_it_should_be(assembly):
     users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
-    assert users == {"multiply_narrow", "multiply_wide", "multiply_bytes", "round_weights", "attend", "probe"}
+    assert users == {"gemv", "gemm_f16", "gemm_int8", "quantize_weights", "attend", "probe"}
 
 
 @each_layout
-def test_the_narrow_loop_streams_its_codes_in_128_bit_loads(layout):
-    lines = marked_loop("multiply_narrow", "unit", layout).instructions
+def test_the_gemv_loop_streams_its_codes_in_128_bit_loads(layout):
+    lines = marked_loop("gemv", "unit", layout).instructions
     widths = [int(re.match(r"global_load_[bu](\d+)", line)[1]) for line in lines if "TH_LOAD_NT" in line]
     unit_bytes = packing.panel_bytes(layout, 64)
     assert count(lines, "v_wmma_f32_16x16x16_f16") == 16
@@ -68,7 +68,7 @@ def test_the_narrow_loop_streams_its_codes_in_128_bit_loads(layout):
 
 @each_layout
 def test_a_units_activations_are_asked_for_together(layout):
-    lines = marked_loop("multiply_narrow", "unit", layout).instructions
+    lines = marked_loop("gemv", "unit", layout).instructions
     loads = [i for i, line in enumerate(lines) if line.startswith("global_load_b128") and "TH_LOAD_NT" not in line]
     between = (lines[start:end] for start, end in pairwise(loads))
     assert len(loads) >= 16
@@ -77,19 +77,19 @@ def test_a_units_activations_are_asked_for_together(layout):
 
 @each_layout
 def test_the_wide_loop_is_mostly_matrix_instructions(layout):
-    loop = marked_loop("multiply_wide", "unit", layout)
+    loop = marked_loop("gemm_f16", "unit", layout)
     assert count(loop.instructions, "v_wmma_f32_16x16x16_f16") == 64
     assert 64 * 16 / loop.cycles > 0.74
 
 
 def test_the_8_bit_loop_is_little_but_matrix_instructions():
-    loop = marked_loop("multiply_bytes", "unit")
+    loop = marked_loop("gemm_int8", "unit")
     assert count(loop.instructions, "v_wmma_i32_16x16x16_iu8") == 64
     assert count(loop.instructions, "global_load") == count(loop.instructions, "global_load_b128") == 16
     assert 0.9 < 64 * 8 / loop.cycles < 1
 
 
-@pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("delta_rule", 16), ("multiply_narrow", 8)])
+@pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("delta_rule", 16), ("gemv", 8)])
 def test_two_workgroups_fit_on_a_pair_of_compute_units(kernel, waves):
     assert groups_a_pair(kernel, waves) >= 2
 

@@ -1,4 +1,4 @@
-"""localspec doctor, on a few cases and at sizes that the stand-in can run."""
+"""localspec doctor, on a few cases and at sizes that the emulator can run."""
 
 import dataclasses
 import json
@@ -37,7 +37,7 @@ SMALL = Sizes(
 
 
 @pytest.fixture
-def doctor(stand_in, capfd, monkeypatch):
+def doctor(emulator, capfd, monkeypatch):
     def call(*arguments, sizes=SMALL):
         monkeypatch.setattr(diagnosis, "Sizes", lambda: sizes)
         return execute(["doctor", *map(str, arguments)]), *capfd.readouterr()
@@ -76,11 +76,11 @@ def test_a_machine_without_a_card_has_no_problem(doctor, monkeypatch):
     assert out.endswith("No problems found. No graphics card was tested.\n")
 
 
-def test_each_usable_card_is_tested_and_the_others_explained(doctor, stand_in):
-    stand_in.set_cards("gfx1036:512:integrated", "gfx1201:32624", "gfx1100:24560")
+def test_each_usable_card_is_tested_and_the_others_explained(doctor, emulator):
+    emulator.set_cards("gfx1036:512:integrated", "gfx1201:32624", "gfx1100:24560")
     status, out, err = doctor()
     assert status == 0
-    assert err == "Testing the fast kernels on hip:1 (Stand-in gfx1201, gfx1201)...\n"
+    assert err == "Testing the fast kernels on hip:1 (Emulated gfx1201, gfx1201)...\n"
     for phrase in ("7.1.0", "integrated GPU", "32,624 MiB, 64 compute units", "ok     DeltaNet, in a graph"):
         assert phrase in out
     assert "GB/s  MXFP4, down (64 x 256), 8 rows" in out
@@ -88,8 +88,8 @@ def test_each_usable_card_is_tested_and_the_others_explained(doctor, stand_in):
     assert out.endswith("No problems found.\n")
 
 
-def test_the_device_and_the_kernels_can_be_chosen(doctor, stand_in):
-    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
+def test_the_device_and_the_kernels_can_be_chosen(doctor, emulator):
+    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
     status, out, _ = doctor("--device", "hip:1,2", "--kernels", "safe", "--json")
     report = json.loads(out)
     assert status == 1
@@ -112,16 +112,16 @@ def test_the_device_and_the_kernels_can_be_chosen(doctor, stand_in):
         ("hang", "did not finish its work within 3 s (LOCALSPEC_GPU_TIMEOUT); hip:0 was in the kernel delta_rule"),
     ],
 )
-def test_a_failure_of_the_self_test_is_a_problem_with_a_cure(doctor, stand_in, monkeypatch, effect, detail):
-    stand_in.set_defects(f"delta_rule:{effect}")
+def test_a_failure_of_the_self_test_is_a_problem_with_a_cure(doctor, emulator, monkeypatch, effect, detail):
+    emulator.set_defects(f"delta_rule:{effect}")
     monkeypatch.setenv("LOCALSPEC_GRAPHS", "0")
     monkeypatch.setenv("LOCALSPEC_GPU_TIMEOUT", "3")
     status, out, _ = doctor()
     assert status == 1 and "FAILED DeltaNet" in out and detail in out and "doctor --report FILE" in out
 
 
-def test_a_full_card_is_a_problem_of_memory(doctor, stand_in):
-    stand_in.set_cards("gfx1201:0")
+def test_a_full_card_is_a_problem_of_memory(doctor, emulator):
+    emulator.set_cards("gfx1201:0")
     status, out, _ = doctor()
     assert status == 1 and "is out of memory" in out and "FAILED DeltaNet" not in out
 
@@ -145,20 +145,20 @@ def test_the_report_has_the_hardware_and_each_time_beside_its_projection(doctor,
     for part in ("plain read", "empty launch, in a graph", "256), 65 rows", "q8_0 cache, 8 rows at 40", "a round of"):
         assert any(part in name for name in timings), part
     in_rounds = {name.partition(": ")[2].partition(",")[0] for name in timings if name.startswith("round, ")}
-    assert {"multiply_narrow", "attend", "delta_rule", "propose", "verify_rows"} <= in_rounds
+    assert {"gemv", "attend", "delta_rule", "propose", "verify_rows"} <= in_rounds
     assert in_rounds <= set(read_kernels(modules.code_object_path("gfx1201", False)))
 
 
-def test_the_rounds_are_those_of_the_named_drafter_and_not_of_the_models_own_head(stand_in, tmp_path):
+def test_the_rounds_are_those_of_the_named_drafter_and_not_of_the_models_own_head(emulator, tmp_path):
     workload = dataclasses.replace(SMALL.workload, drafter="lookup")
     job = rounds.Job(one_card("hip:0", print), False, tmp_path, tmp_path, workload)
     with Isolated() as child:
         names = " ".join(each.name for each in child.call(rounds.time_kernels, job, "round"))
-    assert "verify_rows" in names and "join_rows" not in names
+    assert "verify_rows" in names and "concat" not in names
 
 
-def test_a_step_that_faults_is_named_and_the_others_are_still_timed(doctor, stand_in, tmp_path):
-    stand_in.set_defects("read_memory:abort")
+def test_a_step_that_faults_is_named_and_the_others_are_still_timed(doctor, emulator, tmp_path):
+    emulator.set_defects("read_memory:abort")
     sizes = dataclasses.replace(SMALL, workload=rounds.Workload("no such kind"))
     status, _, _ = doctor("--report", path := tmp_path / "report.json", sizes=sizes)
     profile = json.loads(path.read_text())["cards"][0]["profile"]
@@ -166,8 +166,8 @@ def test_a_step_that_faults_is_named_and_the_others_are_still_timed(doctor, stan
     assert "read_memory" in profile["unfinished"]["timing the ceilings"] and len(profile["timings"]) == 4
 
 
-def test_a_hang_that_ends_in_a_power_cut_leaves_a_report_that_names_the_step(stand_in, tmp_path):
-    stand_in.set_defects("multiply_narrow:hang")
+def test_a_hang_that_ends_in_a_power_cut_leaves_a_report_that_names_the_step(emulator, tmp_path):
+    emulator.set_defects("gemv:hang")
     path, step = tmp_path / "report.json", "hip:0: embedding and matmul, F32, launched plainly"
     with subprocess.Popen([sys.executable, "-m", "localspec", "doctor", "--report", path], process_group=0) as process:
         while process.poll() is None and not (path.exists() and json.loads(path.read_text())["running"] == step):
@@ -179,14 +179,14 @@ def test_a_hang_that_ends_in_a_power_cut_leaves_a_report_that_names_the_step(sta
 
 
 @pytest.mark.parametrize("target", ["/dev/null", "/proc/report.json"])
-def test_a_report_that_cannot_be_written_is_refused_before_any_test(doctor, stand_in, target):
+def test_a_report_that_cannot_be_written_is_refused_before_any_test(doctor, emulator, target):
     status, _, err = doctor("--report", target)
-    assert status and target.removesuffix("/report.json") in err and stand_in.counters.launches == 0
+    assert status and target.removesuffix("/report.json") in err and emulator.counters.launches == 0
 
 
-def test_a_card_out_of_reach_is_a_problem_with_a_cure(doctor, stand_in):
-    stand_in.set_cards()
-    stand_in.show_in_sysfs(nodes=[])
+def test_a_card_out_of_reach_is_a_problem_with_a_cure(doctor, emulator):
+    emulator.set_cards()
+    emulator.show_in_sysfs(nodes=[])
     status, out, _ = doctor()
     assert status == 1
     assert "Problem    /dev/kfd is missing.\n           Start a container with" in out

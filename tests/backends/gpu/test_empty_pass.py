@@ -21,11 +21,11 @@ def every_op():
     rng = np.random.default_rng(0)
     head = Matrix(random_weight(Type.Q8_0, 20, 64, rng))
     last_row = Rows(rng.standard_normal((6, 64)), lambda p, x: p.project(x, head, last_row=True))
-    small = [ops.row_ops(name) for name in ("recall", "join", "convolve")]
+    small = [ops.row_ops(name) for name in ("load_hidden", "concat", "convolve")]
     return [
         last_row,
         ops.fused_matmuls(rows=260),
-        ops.sketched_head(),
+        ops.low_bit_head(),
         ops.experts(),
         ops.attention(),
         ops.delta_rule(),

@@ -1,4 +1,4 @@
-"""The stand-in is the evidence for every kernel, so planted bugs show that it catches what it claims to."""
+"""The emulator is the evidence for every kernel, so planted bugs show that it catches what it claims to."""
 
 import struct
 
@@ -36,8 +36,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(stand_in):
-    stand_in.set_source(PLANTED)
+def bench(emulator):
+    emulator.set_source(PLANTED)
     with open_driver("hip", 0) as driver:
         driver.load_kernels(safe=False)
         yield Bench(driver)
@@ -47,18 +47,18 @@ def bench(stand_in):
     ("kernel", "order"),
     [("reverse", np.arange(128)[::-1]), ("swap_neighbours", np.arange(128) ^ 1), ("reverse_twice", np.arange(128))],
 )
-def test_a_missing_barrier_gives_wrong_values_with_every_seed(stand_in, bench, kernel, order):
+def test_a_missing_barrier_gives_wrong_values_with_every_seed(emulator, bench, kernel, order):
     for seed in range(8):
-        stand_in.set_seed(seed)
+        emulator.set_seed(seed)
         words = np.arange(128) + 1000 * seed
         assert (bench.run(kernel, words, threads=128)[:128] == words[order]).all()
         assert (bench.run(kernel, words, threads=128, bug=1)[:128] != words[order]).any()
 
 
-def test_the_seed_changes_the_order_of_workgroups_and_of_waves(stand_in, bench):
+def test_the_seed_changes_the_order_of_workgroups_and_of_waves(emulator, bench):
     last_groups, early_waves = set(), set()
     for seed in range(24):
-        stand_in.set_seed(seed)
+        emulator.set_seed(seed)
         last_groups.add(bench.run("store", groups=3)[0])
         early_waves.add(tuple(bench.run("reverse", range(128), threads=128, bug=1)[:128:32] == POISON))
     assert last_groups == {0, 1, 2}
@@ -82,8 +82,8 @@ def test_an_overrun_of_lds_faults(bench, index):
 
 
 @pytest.mark.parametrize(("kernel", "index"), [("store", 1000), ("store", 2000), ("load", 2000), ("store", 49_999)])
-def test_a_forbidden_gap_faults(stand_in, bench, kernel, index):
-    stand_in.forbid(bench.address + 4000, 196_000)
+def test_a_forbidden_gap_faults(emulator, bench, kernel, index):
+    emulator.forbid(bench.address + 4000, 196_000)
     bench.run("store", count=999)
     bench.run("store", count=50_000)
     assert bench.run("load", count=1000)[0] == POISON

@@ -60,16 +60,16 @@ def test_the_trained_drafters_match_their_modules(new_gpu, trained, monkeypatch,
 
 
 @pytest.mark.parametrize("which", ["mtp", "dflash2"])
-def test_a_round_waits_once_allocates_nothing_and_brings_back_no_logits(stand_in, new_gpu, trained, which):
+def test_a_round_waits_once_allocates_nothing_and_brings_back_no_logits(emulator, new_gpu, trained, which):
     engine, [prompt] = open_engine(**options_for(trained, which), on=new_gpu()), trained.prompts(1, 30)
     session, counts = engine.session, []
     commit = session.commit
-    session.commit = lambda *arguments: (commit(*arguments), counts.append(stand_in.counters))
+    session.commit = lambda *arguments: (commit(*arguments), counts.append(emulator.counters))
     generate(engine, prompt, Sampling(temperature=0.7), 40)
     first, last, rounds = counts[0], counts[-1], len(counts) - 1
     assert rounds > 3 and last.waits - first.waits == rounds and last.graph_launches - first.graph_launches > rounds
     assert (last.allocations, last.handles) == (first.allocations, first.handles)
-    assert last.downloaded - first.downloaded == rounds * engine.buffers.verdict.size_bytes
+    assert last.downloaded - first.downloaded == rounds * engine.buffers.result.size_bytes
 
 
 def test_pages_and_checkpoints_come_back_from_the_host(new_gpu, trained):
@@ -84,23 +84,23 @@ def test_pages_and_checkpoints_come_back_from_the_host(new_gpu, trained):
     assert [each.ids for each in rounds] == [each.ids for each in expected[0]]
 
 
-def test_weights_stream_through_a_bounded_buffer_with_progress(stand_in, new_gpu, small_model, monkeypatch):
+def test_weights_stream_through_a_bounded_buffer_with_progress(emulator, new_gpu, small_model, monkeypatch):
     expected, reports = ModelRunner(small_model("qwen35moe"), new_gpu()).logits(TOKENS[:3]), []
     for module in ("staging", "device"):
         monkeypatch.setattr(f"localspec.backends.gpu.{module}.HALF_BYTES", 20_480)
     gc.collect()  # which frees the pinned memory of earlier tests' cards
-    pinned, device = stand_in.counters.pinned_bytes, new_gpu()
+    pinned, device = emulator.counters.pinned_bytes, new_gpu()
     load = device.load
     device.load = lambda programs, _: load(programs, lambda *done: reports.append(done))
     assert same_bits(ModelRunner(small_model("qwen35moe"), device).logits(TOKENS[:3]), expected)
-    assert stand_in.counters.pinned_bytes - pinned == 2 * 20_480
+    assert emulator.counters.pinned_bytes - pinned == 2 * 20_480
     assert reports == sorted(reports) and len(reports) > 50 and reports[-1][0] == reports[-1][1]
 
 
-def test_auto_takes_the_card_and_closing_frees_it(stand_in, small_model):
+def test_auto_takes_the_card_and_closing_frees_it(emulator, small_model):
     with open_engine(small_model("llama")) as engine:
         assert engine.info.device.startswith("hip:0") and len(reply(engine, [5], max_tokens=3).ids) == 3
-    assert (stand_in.counters.device_bytes, stand_in.counters.handles) == (0, 0)
+    assert (emulator.counters.device_bytes, emulator.counters.handles) == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -112,13 +112,13 @@ def test_auto_takes_the_card_and_closing_frees_it(stand_in, small_model):
         ({"device": "cpu", "kernels": "safe"}, "for a GPU"),
     ],
 )
-def test_what_a_card_cannot_do_is_refused(stand_in, small_model, options, message):
+def test_what_a_card_cannot_do_is_refused(emulator, small_model, options, message):
     with pytest.raises(LocalspecError, match=message):
         open_engine(small_model("llama"), **options)
 
 
-def test_a_failed_launch_names_its_kernel(stand_in, new_gpu, small_model):
-    stand_in.fail_launches_of("attend")
+def test_a_failed_launch_names_its_kernel(emulator, new_gpu, small_model):
+    emulator.fail_launches_of("attend")
     with pytest.raises(LocalspecError, match="launch the kernel attend"):
         open_engine(small_model("llama"), on=new_gpu())
 

@@ -15,7 +15,7 @@ from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Matrix, Norm, Rope, Tensor
+from localspec.program.operands import Matrix, RMSNorm, Rope, Tensor
 
 
 def product(new_gpu, x, weights, safe=False):
@@ -50,11 +50,11 @@ def test_rows_of_any_size_keep_their_precision_and_a_bad_one_spoils_only_itself(
 @pytest.mark.parametrize(
     ("kind", "rows", "precise", "variants", "kernel"),
     [
-        (Type.Q5_K, 257, False, INT8_PREFILL, "multiply_bytes"),
-        (Type.Q5_K, 256, False, INT8_PREFILL, "multiply_wide"),
-        (Type.Q5_K, 257, True, INT8_PREFILL, "multiply_wide"),
-        (Type.Q6_K, 257, False, INT8_PREFILL, "multiply_wide"),
-        (Type.Q4_K, 1024, False, Variants(), "multiply_wide"),
+        (Type.Q5_K, 257, False, INT8_PREFILL, "gemm_int8"),
+        (Type.Q5_K, 256, False, INT8_PREFILL, "gemm_f16"),
+        (Type.Q5_K, 257, True, INT8_PREFILL, "gemm_f16"),
+        (Type.Q6_K, 257, False, INT8_PREFILL, "gemm_f16"),
+        (Type.Q4_K, 1024, False, Variants(), "gemm_f16"),
     ],
 )
 def test_only_long_passes_over_coarse_weights_take_bytes_and_only_if_asked(kind, rows, precise, variants, kernel):
@@ -89,7 +89,7 @@ def test_the_model_of_a_matmul_makes_the_very_errors_that_the_kernels_make(new_g
     """Two roundings that were as coarse but not the same would be 1.4 apart, and one left out 0.18 or more."""
     rng, width = np.random.default_rng(2), 192
     first, second = (Matrix(random_weight(kind, width // 2, width, rng)) for kind in kinds)
-    norm, x = Norm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-5), rng.standard_normal((66, width))
+    norm, x = RMSNorm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-5), rng.standard_normal((66, width))
     x[:, 77] *= 20
 
     def function(p, x):
@@ -110,7 +110,7 @@ def test_the_model_of_attention_makes_the_very_errors_that_the_kernels_make(new_
 
     def function(p, x):
         rope = Rope(p.rope_angles(np.zeros(16, np.float32), 1), False)
-        p.remember(x, layer, rope)
+        p.write_kv(x, layer, rope)
         return p.attend(x, 6, layer, rope)
 
     kernels, model = errors_of_kernels_and_model(new_gpu, trials.Rows(x, function, layout), sizes)

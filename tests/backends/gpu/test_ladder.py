@@ -26,7 +26,7 @@ CONTEXT = 48  # too short for the lists of a long prefill, which are slow here
 
 
 @pytest.fixture(autouse=True)
-def records(stand_in, tmp_path, monkeypatch):
+def records(emulator, tmp_path, monkeypatch):
     """A card that has never been tested."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     return tmp_path / "localspec/self-test"
@@ -59,17 +59,17 @@ def run(model, words):
     return done.returncode, done.stderr
 
 
-def test_a_sound_card_is_tested_once_on_what_the_model_uses(load, records, stand_in):
-    stand_in.set_defects("delta_rule:abort", "route:abort", "multiply_bytes:abort")
-    assert load() == () and stand_in.counters.graph_launches > 0
+def test_a_sound_card_is_tested_once_on_what_the_model_uses(load, records, emulator):
+    emulator.set_defects("delta_rule:abort", "route:abort", "gemm_int8:abort")
+    assert load() == () and emulator.counters.graph_launches > 0
     [record] = (json.loads(path.read_text()) for path in records.glob("*.json"))
     assert (record["version"], record["weight_types"], record["safe_families"]) == (2, [8], {})
-    first = stand_in.counters.launches
-    assert load() == () and stand_in.counters.launches - first < first / 2
+    first = emulator.counters.launches
+    assert load() == () and emulator.counters.launches - first < first / 2
 
 
-def test_another_card_runtime_build_or_type_is_tested_again(stand_in, monkeypatch, tmp_path):
-    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
+def test_another_card_runtime_build_or_type_is_tested_again(emulator, monkeypatch, tmp_path):
+    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
     rebuilt = tmp_path / "kernels_gfx1201_fast.hsaco"
     rebuilt.write_bytes(modules.code_object_path("gfx1201", False).read_bytes() + b"\0")
 
@@ -94,36 +94,36 @@ def test_a_cache_folder_that_cannot_be_written_stops_nothing(load, records, pass
 
 
 @pytest.mark.parametrize("effect", ["partial", "abort", pytest.param("fault", marks=pytest.mark.full)])
-def test_only_the_family_that_fails_steps_down_and_every_load_says_so(load, stand_in, effect):
-    stand_in.set_defects(f"merge_splits:{effect}:fast")
+def test_only_the_family_that_fails_steps_down_and_every_load_says_so(load, emulator, effect):
+    emulator.set_defects(f"merge_splits:{effect}:fast")
     [warning] = load()
     assert "STEPPED DOWN to the safe attention kernels" in warning and "doctor --report" in warning
     assert effect == "partial" or "in the kernel merge_splits, launch" in warning
-    stand_in.set_defects()
+    emulator.set_defects()
     assert load() == (warning,)
     [taken] = take_faults(one_card("hip:0", print))
     assert list(taken["safe_families"]) == ["attention"] and take_faults(one_card("hip:0", print)) == []
 
 
 @pytest.mark.full
-def test_two_cards_and_several_families_step_down_together(load, stand_in):
-    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
-    stand_in.set_defects("multiply_narrow:fault:fast", "multiply_wide:fault:fast", "delta_rule:partial:fast")
+def test_two_cards_and_several_families_step_down_together(load, emulator):
+    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
+    emulator.set_defects("gemv:fault:fast", "gemm_f16:fault:fast", "delta_rule:partial:fast")
     warnings = load("qwen35", "mtp", device="hip:0,1", split="tensor")
     families = [each.partition("to the safe ")[2].partition(" kernels")[0] for each in warnings]
     assert families == ["decode matmul", "f16 prefill matmul", "DeltaNet"]
 
 
-def test_a_card_whose_safe_kernels_fail_too_is_refused_and_tried_again(load, stand_in, records):
-    stand_in.set_defects("look_up:partial")
+def test_a_card_whose_safe_kernels_fail_too_is_refused_and_tried_again(load, emulator, records):
+    emulator.set_defects("get_rows:partial")
     with pytest.raises(LocalspecError, match=r"even with the safe kernels.*has an error of.*\nUse --device cpu"):
         load()
     assert not records.exists()
 
 
-def test_a_full_card_convicts_no_kernel(load, stand_in, records, monkeypatch):
+def test_a_full_card_convicts_no_kernel(load, emulator, records, monkeypatch):
     """Another program takes its memory after the plan was made."""
-    monkeypatch.setattr(ladder, "Isolated", lambda: stand_in.set_cards("gfx1201:1") or Isolated())
+    monkeypatch.setattr(ladder, "Isolated", lambda: emulator.set_cards("gfx1201:1") or Isolated())
     with pytest.raises(LocalspecError, match="is out of memory"):
         load()
     assert not records.exists()
@@ -131,19 +131,19 @@ def test_a_full_card_convicts_no_kernel(load, stand_in, records, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kernel", "device"),
-    [("prepare_heads", "hip:0"), ("verify_rows", "hip:0"), ("join_rows", "hip:0"), ("delta_rule", "hip:0,1")],
+    [("prepare_heads", "hip:0"), ("verify_rows", "hip:0"), ("concat", "hip:0"), ("delta_rule", "hip:0,1")],
 )
-def test_long_graphs_that_give_other_bits_step_down_to_plain_launches(load, stand_in, passed_before, kernel, device):
-    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
-    stand_in.set_defects(f"{kernel}:partial:graph")
+def test_long_graphs_that_give_other_bits_step_down_to_plain_launches(load, emulator, passed_before, kernel, device):
+    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
+    emulator.set_defects(f"{kernel}:partial:graph")
     [warning] = load("qwen35", "mtp", device=device, **{"split": "tensor"} if "," in device else {})
     assert "STEPPED DOWN to plain launches" in warning and "gives other bits as a graph" in warning
 
 
 def test_a_runtime_without_graphs_steps_down_and_plain_launches_by_choice_do_not(
-    load, stand_in, passed_before, monkeypatch
+    load, emulator, passed_before, monkeypatch
 ):
-    stand_in.refuse_graphs()
+    emulator.refuse_graphs()
     [warning] = load()
     assert "STEPPED DOWN to plain launches" in warning and "no graphs" in warning
     monkeypatch.setenv("LOCALSPEC_GRAPHS", "0")
@@ -154,10 +154,10 @@ def test_a_runtime_without_graphs_steps_down_and_plain_launches_by_choice_do_not
 
 
 def test_a_graph_that_hangs_at_load_ends_one_run_and_is_not_tried_again(
-    load, small_model, stand_in, passed_before, monkeypatch
+    load, small_model, emulator, passed_before, monkeypatch
 ):
     load()
-    stand_in.set_defects("attend:hang:graph")
+    emulator.set_defects("attend:hang:graph")
     monkeypatch.setenv("LOCALSPEC_GPU_TIMEOUT", "3")
     status, err = run(small_model("llama"), 3)
     assert status == 1 and "did not finish its work within 3 s" in err and "was last given a graph of" in err
@@ -167,10 +167,10 @@ def test_a_graph_that_hangs_at_load_ends_one_run_and_is_not_tried_again(
 
 @pytest.mark.parametrize("effect", ["fault", "abort", "hang"])
 def test_a_late_fault_costs_the_worker_and_then_names_its_kernel(
-    load, small_model, stand_in, passed_before, monkeypatch, effect
+    load, small_model, emulator, passed_before, monkeypatch, effect
 ):
     load()
-    stand_in.set_defects(f"attend:{effect}:position=40")
+    emulator.set_defects(f"attend:{effect}:position=40")
     monkeypatch.setenv("LOCALSPEC_GPU_TIMEOUT", "3")
     options = EngineOptions(str(small_model("llama")), device="hip:0", draft="none", context=CONTEXT, threads=1)
     with EngineWorker(options) as worker:

@@ -1,4 +1,4 @@
-"""The driver, under both vendors' names, against the stand-in."""
+"""The driver, under both vendors' names, against the emulator."""
 
 import gc
 import struct
@@ -18,9 +18,9 @@ from localspec.errors import LocalspecError
 
 
 @pytest.fixture(params=["hip", "cuda"])
-def kind(request, stand_in, monkeypatch, tmp_path):
-    stand_in.set_cards("gfx1201:64", "gfx1201:32", "sm_90:64", "sm_90:32")
-    stand_in.set_source(PLANTED)
+def kind(request, emulator, monkeypatch, tmp_path):
+    emulator.set_cards("gfx1201:64", "gfx1201:32", "sm_90:64", "sm_90:32")
+    emulator.set_source(PLANTED)
     monkeypatch.setattr(cards, "missing_compiler", lambda _: None)
     monkeypatch.setattr(cuda, "compiled_kernels", lambda _, safe: tmp_path / ("safe" if safe else "fast"))
     return request.param
@@ -39,29 +39,29 @@ def launch(kernel, address, count=0, threads=128):
 
 @pytest.mark.parametrize("safe", [False, True])
 @pytest.mark.parametrize("graph", [False, True])
-def test_every_primitive_matches_numpy(stand_in, kind, safe, graph):
-    stand_in.set_source(PROBE_ALONE)
+def test_every_primitive_matches_numpy(emulator, kind, safe, graph):
+    emulator.set_source(PROBE_ALONE)
     with open_driver(kind, 0) as driver:
         driver.load_kernels(safe)
         assert wrong_primitives(driver, graph) == []
 
 
-def test_the_probe_names_a_wrong_primitive(stand_in, tmp_path):
+def test_the_probe_names_a_wrong_primitive(emulator, tmp_path):
     source = tmp_path / "broken.hip"
     source.write_text('#include "primitives.h"\n#define wmma_f16(a, b, c) wmma_f16(b, a, c)\n#include "probe.h"\n')
-    stand_in.set_source(source)
+    emulator.set_source(source)
     with open_driver("hip", 0) as driver:
         driver.load_kernels(safe=False)
         assert wrong_primitives(driver, graph=False) == ["wmma_f16"]
 
 
 @pytest.mark.parametrize("graph", [False, True])
-def test_launches_replay_in_order_without_allocating_or_waiting(stand_in, driver, graph):
+def test_launches_replay_in_order_without_allocating_or_waiting(emulator, driver, graph):
     address, words = driver.allocate(512), driver.allocate_pinned(512).view(np.uint32)
     words[:] = range(128)
     launches = [launch("reverse", address), launch("load", address, 5, threads=32)]
     prepared = driver.prepare(launches, graph)
-    before = stand_in.counters
+    before = emulator.counters
     driver.upload(address, words)
     for _ in range(2):
         driver.replay(prepared)
@@ -69,17 +69,17 @@ def test_launches_replay_in_order_without_allocating_or_waiting(stand_in, driver
     driver.release(prepared)
     driver.synchronize()
     assert words.tolist() == [5, *range(1, 127), 122]
-    after = stand_in.counters
+    after = emulator.counters
     assert (after.launches, after.graph_launches, after.waits) == (4, 2 * graph, 1)
     assert after.allocations == before.allocations
     with pytest.raises(ValueError, match="released"):
         driver.replay(prepared)
 
 
-def test_allocations_are_aligned_even_if_the_runtimes_are_not(stand_in, driver):
+def test_allocations_are_aligned_even_if_the_runtimes_are_not(emulator, driver):
     assert driver.allocate(1) % ALIGNMENT == 0
     assert driver.free_bytes() == driver.card.total_bytes - ALIGNMENT
-    stand_in.misalign_allocations()
+    emulator.misalign_allocations()
     address = driver.allocate(ALIGNMENT + 1)
     assert address % ALIGNMENT == 0
     driver.zero(address, 2 * ALIGNMENT)
@@ -97,9 +97,9 @@ def test_out_of_memory_says_how_much_and_what_to_do(driver, size):
 
 
 @pytest.mark.parametrize("graph", [False, True])
-def test_a_failed_launch_names_its_kernel_and_leaves_the_stream_usable(stand_in, driver, graph):
+def test_a_failed_launch_names_its_kernel_and_leaves_the_stream_usable(emulator, driver, graph):
     address = driver.allocate(512)
-    stand_in.fail_launches_of("swap_neighbours")
+    emulator.fail_launches_of("swap_neighbours")
     launches = [launch(kernel, address) for kernel in ("reverse", "swap_neighbours", "reverse_twice")]
     with pytest.raises(LocalspecError, match=r"launch the kernel swap_neighbours: too many resources.*\n.*safe"):
         driver.replay(driver.prepare(launches, graph))
@@ -136,9 +136,9 @@ def test_events_time_the_work_between_them(driver):
     assert driver.seconds_between(first, second) > 0
 
 
-def test_closing_frees_everything_even_after_a_fault(stand_in, kind):
+def test_closing_frees_everything_even_after_a_fault(emulator, kind):
     gc.collect()
-    before = stand_in.counters
+    before = emulator.counters
     driver = open_driver(kind, 0)
     driver.load_kernels(safe=False)
     kept = driver.allocate_pinned(100)[50:]
@@ -150,11 +150,11 @@ def test_closing_frees_everything_even_after_a_fault(stand_in, kind):
     for _ in range(2):
         driver.close()
     kept[:] = 1
-    after = stand_in.counters
+    after = emulator.counters
     assert (after.device_bytes, after.handles) == (before.device_bytes, before.handles)
     assert after.pinned_bytes == before.pinned_bytes + 100
     del kept
-    assert stand_in.counters.pinned_bytes == before.pinned_bytes
+    assert emulator.counters.pinned_bytes == before.pinned_bytes
     with pytest.raises(ValueError, match="closed"):
         driver.allocate(1)
 
@@ -166,7 +166,7 @@ def test_each_driver_keeps_to_its_card_from_any_thread(kind):
         assert [each.free_bytes() >> 20 for each in (first, second, first)] == [63, 30, 63]
 
 
-def test_the_counters_include_subprocesses(stand_in):
+def test_the_counters_include_subprocesses(emulator):
     code = "from localspec.backends.gpu.runtime.cards import open_driver; open_driver('hip', None).allocate(1)"
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert stand_in.counters.allocations == 1
+    assert emulator.counters.allocations == 1

@@ -52,8 +52,8 @@ def test_attention_reads_the_next_chunk_while_it_takes_this_one(flows):
 
 
 @each([layout for layout in LAYOUTS if layout != Type.F16])
-def test_the_narrow_matmul_reads_the_next_unit_while_it_multiplies_this_one(flows, layout):
-    flow = flows["multiply_narrow"]
+def test_the_gemv_reads_the_next_unit_while_it_multiplies_this_one(flows, layout):
+    flow = flows["gemv"]
     loop = only_loop(flow, "unit", layout)
     blocks = [flow.blocks[load] for load in flow.places(loop, STREAMING)]
     # The upper scales of a two-level type are read beside the rest, but through the cache.
@@ -62,9 +62,9 @@ def test_the_narrow_matmul_reads_the_next_unit_while_it_multiplies_this_one(flow
     assert {flow.cover(load, WMMA) for load in loads} == {16}
 
 
-def test_the_narrow_matmul_asks_for_a_whole_unit_of_f16_at_once(flows):
+def test_the_gemv_asks_for_a_whole_unit_of_f16_at_once(flows):
     """It has no room for two."""
-    flow = flows["multiply_narrow"]
+    flow = flows["gemv"]
     loads = flow.places(only_loop(flow, "unit", Type.F16), STREAMING)
     assert len(loads) == 16 and flow.cover(loads[0], "global_load") >= 15
 
@@ -72,14 +72,14 @@ def test_the_narrow_matmul_asks_for_a_whole_unit_of_f16_at_once(flows):
 @each(LAYOUTS)
 def test_the_wide_matmul_reads_each_steps_rows_during_the_step_before(flows, layout):
     """A unit's weights and its first step's rows are not prefetched. The other three steps have four loads each."""
-    flow = flows["multiply_wide"]
+    flow = flows["gemm_f16"]
     loop = only_loop(flow, "unit", layout)
     assert len(flow.places(loop, WMMA)) == 4 * 16
     assert sum(flow.cover(load, WMMA) >= 16 for load in flow.places(loop, LOAD)) == 3 * 4
 
 
 def test_the_8_bit_matmul_reads_half_a_unit_while_it_multiplies_the_other(flows):
-    flow = flows["multiply_bytes"]
+    flow = flows["gemm_int8"]
     loop = only_loop(flow, "unit")
     assert len(flow.places(loop, WMMA)) == 64
     assert min(flow.cover(load, WMMA) for load in flow.places(loop, LOAD)) >= 32
@@ -96,10 +96,10 @@ def test_the_plain_read_asks_for_eight_loads_at_once(flows):
 def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
     marks = {
         "attend": [("score", 0)],
-        "multiply_narrow": [("unit", layout) for layout in LAYOUTS],
-        "multiply_wide": [("unit", layout) for layout in LAYOUTS],
-        "multiply_bytes": [("unit", 0)],
-        "round_weights": [("mix", 0)],  # which prefetches nothing
+        "gemv": [("unit", layout) for layout in LAYOUTS],
+        "gemm_f16": [("unit", layout) for layout in LAYOUTS],
+        "gemm_int8": [("unit", 0)],
+        "quantize_weights": [("mix", 0)],  # which prefetches nothing
     }
     known = {(name, only_loop(flows[name], *mark)) for name in marks for mark in marks[name]}
     found = {(name, loop) for name in flows.keys() - {"read_memory"} for loop in streaming_loops(flows[name])}

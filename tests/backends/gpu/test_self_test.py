@@ -30,11 +30,11 @@ class InProcess:
 
 
 @pytest.fixture
-def fault_of(stand_in):
+def fault_of(emulator):
     setup = Setup(one_card("hip:0", print), Variants())
 
     def run(name, counts=QUICK_COUNTS):
-        trial = next(each for each in self_test.trials_of(NARROW, Variants()) if each.name == name)
+        trial = next(each for each in self_test.cases_of(NARROW, Variants()) if each.name == name)
         return self_test.fault_of(InProcess(), setup, NARROW, trial, counts)
 
     yield run
@@ -81,10 +81,10 @@ def test_one_wrong_bit_in_each_word_of_weights_is_caught(fault_of, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kernel", "case", "fault"),
-    [("verify_rows", "301 tokens", "gives other tokens"), ("export_rows", "heads of 96", "error of nan")],
+    [("verify_rows", "301 tokens", "gives other tokens"), ("save_hidden", "heads of 96", "error of nan")],
 )
-def test_a_kernel_that_leaves_work_undone_is_caught(fault_of, stand_in, kernel, case, fault):
-    stand_in.set_defects(f"{kernel}:partial")
+def test_a_kernel_that_leaves_work_undone_is_caught(fault_of, emulator, kernel, case, fault):
+    emulator.set_defects(f"{kernel}:partial")
     assert fault in fault_of(case)
 
 
@@ -99,10 +99,10 @@ def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, row
     assert f"other bits at {rows} rows" in fault_of("Q5_K", counts)
 
 
-def test_every_case_passes(stand_in):
+def test_every_case_passes(emulator):
     setup = Setup(one_card("hip:0", print), Variants())
     with Isolated() as child:
-        trials = self_test.trials_of(Scope(), Variants())
+        trials = self_test.cases_of(Scope(), Variants())
         assert [self_test.fault_of(child, setup, Scope(), each, QUICK_COUNTS) for each in trials] == [None] * len(
             trials
         )
@@ -111,7 +111,7 @@ def test_every_case_passes(stand_in):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("safe", "manner"), [((), "marked"), ((), "in a graph"), (FAMILIES, "marked")])
-def test_every_case_passes_at_every_row_count(stand_in, safe, manner):
+def test_every_case_passes_at_every_row_count(emulator, safe, manner):
     setup = Setup(one_card("hip:0", print), Variants(), frozenset(safe), manner)
     with Isolated() as child:
         checks = list(self_test.check_kernels(child, setup, Scope(), lambda _: None))

@@ -1,4 +1,4 @@
-"""localspec tune on the stand-in, and the file that it saves."""
+"""localspec tune on the emulator, and the file that it saves."""
 
 import dataclasses
 import json
@@ -30,8 +30,8 @@ def own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def small(stand_in, monkeypatch):
-    """Workloads that the stand-in can run, and a short self-test."""
+def small(emulator, monkeypatch):
+    """Workloads that the emulator can run, and a short self-test."""
     monkeypatch.setattr(speeds, "MIXER_OUTPUT", speeds.Shape("output", 64, 256, rotation_bytes=1))
     monkeypatch.setattr(speeds, "GATE_AND_UP", speeds.Shape("gate", 16, 256, True, True, rotation_bytes=1))
     attention = tuning.attention_workload(1, 1, 32, [40])
@@ -47,7 +47,7 @@ def variants_in_use(name="hip:0", **options):
     return [card.variants for card in getattr(device, "cards", [device])]
 
 
-def test_the_winners_are_saved_beside_other_cards_used_and_reset(small, stand_in, monkeypatch, capfd):
+def test_the_winners_are_saved_beside_other_cards_used_and_reset(small, emulator, monkeypatch, capfd):
     tuning_path().write_text(SAMPLE.read_text())
     monkeypatch.setattr(tuning, "winner", lambda timings, _: timings[-1].value)
     assert execute(["tune", "--json"]) == 0
@@ -56,13 +56,13 @@ def test_the_winners_are_saved_beside_other_cards_used_and_reset(small, stand_in
         assert all(each["milliseconds"] > 0 for each in contest["timings"])
     assert variants_in_use() == [Variants(**{name: values[-1] for name, values in CHOICES.items()})]
     assert variants_in_use(kernels="safe") == [Variants(graphs=False)]
-    assert len(read_tuning()) == 2 and stand_in.counters.device_bytes == 0
+    assert len(read_tuning()) == 2 and emulator.counters.device_bytes == 0
     assert execute(["tune", "--reset"]) == 0
     assert variants_in_use() == [Variants()]
 
 
-def test_winners_that_fail_the_self_test_are_not_saved(small, stand_in, monkeypatch, capfd):
-    monkeypatch.setattr(tuning, "workloads", lambda: stand_in.set_defects("export_rows:partial") or [])
+def test_winners_that_fail_the_self_test_are_not_saved(small, emulator, monkeypatch, capfd):
+    monkeypatch.setattr(tuning, "workloads", lambda: emulator.set_defects("save_hidden:partial") or [])
     assert execute(["tune"]) == 1
     assert "The fastest variants fail the self-test" in capfd.readouterr().err and not tuning_path().exists()
 
@@ -79,15 +79,15 @@ def test_what_the_environment_fixes_is_neither_timed_nor_saved(small, monkeypatc
 
 @pytest.mark.parametrize("saved", ["128", "256", "null"])
 @pytest.mark.parametrize(("switch", "f16_rows"), [("", None), ("auto", None), ("f16", None), ("int8", 256)])
-def test_only_the_environment_turns_on_8_bit_prefill(stand_in, monkeypatch, saved, switch, f16_rows):
-    text = SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Stand-in gfx1201")
+def test_only_the_environment_turns_on_8_bit_prefill(emulator, monkeypatch, saved, switch, f16_rows):
+    text = SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Emulated gfx1201")
     tuning_path().write_text(text.replace("null", saved))
     monkeypatch.setenv("LOCALSPEC_PREFILL", switch)
     assert variants_in_use() == [Variants(False, 96, 32, f16_rows)]
     assert variants_in_use(kernels="safe") == [Variants(graphs=False, f16_rows=f16_rows)]
 
 
-def test_an_unknown_precision_is_refused(stand_in, monkeypatch):
+def test_an_unknown_precision_is_refused(emulator, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_PREFILL", "8")
     with pytest.raises(LocalspecError, match="LOCALSPEC_PREFILL takes auto, f16 or int8, not '8'"):
         open_device("hip:0")
@@ -114,9 +114,9 @@ def test_attention_has_the_same_bits_at_any_row_count_with_every_choice(new_gpu,
     assert same_bits(rows.afresh([Span(254 + i, 1) for i in range(3)]), rows.afresh([Span(254, 16)])[:3])
 
 
-def test_a_file_of_version_1_opens_and_two_cards_follow_the_first(stand_in):
-    tuning_path().write_text(SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Stand-in gfx1201"))
-    stand_in.set_cards("gfx1201:32624", "gfx1200:16000")
+def test_a_file_of_version_1_opens_and_two_cards_follow_the_first(emulator):
+    tuning_path().write_text(SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Emulated gfx1201"))
+    emulator.set_cards("gfx1201:32624", "gfx1200:16000")
     assert variants_in_use("hip:0,1") == 2 * [Variants(False, 96, 32, None)]
     assert variants_in_use("hip:1,0") == 2 * [Variants()]
 
@@ -133,7 +133,7 @@ def test_a_file_of_version_1_opens_and_two_cards_follow_the_first(stand_in):
         ("null", "", "Expecting value"),
     ],
 )
-def test_a_wrong_file_is_refused_and_kept(stand_in, old, new, message):
+def test_a_wrong_file_is_refused_and_kept(emulator, old, new, message):
     tuning_path().write_text(text := SAMPLE.read_text().replace(old, new))
     with pytest.raises(LocalspecError, match=f"{message}.*\n.*tune --reset"):
         open_device("hip:0")

@@ -1,4 +1,4 @@
-"""Two stand-in cards, which take turns at random and cannot read each other's memory."""
+"""Two emulator cards, which take turns at random and cannot read each other's memory."""
 
 import re
 
@@ -16,7 +16,7 @@ from support.tiny_models import make_gguf
 from localspec.backends.device import DeviceFaultError
 from localspec.backends.gpu.parallel import link_test
 from localspec.backends.gpu.parallel.cluster import PairDevice
-from localspec.backends.gpu.parallel.placement import Wishes
+from localspec.backends.gpu.parallel.placement import DeviceOptions
 from localspec.backends.gpu.runtime import cuda_build
 from localspec.backends.gpu.runtime.cards import survey
 from localspec.cli.main import execute
@@ -33,8 +33,8 @@ each_way = pytest.mark.parametrize("way", WAYS)
 
 
 @pytest.fixture(autouse=True)
-def two_cards(stand_in, monkeypatch):
-    stand_in.set_cards("gfx1201:32624", "gfx1201:32624")
+def two_cards(emulator, monkeypatch):
+    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
     monkeypatch.setattr(link_test, "_WIDTH", 200)
 
 
@@ -46,7 +46,7 @@ def new_pair():
         split, fast = WAYS[way]
         cards = [GuardedGpu(index, **options) for index in (0, 1)]
         made.append(
-            PairDevice(cards, Wishes(split), fast=fast and link_test.reach_each_other(cards), exchange_seconds=0)
+            PairDevice(cards, DeviceOptions(split), fast=fast and link_test.reach_each_other(cards), exchange_seconds=0)
         )
         return made[-1]
 
@@ -90,11 +90,11 @@ def test_the_trained_drafters_before_and_after_a_trip_through_the_host(new_pair,
 
 
 @each_way
-def test_a_round_waits_once(stand_in, new_pair, trained, way):
+def test_a_round_waits_once(emulator, new_pair, trained, way):
     engine = open_engine(**options_for(trained, "mtp"), on=new_pair(way))
     session, waits = engine.session, []
     commit = session.commit
-    session.commit = lambda *arguments: (commit(*arguments), waits.append(stand_in.counters.waits))
+    session.commit = lambda *arguments: (commit(*arguments), waits.append(emulator.counters.waits))
     generate(engine, trained.prompts(1, 10)[0], Sampling(temperature=0.7), 20)
     assert set(np.diff(waits)) == {1}
 
@@ -106,54 +106,54 @@ def test_the_fast_way_launched_plainly_gives_the_bits_of_the_safe_way(new_pair, 
     )
 
 
-def test_without_peer_access_the_safe_way_is_used_and_said_so(stand_in, small_model):
+def test_without_peer_access_the_safe_way_is_used_and_said_so(emulator, small_model):
     with open_engine(small_model("qwen35"), device="hip:0,1") as engine:
         assert engine.info.device.endswith("tensor split, fast exchange") and not engine.info.warnings
         expected = reply(engine, PROMPT[:9], SEEDED, 5)
-    stand_in.deny_peer_access()
+    emulator.deny_peer_access()
     with open_engine(small_model("qwen35"), device="hip:0,1") as engine:
         assert engine.info.device.endswith("safe exchange") and "no peer access" in engine.info.warnings[0]
         assert reply(engine, PROMPT[:9], SEEDED, 5).logprobs == expected.logprobs
-    assert (stand_in.counters.device_bytes, stand_in.counters.handles) == (0, 0)
+    assert (emulator.counters.device_bytes, emulator.counters.handles) == (0, 0)
 
 
-def test_a_check_that_lands_before_its_data_changes_nothing(stand_in, new_pair, small_model):
+def test_a_check_that_lands_before_its_data_changes_nothing(emulator, new_pair, small_model):
     engine = open_engine(small_model("llama"), on=new_pair("tensor, fast"))
     expected = reply(engine, PROMPT[:9], SEEDED, 5)
-    stand_in.set_bus("late")
+    emulator.set_bus("late")
     assert reply(engine, PROMPT[:9], SEEDED, 5, cache_prompt=False).logprobs == expected.logprobs
 
 
 @pytest.mark.parametrize("fault", ["damaged", "stalled first", "stalled second"])
-def test_a_damaged_payload_or_a_stalled_peer_is_an_error_and_never_a_token(stand_in, new_pair, small_model, fault):
+def test_a_damaged_payload_or_a_stalled_peer_is_an_error_and_never_a_token(emulator, new_pair, small_model, fault):
     engine = open_engine(small_model("qwen35"), on=new_pair("tensor, fast"))
     expected = reply(engine, PROMPT[:9], SEEDED, 5)
-    stand_in.set_bus("damaged") if fault == "damaged" else stand_in.stall_card(int(fault.endswith("second")))
+    emulator.set_bus("damaged") if fault == "damaged" else emulator.stall_card(int(fault.endswith("second")))
     with pytest.raises(DeviceFaultError, match="damaged or came too late"):
         reply(engine, PROMPT[:9], SEEDED, 5)
     recovered = reply(engine, PROMPT[:9], SEEDED, 5)  # the safe way, on the same bad bus
     assert (recovered.timings.cache_n, recovered.logprobs) == (0, expected.logprobs)
 
 
-def test_the_fast_way_must_pass_its_test_on_the_pair(stand_in, monkeypatch):
+def test_the_fast_way_must_pass_its_test_on_the_pair(emulator, monkeypatch):
     def link_check():
         examination.run_link_test(survey("hip").cards, False, result := examination.SelfTest())
         return result.checks[0]
 
     sound = link_check()
     assert sound.name == "the fast exchange is in use" and "us the fast way" in sound.detail
-    stand_in.set_bus("damaged")
+    emulator.set_bus("damaged")
     damaged = link_check()
     assert damaged.name == "the safe exchange is in use" and "damaged" in damaged.detail
     monkeypatch.setenv("LOCALSPEC_EXCHANGE", "safe")
     assert "LOCALSPEC_EXCHANGE" in link_check().detail
 
 
-def test_two_nvidia_cards(stand_in, small_model, monkeypatch, tmp_path):
-    stand_in.set_cards("sm_90:80000", "sm_90:80000")
+def test_two_nvidia_cards(emulator, small_model, monkeypatch, tmp_path):
+    emulator.set_cards("sm_90:80000", "sm_90:80000")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (compiled := cuda_build._cache_path("sm_90", safe=False)).parent.mkdir(parents=True)
-    compiled.touch()  # the stand-in reads only its name
+    compiled.touch()  # the emulator reads only its name
     for split in ("tensor", "layer"):
         with open_engine(small_model("llama"), device="cuda:0,1", split=split) as engine:
             assert len(reply(engine, [5, 6], max_tokens=2).ids) == 2
@@ -199,10 +199,10 @@ def test_a_draft_model_on_another_device(small_model, tmp_path, device, draft_de
         ({"device_draft": "hip:0,1"}, "one device"),
     ],
 )
-def test_bad_options_are_refused(stand_in, small_model, options, message):
+def test_bad_options_are_refused(emulator, small_model, options, message):
     with pytest.raises(LocalspecError, match=message):
         open_engine(small_model("qwen35"), **options)
-    assert stand_in.counters.handles == 0
+    assert emulator.counters.handles == 0
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.IQ4_XS, Type.NVFP4], ids=lambda kind: kind.name)

@@ -13,7 +13,7 @@ from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_blocks
 from localspec.gguf.reader import GgufTensor
-from localspec.program.draft_head import Sketch
+from localspec.program.draft_head import DraftHead
 from localspec.program.operands import Matrix
 
 WIDTH = 256
@@ -114,17 +114,17 @@ def test_blocks_of_zeros_do_not_hide_a_loss_whatever_their_scale():
 
 
 @pytest.mark.parametrize("deviation", [3000, 1e12])
-def test_a_head_that_is_too_large_for_its_sketch_is_refused(deviation):
-    assert not refusal(Sketch.of(weight_of(Type.F32, 100)))
-    assert "the drafters' copy of it. Use --draft lookup" in refusal(Sketch.of(weight_of(Type.F32, deviation)))
+def test_a_head_that_is_too_large_for_its_draft_head_is_refused(deviation):
+    assert not refusal(DraftHead.of(weight_of(Type.F32, 100)))
+    assert "the drafters' copy of it. Use --draft lookup" in refusal(DraftHead.of(weight_of(Type.F32, deviation)))
 
 
-def test_loading_refuses_and_frees_the_card(new_gpu, stand_in):
+def test_loading_refuses_and_frees_the_card(new_gpu, emulator):
     matrix, device = Matrix(as_tensor(np.full((1, 32), 65_520), "output.weight")), new_gpu()
     with pytest.raises(LocalspecError, match=r"F32 tensor output\.weight has weights that are too large"):
         Rows(device, np.ones((1, 32)), lambda p, x: p.project(x, matrix))
     device.close()
-    assert stand_in.counters.device_bytes == 0
+    assert emulator.counters.device_bytes == 0
 
 
 @each([*FLOAT_TYPES[::2], Type.Q8_0, Type.Q4_K, Type.IQ2_XS, Type.MXFP4])

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from support.cards import GuardedGpu
-from support.emulator import using_stand_in
+from support.emulator import using_emulator
 
 from fuzz.targets import models
 from localspec.errors import LocalspecError
@@ -20,5 +20,5 @@ def target(folder):
             assert " failed to " not in str(refusal), "a kernel met a guard"
             raise
 
-    with using_stand_in():
+    with using_emulator():
         yield run

@@ -15,8 +15,8 @@ CHAT_TEMPLATE = (
 
 def _byte_tokens() -> list[str]:
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = iter(range(256, 512))
-    return [chr(byte if byte in printable else next(stand_ins)) for byte in range(256)]
+    synthetic_models = iter(range(256, 512))
+    return [chr(byte if byte in printable else next(synthetic_models)) for byte in range(256)]
 
 
 _NORMAL_TOKENS = _byte_tokens() + [merge.replace(" ", "") for merge in MERGES]

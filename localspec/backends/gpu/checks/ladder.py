@@ -116,7 +116,7 @@ class Ladder:
             return None
 
         failing: dict[str, str] = {}
-        trials = self_test.trials_of(self._scope, self._variants)
+        trials = self_test.cases_of(self._scope, self._variants)
         # After each step down, the cases that launch those families run again.
         while trial := next((each for each in trials if fault_with(each, each.families.intersection(failing))), None):
             fault, needed = fault_with(trial, trial.families.intersection(failing)), trial.families

@@ -145,7 +145,7 @@ def _of_floats(positive: NDArray[Any], signed: NDArray[Any], turns: NDArray[Any]
     yield within("fast_rsqrt", wide_positive**-0.5, 4)
     yield within("reciprocal", 1 / wide_positive, 4)
     yield _Expected("square_root", np.sqrt(positive))
-    yield _Expected("division", signed / positive)
+    yield _Expected("shards", signed / positive)
     yield _Expected("round_even", np.rint(signed))
     for name, function in (("sine_of_turns", np.sin), ("cosine_of_turns", np.cos)):
         yield _Expected(name, function(2 * np.pi * wide_turns), np.array(3e-7))

@@ -6,12 +6,12 @@ import numpy as np
 
 from localspec.backends.device import Device
 from localspec.backends.gpu.device import GpuDevice
-from localspec.program.operands import VERIFY_ROWS, Buffer, Cache, Tensor
+from localspec.program.operands import VERIFY_ROWS, Buffer, KVLayer, Tensor
 from localspec.program.ops import Embed, Propose
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import CONTROL, Sampler, Span
 
-_MOST_COMPARED_BYTES = 2 << 20  # of one buffer: the tokens and the verdict, but no cache
+_MOST_COMPARED_BYTES = 2 << 20  # of one buffer: the tokens and the verify result, but no cache
 _SAMPLING = {"seeded": 1, "temperature": 1, "top_k": 20, "top_p": 0.95, "repeat_penalty": 1, "forced": -1}
 
 
@@ -50,7 +50,7 @@ def _set_inputs(device: Device, cards: Sequence[GpuDevice], programs: Sequence[P
     """Returns the length of the context."""
     clear(cards)
     ops = [op for program in programs for op in program.ops]
-    for table in {cache.page_table for op in ops for cache in op.operands(Cache) if cache.page_table}:
+    for table in {cache.page_table for op in ops for cache in op.operands(KVLayer) if cache.page_table}:
         device.write(table, np.arange(table.shape[0]))
     embeds = [op for op in ops if isinstance(op, Embed)]
     for op in embeds:

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
-from localspec.backends.gpu.checks.cases.ops import BYTE_ROWS, WIDE_ROWS, Weights, decoded_weight
+from localspec.backends.gpu.checks.cases.ops import BYTE_ROWS, GEMM_ROWS, Weights, decoded_weight
 from localspec.backends.gpu.checks.cases.rows import Array, relative_error
 from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, Case, every_case
 from localspec.backends.gpu.checks.isolation import ChildEndedError, Isolated
@@ -23,7 +23,7 @@ from localspec.backends.gpu.runtime.driver import Card, LaunchError, Manner
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import DeviceLostError
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
-from localspec.program.operands import VERIFY_ROWS, Cache, Matrix, Table
+from localspec.program.operands import VERIFY_ROWS, KVLayer, Matrix, Table
 from localspec.program.recorder import Program
 
 QUICK_COUNTS, EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
@@ -31,15 +31,15 @@ _KERNEL_FAULTS = (ChildEndedError, DeviceLostError, LaunchError)
 
 # The kernels that step down to the safe build together, since they pass their results to each other.
 FAMILIES = {
-    "embedding": ("look_up", "export_rows"),  # every case starts and ends with these
-    "decode matmul": ("multiply_narrow",),
-    "f16 prefill matmul": ("convert_rows", "multiply_wide"),
-    "8-bit prefill matmul": ("round_rows", "round_weights", "multiply_bytes"),
+    "embedding": ("get_rows", "save_hidden"),  # every case starts and ends with these
+    "decode matmul": ("gemv",),
+    "f16 prefill matmul": ("convert_rows", "gemm_f16"),
+    "8-bit prefill matmul": ("quantize_rows", "quantize_weights", "gemm_int8"),
     "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
     "DeltaNet": ("delta_rule", "record_inputs"),
     "expert routing": ("route", "combine_experts"),
     "draft head": ("pick_panels",),
-    "drafter": ("recall_rows", "join_rows", "convolve_rows"),
+    "drafter": ("load_hidden", "concat", "convolve_rows"),
     "sampler": ("trim", "list_candidates", "propose", "verify_rows", "accept_drafts"),
 }
 
@@ -59,7 +59,7 @@ class Scope:
         used = {each.type for op in ops for each in op.operands(Matrix)}
         used |= {each.type for op in ops for each in op.operands(Table)}
         caches = {
-            (each.key_type.name.lower(), each.value_type.name.lower()) for op in ops for each in op.operands(Cache)
+            (each.key_type.name.lower(), each.value_type.name.lower()) for op in ops for each in op.operands(KVLayer)
         }
         return cls(tuple(sorted(used)), tuple(sorted(caches)), _families_of(programs, variants))
 
@@ -100,7 +100,7 @@ def kernels_of(families: Iterable[str]) -> set[str]:
     return {kernel for family in families for kernel in FAMILIES[family]}
 
 
-def trials_of(scope: Scope, variants: Variants) -> list[Trial]:
+def cases_of(scope: Scope, variants: Variants) -> list[Trial]:
     """Those that launch no family outside the scope."""
     trials = [
         Trial(index, case.group, case.name, frozenset(_families_of(case.programs, _for_cases(variants, scope))))
@@ -131,7 +131,7 @@ def check_kernels(child: Isolated, setup: Setup, scope: Scope, announce: Callabl
         yield Check(name, not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
     except _KERNEL_FAULTS as error:
         yield Check(name, False, cause_of(error))
-    trials = trials_of(scope, setup.variants)
+    trials = cases_of(scope, setup.variants)
     for group in dict.fromkeys(trial.group for trial in trials):
         found = []
         for trial in (trial for trial in trials if trial.group == group):
@@ -153,7 +153,7 @@ def _families_of(programs: Sequence[Program], variants: Variants) -> tuple[str, 
 def _for_cases(variants: Variants, scope: Scope) -> Variants:
     """Whatever the tuning, each case must reach the matmul that it is for."""
     f16_rows = BYTE_ROWS - 2 if "8-bit prefill matmul" in scope.families else None
-    return replace(variants, narrow_rows=WIDE_ROWS - 2, f16_rows=f16_rows)
+    return replace(variants, narrow_rows=GEMM_ROWS - 2, f16_rows=f16_rows)
 
 
 def _cases(scope: Scope, weights: Weights) -> list[Case]:

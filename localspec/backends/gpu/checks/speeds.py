@@ -13,7 +13,7 @@ from localspec.backends.gpu.checks.cases.rows import as_tensor
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.gguf.reader import GgufTensor
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS, Buffer, Matrix, Norm, Table, Tensor
+from localspec.program.operands import VERIFY_ROWS, Buffer, Matrix, RMSNorm, Table, Tensor
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -57,7 +57,7 @@ def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
     size = packing.packed_bytes(Matrix(weight).source) * (1 + shape.gated)
 
     x, out = Tensor(shape.inputs), Tensor(shape.outputs)
-    norm = Norm(np.ones(shape.inputs, np.float32), 1e-6) if shape.normed else None
+    norm = RMSNorm(np.ones(shape.inputs, np.float32), 1e-6) if shape.normed else None
 
     def on_new_weights() -> ops.Op:
         if shape.gated:

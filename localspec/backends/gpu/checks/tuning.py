@@ -26,7 +26,7 @@ from localspec.errors import LocalspecError
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS, Ring, Rope, Table
 from localspec.program.recorder import Program, Recorder, record
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.step_buffers import Span, StepBuffers
 
 TURNS = 7
 LEAST_GAIN = 1.02  # over the default, below which a win may be noise
@@ -72,7 +72,7 @@ def tune(card: Card, announce: Callable[[str], None]) -> list[Contest]:
 def _require_right(card: Card, variants: Variants, counts: Sequence[int], cause: str) -> None:
     setup, scope = self_test.Setup(card, variants, manner="in a graph" if variants.graphs else "marked"), Scope()
     with Isolated() as child:
-        for trial in self_test.trials_of(scope, variants):
+        for trial in self_test.cases_of(scope, variants):
             if fault := self_test.fault_of(child, setup, scope, trial, counts):
                 raise LocalspecError(f"{cause}, so nothing was saved: {trial.group}: {fault}.\n{REPORT_CURE}")
 
@@ -104,25 +104,25 @@ def time_choices(card: Card, others: Variants, workload: Workload) -> list[Timin
 
 def workloads() -> Iterator[Workload]:
     yield Workload("graphs", speeds.rotation(Type.Q5_K, speeds.MIXER_OUTPUT, VERIFY_ROWS, 32), [Span(0, speeds.ROWS)])
-    yield attention_workload(heads=24, cache_heads=4, size=256, contexts=(1 << 10, 32 << 10))
+    yield attention_workload(heads=24, kv_heads=4, size=256, contexts=(1 << 10, 32 << 10))
     feed_forward = speeds.rotation(Type.Q4_K, speeds.GATE_AND_UP, PREFILL_ROWS, 1)
     between = [Span(0, math.isqrt(low * high)) for low, high in pairwise(CHOICES["narrow_rows"])]
     yield Workload("narrow_rows", feed_forward, between)
 
 
 def attention_workload(
-    heads: int, cache_heads: int, size: int, contexts: Sequence[int], cache_type: str = "f16"
+    heads: int, kv_heads: int, size: int, contexts: Sequence[int], cache_type: str = "f16"
 ) -> Workload:
     layout = CacheLayout(max(contexts), cache_type, cache_type)
-    layers = [layout.add_layer(cache_heads, size, 0) for _ in range(4)]  # more than the card's caches hold
-    rows = Table(as_tensor(np.random.default_rng(0).standard_normal((1, (heads + 2 * cache_heads) * size))))
+    layers = [layout.add_layer(kv_heads, size, 0) for _ in range(4)]  # more than the card's caches hold
+    rows = Table(as_tensor(np.random.default_rng(0).standard_normal((1, (heads + 2 * kv_heads) * size))))
     results = Ring.of("results", VERIFY_ROWS, heads * size)
 
     def attend(p: Recorder) -> None:
         x, rope = p.embed(rows), Rope(p.rope_angles(np.geomspace(1, 1e-4, size // 8, dtype=np.float32), 1), False)
         for layer in layers:
-            p.remember(x, layer, rope)
-            p.export(p.attend(x, heads, layer, rope), results)  # an op that nothing reads is dropped
+            p.write_kv(x, layer, rope)
+            p.save_hidden(p.attend(x, heads, layer, rope), results)  # an op that nothing reads is dropped
 
-    program = record(RoundState(1, max(contexts)), VERIFY_ROWS, attend)
+    program = record(StepBuffers(1, max(contexts)), VERIFY_ROWS, attend)
     return Workload("attention_groups", program, [Span(each - speeds.ROWS, speeds.ROWS) for each in contexts], layout)

@@ -18,10 +18,10 @@ def _rope_angles(op: ops.RopeAngles, rows: int, variants: Variants) -> Iterator[
 
 
 @calls_for.register
-def _remember(op: ops.Remember, rows: int, variants: Variants) -> Iterator[Call]:
+def _write_kv(op: ops.WriteKv, rows: int, variants: Variants) -> Iterator[Call]:
     if GGMLQuantizationType.F32 in (op.cache.key_type, op.cache.value_type):
         raise LocalspecError("A GPU's attention works in f16, so it has no f32 cache. Use f16, or --device cpu.")
-    yield Call("prepare_heads", (op.cache.heads, rows), 32, {"remember": op})
+    yield Call("prepare_heads", (op.cache.heads, rows), 32, {"write_kv": op})
 
 
 @calls_for.register
@@ -48,7 +48,7 @@ def joining_heads(calls: Iterable[Call]) -> list[Call]:
     """Where attention follows the caching of its keys and values, one launch prepares the heads of both."""
     joined: list[Call] = []
     for call in calls:
-        if joined and set(joined[-1].arguments) == {"remember"} and set(call.arguments) == {"attend"}:
+        if joined and set(joined[-1].arguments) == {"write_kv"} and set(call.arguments) == {"attend"}:
             caching = joined.pop()
             grid = caching.grid[0] + call.grid[0], call.grid[1]
             call = Call(call.kernel, grid, call.threads, caching.arguments | call.arguments)

@@ -18,7 +18,7 @@ def _delta_rule(op: ops.DeltaRule, rows: int, variants: Variants) -> Iterator[Ca
 
 
 @calls_for.register
-def _settle(op: ops.Settle, rows: int, variants: Variants) -> Iterator[Call]:
+def _commit_state(op: ops.CommitState, rows: int, variants: Variants) -> Iterator[Call]:
     yield Call(
         "delta_rule", (op.recurrence.value_heads,), 4 * op.recurrence.size, {"op": {"recurrence": op.recurrence}}
     )

@@ -11,10 +11,10 @@ from localspec.backends.gpu.packing import PANEL_ROWS, panel_bytes
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import SKETCH_PICKS, VERIFY_ROWS, Matrix, Norm, Tensor
+from localspec.program.operands import DRAFT_HEAD_PICKS, VERIFY_ROWS, Matrix, RMSNorm, Tensor
 
 
-def _inputs(x: Tensor | Workspace, matrix: Matrix, norm: Norm | None) -> dict[str, Any]:
+def _inputs(x: Tensor | Workspace, matrix: Matrix, norm: RMSNorm | None) -> dict[str, Any]:
     if (width := matrix.source.inputs) % 32:
         raise LocalspecError(
             f"The tensor {matrix.weight.name} has rows of {width}, and a GPU needs a multiple of 32. Use --device cpu."
@@ -32,12 +32,12 @@ def _outputs(
     return fields | {"out_width": width}, sum(ceil_div(matrix.outputs, PANEL_ROWS) for matrix in side_by_side)
 
 
-def _narrow(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], tile_count: int, **fields: Any) -> Call:
+def _gemv(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], tile_count: int, **fields: Any) -> Call:
     arguments = {"inputs": inputs, "outputs": outputs[0], "pairs_per_input": 1} | fields
-    return Call("multiply_narrow", (outputs[1], tile_count), 32 * constant("NARROW_WAVES"), arguments)
+    return Call("gemv", (outputs[1], tile_count), 32 * constant("GEMV_WAVES"), arguments)
 
 
-def takes_bytes(segments: Sequence[Matrix]) -> bool:
+def takes_int8(segments: Sequence[Matrix]) -> bool:
     """Rounding to 8 bits costs little beside what weights of 5 bits or fewer have lost. Finer ones are kept in f16."""
     return any(8 * matrix.source.row_bytes <= 6 * matrix.source.inputs for matrix in segments)
 
@@ -46,41 +46,41 @@ def _multiply(
     inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], rows: int, variants: Variants, *, precise: bool = False
 ) -> Iterator[Call]:
     if rows <= variants.narrow_rows:
-        yield _narrow(inputs, outputs, ceil_div(rows, VERIFY_ROWS))
+        yield _gemv(inputs, outputs, ceil_div(rows, VERIFY_ROWS))
         return
-    (fields, panels), panels_a_group = outputs, constant("WIDE_PANELS")
-    runs, columns = ceil_div(rows, constant("WIDE_ROWS")), ceil_div(inputs["width"], 64) * 64
-    in_bytes = rows > (variants.f16_rows or rows) and not precise and takes_bytes(fields["segments"])
+    (fields, panels), panels_a_group = outputs, constant("GEMM_PANELS")
+    runs, columns = ceil_div(rows, constant("GEMM_ROWS")), ceil_div(inputs["width"], 64) * 64
+    in_int8 = rows > (variants.f16_rows or rows) and not precise and takes_int8(fields["segments"])
     converted = {
-        "fragments": Workspace("fragments", (1 if in_bytes else 2) * runs * constant("WIDE_ROWS") * columns),
+        "fragments": Workspace("fragments", (1 if in_int8 else 2) * runs * constant("GEMM_ROWS") * columns),
         "row_scales": Workspace("row scales", 4 * rows),
     }
-    yield Call("round_rows" if in_bytes else "convert_rows", (rows,), ROW_THREADS, converted | {"inputs": inputs})
+    yield Call("quantize_rows" if in_int8 else "convert_rows", (rows,), ROW_THREADS, converted | {"inputs": inputs})
     arguments = converted | {"width": inputs["width"], "outputs": fields}
-    if in_bytes:
+    if in_int8:
         parts = 1 + fields["gated"]
         arguments["weights"] = Workspace("rounded weights", parts * panels * PANEL_ROWS * columns)
         arguments["weight_scales"] = Workspace("weight scales", 4 * parts * panels * PANEL_ROWS)
-        yield Call("round_weights", (panels, parts), 32 * constant("NARROW_WAVES"), arguments)
+        yield Call("quantize_weights", (panels, parts), 32 * constant("GEMV_WAVES"), arguments)
     grid = runs, ceil_div(panels, panels_a_group)
-    yield Call("multiply_bytes" if in_bytes else "multiply_wide", grid, 32 * panels_a_group, arguments)
+    yield Call("gemm_int8" if in_int8 else "gemm_f16", grid, 32 * panels_a_group, arguments)
 
 
 @calls_for.register
 def _project(op: ops.Project, rows: int, variants: Variants) -> Iterator[Call]:
     inputs = _inputs(op.x, op.segments[0], op.norm)
-    outputs = _outputs((op.sketch,) if op.sketch else op.segments, op.out, add_to=op.add_to)
+    outputs = _outputs((op.draft_head,) if op.draft_head else op.segments, op.out, add_to=op.add_to)
     if op.last_row:
-        yield _narrow(inputs, outputs, 1, last_row=True)
+        yield _gemv(inputs, outputs, 1, last_row=True)
     else:
         yield from _multiply(inputs, outputs, rows, variants, precise=op.precise)
-    if op.sketch:
+    if op.draft_head:
         yield from _replace_best_estimates(op, inputs, 1 if op.last_row else rows)
 
 
 def _replace_best_estimates(op: ops.Project, inputs: dict[str, Any], rows: int) -> Iterator[Call]:
     """Each panel of the head is taken for an expert, so its outputs land where their estimates were."""
-    [head], panels, tile_count = op.segments, op.out.width // PANEL_ROWS, rows * SKETCH_PICKS
+    [head], panels, tile_count = op.segments, op.out.width // PANEL_ROWS, rows * DRAFT_HEAD_PICKS
     tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))
     yield Call(
         "pick_panels", (rows,), constant("PICK_THREADS"), {"estimates": op.out, "panels": panels, "tiles": tiles}
@@ -89,7 +89,7 @@ def _replace_best_estimates(op: ops.Project, inputs: dict[str, Any], rows: int) 
     experts["expert_bytes"] = panel_bytes(head.type, head.source.inputs)
     experts["scales"] = None if head.scales is None else np.resize(head.scales, panels)
     outputs = {"segment_count": 1, "segments": [experts], "out": op.out, "out_width": PANEL_ROWS}
-    yield _narrow(inputs, (outputs, 1), tile_count, tiles=tiles, pairs_per_input=panels, last_row=op.last_row)
+    yield _gemv(inputs, (outputs, 1), tile_count, tiles=tiles, pairs_per_input=panels, last_row=op.last_row)
 
 
 @calls_for.register
@@ -110,7 +110,7 @@ def _experts(op: ops.Experts, rows: int, variants: Variants) -> Iterator[Call]:
     routing |= {"chosen": chosen, "weights": weights, "tiles": tiles, "tile_count": tile_count}
     yield Call("route", (1,), constant("MAX_EXPERTS"), routing)
     gated = _outputs((op.gate, op.up), hidden, gated=True)
-    yield _narrow(_inputs(op.x, op.gate, op.norm), gated, tile_count, tiles=tiles, pairs_per_input=op.used)
-    yield _narrow(_inputs(hidden, op.down, None), _outputs((op.down,), results), tile_count, tiles=tiles)
+    yield _gemv(_inputs(op.x, op.gate, op.norm), gated, tile_count, tiles=tiles, pairs_per_input=op.used)
+    yield _gemv(_inputs(hidden, op.down, None), _outputs((op.down,), results), tile_count, tiles=tiles)
     grid = ceil_div(op.width, ROW_THREADS), rows
     yield Call("combine_experts", grid, ROW_THREADS, {"op": op, "weights": weights, "results": results})

@@ -10,28 +10,28 @@ from localspec.program import ops
 from localspec.program.operands import Table
 
 
-def look_up(table: Table, count: int, **fields: Any) -> Call:
-    return Call("look_up", (ceil_div(table.width, constant("LOOK_UP_VALUES")), count), 32, {"table": table} | fields)
+def get_rows(table: Table, count: int, **fields: Any) -> Call:
+    return Call("get_rows", (ceil_div(table.width, constant("GET_ROWS_VALUES")), count), 32, {"table": table} | fields)
 
 
 @calls_for.register
 def _embed(op: ops.Embed, rows: int, variants: Variants) -> Iterator[Call]:
-    yield look_up(op.table, rows, tokens=op.tokens, filler=op.filler, out=op.out)
+    yield get_rows(op.table, rows, tokens=op.tokens, filler=op.filler, out=op.out)
 
 
 @calls_for.register
-def _export(op: ops.Export, rows: int, variants: Variants) -> Iterator[Call]:
-    yield Call("export_rows", (rows,), ROW_THREADS, {"op": op})
+def _save_hidden(op: ops.SaveHidden, rows: int, variants: Variants) -> Iterator[Call]:
+    yield Call("save_hidden", (rows,), ROW_THREADS, {"op": op})
 
 
 @calls_for.register
-def _recall(op: ops.Recall, rows: int, variants: Variants) -> Iterator[Call]:
-    yield Call("recall_rows", (ceil_div(op.ring.width, ROW_THREADS), rows), ROW_THREADS, {"op": op})
+def _load_hidden(op: ops.LoadHidden, rows: int, variants: Variants) -> Iterator[Call]:
+    yield Call("load_hidden", (ceil_div(op.ring.width, ROW_THREADS), rows), ROW_THREADS, {"op": op})
 
 
 @calls_for.register
-def _join(op: ops.Join, rows: int, variants: Variants) -> Iterator[Call]:
-    yield Call("join_rows", (2, rows), ROW_THREADS, {"op": op})
+def _concat(op: ops.Concat, rows: int, variants: Variants) -> Iterator[Call]:
+    yield Call("concat", (2, rows), ROW_THREADS, {"op": op})
 
 
 @calls_for.register

@@ -5,7 +5,7 @@ from typing import Any
 
 from localspec.backends.gpu.calls import Call, Workspace
 from localspec.backends.gpu.lowering.dispatch import calls_for
-from localspec.backends.gpu.lowering.rows import look_up
+from localspec.backends.gpu.lowering.rows import get_rows
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
@@ -38,7 +38,7 @@ def _propose(op: ops.Propose, rows: int, variants: Variants) -> Iterator[Call]:
         yield Call("list_candidates", (rows,), memory["threads"], arguments)
         for name in tables:
             table, tokens = getattr(selector, name), listed["tokens"]
-            yield look_up(table, count, tokens=tokens, per_row=selector.candidates, filler=-1, out=listed[name])
+            yield get_rows(table, count, tokens=tokens, per_row=selector.candidates, filler=-1, out=listed[name])
     yield Call("propose", (1,), memory["threads"], arguments)
 
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Stopwatch, Usage
 from localspec.backends.gpu.device import PREFILL_ROWS, GpuDevice, for_rows
 from localspec.backends.gpu.parallel.link import FastLink, Link, Replay, SafeLink, box_bytes
-from localspec.backends.gpu.parallel.placement import Arrangement, Room, Wishes, arrange
+from localspec.backends.gpu.parallel.placement import Arrangement, CardCapacity, DeviceOptions, arrange
 from localspec.program import ops
 from localspec.program.operands import Buffer
-from localspec.program.parallel.shards import Division
+from localspec.program.parallel.shards import Shards
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -22,13 +22,13 @@ from localspec.program.step_buffers import Span
 class LinkedCards:
     """Runs divided programs. The host waits only for the second card, which is made to wait for the first."""
 
-    def __init__(self, cards: Sequence[GpuDevice], division: Division, progress: Sequence[LoadProgress]) -> None:
-        self.cards, self._division = cards, division
-        for card, programs, report in zip(cards, division.programs, progress, strict=True):
+    def __init__(self, cards: Sequence[GpuDevice], shards: Shards, progress: Sequence[LoadProgress]) -> None:
+        self.cards, self._shards = cards, shards
+        for card, programs, report in zip(cards, shards.programs, progress, strict=True):
             card.place(list(programs.values()), report)
-        self.box_bytes = box_bytes(list(division.programs[0].values()))
+        self.box_bytes = box_bytes(list(shards.programs[0].values()))
         self._exchanges = {
-            whole: sum(isinstance(op, ops.Exchange) for op in own.ops) for whole, own in division.programs[0].items()
+            whole: sum(isinstance(op, ops.Exchange) for op in own.ops) for whole, own in shards.programs[0].items()
         }
         self._exchanged = 0
         self._first_done = cards[0].driver.new_event()
@@ -39,7 +39,7 @@ class LinkedCards:
         for whole in self._exchanges:
             first, second = (
                 card.layout.calls[programs[whole]]
-                for card, programs in zip(self.cards, self._division.programs, strict=True)
+                for card, programs in zip(self.cards, self._shards.programs, strict=True)
             )
             caps = sorted(first.keys() | second.keys())
             self._replays[whole] = {
@@ -54,7 +54,7 @@ class LinkedCards:
         return stopwatch
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int) -> None:
-        if parts := self._division.parts.get(buffer):
+        if parts := self._shards.parts.get(buffer):
             for card, part, own in zip(self.cards, parts, np.split(values, [parts[0].shape[1]], axis=1), strict=True):
                 card.write(part, own, start)
         else:
@@ -62,7 +62,7 @@ class LinkedCards:
                 card.write(buffer, values, start)
 
     def read(self, buffer: Buffer, start: int, count: int | None) -> NDArray[Any]:
-        if parts := self._division.parts.get(buffer):
+        if parts := self._shards.parts.get(buffer):
             return np.hstack([card.read(part, start, count) for card, part in zip(self.cards, parts, strict=True)])
         holder = self._holders(buffer)[-1]
         if holder is self.cards[0]:
@@ -90,9 +90,16 @@ class PairDevice(Device):
 
     prefill_rows, on_card, exact_prefill = PREFILL_ROWS, True, False
 
-    def __init__(self, cards: Sequence[GpuDevice], wishes: Wishes, *, fast: bool, exchange_seconds: float) -> None:
+    def __init__(
+        self, cards: Sequence[GpuDevice], device_options: DeviceOptions, *, fast: bool, exchange_seconds: float
+    ) -> None:
         """`fast` only if that way of exchanging has passed its test on these cards."""
-        self.cards, self._wishes, self._fast, self._exchange_seconds = cards, wishes, fast, exchange_seconds
+        self.cards, self._device_options, self._fast, self._exchange_seconds = (
+            cards,
+            device_options,
+            fast,
+            exchange_seconds,
+        )
         self.description = " and ".join(card.description for card in cards)
         self.threads = cards[0].threads
         self._linked: LinkedCards | None = None
@@ -119,7 +126,7 @@ class PairDevice(Device):
         def report(card: int, done: int, total: int) -> None:
             progress(sum(sizes[:card]) + done * sizes[card] // max(total, 1), sum(sizes))
 
-        linked = LinkedCards(self.cards, arrangement.division, [functools.partial(report, card) for card in (0, 1)])
+        linked = LinkedCards(self.cards, arrangement.shards, [functools.partial(report, card) for card in (0, 1)])
         # A layer split hands over in one direction at a time, which only the safe way's events keep in step.
         fast = self._fast and arrangement.split == "tensor"
         linked.connect((FastLink if fast else SafeLink)(self.cards, linked.box_bytes))
@@ -149,11 +156,11 @@ class PairDevice(Device):
                 card.driver.drain()
 
     def _arrange(self, programs: Sequence[Program]) -> Arrangement:
-        rooms = [
-            Room(card.place_name, card.driver.free_bytes(), card.driver.card.compute_units, card.variants)
+        capacities = [
+            CardCapacity(card.place_name, card.driver.free_bytes(), card.driver.card.compute_units, card.variants)
             for card in self.cards
         ]
-        arrangement = arrange(programs, rooms, self._wishes, self._exchange_seconds, fast=self._fast)
+        arrangement = arrange(programs, capacities, self._device_options, self._exchange_seconds, fast=self._fast)
         self.description = " and ".join(card.description for card in self.cards[: len(arrangement.usages)])
         if arrangement.split != "one":
             way = "fast" if self._fast and arrangement.split == "tensor" else "safe"

@@ -14,7 +14,7 @@ from localspec.backends.gpu.parallel.link import FastLink, Link, SafeLink
 from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
-from localspec.program.parallel.shards import CARDS, Division
+from localspec.program.parallel.shards import CARDS, Shards
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -72,8 +72,8 @@ class _Trial:
         self._outputs = Ring.of("sums", VERIFY_ROWS, _WIDTH)
         programs = [self._program(card) for card in CARDS]
         self._whole = programs[0]
-        division = Division(tuple({self._whole: program} for program in programs))
-        self.linked = LinkedCards(cards, division, [lambda *_: None] * 2)
+        shards = Shards(tuple({self._whole: program} for program in programs))
+        self.linked = LinkedCards(cards, shards, [lambda *_: None] * 2)
 
     def microseconds(self, link: Link) -> float | None:
         """None if any result is wrong."""
@@ -96,6 +96,6 @@ class _Trial:
         sums = [Tensor(_WIDTH) for _ in range(_EXCHANGES + 1)]
         exchanges = (ops.Exchange(x, _WIDTH, True, not card, False, out) for x, out in pairwise(sums))
         return Program(
-            (ops.Recall(self._inputs, 0, sums[0]), *exchanges, ops.Export(sums[-1], None, self._outputs, 0)),
+            (ops.LoadHidden(self._inputs, 0, sums[0]), *exchanges, ops.SaveHidden(sums[-1], None, self._outputs, 0)),
             VERIFY_ROWS,
         )

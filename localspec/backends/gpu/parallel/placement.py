@@ -17,7 +17,7 @@ from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.operands import Buffer
 from localspec.program.parallel.layer_split import split_layers
-from localspec.program.parallel.shards import Division, IndivisibleError
+from localspec.program.parallel.shards import IndivisibleError, Shards
 from localspec.program.parallel.tensor_parallel import split_tensors
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
@@ -31,7 +31,7 @@ Split = Literal["one", "tensor", "layer"]
 
 
 @dataclass(frozen=True)
-class Room:
+class CardCapacity:
     """A card, as far as planning goes."""
 
     place: str
@@ -41,7 +41,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class DeviceOptions:
     split: Split | None = None  # None takes tensor if the cards are alike and the shapes allow, else layer
     shares: tuple[float, float] | None = None  # for a layer split; None goes by free memory
     one_will_do: bool = False  # the second card is used only if that is faster or needed
@@ -50,58 +50,63 @@ class Wishes:
 @dataclass(frozen=True)
 class Arrangement:
     split: Split
-    division: Division
+    shards: Shards
     usages: list[Usage]  # of the cards in use
 
 
 def arrange(
-    programs: Sequence[Program], rooms: Sequence[Room], wishes: Wishes, exchange_seconds: float, *, fast: bool
+    programs: Sequence[Program],
+    capacities: Sequence[CardCapacity],
+    device_options: DeviceOptions,
+    exchange_seconds: float,
+    *,
+    fast: bool,
 ) -> Arrangement:
     """`fast` tells whether a tensor split would exchange the fast way, whose mailboxes are on the cards."""
 
     def arranged(split: Split) -> Arrangement:
         if split == "tensor":
-            division = split_tensors(programs)
+            shards = split_tensors(programs)
         elif split == "layer":
-            first, second = wishes.shares or (rooms[0].free_bytes, rooms[1].free_bytes)
-            division = split_layers(programs, first / (first + second))
+            first, second = device_options.shares or (capacities[0].free_bytes, capacities[1].free_bytes)
+            shards = split_layers(programs, first / (first + second))
         else:
-            division = Division(({program: program for program in programs},))
+            shards = Shards(({program: program for program in programs},))
         usages = [
-            _usage(division, card, rooms[card], fast and split == "tensor") for card in range(len(division.programs))
+            _usage(shards, card, capacities[card], fast and split == "tensor") for card in range(len(shards.programs))
         ]
-        return Arrangement(split, division, usages)
+        return Arrangement(split, shards, usages)
 
-    if len(rooms) == 1 or wishes.split:
-        return arranged(wishes.split or "one")
+    if len(capacities) == 1 or device_options.split:
+        return arranged(device_options.split or "one")
     try:
-        halved = arranged("tensor") if _alike(*rooms) else None
+        halved = arranged("tensor") if _alike(*capacities) else None
     except IndivisibleError:
         halved = None
-    if wishes.one_will_do and not (halved and _gains(halved.division, exchange_seconds)):
+    if device_options.one_will_do and not (halved and _gains(halved.shards, exchange_seconds)):
         alone = arranged("one")
         if alone.usages[0].total_bytes <= alone.usages[0].free_bytes:
             return alone
     return halved or arranged("layer")
 
 
-def _usage(division: Division, card: int, room: Room, has_mailbox: bool) -> Usage:
-    programs = list(division.programs[card].values())
-    wholes = {parts[card]: whole for whole, parts in division.parts.items()}
-    usage = Layout(programs, room.variants).usage(room.place, room.free_bytes, wholes)
+def _usage(shards: Shards, card: int, capacity: CardCapacity, has_mailbox: bool) -> Usage:
+    programs = list(shards.programs[card].values())
+    wholes = {parts[card]: whole for whole, parts in shards.parts.items()}
+    usage = Layout(programs, capacity.variants).usage(capacity.place, capacity.free_bytes, wholes)
     mailbox = ceil_div(2 * box_bytes(programs), ALIGNMENT) * ALIGNMENT if has_mailbox else 0
     return replace(usage, scratch_bytes=usage.scratch_bytes + mailbox)
 
 
-def _alike(first: Room, second: Room) -> bool:
+def _alike(first: CardCapacity, second: CardCapacity) -> bool:
     free = sorted((first.free_bytes, second.free_bytes))
     return first.compute_units == second.compute_units and free[0] > 0.75 * free[1]
 
 
-def _gains(division: Division, exchange_seconds: float) -> bool:
+def _gains(shards: Shards, exchange_seconds: float) -> bool:
     verifying = [
         (whole, own)
-        for whole, own in division.programs[0].items()
+        for whole, own in shards.programs[0].items()
         if whole.ops[-1:] and isinstance(whole.ops[-1], ops.Verify)
     ]
     saved = sum(weight_bytes_read(whole) - weight_bytes_read(own) for whole, own in verifying) / _BYTES_A_SECOND
@@ -114,19 +119,21 @@ class AbsentCards(Device):
 
     prefill_rows, on_card, exact_prefill, threads = PREFILL_ROWS, True, False, 1
 
-    def __init__(self, count: int, wishes: Wishes | None = None) -> None:
-        self._rooms = [Room(f"R9700 {number + 1}", R9700_BYTES, R9700_COMPUTE_UNITS) for number in range(count)]
-        self._wishes = wishes or Wishes()
+    def __init__(self, count: int, device_options: DeviceOptions | None = None) -> None:
+        self._capacities = [
+            CardCapacity(f"R9700 {number + 1}", R9700_BYTES, R9700_COMPUTE_UNITS) for number in range(count)
+        ]
+        self._device_options = device_options or DeviceOptions()
         self.description = "one R9700" if count == 1 else "two R9700s"
 
     def usage(self, programs: Sequence[Program]) -> list[Usage]:
-        arrangement = arrange(programs, self._rooms, self._wishes, 0, fast=True)
+        arrangement = arrange(programs, self._capacities, self._device_options, 0, fast=True)
         if arrangement.split != "one":
             self.description = f"two R9700s, {arrangement.split} split"
         return arrangement.usages
 
     def free_memory(self) -> dict[str, int]:
-        return {room.place: room.free_bytes for room in self._rooms}
+        return {capacity.place: capacity.free_bytes for capacity in self._capacities}
 
     def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         raise self._absent()

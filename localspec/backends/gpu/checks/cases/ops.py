@@ -13,15 +13,15 @@ from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import random_weight
 from localspec.gguf.reader import GgufTensor
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.draft_head import Sketch
-from localspec.program.operands import SKETCH_PICKS, Matrix, Norm, Recurrence, Ring, Rope, Tensor, Vector
+from localspec.program.draft_head import DraftHead
+from localspec.program.operands import DRAFT_HEAD_PICKS, Matrix, Recurrence, Ring, RMSNorm, Rope, Tensor, Vector
 from localspec.program.recorder import Recorder
 
 Weights = Callable[[Type, int, int, np.random.Generator], GgufTensor]
 
 ATTENTION_POSITIONS = 275  # past the end of the first page, and of several chunks
 DELTA_POSITIONS = 80
-WIDE_ROWS, BYTE_ROWS = 66, 130  # too many for the matmul of decoding, and for that in f16
+GEMM_ROWS, BYTE_ROWS = 66, 130  # too many for the matmul of decoding, and for that in f16
 
 
 def decoded_weight(kind: Type, outputs: int, inputs: int, rng: np.random.Generator) -> GgufTensor:
@@ -33,7 +33,7 @@ def matmul(kind: Type, weights: Weights = random_weight) -> Rows:
     """The rows are embeddings of the same type. Their width gives some waves two turns, and ends oddly if it can."""
     rng, width = np.random.default_rng(0), 768 - 32 * (GGML_QUANT_SIZES[kind][0] <= 32)
     matrix = Matrix(weights(kind, 51, width, rng))
-    return Rows(weights(kind, WIDE_ROWS, width, rng), lambda p, x: p.project(x, matrix))
+    return Rows(weights(kind, GEMM_ROWS, width, rng), lambda p, x: p.project(x, matrix))
 
 
 def side_by_side(kinds: Sequence[Type], weights: Weights = random_weight) -> Rows:
@@ -44,7 +44,7 @@ def side_by_side(kinds: Sequence[Type], weights: Weights = random_weight) -> Row
     return Rows(x, lambda p, x: p.project(x, segments))
 
 
-def fused_matmuls(weights: Weights = random_weight, rows: int = WIDE_ROWS) -> Rows:
+def fused_matmuls(weights: Weights = random_weight, rows: int = GEMM_ROWS) -> Rows:
     """Segments of several types with a norm, biases and a residual, and then a gated pair, on rows of many sizes."""
     rng, width = np.random.default_rng(5), 256
 
@@ -52,18 +52,20 @@ def fused_matmuls(weights: Weights = random_weight, rows: int = WIDE_ROWS) -> Ro
         return Matrix(weights(kind, outputs, width, rng), _near_one(rng, outputs))
 
     segments = [matrix(*each) for each in ((Type.Q4_K, 70), (Type.F16, 7), (Type.IQ4_XS, 128), (Type.Q8_0, 51))]
-    gate, up, norm = matrix(Type.Q5_K, 75), matrix(Type.MXFP4, 75), Norm(_near_one(rng, width), 1e-5)
+    gate, up, norm = matrix(Type.Q5_K, 75), matrix(Type.MXFP4, 75), RMSNorm(_near_one(rng, width), 1e-5)
     x = rng.standard_normal((rows, width)) * np.resize([1e-2, 1, 1e6], (rows, 1))
     return Rows(x, lambda p, x: p.swiglu(p.project(x, segments, norm=norm, add_to=x), gate, up, norm=norm))
 
 
-def sketched_head(panels: int = 40, last_row: bool = False) -> Rows:
-    """SKETCH_PICKS of the panels are so much the largest that they are picked, and the others' error is lost."""
+def low_bit_head(panels: int = 40, last_row: bool = False) -> Rows:
+    """DRAFT_HEAD_PICKS of the panels are so much the largest that they are picked, and the others' error is lost."""
     rng, width = np.random.default_rng(7), 256
-    sizes = np.where(rng.permutation(panels) < SKETCH_PICKS, 1, 1e-3).repeat(64)
+    sizes = np.where(rng.permutation(panels) < DRAFT_HEAD_PICKS, 1, 1e-3).repeat(64)
     head = Matrix(as_tensor(rng.standard_normal((sizes.size, width)) * sizes[:, None]))
-    sketch = replace(head, weight=Sketch.of(head.weight))
-    return Rows(rng.standard_normal((3, width)), lambda p, x: p.project(x, head, last_row=last_row, sketch=sketch))
+    draft_head = replace(head, weight=DraftHead.of(head.weight))
+    return Rows(
+        rng.standard_normal((3, width)), lambda p, x: p.project(x, head, last_row=last_row, draft_head=draft_head)
+    )
 
 
 def experts(
@@ -82,7 +84,7 @@ def experts(
     fused, down = matrix(kinds[0], 2 * hidden, width), matrix(kinds[1], width, hidden)
     gate, up = (replace(fused, rows=range(first, first + hidden)) for first in (0, hidden))
     router = Matrix(weights(Type.F16, count + shared, width, rng))
-    norm, x = Norm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-6), rng.standard_normal((rows, width))
+    norm, x = RMSNorm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-6), rng.standard_normal((rows, width))
     x[list(spoil)] = np.nan
 
     def function(p: Recorder, x: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ def experts(
 
 def attention(
     heads: int = 4,
-    cache_heads: int = 2,
+    kv_heads: int = 2,
     size: int = 32,
     pairs: int = 16,
     neighbours: bool = False,
@@ -103,15 +105,15 @@ def attention(
 ) -> Rows:
     """`kind` goes to Recorder.attend."""
     rng = np.random.default_rng(1)
-    x = rng.standard_normal((ATTENTION_POSITIONS, (heads * (1 + kind.get("gated", 0)) + 2 * cache_heads) * size))
+    x = rng.standard_normal((ATTENTION_POSITIONS, (heads * (1 + kind.get("gated", 0)) + 2 * kv_heads) * size))
     x[list(spoil)] = np.nan
-    q_norm, k_norm = (Norm((1.5 + 0.2 * rng.standard_normal(size)).astype(np.float32), 1e-6) for _ in range(2))
+    q_norm, k_norm = (RMSNorm((1.5 + 0.2 * rng.standard_normal(size)).astype(np.float32), 1e-6) for _ in range(2))
     layout = CacheLayout(ATTENTION_POSITIONS, *cache)
-    layer = layout.add_layer(cache_heads, size, kind.get("window", 0))
+    layer = layout.add_layer(kv_heads, size, kind.get("window", 0))
 
     def function(p: Recorder, x: Tensor) -> Tensor:
         rope = Rope(p.rope_angles(np.geomspace(1, 1e-4, pairs, dtype=np.float32), 1.1), neighbours)
-        p.remember(x, layer, rope, norm=k_norm)
+        p.write_kv(x, layer, rope, norm=k_norm)
         return p.attend(x, heads, layer, rope, norm=q_norm, **kind)
 
     return Rows(x, function, layout)
@@ -125,7 +127,7 @@ def delta_rule(key_heads: int = 2, heads: int = 4, size: int = 32, taps: int = 4
 
     state = layout.add_state("state", heads, size * size)
     records = layout.add_ring("records", taps + 31, channels + 2 * heads, tail=taps - 1)
-    rates, norm = -np.exp(noise(heads) - 2), Norm(1 + 0.2 * noise(size), 1e-6)
+    rates, norm = -np.exp(noise(heads) - 2), RMSNorm(1 + 0.2 * noise(size), 1e-6)
     layer = Recurrence(key_heads, heads, size, noise(taps, channels), rates, noise(heads), norm, state, records)
     x = noise(DELTA_POSITIONS, channels + heads * size + 2 * heads)
     x[5, -1], x[list(spoil)] = 100, np.nan  # softplus must not overflow
@@ -136,17 +138,17 @@ def row_ops(name: str) -> Rows:
     """The small ops of the attached drafters: recall, join or convolve."""
     rng, width = np.random.default_rng(4), 96
     x, base = rng.standard_normal((21, width)), rng.standard_normal((3, width), np.float32)
-    first, second = (Norm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-6) for _ in range(2))
+    first, second = (RMSNorm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-6) for _ in range(2))
 
-    def recall(p: Recorder, x: Tensor) -> Tensor:
+    def load_hidden(p: Recorder, x: Tensor) -> Tensor:
         ring = Ring.of("ring", 9, 2 * width)
-        p.export(x, ring, norm=first)
-        p.export(x, ring, column=width)
-        return p.recall(ring, lag=1)
+        p.save_hidden(x, ring, norm=first)
+        p.save_hidden(x, ring, column=width)
+        return p.load_hidden(ring, lag=1)
 
     functions: dict[str, Callable[[Recorder, Tensor], Tensor]] = {
-        "recall": recall,
-        "join": lambda p, x: p.join(x, first, p.convolve(x, base, x, 0, 32), second),
+        "load_hidden": load_hidden,
+        "concat": lambda p, x: p.concat(x, first, p.convolve(x, base, x, 0, 32), second),
         "convolve": lambda p, x: p.convolve(x, base, x, 18, 16, norm=first, add_to=x),
     }
     return Rows(x, functions[name])

@@ -11,8 +11,8 @@ from localspec.backends.device import Device
 from localspec.gguf.reader import GgufTensor
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Ring, Table, Tensor
-from localspec.program.recorder import Recorder, record, settling
-from localspec.program.step_buffers import RoundState, Span
+from localspec.program.recorder import Recorder, record, state_committing
+from localspec.program.step_buffers import Span, StepBuffers
 
 Array = NDArray[Any]
 
@@ -27,16 +27,16 @@ class Rows:
         layout: CacheLayout | None = None,
     ) -> None:
         table = Table(rows if isinstance(rows, GgufTensor) else as_tensor(rows))
-        self.count, state = table.entries, RoundState(table.entries, table.entries)
+        self.count, state = table.entries, StepBuffers(table.entries, table.entries)
 
         def recorded(p: Recorder) -> None:
             out = function(p, p.embed(table))
             self._out = Ring.of("outputs", self.count, out.width)
-            p.export(out, self._out)
+            p.save_hidden(out, self._out)
 
         self._program = record(state, self.count, recorded)
-        self.tokens, self._settle, self._layout = state.tokens, settling(self._program), layout
-        self.programs = [self._program, self._settle]
+        self.tokens, self._commit_state, self._layout = state.tokens, state_committing(self._program), layout
+        self.programs = [self._program, self._commit_state]
 
     def attach(self, device: Device) -> None:
         """To a device that has loaded the programs."""
@@ -47,7 +47,7 @@ class Rows:
 
     def run(self, span: Span) -> Array:
         """The rows outside the span are as earlier passes left them."""
-        self.device.run(self._program if span.rows else self._settle, span)
+        self.device.run(self._program if span.rows else self._commit_state, span)
         return self.device.read(self._out.buffer)
 
     def afresh(self, passes: Sequence[Span]) -> Array:

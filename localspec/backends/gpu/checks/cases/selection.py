@@ -16,7 +16,7 @@ from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import VERIFY_ROWS, Buffer, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import CONTROL, RoundState, Span
+from localspec.program.step_buffers import CONTROL, Span, StepBuffers
 
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
 _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
@@ -78,13 +78,13 @@ class SamplingCase(Case):
         {"temperature": 0},
         {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "reply_window": 8},
         {"temperature": 1.2, "top_p": 0.7, "seeded": 1},
-        {"temperature": 0, "chances": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
-        {"temperature": 0, "chances": 0.5, "go_on_floors": 0.6},  # the second step is skipped
+        {"temperature": 0, "accept_probs": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
+        {"temperature": 0, "accept_probs": 0.5, "go_on_floors": 0.6},  # the second step is skipped
     )
 
     def __init__(self, vocabulary: int) -> None:
         self.name = f"{vocabulary:,} tokens"
-        self._state = state = RoundState(vocabulary, self._ROWS)
+        self._state = state = StepBuffers(vocabulary, self._ROWS)
         self._positions = Buffer("positions", np.dtype(np.int32), (self._ROWS,))
         rng = np.random.default_rng(6)
 
@@ -105,7 +105,7 @@ class SamplingCase(Case):
             Program((Trim(control, True), step, Propose(step.out, state.sampler, False, None)), 1),
             Program((block, hidden, Propose(block.out, state.sampler, True, selector)), self._ROWS),
             Program(
-                (Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.verdict)),
+                (Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.result)),
                 self._ROWS,
             ),
         ]
@@ -128,9 +128,9 @@ class SamplingCase(Case):
                 device.run(step, Span(position, 1))
         device.run(verify, Span(0, self._ROWS))
         yield device.read(state.tokens)
-        verdict = device.read(state.verdict)[0]
-        kept = slice(0, verdict["accepted"] + 1)
-        yield from (verdict["tokens"][kept], verdict["top_tokens"][kept, :3], verdict["top_logprobs"][kept, :3])
+        result = device.read(state.result)[0]
+        kept = slice(0, result["accepted"] + 1)
+        yield from (result["tokens"][kept], result["top_tokens"][kept, :3], result["top_logprobs"][kept, :3])
 
 
 def every_case(
@@ -168,7 +168,7 @@ def every_case(
         RowsCase("DeltaNet", "heads of 128", _FP32, ops.delta_rule(1, 2, 128), (1, 50, 7)),
         RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2), (1, 50, 7)),
     ]
-    for name in ("recall", "join", "convolve"):
+    for name in ("load_hidden", "concat", "convolve"):
         cases.append(RowsCase("drafters' ops", name, _FP32, ops.row_ops(name), (8, 1, 5), steady_from=None))
-    cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.sketched_head(), (2, 1), steady_from=None))
+    cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.low_bit_head(), (2, 1), steady_from=None))
     return [*cases, SamplingCase(301), SamplingCase(8300)]
