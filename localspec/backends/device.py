@@ -59,7 +59,6 @@ class Device(ABC):
     threads: int
     prefill_rows: int  # the most rows worth giving one pass
     on_card = False
-    exact_prefill = True  # its bits do not depend on how a prompt is cut into passes
 
     @abstractmethod
     def usage(self, programs: Sequence[Program]) -> list[Usage]:

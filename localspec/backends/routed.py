@@ -18,7 +18,7 @@ class RoutedDevice(Device):
 
     def __init__(self, main: Device, side: Device) -> None:
         self._main, self.side = main, side
-        self.threads, self.prefill_rows, self.exact_prefill = main.threads, main.prefill_rows, main.exact_prefill
+        self.threads, self.prefill_rows = main.threads, main.prefill_rows
         self.on_card = main.on_card
         self._on_side: set[Program] = set()
         self._holders: dict[Buffer, list[Device]] = {}

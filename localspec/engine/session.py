@@ -16,7 +16,7 @@ from localspec.errors import LocalspecError
 from localspec.models.decoder import Decoder
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import VERIFY_ROWS
-from localspec.program.recorder import record, state_committing
+from localspec.program.recorder import PassKind, record, state_committing
 from localspec.program.step_buffers import CommittedState, Fault, Span, StepBuffers
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Choice
@@ -60,7 +60,7 @@ class Session:
         self._device, self._state, self._layout = device, state, layout
         self._end_ids = end_ids
         self.host_budget = 0  # of the prefix cache, from the next forget() on
-        self.prefill_program = record(state, device.prefill_rows, model.hidden)
+        self.prefill_program = record(state, device.prefill_rows, model.hidden, PassKind.PREFILL)
         self.verify_program = record(state, VERIFY_ROWS, lambda p: p.verify(model.logits(p)))
         self._commit_state = state_committing(self.verify_program)
         self.programs = [self.prefill_program, self.verify_program, self._commit_state]
@@ -89,9 +89,7 @@ class Session:
             resumed = self.cache.resume(prompt[:-1] if cache_prompt else [], self.evaluated)
         self.tokens = prompt
         self.evaluated = self._checkpointed = self._committed.count = resumed.position
-        # Where the cuts change the bits, they must not depend on whether some drafter has a state.
-        pauses = self.cache.has_state or not self._device.exact_prefill
-        self._stops = plan_stops(prompt, resumed, self._end_ids) if pauses else [len(prompt) - 1]
+        self._stops = plan_stops(prompt, resumed, self._end_ids) if self.cache.has_state else [len(prompt) - 1]
         self._device.write(self._state.tokens, np.array(prompt[kept:], np.int32), kept)
         for drafter in self.drafters:
             drafter.begin(prompt, kept, self.cache.pages.drafted(drafter.name))

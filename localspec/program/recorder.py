@@ -2,10 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from localspec.program import ops
 from localspec.program.operands import KVLayer, Matrix, Recurrence, Ring, RMSNorm, Rope, Selector, Table, Tensor, Vector
 from localspec.program.step_buffers import StepBuffers
+
+
+class PassKind(Enum):
+    """Chooses a back end's arithmetic. Within one kind, a row's bits do not depend on the other rows of its pass."""
+
+    DECODE = "decode"
+    PREFILL = "prefill"
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +22,7 @@ class Program:
 
     ops: tuple[ops.Op, ...]
     max_rows: int
+    kind: PassKind = PassKind.DECODE
 
 
 class Recorder:
@@ -23,7 +32,7 @@ class Recorder:
         self._state = state
         self._ops: list[ops.Op] = []
 
-    def finish(self, max_rows: int) -> Program:
+    def finish(self, max_rows: int, kind: PassKind) -> Program:
         """Leaves out the ops whose output nothing reads, such as the end of the last layer in prefill."""
         needed: set[Tensor] = set()
         kept = []
@@ -32,7 +41,7 @@ class Recorder:
             if out is None or out in needed or isinstance(op, ops.DeltaRule):
                 kept.append(op)
                 needed.update(op.operands(Tensor))
-        return Program(tuple(reversed(kept)), max_rows)
+        return Program(tuple(reversed(kept)), max_rows, kind)
 
     def embed(self, table: Table, *, filler: int = -1) -> Tensor:
         out = Tensor(table.width)
@@ -145,10 +154,12 @@ class Recorder:
         self._ops.append(ops.Verify(logits, self._state.sampler, self._state.masks, self._state.result))
 
 
-def record(state: StepBuffers, max_rows: int, function: Callable[[Recorder], object]) -> Program:
+def record(
+    state: StepBuffers, max_rows: int, function: Callable[[Recorder], object], kind: PassKind = PassKind.DECODE
+) -> Program:
     recorder = Recorder(state)
     function(recorder)
-    return recorder.finish(max_rows)
+    return recorder.finish(max_rows, kind)
 
 
 def state_committing(program: Program) -> Program:

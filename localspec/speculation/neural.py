@@ -7,7 +7,7 @@ import numpy as np
 
 from localspec.backends.device import Device, Stopwatch
 from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
-from localspec.program.recorder import Program, Recorder, record
+from localspec.program.recorder import PassKind, Program, Recorder, record
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span, StepBuffers
 from localspec.speculation.drafter import DamagedDrafterError, Drafter, Offer
 from localspec.speculation.estimates import AcceptanceRate, PassCosts, Trust
@@ -45,7 +45,8 @@ class NeuralDrafter(Drafter):
 
         self.name = name
         self._device = device
-        self._read, self._step, self._check = record(state, device.prefill_rows, read), step, record(state, 1, check)
+        self._read = record(state, device.prefill_rows, read, PassKind.PREFILL)
+        self._step, self._check = step, record(state, 1, check)
         self.programs = [self._read, self._step, self._check]
         self._step_costs = PassCosts()
         self._passes: list[tuple[Program, Span, Stopwatch]] = []  # whose time has not been taken yet

@@ -35,7 +35,7 @@ class GpuDevice(Device):
     """Owns its driver. `threads` repack the weights."""
 
     prefill_rows = PREFILL_ROWS
-    on_card, exact_prefill = True, False
+    on_card = True
 
     def __init__(self, driver: Driver, threads: int, variants: Variants, *, safe: bool = False) -> None:
         self.description = str(driver.card) + (", safe kernels" if safe else "")

@@ -71,4 +71,4 @@ def _divide(program: Program, on_first: set[Anchor]) -> list[Program]:
             divided[card].append(op)
     if all(isinstance(op, ops.RopeAngles) for op in divided[0]):
         divided[0].clear()
-    return [Program(tuple(each), program.max_rows) for each in divided]
+    return [Program(tuple(each), program.max_rows, program.kind) for each in divided]

@@ -64,7 +64,7 @@ class _Shard:
                 if tensor is not getattr(op, "out", None):
                     self._readers[tensor].append(op)
         self._own: dict[Tensor, tuple[Tensor, Columns]] = {}  # a divided tensor: this card's part, and its columns
-        return Program(tuple(chain.from_iterable(map(self._divide, program.ops))), program.max_rows)
+        return Program(tuple(chain.from_iterable(map(self._divide, program.ops))), program.max_rows, program.kind)
 
     def _divide(self, op: ops.Op) -> Iterator[ops.Op]:
         match op:

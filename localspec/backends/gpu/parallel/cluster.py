@@ -88,7 +88,7 @@ class LinkedCards:
 class PairDevice(Device):
     """Owns its cards. It settles on a split, or on the first card alone, when it sees the programs."""
 
-    prefill_rows, on_card, exact_prefill = PREFILL_ROWS, True, False
+    prefill_rows, on_card = PREFILL_ROWS, True
 
     def __init__(
         self, cards: Sequence[GpuDevice], device_options: DeviceOptions, *, fast: bool, exchange_seconds: float

@@ -117,7 +117,7 @@ def _gains(shards: Shards, exchange_seconds: float) -> bool:
 class AbsentCards(Device):
     """Empty R9700s that reach each other, to plan for."""
 
-    prefill_rows, on_card, exact_prefill, threads = PREFILL_ROWS, True, False, 1
+    prefill_rows, on_card, threads = PREFILL_ROWS, True, 1
 
     def __init__(self, count: int, device_options: DeviceOptions | None = None) -> None:
         self._capacities = [
