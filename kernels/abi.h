@@ -4,7 +4,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { LS_VERIFY_ROWS = 16, LS_PAGE_TOKENS = 256, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
+enum {
+  LS_MAX_DRAFTS = 15,       // in one round
+  LS_MAX_DECODE_ROWS = 16,  // of one sequence in a decode pass: its last token, and its drafts
+  LS_MAX_REPLAY = 16,       // positions that a recurrent state may lag behind
+  LS_TILE_ROWS = 16         // of a WMMA tile
+};
+enum { LS_PAGE_TOKENS = 256, LS_PANEL_ROWS = 64, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
 enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
 enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_CONFIDENCE_BUCKETS = 8 };
 enum { LS_DRAFT_HEAD_CLASSES = 256, LS_DRAFT_HEAD_PICKS = 32 };
@@ -18,19 +24,21 @@ typedef struct {
   int32_t pending;
 } ls_span;
 
+// How far a round's drafting got. The host zeroes it, and each Propose fills it in.
 typedef struct {
   int32_t stopped;
-  int32_t scored;
+  int32_t scored;  // drafts: those submitted, and perhaps one more
   int32_t submitted;
   float survival;
-  int32_t buckets[LS_VERIFY_ROWS];
+  int32_t buckets[LS_MAX_DECODE_ROWS];
 } ls_drafts;
 
+// A sequence's sampler settings for one round.
 typedef struct {
-  uint64_t key;
+  uint64_t key;  // of the noise: the seed, or else a fresh number every round
   int32_t seeded;
-  int32_t anchor;
-  int32_t certain_drafts;
+  int32_t anchor;          // the position of the last real token; drafts follow it
+  int32_t certain_drafts;  // the drafts were not sampled, so their q is one-hot
   float temperature;
   int32_t top_k;
   float top_p;
@@ -38,28 +46,29 @@ typedef struct {
   float repeat_penalty;
   float presence_penalty;
   float frequency_penalty;
-  int32_t repeat_window;
-  int32_t reply_window;
+  int32_t repeat_window;  // the tokens that the repeat penalty looks back over, in the prompt too
+  int32_t reply_window;   // those that presence and frequency count, none of them before reply_start
   int32_t reply_start;
-  int32_t biased;
-  int32_t masked;
+  int32_t biased;  // add the logit bias
+  int32_t masked;  // obey the grammar's masks
   int32_t top_logprobs;
-  int32_t forced[LS_VERIFY_ROWS];
-  float accept_probs[LS_CONFIDENCE_BUCKETS];
-  float submit_floors[LS_VERIFY_ROWS];
-  float go_on_floors[LS_VERIFY_ROWS];
+  int32_t forced[LS_MAX_DECODE_ROWS];         // the token that a row must give, or -1
+  float accept_probs[LS_CONFIDENCE_BUCKETS];  // these three are a StopRule's. Zeros never stop a draft
+  float submit_floors[LS_MAX_DECODE_ROWS];
+  float go_on_floors[LS_MAX_DECODE_ROWS];
   ls_drafts drafts;
 } ls_control;
 
-enum { LS_FAULT_NONE, LS_FAULT_NOT_FINITE, LS_FAULT_ALL_BANNED };
+enum { LS_FAULT_NONE = 0, LS_FAULT_NOT_FINITE = 1, LS_FAULT_ALL_BANNED = 2 };
 
+// Rows 0 to `accepted` are filled: the drafts that were kept, then the target's own token.
 typedef struct {
   int32_t accepted;
   int32_t fault;
-  int32_t tokens[LS_VERIFY_ROWS];
-  float logprobs[LS_VERIFY_ROWS];
-  int32_t top_tokens[LS_VERIFY_ROWS][LS_TOP_LOGPROBS];
-  float top_logprobs[LS_VERIFY_ROWS][LS_TOP_LOGPROBS];
+  int32_t tokens[LS_MAX_DECODE_ROWS];
+  float logprobs[LS_MAX_DECODE_ROWS];
+  int32_t top_tokens[LS_MAX_DECODE_ROWS][LS_TOP_LOGPROBS];
+  float top_logprobs[LS_MAX_DECODE_ROWS][LS_TOP_LOGPROBS];
   ls_drafts drafts;
 } ls_verify_result;
 

@@ -4,7 +4,7 @@
 #pragma once
 #include "../abi.h"
 
-enum { LS_TILE_ROWS = 16, LS_GEMM_ROWS = 64, LS_GEMM_PANELS = 4, LS_GEMV_WAVES = 8, LS_PICK_THREADS = 1024 };
+enum { LS_GEMM_ROWS = 64, LS_GEMM_PANELS = 4, LS_GEMV_WAVES = 8, LS_PICK_THREADS = 1024 };
 enum { LS_CHUNK_TOKENS = 32, LS_ATTEND_WAVES = 16, LS_WAVE_DIMENSIONS = 128, LS_GET_ROWS_VALUES = 256 };
 
 // ---- Matmuls ----

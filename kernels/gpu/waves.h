@@ -3,6 +3,11 @@
 #include "arguments.h"
 #include "hints.h"
 
+static_assert(LS_TILE_ROWS == 16, "the fragments are those of a 16x16 WMMA");
+static_assert(LS_MAX_DRAFTS + 1 == LS_MAX_DECODE_ROWS, "a verify pass has the last token and its drafts");
+static_assert(LS_MAX_DECODE_ROWS <= LS_MAX_REPLAY, "every row of a verify pass may be left to replay");
+static_assert(LS_MAX_DECODE_ROWS <= 32, "accept_drafts has a lane for each row");
+
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 constexpr u32 kInfinityBits = 0x7f800000;
 

@@ -19,7 +19,7 @@ from localspec.engine.requests import EngineOptions, Query, Request, Sampling
 from localspec.engine.sampling import SamplerSetup
 from localspec.errors import LocalspecError
 from localspec.hub.sampling_defaults import sampling_defaults
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.step_buffers import Span
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.saved_costs import SavedCosts
@@ -93,7 +93,7 @@ class Engine:
 
     def time_pass(self, rows: int, position: int = 0) -> float:
         """The seconds of one target pass with logits for each row. It empties the cache."""
-        if not (1 <= rows <= VERIFY_ROWS and 0 <= position <= self.info.context - rows):
+        if not (1 <= rows <= MAX_DECODE_ROWS and 0 <= position <= self.info.context - rows):
             raise LocalspecError(f"A pass of {rows} rows at position {position} does not fit. Use a larger -c.")
         self.reset_cache()
         setup = SamplerSetup(self.buffers.sampler, Sampling(temperature=0), self._sampling.thinking)

@@ -15,7 +15,7 @@ from localspec.engine.sampling import SamplerSetup
 from localspec.errors import LocalspecError
 from localspec.models.decoder import Decoder
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import PassKind, record, state_committing
 from localspec.program.step_buffers import CommittedState, Fault, Span, StepBuffers
 from localspec.speculation.drafter import Drafter
@@ -61,7 +61,7 @@ class Session:
         self._end_ids = end_ids
         self.host_budget = 0  # of the prefix cache, from the next forget() on
         self.prefill_program = record(state, device.prefill_rows, model.hidden, PassKind.PREFILL)
-        self.verify_program = record(state, VERIFY_ROWS, lambda p: p.verify(model.logits(p)))
+        self.verify_program = record(state, MAX_DECODE_ROWS, lambda p: p.verify(model.logits(p)))
         self._commit_state = state_committing(self.verify_program)
         self.programs = [self.prefill_program, self.verify_program, self._commit_state]
         self.programs += [program for drafter in drafters for program in drafter.programs]
@@ -153,7 +153,7 @@ class Session:
         self.evaluated += count
         for drafter in self.drafters:
             drafter.commit(tokens, result.accepted)
-        if self.cache.has_state and self.evaluated + VERIFY_ROWS > self._checkpointed + LONGEST_GAP:
+        if self.cache.has_state and self.evaluated + MAX_DECODE_ROWS > self._checkpointed + LONGEST_GAP:
             self._checkpoint()
 
     def _reserve(self, rows: int) -> None:

@@ -7,7 +7,7 @@ from localspec.models.decoder import Decoder, Layer
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import MAX_DELTA_SIZE, MAX_TAPS, VERIFY_ROWS, Recurrence, Rope, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_DELTA_SIZE, MAX_REPLAY, MAX_TAPS, Recurrence, Rope, Tensor
 from localspec.program.recorder import Recorder
 
 
@@ -38,7 +38,9 @@ class DeltaNet:
             norm=weights.norm(f"{block}.ssm_norm", size),
             state=layout.add_state("recurrent state", heads, size * size),
             # A pass reads the convolution's history and the replayed positions while it records its own.
-            records=layout.add_ring("records", taps - 1 + 2 * VERIFY_ROWS, channels + 2 * heads, tail=taps - 1),
+            records=layout.add_ring(
+                "records", taps - 1 + MAX_REPLAY + MAX_DECODE_ROWS, channels + 2 * heads, tail=taps - 1
+            ),
         )
         self.output = weights.matrix(f"{block}.ssm_out", width, values)
 

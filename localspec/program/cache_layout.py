@@ -6,7 +6,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
-from localspec.program.operands import PAGE_TOKENS, VERIFY_ROWS, Buffer, KVLayer, Ring, row_bytes
+from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS, Buffer, KVLayer, Ring, row_bytes
 
 CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
 
@@ -36,7 +36,7 @@ class CacheLayout:
         types, pages = self._types, self.pages
         if window:
             key_type, value_type = (kind if kind == CACHE_TYPES["f32"] else CACHE_TYPES["f16"] for kind in types)
-            types, pages = (key_type, value_type), min(pages, -(-(window + VERIFY_ROWS) // PAGE_TOKENS))
+            types, pages = (key_type, value_type), min(pages, -(-(window + MAX_DECODE_ROWS) // PAGE_TOKENS))
         for kind in types:
             if head_size % GGML_QUANT_SIZES[kind][0]:
                 raise LocalspecError(f"Heads of size {head_size} cannot be cached as {kind.name.lower()}. Use f16.")

@@ -6,11 +6,10 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from localspec.gguf.reader import GgufTensor
-from localspec.program.operands import DRAFT_HEAD_PICKS, Matrix, row_bytes
+from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, Matrix, row_bytes
 
 _TYPE = GGMLQuantizationType.Q3_K
-_PANEL_ROWS = 64
-_FEWEST_OUTPUTS = 8 * DRAFT_HEAD_PICKS * _PANEL_ROWS  # so that at most an eighth of the head is read as well
+_FEWEST_OUTPUTS = 8 * DRAFT_HEAD_PICKS * PANEL_ROWS  # so that at most an eighth of the head is read as well
 _FEWEST_BITS = 5  # of a weight
 
 
@@ -28,7 +27,7 @@ class DraftHead(GgufTensor):
 def draft_head_of(head: Matrix) -> Matrix | None:
     """None where one would save too little, or where the kernels' panels do not fit."""
     outputs, inputs = head.weight.shape
-    fits = not (inputs % GGML_QUANT_SIZES[_TYPE][0] or outputs % _PANEL_ROWS) and head.bias is None
+    fits = not (inputs % GGML_QUANT_SIZES[_TYPE][0] or outputs % PANEL_ROWS) and head.bias is None
     if not fits or outputs < _FEWEST_OUTPUTS or 8 * row_bytes(head.type, inputs) < _FEWEST_BITS * inputs:
         return None
     return replace(head, weight=DraftHead.of(head.weight))

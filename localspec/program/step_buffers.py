@@ -1,4 +1,4 @@
-"""The device memory through which the host steers a round, and hears how it went."""
+"""The device memory that holds a round's inputs and results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,64 +6,11 @@ from enum import IntEnum
 
 import numpy as np
 
-from localspec.program.operands import VERIFY_ROWS, Buffer
+from localspec.program.abi import CONSTANTS, dtype
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS, MAX_REPLAY, Buffer
 
-TOP_LOGPROBS = 20
-CONFIDENCE_BUCKETS = 8
-
-# How far a round's drafting got. The host zeroes it, and each Propose fills it in.
-DRAFTS = np.dtype(
-    [
-        ("stopped", np.int32),
-        ("scored", np.int32),  # slots: those submitted, and perhaps one more
-        ("submitted", np.int32),
-        ("survival", np.float32),
-        ("buckets", np.int32, VERIFY_ROWS),
-    ],
-    align=True,
-)
-
-CONTROL = np.dtype(
-    [
-        ("key", np.uint64),  # of the noise: the seed, or else a fresh number every round
-        ("seeded", np.int32),
-        ("anchor", np.int32),  # the position of the last real token; drafts follow it
-        ("certain_drafts", np.int32),  # the drafts were not drawn, so their q is one-hot
-        ("temperature", np.float32),
-        ("top_k", np.int32),
-        ("top_p", np.float32),
-        ("min_p", np.float32),
-        ("repeat_penalty", np.float32),
-        ("presence_penalty", np.float32),
-        ("frequency_penalty", np.float32),
-        ("repeat_window", np.int32),  # the tokens that the repeat penalty looks back over, in the prompt too
-        ("reply_window", np.int32),  # those that presence and frequency count, none of them before reply_start
-        ("reply_start", np.int32),
-        ("biased", np.int32),  # add Sampler.bias
-        ("masked", np.int32),  # obey Verify.masks
-        ("top_logprobs", np.int32),
-        ("forced", np.int32, VERIFY_ROWS),  # the token that a row must give, or -1
-        ("accept_probs", np.float32, CONFIDENCE_BUCKETS),  # these three are a StopRule's. Zeros never stop a draft
-        ("submit_floors", np.float32, VERIFY_ROWS),
-        ("go_on_floors", np.float32, VERIFY_ROWS),
-        ("drafts", DRAFTS),
-    ],
-    align=True,
-)
-
-# Rows 0 to `accepted` are filled: the drafts that were kept, then the target's own token.
-VERIFY_RESULT = np.dtype(
-    [
-        ("accepted", np.int32),
-        ("fault", np.int32),
-        ("tokens", np.int32, VERIFY_ROWS),
-        ("logprobs", np.float32, VERIFY_ROWS),
-        ("top_tokens", np.int32, (VERIFY_ROWS, TOP_LOGPROBS)),
-        ("top_logprobs", np.float32, (VERIFY_ROWS, TOP_LOGPROBS)),
-        ("drafts", DRAFTS),
-    ],
-    align=True,
-)
+TOP_LOGPROBS, CONFIDENCE_BUCKETS = CONSTANTS["TOP_LOGPROBS"], CONSTANTS["CONFIDENCE_BUCKETS"]
+DRAFTS, CONTROL, VERIFY_RESULT = dtype("ls_drafts"), dtype("ls_control"), dtype("ls_verify_result")
 
 
 @dataclass(frozen=True)
@@ -83,9 +30,9 @@ class StopRule:
 class Fault(IntEnum):
     """Why row `accepted` of a verify result has no token."""
 
-    NONE = 0
-    NOT_FINITE = 1
-    ALL_BANNED = 2
+    NONE = CONSTANTS["FAULT_NONE"]
+    NOT_FINITE = CONSTANTS["FAULT_NOT_FINITE"]
+    ALL_BANNED = CONSTANTS["FAULT_ALL_BANNED"]
 
 
 @dataclass(frozen=True)
@@ -93,7 +40,7 @@ class Span:
     """The positions that one pass evaluates, and what becomes of a recurrent state.
 
     That state cannot be taken back, so positions that may yet be rejected stay out of it, and only their inputs are
-    recorded. A later pass replays those that were kept. Neither count exceeds VERIFY_ROWS.
+    recorded. A later pass replays those that were kept. Neither count exceeds MAX_REPLAY.
     """
 
     position: int
@@ -104,8 +51,8 @@ class Span:
     def fits(self, max_rows: int) -> bool:
         return (
             min(1, max_rows) <= self.rows <= max_rows
-            and 0 <= self.replayed <= min(self.position, VERIFY_ROWS)
-            and 0 <= self.pending <= min(self.replayed + self.rows, VERIFY_ROWS)
+            and 0 <= self.replayed <= min(self.position, MAX_REPLAY)
+            and 0 <= self.pending <= min(self.replayed + self.rows, MAX_REPLAY)
         )
 
 
@@ -142,7 +89,7 @@ class StepBuffers:
             control=Buffer("control", CONTROL, (1,)),
             tokens=self.tokens,
             bias=Buffer("bias", np.dtype(np.float32), (vocabulary,)),
-            proposals=Buffer("proposals", np.dtype(np.float32), (VERIFY_ROWS - 1, vocabulary)),
+            proposals=Buffer("proposals", np.dtype(np.float32), (MAX_DRAFTS, vocabulary)),
         )
-        self.masks = Buffer("masks", np.dtype(np.uint32), (VERIFY_ROWS, -(-vocabulary // 32)))
+        self.masks = Buffer("masks", np.dtype(np.uint32), (MAX_DECODE_ROWS, -(-vocabulary // 32)))
         self.result = Buffer("result", VERIFY_RESULT, (1,))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from localspec.backends.device import Device
 from localspec.models.dflash import DFlash
 from localspec.models.mtp import MtpHead
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Recorder, record
 from localspec.program.step_buffers import Span, StepBuffers
 from localspec.speculation.neural import NeuralDrafter
@@ -26,7 +26,7 @@ class AttachedDrafter(NeuralDrafter):
 
     def commit(self, tokens: Sequence[int], accepted: int) -> None:
         super().commit(tokens, accepted)
-        if self._length - 1 - self.evaluated + VERIFY_ROWS > self._read.max_rows:
+        if self._length - 1 - self.evaluated + MAX_DECODE_ROWS > self._read.max_rows:
             self.follow(self._length - 1)
 
 
@@ -49,7 +49,7 @@ class DFlashDrafter(AttachedDrafter):
             logits, selector = network.block_logits(p)
             p.propose(logits, block=True, selector=selector)
 
-        self.longest = min(network.block_size, VERIFY_ROWS) - 1
+        self.longest = min(network.block_size, MAX_DECODE_ROWS) - 1
         block = record(state, self.longest + 1, step)
         super().__init__(name, device, state, network.read, block, lambda p: network.block_logits(p)[0])
 

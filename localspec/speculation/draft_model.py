@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from localspec.backends.device import Device
 from localspec.models.decoder import Decoder
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Program, record, state_committing
 from localspec.program.step_buffers import CommittedState, Span, StepBuffers
 from localspec.speculation.neural import NeuralDrafter
@@ -16,7 +16,7 @@ class DraftModel(NeuralDrafter):
     """A plain one reads a prompt only once the policy wants it to. A hybrid must be in step at every checkpoint."""
 
     def __init__(self, name: str, model: Decoder, device: Device, state: StepBuffers) -> None:
-        step = record(state, VERIFY_ROWS, lambda p: p.propose(model.draft_logits(p)))
+        step = record(state, MAX_DECODE_ROWS, lambda p: p.propose(model.draft_logits(p)))
         super().__init__(name, device, state, model.hidden, step, model.draft_logits)
         self._commit_state = state_committing(step)
         self.programs = [*self.programs, self._commit_state]
@@ -24,7 +24,7 @@ class DraftModel(NeuralDrafter):
     def warm_up(self, context: int) -> None:
         """Attention makes a long prompt several times as dear to catch up on as its first tokens suggest."""
         super().warm_up(context)
-        rows = min(self._read.max_rows, 2 * VERIFY_ROWS)
+        rows = min(self._read.max_rows, 2 * MAX_DECODE_ROWS)
         if (depth := min(context - rows, _TIMED_DEPTH)) >= 8 * rows and not self._commit_state.ops:
             turns = [[self._device.run(self._read, Span(at, rows)) for at in (0, depth)] for _ in range(2)]
             self._device.wait()
@@ -45,7 +45,7 @@ class DraftModel(NeuralDrafter):
             self._advance(self._commit_state, end)
 
     def catch_up(self) -> bool:
-        if self._length - self.evaluated <= VERIFY_ROWS:  # the first step takes these in its stride
+        if self._length - self.evaluated <= MAX_DECODE_ROWS:  # the first step takes these in its stride
             return False
         self._advance(self._read, min(self._length - 1, self.evaluated + self._read.max_rows))
         self._device.wait()  # the next offer needs this pass's time

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from localspec.backends.device import Device, Stopwatch
-from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS, Ring, Tensor
 from localspec.program.recorder import PassKind, Program, Recorder, record
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span, StepBuffers
 from localspec.speculation.drafter import DamagedDrafterError, Drafter, Offer
@@ -26,7 +26,7 @@ _BUCKET_PRIORS = tuple(
 class NeuralDrafter(Drafter):
     """`read` caches real positions, and `logits` gives those of a draft."""
 
-    longest = VERIFY_ROWS - 1
+    longest = MAX_DRAFTS
     stepwise = True
 
     def __init__(
@@ -57,7 +57,7 @@ class NeuralDrafter(Drafter):
 
     def warm_up(self, context: int) -> None:
         """Times a few passes, so that the first offer has costs to go on, and checks that the weights make sense."""
-        self._run(self._read, Span(0, min(self._read.max_rows, 2 * VERIFY_ROWS, context)))
+        self._run(self._read, Span(0, min(self._read.max_rows, 2 * MAX_DECODE_ROWS, context)))
         self._device.run(self._check, Span(1, 1))
         if not np.isfinite(self._device.read(self._checked.buffer)).all():
             raise DamagedDrafterError(
@@ -150,13 +150,13 @@ class NeuralDrafter(Drafter):
 
     def _run(self, program: Program, span: Span) -> None:
         self._passes.append((program, span, self._device.run(program, span)))
-        del self._passes[: -2 * VERIFY_ROWS]  # a drafter that no request asks for makes no offers
+        del self._passes[: -2 * MAX_DECODE_ROWS]  # a drafter that no request asks for makes no offers
 
     def _take_times(self) -> None:
         for program, span, stopwatch in self._passes:
             if not stopwatch.seconds:  # still queued
                 continue
-            if program is self._read and span.rows >= VERIFY_ROWS:
+            if program is self._read and span.rows >= MAX_DECODE_ROWS:
                 self._seconds_per_token = stopwatch.seconds / self._reading_work(span.position, span.rows)
             elif program is self._step and (size := self._step_size(span)):
                 self._step_costs.observe(size, stopwatch.seconds)

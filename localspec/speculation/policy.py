@@ -4,12 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DRAFTS
 from localspec.program.step_buffers import StopRule
 from localspec.speculation.drafter import Drafter, Offer
 from localspec.speculation.estimates import PassCosts
 
-MAX_DRAFTS = VERIFY_ROWS - 1
 _SHORTEST_HORIZON = 64
 # How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
 _CONFIDENT_STEPS = 3

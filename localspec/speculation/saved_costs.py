@@ -9,7 +9,7 @@ import platformdirs
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.speculation.estimates import Cost, PassCosts
 
 VERSION = 1
@@ -39,6 +39,6 @@ class SavedCosts:
 
 
 def _is_possible(cost: Cost) -> bool:
-    is_a_count = isinstance(cost.rows, int) and 1 <= cost.rows <= VERIFY_ROWS
+    is_a_count = isinstance(cost.rows, int) and 1 <= cost.rows <= MAX_DECODE_ROWS
     is_a_time = PassCosts.SHORTEST <= cost.seconds <= PassCosts.LONGEST
     return is_a_count and is_a_time and 0 <= cost.age <= PassCosts.LIFETIME

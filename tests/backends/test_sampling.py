@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 from support.passes import as_tensor, load
 
-from localspec.backends.cpu.library import open_installed
 from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplerSetup
-from localspec.program.operands import MAX_HEAD_SIZE, PAGE_TOKENS, VERIFY_ROWS, Buffer, Table
+from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Table
 from localspec.program.recorder import Recorder
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, CONTROL, DRAFTS, VERIFY_RESULT, Fault, Span, StepBuffers
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, Span, StepBuffers
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -25,7 +24,7 @@ class Bench:
             state.tokens = rows
             p = Recorder(state)
             getattr(p, name)(p.embed(Table(as_tensor(table))))
-            self._programs[name] = p.finish(VERIFY_ROWS)
+            self._programs[name] = p.finish(MAX_DECODE_ROWS)
         self.device = load(device, list(self._programs.values()))
         self.device.write(rows, np.arange(64) % len(target))
 
@@ -174,18 +173,3 @@ def test_a_draft_stops_where_its_survival_falls_below_a_floor(device, submit, go
     drafts = bench.result["drafts"]
     assert (drafts["submitted"], drafts["buckets"][: drafts["scored"]].tolist()) == (submitted, buckets[:scored])
     assert np.count_nonzero(bench.device.read(bench.state.sampler.tokens)) == submitted
-
-
-def test_the_host_and_the_kernels_agree_on_layouts():
-    library = open_installed("portable")
-    for name, dtype in (("ls_control", CONTROL), ("ls_verify_result", VERIFY_RESULT), ("ls_drafts", DRAFTS)):
-        fields = {field: place.offset for field, place in library.ffi.typeof(name).fields}
-        assert fields == {field: offset for field, (_, offset) in dtype.fields.items()}
-        assert library.ffi.sizeof(name) == dtype.itemsize
-    calls = library.calls
-    assert (calls.LS_VERIFY_ROWS, calls.LS_PAGE_TOKENS, calls.LS_MAX_HEAD_SIZE) == (
-        VERIFY_ROWS,
-        PAGE_TOKENS,
-        MAX_HEAD_SIZE,
-    )
-    assert all(getattr(calls, f"LS_FAULT_{fault.name}") == fault for fault in Fault)

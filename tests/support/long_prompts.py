@@ -10,7 +10,7 @@ from localspec.backends.gpu.device import PREFILL_ROWS
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import record
 from localspec.program.step_buffers import Span, StepBuffers
 from localspec.text.tokenizer.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class LongRunner:
         layout = CacheLayout(context)
         model = read_model(open_gguf(path), layout)
         self._state, hidden = StepBuffers(model.vocabulary, context), ring(context, model.width)
-        self._logits = ring(VERIFY_ROWS, model.vocabulary)
+        self._logits = ring(MAX_DECODE_ROWS, model.vocabulary)
 
         def head(p):
             p.save_hidden(
@@ -48,21 +48,21 @@ class LongRunner:
             )
 
         self._layers = record(self._state, min(context, PREFILL_ROWS), lambda p: p.save_hidden(model.hidden(p), hidden))
-        self._head = record(self._state, VERIFY_ROWS, head)
+        self._head = record(self._state, MAX_DECODE_ROWS, head)
         self.device = load(device, [self._layers, self._head])
         shuffle_pages(self.device, layout)
 
     def logits(self, ids):
         """Of the last 16 of every 128 positions in the prompt, and of every position in the continuation."""
         self.device.write(self._state.tokens, np.array(ids))
-        decoded = range(self._prompt, self._prompt + self._continuation, VERIFY_ROWS)
-        for span in (*spans(self._prompt, self.device.prefill_rows), *(Span(at, VERIFY_ROWS) for at in decoded)):
+        decoded = range(self._prompt, self._prompt + self._continuation, MAX_DECODE_ROWS)
+        for span in (*spans(self._prompt, self.device.prefill_rows), *(Span(at, MAX_DECODE_ROWS) for at in decoded)):
             self.device.run(self._layers, span)
-        return self._logits_from(range(128 - VERIFY_ROWS, self._prompt, 128)), self._logits_from(decoded)
+        return self._logits_from(range(128 - MAX_DECODE_ROWS, self._prompt, 128)), self._logits_from(decoded)
 
     def _logits_from(self, positions):
         blocks = []
         for position in positions:
-            self.device.run(self._head, Span(position, VERIFY_ROWS))
+            self.device.run(self._head, Span(position, MAX_DECODE_ROWS))
             blocks.append(np.roll(self.device.read(self._logits.buffer), -position, axis=0))
         return np.concatenate(blocks)

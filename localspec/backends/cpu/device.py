@@ -20,12 +20,11 @@ from localspec.backends.weight_types import require_supported
 from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
-from localspec.program.operands import Buffer, Tensor, WeightRows
+from localspec.program.operands import PANEL_ROWS, Buffer, Tensor, WeightRows
 from localspec.program.planner import aligned, plan_memory
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
-_PANEL_ROWS = 64
 _PACK_STEP_BYTES = 32 << 20  # of the file, which is all of it that is resident while it is being repacked
 
 
@@ -124,7 +123,7 @@ class CpuDevice(HostDevice):
         done, total = 0, sum(source.size_bytes for source in self._packed)
         for source, packed in self._packed.items():
             tensor, outputs = source.tensor, len(source.rows)
-            step = max(1, _PACK_STEP_BYTES // (source.row_bytes * _PANEL_ROWS)) * _PANEL_ROWS
+            step = max(1, _PACK_STEP_BYTES // (source.row_bytes * PANEL_ROWS)) * PANEL_ROWS
             grid = pointer(grid_ranks(tensor.type))
             for first in range(0, outputs, step):
                 count = min(step, outputs - first)

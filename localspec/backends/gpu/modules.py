@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from localspec.errors import LocalspecError
+from localspec.program.abi import KERNEL_SOURCES
 
 ARCHITECTURES = ("gfx1201", "gfx1200")
 
@@ -27,15 +28,9 @@ def assembly() -> str:
     return gzip.decompress(installed("kernels_fast.s.gz").read_bytes()).decode()
 
 
-def source_folder() -> Path:
-    """A wheel carries a copy of kernels/, and an editable install has the folder itself."""
-    packaged = _FOLDER / "sources"
-    return packaged if packaged.is_dir() else _FOLDER.parents[2] / "kernels"
-
-
 def source_files() -> list[Path]:
     """All that the GPU kernels are compiled from."""
-    root = source_folder()
+    root = KERNEL_SOURCES
     files = [*root.glob("*"), *(root / "formats").rglob("*"), *(root / "gpu").rglob("*")]
     return sorted(path for path in files if path.suffix in (".h", ".hip"))
 
@@ -43,6 +38,6 @@ def source_files() -> list[Path]:
 @cache
 def declarations() -> str:
     """The kernels' argument structs and what they refer to, for cffi."""
-    paths = [path for name in _DECLARATIONS if (path := source_folder() / name).exists()]
+    paths = [path for name in _DECLARATIONS if (path := KERNEL_SOURCES / name).exists()]
     lines = [line for path in paths for line in path.read_text().splitlines(keepends=True)]
     return "".join(line for line in lines if not line.startswith("#"))

@@ -16,9 +16,8 @@ from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
 from localspec.program.draft_head import DraftHead
-from localspec.program.operands import WeightRows
+from localspec.program.operands import PANEL_ROWS, WeightRows
 
-PANEL_ROWS = 64
 _MOST_LOST = 1e-5  # of a matrix's sum of squares: the limit on the squared error of a matmul in f16
 
 

@@ -7,7 +7,7 @@ from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_cycles, marked_loop
-from localspec.program.operands import DRAFT_HEAD_PICKS, VERIFY_ROWS, Matrix
+from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix
 from localspec.program.step_buffers import Span
 
 UNIT_COLUMNS = 64  # of a panel, that one turn of a matmul's loop takes
@@ -16,7 +16,7 @@ Arguments = dict[str, Any]
 
 
 def _units(matrix: Matrix) -> int:
-    return ceil_div(matrix.outputs, packing.PANEL_ROWS) * ceil_div(matrix.source.inputs, UNIT_COLUMNS)
+    return ceil_div(matrix.outputs, PANEL_ROWS) * ceil_div(matrix.source.inputs, UNIT_COLUMNS)
 
 
 def _unit_cycles(kernel: str, segments: Iterable[Matrix]) -> int:
@@ -38,7 +38,7 @@ def _gemv(call: Call, span: Span) -> Work:
     input_bytes = 4 * inputs["width"] * (rows + bool(inputs["norm"]))
     if "tiles" in call.arguments:
         return _picked_panels(call, rows * DRAFT_HEAD_PICKS, input_bytes)
-    return _multiply(call, rows, input_bytes, ceil_div(rows, VERIFY_ROWS), call.grid[0])
+    return _multiply(call, rows, input_bytes, ceil_div(rows, TILE_ROWS), call.grid[0])
 
 
 def _picked_panels(call: Call, panels: int, input_bytes: int) -> Work:
@@ -47,7 +47,7 @@ def _picked_panels(call: Call, panels: int, input_bytes: int) -> Work:
     if isinstance(matrix, Matrix):
         raise ValueError("what experts cost depends on the routes")
     cycles = panels * units * marked_loop(call.kernel, "unit", packing.layout_of(matrix["type"])).cycles
-    return Work(panels * matrix["expert_bytes"] + input_bytes, 4 * panels * packing.PANEL_ROWS, panels, cycles)
+    return Work(panels * matrix["expert_bytes"] + input_bytes, 4 * panels * PANEL_ROWS, panels, cycles)
 
 
 @measures("pick_panels")

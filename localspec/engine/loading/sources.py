@@ -11,8 +11,9 @@ from localspec.hub.installed import is_on_disk
 from localspec.hub.resolve import ResolvedModel, resolve_model
 from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
 from localspec.models.rotary import longest_context
+from localspec.program.operands import MAX_DRAFTS
 from localspec.speculation.lookup import Lookup
-from localspec.speculation.policy import MAX_DRAFTS, Policy
+from localspec.speculation.policy import Policy
 from localspec.text.tokenizer.vocabulary import Vocabulary
 
 MTP = "mtp"

@@ -13,6 +13,7 @@ from localspec.backends.gpu import modules
 from localspec.backends.gpu.runtime import cuda_build
 from localspec.backends.gpu.runtime.code_object import Argument, read_kernels, split_assembly
 from localspec.errors import LocalspecError
+from localspec.program.abi import KERNEL_SOURCES
 
 BUILD = runpy.run_path(str(Path(__file__).parents[3] / "kernels/build_gpu.py"))
 SPECIAL = ("v_wmma_f32_16x16x16_f16", "v_wmma_i32_16x16x16_iu8", "row_xmask", "v_permlanex16_b32")
@@ -71,7 +72,7 @@ def test_a_pointer_read_from_memory_needs_the_hint(tmp_path):
 
 def test_the_packaged_sources_are_all_that_a_first_use_needs(tmp_path, monkeypatch):
     BUILD["copy_sources"](tmp_path)
-    in_tree = [path.relative_to(modules.source_folder()) for path in modules.source_files()]
+    in_tree = [path.relative_to(KERNEL_SOURCES) for path in modules.source_files()]
     monkeypatch.setattr(modules, "_FOLDER", tmp_path)
     assert [path.relative_to(tmp_path / "sources") for path in modules.source_files()] == in_tree
     assert not (tmp_path / "sources/testing").exists()
@@ -84,7 +85,7 @@ def test_the_packaged_sources_are_all_that_a_first_use_needs(tmp_path, monkeypat
 @pytest.mark.parametrize("defines", [[], ["-DLS_SAFE"]])
 def test_nvccs_front_end_accepts_every_kernel(tmp_path, defines):
     """Generating their code takes minutes, so only the probe, which holds all the assembly, goes further."""
-    nvcc, source = cuda_build.find_nvcc(), modules.source_folder() / "gpu/kernels.hip"
+    nvcc, source = cuda_build.find_nvcc(), KERNEL_SOURCES / "gpu/kernels.hip"
     if b"-fdevice-syntax-only" not in subprocess.run([nvcc, "--help"], capture_output=True, check=True).stdout:
         pytest.skip("this nvcc cannot stop after its front end")
     flags = ["-x", "cu", "--std=c++20", "--expt-relaxed-constexpr", "-arch=sm_90", "--ptx", "-fdevice-syntax-only"]
@@ -112,7 +113,7 @@ def test_either_compiler_builds_each_form_of_the_primitives(monkeypatch, probe_s
 
 
 def test_cuda_kernels_are_compiled_once_for_each_source(tmp_path, monkeypatch):
-    shutil.copytree(modules.source_folder() / "gpu", tmp_path / "sources/gpu")
+    shutil.copytree(KERNEL_SOURCES / "gpu", tmp_path / "sources/gpu")
     monkeypatch.setattr(modules, "_FOLDER", tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     builds = []

@@ -15,7 +15,7 @@ from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.runtime.code_object import read_kernels
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
-from localspec.program.operands import VERIFY_ROWS, Matrix
+from localspec.program.operands import MAX_DECODE_ROWS, Matrix
 
 NARROW = Scope((Type.Q5_K,), ())
 # The probe is a check of its own, a pair's exchange has its own trial, and no model launches the others.
@@ -56,7 +56,7 @@ def test_some_workgroup_of_attention_takes_a_second_chunk(groups, cache):
     programs = [
         program for case in selection.every_case(random_weight, [Type.F16], [cache]) for program in case.programs
     ]
-    lists = (lower(program, VERIFY_ROWS, Variants(attention_groups=groups)) for program in programs)
+    lists = (lower(program, MAX_DECODE_ROWS, Variants(attention_groups=groups)) for program in programs)
     fewest_splits = min(call.grid[0] for calls in lists for call in calls if call.kernel == "attend")
     assert 2 * fewest_splits * constant("CHUNK_TOKENS") <= selection.ops.ATTENTION_POSITIONS
 

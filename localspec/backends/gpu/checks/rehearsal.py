@@ -6,7 +6,7 @@ import numpy as np
 
 from localspec.backends.device import Device
 from localspec.backends.gpu.device import GpuDevice
-from localspec.program.operands import VERIFY_ROWS, Buffer, KVLayer, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, Buffer, KVLayer, Tensor
 from localspec.program.ops import Embed, Propose
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import CONTROL, Sampler, Span
@@ -26,7 +26,7 @@ def rehearse(device: Device, cards: Sequence[GpuDevice], programs: Sequence[Prog
         position, fewest = 0, min(1, program.max_rows)
         for cap in sorted(lists[0]) if program.ops else ():
             # The lists of decoding run twice, with no wait between, as in a round. Prefill's take their fewest rows.
-            counts = [rows for rows in ((cap, fewest) if cap <= VERIFY_ROWS else (fewest,)) if rows < positions]
+            counts = [rows for rows in ((cap, fewest) if cap <= MAX_DECODE_ROWS else (fewest,)) if rows < positions]
             for rows in counts:
                 position = position if position + rows < positions else 0
                 _run(device, program, Span(position, rows))

@@ -23,10 +23,10 @@ from localspec.backends.gpu.runtime.driver import Card, LaunchError, Manner
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import DeviceLostError
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
-from localspec.program.operands import VERIFY_ROWS, KVLayer, Matrix, Table
+from localspec.program.operands import MAX_DECODE_ROWS, KVLayer, Matrix, Table
 from localspec.program.recorder import Program
 
-QUICK_COUNTS, EVERY_COUNT = (VERIFY_ROWS,), range(2, VERIFY_ROWS + 1)
+QUICK_COUNTS, EVERY_COUNT = (MAX_DECODE_ROWS,), range(2, MAX_DECODE_ROWS + 1)
 _KERNEL_FAULTS = (ChildEndedError, DeviceLostError, LaunchError)
 
 # The kernels that step down to the safe build together, since they pass their results to each other.

@@ -13,7 +13,7 @@ from localspec.backends.gpu.checks.cases.rows import as_tensor
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.gguf.reader import GgufTensor
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS, Buffer, Matrix, RMSNorm, Table, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, PANEL_ROWS, Buffer, Matrix, RMSNorm, Table, Tensor
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -51,8 +51,8 @@ def matmuls() -> Iterator[tuple[Type, Shape]]:
 def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
     """Goes round copies of the matrix that fill the shape's rotation_bytes."""
     rng = np.random.default_rng(0)
-    panel = random_weight(kind, packing.PANEL_ROWS, shape.inputs, rng)
-    data = np.resize(panel.data, shape.outputs * (panel.data.size // packing.PANEL_ROWS))
+    panel = random_weight(kind, PANEL_ROWS, shape.inputs, rng)
+    data = np.resize(panel.data, shape.outputs * (panel.data.size // PANEL_ROWS))
     weight = GgufTensor(shape.role, kind, (shape.outputs, shape.inputs), data)
     size = packing.packed_bytes(Matrix(weight).source) * (1 + shape.gated)
 
@@ -73,7 +73,7 @@ def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
 
 def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
     """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
-    program = rotation(kind, shape, VERIFY_ROWS, _TURNS)
+    program = rotation(kind, shape, MAX_DECODE_ROWS, _TURNS)
     device.load([program], lambda *_: None)
     stopwatches = [device.run(program, Span(0, ROWS)) for _ in range(_TRIES)]
     device.wait()

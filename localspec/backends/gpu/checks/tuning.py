@@ -24,7 +24,7 @@ from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import VERIFY_ROWS, Ring, Rope, Table
+from localspec.program.operands import MAX_DECODE_ROWS, Ring, Rope, Table
 from localspec.program.recorder import Program, Recorder, record
 from localspec.program.step_buffers import Span, StepBuffers
 
@@ -103,7 +103,9 @@ def time_choices(card: Card, others: Variants, workload: Workload) -> list[Timin
 
 
 def workloads() -> Iterator[Workload]:
-    yield Workload("graphs", speeds.rotation(Type.Q5_K, speeds.MIXER_OUTPUT, VERIFY_ROWS, 32), [Span(0, speeds.ROWS)])
+    yield Workload(
+        "graphs", speeds.rotation(Type.Q5_K, speeds.MIXER_OUTPUT, MAX_DECODE_ROWS, 32), [Span(0, speeds.ROWS)]
+    )
     yield attention_workload(heads=24, kv_heads=4, size=256, contexts=(1 << 10, 32 << 10))
     feed_forward = speeds.rotation(Type.Q4_K, speeds.GATE_AND_UP, PREFILL_ROWS, 1)
     between = [Span(0, math.isqrt(low * high)) for low, high in pairwise(CHOICES["narrow_rows"])]
@@ -116,7 +118,7 @@ def attention_workload(
     layout = CacheLayout(max(contexts), cache_type, cache_type)
     layers = [layout.add_layer(kv_heads, size, 0) for _ in range(4)]  # more than the card's caches hold
     rows = Table(as_tensor(np.random.default_rng(0).standard_normal((1, (heads + 2 * kv_heads) * size))))
-    results = Ring.of("results", VERIFY_ROWS, heads * size)
+    results = Ring.of("results", MAX_DECODE_ROWS, heads * size)
 
     def attend(p: Recorder) -> None:
         x, rope = p.embed(rows), Rope(p.rope_angles(np.geomspace(1, 1e-4, size // 8, dtype=np.float32), 1), False)
@@ -124,5 +126,5 @@ def attention_workload(
             p.write_kv(x, layer, rope)
             p.save_hidden(p.attend(x, heads, layer, rope), results)  # an op that nothing reads is dropped
 
-    program = record(StepBuffers(1, max(contexts)), VERIFY_ROWS, attend)
+    program = record(StepBuffers(1, max(contexts)), MAX_DECODE_ROWS, attend)
     return Workload("attention_groups", program, [Span(each - speeds.ROWS, speeds.ROWS) for each in contexts], layout)

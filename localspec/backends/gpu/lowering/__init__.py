@@ -5,7 +5,7 @@ from localspec.backends.gpu.lowering import attention, delta_rule, exchange, mat
 from localspec.backends.gpu.lowering.dispatch import calls_for
 from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Program
 
 __all__ = ["attention", "calls_for", "delta_rule", "exchange", "lower", "matmuls", "row_caps", "rows", "sampling"]
@@ -14,7 +14,7 @@ __all__ = ["attention", "calls_for", "delta_rule", "exchange", "lower", "matmuls
 def row_caps(program: Program, variants: Variants) -> list[int]:
     """The row counts for which a program gets a list of launches. A pass takes the first that holds it."""
     has_experts = any(isinstance(op, ops.Experts) for op in program.ops)  # whose grids grow with the rows
-    caps = (*((1, 4, 8) if has_experts else ()), VERIFY_ROWS, variants.narrow_rows, variants.f16_rows)
+    caps = (*((1, 4, 8) if has_experts else ()), MAX_DECODE_ROWS, variants.narrow_rows, variants.f16_rows)
     return [*(cap for cap in dict.fromkeys(caps) if cap and cap < program.max_rows), program.max_rows]
 
 

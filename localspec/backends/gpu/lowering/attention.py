@@ -9,7 +9,7 @@ from localspec.backends.gpu.lowering.dispatch import calls_for
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 
 
 @calls_for.register
@@ -30,7 +30,7 @@ def _attend(op: ops.Attend, rows: int, variants: Variants) -> Iterator[Call]:
     capacity, queries = rows * op.heads // cache.heads, rows * op.heads
     runs = ceil_div(capacity, 16 * waves // ceil_div(cache.head_size, constant("WAVE_DIMENSIONS")))
     # Up to 16 rows the splits must not depend on the rows, as they fix the order of the sums.
-    splits = min(32, ceil_div(variants.attention_groups, cache.heads * (runs if rows > VERIFY_ROWS else 1)))
+    splits = min(32, ceil_div(variants.attention_groups, cache.heads * (runs if rows > MAX_DECODE_ROWS else 1)))
     arguments = {
         "op": op,
         "capacity": capacity,

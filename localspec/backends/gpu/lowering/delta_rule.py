@@ -6,14 +6,14 @@ from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering.dispatch import calls_for
 from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS
 
 
 @calls_for.register
 def _delta_rule(op: ops.DeltaRule, rows: int, variants: Variants) -> Iterator[Call]:
     grid, threads = (op.recurrence.value_heads,), 4 * op.recurrence.size
-    yield Call("delta_rule", grid, threads, {"op": op, "records": rows <= VERIFY_ROWS})
-    if rows > VERIFY_ROWS:
+    yield Call("delta_rule", grid, threads, {"op": op, "records": rows <= MAX_DECODE_ROWS})
+    if rows > MAX_DECODE_ROWS:
         yield Call("record_inputs", grid, threads, {"op": op})
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
 from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
-from localspec.backends.gpu.packing import PANEL_ROWS, panel_bytes
+from localspec.backends.gpu.packing import panel_bytes
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import DRAFT_HEAD_PICKS, VERIFY_ROWS, Matrix, RMSNorm, Tensor
+from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix, RMSNorm, Tensor
 
 
 def _inputs(x: Tensor | Workspace, matrix: Matrix, norm: RMSNorm | None) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _multiply(
     inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], rows: int, variants: Variants, *, precise: bool = False
 ) -> Iterator[Call]:
     if rows <= variants.narrow_rows:
-        yield _gemv(inputs, outputs, ceil_div(rows, VERIFY_ROWS))
+        yield _gemv(inputs, outputs, ceil_div(rows, TILE_ROWS))
         return
     (fields, panels), panels_a_group = outputs, constant("GEMM_PANELS")
     runs, columns = ceil_div(rows, constant("GEMM_ROWS")), ceil_div(inputs["width"], 64) * 64
@@ -101,7 +101,7 @@ def _swiglu(op: ops.Swiglu, rows: int, variants: Variants) -> Iterator[Call]:
 @calls_for.register
 def _experts(op: ops.Experts, rows: int, variants: Variants) -> Iterator[Call]:
     pairs = rows * op.used
-    tile_count = min(pairs, op.experts * ceil_div(rows, VERIFY_ROWS), op.experts + pairs // VERIFY_ROWS)
+    tile_count = min(pairs, op.experts * ceil_div(rows, TILE_ROWS), op.experts + pairs // TILE_ROWS)
     tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))
     weights, chosen = Workspace("expert weights", 4 * pairs), Workspace("chosen experts", 4 * pairs)
     hidden = Workspace("experts' hidden rows", 4 * pairs * op.gate.outputs)

@@ -13,14 +13,14 @@ from localspec.backends.gpu.parallel.cluster import LinkedCards
 from localspec.backends.gpu.parallel.link import FastLink, Link, SafeLink
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import VERIFY_ROWS, Ring, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, Ring, Tensor
 from localspec.program.parallel.shards import CARDS, Shards
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
 SETTING = "LOCALSPEC_EXCHANGE"
 _WIDTH, _EXCHANGES = 5120, 8
-_ROWS = (VERIFY_ROWS, 1, 8, 3, 8)  # the last pass is timed: the payload of the 27B's usual round
+_ROWS = (MAX_DECODE_ROWS, 1, 8, 3, 8)  # the last pass is timed: the payload of the 27B's usual round
 _PATIENCE = 1 << 19
 
 
@@ -68,8 +68,8 @@ class _Trial:
     """Each card adds its own rows to a running sum, again and again."""
 
     def __init__(self, cards: Sequence[GpuDevice]) -> None:
-        self._inputs = Ring.of("rows", VERIFY_ROWS, _WIDTH)
-        self._outputs = Ring.of("sums", VERIFY_ROWS, _WIDTH)
+        self._inputs = Ring.of("rows", MAX_DECODE_ROWS, _WIDTH)
+        self._outputs = Ring.of("sums", MAX_DECODE_ROWS, _WIDTH)
         programs = [self._program(card) for card in CARDS]
         self._whole = programs[0]
         shards = Shards(tuple({self._whole: program} for program in programs))
@@ -97,5 +97,5 @@ class _Trial:
         exchanges = (ops.Exchange(x, _WIDTH, True, not card, False, out) for x, out in pairwise(sums))
         return Program(
             (ops.LoadHidden(self._inputs, 0, sums[0]), *exchanges, ops.SaveHidden(sums[-1], None, self._outputs, 0)),
-            VERIFY_ROWS,
+            MAX_DECODE_ROWS,
         )

@@ -15,6 +15,7 @@ import platformdirs
 from localspec.backends.gpu import modules
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output, exclusive_lock
+from localspec.program.abi import KERNEL_SOURCES
 
 _FLAGS = ("--std=c++20", "--fmad=false")
 _CURE = "Install the CUDA toolkit, version 12 or later, or run: pip install nvidia-cuda-nvrtc-cu12"
@@ -25,7 +26,7 @@ def compiled_kernels(architecture: str, safe: bool) -> Path:
     if not path.exists():
         with exclusive_lock(path.with_name("lock")):
             if not path.exists():
-                image = compile_source(modules.source_folder() / "gpu/kernels.hip", architecture, safe)
+                image = compile_source(KERNEL_SOURCES / "gpu/kernels.hip", architecture, safe)
                 with atomic_output(path, len(image)) as temporary:
                     temporary.write_bytes(image)
     return path
@@ -85,7 +86,7 @@ def compile_with_nvrtc(path: Path, source: Path, flags: list[str]) -> bytes:
         nvrtc = ctypes.CDLL(str(path))
     except OSError as error:
         raise _failure("NVRTC", str(error)) from None
-    folders = (source.parent, modules.source_folder() / "gpu/primitives/include")
+    folders = (source.parent, KERNEL_SOURCES / "gpu/primitives/include")
     options = [os.fsencode(each) for each in (*flags, "-default-device", *(f"-I{folder}" for folder in folders))]
     program = c_void_p()
 

@@ -13,7 +13,7 @@ from localspec.backends.gpu.checks.cases import ops
 from localspec.backends.gpu.checks.cases.rows import Array, Rows, as_tensor, same_bits, spans
 from localspec.gguf.random_blocks import WEIGHT_TYPES
 from localspec.gguf.reader import GgufTensor
-from localspec.program.operands import VERIFY_ROWS, Buffer, Selector, Table, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import CONTROL, Span, StepBuffers
@@ -57,7 +57,7 @@ class RowsCase(Case):
         self.rows.attach(device)
         results = [self.rows.afresh(list(spans(self.rows.count, self.sizes)))]
         if self.steady_from is not None:
-            results.append(self.rows.afresh([Span(self.steady_from, VERIFY_ROWS)]))
+            results.append(self.rows.afresh([Span(self.steady_from, MAX_DECODE_ROWS)]))
         return results
 
     def unsteady_counts(self, counts: Sequence[int]) -> list[int]:
