@@ -172,23 +172,23 @@ typedef struct {
   const float* x;
   int32_t width;
   int32_t peer_width;
-  int32_t summed;
-  int32_t first;
+  int32_t reduce;  // else the ranks' rows are gathered side by side
+  int32_t rank;
   int32_t last_row;
   float* out;
-} exchange_op;
+} collective_op;
 
-// A mailbox is two boxes, which exchanges use in turn. Without an outbox nothing is sent; without an inbox, received.
+// A mailbox is two boxes, used in turn. Without an outbox nothing is sent; without an inbox, received.
 typedef struct {
   const paired_span* span;
-  exchange_op op;
+  collective_op op;
   uint32_t index;  // in its pass
   uint32_t* outbox;
   const uint32_t* inbox;
   uint32_t box_packets;
   uint32_t patience;  // the most looks at a packet
   uint32_t* fault;    // in the host's memory
-} exchange_arguments;
+} collective_arguments;
 
 // ---- Sampling ----
 

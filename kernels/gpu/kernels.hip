@@ -3,10 +3,10 @@
 
 // After primitives.h, which says how to compile the headers that the CPU kernels share.
 #include "attention.h"
+#include "collectives.h"
 #include "delta_rule.h"
 #include "diagnostics.h"
 #include "draft_head.h"
-#include "exchange.h"
 #include "experts.h"
 #include "gemm_f16.h"
 #include "gemm_int8.h"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from localspec.backends.gpu.lowering.exchange import exchange_bytes
+from localspec.backends.gpu.lowering.collectives import payload_bytes
 from localspec.cost_model.budget import (
     CONTEXTS,
     VERIFIED_ROWS,
@@ -58,7 +58,7 @@ def project_two_cards() -> PairBudget:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         programs = record_programs(folder, MODEL, "f16", max(CONTEXTS) + 256)
-        shards = split_tensors([programs.verify, *programs.mtp, *programs.dflash])
+        shards = split_tensors([programs.verify, *programs.mtp, *programs.dflash], 2)
         rounds = []
         for context in CONTEXTS:
             for drafter, drafts in DRAFTINGS:
@@ -76,15 +76,15 @@ def _stretches(program: Program, span: Span) -> list[list[Cost]]:
     """A card's launches from one exchange to the next."""
     stretches: list[list[Cost]] = [[]]
     for call in launches(program, span):
-        if call.kernel == "exchange":
+        if call.kernel == "collective":
             stretches.append([])
         else:
             stretches[-1].append(cost_of(call, span))
     return stretches
 
 
-def _exchanges(program: Program) -> list[ops.Exchange]:
-    return [op for op in program.ops if isinstance(op, ops.Exchange)]
+def _exchanges(program: Program) -> list[ops.Collective]:
+    return [op for op in program.ops if isinstance(op, ops.Collective)]
 
 
 def _bounds(shards: Shards, passes: Sequence[tuple[Program, Span]]) -> tuple[int, int, float, float, float]:
@@ -93,7 +93,7 @@ def _bounds(shards: Shards, passes: Sequence[tuple[Program, Span]]) -> tuple[int
     for program, span in passes:
         stretches = zip(*(_stretches(own[program], span) for own in shards.programs), strict=True)
         computing += sum(max(sum(cost.seconds for cost in costs) for costs in both) for both in stretches)
-        payloads += [exchange_bytes(op, span.rows) for op in _exchanges(shards.programs[0][program])]
+        payloads += [payload_bytes(op, span.rows) for op in _exchanges(shards.programs[0][program])]
     crossing = len(payloads) * (LAUNCH_SECONDS + BUS_SECONDS) + sum(payloads) / BUS_BYTES_A_SECOND
     fast, safe = computing + crossing, computing + 2 * crossing + len(payloads) * EVENT_SECONDS
     return len(payloads), sum(payloads), 1000 * computing, 1000 * fast, 1000 * safe
@@ -106,7 +106,7 @@ def _split_targets(verify: Program, shards: Shards) -> Iterator[Target]:
         sum(cost.read_bytes for costs in _stretches(own[verify], span) for cost in costs) for own in shards.programs
     )
     yield at_most("Two cards: the bytes that either reads in a pass, over one card's", most / alone, MOST_BYTES_SHARE)
-    sums = sum(op.summed for op in _exchanges(shards.programs[0][verify]))
+    sums = sum(isinstance(op, ops.AllReduce) for op in _exchanges(shards.programs[0][verify]))
     yield at_most("Two cards: exchanges a layer, beside one of logits a pass", sums / LAYERS, MOST_EXCHANGES_A_LAYER)
 
 

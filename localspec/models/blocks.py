@@ -5,7 +5,8 @@ from typing import Self
 
 from localspec.models.weights import MAX_EXPERT_HIDDEN, MAX_HEADS, Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_HEAD_SIZE, RMSNorm, Rope, Tensor
+from localspec.program.operands import MAX_EXPERTS, MAX_EXPERTS_USED, MAX_HEAD_SIZE, Matrix, RMSNorm, Rope, Tensor
+from localspec.program.parallel.sharding import Sharding
 from localspec.program.recorder import Recorder
 
 
@@ -52,11 +53,13 @@ class Attention:
         self.k_norm = weights.norm(f"{block}.attn_k_norm", sizes.head_size) if head_norms else None
         self.output = weights.matrix(f"{block}.attn_output", width, queries)
         self.cache = layout.add_layer(sizes.kv_heads, sizes.head_size, window)
+        self.sharding = Sharding("KV heads", sizes.kv_heads, tuple(each // sizes.kv_heads for each in parts.values()))
 
     def __call__(self, p: Recorder, x: Tensor, rope: Rope) -> Tensor:
-        return p.project(self.mix(p, p.project(x, self.qkv, norm=self.norm), rope), self.output, add_to=x)
+        return p.project(self.mix(p, x, self.norm, rope), self.output, add_to=x)
 
-    def mix(self, p: Recorder, qkv: Tensor, rope: Rope) -> Tensor:
+    def mix(self, p: Recorder, x: Tensor, norm: RMSNorm | None, rope: Rope) -> Tensor:
+        qkv = p.project(x, self.qkv, norm=norm, sharding=self.sharding)
         p.write_kv(qkv, self.cache, rope, norm=self.k_norm)
         return p.attend(
             qkv,
@@ -71,7 +74,8 @@ class Attention:
 
     def write_kv_only(self, p: Recorder, x: Tensor, norm: RMSNorm, rope: Rope) -> None:
         """Caches the keys and values of norm(x), with no queries unless the file has fused them in."""
-        p.write_kv(p.project(x, self.qkv[-2:], norm=norm), self.cache, rope, norm=self.k_norm)
+        sharding = self.sharding if len(self.qkv) == 1 else replace(self.sharding, sections=self.sharding.sections[1:])
+        p.write_kv(p.project(x, self.qkv[-2:], norm=norm, sharding=sharding), self.cache, rope, norm=self.k_norm)
 
 
 class FeedForward:
@@ -83,7 +87,10 @@ class FeedForward:
         self.down = weights.matrix(f"{block}.ffn_down{suffix}", width, hidden)
 
     def __call__(self, p: Recorder, x: Tensor, *, residual: bool = True) -> Tensor:
-        return p.project(p.swiglu(x, self.gate, self.up, norm=self.norm), self.down, add_to=x if residual else None)
+        return p.project(self.hidden(p, x, self.norm), self.down, add_to=x if residual else None)
+
+    def hidden(self, p: Recorder, x: Tensor, norm: RMSNorm | None) -> Tensor:
+        return p.swiglu(x, self.gate, self.up, norm=norm, sharding=_by_input_blocks(self.down))
 
 
 class Experts:
@@ -109,7 +116,12 @@ class Experts:
     def __call__(self, p: Recorder, x: Tensor) -> Tensor:
         routes = p.project(x, self.routers, norm=self.norm, precise=True)
         shared = self.shared(p, x, residual=False) if self.shared else None
-        return p.experts(x, routes, self.used, self.gate, self.up, self.down, norm=self.norm, shared=shared)
+        matrices, sharding = (self.gate, self.up, self.down), _by_input_blocks(self.down)
+        return p.experts(x, routes, self.used, *matrices, norm=self.norm, shared=shared, sharding=sharding)
+
+
+def _by_input_blocks(down: Matrix) -> Sharding:
+    return Sharding(f"quantization blocks in a row of {down.weight.name}", down.source.inputs, granule=down.block)
 
 
 def feed_forward(weights: Weights, block: str, norm_name: str, *, shared_expert: bool = False) -> FeedForward | Experts:

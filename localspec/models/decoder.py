@@ -47,14 +47,14 @@ class Decoder:
             for layer, ring, column in self._exported_inputs:
                 if layer == index:
                     p.save_hidden(x, ring, column=column)
-            x = feed_forward(p, mix(p, x, rope))
+            x = p.end_block(feed_forward(p, p.end_block(mix(p, x, rope))))
         for ring in self._exported_outputs:
             p.save_hidden(x, ring, norm=self.norm)
         return x
 
     def logits(self, p: Recorder) -> Tensor:
         # The head's input has outliers, and nothing after it averages their rounding away.
-        return p.project(self.hidden(p), self.head, norm=self.norm, precise=True)
+        return p.lm_head(self.hidden(p), self.head, self.norm, precise=True)
 
     def draft_logits(self, p: Recorder) -> Tensor:
-        return p.project(self.hidden(p), self.head, norm=self.norm, last_row=True, draft_head=self.draft_head)
+        return p.lm_head(self.hidden(p), self.head, self.norm, last_row=True, draft_head=self.draft_head)

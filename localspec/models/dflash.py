@@ -58,10 +58,8 @@ class DraftLayer:
         if not self.convolutions:
             return dense(p, attention(p, x, rope))
         first, second = self.convolutions
-        x = first.around(
-            p, x, lambda u: p.project(attention.mix(p, p.project(u, attention.qkv), rope), attention.output)
-        )
-        return second.around(p, x, lambda u: p.project(p.swiglu(u, dense.gate, dense.up), dense.down))
+        x = first.around(p, x, lambda u: p.project(attention.mix(p, u, None, rope), attention.output))
+        return second.around(p, x, lambda u: p.project(dense.hidden(p, u, None), dense.down))
 
 
 class DFlash:
@@ -114,7 +112,7 @@ class DFlash:
         x, rope = p.embed(self.embedding, filler=self.mask_token), self.rotary.record(p)
         for layer in self.layers:
             x = layer(p, x, rope)
-        logits = p.project(x, self.head, norm=self.norm, draft_head=self.draft_head)
+        logits = p.lm_head(x, self.head, self.norm, draft_head=self.draft_head)
         return logits, self.selector(p, x, self.norm) if self.selector else None
 
 

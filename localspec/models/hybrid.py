@@ -43,11 +43,11 @@ class DeltaNet:
             ),
         )
         self.output = weights.matrix(f"{block}.ssm_out", width, values)
+        self.sharding = self.recurrence.sharding([size, size], [size, size, 1, 1])  # q, k; v, z, beta, alpha
 
     def __call__(self, p: Recorder, x: Tensor, _: Rope) -> Tensor:
-        return p.project(
-            p.delta_rule(p.project(x, self.inputs, norm=self.norm), self.recurrence), self.output, add_to=x
-        )
+        inputs = p.project(x, self.inputs, norm=self.norm, sharding=self.sharding)
+        return p.project(p.delta_rule(inputs, self.recurrence), self.output, add_to=x)
 
 
 def trunk_depth(weights: Weights) -> int:

@@ -44,7 +44,7 @@ class MtpHead:
     def draft_logits(self, p: Recorder) -> Tensor:
         x = self.feed_forward(p, self.attention(p, self._input(p), self.rotary.record(p)))
         p.save_hidden(x, self.states, norm=self.norm)
-        return p.project(x, self.head, norm=self.norm, last_row=True, draft_head=self.draft_head)
+        return p.lm_head(x, self.head, self.norm, last_row=True, draft_head=self.draft_head)
 
     def _input(self, p: Recorder) -> Tensor:
         both = p.concat(p.embed(self.embedding), self.token_norm, p.load_hidden(self.states, lag=1), self.state_norm)

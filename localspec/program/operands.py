@@ -1,6 +1,7 @@
 """What ops read and write. Each is a description: a device gives it memory when it loads the programs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
 from localspec.program.abi import CONSTANTS
+from localspec.program.parallel.sharding import Sharding
 
 MAX_DRAFTS, MAX_DECODE_ROWS, MAX_REPLAY = CONSTANTS["MAX_DRAFTS"], CONSTANTS["MAX_DECODE_ROWS"], CONSTANTS["MAX_REPLAY"]
 TILE_ROWS, PANEL_ROWS, PAGE_TOKENS = CONSTANTS["TILE_ROWS"], CONSTANTS["PANEL_ROWS"], CONSTANTS["PAGE_TOKENS"]
@@ -29,6 +31,7 @@ class Tensor:
     """fp32 activations, [rows of the pass, width], that last only until their last reader has run."""
 
     width: int
+    sharding: Sharding | None = None  # under tensor parallelism; None is replicated
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +113,11 @@ class Matrix:
     @property
     def outputs(self) -> int:
         return len(self.source.rows)
+
+    @property
+    def block(self) -> int:
+        """Its inputs can be sharded at multiples of this."""
+        return max(32, GGML_QUANT_SIZES[self.type][0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,6 +220,12 @@ class Recurrence:
     @property
     def taps(self) -> int:
         return len(self.convolution)
+
+    def sharding(self, key_sizes: Sequence[int] = (), value_sizes: Sequence[int] = ()) -> Sharding:
+        """Of sections with that many columns for each key head, then of those with that many for each value head."""
+        rounds = self.value_heads // self.key_heads  # the value heads go round the key heads
+        sections = *key_sizes, *(size for size in value_sizes for _ in range(rounds))
+        return Sharding("DeltaNet key heads", self.key_heads, sections)
 
 
 @dataclass(frozen=True, eq=False)

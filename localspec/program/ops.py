@@ -22,6 +22,7 @@ from localspec.program.operands import (
     Tensor,
     Vector,
 )
+from localspec.program.parallel.sharding import Shard, Sharding
 from localspec.program.step_buffers import Sampler
 
 Operand = TypeVar("Operand")
@@ -102,6 +103,7 @@ class Experts(RowOp):
     shared: Tensor | None
     add_to: Tensor | None
     out: Tensor
+    sharding: Sharding | None = None  # of each expert's hidden columns
 
     @property
     def experts(self) -> int:
@@ -260,22 +262,40 @@ class Verify(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Exchange(Op):
-    """Two cards each have one of these at the same point. Each sends its x, if it has one.
+class Collective(Op):
+    """Moves rows between ranks. Those that take part have theirs in the same order."""
 
-    `out`, if it is wanted, is the first card's rows plus the second's if `summed`, and else the two side by side.
-    """
+    shard: Shard
 
-    x: Tensor | None
-    peer_width: int
-    summed: bool
-    first: bool  # this is the first card's
-    last_row: bool  # only row 0 is sent
-    out: Tensor | None
 
-    @property
-    def width(self) -> int:
-        return self.x.width if self.x else 0
+@dataclass(frozen=True, eq=False)
+class AllReduce(Collective):
+    """The sum of every rank's x, added in rank order, so that all get the same bits."""
+
+    x: Tensor
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class AllGather(Collective):
+    """Every rank's x, side by side in rank order."""
+
+    x: Tensor
+    widths: tuple[int, ...]  # by rank
+    last_row: bool  # x has only row 0
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Send(Collective):
+    x: Tensor
+    destination: int
+
+
+@dataclass(frozen=True, eq=False)
+class Receive(Collective):
+    source: int
+    out: Tensor
 
 
 def _find(value: object, kind: type[Operand]) -> Iterator[Operand]:

@@ -1,11 +1,25 @@
 """Turns a model function's calls into a program."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from typing import Any
 
 from localspec.program import ops
-from localspec.program.operands import KVLayer, Matrix, Recurrence, Ring, RMSNorm, Rope, Selector, Table, Tensor, Vector
+from localspec.program.operands import (
+    PANEL_ROWS,
+    KVLayer,
+    Matrix,
+    Recurrence,
+    Ring,
+    RMSNorm,
+    Rope,
+    Selector,
+    Table,
+    Tensor,
+    Vector,
+)
+from localspec.program.parallel.sharding import Sharding
 from localspec.program.step_buffers import StepBuffers
 
 
@@ -23,6 +37,12 @@ class Program:
     ops: tuple[ops.Op, ...]
     max_rows: int
     kind: PassKind = PassKind.DECODE
+    block_outputs: frozenset[Tensor] = frozenset()  # the residual stream wherever a layer split may cut
+
+    @property
+    def verifies(self) -> bool:
+        """Whether it is the target's decode pass."""
+        return bool(self.ops) and isinstance(self.ops[-1], ops.Verify)
 
 
 class Recorder:
@@ -31,6 +51,7 @@ class Recorder:
     def __init__(self, state: StepBuffers) -> None:
         self._state = state
         self._ops: list[ops.Op] = []
+        self._block_outputs: set[Tensor] = set()
 
     def finish(self, max_rows: int, kind: PassKind) -> Program:
         """Leaves out the ops whose output nothing reads, such as the end of the last layer in prefill."""
@@ -41,7 +62,12 @@ class Recorder:
             if out is None or out in needed or isinstance(op, ops.DeltaRule):
                 kept.append(op)
                 needed.update(op.operands(Tensor))
-        return Program(tuple(reversed(kept)), max_rows, kind)
+        return Program(tuple(reversed(kept)), max_rows, kind, frozenset(self._block_outputs))
+
+    def end_block(self, x: Tensor) -> Tensor:
+        """Marks x as the residual stream after a mixer or a feed-forward block."""
+        self._block_outputs.add(x)
+        return x
 
     def embed(self, table: Table, *, filler: int = -1) -> Tensor:
         out = Tensor(table.width)
@@ -58,14 +84,22 @@ class Recorder:
         last_row: bool = False,
         precise: bool = False,
         draft_head: Matrix | None = None,
+        sharding: Sharding | None = None,
     ) -> Tensor:
         segments = (matrices,) if isinstance(matrices, Matrix) else tuple(matrices)
-        out = Tensor(sum(matrix.outputs for matrix in segments))
+        out = Tensor(sum(matrix.outputs for matrix in segments), sharding)
         self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out, draft_head))
         return out
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, *, norm: RMSNorm | None = None) -> Tensor:
-        out = Tensor(gate.outputs)
+    def lm_head(self, x: Tensor, head: Matrix, norm: RMSNorm, **options: Any) -> Tensor:
+        """A projection that is sharded by vocabulary, in whole panels."""
+        sharding = Sharding("panels of the vocabulary", head.outputs, granule=PANEL_ROWS, gathered=True)
+        return self.project(x, head, norm=norm, sharding=sharding, **options)
+
+    def swiglu(
+        self, x: Tensor, gate: Matrix, up: Matrix, *, norm: RMSNorm | None = None, sharding: Sharding | None = None
+    ) -> Tensor:
+        out = Tensor(gate.outputs, sharding)
         self._ops.append(ops.Swiglu(x, norm, gate, up, out))
         return out
 
@@ -80,9 +114,10 @@ class Recorder:
         *,
         norm: RMSNorm | None = None,
         shared: Tensor | None = None,
+        sharding: Sharding | None = None,
     ) -> Tensor:
         out = Tensor(x.width)
-        self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, x, out))
+        self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, x, out, sharding))
         return out
 
     def rope_angles(self, frequencies: Vector, magnitude: float) -> Tensor:
@@ -105,12 +140,13 @@ class Recorder:
         causal: bool = True,
         window: int = 0,
     ) -> Tensor:
-        out = Tensor(heads * cache.head_size)
+        group_width = heads // cache.heads * cache.head_size  # of the query heads that share a KV head
+        out = Tensor(heads * cache.head_size, x.sharding and replace(x.sharding, sections=(group_width,)))
         self._ops.append(ops.Attend(x, heads, norm, rope, cache, gated, causal, window, out))
         return out
 
     def delta_rule(self, x: Tensor, recurrence: Recurrence) -> Tensor:
-        out = Tensor(recurrence.value_heads * recurrence.size)
+        out = Tensor(recurrence.value_heads * recurrence.size, recurrence.sharding(value_sizes=[recurrence.size]))
         self._ops.append(ops.DeltaRule(x, recurrence, out))
         return out
 

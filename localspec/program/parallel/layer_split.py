@@ -1,34 +1,37 @@
-"""Gives the first card the target's first layers, and the second all else: embedding, head, sampler and drafters."""
+"""Pipeline parallelism: the ranks take the target's layers in order, and the last also embedding, head and drafters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
 
 from localspec.program import ops
 from localspec.program.operands import Buffer, KVLayer, Matrix, Recurrence, Tensor, WeightRows
-from localspec.program.parallel.shards import CARDS, IndivisibleError, Shards
+from localspec.program.parallel.sharding import IndivisibleError, Shard
+from localspec.program.parallel.shards import Shards
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
 
-Anchor = WeightRows | Buffer  # what ties an op to a card
+Anchor = WeightRows | Buffer  # what ties an op to a rank
 
 
-def split_layers(programs: Sequence[Program], first_share: float) -> Shards:
-    """The first card gets as near to `first_share` of the memory as whole blocks allow."""
-    plan = plan_memory(programs)
+def split_layers(programs: Sequence[Program], shares: Sequence[float]) -> Shards:
+    """Each rank gets as near to its share of the memory as whole blocks allow. Rank 0 gets at least one."""
+    plan, world = plan_memory(programs), len(shares)
     anchors: list[Anchor] = [*plan.matrices, *plan.buffers]
-    tables = (table.tensor.data.size for table in plan.tables)
-    wanted = first_share * (sum(each.size_bytes for each in anchors) + sum(tables))
-    on_first: set[Anchor] = set()
-    taken = 0
-    for block in _blocks(programs):
+    total = sum(each.size_bytes for each in anchors) + sum(table.tensor.data.size for table in plan.tables)
+    ends = [share / sum(shares) * total for share in accumulate(shares)]
+    ranks: dict[Anchor, int] = {}
+    rank = taken = 0
+    for block in _target_blocks(programs):
         size = sum(anchor.size_bytes for anchor in block)
-        if on_first and taken + size / 2 > wanted:
-            break
-        on_first |= block
+        if ranks and rank < world - 1 and taken + size / 2 > ends[rank]:
+            rank += 1
+        ranks |= dict.fromkeys(block, rank)
         taken += size
-    if not on_first:
+    if not ranks:
         raise IndivisibleError("The model has no layer to put on another card. Use one card.")
-    divided = [_divide(program, on_first) for program in programs]
-    return Shards(tuple({whole: both[card] for whole, both in zip(programs, divided, strict=True)} for card in CARDS))
+    stages = {program: _stages(program, ranks, world) for program in programs}
+    return Shards([{whole: own[rank] for whole, own in stages.items()} for rank in range(world)])
 
 
 def _anchors(op: ops.Op) -> Iterator[Anchor]:
@@ -37,38 +40,38 @@ def _anchors(op: ops.Op) -> Iterator[Anchor]:
     yield from (buffer for layer in op.operands(Recurrence) for buffer in (layer.state, layer.records.buffer))
 
 
-def _blocks(programs: Sequence[Program]) -> Iterator[set[Anchor]]:
-    """Of the target: each mixer and each feed-forward block, which ends where it is added to the residual stream."""
+def _target_blocks(programs: Sequence[Program]) -> Iterator[set[Anchor]]:
     block: set[Anchor] = set()
-    for op in (
-        op for program in programs if program.ops and isinstance(program.ops[-1], ops.Verify) for op in program.ops
-    ):
-        block.update(_anchors(op))
-        if getattr(op, "add_to", None):
-            yield block
-            block = set()
+    for program in filter(lambda each: each.verifies, programs):
+        for op in program.ops:
+            block.update(_anchors(op))
+            if getattr(op, "out", None) in program.block_outputs:
+                yield block
+                block = set()
 
 
 def _trimming_last(program: Program) -> Sequence[ops.Op]:
-    """Only the second card knows where a draft stopped, so the layers take every row, and the verifier fewer."""
+    """Only the last rank knows where a draft stopped, so the layers take every row, and the verifier fewer."""
     match program.ops:
         case (ops.Trim() as trim, *layers, ops.Verify() as verify):
             return *layers, trim, verify
     return program.ops
 
 
-def _divide(program: Program, on_first: set[Anchor]) -> list[Program]:
-    divided: list[list[ops.Op]] = [[], []]
-    held: list[set[Tensor]] = [set(), set()]
+def _stages(program: Program, ranks: Mapping[Anchor, int], world: int) -> list[Program]:
+    """Each op runs on the rank of its weights. RoPE's angles are cheaper to compute on every rank than to send."""
+    stages: list[list[ops.Op]] = [[] for _ in range(world)]
+    holders: dict[Tensor, list[int]] = {}
     for op in _trimming_last(program):
-        out = getattr(op, "out", None)
-        for card in CARDS if isinstance(op, ops.RopeAngles) else (int(on_first.isdisjoint(_anchors(op))),):
-            for tensor in dict.fromkeys(op.operands(Tensor)):
-                if tensor is not out and tensor not in held[card]:
-                    divided[1 - card].append(ops.Exchange(tensor, 0, False, bool(card), False, None))
-                    divided[card].append(ops.Exchange(None, tensor.width, False, not card, False, tensor))
-                held[card].add(tensor)
-            divided[card].append(op)
-    if all(isinstance(op, ops.RopeAngles) for op in divided[0]):
-        divided[0].clear()
-    return [Program(tuple(each), program.max_rows, program.kind) for each in divided]
+        owner = next((ranks[anchor] for anchor in _anchors(op) if anchor in ranks), world - 1)
+        for rank in range(world) if isinstance(op, ops.RopeAngles) else [owner]:
+            for tensor in op.operands(Tensor):
+                if rank in (held := holders.setdefault(tensor, [])):
+                    continue
+                if tensor is not getattr(op, "out", None):
+                    stages[held[0]].append(ops.Send(Shard(held[0], world), tensor, rank))
+                    stages[rank].append(ops.Receive(Shard(rank, world), held[0], tensor))
+                held.append(rank)
+            stages[rank].append(op)
+    idle = [all(isinstance(op, ops.RopeAngles) for op in stage) for stage in stages]
+    return [replace(program, ops=() if skip else tuple(stage)) for stage, skip in zip(stages, idle, strict=True)]

@@ -1,21 +1,14 @@
-"""Programs divided between two cards."""
+"""Programs as the ranks run them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from localspec.errors import LocalspecError
 from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
-
-CARDS = (0, 1)
-
-
-class IndivisibleError(LocalspecError):
-    """The model's shapes do not allow this split."""
 
 
 @dataclass(frozen=True)
 class Shards:
-    programs: tuple[Mapping[Program, Program], ...]  # each card's form of each program
-    # Each row of such a buffer is the cards' rows side by side. Any other is whole, on each card that uses it.
+    programs: Sequence[Mapping[Program, Program]]  # by rank: its shard of each whole program
+    # Each row of such a buffer is the ranks' rows side by side. Any other is replicated on the ranks that use it.
     parts: Mapping[Buffer, tuple[Buffer, ...]] = field(default_factory=dict)

@@ -12,8 +12,8 @@ from localspec.backends.gpu.runtime.code_object import read_kernels
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.operands import Matrix
 
-# The sampler's kernels, the exchange and the diagnostics have tests of their own.
-OTHERS = {"trim", "list_candidates", "propose", "verify_rows", "accept_drafts", "exchange", "probe"}
+# The sampler's kernels, the collectives and the diagnostics have tests of their own.
+OTHERS = {"trim", "list_candidates", "propose", "verify_rows", "accept_drafts", "collective", "probe"}
 OTHERS |= {"mark_launch", "read_memory"}
 
 

@@ -19,7 +19,7 @@ from localspec.program.operands import MAX_DECODE_ROWS, Matrix
 
 NARROW = Scope((Type.Q5_K,), ())
 # The probe is a check of its own, a pair's exchange has its own trial, and no model launches the others.
-NO_FAMILY = {"probe", "exchange", "mark_launch", "read_memory"}
+NO_FAMILY = {"probe", "collective", "mark_launch", "read_memory"}
 
 
 class InProcess:

@@ -25,6 +25,7 @@ from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.operands import Matrix
+from localspec.program.parallel.sharding import Sharding
 
 PROMPT = np.random.default_rng(0).integers(3, 9, 70).tolist()
 SEEDED = Sampling(temperature=1, seed=4, logit_bias=dict.fromkeys(range(3, 9), 6.0))
@@ -161,7 +162,7 @@ def test_two_nvidia_cards(emulator, small_model, monkeypatch, tmp_path):
 
 def test_shapes_that_do_not_divide_take_a_layer_split(tmp_path):
     model = make_gguf(tmp_path, "llama", "Q8_0", hidden_size=64, num_attention_heads=2, num_key_value_heads=1)
-    with pytest.raises(LocalspecError, match=r"(?s)one key head.*--split layer"):
+    with pytest.raises(LocalspecError, match=r"(?s)KV heads.*only 1.*--split layer"):
         open_engine(model, device="hip:0,1", split="tensor")
     with open_engine(model, device="hip:0,1") as engine:
         assert "layer split" in engine.info.device
@@ -212,13 +213,14 @@ def test_a_cut_falls_between_quantization_blocks(new_pair, kind):
     def feed_forward(hidden):
         gate, up = (Matrix(random_weight(Type.Q8_0, hidden, 64, rng)) for _ in range(2))
         down = Matrix(random_weight(kind, 64, hidden, rng))
-        return lambda p, x: p.project(p.swiglu(x, gate, up), down, add_to=x)
+        sharding = Sharding("quantization blocks in a row", hidden, granule=down.block)
+        return lambda p, x: p.project(p.swiglu(x, gate, up, sharding=sharding), down, add_to=x)
 
     block = gguf.GGML_QUANT_SIZES[kind][0]
     x, three_blocks = rng.standard_normal((5, 64)), feed_forward(3 * block)
     outputs = (Rows(device, x, three_blocks).in_passes_of() for device in (new_pair("tensor, fast"), "torch"))
     assert relative_error(*outputs) ** 2 < SIXTEEN_BIT_LIMIT
-    with pytest.raises(LocalspecError, match="one block"):
+    with pytest.raises(LocalspecError, match=r"quantization blocks .* only 1"):
         Rows(new_pair("tensor, fast"), x, feed_forward(block))
 
 

@@ -1,14 +1,14 @@
 """From ops to launches. Grids depend on the most rows of a pass, and on nothing that changes while generating."""
 
 from localspec.backends.gpu.calls import Call
-from localspec.backends.gpu.lowering import attention, delta_rule, exchange, matmuls, rows, sampling
+from localspec.backends.gpu.lowering import attention, collectives, delta_rule, matmuls, rows, sampling
 from localspec.backends.gpu.lowering.dispatch import calls_for
 from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Program
 
-__all__ = ["attention", "calls_for", "delta_rule", "exchange", "lower", "matmuls", "row_caps", "rows", "sampling"]
+__all__ = ["attention", "calls_for", "collectives", "delta_rule", "lower", "matmuls", "row_caps", "rows", "sampling"]
 
 
 def row_caps(program: Program, variants: Variants) -> list[int]:

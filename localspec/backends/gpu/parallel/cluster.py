@@ -28,7 +28,7 @@ class LinkedCards:
             card.place(list(programs.values()), report)
         self.box_bytes = box_bytes(list(shards.programs[0].values()))
         self._exchanges = {
-            whole: sum(isinstance(op, ops.Exchange) for op in own.ops) for whole, own in shards.programs[0].items()
+            whole: sum(isinstance(op, ops.Collective) for op in own.ops) for whole, own in shards.programs[0].items()
         }
         self._exchanged = 0
         self._first_done = cards[0].driver.new_event()

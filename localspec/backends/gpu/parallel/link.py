@@ -9,9 +9,8 @@ import numpy as np
 
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.lowering.exchange import exchange_bytes
+from localspec.backends.gpu.lowering.collectives import payload_bytes
 from localspec.program import ops
-from localspec.program.parallel.shards import CARDS
 from localspec.program.recorder import Program
 
 PATIENCE = 1 << 22  # looks at a packet, a microsecond or so each
@@ -21,8 +20,8 @@ Replay = Callable[[], None]
 
 def box_bytes(programs: Sequence[Program]) -> int:
     """Of one of a mailbox's two boxes."""
-    exchanges = ((op, each.max_rows) for each in programs for op in each.ops if isinstance(op, ops.Exchange))
-    return max(itertools.starmap(exchange_bytes, exchanges), default=0)
+    exchanges = ((op, each.max_rows) for each in programs for op in each.ops if isinstance(op, ops.Collective))
+    return max(itertools.starmap(payload_bytes, exchanges), default=0)
 
 
 class Link(ABC):
@@ -72,13 +71,13 @@ class FastLink(Link):
             indexes = itertools.count()
             return [
                 self._exchange(call, card, next(indexes), self._patience, sends=True, receives=True)
-                if call.kernel == "exchange"
+                if call.kernel == "collective"
                 else call
                 for call in calls[card]
             ]
 
         first, second = self._cards
-        prepared = [self._cards[card].prepare(wired(card)) for card in CARDS]
+        prepared = [self._cards[card].prepare(wired(card)) for card in range(2)]
         return lambda: first.driver.replay_beside(prepared[0], second.driver, prepared[1])
 
     def _new_mailbox(self, card: GpuDevice) -> int:
@@ -95,11 +94,11 @@ class SafeLink(Link):
 
     def prepare(self, calls: Sequence[Sequence[Call]]) -> Replay:
         prepared, cuts = [], []
-        for card in CARDS:
+        for card in range(2):
             wired: list[Call] = []
             cuts.append(ends := list[int]())
             for call in calls[card]:
-                if call.kernel == "exchange":
+                if call.kernel == "collective":
                     wired.append(self._exchange(call, card, len(ends), 1, sends=True, receives=False))
                     call = self._exchange(call, card, len(ends), 1, sends=False, receives=True)
                     ends.append(len(wired))

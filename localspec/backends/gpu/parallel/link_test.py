@@ -14,7 +14,8 @@ from localspec.backends.gpu.parallel.link import FastLink, Link, SafeLink
 from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.operands import MAX_DECODE_ROWS, Ring, Tensor
-from localspec.program.parallel.shards import CARDS, Shards
+from localspec.program.parallel.sharding import Shard
+from localspec.program.parallel.shards import Shards
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -38,7 +39,7 @@ def try_link(open_card: Callable[[int], GpuDevice], *, safe_kernels: bool) -> Li
         raise LocalspecError(f"{SETTING} must be auto or safe, not {setting!r}.")
     with ExitStack() as stack:
         cards = []
-        for card in CARDS:
+        for card in range(2):
             cards.append(open_card(card))
             stack.callback(cards[-1].close)
         for each in cards:
@@ -61,7 +62,7 @@ def try_link(open_card: Callable[[int], GpuDevice], *, safe_kernels: bool) -> Li
 
 
 def reach_each_other(cards: Sequence[GpuDevice]) -> bool:
-    return all(cards[card].driver.reach(cards[1 - card].driver.card) for card in CARDS)
+    return all(cards[card].driver.reach(cards[1 - card].driver.card) for card in range(2))
 
 
 class _Trial:
@@ -70,7 +71,7 @@ class _Trial:
     def __init__(self, cards: Sequence[GpuDevice]) -> None:
         self._inputs = Ring.of("rows", MAX_DECODE_ROWS, _WIDTH)
         self._outputs = Ring.of("sums", MAX_DECODE_ROWS, _WIDTH)
-        programs = [self._program(card) for card in CARDS]
+        programs = [self._program(card) for card in range(2)]
         self._whole = programs[0]
         shards = Shards(tuple({self._whole: program} for program in programs))
         self.linked = LinkedCards(cards, shards, [lambda *_: None] * 2)
@@ -94,7 +95,7 @@ class _Trial:
 
     def _program(self, card: int) -> Program:
         sums = [Tensor(_WIDTH) for _ in range(_EXCHANGES + 1)]
-        exchanges = (ops.Exchange(x, _WIDTH, True, not card, False, out) for x, out in pairwise(sums))
+        exchanges = (ops.AllReduce(Shard(card, 2), x, out) for x, out in pairwise(sums))
         return Program(
             (ops.LoadHidden(self._inputs, 0, sums[0]), *exchanges, ops.SaveHidden(sums[-1], None, self._outputs, 0)),
             MAX_DECODE_ROWS,

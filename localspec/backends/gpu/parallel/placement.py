@@ -17,7 +17,8 @@ from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.operands import Buffer
 from localspec.program.parallel.layer_split import split_layers
-from localspec.program.parallel.shards import IndivisibleError, Shards
+from localspec.program.parallel.sharding import IndivisibleError
+from localspec.program.parallel.shards import Shards
 from localspec.program.parallel.tensor_parallel import split_tensors
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
@@ -66,10 +67,9 @@ def arrange(
 
     def arranged(split: Split) -> Arrangement:
         if split == "tensor":
-            shards = split_tensors(programs)
+            shards = split_tensors(programs, len(capacities))
         elif split == "layer":
-            first, second = device_options.shares or (capacities[0].free_bytes, capacities[1].free_bytes)
-            shards = split_layers(programs, first / (first + second))
+            shards = split_layers(programs, device_options.shares or [each.free_bytes for each in capacities])
         else:
             shards = Shards(({program: program for program in programs},))
         usages = [
@@ -110,7 +110,7 @@ def _gains(shards: Shards, exchange_seconds: float) -> bool:
         if whole.ops[-1:] and isinstance(whole.ops[-1], ops.Verify)
     ]
     saved = sum(weight_bytes_read(whole) - weight_bytes_read(own) for whole, own in verifying) / _BYTES_A_SECOND
-    exchanges = sum(isinstance(op, ops.Exchange) for _, own in verifying for op in own.ops)
+    exchanges = sum(isinstance(op, ops.Collective) for _, own in verifying for op in own.ops)
     return saved >= _GAIN_OVER_COST * exchanges * exchange_seconds
 
 

@@ -1,14 +1,15 @@
-// Rows between two cards. There is no flag, since one can arrive before its data: each packet of three values carries
-// a check of them, of its place and of the exchange's number, and the receiver looks until the check holds. A stale,
-// torn or damaged packet is therefore never used, and one that never comes right is a fault after a bounded wait.
+// All-reduce, all-gather, send and receive between two ranks. There is no ready flag, since one can arrive before its
+// data: each packet of three values carries a checksum of them, of its index and of the collective's number, and the
+// receiver polls until the checksum holds. A stale, torn or damaged packet is therefore never used, and one that never
+// comes right is a fault after a bounded wait.
 //
-// A card cannot send exchange n + 2 before it has received n + 1, which its peer sent after it had read all of n.
+// A rank cannot send in collective n + 2 before it has received n + 1, which its peer sent after reading all of n.
 // So two boxes are enough.
 #pragma once
 #include "primitives/peers.h"
 #include "waves.h"
 
-constexpr int kExchangeThreads = 256, kPacketValues = 3;
+constexpr int kCollectiveThreads = 256, kPacketValues = 3;
 
 // Each step can be undone, so no change to a single word goes unnoticed.
 LS_DEVICE u32 check_of(const Words4& packet, u32 number, u32 place) {
@@ -20,7 +21,7 @@ LS_DEVICE u32 check_of(const Words4& packet, u32 number, u32 place) {
 }
 
 // After a fault the values are not numbers, so that nothing made from them can become a token.
-LS_DEVICE Words4 receive(const exchange_arguments& args, const Words4* box, u32 number, u32 place) {
+LS_DEVICE Words4 receive(const collective_arguments& args, const Words4* box, u32 number, u32 place) {
   constexpr u32 kLooksBetweenFaultChecks = 1024, kNotANumber = kInfinityBits | 1 << 22;
   Words4* const fault = reinterpret_cast<Words4*>(args.fault);
   LS_ROLLED for (u32 look = 1;; look++) {
@@ -34,12 +35,12 @@ LS_DEVICE Words4 receive(const exchange_arguments& args, const Words4* box, u32 
 }
 
 // Grid: any number of workgroups that are resident together.
-LS_KERNEL(kExchangeThreads) void exchange(const exchange_arguments args) {
-  const exchange_op& op = args.op;
+LS_KERNEL(kCollectiveThreads) void collective(const collective_arguments args) {
+  const collective_op& op = args.op;
   const u32 number = args.span->first_exchange + args.index, box = number % 2 * args.box_packets;
-  // A pass that was trimmed to nothing still sends a row, which nothing reads: the boxes rely on every exchange.
+  // A pass that was trimmed to nothing still sends a row, which nothing reads: the boxes rely on every collective.
   const int rows = op.last_row ? 1 : greater(args.span->span.rows, 1), out_width = op.width + op.peer_width;
-  const int own = group_x() * kExchangeThreads + thread_id(), threads = groups_x() * kExchangeThreads;
+  const int own = group_x() * kCollectiveThreads + thread_id(), threads = groups_x() * kCollectiveThreads;
 
   for (int place = own; args.outbox && place * kPacketValues < rows * op.width; place += threads) {
     Words4 packet{};
@@ -47,8 +48,8 @@ LS_KERNEL(kExchangeThreads) void exchange(const exchange_arguments args) {
       const int at = place * kPacketValues + i;
       if (at >= rows * op.width) continue;
       packet[i] = bits_of(op.x[at]);
-      if (op.out && !op.summed)
-        op.out[at / op.width * out_width + (op.first ? 0 : op.peer_width) + at % op.width] = op.x[at];
+      if (op.out && !op.reduce)
+        op.out[at / op.width * out_width + (op.rank ? op.peer_width : 0) + at % op.width] = op.x[at];
     }
     packet[3] = check_of(packet, number, place);
     store_shared(reinterpret_cast<Words4*>(args.outbox) + box + place, packet);
@@ -60,10 +61,10 @@ LS_KERNEL(kExchangeThreads) void exchange(const exchange_arguments args) {
       const int at = place * kPacketValues + i;
       if (at >= rows * op.peer_width) continue;
       const float theirs = float_of(packet[i]);
-      if (op.summed)
-        op.out[at] = op.x[at] + theirs;  // two terms have the same sum in either order
+      if (op.reduce)
+        op.out[at] = op.rank ? theirs + op.x[at] : op.x[at] + theirs;  // in rank order
       else
-        op.out[at / op.peer_width * out_width + (op.first ? op.width : 0) + at % op.peer_width] = theirs;
+        op.out[at / op.peer_width * out_width + (op.rank ? 0 : op.width) + at % op.peer_width] = theirs;
     }
   }
 }
