@@ -11,14 +11,14 @@ from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, base_url
 
 if TYPE_CHECKING:
-    from localspec.tui.server_link import Server
+    from localspec.tui.server_client import Server
 
 _CHECKED_AGAINST_THE_SERVER = ("--draft", "--ctx-size")
 
 
 def find_server(url: str | None, key: str | None) -> "Server | None":
     """The one that `url` names. Else one that runs at LOCALSPEC_URL, else the service, else one on the default port."""
-    from localspec.tui.server_link import Server
+    from localspec.tui.server_client import Server
 
     if url is not None:
         return Server(base_url(url), key)
@@ -43,7 +43,7 @@ def refuse_load_options(options: EngineOptions, server: "Server") -> None:
 
 def _service(key: str | None) -> "Server | None":
     from localspec.service import manager
-    from localspec.tui.server_link import Server
+    from localspec.tui.server_client import Server
 
     with suppress(LocalspecError):  # there is no systemd session to ask
         if (state := manager.status()) and state.listening:

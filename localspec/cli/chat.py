@@ -55,10 +55,10 @@ def chat(
         refuse_load_options(options, server)
 
     from localspec.tui.app import ENDING_SIGNALS, ChatApp
-    from localspec.tui.server_link import ServerLink
+    from localspec.tui.server_client import ServerClient
 
-    link = ServerLink(server, options.model) if server else None
-    app = ChatApp(options, settings, _conversation(resume, system), link)
+    client = ServerClient(server, options.model) if server else None
+    app = ChatApp(options, settings, _conversation(resume, system), client)
     try:
         load_error = app.run()
     finally:

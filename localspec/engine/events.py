@@ -1,6 +1,6 @@
 """What the engine tells a front end. Cheap to import, and safe to send from the worker process."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -21,8 +21,8 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class ModelInfo:
-    """What was loaded."""
+class ModelSummary:
+    """What was loaded, as far as a server's /props shows it."""
 
     name: str
     path: Path
@@ -30,14 +30,19 @@ class ModelInfo:
     threads: int
     context: int
     drafters: tuple[str, ...]  # "lookup", "mtp", and the name of each other drafter
+    _: KW_ONLY
+    warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
+    chat_template: str = ""
+    memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
+
+
+@dataclass(frozen=True)
+class ModelInfo(ModelSummary):
     file_bytes: int  # of the target and its drafters
     pass_bytes: int  # of the weights, as the file stores them, that one pass of the target reads
     cache_bytes_per_token: int  # of the target and its drafters
-    warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
-    chat_template: str = ""
     # The first file of each kind of drafter: model, mtp or dflash. An embedded head's is the target's own.
     drafter_files: tuple[tuple[str, Path], ...] = ()
-    memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
 
 
 @dataclass(frozen=True)

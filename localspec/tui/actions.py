@@ -16,20 +16,20 @@ from localspec.files.suggestions import suggest
 from localspec.hub.catalogue import load_catalogue
 from localspec.text.parts import THINK_CLOSE, THINK_OPEN
 from localspec.tui import preferences
+from localspec.tui.client import LocalClient
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
 from localspec.tui.desktop import copy_to_desktop, edit_text
-from localspec.tui.link import LocalLink
 from localspec.tui.rendering.look import DARK, LIGHT
 from localspec.tui.rendering.markdown import code_blocks
 from localspec.tui.sampler import describe_settings, with_setting
 from localspec.tui.screens.dialogs import Choose, Help, confirmed, one_line
 from localspec.tui.screens.library import Library
 from localspec.tui.screens.picker import Picker, download_question, try_fit
-from localspec.tui.server_link import ServerLink
+from localspec.tui.server_client import ServerClient
 from localspec.tui.wording import counted, counted_lines, printable
 
 if TYPE_CHECKING:
-    from localspec.engine.events import ModelInfo
+    from localspec.engine.events import ModelSummary
     from localspec.tui.screens.chat import ChatScreen
 
 
@@ -178,7 +178,7 @@ class Actions:
         self._screen.say(f"Thinking effort: {level}.")
 
     async def draft(self, wanted: str) -> None:
-        info, link = self._info(), self._session.link
+        info, client = self._info(), self._session.client
         if not wanted:
             choices = ["auto", "none", *info.drafters]
             if (chosen := await self._choose("Draft with", choices)) is None:
@@ -186,29 +186,29 @@ class Actions:
             wanted = choices[chosen]
         names = drafter_names(wanted)
         if missing := [name for name in names or () if name not in info.drafters]:
-            if not isinstance(link, LocalLink):
+            if not isinstance(client, LocalClient):
                 raise not_on_server(missing[0], info)
             self._screen.require_idle()
-            await self._screen.connect(LocalLink(replace(link.options, draft=wanted)))
+            await self._screen.connect(LocalClient(replace(client.options, draft=wanted)))
             return
         self._session.settings = replace(self._session.settings, drafters=names)
         self._screen.say(f"Drafters: {', '.join(info.drafters if names is None else names) or 'none'}.")
 
     async def model(self, name: str) -> None:
         self._screen.require_idle()
-        if isinstance(link := self._session.link, ServerLink):
+        if isinstance(client := self._session.client, ServerClient):
             if not name:
-                served = await link.models()
+                served = await client.models()
                 if (chosen := await self._choose("The server's models", served)) is None:
                     return
                 name = served[chosen]
-            await self._screen.connect(ServerLink(link.server, name))
+            await self._screen.connect(ServerClient(client.server, name))
         else:
             await self._load_here(name)
 
     async def local(self, _: str) -> None:
         self._screen.require_idle()
-        if not isinstance(self._session.link, ServerLink):
+        if not isinstance(self._session.client, ServerClient):
             raise LocalspecError("This chat is not using a server.")
         info = self._session.info
         await self._load_here("" if info is None else await asyncio.to_thread(_local_name, info))
@@ -227,12 +227,12 @@ class Actions:
                 raise LocalspecError(fit)
             if (question := download_question(name, fit)) and not await confirmed(app, question):
                 return
-        await self._screen.connect(LocalLink(replace(options, model=name)))
+        await self._screen.connect(LocalClient(replace(options, model=name)))
 
     async def _choose(self, title: str, choices: Sequence[str], first: int = 0) -> int | None:
         return await self._screen.app.push_screen_wait(Choose(title, choices, first))
 
-    def _info(self) -> "ModelInfo":
+    def _info(self) -> "ModelSummary":
         if self._session.info is None:
             raise LocalspecError("No model is loaded yet.")
         return self._session.info
@@ -248,14 +248,14 @@ def drafter_names(wanted: str) -> tuple[str, ...] | None:
     return None if wanted == "auto" else () if wanted == "none" else tuple(map(str.strip, wanted.split(",")))
 
 
-def not_on_server(drafter: str, info: "ModelInfo") -> LocalspecError:
+def not_on_server(drafter: str, info: "ModelSummary") -> LocalspecError:
     return LocalspecError(
         f"The server has no drafter {drafter}. It has: {', '.join(info.drafters) or 'none'}.\n"
         "To load others, start the chat with --local."
     )
 
 
-def _local_name(info: "ModelInfo") -> str:
+def _local_name(info: "ModelSummary") -> str:
     return info.name if info.name in load_catalogue().entries else str(info.path) if info.path.is_file() else ""
 
 

@@ -21,8 +21,8 @@ from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.hub.installed import is_on_disk
 from localspec.tui import preferences
 from localspec.tui.actions import drafter_names, not_on_server
+from localspec.tui.client import Client, LocalClient
 from localspec.tui.commands import COMMANDS
-from localspec.tui.link import Link, LocalLink
 from localspec.tui.rendering.look import PALETTES
 from localspec.tui.screens.chat import ChatScreen
 from localspec.tui.screens.dialogs import one_line
@@ -41,15 +41,15 @@ class ChatApp(App[Exception]):
     TITLE = "localspec"
     CSS_PATH = "app.tcss"
 
-    def __init__(self, options: EngineOptions, settings: Request, saved: Saved, link: Link | None = None) -> None:
-        """Without `link` it loads the options' model, or else the last one used, or else asks for one."""
+    def __init__(self, options: EngineOptions, settings: Request, saved: Saved, client: Client | None = None) -> None:
+        """Without `client` it loads the options' model, or else the last one used, or else asks for one."""
         super().__init__(driver_class=TerminalDriver)
         self.animation_level = "none"
         for palette in PALETTES.values():
             self.register_theme(palette.theme())
         self.theme = preferences.starting_theme()
         self.chat = ChatScreen(options, settings, saved, PALETTES[self.theme])
-        self._link = link
+        self._client = client
 
     def get_default_screen(self) -> Screen[None]:
         return self.chat
@@ -86,19 +86,19 @@ class ChatApp(App[Exception]):
     @work
     async def _start(self) -> None:
         try:
-            if self._link:
-                await self._use_server(self._link)
+            if self._client:
+                await self._use_server(self._client)
             elif self.chat.options.model:
-                await self.chat.connect(LocalLink(self.chat.options))
+                await self.chat.connect(LocalClient(self.chat.options))
             else:
                 await self._load_last_or_ask()
         except USER_ERRORS as error:
             self.exit(error)
 
-    async def _use_server(self, link: Link) -> None:
+    async def _use_server(self, client: Client) -> None:
         session, names = self.chat.session, drafter_names(self.chat.options.draft)
         session.settings = replace(session.settings, drafters=names)
-        await self.chat.connect(link)
+        await self.chat.connect(client)
         if info := session.info:
             if missing := [name for name in names or () if name not in info.drafters]:
                 raise not_on_server(missing[0], info)
@@ -112,7 +112,7 @@ class ChatApp(App[Exception]):
         known = filter(None, (self.chat.session.conversation.setup.model, preferences.recall("model")))
         if last := next(filter(is_on_disk, known), None):
             try:
-                await self.chat.connect(LocalLink(replace(self.chat.options, model=last)))
+                await self.chat.connect(LocalClient(replace(self.chat.options, model=last)))
                 return
             except USER_ERRORS as error:
                 self.chat.say(f"{describe_error(error)}\nTo choose another model: /model", error=True)

@@ -29,9 +29,9 @@ from typing import Literal
 
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved, saved_paths
-from localspec.engine.events import ModelInfo, Part, Progress, Round, Started, Token
+from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Token
 from localspec.engine.requests import EngineOptions, Request
-from localspec.tui.link import Hear
+from localspec.tui.client import FinishReason, Receive
 
 TURNS, EXPORTED_TURNS = 200, 2000
 PASTED_CHARACTERS = 1_000_000
@@ -71,31 +71,32 @@ def _now_ms() -> float:
     return 1000 * time.monotonic()
 
 
-class _ScriptedLink:
+class _ScriptedClient:
     stall = None
     model = "scripted"
 
     def __init__(self, stream: _Stream) -> None:
         self._script = stream
 
-    async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
-        return ModelInfo(self.model, Path(), "none", 0, 131072, ("mtp",), 0, 0, 0)
+    async def load(self, report: Callable[[Progress], None]) -> ModelSummary:
+        return ModelSummary(self.model, Path(), "none", 0, 131072, ("mtp",))
 
-    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None:
-        threading.Thread(target=self._stream, args=(hear, stop), daemon=True).start()
+    async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
+        threading.Thread(target=self._stream, args=(receive, stop), daemon=True).start()
         await stop.wait()
+        return "cancelled"
 
     def close(self) -> None:
         pass
 
-    def _stream(self, hear: Hear, stop: asyncio.Event) -> None:
-        hear(Started(100_000, 99_000, 0.0))
+    def _stream(self, receive: Receive, stop: asyncio.Event) -> None:
+        receive(Started(100_000, 99_000, 0.0))
         script, seconds = self._script, TOKENS_A_ROUND / TOKENS_A_SECOND
 
         def say(pieces: list[str]) -> None:
             tokens = tuple(Token(0, piece.encode(), 0.0, "answer", ()) for piece in pieces)
             parts, drafted = (Part(script.kind, "".join(pieces)),), random.randint(3, 7)
-            hear(Round("", (0,) * len(tokens), "mtp", drafted, len(tokens) - 1, seconds, parts, tokens, seconds))
+            receive(Round("", (0,) * len(tokens), "mtp", drafted, len(tokens) - 1, seconds, parts, tokens, seconds))
 
         say([script.opening + script.unit.replace("STAMP", "earlier") * script.count])
         words, due = itertools.cycle(re.findall(r"\s*\S+\s*", script.unit)), _now_ms()
@@ -112,8 +113,8 @@ def _run_chat(case: str) -> None:
     count = EXPORTED_TURNS if case == "export" else TURNS
     turns = [Turn(Question(f"Question {n}"), Reply(f"{n}. {answer}", ending="stop")) for n in range(count)]
     Saved(Conversation(turns=turns)).write_copy()
-    link = _ScriptedLink(_STREAMS.get(case, _STREAMS["mixed"]))
-    ChatApp(EngineOptions(""), Request(""), Saved.open(saved_paths()[0]), link).run()
+    client = _ScriptedClient(_STREAMS.get(case, _STREAMS["mixed"]))
+    ChatApp(EngineOptions(""), Request(""), Saved.open(saved_paths()[0]), client).run()
 
 
 class _Terminal:

@@ -9,7 +9,7 @@ from localspec.errors import ContextOverflowError
 from localspec.tui.commands import COMMANDS, completions
 from localspec.tui.rendering.look import Palette
 from localspec.tui.reply import LiveReply
-from localspec.tui.server_link import ServerLostError
+from localspec.tui.server_client import ServerLostError
 from localspec.tui.session import Session
 from localspec.tui.widgets.blocks import Notice
 from localspec.tui.widgets.status import fitted

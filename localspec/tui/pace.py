@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from localspec.engine.events import ModelInfo
+from localspec.engine.events import ModelSummary
 
 SHORTEST_PAUSE = 0.1
 KEY_HEAD_START = 0.04  # a key's effect is drawn by itself, ahead of the stream's next and larger frame
@@ -15,7 +15,7 @@ _SHARE_OF_A_CORE = 0.05
 _GC_THRESHOLDS = gc.get_threshold()
 
 
-def engine_takes_every_core(info: ModelInfo) -> bool:
+def engine_takes_every_core(info: ModelSummary) -> bool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return info.threads >= cores
 

@@ -6,8 +6,9 @@ from collections import deque
 from itertools import groupby
 
 from localspec.conversations.records import Origins, Question, Reply
-from localspec.engine.events import Event, Finished, Part, Progress, Round, Started
+from localspec.engine.events import Part, Progress, Round, Started
 from localspec.text.parts import THINK_CLOSE, THINK_OPEN
+from localspec.tui.client import FinishReason
 from localspec.tui.figures import Figures
 
 
@@ -18,10 +19,10 @@ class LiveReply:
         self.question, self.retry = question, retry
         self.reply = Reply()
         self.figures = Figures(self.reply.totals)
-        self.inbox: deque[Event] = deque()
+        self.inbox: deque[Started | Progress | Round] = deque()
         self.stop = asyncio.Event()
         self.progress: Progress | None = None
-        self.finished: Finished | None = None
+        self.finish_reason: FinishReason = "cancelled"  # unless the reply gets to its end
         # Parts lag behind tokens and leave out the tags, so the tokens' text waits here until a part claims it.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unclaimed = ""
@@ -40,8 +41,6 @@ class LiveReply:
                 self.reply.totals.prompt, self.reply.totals.cached = event.prompt_n, event.cache_n
             elif isinstance(event, Round):
                 self._add_round(event)
-            elif isinstance(event, Finished):
-                self.finished = event
 
     def _add_round(self, done: Round) -> None:
         self.figures.add(done)

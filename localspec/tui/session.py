@@ -9,11 +9,11 @@ from pathlib import Path
 from localspec.conversations.records import Conversation, Question, Totals
 from localspec.conversations.spares import write_spare
 from localspec.conversations.store import Record, Retry, Saved
-from localspec.engine.events import ModelInfo, Progress
+from localspec.engine.events import ModelSummary, Progress
 from localspec.engine.requests import Chat, Request
 from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.tui.client import Client
 from localspec.tui.figures import Figures
-from localspec.tui.link import Link
 from localspec.tui.reply import LiveReply
 
 
@@ -22,10 +22,10 @@ class Session:
         """`settings` is the request for every reply, but for its prompt."""
         self.settings = settings
         self.effort: str | None = None
-        self.link: Link | None = None
-        self.info: ModelInfo | None = None
+        self.client: Client | None = None
+        self.info: ModelSummary | None = None
         self.live: LiveReply | None = None
-        self._loading: asyncio.Task[ModelInfo] | None = None
+        self._loading: asyncio.Task[ModelSummary] | None = None
         self._load_progress: Progress | None = None
         self._warn = warn
         self.unsaved: dict[Saved, Path | None] = {}  # open or not, each with its spare file once the chat has ended
@@ -71,10 +71,10 @@ class Session:
             self.unsaved = {saved: write_spare(saved) for saved in self.unsaved}
         self.close()
 
-    def connect(self, link: Link) -> asyncio.Task[ModelInfo]:
+    def connect(self, client: Client) -> asyncio.Task[ModelSummary]:
         """The old model goes first, as two seldom fit."""
         self.close()
-        self.link, self.info, self._loading = link, None, None
+        self.client, self.info, self._loading = client, None, None
         self.figures = Figures(self.figures.totals)
         return self._load()
 
@@ -82,13 +82,13 @@ class Session:
         self.conclude()
         if self._loading:
             self._loading.cancel()
-        if self.link:
-            self.link.close()
+        if self.client:
+            self.client.close()
 
     def begin(self, question: Question, *, retry: bool = False) -> LiveReply:
-        assert self.link
-        if self.link.model not in ("", self.conversation.setup.model):
-            self.record(replace(self.conversation.setup, model=self.link.model))
+        assert self.client
+        if self.client.model not in ("", self.conversation.setup.model):
+            self.record(replace(self.conversation.setup, model=self.client.model))
         if not retry:
             self.record(question)
         self.live = LiveReply(question, retry=retry)
@@ -96,8 +96,8 @@ class Session:
         return self.live
 
     async def generate(self, live: LiveReply) -> Exception | None:
-        assert self.link
-        link, loading = self.link, self._load()
+        assert self.client
+        client, loading = self.client, self._load()
         earlier = self.conversation.up_to(len(self.conversation.turns) - live.retry)
         prompt = Chat(earlier.messages(live.question), effort=self.effort)
         stopped = asyncio.create_task(live.stop.wait())
@@ -106,7 +106,8 @@ class Session:
         try:
             if not live.stop.is_set():
                 loading.result()
-                await link.generate(replace(self.settings, prompt=prompt, top_logprobs=0), live.inbox.append, live.stop)
+                request = replace(self.settings, prompt=prompt, top_logprobs=0)
+                live.finish_reason = await client.generate(request, live.inbox.append, live.stop)
         except USER_ERRORS as error:
             return error
         return None
@@ -126,7 +127,7 @@ class Session:
         live.stop.set()
         if not self.is_loading:
             self._load_progress = None
-        live.reply.ending = "error" if error else live.finished.finish_reason if live.finished else "cancelled"
+        live.reply.ending = "error" if error else live.finish_reason
         if live.has_text:
             self.record(Retry(live.reply) if live.retry else live.reply)
 
@@ -136,21 +137,21 @@ class Session:
                 saved.flush()
                 del self.unsaved[saved]
 
-    def _load(self) -> asyncio.Task[ModelInfo]:
+    def _load(self) -> asyncio.Task[ModelSummary]:
         """A load that failed is tried again."""
         if self._loading is None or (self._loading.done() and self.info is None):
-            assert self.link
-            self._loading = asyncio.create_task(self._run_load(self.link))
+            assert self.client
+            self._loading = asyncio.create_task(self._run_load(self.client))
             self._loading.add_done_callback(lambda task: task.cancelled() or task.exception())  # it may go unawaited
         return self._loading
 
-    async def _run_load(self, link: Link) -> ModelInfo:
+    async def _run_load(self, client: Client) -> ModelSummary:
         def report(progress: Progress) -> None:
-            if link is self.link:
+            if client is self.client:
                 self._load_progress = progress
 
         try:
-            self.info = await link.load(report)
+            self.info = await client.load(report)
             return self.info
         finally:
             self._load_progress = None

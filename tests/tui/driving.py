@@ -12,7 +12,7 @@ from textual._context import visible_screen_stack
 
 from localspec.conversations.records import Conversation
 from localspec.conversations.store import Saved, saved_paths
-from localspec.engine.events import Finished, ModelInfo, Part, Round, Started, Token
+from localspec.engine.events import ModelSummary, Part, Round, Started, Token
 from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.tui.app import ChatApp
 from localspec.tui.widgets.blocks import Notice
@@ -100,26 +100,27 @@ class Driver:
 
 
 @asynccontextmanager
-async def chat(model="", max_tokens=None, *, link=None, saved=None, size=(80, 24), ignore_eos=True, **options):
+async def chat(model="", max_tokens=None, *, client=None, saved=None, size=(80, 24), ignore_eos=True, **options):
     settings = Request("", Sampling(temperature=0), max_tokens, ignore_eos=ignore_eos)
     options = EngineOptions(str(model), **{"threads": 1, "device": "cpu"} | options)
-    app = ChatApp(options, settings, saved or Saved(Conversation()), link)
+    app = ChatApp(options, settings, saved or Saved(Conversation()), client)
     async with app.run_test(size=size) as pilot:
         yield Driver(pilot)
 
 
-class PuppetLink:
-    """A link whose every event the test gives, for screens that must be the same on each run."""
+class PuppetClient:
+    """A client whose every event the test gives, for screens that must be the same on each run."""
 
     model, stall = "puppet", None
 
     async def load(self, report):
-        return ModelInfo("puppet", Path(), "hip:0 (a card)", 0, 8192, ("mtp", "lookup"), 0, 0, 0, memory_bytes=2 << 30)
+        return ModelSummary("puppet", Path(), "hip:0 (a card)", 0, 8192, ("mtp", "lookup"), memory_bytes=2 << 30)
 
-    async def generate(self, request, hear, stop):
-        self.request, self.hear, self._stop = request, hear, stop
-        hear(Started(1000, 900, 0.0))
+    async def generate(self, request, receive, stop):
+        self.request, self.receive, self._stop, self._reason = request, receive, stop, "cancelled"
+        receive(Started(1000, 900, 0.0))
         await stop.wait()
+        return self._reason
 
     def close(self):
         pass
@@ -132,8 +133,8 @@ class PuppetLink:
             taken, words, number = words[: accepted + 1], words[accepted + 1 :], number + 1
             tokens = tuple(Token(0, word.encode(), 0, "answer" if kind == "content" else kind, ()) for word in taken)
             parts = (Part(kind, "".join(taken)),)
-            self.hear(Round("", (0,) * len(taken), drafter, 4, len(taken) - 1, 0.04, parts, tokens, 0.03))
+            self.receive(Round("", (0,) * len(taken), drafter, 4, len(taken) - 1, 0.04, parts, tokens, 0.03))
 
     def finish(self):
-        self.hear(Finished("", (), (), (), "stop", None))
+        self._reason = "stop"
         self._stop.set()

@@ -51,7 +51,7 @@ async def test_a_conversation_with_live_figures_and_a_fresh_start(tiny_llama):
         assert not user.turns
         assert "More" not in user.screen()
         await user.press("ctrl+q")
-    assert user.session.link.worker.pid is None
+    assert user.session.client.worker.pid is None
 
 
 @in_event_loop
@@ -185,7 +185,7 @@ async def test_stopping_crashing_and_quitting_keep_the_conversation(tiny_llama, 
         assert user.reply.ending == "cancelled"
 
         await start_reply("")
-        os.kill(user.session.link.worker.pid, signal.SIGKILL)
+        os.kill(user.session.client.worker.pid, signal.SIGKILL)
         await user.settle()
         assert "starts the engine again" in user.notice
         assert len(user.turns) == 2
@@ -202,7 +202,7 @@ async def test_a_stopped_engine_is_shown_and_replaced(tiny_llama, monkeypatch):
     async with chat(tiny_llama, 4) as user:
         await user.settle()
         monkeypatch.setattr(watchdog, "STALL_SECONDS", 1)
-        os.kill(user.session.link.worker.pid, signal.SIGSTOP)
+        os.kill(user.session.client.worker.pid, signal.SIGSTOP)
         await user.enter("Hello")
         await user.sees("The engine has made no progress")
         with monkeypatch.context() as patch:
@@ -223,8 +223,8 @@ async def test_a_drafter_that_is_gone_at_a_restart_is_told_of(tiny_llama, tmp_pa
         await user.send("Hello")
         assert user.session.info.drafters == ("small", "lookup")
         draft.write_text("<html>")
-        os.kill(user.session.link.worker.pid, signal.SIGKILL)
-        await until(lambda: user.session.link.worker.pid is None)
+        os.kill(user.session.client.worker.pid, signal.SIGKILL)
+        await until(lambda: user.session.client.worker.pid is None)
         await user.send("Again")
         assert sum("small.gguf" in getattr(block, "text", "") for block in user.chat.transcript.blocks) == 1
         assert user.session.info.drafters == ("lookup",)

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tui.driving import PuppetLink, chat, in_event_loop, saved_conversations, until
+from tui.driving import PuppetClient, chat, in_event_loop, saved_conversations, until
 
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved, folder
@@ -52,11 +52,11 @@ async def ask(user, text="How does binary search work?"):
 @pytest.mark.parametrize("size", [(40, 20), (80, 24), (160, 50)])
 @in_event_loop
 async def test_the_chat(size):
-    async with chat(link=(link := PuppetLink()), size=size) as user:
+    async with chat(client=(client := PuppetClient()), size=size) as user:
         await ask(user)
-        link.say("They want a short answer, with code.", "thinking")
-        link.say(ANSWER)
-        link.finish()
+        client.say("They want a short answer, with code.", "thinking")
+        client.say(ANSWER)
+        client.finish()
         await user.settle()
         check_snapshot(user, "chat-{}x{}".format(*size))
         await user.press("f2")
@@ -65,11 +65,11 @@ async def test_the_chat(size):
 
 @in_event_loop
 async def test_origins_in_both_themes_and_a_paused_policy():
-    async with chat(link=(link := PuppetLink())) as user:
+    async with chat(client=(client := PuppetClient())) as user:
         await ask(user)
-        link.say("a1 a2 a3 t1 a4 t2 b1 b2 b3 b4 t3")
+        client.say("a1 a2 a3 t1 a4 t2 b1 b2 b3 b4 t3")
         for _ in range(5):
-            link.hear(Round("", (0,), None, 0, 0, 0.03))
+            client.receive(Round("", (0,), None, 0, 0, 0.03))
         await user.press("ctrl+o")
         await user.sees("paused, 5 rounds")
         check_snapshot(user, "origins")
@@ -84,14 +84,14 @@ async def test_origins_in_both_themes_and_a_paused_policy():
 @in_event_loop
 async def test_scrolling_up_holds_still_and_only_what_is_in_view_is_drawn():
     turns = [Turn(Question(f"Question {number}"), Reply(ANSWER, ending="stop")) for number in range(200)]
-    async with chat(link=(link := PuppetLink()), saved=Saved(Conversation(turns=turns))) as user:
+    async with chat(client=(client := PuppetClient()), saved=Saved(Conversation(turns=turns))) as user:
         await ask(user)
-        link.say("first\n" * 30)
+        client.say("first\n" * 30)
         await user.sees("first")
         await user.press("pageup")
         await user.sees("More below")
         before = user.screen().splitlines()[:18]
-        link.say("second\n" * 30)
+        client.say("second\n" * 30)
         await until(lambda: "second" in user.session.live.reply.answer)
         await user.pause()
         assert user.screen().splitlines()[:18] == before
@@ -103,14 +103,14 @@ async def test_scrolling_up_holds_still_and_only_what_is_in_view_is_drawn():
 @in_event_loop
 async def test_no_text_is_markup_or_an_escape_and_a_selection_is_copied():
     text = "[bold]one[/nothing] <b>:smile:</b> &#27;\x1b[2J\x9b"
-    async with chat(link=(link := PuppetLink())) as user:
+    async with chat(client=(client := PuppetClient())) as user:
         await user.paste(f"{text}\r\ntwo\rthree")
         assert not user.session.live
         await ask(user, "")
-        assert link.request.prompt.messages[0]["content"].endswith("[2J\ntwo\nthree")
-        link.say(text, "thinking")
-        link.say(text)
-        link.finish()
+        assert client.request.prompt.messages[0]["content"].endswith("[2J\ntwo\nthree")
+        client.say(text, "thinking")
+        client.say(text)
+        client.finish()
         await user.settle()
         for key in ("ctrl+o", "ctrl+o"):
             assert user.screen().count("[bold]one[/nothing] <b>:smile:</b>") == 3
@@ -132,12 +132,12 @@ async def test_no_text_is_markup_or_an_escape_and_a_selection_is_copied():
 
 @in_event_loop
 async def test_progress_bars():
-    async with chat(link=(link := PuppetLink())) as user:
+    async with chat(client=(client := PuppetClient())) as user:
         await ask(user)
         for stage, words in (("download", "Downloading"), ("convert", "Converting"), ("load", "Loading")):
-            link.hear(Progress(stage, "[m]", 5_000_000, 20_000_000))
+            client.receive(Progress(stage, "[m]", 5_000_000, 20_000_000))
             await user.sees(f"━ 5/20 MB  {words} [m]")
-        link.hear(Progress("prefill", "m", 5, 20))
+        client.receive(Progress("prefill", "m", 5, 20))
         await user.sees("━ 5/20 tokens")
 
 
@@ -148,7 +148,7 @@ async def test_help_the_list_of_conversations_and_mistakes():
     for day, title in enumerate(("Tides", "A [red]long[/] title " * 9), 1):
         (saved := Saved(Conversation(turns=[Turn(Question(title), Reply("Yes."))]))).write_copy()
         os.utime(saved.path, (0, time.mktime((2026, 1, day, 12, 0, 0, 0, 0, -1))))
-    async with chat(link=PuppetLink()) as user:
+    async with chat(client=PuppetClient()) as user:
         await user.press("f1")
         check_snapshot(user, "help")
         await user.press("escape", "ctrl+l")
@@ -184,10 +184,10 @@ async def test_help_the_list_of_conversations_and_mistakes():
 async def test_a_disk_that_cannot_be_written_costs_no_reply():
     folder().parent.mkdir(parents=True)
     folder().touch()
-    async with chat(link=(link := PuppetLink())) as user:
+    async with chat(client=(client := PuppetClient())) as user:
         await ask(user)
-        link.say("Kept.")
-        link.finish()
+        client.say("Kept.")
+        client.finish()
         await user.settle()
         assert "not saved" in user.notice
         assert user.reply.answer == "Kept."
@@ -204,7 +204,7 @@ async def test_a_torn_line_and_a_setting_that_cannot_be_kept_are_told_of():
     (saved := Saved(Conversation(turns=[Turn(Question("Why?"), Reply("Because of it."))]))).write_copy()
     saved.path.write_bytes(saved.path.read_bytes().partition(b" of it")[0])
     (folder().parent / "chat.json").mkdir()
-    async with chat(link=PuppetLink(), saved=Saved.open(saved.path)) as user:
+    async with chat(client=PuppetClient(), saved=Saved.open(saved.path)) as user:
         await user.sees("cut short by a crash or a full disk")
         await user.sees("Because")
         await user.enter("/theme")
@@ -215,7 +215,7 @@ async def test_a_torn_line_and_a_setting_that_cannot_be_kept_are_told_of():
 @in_event_loop
 async def test_a_long_paste_is_folded_and_sent_whole():
     long = "a line\n" * 5000 + "the end"
-    async with chat(link=(link := PuppetLink())) as user:
+    async with chat(client=(client := PuppetClient())) as user:
         await user.press("a")
         await user.paste(long)
         await user.sees("a[Text 1: 5,001 lines, 35,007 characters; Ctrl+G edits it]")
@@ -225,7 +225,7 @@ async def test_a_long_paste_is_folded_and_sent_whole():
         assert user.box.text == "ab"
         await user.press("ctrl+z")
         await ask(user, "")
-        assert link.request.prompt.messages[0]["content"] == f"a{long}b"
+        assert client.request.prompt.messages[0]["content"] == f"a{long}b"
         await user.sees("the endb")
         await user.press("escape")  # with no reply, it comes back
         await user.settle()
@@ -239,7 +239,7 @@ async def test_a_long_paste_is_folded_and_sent_whole():
 async def test_a_long_reply_scrolls_line_by_line_and_is_coloured_when_its_lexer_has_loaded():
     code = "".join(f"let n{number} = 1;\n" for number in range(150))
     turns = [Turn(Question("a"), Reply(f"```rust\n{code}```", ending="stop"))]
-    async with chat(link=PuppetLink(), saved=Saved(Conversation(turns=turns))) as user:
+    async with chat(client=PuppetClient(), saved=Saved(Conversation(turns=turns))) as user:
         await user.sees("n149")
         await until(lambda: user.style_of("let").color != user.style_of("n149").color)
         for key in ("pageup", "pagedown"):
@@ -270,7 +270,7 @@ async def test_the_picker_recommends_and_asks_before_a_large_download(monkeypatc
         assert isinstance(user.app.screen, Confirm)
         assert "qwen3.8-27b needs a download of 18.0 GB" in user.app.screen.question
         await user.press("n", "escape")
-        assert user.session.link is None
+        assert user.session.client is None
         await user.enter("Hi")
         assert "/model" in user.notice
 

@@ -12,7 +12,7 @@ from localspec.cli.attaching import find_server, refuse_load_options
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.errors import LocalspecError
 from localspec.service import manager
-from localspec.tui.server_link import Server, ServerLink
+from localspec.tui.server_client import Server, ServerClient
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def served(thinker):
 
 @in_event_loop
 async def test_a_server_gives_the_same_figures(served):
-    async with chat(link=ServerLink(served), ignore_eos=False, size=(120, 40)) as user:
+    async with chat(client=ServerClient(served), ignore_eos=False, size=(120, 40)) as user:
         await user.send(say("Hm, é.\n</think>\n\nYes, café."))
         assert (user.reply.thinking, user.reply.answer, user.reply.ending) == ("Hm, é.", "Yes, café.", "stop")
         assert {source for _, source in user.reply.answer_origins} == {"scripted", None}
@@ -56,7 +56,7 @@ async def test_a_server_gives_the_same_figures(served):
 )
 @in_event_loop
 async def test_what_a_server_cannot_honour_is_an_error(served, key, options, cure):
-    async with chat(link=ServerLink(Server(served.url, key), options.get("model", "")), **options) as user:
+    async with chat(client=ServerClient(Server(served.url, key), options.get("model", "")), **options) as user:
         await until(lambda: user.app.return_value)
     assert cure in str(user.app.return_value)
 
@@ -88,7 +88,7 @@ def test_the_service_is_found_with_its_key(served, monkeypatch):
 @in_event_loop
 async def test_a_lost_server_leaves_the_conversation_and_a_way_forward(tiny_llama):
     with running_server(tiny_llama, "--device=cpu", scripted=True) as server:
-        async with chat(link=ServerLink(Server(server.url), str(tiny_llama)), ignore_eos=False) as user:
+        async with chat(client=ServerClient(Server(server.url), str(tiny_llama)), ignore_eos=False) as user:
             await user.enter(say("many words " * 40) + SLOWLY)
             await until(lambda: user.session.live.has_text)
             await user.press("escape")
@@ -107,7 +107,7 @@ async def test_a_lost_server_leaves_the_conversation_and_a_way_forward(tiny_llam
 
             user.box.clear()
             await user.enter("/local")
-            await until(lambda: not isinstance(user.session.link, ServerLink))
+            await until(lambda: not isinstance(user.session.client, ServerClient))
             await user.send("/set n 2")
             await user.send("Hello?")
             assert [turn.reply.ending for turn in user.turns] == ["cancelled", "error", "length"]

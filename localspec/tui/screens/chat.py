@@ -16,12 +16,12 @@ from textual.screen import Screen
 
 from localspec.conversations.records import Attachment, Question
 from localspec.conversations.store import Saved
-from localspec.engine.events import ModelInfo
+from localspec.engine.events import ModelSummary
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui import commands, hints, preferences
 from localspec.tui.actions import Actions
-from localspec.tui.link import Link, LocalLink
+from localspec.tui.client import Client, LocalClient
 from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.rendering.look import Look, Palette
 from localspec.tui.reply import LiveReply
@@ -194,7 +194,7 @@ class ChatScreen(Screen[None]):
         self.attachments = [*question.attachments]
 
     def ask(self, question: Question, *, retry: bool = False) -> None:
-        if self.session.link is None:
+        if self.session.client is None:
             raise LocalspecError("No model is loaded. Choose one with /model.")
         if retry:
             self.show_conversation(without_last=True)
@@ -203,15 +203,15 @@ class ChatScreen(Screen[None]):
         self.transcript.show([*self.transcript.blocks, *shown])
         self._exchange(live, shown)
 
-    async def connect(self, link: Link) -> None:
+    async def connect(self, client: Client) -> None:
         """If it does not load, it raises the cause and goes back to the model that there was."""
         session = self.session
-        earlier = session.link if session.info else None
+        earlier = session.client if session.info else None
         try:
-            await self._load(link)
+            await self._load(client)
         except USER_ERRORS:
-            if earlier and session.link is link:
-                await self._load(LocalLink(earlier.options) if isinstance(earlier, LocalLink) else earlier)
+            if earlier and session.client is client:
+                await self._load(LocalClient(earlier.options) if isinstance(earlier, LocalClient) else earlier)
             raise
 
     def redraw(self) -> None:
@@ -227,25 +227,25 @@ class ChatScreen(Screen[None]):
         self._hint.show(self._hint_line())
         self._keys.show(hints.keys(look.palette, self._keys.size.width, replying=self.session.live is not None))
 
-    async def _load(self, link: Link) -> None:
+    async def _load(self, client: Client) -> None:
         session = self.session
-        if session.link:
+        if session.client:
             session.settings = replace(session.settings, drafters=None)
-        loading = session.connect(link)
+        loading = session.connect(client)
         await self._keep_drawing(loading)
         if loading.cancelled():
             return
         info = loading.result()
         self._adopt(info)
-        if isinstance(link, LocalLink):
-            is_path = os.path.exists(link.model) and link.model.lower() != info.name  # noqa: PTH110 (it never raises)
+        if isinstance(client, LocalClient):
+            is_path = os.path.exists(client.model) and client.model.lower() != info.name  # noqa: PTH110 (it never raises)
             try:
-                preferences.remember("model", str(info.path) if is_path else link.model)
+                preferences.remember("model", str(info.path) if is_path else client.model)
             except LocalspecError as error:
                 self.say(str(error), error=True)
         self.redraw()
 
-    def _adopt(self, info: ModelInfo, told: Collection[str] = ()) -> None:
+    def _adopt(self, info: ModelSummary, told: Collection[str] = ()) -> None:
         self.session.info = info
         self._pace.frugal = engine_takes_every_core(info)
         self.transcript.restyle(drafters=info.drafters)
@@ -255,8 +255,8 @@ class ChatScreen(Screen[None]):
 
     def _notice_reload(self) -> None:
         """An engine that was started again may have lost a drafter or its card, or found another file."""
-        link, known = self.session.link, self.session.info
-        if isinstance(link, LocalLink) and known and (info := link.worker.info) and info is not known:
+        client, known = self.session.client, self.session.info
+        if isinstance(client, LocalClient) and known and (info := client.worker.info) and info is not known:
             self._adopt(info, known.warnings)
 
     def _send(self, text: str) -> None:
@@ -317,7 +317,7 @@ class ChatScreen(Screen[None]):
         if hint := hints.for_command(self.box.text, look.palette):
             return hint
         session = self.session
-        if (session.live or session.is_loading) and session.link and (stall := session.link.stall):
+        if (session.live or session.is_loading) and session.client and (stall := session.client.stall):
             return Text(f"{stall} It is ended if that lasts.", look.palette.accent)
         if progress := self.session.progress:
             return progress_line(progress, look)

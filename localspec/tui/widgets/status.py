@@ -12,7 +12,7 @@ from localspec.engine.events import Progress
 from localspec.tui.figures import RECENT_ROUNDS, Rate
 from localspec.tui.rendering.lines import BLANK, as_strip, wrap
 from localspec.tui.rendering.look import Look
-from localspec.tui.server_link import ServerLink
+from localspec.tui.server_client import ServerClient
 from localspec.tui.session import Session
 from localspec.tui.wording import counted, describe_activity, describe_amount, describe_size, printable
 
@@ -136,8 +136,8 @@ class Status:
                 yield self._field("memory", describe_size(info.memory_bytes))
 
     def _server(self) -> str:
-        link = self._session.link
-        return link.server.url if isinstance(link, ServerLink) else ""
+        client = self._session.client
+        return client.server.url if isinstance(client, ServerClient) else ""
 
     def _drafting(self) -> str:
         figures, info, chosen = self._figures, self._session.info, self._session.settings.drafters

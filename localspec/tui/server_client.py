@@ -1,4 +1,4 @@
-"""A running server, heard as the engine's own events."""
+"""The chat's client of a running server."""
 
 import asyncio
 import json
@@ -12,11 +12,11 @@ from typing import Any
 
 import httpx2
 
-from localspec.engine.events import Event, Finished, ModelInfo, Part, Progress, Round, Started, Timings, Token
+from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Token
 from localspec.engine.requests import Chat, Request
 from localspec.errors import ContextOverflowError, LocalspecError
 from localspec.files.suggestions import suggest
-from localspec.tui.link import Hear
+from localspec.tui.client import FinishReason, Receive
 
 Json = dict[str, Any]
 
@@ -54,7 +54,7 @@ class Server:
             return False
 
 
-class ServerLink:
+class ServerClient:
     stall = None  # the server's watchdog ends the reply with an error
 
     def __init__(self, server: Server, model: str = "") -> None:
@@ -64,7 +64,7 @@ class ServerLink:
     async def models(self) -> list[str]:
         return [entry["id"] for entry in (await self._ask("/v1/models"))["data"]]
 
-    async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
+    async def load(self, report: Callable[[Progress], None]) -> ModelSummary:
         properties = await self._ask("/props")
         if not _is_localspec(properties):
             raise self._stranger()
@@ -78,28 +78,24 @@ class ServerLink:
             await self._ask("/tokenize", {"model": self.model, "content": ""})  # loads it
             properties = await self._ask("/props")
         self.model = properties["model_alias"]
-        return ModelInfo(
+        return ModelSummary(
             name=self.model,
             path=Path(properties["model_path"]),
             device=properties["device"],
             threads=properties.get("threads", 0),
             context=properties["default_generation_settings"]["n_ctx"],
             drafters=tuple(properties["drafters"]),
-            file_bytes=0,
-            pass_bytes=0,
-            cache_bytes_per_token=0,
             warnings=tuple(properties["warnings"]),
             chat_template=properties["chat_template"],
             memory_bytes=properties.get("memory_bytes", 0),
         )
 
-    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None:
-        streaming = asyncio.create_task(self._stream(request, hear))
+    async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
+        streaming = asyncio.create_task(self._stream(request, receive))
         stopped = asyncio.create_task(stop.wait())
         try:
             await asyncio.wait([streaming, stopped], return_when=asyncio.FIRST_COMPLETED)
-            if streaming.done():
-                streaming.result()
+            return streaming.result() if streaming.done() else "cancelled"
         finally:
             streaming.cancel()  # hanging up ends the reply
             stopped.cancel()
@@ -107,7 +103,7 @@ class ServerLink:
     def close(self) -> None:
         """It holds no connection between replies."""
 
-    async def _stream(self, request: Request, hear: Hear) -> None:
+    async def _stream(self, request: Request, receive: Receive) -> FinishReason:
         reader = _ChunkReader()
         async with self._request("/v1/chat/completions", _body(request) | {"model": self.model}) as response:
             async for line in response.aiter_lines():
@@ -119,9 +115,9 @@ class ServerLink:
                 if chunk["model"] != self.model:
                     raise LocalspecError(f"The server now has {chunk['model']}, not {self.model}. Choose with /model.")
                 for event in reader.events(chunk):
-                    hear(event)
-                    if isinstance(event, Finished):
-                        return
+                    receive(event)
+                if reason := chunk["choices"][0]["finish_reason"]:
+                    return "stop" if reason == "stop" else "length"
         raise ServerLostError(f"The server at {self.server.url} hung up.")
 
     async def _ask(self, path: str, body: Json | None = None) -> Json:
@@ -160,7 +156,7 @@ class _ChunkReader:
         self._parts: list[Part] = []  # a round's statistics come with its last chunk
         self._started = False
 
-    def events(self, chunk: Json) -> Iterator[Event]:
+    def events(self, chunk: Json) -> Iterator[Started | Progress | Round]:
         if progress := chunk.get("prompt_progress"):
             total, cached = progress["total"], progress["cache"]
             if not self._started:
@@ -178,15 +174,13 @@ class _ChunkReader:
                 Token(each["id"], bytes(each["bytes"]), math.nan, each["place"], ()) for each in done["tokens"]
             )
             yield Round(
-                text="",
+                text="".join(part.text for part in parts),
                 ids=tuple(token.id for token in tokens),
                 parts=parts,
                 tokens=tokens,
                 plain_seconds=done.get("plain_seconds"),
                 **{name: done[name] for name in ("drafter", "drafted", "accepted", "seconds")},
             )
-        if reason := choice["finish_reason"]:
-            yield Finished("", (), (), (), "stop" if reason == "stop" else "length", Timings(**chunk["timings"]))
 
 
 def _body(request: Request) -> Json:

@@ -3,32 +3,33 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
-from localspec.engine.events import Event, ModelInfo, Progress
+from localspec.engine.events import Finished, ModelSummary, Progress, Round, Started
 from localspec.engine.requests import EngineOptions, Request
 from localspec.engine.worker.client import EngineWorker
 
-Hear = Callable[[Event], None]  # may be called from any thread
+Receive = Callable[[Started | Progress | Round], None]
+FinishReason = Literal["stop", "length", "cancelled"]
 
 T = TypeVar("T")
 
 
-class Link(Protocol):
+class Client(Protocol):
     model: str  # the name that loads it; empty until a server has said what it serves
 
     @property
     def stall(self) -> str | None:
         """A sentence, while the engine seems to hang."""
 
-    async def load(self, report: Callable[[Progress], None]) -> ModelInfo: ...
+    async def load(self, report: Callable[[Progress], None]) -> ModelSummary: ...
 
-    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None: ...
+    async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason: ...
 
     def close(self) -> None: ...
 
 
-class LocalLink:
+class LocalClient:
     def __init__(self, options: EngineOptions) -> None:
         self.model = options.model
         self.options = options
@@ -40,16 +41,19 @@ class LocalLink:
     def stall(self) -> str | None:
         return self.worker.stall if self.worker.pid else None
 
-    async def load(self, report: Callable[[Progress], None]) -> ModelInfo:
+    async def load(self, report: Callable[[Progress], None]) -> ModelSummary:
         self._report = report
         return await self._call(self.worker.load)
 
-    async def generate(self, request: Request, hear: Hear, stop: asyncio.Event) -> None:
-        def relay() -> None:
+    async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
+        def relay() -> FinishReason:
             for event in self.worker.generate(request, stop.is_set):
-                hear(event)
+                if isinstance(event, Finished):
+                    return event.finish_reason
+                receive(event)
+            return "cancelled"
 
-        await self._call(relay)
+        return await self._call(relay)
 
     def close(self) -> None:
         self.worker.close()
