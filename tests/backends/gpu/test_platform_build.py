@@ -74,6 +74,7 @@ def test_the_packaged_sources_are_all_that_a_first_use_needs(tmp_path, monkeypat
     BUILD["copy_sources"](tmp_path)
     in_tree = [path.relative_to(KERNEL_SOURCES) for path in modules.source_files()]
     monkeypatch.setattr(modules, "_FOLDER", tmp_path)
+    monkeypatch.setattr(modules, "KERNEL_SOURCES", tmp_path / "sources")
     assert [path.relative_to(tmp_path / "sources") for path in modules.source_files()] == in_tree
     assert not (tmp_path / "sources/testing").exists()
     assert BUILD["ARCHITECTURES"] == modules.ARCHITECTURES
@@ -115,6 +116,7 @@ def test_either_compiler_builds_each_form_of_the_primitives(monkeypatch, probe_s
 def test_cuda_kernels_are_compiled_once_for_each_source(tmp_path, monkeypatch):
     shutil.copytree(KERNEL_SOURCES / "gpu", tmp_path / "sources/gpu")
     monkeypatch.setattr(modules, "_FOLDER", tmp_path)
+    monkeypatch.setattr(modules, "KERNEL_SOURCES", tmp_path / "sources")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     builds = []
     monkeypatch.setattr(cuda_build, "compile_source", lambda *request: builds.append(request[1:]) or b"image")
