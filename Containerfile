@@ -10,7 +10,7 @@ RUN apt-get update \
 FROM python AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev
 WORKDIR /source
-COPY pyproject.toml setup.py MANIFEST.in README.md ./
+COPY pyproject.toml setup.py MANIFEST.in README.md models.toml ./
 COPY kernels kernels
 COPY systemd systemd
 COPY localspec localspec

@@ -1,16 +1,16 @@
 """What each command does. A method takes the command's argument, and raises LocalspecError to refuse."""
 
 import asyncio
-import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from localspec.conversations.attachments import read_attachment, typed_path
 from localspec.conversations.export import export
 from localspec.conversations.records import Conversation, Setup
 from localspec.conversations.store import Saved
+from localspec.engine.events import ModelSummary
+from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.files.suggestions import suggest
 from localspec.hub.catalogue import load_catalogue
@@ -18,23 +18,21 @@ from localspec.text.parts import THINK_CLOSE, THINK_OPEN
 from localspec.tui import preferences
 from localspec.tui.client import LocalClient
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
-from localspec.tui.desktop import copy_to_desktop, edit_text
+from localspec.tui.desktop import edit_text
 from localspec.tui.rendering.look import DARK, LIGHT
 from localspec.tui.rendering.markdown import code_blocks
 from localspec.tui.sampler import describe_settings, with_setting
+from localspec.tui.screens.chat import ChatScreen
 from localspec.tui.screens.dialogs import Choose, Help, confirmed, one_line
 from localspec.tui.screens.library import Library
 from localspec.tui.screens.picker import Picker, download_question, try_fit
 from localspec.tui.server_client import ServerClient
-from localspec.tui.wording import counted, counted_lines, printable
-
-if TYPE_CHECKING:
-    from localspec.engine.events import ModelSummary
-    from localspec.tui.screens.chat import ChatScreen
+from localspec.tui.wording import counted
 
 
 class Actions:
-    def __init__(self, screen: "ChatScreen") -> None:
+    def __init__(self, screen: ChatScreen, options: EngineOptions) -> None:
+        self._options = options
         self._screen, self._session, self._transcript = screen, screen.session, screen.transcript
 
     async def origins(self, _: str) -> None:
@@ -113,7 +111,7 @@ class Actions:
         self._screen.say(f"The model now sees only the last {counted(seen // 2, 'turn')}. All stay saved.")
 
     async def copy(self, number: str) -> None:
-        self.copy_text(self._session.conversation.turns[self._turn(number)].reply.answer, "the reply")
+        self._screen.copy_text(self._session.conversation.turns[self._turn(number)].reply.answer, "the reply")
 
     async def code(self, number: str) -> None:
         blocks = await asyncio.to_thread(code_blocks, self._session.conversation.turns[self._turn("")].reply.answer)
@@ -123,13 +121,7 @@ class Actions:
         if not number and len(blocks) > 1:
             index = await self._choose("Copy which block?", [f"{n}. {block}" for n, block in enumerate(blocks, 1)])
         if index is not None:
-            self.copy_text(blocks[index], "the code")
-
-    def copy_text(self, text: str, what: str) -> None:
-        text = printable(text)  # it may be pasted into a terminal
-        self._screen.app.copy_to_clipboard(text)
-        threading.Thread(target=copy_to_desktop, args=(text,), daemon=True).start()
-        self._screen.flash(f"Copied {what}, {counted_lines(text)}.")
+            self._screen.copy_text(blocks[index], "the code")
 
     async def attach(self, path: str) -> None:
         self._screen.attachments.append(read_attachment(typed_path(path)))
@@ -214,7 +206,7 @@ class Actions:
         await self._load_here("" if info is None else await asyncio.to_thread(_local_name, info))
 
     async def _load_here(self, name: str) -> None:
-        app, options = self._screen.app, self._screen.options
+        app, options = self._screen.app, self._options
         if options.model:
             options = options.for_another_model()
         if not name:
@@ -232,7 +224,7 @@ class Actions:
     async def _choose(self, title: str, choices: Sequence[str], first: int = 0) -> int | None:
         return await self._screen.app.push_screen_wait(Choose(title, choices, first))
 
-    def _info(self) -> "ModelSummary":
+    def _info(self) -> ModelSummary:
         if self._session.info is None:
             raise LocalspecError("No model is loaded yet.")
         return self._session.info
@@ -248,14 +240,14 @@ def drafter_names(wanted: str) -> tuple[str, ...] | None:
     return None if wanted == "auto" else () if wanted == "none" else tuple(map(str.strip, wanted.split(",")))
 
 
-def not_on_server(drafter: str, info: "ModelSummary") -> LocalspecError:
+def not_on_server(drafter: str, info: ModelSummary) -> LocalspecError:
     return LocalspecError(
         f"The server has no drafter {drafter}. It has: {', '.join(info.drafters) or 'none'}.\n"
         "To load others, start the chat with --local."
     )
 
 
-def _local_name(info: "ModelSummary") -> str:
+def _local_name(info: ModelSummary) -> str:
     return info.name if info.name in load_catalogue().entries else str(info.path) if info.path.is_file() else ""
 
 

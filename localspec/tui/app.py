@@ -1,4 +1,4 @@
-"""The chat as a whole: how it starts and ends, and its command palette."""
+"""The chat as a whole: how it starts and ends, and how commands get from its screen to their actions."""
 
 import asyncio
 import gc
@@ -20,7 +20,7 @@ from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.hub.installed import is_on_disk
 from localspec.tui import preferences
-from localspec.tui.actions import drafter_names, not_on_server
+from localspec.tui.actions import Actions, drafter_names, not_on_server
 from localspec.tui.client import Client, LocalClient
 from localspec.tui.commands import COMMANDS
 from localspec.tui.rendering.look import PALETTES
@@ -39,7 +39,8 @@ class ChatApp(App[Exception]):
     """Its result is the error that kept it from starting, if there was one."""
 
     TITLE = "localspec"
-    CSS_PATH = "app.tcss"
+    CSS_PATH = "screens/chat.tcss"  # Textual ignores a default screen's own CSS_PATH
+    CSS = "* { scrollbar-size-vertical: 1; }"
 
     def __init__(self, options: EngineOptions, settings: Request, saved: Saved, client: Client | None = None) -> None:
         """Without `client` it loads the options' model, or else the last one used, or else asks for one."""
@@ -48,8 +49,9 @@ class ChatApp(App[Exception]):
         for palette in PALETTES.values():
             self.register_theme(palette.theme())
         self.theme = preferences.starting_theme()
-        self.chat = ChatScreen(options, settings, saved, PALETTES[self.theme])
-        self._client = client
+        self.chat = ChatScreen(settings, saved, PALETTES[self.theme], self._run_command)
+        self._actions = Actions(self.chat, options)
+        self._options, self._client = options, client
 
     def get_default_screen(self) -> Screen[None]:
         return self.chat
@@ -84,25 +86,33 @@ class ChatApp(App[Exception]):
         self.exit(return_code=128 + number)
 
     @work
+    async def _run_command(self, name: str, argument: str = "", typed: str = "") -> None:
+        try:
+            await getattr(self._actions, name)(argument)
+        except USER_ERRORS as error:
+            self.chat.refuse(error, typed if argument else "")
+        self.chat.redraw()
+
+    @work
     async def _start(self) -> None:
         try:
             if self._client:
                 await self._use_server(self._client)
-            elif self.chat.options.model:
-                await self.chat.connect(LocalClient(self.chat.options))
+            elif self._options.model:
+                await self.chat.connect(LocalClient(self._options))
             else:
                 await self._load_last_or_ask()
         except USER_ERRORS as error:
             self.exit(error)
 
     async def _use_server(self, client: Client) -> None:
-        session, names = self.chat.session, drafter_names(self.chat.options.draft)
+        session, names = self.chat.session, drafter_names(self._options.draft)
         session.settings = replace(session.settings, drafters=names)
         await self.chat.connect(client)
         if info := session.info:
             if missing := [name for name in names or () if name not in info.drafters]:
                 raise not_on_server(missing[0], info)
-            if (context := self.chat.options.context) not in (None, info.context):
+            if (context := self._options.context) not in (None, info.context):
                 raise LocalspecError(
                     f"The server's context is {info.context:,} tokens, not {context:,}.\n"
                     "Leave out -c, or load a model beside the server with --local."
@@ -110,14 +120,13 @@ class ChatApp(App[Exception]):
 
     async def _load_last_or_ask(self) -> None:
         known = filter(None, (self.chat.session.conversation.setup.model, preferences.recall("model")))
-        if last := next(filter(is_on_disk, known), None):
-            try:
-                await self.chat.connect(LocalClient(replace(self.chat.options, model=last)))
-                return
-            except USER_ERRORS as error:
-                self.chat.say(f"{describe_error(error)}\nTo choose another model: /model", error=True)
-                return
-        self.chat.run_command("model")
+        if not (last := next(filter(is_on_disk, known), None)):
+            self._run_command("model")
+            return
+        try:
+            await self.chat.connect(LocalClient(replace(self._options, model=last)))
+        except USER_ERRORS as error:
+            self.chat.say(f"{describe_error(error)}\nTo choose another model: /model", error=True)
 
     @work
     async def _read_history(self) -> None:
@@ -129,6 +138,6 @@ def _earlier_messages() -> list[str]:
     """Taken from the conversations, so that deleting one also takes it out of the history. The oldest first."""
     texts: list[str] = []
     for path in saved_paths()[:_CONVERSATIONS_IN_HISTORY]:
-        with suppress(LocalspecError):  # the list of conversations tells of it
+        with suppress(LocalspecError):  # /chats reports an unreadable one
             texts += [question.text for question in reversed(Saved.open(path).conversation.questions)]
     return list(dict.fromkeys(texts))[::-1]

@@ -1,9 +1,10 @@
-"""The main screen. It sends messages, runs commands, and keeps what is drawn in step with the session."""
+"""The main screen. It sends messages, hands commands to the app, and draws the session."""
 
 import asyncio
 import os
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,11 +18,11 @@ from textual.screen import Screen
 from localspec.conversations.records import Attachment, Question
 from localspec.conversations.store import Saved
 from localspec.engine.events import ModelSummary
-from localspec.engine.requests import EngineOptions, Request
+from localspec.engine.requests import Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui import commands, hints, preferences
-from localspec.tui.actions import Actions
 from localspec.tui.client import Client, LocalClient
+from localspec.tui.desktop import copy_to_desktop
 from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.rendering.look import Look, Palette
 from localspec.tui.reply import LiveReply
@@ -30,11 +31,13 @@ from localspec.tui.widgets.blocks import Block, Notice, QuestionBlock, ReplyBloc
 from localspec.tui.widgets.message_box import MessageBox
 from localspec.tui.widgets.status import Readout, Status, legend, progress_line
 from localspec.tui.widgets.transcript import Transcript
-from localspec.tui.wording import describe_error, printable
+from localspec.tui.wording import counted_lines, describe_error, printable
 
 _NARROWEST_WITH_PANEL = 100
 _FLASH_SECONDS = 3
 _LONGEST_FLASH = 500  # characters; it has one line
+
+RunCommand = Callable[[str, str, str], object]  # takes the name, the argument, and the line as it was typed
 
 
 class _BusyError(LocalspecError):
@@ -52,14 +55,13 @@ class ChatScreen(Screen[None]):
         Binding("ctrl+end", "follow", priority=True),
     ]
 
-    def __init__(self, options: EngineOptions, settings: Request, saved: Saved, palette: Palette) -> None:
+    def __init__(self, settings: Request, saved: Saved, palette: Palette, run_command: RunCommand) -> None:
         super().__init__()
-        self.options = options
+        self._run_command = run_command
         self.session = Session(saved, settings, lambda warning: self.say(warning, error=True))
         self.transcript = Transcript(Look(palette))
         self.box = MessageBox(commands.complete)
         self.attachments: list[Attachment] = []  # for the next message
-        self.actions = Actions(self)
         self._editing: int | None = None  # the turn whose question is in the box
         self._folded_by_user: bool | None = None
         self.key_time = 0.0  # of the latest key
@@ -91,17 +93,17 @@ class ChatScreen(Screen[None]):
     def on_message_box_submitted(self, message: MessageBox.Submitted) -> None:
         try:
             if parsed := commands.parse(message.text):
-                self.run_command(parsed[0].name, parsed[1], message.text)
+                self._run_command(parsed[0].name, parsed[1], message.text)
             else:
                 self._send(message.text)
         except LocalspecError as error:
-            self._refuse(error, message.text)
+            self.refuse(error, message.text)
 
     def action_run(self, name: str) -> None:
         if commands.COMMANDS[name].needs_argument:
             self.box.borrow(f"/{name} ")
         else:
-            self.run_command(name)
+            self._run_command(name, "", "")
 
     def action_stop(self) -> None:
         if self.session.live:
@@ -113,7 +115,7 @@ class ChatScreen(Screen[None]):
 
     def action_interrupt(self) -> None:
         if selected := self.box.unfolded(self.box.selected_text) or self.get_selected_text():
-            self.actions.copy_text(selected, "the selection")
+            self.copy_text(selected, "the selection")
             self.clear_selection()
             self.box.move_cursor(self.box.cursor_location)
         elif self.session.live and not self.session.live.stop.is_set():
@@ -131,13 +133,11 @@ class ChatScreen(Screen[None]):
         self.transcript.follow()
         self.redraw()
 
-    @work
-    async def run_command(self, name: str, argument: str = "", typed: str = "") -> None:
-        try:
-            await getattr(self.actions, name)(argument)
-        except USER_ERRORS as error:
-            self._refuse(error, typed if argument else "")
-        self.redraw()
+    def copy_text(self, text: str, what: str) -> None:
+        text = printable(text)  # it may be pasted into a terminal
+        self.app.copy_to_clipboard(text)
+        threading.Thread(target=copy_to_desktop, args=(text,), daemon=True).start()
+        self.flash(f"Copied {what}, {counted_lines(text)}.")
 
     def say(self, text: str, *, error: bool = False) -> None:
         """During a reply it goes above the question, so that the reply stays last."""
@@ -158,6 +158,17 @@ class ChatScreen(Screen[None]):
         self._flash = text
         self.set_timer(_FLASH_SECONDS, clear)
         self.redraw()
+
+    def refuse(self, error: Exception, typed: str) -> None:
+        """Shows the error, and puts what was typed back in the box."""
+        if typed:
+            self.box.borrow(typed)
+        if self.session.live and isinstance(error, _BusyError):
+            self.flash(describe_error(error))
+            return
+        self.say(describe_error(error), error=True)
+        if not self.session.live:
+            self.transcript.follow()
 
     def require_idle(self) -> None:
         if self.session.live:
@@ -299,16 +310,6 @@ class ChatScreen(Screen[None]):
     def _take_back(self, question: Question) -> None:
         self.box.take_back(question.text)
         self.attachments = [*question.attachments, *self.attachments]
-
-    def _refuse(self, error: Exception, typed: str) -> None:
-        if typed:
-            self.box.borrow(typed)
-        if self.session.live and isinstance(error, _BusyError):
-            self.flash(describe_error(error))
-            return
-        self.say(describe_error(error), error=True)
-        if not self.session.live:
-            self.transcript.follow()
 
     def _hint_line(self) -> Text:
         look = self.transcript.look

@@ -20,6 +20,7 @@ T = TypeVar("T")
 class Dialog(ModalScreen[T | None]):
     """Esc gives None."""
 
+    CSS_PATH = "dialogs.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "dismiss", priority=True)]
 
     def frame(self, title: str, keys: str, *children: Widget) -> Vertical:

@@ -23,6 +23,10 @@ class MessageBox(TextArea):
     A long text is folded into a label, which is deleted whole or not at all.
     """
 
+    DEFAULT_CSS = """
+    MessageBox, MessageBox:focus { height: auto; max-height: 10; border: round $accent; background: $background; }
+    """
+
     @dataclass
     class Submitted(Message):
         text: str

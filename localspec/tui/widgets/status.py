@@ -26,6 +26,7 @@ class Readout(Widget):
     """Lines of a size that its style fixes, so an update never lays the screen out again."""
 
     ALLOW_SELECT = False
+    DEFAULT_CSS = "Readout { height: 1; padding: 0 1; }"
 
     def __init__(self, id: str) -> None:
         super().__init__(id=id)

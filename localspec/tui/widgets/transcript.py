@@ -28,6 +28,8 @@ _WHEEL_LINES = 3
 
 
 class Transcript(Widget):
+    DEFAULT_CSS = "Transcript { height: 1fr; margin: 0 1; }"
+
     class Scrolled(Message):
         pass
 

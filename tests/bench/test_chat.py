@@ -2,7 +2,7 @@ import statistics
 
 import pytest
 
-from localspec.tui.benchmark import KEY_LIMIT_MS, LAG_LIMIT_MS, time_chat
+from localspec.bench.chat import KEY_LIMIT_MS, LAG_LIMIT_MS, time_chat
 
 SLACK = 20  # the limits are for an idle machine, and tests share theirs
 LEAST_COUNTS = {
