@@ -16,11 +16,11 @@ class _Script:
         self.slow, self.position, self._reply = SLOWLY in prompt, len(reply.prompt.ids), reply
         self.rest = list(answer(Tokenize(text)).ids) if (text := script_of(prompt)) else []
 
-        steering, steer = reply.prompt.steering, reply.setup.steer
-        took, substitute = steering.took, steering.substitute
+        constraints, constrain = reply.prompt.constraints, reply.setup.constrain
+        took, substitute = constraints.took, constraints.substitute
 
         def scripted_took(token, grammar):
-            del self.rest[: not steering.forced]
+            del self.rest[: not constraints.forced]
             return took(token, grammar)
 
         def scripted_substitute(piece, ends_reply):
@@ -28,11 +28,11 @@ class _Script:
             del self.rest[: token is not None]
             return token
 
-        steering.took, steering.substitute = scripted_took, scripted_substitute
-        reply.setup.steer = lambda forced, masked: steer([] if masked else [*forced, *self.rest], masked=masked)
+        constraints.took, constraints.substitute = scripted_took, scripted_substitute
+        reply.setup.constrain = lambda forced, masked: constrain([] if masked else [*forced, *self.rest], masked=masked)
 
     def draft(self, position):
-        upcoming = [*self._reply.prompt.steering.forced, *self.rest]
+        upcoming = [*self._reply.prompt.constraints.forced, *self.rest]
         ahead = position - self.position
         return upcoming[ahead] if ahead < len(upcoming) else 100
 
