@@ -1,11 +1,12 @@
 """The work of the matmul kernels."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, ceil_div, constant
-from localspec.cost_model.costs.model import Work, measures
+from localspec.cost_model.costs.model import LATENCY_CYCLES, Work, measures
 from localspec.cost_model.machine_code import marked_cycles, marked_loop
 from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix
 from localspec.program.step_buffers import Span
@@ -58,8 +59,11 @@ def _pick_panels(call: Call, span: Span) -> Work:
 
 @measures("gemm_f16")
 def _gemm_f16(call: Call, span: Span) -> Work:
-    input_bytes = 2 * span.rows * call.arguments["width"]
-    return _multiply(call, span.rows, input_bytes, ceil_div(span.rows, constant("GEMM_ROWS")), call.grid[1])
+    """A wave takes a panel's units in order, and waits for each one's weights, which it does not prefetch."""
+    width, outputs = call.arguments["width"], call.arguments["outputs"]
+    work = _multiply(call, span.rows, 2 * span.rows * width, ceil_div(span.rows, constant("GEMM_ROWS")), call.grid[1])
+    a_unit = _unit_cycles(call.kernel, outputs["segments"]) / sum(map(_units, outputs["segments"])) + LATENCY_CYCLES
+    return replace(work, wave_cycles=(1 + outputs["gated"]) * ceil_div(width, UNIT_COLUMNS) * a_unit)
 
 
 @measures("convert_rows")

@@ -11,6 +11,7 @@ from localspec.program.step_buffers import Span
 
 BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = 620e9, 2.5e9, 4.5e-6
 SIMDS = 128
+LATENCY_CYCLES = 500  # of a load from VRAM: others have measured 206 ns
 
 # A workgroup lives on one pair of compute units.
 _PAIR_SIMDS, _PAIR_LDS_BYTES = 4, 128 << 10
@@ -22,7 +23,7 @@ _SIMD_WAVES, _SIMD_REGISTERS, _REGISTER_STEP = 16, 1536, 24
 class Cost:
     read_bytes: int
     written_bytes: int
-    cycles: float  # that the busiest SIMD spends issuing
+    cycles: float  # that the busiest SIMD spends issuing, or that one wave takes, if that is more
     waves: float  # that a SIMD holds at once, on average
 
     @property
@@ -37,6 +38,7 @@ class Work:
     written_bytes: int
     groups: int  # that find something to do
     cycles: float = 0  # of all their waves together
+    wave_cycles: float = 0  # of one wave, waits included. It bounds a launch with too few waves to hide them
 
 
 Measure = Callable[[Call, Span], Work]
@@ -49,7 +51,8 @@ def cost_of(call: Call, span: Span) -> Cost:
     waves = call.threads // 32
     busiest_pair = work.cycles / work.groups * ceil_div(work.groups, _PAIRS)
     resident = min(work.groups, _PAIRS * groups_a_pair(call.kernel, waves)) * waves
-    return Cost(work.read_bytes, work.written_bytes, busiest_pair / min(waves, _PAIR_SIMDS), resident / SIMDS)
+    cycles = max(busiest_pair / min(waves, _PAIR_SIMDS), work.wave_cycles)
+    return Cost(work.read_bytes, work.written_bytes, cycles, resident / SIMDS)
 
 
 def groups_a_pair(kernel: str, waves: int) -> int:
