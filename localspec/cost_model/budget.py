@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering import lower, row_caps
-from localspec.backends.gpu.variants import INT8_PREFILL, Variants
+from localspec.backends.gpu.variants import Variants
 from localspec.cost_model.costs import Cost, cost_of
 from localspec.cost_model.costs.matmuls import UNIT_COLUMNS
 from localspec.cost_model.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, SIMDS
@@ -139,7 +139,7 @@ def inner_loops() -> list[InnerLoop]:
 
 def launches(program: Program, span: Span) -> list[Call]:
     """That an untuned card replays for this pass."""
-    return _lowered(program, next(rows for rows in row_caps(program, Variants()) if rows >= span.rows))
+    return _lowered(program, next(rows for rows in row_caps(program) if rows >= span.rows))
 
 
 def price(program: Program, span: Span) -> Priced:
@@ -179,7 +179,7 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
     programs = recorded[CACHE_TYPES[0]]
     rows = programs.prefill.max_rows
     prefill = [each for at in range(0, PREFILL_TOKENS, rows) for each in price(programs.prefill, Span(at, rows))]
-    int8_calls = lower(programs.prefill, rows, INT8_PREFILL)
+    int8_calls = lower(programs.prefill, rows, Variants(int8_prefill=True))
     in_int8 = [(call, cost_of(call, Span(at, rows))) for at in range(0, PREFILL_TOKENS, rows) for call in int8_calls]
     verify = price(programs.verify, verifying(CONTEXTS[0], VERIFIED_ROWS))
     return ModelBudget(

@@ -4,7 +4,7 @@ import statistics
 import struct
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -21,7 +21,8 @@ from localspec.backends.host import default_threads
 from localspec.cost_model.costs import cost_of
 from localspec.cost_model.costs.model import BYTES_A_SECOND, LAUNCH_SECONDS
 from localspec.errors import LocalspecError
-from localspec.program.recorder import Program
+from localspec.program.operands import MAX_DECODE_ROWS
+from localspec.program.recorder import PassKind, Program
 from localspec.program.step_buffers import Span
 
 TRIES = 5
@@ -87,11 +88,13 @@ def time_ceilings(card: Card, safe: bool, mebibytes: int, launches: int) -> list
 
 
 def time_matmul(card: Card, safe: bool, kind: Type, shape: speeds.Shape, counts: Sequence[int]) -> list[Timing]:
-    program = speeds.rotation(kind, shape, max(counts), 1)
-    name, matmuls = f"{kind.name} matmul, {shape.role} ({shape.outputs} x {shape.inputs})", len(program.ops) - 1
+    """The GEMV at the row counts of decoding, and the GEMM at the others."""
+    decode = speeds.rotation(kind, shape, max(counts), 1)
+    programs = {rows: decode if rows <= MAX_DECODE_ROWS else replace(decode, kind=PassKind.PREFILL) for rows in counts}
+    name, matmuls = f"{kind.name} matmul, {shape.role} ({shape.outputs} x {shape.inputs})", len(decode.ops) - 1
     with open_card(card, safe) as device:
-        device.load([program], lambda *_: None)
-        return [_time_pass(f"{name}, {rows} rows", device, program, Span(0, rows), matmuls) for rows in counts]
+        device.load(list(programs.values()), lambda *_: None)
+        return [_time_pass(f"{name}, {rows} rows", device, programs[rows], Span(0, rows), matmuls) for rows in counts]
 
 
 def time_attention(card: Card, safe: bool, cache_type: str, contexts: Sequence[int]) -> list[Timing]:

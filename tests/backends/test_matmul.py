@@ -8,7 +8,7 @@ from support.passes import EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT, Rows, load, relat
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
 from localspec.program.operands import Matrix, RMSNorm, Table
-from localspec.program.recorder import record
+from localspec.program.recorder import PassKind, record
 from localspec.program.step_buffers import Span, StepBuffers
 
 each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
@@ -37,7 +37,7 @@ def test_matches_the_decoded_weights_with_the_same_bits_at_any_row_count(new_dev
     limit = SIXTEEN_BIT_LIMIT if new_device.gpu else 1e-12 if kind in FLOAT_TYPES else EIGHT_BIT_LIMIT
     assert relative_error(together, x @ decode_rows(weight).T) ** 2 < limit
     if new_device.gpu:  # whose prefill is another kernel
-        together = rows.in_passes_of([64, 6])
+        together = rows.in_passes_of([64, 6], PassKind.DECODE)
         assert relative_error(together, x @ decode_rows(weight).T) ** 2 < limit
     for count in range(1, 17):
         assert same_bits(rows.run(Span(3 * count, count)), together)
@@ -48,7 +48,7 @@ def test_precise_projection_is_as_good_as_16_bit_activations(new_device, kind, r
     weight, x = random_weight(kind, 16, 256, rng), rng.standard_normal((35, 256))
     x[:, 7] *= 40
     rows = Rows(new_device(), x, lambda p, x: p.project(x, Matrix(weight), precise=True))
-    together = rows.in_passes_of()
+    together = rows.in_passes_of(kind=PassKind.DECODE)
     assert relative_error(together, x @ decode_rows(weight).T) ** 2 < SIXTEEN_BIT_LIMIT / (1 if new_device.gpu else 100)
     assert same_bits(rows.in_passes_of([1, 2, 5]), together)
 

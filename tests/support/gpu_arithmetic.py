@@ -1,6 +1,6 @@
 """The GPU kernels' roundings in PyTorch, for prompts that are too long for the emulator.
 
-test_byte_prefill.py holds it to the kernels' source.
+test_int8_prefill.py holds it to the kernels' source.
 """
 
 import functools
@@ -14,7 +14,8 @@ from torch.nn.functional import pad
 
 from localspec.backends.gpu.calls import constant
 from localspec.backends.gpu.device import PREFILL_ROWS
-from localspec.backends.gpu.lowering import calls_for, row_caps
+from localspec.backends.gpu.lowering import calls_for
+from localspec.backends.gpu.lowering.dispatch import Arithmetic
 from localspec.backends.reference import attention
 from localspec.backends.reference.device import _FUNCTIONS, ReferenceDevice
 from localspec.backends.reference.frame import Frame, decode
@@ -78,11 +79,11 @@ class GpuArithmetic(ReferenceDevice):
         return in_bytes(weights) if eight_bits else weights
 
     def _execute(self, program, span):
-        rows = min(cap for cap in row_caps(program, self.variants) if cap >= span.rows)
+        arithmetic = Arithmetic.of(program, self.variants)
         frame = _Frame(span, self._device, self.arrays, {}, weights=self._weights)
         with torch.inference_mode():
             for op in program.ops:
-                calls = {call.kernel: call for call in calls_for(op, rows, self.variants)}
+                calls = {call.kernel: call for call in calls_for(op, span.rows, arithmetic)}
                 frame.eight_bits = "gemm_int8" in calls
                 if isinstance(op, ops.Attend):
                     _attend(op, frame, calls["attend"].arguments["splits"])

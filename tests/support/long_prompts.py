@@ -2,6 +2,7 @@
 
 import inspect
 import tarfile
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -11,7 +12,7 @@ from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import MAX_DECODE_ROWS
-from localspec.program.recorder import record
+from localspec.program.recorder import PassKind, record
 from localspec.program.step_buffers import Span, StepBuffers
 from localspec.text.tokenizer.tokenizer import Tokenizer
 from support.languages import LONG_TEXTS, TEXTS
@@ -49,7 +50,8 @@ class LongRunner:
 
         self._layers = record(self._state, min(context, PREFILL_ROWS), lambda p: p.save_hidden(model.hidden(p), hidden))
         self._head = record(self._state, MAX_DECODE_ROWS, head)
-        self.device = load(device, [self._layers, self._head])
+        self._prefill = replace(self._layers, kind=PassKind.PREFILL)
+        self.device = load(device, [self._prefill, self._layers, self._head])
         shuffle_pages(self.device, layout)
 
     def logits(self, ids):
@@ -57,7 +59,7 @@ class LongRunner:
         self.device.write(self._state.tokens, np.array(ids))
         decoded = range(self._prompt, self._prompt + self._continuation, MAX_DECODE_ROWS)
         for span in (*spans(self._prompt, self.device.prefill_rows), *(Span(at, MAX_DECODE_ROWS) for at in decoded)):
-            self.device.run(self._layers, span)
+            self.device.run(self._prefill if span.position < self._prompt else self._layers, span)
         return self._logits_from(range(128 - MAX_DECODE_ROWS, self._prompt, 128)), self._logits_from(decoded)
 
     def _logits_from(self, positions):

@@ -1,16 +1,18 @@
 """Runs models and single ops on a device, below the engine."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import log_softmax
 
 from localspec.backends.choice import open_device
-from localspec.backends.gpu.checks.cases import rows as trial
+from localspec.backends.gpu.checks.cases import rows as cases
 from localspec.backends.gpu.checks.cases.rows import as_tensor, relative_error, same_bits, shuffle_pages, spans
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Ring
-from localspec.program.recorder import record
+from localspec.program.operands import MAX_DECODE_ROWS, Ring
+from localspec.program.recorder import PassKind, record
 from localspec.program.step_buffers import Span, StepBuffers
 
 __all__ = ["as_tensor", "relative_error", "same_bits", "shuffle_pages", "spans"]
@@ -29,13 +31,30 @@ def load(device, programs):
     return device
 
 
+class LoadedRows:
+    """The rows of a self-test case, on a device."""
+
+    def __init__(self, rows):
+        self._rows = rows
+
+    def __getattr__(self, name):
+        return getattr(self._rows, name)
+
+    def in_passes_of(self, sizes=None, kind=None):
+        """Without a kind, the passes that are too long for decoding are prefill."""
+        self._rows.kind = kind
+        outputs = [self.run(span) for span in spans(self.count, sizes or self.count)]
+        self._rows.kind = None
+        return outputs[-1]
+
+
 def loaded(device, rows):
     rows.attach(load(device, rows.programs))
-    return rows
+    return LoadedRows(rows)
 
 
 def Rows(device, rows, function, layout=None):
-    return loaded(device, trial.Rows(rows, function, layout))
+    return loaded(device, cases.Rows(rows, function, layout))
 
 
 class ModelRunner:
@@ -44,13 +63,16 @@ class ModelRunner:
         model = read_model(open_gguf(path), self.layout)
         self._state, self._logits = StepBuffers(model.vocabulary, context), ring(context, model.vocabulary)
         self._program = record(self._state, context, lambda p: p.save_hidden(model.logits(p), self._logits))
-        self.device = load(device, [self._program])
+        self._prefill = replace(self._program, kind=PassKind.PREFILL)
+        self.device = load(device, [self._program, self._prefill])
         shuffle_pages(self.device, self.layout)
 
-    def logits(self, tokens, sizes=None):
+    def logits(self, tokens, sizes=None, kind=None):
+        """Without a kind, the passes that are too long for decoding are prefill."""
         self.device.write(self._state.tokens, np.array(tokens))
         for span in spans(len(tokens), sizes or len(tokens)):
-            self.device.run(self._program, span)
+            prefill = kind is PassKind.PREFILL if kind else span.rows > MAX_DECODE_ROWS
+            self.device.run(self._prefill if prefill else self._program, span)
         return self.device.read(self._logits.buffer)[: len(tokens)]
 
     def logits_at(self, position):

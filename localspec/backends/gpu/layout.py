@@ -54,8 +54,7 @@ class Layout:
         self._plan = plan_memory(programs)
         require_supported(self._plan)
         self.calls = {
-            program: {rows: lower(program, rows, variants) for rows in row_caps(program, variants)}
-            for program in programs
+            program: {rows: lower(program, rows, variants) for rows in row_caps(program)} for program in programs
         }
         self.weights, self.buffers, self.scratch = Pool(), Pool(), Pool()
         self.constants: dict[int, NDArray[Any]] = {}  # by id, which is their key among the weights

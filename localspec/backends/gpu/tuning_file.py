@@ -9,7 +9,7 @@ from typing import Any
 import platformdirs
 
 from localspec.backends.gpu.runtime.driver import Card
-from localspec.backends.gpu.variants import CHOICES, INT8_PREFILL, Variants
+from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
 
@@ -36,7 +36,7 @@ def switched() -> dict[str, Any]:
     if prefill not in ("", "auto", "f16", "int8"):
         raise LocalspecError(f"{PREFILL_SWITCH} takes auto, f16 or int8, not {prefill!r}.")
     fixed: dict[str, Any] = {"graphs": graphs == "1"} if graphs else {}
-    return fixed | ({"f16_rows": INT8_PREFILL.f16_rows} if prefill == "int8" else {})
+    return fixed | ({"int8_prefill": True} if prefill == "int8" else {})
 
 
 def saved_variants(card: Card) -> Variants | None:
@@ -71,7 +71,7 @@ def _parse(saved: object) -> dict[str, Variants]:
     if not isinstance(cards, dict) or not all(isinstance(each, dict) for each in cards.values()):
         raise ValueError('"cards" must have an object for each card')
     for each in cards.values():
-        each.pop("f16_rows", None)  # a file of this version may have it, chosen by speed alone
+        each.pop("f16_rows", None), each.pop("narrow_rows", None)
     for name, value in (pair for each in cards.values() for pair in each.items()):
         if name not in CHOICES:
             raise ValueError(f"there is no variant {name!r}, only {', '.join(CHOICES)}")

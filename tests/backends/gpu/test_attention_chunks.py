@@ -4,6 +4,7 @@ import pytest
 from support.passes import SIXTEEN_BIT_LIMIT, loaded, relative_error
 
 from localspec.backends.gpu.checks.cases import ops
+from localspec.program.recorder import PassKind
 
 
 @pytest.mark.parametrize(
@@ -16,9 +17,9 @@ from localspec.backends.gpu.checks.cases import ops
     ids=str,
 )
 def test_prefetched_chunks_give_the_references_results(new_gpu, shape):
-    """Two splits share nine chunks. With the usual number, each would have one and prefetch none."""
+    """Two splits share nine chunks in decoding. With the usual number, each would have one and prefetch none."""
     ours, expected = (
-        loaded(device, ops.attention(2, 1, **shape)).in_passes_of([200, 1, 7])
+        loaded(device, ops.attention(2, 1, **shape)).in_passes_of([200, 1, 7], PassKind.DECODE)
         for device in (new_gpu(attention_groups=2), "cpu")
     )
     assert relative_error(ours, expected) < SIXTEEN_BIT_LIMIT**0.5

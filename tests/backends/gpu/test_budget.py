@@ -7,7 +7,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.gpu.lowering import calls_for
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.lowering.dispatch import Arithmetic
 from localspec.cli.main import execute
 from localspec.cost_model import budget as report
 from localspec.cost_model import two_cards
@@ -83,7 +83,9 @@ def test_rounds_and_prefill_are_within_their_targets(budget):
 
 def test_the_cost_of_one_matmul_by_hand():
     matrix = Matrix(random_weight(Type.Q4_0, 33 * 64, 128, np.random.default_rng(0)))
-    [call] = calls_for(ops.Project(Tensor(128), None, (matrix,), None, False, False, Tensor(33 * 64)), 16, Variants())
+    [call] = calls_for(
+        ops.Project(Tensor(128), None, (matrix,), None, False, False, Tensor(33 * 64)), 16, Arithmetic("gemv", 64)
+    )
     turn = marked_loop("gemv", "unit", Type.Q4_0).cycles
     # One pair of compute units has two of the 33 panels, each of two units, to share among four SIMDs.
     assert cost_of(call, Span(0, 3)) == Cost(

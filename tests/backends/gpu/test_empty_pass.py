@@ -1,5 +1,7 @@
 """A pass whose span has no rows writes nothing, which lets a card skip passes that are already queued."""
 
+import itertools
+
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from support.passes import load
@@ -24,7 +26,7 @@ def every_op():
     small = [ops.row_ops(name) for name in ("load_hidden", "concat", "convolve")]
     return [
         last_row,
-        ops.fused_matmuls(rows=260),
+        ops.fused_matmuls(),
         ops.low_bit_head(),
         ops.experts(),
         ops.attention(),
@@ -44,12 +46,12 @@ def writable_memory(device):
 
 def test_no_kernel_writes_without_rows(new_gpu):
     launched = set()
-    for rows in every_op():
-        device, program = load(new_gpu(f16_rows=256), rows.programs), rows.programs[0]
+    for rows, int8 in itertools.product(every_op(), (False, True)):
+        device = load(new_gpu(int8_prefill=int8), rows.programs)
         rows.attach(device)
         device.write(SPAN, np.array([3, 0, 2, 0, 0]))  # with positions to replay
         before = writable_memory(device)
-        for calls in device.layout.calls[program].values():
+        for calls in (calls for program in rows.programs[:2] for calls in device.layout.calls[program].values()):
             device.driver.replay(device.prepare(calls))
             launched |= {call.kernel for call in calls}
         assert writable_memory(device) == before

@@ -1,4 +1,4 @@
-"""The 8-bit matmul of a long prefill, and the kernels against the model of their arithmetic that long prompts use."""
+"""The 8-bit matmul of prefill, and the kernels against the model of their arithmetic that long prompts use."""
 
 import numpy as np
 import pytest
@@ -8,18 +8,19 @@ from support.long_prompts import LongRunner
 from support.passes import ModelRunner, Rows, loaded, mean_kl, relative_error
 from support.replies import open_engine, reply
 
-from localspec.backends.gpu.checks.cases import rows as trials
-from localspec.backends.gpu.lowering import calls_for
-from localspec.backends.gpu.variants import INT8_PREFILL, Variants
+from localspec.backends.gpu.checks.cases import rows as cases
+from localspec.backends.gpu.lowering import lower
+from localspec.backends.gpu.variants import Variants
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Matrix, RMSNorm, Rope, Tensor
+from localspec.program.operands import Matrix, Ring, RMSNorm, Rope, Tensor
+from localspec.program.recorder import PassKind, Program
 
 
 def product(new_gpu, x, weights, safe=False):
-    device = new_gpu(safe=safe, narrow_rows=32, f16_rows=64)
+    device = new_gpu(safe=safe, int8_prefill=True)
     return Rows(device, x, lambda p, x: p.project(x, [Matrix(each) for each in weights])).in_passes_of()
 
 
@@ -48,44 +49,50 @@ def test_rows_of_any_size_keep_their_precision_and_a_bad_one_spoils_only_itself(
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "precise", "variants", "kernel"),
+    ("weights", "kind", "special", "int8", "kernel"),
     [
-        (Type.Q5_K, 257, False, INT8_PREFILL, "gemm_int8"),
-        (Type.Q5_K, 256, False, INT8_PREFILL, "gemm_f16"),
-        (Type.Q5_K, 257, True, INT8_PREFILL, "gemm_f16"),
-        (Type.Q6_K, 257, False, INT8_PREFILL, "gemm_f16"),
-        (Type.Q4_K, 1024, False, Variants(), "gemm_f16"),
+        (Type.Q5_K, PassKind.PREFILL, None, True, "gemm_int8"),
+        (Type.Q5_K, PassKind.DECODE, None, True, "gemv"),
+        (Type.Q5_K, PassKind.PREFILL, "precise", True, "gemm_f16"),
+        (Type.Q5_K, PassKind.PREFILL, "attached drafter", True, "gemm_f16"),
+        (Type.Q6_K, PassKind.PREFILL, None, True, "gemm_f16"),
+        (Type.Q4_K, PassKind.PREFILL, None, False, "gemm_f16"),
     ],
 )
-def test_only_long_passes_over_coarse_weights_take_bytes_and_only_if_asked(kind, rows, precise, variants, kernel):
-    matrix = Matrix(random_weight(kind, 8, 256, np.random.default_rng(0)))
-    *_, last = calls_for(ops.Project(Tensor(256), None, (matrix,), None, False, precise, Tensor(8)), rows, variants)
-    assert last.kernel == kernel
+def test_only_a_prefill_of_coarse_weights_takes_bytes_and_only_if_asked(weights, kind, special, int8, kernel):
+    matrix, x = Matrix(random_weight(weights, 8, 256, np.random.default_rng(0))), Tensor(256)
+    loading = [ops.LoadHidden(Ring.of("states", 1, 256), 0, x)] * (special == "attached drafter")
+    program = Program(
+        (*loading, ops.Project(x, None, (matrix,), None, False, special == "precise", Tensor(8))), 1024, kind
+    )
+    assert {lower(program, rows, Variants(int8_prefill=int8))[-1].kernel for rows in (1, 16, 64, 1024)} == {kernel}
 
 
 def test_a_hybrid_after_a_long_prompt_is_close_to_the_reference_and_drafts_change_nothing(new_gpu, small_model):
     path, tokens = small_model("qwen35", "Q4_0"), np.random.default_rng(0).integers(3, 9, 270).tolist()
-    ours = ModelRunner(path, new_gpu(f16_rows=256)).logits(tokens, [260, 10])
+    ours = ModelRunner(path, new_gpu(int8_prefill=True)).logits(tokens, [260, 10])
     in_f16 = ModelRunner(path, new_gpu()).logits(tokens, [260, 10])
     expected = ModelRunner(path, "torch").logits(tokens)
     assert 10 * mean_kl(in_f16, expected) < mean_kl(ours, expected) < 0.004
-    engines = (open_engine(path, draft, on=new_gpu(f16_rows=256)) for draft in ("none", "mtp"))
+    engines = (open_engine(path, draft, on=new_gpu(int8_prefill=True)) for draft in ("none", "mtp"))
     plain, drafted = (reply(engine, tokens, max_tokens=6) for engine in engines)
     assert (drafted.ids, drafted.logprobs) == (plain.ids, plain.logprobs)
 
 
-def errors_of_kernels_and_model(new_gpu, rows, sizes):
+def errors_of_kernels_and_model(new_gpu, rows, sizes, int8=False):
     """Each against the reference."""
-    gpu = new_gpu(narrow_rows=32, f16_rows=64, attention_groups=8)  # so that a split takes several chunks
+    gpu = new_gpu(int8_prefill=int8, attention_groups=8)  # so that a split takes several chunks
     devices = (gpu, GpuArithmetic(gpu.variants), "torch")
     kernels, model, expected = (loaded(device, rows).in_passes_of(sizes) for device in devices)
     return kernels - expected, model - expected
 
 
-@pytest.mark.parametrize("sizes", [66, 33, 16], ids=["8 bits", "prefill in f16", "decoding"])
+@pytest.mark.parametrize(
+    ("sizes", "int8"), [(66, True), (33, False), (16, True)], ids=["8 bits", "prefill in f16", "decoding"]
+)
 @pytest.mark.parametrize("gated", [False, True], ids=["projection", "swiglu"])
 @pytest.mark.parametrize("kinds", [(Type.Q4_0, Type.Q4_0), (Type.Q5_0, Type.Q8_0), (Type.Q8_0, Type.Q8_0)])
-def test_the_model_of_a_matmul_makes_the_very_errors_that_the_kernels_make(new_gpu, kinds, gated, sizes):
+def test_the_model_of_a_matmul_makes_the_very_errors_that_the_kernels_make(new_gpu, kinds, gated, sizes, int8):
     """Two roundings that were as coarse but not the same would be 1.4 apart, and one left out 0.18 or more."""
     rng, width = np.random.default_rng(2), 192
     first, second = (Matrix(random_weight(kind, width // 2, width, rng)) for kind in kinds)
@@ -95,7 +102,7 @@ def test_the_model_of_a_matmul_makes_the_very_errors_that_the_kernels_make(new_g
     def function(p, x):
         return p.swiglu(x, first, second, norm=norm) if gated else p.project(x, [first, second], norm=norm, add_to=x)
 
-    kernels, model = errors_of_kernels_and_model(new_gpu, trials.Rows(x, function), sizes)
+    kernels, model = errors_of_kernels_and_model(new_gpu, cases.Rows(x, function), sizes, int8)
     assert relative_error(model, kernels) < 0.05
 
 
@@ -113,14 +120,14 @@ def test_the_model_of_attention_makes_the_very_errors_that_the_kernels_make(new_
         p.write_kv(x, layer, rope)
         return p.attend(x, 6, layer, rope)
 
-    kernels, model = errors_of_kernels_and_model(new_gpu, trials.Rows(x, function, layout), sizes)
+    kernels, model = errors_of_kernels_and_model(new_gpu, cases.Rows(x, function, layout), sizes)
     assert relative_error(model, kernels) < 0.2
 
 
 def test_a_whole_model_is_as_far_from_the_reference_in_the_model_as_on_the_kernels(new_gpu, small_model):
     """Each rounding changes what the next one gets, so through layers only the size of the errors can agree."""
     path, ids = small_model("llama", "Q4_0"), np.random.default_rng(0).integers(3, 200, 272 + 32).tolist()
-    devices = (gpu := new_gpu(f16_rows=256), GpuArithmetic(gpu.variants), "torch")
+    devices = (gpu := new_gpu(int8_prefill=True), GpuArithmetic(gpu.variants), "torch")
     kernels, model, expected = (LongRunner(path, device, 272, 32).logits(ids) for device in devices)
     for part in range(2):
         assert mean_kl(model[part], expected[part]) == pytest.approx(mean_kl(kernels[part], expected[part]), rel=0.25)

@@ -9,9 +9,9 @@ from support.gpu_arithmetic import GpuArithmetic
 from support.long_prompts import PROMPTS, LongRunner, long_ids
 from support.passes import mean_kl
 
-from localspec.backends.gpu.variants import INT8_PREFILL, Variants
+from localspec.backends.gpu.variants import Variants
 
-PREFILLS = {"default": Variants(), "int8": INT8_PREFILL}
+PREFILLS = {"default": Variants(), "int8": Variants(int8_prefill=True)}
 WITHIN_LIMITS = {"default": 0.004, "int8": 0.007}  # int8 misses the usual limit, and is held to its measured 0.006
 # The languages are the hardest prompt.
 QUICK = [("360M", "Q4_0", "languages", "default"), ("135M", "Q4_0", "languages", "int8")]

@@ -16,6 +16,7 @@ from localspec.backends.gpu.runtime.code_object import read_kernels
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program.operands import MAX_DECODE_ROWS, Matrix
+from localspec.program.recorder import PassKind
 
 NARROW = Scope((Type.Q5_K,), ())
 # The probe is a check of its own, a pair's exchange has its own trial, and no model launches the others.
@@ -44,8 +45,9 @@ def fault_of(emulator):
 
 def test_the_cases_launch_every_kernel_of_one_card_and_each_has_a_family():
     programs = [program for case in selection.every_case(random_weight) for program in case.programs]
-    layout = Layout(programs, Variants(f16_rows=128))
-    launched = {call.kernel for lists in layout.calls.values() for calls in lists.values() for call in calls}
+    layouts = (Layout(programs, Variants(int8_prefill=int8)) for int8 in (False, True))
+    lists = (calls for layout in layouts for by_rows in layout.calls.values() for calls in by_rows.values())
+    launched = {call.kernel for calls in lists for call in calls}
     built = set(read_kernels(modules.code_object_path("gfx1201", False)))
     assert launched == built - NO_FAMILY == self_test.kernels_of(FAMILIES)
 
@@ -56,7 +58,11 @@ def test_some_workgroup_of_attention_takes_a_second_chunk(groups, cache):
     programs = [
         program for case in selection.every_case(random_weight, [Type.F16], [cache]) for program in case.programs
     ]
-    lists = (lower(program, MAX_DECODE_ROWS, Variants(attention_groups=groups)) for program in programs)
+    lists = (
+        lower(program, MAX_DECODE_ROWS, Variants(attention_groups=groups))
+        for program in programs
+        if program.kind is PassKind.DECODE
+    )
     fewest_splits = min(call.grid[0] for calls in lists for call in calls if call.kernel == "attend")
     assert 2 * fewest_splits * constant("CHUNK_TOKENS") <= selection.ops.ATTENTION_POSITIONS
 

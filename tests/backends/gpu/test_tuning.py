@@ -13,11 +13,13 @@ from localspec.backends.gpu.checks import self_test, speeds, tuning
 from localspec.backends.gpu.checks.cases import ops
 from localspec.backends.gpu.device import for_rows
 from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.tuning_file import read_tuning, tuning_path
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.cli.main import execute
 from localspec.cost_model.costs import cost_of
 from localspec.errors import LocalspecError
+from localspec.program.recorder import PassKind
 from localspec.program.step_buffers import Span
 
 SAMPLE = Path(__file__).with_name("tuning-1.json")
@@ -33,7 +35,6 @@ def own_folder(tmp_path, monkeypatch):
 def small(emulator, monkeypatch):
     """Workloads that the emulator can run, and a short self-test."""
     monkeypatch.setattr(speeds, "MIXER_OUTPUT", speeds.Shape("output", 64, 256, rotation_bytes=1))
-    monkeypatch.setattr(speeds, "GATE_AND_UP", speeds.Shape("gate", 16, 256, True, True, rotation_bytes=1))
     attention = tuning.attention_workload(1, 1, 32, [40])
     monkeypatch.setattr(tuning, "attention_workload", lambda **_: attention)
     monkeypatch.setattr(tuning, "TURNS", 1)
@@ -71,20 +72,20 @@ def test_what_the_environment_fixes_is_neither_timed_nor_saved(small, monkeypatc
     monkeypatch.setenv("LOCALSPEC_GRAPHS", "0")
     monkeypatch.setenv("LOCALSPEC_PREFILL", "int8")
     assert execute(["tune", "--device", "hip:0"]) == 0
-    assert capfd.readouterr().out.count("chosen") == 2
+    assert capfd.readouterr().out.count("chosen") == 1
     [saved] = read_tuning().values()
-    assert saved.graphs and "f16_rows" not in tuning_path().read_text()
-    assert variants_in_use() == [dataclasses.replace(saved, graphs=False, f16_rows=256)]
+    assert saved.graphs and "int8" not in tuning_path().read_text()
+    assert variants_in_use() == [dataclasses.replace(saved, graphs=False, int8_prefill=True)]
 
 
 @pytest.mark.parametrize("saved", ["128", "256", "null"])
-@pytest.mark.parametrize(("switch", "f16_rows"), [("", None), ("auto", None), ("f16", None), ("int8", 256)])
-def test_only_the_environment_turns_on_8_bit_prefill(emulator, monkeypatch, saved, switch, f16_rows):
+@pytest.mark.parametrize(("switch", "int8"), [("", False), ("auto", False), ("f16", False), ("int8", True)])
+def test_only_the_environment_turns_on_8_bit_prefill(emulator, monkeypatch, saved, switch, int8):
     text = SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Emulated gfx1201")
     tuning_path().write_text(text.replace("null", saved))
     monkeypatch.setenv("LOCALSPEC_PREFILL", switch)
-    assert variants_in_use() == [Variants(False, 96, 32, f16_rows)]
-    assert variants_in_use(kernels="safe") == [Variants(graphs=False, f16_rows=f16_rows)]
+    assert variants_in_use() == [Variants(False, 96, int8)]
+    assert variants_in_use(kernels="safe") == [Variants(graphs=False, int8_prefill=int8)]
 
 
 def test_an_unknown_precision_is_refused(emulator, monkeypatch):
@@ -110,14 +111,21 @@ def test_the_real_workloads_tell_the_choices_apart():
 @pytest.mark.parametrize("groups", CHOICES["attention_groups"])
 def test_attention_has_the_same_bits_at_any_row_count_with_every_choice(new_gpu, groups):
     rows = loaded(new_gpu(attention_groups=groups), ops.attention(16, 16, 32))  # two to eight splits
-    assert relative_error(rows.in_passes_of(), loaded("cpu", ops.attention(16, 16, 32)).in_passes_of()) < 0.0032
+    expected = loaded("cpu", ops.attention(16, 16, 32)).in_passes_of()
+    assert relative_error(rows.in_passes_of(kind=PassKind.DECODE), expected) < 0.0032
     assert same_bits(rows.afresh([Span(254 + i, 1) for i in range(3)]), rows.afresh([Span(254, 16)])[:3])
+
+
+def test_no_choice_changes_a_launch_of_prefill():
+    prefill = dataclasses.replace(tuning.attention_workload(24, 4, 256, [1024]).program, kind=PassKind.PREFILL)
+    choices = (Variants(**{name: value}) for name, values in CHOICES.items() for value in values)
+    assert len({tuple((call.kernel, call.grid) for call in lower(prefill, 16, each)) for each in choices}) == 1
 
 
 def test_a_file_of_version_1_opens_and_two_cards_follow_the_first(emulator):
     tuning_path().write_text(SAMPLE.read_text().replace("AMD Radeon AI PRO R9700", "Emulated gfx1201"))
     emulator.set_cards("gfx1201:32624", "gfx1200:16000")
-    assert variants_in_use("hip:0,1") == 2 * [Variants(False, 96, 32, None)]
+    assert variants_in_use("hip:0,1") == 2 * [Variants(False, 96)]
     assert variants_in_use("hip:1,0") == 2 * [Variants()]
 
 
@@ -126,7 +134,7 @@ def test_a_file_of_version_1_opens_and_two_cards_follow_the_first(emulator):
     [
         ('"version": 1', '"version": 2', "not a tuning file of version 1"),
         ("96", "0", "attention_groups takes 32, 64, 96, 128, not 0"),
-        ("32", "8", "narrow_rows takes"),
+        ("f16_rows", "int8_prefill", "no variant 'int8_prefill'"),
         ("false", "0", "graphs takes true, false"),
         ("graphs", "graph", "no variant 'graph'"),
         ('"cards"', '"card"', "an object for each card"),

@@ -56,10 +56,12 @@ def last_accepted(kind, deviations, fill=None):
 
 def assert_right_in_every_matmul(new_gpu, weight):
     x = np.random.default_rng(1).standard_normal((66, WIDTH))
-    device, expected = new_gpu(narrow_rows=16, f16_rows=64), x @ decode_rows(weight).T
-    rows = Rows(device, x, lambda p, x: p.project(x, Matrix(weight)))
+    expected = x @ decode_rows(weight).T
+    rows, int8 = (
+        Rows(new_gpu(int8_prefill=each), x, lambda p, x: p.project(x, Matrix(weight))) for each in (False, True)
+    )
     assert relative_error(rows.in_passes_of([50, 16]), expected) ** 2 < 2 * SIXTEEN_BIT_LIMIT  # the weights', the rows'
-    assert relative_error(rows.in_passes_of(), expected) < 0.015
+    assert relative_error(int8.in_passes_of(), expected) < 0.015
 
 
 @each(WEIGHT_TYPES)

@@ -10,13 +10,13 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
-from localspec.backends.gpu.checks.cases.ops import BYTE_ROWS, GEMM_ROWS, Weights, decoded_weight
+from localspec.backends.gpu.checks.cases.ops import Weights, decoded_weight
 from localspec.backends.gpu.checks.cases.rows import Array, relative_error
-from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, Case, every_case
+from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, INT8_GROUP, Case, every_case
 from localspec.backends.gpu.checks.isolation import ChildEndedError, Isolated
 from localspec.backends.gpu.checks.probe import wrong_primitives
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.lowering import lower, row_caps
+from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.runtime import libraries
 from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.runtime.driver import Card, LaunchError, Manner
@@ -61,7 +61,9 @@ class Scope:
         caches = {
             (each.key_type.name.lower(), each.value_type.name.lower()) for op in ops for each in op.operands(KVLayer)
         }
-        return cls(tuple(sorted(used)), tuple(sorted(caches)), _families_of(programs, variants))
+        # The cases that check the GEMV prefill in f16, so they need that family even where the model does not.
+        families = _families_of(programs, *{variants, replace(variants, int8_prefill=False)})
+        return cls(tuple(sorted(used)), tuple(sorted(caches)), families)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def kernels_of(families: Iterable[str]) -> set[str]:
 def cases_of(scope: Scope, variants: Variants) -> list[Trial]:
     """Those that launch no family outside the scope."""
     trials = [
-        Trial(index, case.group, case.name, frozenset(_families_of(case.programs, _for_cases(variants, scope))))
+        Trial(index, case.group, case.name, frozenset(_families_of(case.programs, _for_group(variants, case.group))))
         for index, case in enumerate(_cases(scope, random_weight))
     ]
     return [trial for trial in trials if trial.families <= {"embedding", *scope.families}]
@@ -114,6 +116,7 @@ def fault_of(child: Isolated, setup: Setup, scope: Scope, trial: Trial, counts: 
     api = libraries.load(setup.card.kind)
     for safe in {setup.safe_families == FAMILIES.keys(), bool(setup.safe_families)}:
         api.module_path(setup.card, safe)  # which may compile for longer than the child has
+    setup = replace(setup, variants=_for_group(setup.variants, trial.group))
     child.call(_open, setup, scope)
     try:
         fault = child.call(_run_case, setup, scope, trial.index, counts)
@@ -144,16 +147,15 @@ def check_kernels(child: Isolated, setup: Setup, scope: Scope, announce: Callabl
         yield Check(f"{group}, {manner}", not found, detail)
 
 
-def _families_of(programs: Sequence[Program], variants: Variants) -> tuple[str, ...]:
-    lists = (lower(program, rows, variants) for program in programs for rows in row_caps(program, variants))
+def _families_of(programs: Sequence[Program], *variants: Variants) -> tuple[str, ...]:
+    lists = (lower(program, program.max_rows, each) for program in programs for each in variants)
     launched = {call.kernel for calls in lists for call in calls}
     return tuple(family for family, kernels in FAMILIES.items() if launched.intersection(kernels))
 
 
-def _for_cases(variants: Variants, scope: Scope) -> Variants:
-    """Whatever the tuning, each case must reach the matmul that it is for."""
-    f16_rows = BYTE_ROWS - 2 if "8-bit prefill matmul" in scope.families else None
-    return replace(variants, narrow_rows=GEMM_ROWS - 2, f16_rows=f16_rows)
+def _for_group(variants: Variants, group: str) -> Variants:
+    """Whatever the user has chosen, each case must reach the GEMM that it is for."""
+    return replace(variants, int8_prefill=group == INT8_GROUP)
 
 
 def _cases(scope: Scope, weights: Weights) -> list[Case]:
@@ -176,7 +178,7 @@ def _open(setup: Setup, scope: Scope) -> None:
 
 @cache
 def _on_card(setup: Setup, scope: Scope) -> tuple[Device, list[Case]]:
-    driver, variants = open_driver(setup.card.kind, setup.card.index), _for_cases(setup.variants, scope)
+    driver, variants = open_driver(setup.card.kind, setup.card.index), setup.variants
     device = GpuDevice(driver, 1, replace(variants, graphs=True), safe=setup.safe_families == FAMILIES.keys())
     device.stepped_down = kernels_of(setup.safe_families)
     driver.set_manner(setup.manner)

@@ -1,11 +1,9 @@
 """Times the variants on a card, at the 27B's shapes, and saves the winners."""
 
-import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from localspec.backends.gpu.checks import self_test, speeds
 from localspec.backends.gpu.checks.cases.rows import as_tensor, shuffle_pages
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import Scope
-from localspec.backends.gpu.device import PREFILL_ROWS, GpuDevice
+from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.runtime.deadlines import REPORT_CURE
 from localspec.backends.gpu.runtime.driver import Card
@@ -107,9 +105,6 @@ def workloads() -> Iterator[Workload]:
         "graphs", speeds.rotation(Type.Q5_K, speeds.MIXER_OUTPUT, MAX_DECODE_ROWS, 32), [Span(0, speeds.ROWS)]
     )
     yield attention_workload(heads=24, kv_heads=4, size=256, contexts=(1 << 10, 32 << 10))
-    feed_forward = speeds.rotation(Type.Q4_K, speeds.GATE_AND_UP, PREFILL_ROWS, 1)
-    between = [Span(0, math.isqrt(low * high)) for low, high in pairwise(CHOICES["narrow_rows"])]
-    yield Workload("narrow_rows", feed_forward, between)
 
 
 def attention_workload(

@@ -1,8 +1,8 @@
 """From ops to launches. Grids depend on the most rows of a pass, and on nothing that changes while generating."""
 
-from localspec.backends.gpu.calls import Call
+from localspec.backends.gpu.calls import Call, constant
 from localspec.backends.gpu.lowering import attention, collectives, delta_rule, matmuls, rows, sampling
-from localspec.backends.gpu.lowering.dispatch import calls_for
+from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
 from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
 from localspec.program.operands import MAX_DECODE_ROWS
@@ -11,12 +11,13 @@ from localspec.program.recorder import Program
 __all__ = ["attention", "calls_for", "collectives", "delta_rule", "lower", "matmuls", "row_caps", "rows", "sampling"]
 
 
-def row_caps(program: Program, variants: Variants) -> list[int]:
+def row_caps(program: Program) -> list[int]:
     """The row counts for which a program gets a list of launches. A pass takes the first that holds it."""
     has_experts = any(isinstance(op, ops.Experts) for op in program.ops)  # whose grids grow with the rows
-    caps = (*((1, 4, 8) if has_experts else ()), MAX_DECODE_ROWS, variants.narrow_rows, variants.f16_rows)
-    return [*(cap for cap in dict.fromkeys(caps) if cap and cap < program.max_rows), program.max_rows]
+    caps = (*((1, 4, 8) if has_experts else ()), MAX_DECODE_ROWS, constant("GEMM_ROWS"))
+    return [*(cap for cap in sorted(set(caps)) if cap < program.max_rows), program.max_rows]
 
 
 def lower(program: Program, most_rows: int, variants: Variants) -> list[Call]:
-    return attention.joining_heads(call for op in program.ops for call in calls_for(op, most_rows, variants))
+    arithmetic = Arithmetic.of(program, variants)
+    return attention.joining_heads(call for op in program.ops for call in calls_for(op, most_rows, arithmetic))

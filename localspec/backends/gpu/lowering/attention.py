@@ -5,32 +5,29 @@ from collections.abc import Iterable, Iterator
 from gguf import GGMLQuantizationType
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant
-from localspec.backends.gpu.lowering.dispatch import calls_for
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import MAX_DECODE_ROWS
 
 
 @calls_for.register
-def _rope_angles(op: ops.RopeAngles, rows: int, variants: Variants) -> Iterator[Call]:
+def _rope_angles(op: ops.RopeAngles, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     yield Call("rope_angles", (rows,), 32, {"op": op})
 
 
 @calls_for.register
-def _write_kv(op: ops.WriteKv, rows: int, variants: Variants) -> Iterator[Call]:
+def _write_kv(op: ops.WriteKv, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     if GGMLQuantizationType.F32 in (op.cache.key_type, op.cache.value_type):
         raise LocalspecError("A GPU's attention works in f16, so it has no f32 cache. Use f16, or --device cpu.")
     yield Call("prepare_heads", (op.cache.heads, rows), 32, {"write_kv": op})
 
 
 @calls_for.register
-def _attend(op: ops.Attend, rows: int, variants: Variants) -> Iterator[Call]:
+def _attend(op: ops.Attend, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     cache, waves = op.cache, constant("ATTEND_WAVES")
     capacity, queries = rows * op.heads // cache.heads, rows * op.heads
     runs = ceil_div(capacity, 16 * waves // ceil_div(cache.head_size, constant("WAVE_DIMENSIONS")))
-    # Up to 16 rows the splits must not depend on the rows, as they fix the order of the sums.
-    splits = min(32, ceil_div(variants.attention_groups, cache.heads * (runs if rows > MAX_DECODE_ROWS else 1)))
+    splits = min(arithmetic.most_splits, ceil_div(arithmetic.attention_groups, cache.heads))
     arguments = {
         "op": op,
         "capacity": capacity,

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from localspec.backends.gpu.calls import Call, ceil_div
-from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, Arithmetic, calls_for
 from localspec.program import ops
 
 _MOST_GROUPS = 64  # few enough to be resident together, since each waits for the peer
@@ -13,7 +12,7 @@ PACKET_BYTES = 16  # three values and their checksum
 
 
 @calls_for.register
-def _collective(op: ops.Collective, rows: int, variants: Variants) -> Iterator[Call]:
+def _collective(op: ops.Collective, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     """The link between the cards adds the mailboxes."""
     groups = min(_MOST_GROUPS, ceil_div(payload_bytes(op, rows) // PACKET_BYTES, ROW_THREADS))
     yield Call("collective", (groups,), ROW_THREADS, {"op": _fields(op) | {"rank": op.shard.rank}})

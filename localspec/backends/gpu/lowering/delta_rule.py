@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 from localspec.backends.gpu.calls import Call
-from localspec.backends.gpu.lowering.dispatch import calls_for
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
 from localspec.program import ops
 from localspec.program.operands import MAX_DECODE_ROWS
 
 
 @calls_for.register
-def _delta_rule(op: ops.DeltaRule, rows: int, variants: Variants) -> Iterator[Call]:
+def _delta_rule(op: ops.DeltaRule, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     grid, threads = (op.recurrence.value_heads,), 4 * op.recurrence.size
     yield Call("delta_rule", grid, threads, {"op": op, "records": rows <= MAX_DECODE_ROWS})
     if rows > MAX_DECODE_ROWS:
@@ -18,7 +17,7 @@ def _delta_rule(op: ops.DeltaRule, rows: int, variants: Variants) -> Iterator[Ca
 
 
 @calls_for.register
-def _commit_state(op: ops.CommitState, rows: int, variants: Variants) -> Iterator[Call]:
+def _commit_state(op: ops.CommitState, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     yield Call(
         "delta_rule", (op.recurrence.value_heads,), 4 * op.recurrence.size, {"op": {"recurrence": op.recurrence}}
     )

@@ -1,15 +1,38 @@
 """What the families of ops share. Each registers its ops with `calls_for`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import singledispatch
+from typing import Literal, Self
 
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
+from localspec.program.recorder import PassKind, Program
 
 ROW_THREADS = 256
+# With these, the shortest prefill has a workgroup on each pair of compute units. More would only cost workspace.
+_PREFILL_ATTENTION_GROUPS, _PREFILL_SPLITS = 32, 8
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """All that fixes a program's precision and the order of its sums. The row count of a pass has no part in it."""
+
+    matmul: Literal["gemv", "gemm_f16", "gemm_int8"]
+    attention_groups: int  # KV heads times splits, unless that takes more than most_splits
+    most_splits: int = 32  # merge_splits has a lane for each
+
+    @classmethod
+    def of(cls, program: Program, variants: Variants) -> Self:
+        if program.kind is PassKind.DECODE:
+            return cls("gemv", variants.attention_groups)
+        # An attached drafter reads a few rows in every round, which would not repay quantizing its weights.
+        int8 = variants.int8_prefill and not any(isinstance(op, ops.LoadHidden) for op in program.ops)
+        return cls("gemm_int8" if int8 else "gemm_f16", _PREFILL_ATTENTION_GROUPS, _PREFILL_SPLITS)
 
 
 @singledispatch
-def calls_for(op: ops.Op, rows: int, variants: Variants) -> Iterator[Call]:
+def calls_for(op: ops.Op, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
+    """`rows` sizes grids and workspaces. It may choose only among launches that give the same bits."""
     raise TypeError(f"{type(op).__name__} has no GPU kernel")

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
-from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, calls_for
+from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, Arithmetic, calls_for
 from localspec.backends.gpu.packing import panel_bytes
-from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix, RMSNorm, Tensor
@@ -37,20 +36,25 @@ def _gemv(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], tile_coun
     return Call("gemv", (outputs[1], tile_count), 32 * constant("GEMV_WAVES"), arguments)
 
 
-def takes_int8(segments: Sequence[Matrix]) -> bool:
+def _takes_int8(segments: Sequence[Matrix]) -> bool:
     """Rounding to 8 bits costs little beside what weights of 5 bits or fewer have lost. Finer ones are kept in f16."""
     return any(8 * matrix.source.row_bytes <= 6 * matrix.source.inputs for matrix in segments)
 
 
 def _multiply(
-    inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], rows: int, variants: Variants, *, precise: bool = False
+    inputs: dict[str, Any],
+    outputs: tuple[dict[str, Any], int],
+    rows: int,
+    arithmetic: Arithmetic,
+    *,
+    precise: bool = False,
 ) -> Iterator[Call]:
-    if rows <= variants.narrow_rows:
+    if arithmetic.matmul == "gemv":
         yield _gemv(inputs, outputs, ceil_div(rows, TILE_ROWS))
         return
     (fields, panels), panels_a_group = outputs, constant("GEMM_PANELS")
     runs, columns = ceil_div(rows, constant("GEMM_ROWS")), ceil_div(inputs["width"], 64) * 64
-    in_int8 = rows > (variants.f16_rows or rows) and not precise and takes_int8(fields["segments"])
+    in_int8 = arithmetic.matmul == "gemm_int8" and not precise and _takes_int8(fields["segments"])
     converted = {
         "fragments": Workspace("fragments", (1 if in_int8 else 2) * runs * constant("GEMM_ROWS") * columns),
         "row_scales": Workspace("row scales", 4 * rows),
@@ -67,13 +71,13 @@ def _multiply(
 
 
 @calls_for.register
-def _project(op: ops.Project, rows: int, variants: Variants) -> Iterator[Call]:
+def _project(op: ops.Project, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     inputs = _inputs(op.x, op.segments[0], op.norm)
     outputs = _outputs((op.draft_head,) if op.draft_head else op.segments, op.out, add_to=op.add_to)
     if op.last_row:
         yield _gemv(inputs, outputs, 1, last_row=True)
     else:
-        yield from _multiply(inputs, outputs, rows, variants, precise=op.precise)
+        yield from _multiply(inputs, outputs, rows, arithmetic, precise=op.precise)
     if op.draft_head:
         yield from _replace_best_estimates(op, inputs, 1 if op.last_row else rows)
 
@@ -93,13 +97,13 @@ def _replace_best_estimates(op: ops.Project, inputs: dict[str, Any], rows: int) 
 
 
 @calls_for.register
-def _swiglu(op: ops.Swiglu, rows: int, variants: Variants) -> Iterator[Call]:
+def _swiglu(op: ops.Swiglu, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     outputs = _outputs((op.gate, op.up), op.out, gated=True)
-    yield from _multiply(_inputs(op.x, op.gate, op.norm), outputs, rows, variants)
+    yield from _multiply(_inputs(op.x, op.gate, op.norm), outputs, rows, arithmetic)
 
 
 @calls_for.register
-def _experts(op: ops.Experts, rows: int, variants: Variants) -> Iterator[Call]:
+def _experts(op: ops.Experts, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     pairs = rows * op.used
     tile_count = min(pairs, op.experts * ceil_div(rows, TILE_ROWS), op.experts + pairs // TILE_ROWS)
     tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))

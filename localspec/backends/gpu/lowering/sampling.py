@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from localspec.backends.gpu.calls import Call, Workspace
-from localspec.backends.gpu.lowering.dispatch import calls_for
+from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
 from localspec.backends.gpu.lowering.rows import get_rows
-from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
 from localspec.program import ops
 
@@ -22,12 +21,12 @@ def _chain_memory(vocabulary: int, groups: int) -> dict[str, Any]:
 
 
 @calls_for.register
-def _trim(op: ops.Trim, rows: int, variants: Variants) -> Iterator[Call]:
+def _trim(op: ops.Trim, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     yield Call("trim", (1,), 32, {"op": op})
 
 
 @calls_for.register
-def _propose(op: ops.Propose, rows: int, variants: Variants) -> Iterator[Call]:
+def _propose(op: ops.Propose, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     memory = _chain_memory(op.sampler.vocabulary, rows if op.selector else 1)
     arguments: dict[str, Any] = {"op": op, "memory": memory}
     if selector := op.selector:
@@ -43,7 +42,7 @@ def _propose(op: ops.Propose, rows: int, variants: Variants) -> Iterator[Call]:
 
 
 @calls_for.register
-def _verify(op: ops.Verify, rows: int, variants: Variants) -> Iterator[Call]:
+def _verify(op: ops.Verify, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     memory = _chain_memory(op.sampler.vocabulary, rows)
     arguments = {"op": op, "memory": memory, "faults": Workspace("faults", 4 * rows)}
     yield Call("verify_rows", (rows,), memory["threads"], arguments)

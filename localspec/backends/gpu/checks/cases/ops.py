@@ -21,7 +21,7 @@ Weights = Callable[[Type, int, int, np.random.Generator], GgufTensor]
 
 ATTENTION_POSITIONS = 275  # past the end of the first page, and of several chunks
 DELTA_POSITIONS = 80
-GEMM_ROWS, BYTE_ROWS = 66, 130  # too many for the matmul of decoding, and for that in f16
+GEMM_ROWS, BYTE_ROWS = 66, 130  # past one tile of the GEMM, and past two
 
 
 def decoded_weight(kind: Type, outputs: int, inputs: int, rng: np.random.Generator) -> GgufTensor:

@@ -1,6 +1,7 @@
 """Runs a function of rows on a device, below the engine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,20 @@ from numpy.typing import NDArray
 from localspec.backends.device import Device
 from localspec.gguf.reader import GgufTensor
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Ring, Table, Tensor
-from localspec.program.recorder import Recorder, record, state_committing
+from localspec.program.operands import MAX_DECODE_ROWS, Ring, Table, Tensor
+from localspec.program.recorder import PassKind, Program, Recorder, record, state_committing
 from localspec.program.step_buffers import Span, StepBuffers
 
 Array = NDArray[Any]
 
 
 class Rows:
-    """Records function(p, x), where x has the given rows in turn, and gives its output for every row."""
+    """Records function(p, x), where x has the given rows in turn, and gives its output for every row.
+
+    A pass that is too long for decoding is a prefill, unless `kind` is set.
+    """
+
+    kind: PassKind | None = None
 
     def __init__(
         self,
@@ -36,7 +42,8 @@ class Rows:
 
         self._program = record(state, self.count, recorded)
         self.tokens, self._commit_state, self._layout = state.tokens, state_committing(self._program), layout
-        self.programs = [self._program, self._commit_state]
+        self._prefill = replace(self._program, kind=PassKind.PREFILL)
+        self.programs = [self._program, self._prefill, self._commit_state]
 
     def attach(self, device: Device) -> None:
         """To a device that has loaded the programs."""
@@ -47,18 +54,19 @@ class Rows:
 
     def run(self, span: Span) -> Array:
         """The rows outside the span are as earlier passes left them."""
-        self.device.run(self._program if span.rows else self._commit_state, span)
+        self.device.run(self._program_for(span) if span.rows else self._commit_state, span)
         return self.device.read(self._out.buffer)
 
     def afresh(self, passes: Sequence[Span]) -> Array:
         """The rows of these passes, none of which can be left over from earlier ones."""
         self.device.write(self._out.buffer, np.full(self._out.buffer.shape, np.nan))
         for span in passes:
-            self.device.run(self._program, span)
+            self.device.run(self._program_for(span), span)
         return self.device.read(self._out.buffer)[passes[0].position : passes[-1].position + passes[-1].rows]
 
-    def in_passes_of(self, sizes: int | Sequence[int] | None = None) -> Array:
-        return [self.run(span) for span in spans(self.count, sizes or self.count)][-1]
+    def _program_for(self, span: Span) -> Program:
+        prefill = self.kind is PassKind.PREFILL if self.kind else span.rows > MAX_DECODE_ROWS
+        return self._prefill if prefill else self._program
 
 
 def as_tensor(values: Array, name: str = "tensor") -> GgufTensor:

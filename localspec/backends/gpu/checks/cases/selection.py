@@ -23,6 +23,7 @@ _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
 _BYTES = 1.5e-2  # of one product; three in a row have twice that
 _MOST_SEGMENTS = 4
 
+INT8_GROUP = "8-bit matmul"  # the cases that run with int8 prefill
 CACHE_TYPES = (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0"), ("f16", "f16"))  # of keys and of values
 
 
@@ -152,9 +153,9 @@ def every_case(
     launches = -(-len(kinds) // _MOST_SEGMENTS)
     for together in (kinds[first::launches] for first in range(launches)):
         name = ", ".join(kind.name for kind in together)
-        cases.append(RowsCase("8-bit matmul", name, _BYTES, ops.side_by_side(together, weights), steady_from=None))
+        cases.append(RowsCase(INT8_GROUP, name, _BYTES, ops.side_by_side(together, weights), steady_from=None))
     fused = ops.fused_matmuls(weights, ops.BYTE_ROWS)
-    cases.append(RowsCase("8-bit matmul", "fused", 2 * _BYTES, fused, steady_from=None))
+    cases.append(RowsCase(INT8_GROUP, "fused", 2 * _BYTES, fused, steady_from=None))
     for cache in caches:
         name, limit = " and ".join(cache), _F16 if cache == ("f16", "f16") else _QUANTIZED_CACHE
         # Many heads leave each only a few splits, so that a workgroup takes several chunks, and prefetches them.
