@@ -1,52 +1,19 @@
 """Renders an untrusted Jinja template in a child process that has limits on time and memory."""
 
-import contextlib
 import json
 import signal
-import subprocess
-import sys
 import threading
 import weakref
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
 from localspec.errors import LocalspecError
+from localspec.process import ChildDiedError, ChildProcess
 
 CPU_SECONDS = 3.0
-_PROGRAM = Path(__file__).with_name("sandbox_process.py")
 
 
 class TemplateRefusalError(LocalspecError):
     """The template works, but objects to its input."""
-
-
-class _Child:
-    """A running `sandbox_process.py`. It ends when this object is dropped, or when its input closes."""
-
-    def __init__(self) -> None:
-        # Its own session keeps the terminal's Ctrl-C from it; -P keeps this package's modules off its import path.
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", _PROGRAM],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self.end = weakref.finalize(self, _end, self.process)
-
-    def ask(self, request: bytes) -> bytes:
-        """The answer, or nothing if the process died."""
-        assert self.process.stdin is not None and self.process.stdout is not None
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.write(request + b"\n")
-            self.process.stdin.flush()
-        answer: bytes = self.process.stdout.readline()
-        return answer if answer.endswith(b"\n") else b""
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:  # leaving closes the pipes and reaps the process
-        process.kill()
 
 
 class SandboxedTemplate:
@@ -56,7 +23,8 @@ class SandboxedTemplate:
         self._source = source
         self._origin = origin  # the file, for error messages
         self._lock = threading.Lock()
-        self._child: _Child | None = None
+        self._child: ChildProcess | None = None
+        self._stop_child: Callable[[], object] = lambda: None
 
     def render(self, variables: Mapping[str, object]) -> str:
         """The variables must be JSON values."""
@@ -75,24 +43,16 @@ class SandboxedTemplate:
         return answer["text"]
 
     def _exchange(self, request: bytes) -> dict[str, str]:
-        # The child is put back only after a whole exchange, so an interrupted one cannot leave a stale answer.
-        child, self._child = self._child, None
-        if child is None or child.process.poll() is not None:
-            try:
-                child = _Child()
-            except OSError as error:
-                return {"failed": f"its sandbox could not start ({error.strerror})"}
         try:
-            line = child.ask(request)
-        except BaseException:
-            child.end()
-            raise
-        if line:
-            self._child = child
-            answer: dict[str, str] = json.loads(line)
-            return answer
-        status = child.process.wait()
-        child.end()
-        if status == -signal.SIGPROF:
-            return {"failed": f"it was still running after {CPU_SECONDS:g} s"}
-        return {"failed": f"its sandbox ended with status {status}"}
+            if not (self._child and self._child.alive):
+                self._stop_child()
+                self._child = ChildProcess("localspec.text.templates.sandbox_process:serve", keep_output=False)
+                self._stop_child = weakref.finalize(self, self._child.stop)
+            answer: dict[str, str] = json.loads(self._child.call(request))  # never pickle: the child is not trusted
+        except OSError as error:
+            return {"failed": f"its sandbox could not start ({error.strerror})"}
+        except ChildDiedError as death:
+            if death.status == -signal.SIGPROF:
+                return {"failed": f"it was still running after {CPU_SECONDS:g} s"}
+            return {"failed": f"its sandbox ended with status {death.status}"}
+        return answer

@@ -3,16 +3,14 @@
 Jinja's sandbox keeps a template from Python's internals, but not from using up time or memory, and one long
 operation in C cannot be interrupted. The operating system enforces those limits on this process instead.
 
-Each line of standard input is the JSON object {"source", "variables", "cpu_seconds"}. Each is answered by one line:
-{"text"}, {"refused"} (the template called raise_exception) or {"failed"}. Running out of time ends the process with
-SIGPROF.
+Each message is the JSON object {"source", "variables", "cpu_seconds"}. Its answer is {"text"}, {"refused"} (the
+template called raise_exception) or {"failed"}. Running out of time ends the process with SIGPROF.
 """
 
 import functools
 import json
 import resource
 import signal
-import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -22,6 +20,8 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+
+from localspec.process import Channel
 
 MEMORY_BYTES = 1 << 30
 # A prompt may be this much longer than the template and its variables together.
@@ -86,13 +86,13 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(line: bytes) -> dict[str, str]:
+def _answer(message: bytes) -> dict[str, str]:
     try:
-        request = json.loads(line)
+        request = json.loads(message)
         # Processor time, so that a busy machine fails no honest template.
         signal.setitimer(signal.ITIMER_PROF, request["cpu_seconds"])
         text = _compile(request["source"]).render(request["variables"])
-        if len(text) > GROWTH_FACTOR * len(line) + GROWTH_CHARACTERS:
+        if len(text) > GROWTH_FACTOR * len(message) + GROWTH_CHARACTERS:
             return {"failed": f"it wrote {len(text):,} characters, far more than it was given"}
         return {"text": text}
     except _RefusalError as refusal:
@@ -111,16 +111,12 @@ def _one_line(message: object) -> str:
     return " ".join(str(message)[:300].encode(errors="replace").decode().split()).rstrip(".")
 
 
-def main() -> None:
+def serve(channel: Channel) -> NoReturn:
     _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
     memory = MEMORY_BYTES if ceiling == resource.RLIM_INFINITY else min(MEMORY_BYTES, ceiling)
     resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     # An ignored or blocked signal is inherited from the parent, and would lift the time limit.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    for line in sys.stdin.buffer:
-        print(json.dumps(_answer(line)), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    while True:
+        channel.send_bytes(json.dumps(_answer(channel.receive_bytes())).encode())
