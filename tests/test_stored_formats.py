@@ -46,3 +46,12 @@ def test_a_converted_model_is_found_where_it_was_put(data):
     path.parent.mkdir(parents=True)
     path.touch()
     assert resolve_model("smollm2-360m").path == path
+
+
+@pytest.mark.parametrize("text", ["", "[]", "[" * 10**5, '{"version": 1, "model": 3, "repo": 3}'], ids=range(4))
+def test_a_damaged_file_counts_as_none(data, text):
+    for name in ("chat.json", "fetched/models--owner--name/0a1b.json"):
+        (data / name).write_text(text)
+    assert (preferences.recall("model"), fetched_files()) == (None, [])
+    preferences.remember("model", "caf\udce9.gguf")
+    assert preferences.recall("model") == "caf\udce9.gguf"

@@ -11,7 +11,7 @@ from localspec.bench.own_runner import ALL_DRAFTERS, OwnRunner
 from localspec.bench.peer_build import PeerBuild
 from localspec.bench.peer_runner import PeerRunner, find_commands
 from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PLAIN, TEMPERATURES, Plan
-from localspec.bench.results import Comparison, Duel, Memory, Ratios, Results, Speeds
+from localspec.bench.results import Comparison, Memory, Ratios, Results, Speeds, Speedup
 from localspec.bench.screening import SURVIVORS, Screening, screen
 from localspec.bench.turns import Announce, PromptIds, Runner, time_replies, time_speeds
 from localspec.engine.engine import Engine
@@ -109,25 +109,25 @@ def _compare(
     return Comparison(build, theirs, tried, screening.skipped, screening.rows, ratios)
 
 
-def _over_plain(replies: list[Row]) -> list[Duel]:
+def _over_plain(replies: list[Row]) -> list[Speedup]:
     own = [row for row in replies if row.runner == OwnRunner.name]
     plain = {row.temperature: row for row in own if row.setting == PLAIN}
-    return [_duel(row, plain[row.temperature]) for row in own if row.setting != PLAIN]
+    return [_speedup(row, plain[row.temperature]) for row in own if row.setting != PLAIN]
 
 
-def _over_peer(rows: list[Row]) -> Duel:
+def _over_peer(rows: list[Row]) -> Speedup:
     """Our side is what a user gets by default, and is not picked after the fact as the peer's is."""
     own = {row.setting: row for row in rows if row.runner == OwnRunner.name}
-    return _duel(own.get(ALL_DRAFTERS, own[PLAIN]), fastest(row for row in rows if row.runner == PeerRunner.name)[0])
+    return _speedup(own.get(ALL_DRAFTERS, own[PLAIN]), fastest(row for row in rows if row.runner == PeerRunner.name)[0])
 
 
-def _duel(ours: Row, theirs: Row) -> Duel:
+def _speedup(ours: Row, theirs: Row) -> Speedup:
     categories = {
         category: figures.tokens_per_second / theirs.categories[category].tokens_per_second
         for category, figures in ours.categories.items()
     }
     mean = ours.mean.tokens_per_second / theirs.mean.tokens_per_second
-    return Duel(ours.temperature, ours.setting, theirs.setting, categories, mean)
+    return Speedup(ours.temperature, ours.setting, theirs.setting, categories, mean)
 
 
 def _method(plan: Plan, compared: bool) -> list[str]:

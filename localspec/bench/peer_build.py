@@ -37,7 +37,7 @@ def assess_build(build: str, server_log: str, machine_flags: set[str]) -> PeerBu
 
 
 def machine_flags() -> set[str]:
-    """Empty where the system does not tell."""
+    """The CPU's feature flags; empty without /proc/cpuinfo."""
     cpuinfo = Path("/proc/cpuinfo")
     line = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     return set(line[1].split()) if line else set()

@@ -18,6 +18,7 @@ from localspec.bench.results import Deep
 from localspec.engine.events import ModelInfo
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.errors import LocalspecError
+from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 
 _DRAFT_ROOM = 128  # context beyond the reply, for llama.cpp's longest draft
 _DRAFTER_KINDS = {"draft-simple": "model", "draft-mtp": "mtp", "draft-dflash": "dflash"}
@@ -27,7 +28,7 @@ _DRAFTER_KINDS = {"draft-simple": "model", "draft-mtp": "mtp", "draft-dflash": "
 class PeerSetting:
     arguments: str
     in_quick_run: bool = False
-    needs_temperature: bool = False  # at 0 it is another setting's twin
+    needs_temperature: bool = False  # at temperature 0 it equals another setting
 
     @property
     def drafter(self) -> str | None:
@@ -122,18 +123,8 @@ class PeerRunner:
         return {test["n_prompt"]: test["avg_ns"] / 1e9 for test in tests}
 
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded:
-        body = {
-            "prompt": list(prompt),
-            "n_predict": tokens,
-            "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
-            "top_p": sampling.top_p,
-            "min_p": sampling.min_p,
-            "repeat_penalty": sampling.repeat_penalty,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "seed": -1 if sampling.seed is None else sampling.seed,
-        }
+        body = {name: value for name in SAMPLER_SETTINGS if (value := getattr(sampling, name)) is not None}
+        body |= {"prompt": list(prompt), "n_predict": tokens}
         with self._server(setting, len(prompt) + tokens + _DRAFT_ROOM) as server:
             timings = server.ask("/completion", body)["timings"]
         # llama-server's first token comes from the prefill, before the clock of predicted_ms starts.

@@ -44,11 +44,6 @@ def make_plan(
     prompts: Prompts, reply_tokens: int | None, seed: int | None, quick: bool, depth: int | None = None
 ) -> Plan:
     if quick:
-        return Plan(
-            first_of_each(prompts), reply_tokens or 48, seed, quick, prefill_tokens=128, repetitions=1, depth=depth
-        )
+        firsts = {category: texts[:1] for category, texts in prompts.items()}
+        return Plan(firsts, reply_tokens or 48, seed, quick, prefill_tokens=128, repetitions=1, depth=depth)
     return Plan(prompts, reply_tokens or 128, seed, quick, prefill_tokens=256, repetitions=3, depth=depth)
-
-
-def first_of_each(prompts: Prompts) -> Prompts:
-    return {category: texts[:1] for category, texts in prompts.items()}

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from localspec.bench.figures import Figures, Row, fastest
 from localspec.bench.plan import TEMPERATURES
-from localspec.bench.results import Comparison, Duel, Results, Speeds
+from localspec.bench.results import Comparison, Results, Speeds, Speedup
 
 _WIDTH = 100
 
@@ -16,9 +16,9 @@ def format_report(results: Results) -> str:
     sections = [_heading(results), _speeds(results), _footprint(results)]
     sections += [_replies(results, temperature) for temperature in TEMPERATURES]
     if results.over_plain:
-        sections.append(_duels("Speed over plain decoding", results.over_plain))
+        sections.append(_speedups("Speed over plain decoding", results.over_plain))
     if peer := results.against:
-        sections += [_screening(peer), _duels("Speed over llama.cpp's best setting", peer.ratios.speculative)]
+        sections += [_screening(peer), _speedups("Speed over llama.cpp's best setting", peer.ratios.speculative)]
     sections.append(
         ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in results.method)]
     )
@@ -95,11 +95,11 @@ def _screening(comparison: Comparison) -> list[str]:
     return table(cells) + [f"Skipped {name}: {reason}" for name, reason in comparison.skipped.items()]
 
 
-def _duels(title: str, duels: Sequence[Duel]) -> list[str]:
-    cells = [[title, "mean", *duels[0].categories]]
-    for duel in duels:
-        label = f"Temperature {duel.temperature:g}: {duel.setting} over {duel.rival_setting}"
-        cells.append([label, *(f"{ratio:.2f}x" for ratio in (duel.mean, *duel.categories.values()))])
+def _speedups(title: str, speedups: Sequence[Speedup]) -> list[str]:
+    cells = [[title, "mean", *speedups[0].categories]]
+    for speedup in speedups:
+        label = f"Temperature {speedup.temperature:g}: {speedup.setting} over {speedup.rival_setting}"
+        cells.append([label, *(f"{ratio:.2f}x" for ratio in (speedup.mean, *speedup.categories.values()))])
     return table(cells)
 
 

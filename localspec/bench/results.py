@@ -8,7 +8,7 @@ from localspec.bench.peer_build import PeerBuild
 
 @dataclass(frozen=True)
 class Deep:
-    """After `depth` tokens."""
+    """Speeds with `depth` tokens in the KV cache."""
 
     depth: int
     prefill_per_second: float
@@ -34,7 +34,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Duel:
+class Speedup:
     """The speed of one of localspec's settings over that of a rival: llama.cpp's best, or plain decoding."""
 
     temperature: float
@@ -54,7 +54,7 @@ class Ratios:
     passes: dict[int, float]
     deep_prefill: float | None
     deep_decode: float | None
-    speculative: list[Duel]
+    speculative: list[Speedup]
 
 
 @dataclass(frozen=True)
@@ -79,5 +79,5 @@ class Results:
     memory_gb_per_second: float | None  # of only reading the weights; None on a card
     speeds: Speeds
     replies: list[Row]
-    over_plain: list[Duel]
+    over_plain: list[Speedup]
     against: Comparison | None

@@ -1,4 +1,4 @@
-"""What a seed costs in acceptance: both rules' exact chances, at the same positions of a model's own replies.
+"""What a seed costs in acceptance: both rules' exact probabilities, at the same positions of a model's own replies.
 
 python -m localspec.bench.rules MODEL DRAFT_MODEL
 """
@@ -25,11 +25,11 @@ _SAMPLING = _PLAN.sampling(TEMPERATURES[1])
 
 
 def rejection_acceptance(target: Distribution, draft: Distribution) -> float:
-    return sum(min(chance, draft.get(token, 0)) for token, chance in target.items())
+    return sum(min(p, draft.get(token, 0)) for token, p in target.items())
 
 
 def seeded_acceptance(target: Distribution, draft: Distribution) -> float:
-    """That the same Gumbel noise picks the same token from both (Daliri et al., arXiv 2408.07978)."""
+    """The probability that shared Gumbel noise picks the same token from both (Daliri et al., arXiv 2408.07978)."""
     return sum(
         1
         / sum(
@@ -42,8 +42,10 @@ def seeded_acceptance(target: Distribution, draft: Distribution) -> float:
 def _sampled_from(token: Token) -> Distribution:
     """Its candidates are the top-k already. Top-p and the temperature remain."""
     assert _SAMPLING.temperature and _SAMPLING.top_p
-    chances = np.exp([candidate.logprob for candidate in token.top])
-    weights = chances[chances.cumsum() - chances < _SAMPLING.top_p * chances.sum()] ** (1 / _SAMPLING.temperature)
+    probabilities = np.exp([candidate.logprob for candidate in token.top])
+    weights = probabilities[probabilities.cumsum() - probabilities < _SAMPLING.top_p * probabilities.sum()] ** (
+        1 / _SAMPLING.temperature
+    )
     return {candidate.id: share for candidate, share in zip(token.top, weights / weights.sum(), strict=False)}
 
 
@@ -53,7 +55,7 @@ def _reply(engine: Engine, prompt: Chat | Sequence[int], most: int) -> tuple[Fin
     return last, [_sampled_from(token) for event in events if isinstance(event, Round) for token in event.tokens]
 
 
-def chances(target: Engine, draft: Engine, text: str) -> Iterator[tuple[float, float]]:
+def acceptances(target: Engine, draft: Engine, text: str) -> Iterator[tuple[float, float]]:
     """Of rejection sampling and of the seeded rule, at each position of a reply."""
     reply, distributions = _reply(target, Chat([{"role": "user", "content": text}]), _PLAN.reply_tokens)
     for count, own in enumerate(distributions):
@@ -68,7 +70,7 @@ def main() -> None:
     try:
         with Engine(first) as target, Engine(second) as draft:
             found = {
-                category: [pair for text in texts for pair in chances(target, draft, text)]
+                category: [pair for text in texts for pair in acceptances(target, draft, text)]
                 for category, texts in read_prompts().items()
             }
     except LocalspecError as error:

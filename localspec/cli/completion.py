@@ -14,7 +14,7 @@ def model_names(incomplete: str, *, on_disk: bool = False) -> list[str]:
 
     try:
         models = list_models()
-    except (LocalspecError, OSError):  # running the command tells the user
+    except (LocalspecError, OSError):  # the command reports it when it runs
         return []
     return [model.name for model in models if model.name.startswith(incomplete) and (model.path or not on_disk)]
 

@@ -45,12 +45,10 @@ def doctor(
 
 def _save(found: "Diagnosis", path: Path | None) -> None:
     """Whole and on the disk each time, since the next step may hang the machine."""
-    from localspec.files.disk import atomic_output
+    from localspec.files.replace import replace_file
 
     if path:
-        text = json.dumps(found.for_bug_report(), indent=1) + "\n"
-        with atomic_output(path.resolve(), len(text)) as temporary:
-            temporary.write_text(text)
+        replace_file(path, json.dumps(found.for_bug_report(), indent=1).encode() + b"\n")
 
 
 def _describe(found: "Diagnosis") -> Iterator[str]:

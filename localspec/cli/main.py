@@ -21,7 +21,7 @@ from localspec.cli.run import run
 from localspec.cli.serve import serve
 from localspec.cli.service import service
 from localspec.cli.tune import tune
-from localspec.errors import LocalspecError
+from localspec.errors import USER_ERRORS
 from localspec.tui.wording import describe_error
 
 _EPILOG = """\b
@@ -74,7 +74,7 @@ def execute(arguments: list[str]) -> int:
         context = getattr(error, "ctx", None)
         note(f"localspec: {error.format_message()}\nSee '{context.command_path if context else 'localspec'} --help'.")
         return 2
-    except (LocalspecError, OSError, MemoryError) as error:
+    except USER_ERRORS as error:
         note(f"localspec: {describe_error(error)}")
         return 1
     return status if isinstance(status, int) else 0

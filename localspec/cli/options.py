@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from localspec.engine.requests import EngineOptions, Request, Sampling
+from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 
 MODEL_HELP = "A name in models.toml, the path of a GGUF file, or owner/repo:QUANT."
 
@@ -78,42 +79,15 @@ def engine_options(
         str | None, Option("--device-draft", "-devd", metavar="NAME", help="Where a draft model runs, such as cpu.")
     ] = None,
 ) -> OptionsFor:
-    return functools.partial(
-        EngineOptions,
-        device=device,
-        draft=draft,
-        draft_max=draft_max,
-        draft_len=draft_len,
-        context=context,
-        threads=threads,
-        cache_type_k=cache_type_k,
-        cache_type_v=cache_type_v,
-        cache_ram=cache_ram,
-        kernels=kernels,
-        split=split,
-        tensor_split=tensor_split,
-        device_draft=device_draft,
-    )
+    """Each parameter has the name of its field in EngineOptions."""
+    return functools.partial(EngineOptions, **locals())
 
 
 def engine_flags(options: EngineOptions) -> list[str]:
     """The inverse of engine_options, for starting another localspec with the same settings."""
-    values = {
-        "--device": options.device,
-        "--draft": options.draft,
-        "--draft-max": options.draft_max,
-        "--draft-len": options.draft_len,
-        "--ctx-size": options.context,
-        "--threads": options.threads,
-        "--cache-type-k": options.cache_type_k,
-        "--cache-type-v": options.cache_type_v,
-        "--cache-ram": options.cache_ram,
-        "--kernels": options.kernels,
-        "--split": options.split,
-        "--tensor-split": options.tensor_split,
-        "--device-draft": options.device_draft,
-    }
-    return [f"{flag}={value}" for flag, value in values.items() if value is not None]
+    values = {name: getattr(options, name) for name in inspect.signature(engine_options).parameters}
+    values["ctx_size"] = values.pop("context")  # the other flags are spelled like their fields
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
 
 
 def reply_options(
@@ -149,18 +123,8 @@ def reply_options(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Never produce an end-of-sequence token.")] = False,
 ) -> Request:
     """A request that lacks only its prompt."""
-    sampling = Sampling(
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repeat_penalty=repeat_penalty,
-        presence_penalty=presence_penalty,
-        frequency_penalty=frequency_penalty,
-        repeat_last_n=repeat_last_n,
-        seed=seed,
-        logit_bias=_parse_logit_bias(logit_bias or []),
-    )
+    settings = {name: value for name, value in locals().items() if name in SAMPLER_SETTINGS}
+    sampling = Sampling(**settings, logit_bias=_parse_logit_bias(logit_bias or []))
     return Request("", sampling, unless_minus_one(max_tokens), tuple(stop or ()), ignore_eos)
 
 

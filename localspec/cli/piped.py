@@ -34,13 +34,13 @@ class PipedInput:
         return None
 
     def wait_for_producer(self) -> bool:
-        """Waits as long as an earlier command of a pipeline runs. Tells whether the input has begun, or ended."""
+        """Waits as long as an earlier command of a pipeline runs. True if the input is then readable."""
         while not self._ready(0) and self.is_pipe and _has_producer(self._descriptor):
             self._wait()
         return self._ready(0)
 
     def wait_out_patience(self) -> bool:
-        """The time since the input was opened counts. Tells whether it has begun, or ended."""
+        """Waits until PATIENCE_SECONDS after the input was opened. True if it is then readable."""
         return self._ready(max(0, self._deadline - time.monotonic()))
 
     def has_text(self) -> bool:
@@ -79,7 +79,7 @@ class PipedInput:
 
 
 def _has_producer(descriptor: int) -> bool:
-    """Whether the pipe is some process's standard output. A program that only started this one holds it otherwise."""
+    """Whether the pipe is some process's standard output. A parent that left it open holds another descriptor."""
     try:
         pipe, ancestors = Path(f"/proc/self/fd/{descriptor}").readlink(), set(_ancestors())
     except OSError:

@@ -50,8 +50,8 @@ def run(
         return replace(settings, prompt=_build_prompt(text, system, raw))
 
     # A producer is waited for before the load, as it may be another model that needs the card.
-    in_doubt = piped if piped and "-" not in words and not piped.wait_for_producer() else None
-    request = None if in_doubt else build(piped)
+    pending = piped if piped and "-" not in words and not piped.wait_for_producer() else None
+    request = None if pending else build(piped)
 
     from localspec.engine.engine import Engine
 
@@ -59,12 +59,12 @@ def run(
         display.clear()
         for warning in engine.info.warnings:
             note(f"Warning: {warning}")
-        if in_doubt and in_doubt.wait_out_patience():
-            request, in_doubt = build(in_doubt), None
-        elif in_doubt:
+        if pending and pending.wait_out_patience():
+            request, pending = build(pending), None
+        elif pending:
             note(f"Warning: Standard input is open but silent, so it is left out. {_HOW_TO_WAIT}")
         _show(engine.generate(request or build(None)), display, json)
-    if in_doubt and in_doubt.has_text():
+    if pending and pending.has_text():
         raise LocalspecError(f"Standard input came too late, so the reply was made without it. {_HOW_TO_WAIT}")
 
 

@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 
 from localspec.cli.completion import any_model
 from localspec.cli.options import MODEL_HELP
+from localspec.files.text import decode_text
 from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, Settings
 
 ServedModel = Annotated[
@@ -26,7 +27,7 @@ _HOST = r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?"
 def key_option(api_key: ApiKey = None, api_key_file: ApiKeyFile = None) -> str | None:
     if api_key is not None and api_key_file is not None:
         raise BadParameter("Give one or the other.", param_hint="--api-key and --api-key-file")
-    key = api_key if api_key_file is None else api_key_file.read_text("utf-8-sig", errors="replace").strip()
+    key = api_key if api_key_file is None else decode_text(api_key_file.read_bytes(), "replace").strip()
     if key is not None and not re.fullmatch(r"[!-~]+", key):
         hint = "--api-key" if api_key_file is None else "--api-key-file"
         raise BadParameter("The key must be one word of printable ASCII.", param_hint=hint)

@@ -32,8 +32,8 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     if address is None or not settings.port:
         raise LocalspecError("The service needs a fixed place: an IP address as --host, and a --port above 0.")
     settings.require_key_for(settings.host)
-    options = options_for(_wherever(default_model() if model is None else model))
-    options = replace(options, draft=",".join(_wherever(name.strip()) for name in options.draft.split(",")))
+    options = options_for(_absolute(default_model() if model is None else model))
+    options = replace(options, draft=",".join(_absolute(name.strip()) for name in options.draft.split(",")))
     manager.check_manager()
     # A download is better watched here, and a wrong option better refused here, than in the journal.
     with manager.paused(), ProgressDisplay() as display, EngineWorker(options, display, check=require_card) as worker:
@@ -71,7 +71,7 @@ def uninstall() -> None:
     write("Removed the service.\n" if manager.uninstall() else "The service is not installed.\n")
 
 
-def _wherever(name: str) -> str:
+def _absolute(name: str) -> str:
     """A name that means the same model from the service's working folder."""
     from localspec.hub.catalogue import load_catalogue
 

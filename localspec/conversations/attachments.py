@@ -1,8 +1,6 @@
 """Reads a text file that the user names."""
 
-import codecs
 import os
-import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -10,15 +8,10 @@ from urllib.parse import unquote
 
 from localspec.conversations.records import Attachment
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
+from localspec.files.text import decode_text
 
 _LARGEST_BYTES = 4_000_000  # about a million tokens
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def typed_path(text: str) -> Path:
@@ -39,16 +32,15 @@ def read_attachment(path: Path) -> Attachment:
         with path.open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
-        raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
+        raise read_error(path, error) from None
     if len(content) > _LARGEST_BYTES:
         raise LocalspecError(f"{path} is over {_LARGEST_BYTES // 10**6} MB, more than a context holds. Attach a part.")
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), "utf-8-sig")
     try:
-        text = content.decode(encoding)
+        text = decode_text(content)
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise LocalspecError(f"{path} is not UTF-8 text. If it is text, save it as UTF-8.")
     if not text.strip():
         raise LocalspecError(f"{path} is empty.")
-    return Attachment(os.fsencode(path.name).decode(errors="replace"), re.sub(r"\r\n?", "\n", text))
+    return Attachment(os.fsencode(path.name).decode(errors="replace"), text)

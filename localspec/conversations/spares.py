@@ -1,4 +1,4 @@
-"""Where a conversation waits when its own folder cannot be written: a terminal that has closed can show nothing."""
+"""Spare copies, in temporary folders, of conversations that could not be saved. The next chat recovers them."""
 
 import hashlib
 import os

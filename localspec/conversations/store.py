@@ -24,7 +24,7 @@ from pydantic_core import from_json
 
 from localspec.conversations.records import Conversation, Question, Reply, Setup, Turn
 from localspec.errors import LocalspecError
-from localspec.files.disk import write_error
+from localspec.files.disk import read_error, write_error
 
 VERSION = 1
 
@@ -82,7 +82,7 @@ class Saved:
                 fcntl.flock(file, fcntl.LOCK_SH)  # a line that is being written is not torn
                 content = file.read()
         except OSError as error:
-            raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
+            raise read_error(path, error) from None
         saved = cls(Conversation())
         saved.path, saved._size = path, content.rfind(b"\n") + 1
         header, *lines = content.split(b"\n")
@@ -104,7 +104,7 @@ class Saved:
             self.flush()
 
     def flush(self) -> None:
-        """If the file cannot go on, as when another window has added to it, the conversation goes on in a new one."""
+        """If the file cannot be appended to, as when another window has added to it, a new one is started."""
         try:
             if self.path is None:
                 self.write_copy()
@@ -141,11 +141,11 @@ class Saved:
         self.unwritten = records
 
     def _append(self, path: Path) -> str | None:
-        """What became of the file, if it cannot go on."""
+        """Returns why the file can no longer be appended to, or None."""
         try:
             with path.open("r+b", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                # Under the lock, what follows the last line end was torn. A line end more or less is another's work.
+                # Under the lock, what follows the last line end was torn. Any other line end is another writer's.
                 file.seek(max(self._size - 1, 0))
                 if file.readall().rfind(b"\n") != (0 if self._size else -1):
                     return "was changed elsewhere"

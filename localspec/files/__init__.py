@@ -1,1 +1,1 @@
-"""Local files: atomic writes and locks."""
+"""Local files: atomic writes, locks, decoding and validation."""

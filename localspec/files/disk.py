@@ -25,6 +25,10 @@ def require_space(folder: Path, size_bytes: int, purpose: str) -> None:
         )
 
 
+def read_error(path: Path, error: OSError) -> LocalspecError:
+    return LocalspecError(f"Cannot read {path}: {error.strerror}.")
+
+
 def write_error(path: Path, error: OSError) -> LocalspecError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return LocalspecError(f"The disk filled up while writing {path}. Free some space and try again.")
@@ -50,18 +54,19 @@ def atomic_output(path: Path, size_bytes: int) -> Iterator[Path]:
 @contextlib.contextmanager
 def exclusive_lock(path: Path) -> Iterator[None]:
     """Waits until no other process holds `path`, a lock file. The kernel frees the lock of a killed process."""
-    with contextlib.ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        except OSError as error:
-            raise write_error(path, error) from None
+    from filelock import FileLock  # slow to import
+
+    try:  # always flock() on a file that stays, which is how hub/removal.py and other versions of localspec lock it
+        held = FileLock(path, fallback_to_soft=False, preserve_lock_file=True).acquire()
+    except OSError as error:
+        raise write_error(path, error) from None
+    with held:
         yield
 
 
 @contextlib.contextmanager
 def _locked_temporary(folder: Path) -> Iterator[Path]:
-    """The lock tells other processes that the file's writer is alive."""
+    """The lock shows other processes that the file's writer is alive."""
     while True:
         path = folder / f".{secrets.token_hex(8)}{_TEMPORARY_SUFFIX}"
         try:

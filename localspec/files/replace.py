@@ -9,7 +9,7 @@ from localspec.files.disk import atomic_output
 def replace_file(path: Path, content: bytes, *, private: bool = False) -> None:
     """A link stays a link, and a file keeps its permissions unless only the user may now read it."""
     path = path.resolve()
-    with atomic_output(path, 0) as temporary:  # too small to ask for room first, which is told in megabytes
+    with atomic_output(path, 0) as temporary:  # too small for the check of free space, which reports megabytes
         if private or path.exists():
             temporary.chmod(0o600 if private else stat.S_IMODE(path.stat().st_mode))
         temporary.write_bytes(content)

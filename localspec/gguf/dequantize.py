@@ -13,7 +13,7 @@ from localspec.gguf.reader import GgufTensor
 
 @cache
 def grid_ranks(kind: gguf.GGMLQuantizationType) -> NDArray[np.uint8] | None:
-    """The vectors that a type's blocks pick from, if it has any, with each element as the rank of its value."""
+    """An i-quant's codebook, each element as an index into its sorted values. None for other types."""
     decoder = getattr(gguf.quants, kind.name, None)
     if decoder is None or decoder.grid_hex is None:
         return None

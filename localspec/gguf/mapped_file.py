@@ -1,7 +1,7 @@
 """A model's file, which another program may overwrite at any moment.
 
 A map shows whatever the file holds now, and reading it past a truncation kills the process (SIGBUS). So the map only
-names the bytes. Loading copies them out with read(), and a loaded model no longer depends on the file.
+gives offsets. Loading copies them out with read(), and a loaded model no longer depends on the file.
 """
 
 import mmap
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
 
 
 class MappedFile:
@@ -28,7 +29,7 @@ class MappedFile:
         self.content = np.frombuffer(mapping, np.uint8)
 
     def read(self, view: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """A private copy of a run of `content`, as it was when the file was opened. Any other array is its own copy."""
+        """Copies a slice of `content`, as it was when the file was opened. Any other array is returned as it is."""
         if (offset := self._offset_of(view)) is None:
             return view
         copy, done = np.empty(view.size, np.uint8), 0
@@ -36,7 +37,7 @@ class MappedFile:
             while done < copy.size and (count := os.preadv(self._descriptor, [copy[done:].data], offset + done)):
                 done += count
         except OSError as error:
-            raise LocalspecError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise read_error(self.path, error) from None
         if done < copy.size:
             raise self._changed()
         self.require_unchanged()

@@ -1,24 +1,22 @@
 """A GGUF file's keys, read by type."""
 
 import reprlib
-from collections.abc import KeysView
+from collections.abc import Callable, KeysView
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 from localspec.errors import LocalspecError
 
-LARGEST_AMOUNT = 1e30  # of a real setting: fp32 holds it, and its inverse
+LARGEST_AMOUNT = 1e30  # of a floating-point setting: fp32 holds it, and its inverse
 
+Value = TypeVar("Value")
 Default = TypeVar("Default")
 
 _REQUIRED: Any = object()
 
 
 class Metadata:
-    """Each getter raises an error that names the file and the key, unless an absent key has a default.
-
-    Lists are shared with the caller, not copied: a vocabulary is large.
-    """
+    """Each getter raises an error that names the file and the key, unless an absent key has a default."""
 
     def __init__(self, path: Path, values: dict[str, Any]) -> None:
         self.path = path
@@ -30,86 +28,52 @@ class Metadata:
     def keys(self) -> KeysView[str]:
         return self._values.keys()
 
-    @overload
-    def integer(self, key: str) -> int: ...
-    @overload
-    def integer(self, key: str, default: Default) -> int | Default: ...
-    def integer(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._scalar(key, default, {int}, "an integer")
+    def integer(self, key: str, default: Default = _REQUIRED) -> int | Default:
+        return self._read(key, default, int, {int}, "an integer")
 
-    @overload
-    def number(self, key: str) -> float: ...
-    @overload
-    def number(self, key: str, default: Default) -> float | Default: ...
-    def number(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self._scalar(key, default, {int, float}, "a number")
-        return float(value) if key in self else value
+    def number(self, key: str, default: Default = _REQUIRED) -> float | Default:
+        return self._read(key, default, float, {int, float}, "a number")
 
-    @overload
-    def string(self, key: str) -> str: ...
-    @overload
-    def string(self, key: str, default: Default) -> str | Default: ...
-    def string(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._scalar(key, default, {str}, "a string")
+    def string(self, key: str, default: Default = _REQUIRED) -> str | Default:
+        return self._read(key, default, str, {str}, "a string")
 
-    @overload
-    def flag(self, key: str) -> bool: ...
-    @overload
-    def flag(self, key: str, default: Default) -> bool | Default: ...
-    def flag(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._scalar(key, default, {bool}, "true or false")
+    def flag(self, key: str, default: Default = _REQUIRED) -> bool | Default:
+        return self._read(key, default, bool, {bool}, "true or false")
 
-    @overload
-    def strings(self, key: str) -> list[str]: ...
-    @overload
-    def strings(self, key: str, default: Default) -> list[str] | Default: ...
-    def strings(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._list(key, default, {str}, "a list of strings")
+    def strings(self, key: str, default: Default = _REQUIRED) -> list[str] | Default:
+        return self._read(key, default, list[str], {str}, "a list of strings", listed=True)
 
-    @overload
-    def integers(self, key: str) -> list[int]: ...
-    @overload
-    def integers(self, key: str, default: Default) -> list[int] | Default: ...
-    def integers(self, key: str, default: Any = _REQUIRED) -> Any:
-        return self._list(key, default, {int}, "a list of integers")
+    def integers(self, key: str, default: Default = _REQUIRED) -> list[int] | Default:
+        return self._read(key, default, list[int], {int}, "a list of integers", listed=True)
 
-    @overload
-    def numbers(self, key: str) -> list[float]: ...
-    @overload
-    def numbers(self, key: str, default: Default) -> list[float] | Default: ...
-    def numbers(self, key: str, default: Any = _REQUIRED) -> Any:
-        values = self._list(key, default, {int, float}, "a list of numbers")
-        return list(map(float, values)) if key in self else values
+    def numbers(self, key: str, default: Default = _REQUIRED) -> list[float] | Default:
+        return self._read(
+            key, default, lambda items: [*map(float, items)], {int, float}, "a list of numbers", listed=True
+        )
 
     def flags(self, key: str, default: None) -> list[bool] | None:
         """Writers store these as bools or as integers."""
-        values = self._list(key, default, {bool, int}, "a list of true and false")
-        return None if values is None else list(map(bool, values))
+        expected = "a list of true and false"
+        return self._read(key, default, lambda items: [*map(bool, items)], {bool, int}, expected, listed=True)
 
-    # Types are compared exactly, because a bool is an instance of int.
-
-    def _scalar(self, key: str, default: Any, types: set[type], expected: str) -> Any:
+    def _read(
+        self,
+        key: str,
+        default: Default,
+        convert: Callable[[Any], Value],
+        types: set[type],
+        expected: str,
+        listed: bool = False,
+    ) -> Value | Default:
         if key not in self:
-            return self._absent(key, default)
-        if type(self._values[key]) not in types:
-            raise self._wrong_type(key, expected)
-        return self._values[key]
-
-    def _list(self, key: str, default: Any, types: set[type], expected: str) -> Any:
-        if key not in self:
-            return self._absent(key, default)
-        values = self._values[key]
-        if not isinstance(values, list) or not types.issuperset(map(type, values)):
-            raise self._wrong_type(key, expected)
-        return values
-
-    def _absent(self, key: str, default: Any) -> Any:
-        if default is _REQUIRED:
-            raise LocalspecError(f"{self.path} lacks the key {key}. Download or convert the model again.")
-        return default
-
-    def _wrong_type(self, key: str, expected: str) -> LocalspecError:
-        found = reprlib.repr(self._values[key])
-        return LocalspecError(
-            f"{self.path}: the key {key} should be {expected}, but is {found}. Use another GGUF of this model."
-        )
+            if default is _REQUIRED:
+                raise LocalspecError(f"{self.path} lacks the key {key}. Download or convert the model again.")
+            return default
+        value = self._values[key]
+        # Types are compared exactly, because a bool is an instance of int.
+        if isinstance(value, list) != listed or not types.issuperset(map(type, value if listed else [value])):
+            raise LocalspecError(
+                f"{self.path}: the key {key} should be {expected}, but is {reprlib.repr(value)}. "
+                "Use another GGUF of this model."
+            )
+        return convert(value)

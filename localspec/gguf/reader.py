@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
 from localspec.gguf.header import MAX_HEADER_BYTES, Header, HeaderError, LongerHeaderError, parse_header
 from localspec.gguf.mapped_file import MappedFile
 from localspec.gguf.metadata import Metadata
@@ -32,7 +33,7 @@ class GgufTensor:
         return self.file.read(view) if self.file else view
 
     def keep_in_memory(self) -> None:
-        """For a tensor that passes read where it lies. Its bytes stay the same, but are no longer the file's."""
+        """Replaces the view of the file with a copy, for a tensor that kernels read in place."""
         copy = self.read()
         copy.flags.writeable = False
         object.__setattr__(self, "data", copy)
@@ -66,7 +67,7 @@ def _open_part(path: Path) -> GgufFile:
     except FileNotFoundError:
         raise LocalspecError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
-        raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
+        raise read_error(path, error) from None
 
     tensors = {}
     for entry in header.tensors:

@@ -1,4 +1,4 @@
-"""What each harness must be told, and where."""
+"""Each harness's settings, and the file that holds them."""
 
 import os
 import re

@@ -35,7 +35,7 @@ def write(configuration: Configuration) -> Written:
         raise _left_alone(path, str(error)) from None
     if new == old:
         return Written(data, changed=False)
-    # Renaming over a file needs no leave from the file itself, and root needs none at all.
+    # Renaming over a file ignores its permissions, and root passes os.access().
     if old is not None and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):
         raise _left_alone(path, "it is read-only")
     backup = None if old is None else _back_up(path, old)

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from localspec.hub.sources import Repo
+from localspec.hub.repo_files import gguf_parts
+from localspec.hub.sources import HubGguf, Repo
 
 PARTIAL_SUFFIX = ".localspec.incomplete"  # of a blob that is being downloaded
 
@@ -38,6 +39,15 @@ def cached_snapshots(repo: Repo) -> list[Path]:
     commit = ref.read_text(errors="replace").strip() if ref.is_file() else repo.revision
     snapshots = [path for path in repo_folder(repo).glob("snapshots/*") if repo.revision is None or path.name == commit]
     return sorted(snapshots, key=lambda path: (path.name == commit, path.stat().st_mtime), reverse=True)
+
+
+def cached_gguf(source: HubGguf) -> Path | None:
+    """The first part of the model, if one snapshot has them all."""
+    for snapshot in cached_snapshots(source.repo):
+        names = cached_names(snapshot)
+        if (parts := gguf_parts(source, names)) and names.issuperset(parts):
+            return snapshot / parts[0]
+    return None
 
 
 def cached_names(snapshot: Path) -> set[str]:

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+from pydantic_core import core_schema as cs
 
 from localspec.errors import LocalspecError
+from localspec.files.validation import InvalidError, number, table, validate
 from localspec.gguf.conversion_types import CONVERSION_TYPES
 from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 from localspec.hub.sources import HubCheckpoint, HubGguf, Repo, Source, is_gguf_name, is_repo_id, looks_like_path
-from localspec.hub.toml_table import TomlTable
+from localspec.hub.toml_file import read_toml
 
 PACKAGED_CATALOGUE = Path(__file__).with_name("models.toml")
 
@@ -20,19 +23,16 @@ _SOURCE_OPTIONS = {
     "repo": ("file", "type", "revision", "known_revision"),
     "checkpoint": ("type", "revision"),
 }
-_ENTRY_KEYS = (
-    *_SOURCE_OPTIONS,
-    "file",
-    "type",
-    "size_bytes",
-    "cache_bytes_per_token",
-    "revision",
-    "known_revision",
-    "draft",
-    "context",
-    "sampling",
-    "sampling_without_thinking",
+_TEXT, _COUNT = cs.str_schema(strip_whitespace=True, min_length=1), cs.int_schema(ge=1)
+_SAMPLING = table({key: number(each.low, each.high, whole=each.whole) for key, each in SAMPLER_SETTINGS.items()})
+_NAMES = cs.union_schema([cs.list_schema(_TEXT), cs.no_info_after_validator_function(lambda name: [name], _TEXT)])
+_ENTRY = table(
+    dict.fromkeys((*_SOURCE_OPTIONS, *_SOURCE_OPTIONS["repo"]), _TEXT)
+    | dict.fromkeys(("context", "size_bytes", "cache_bytes_per_token"), _COUNT)
+    | dict.fromkeys(("sampling", "sampling_without_thinking"), _SAMPLING)
+    | {"draft": cs.custom_error_schema(_NAMES, "names", custom_error_message='a list such as ["name"]')}
 )
+_DOCUMENT = table({"version": _COUNT, "default": _TEXT, "models": cs.dict_schema(values_schema=cs.dict_schema())})
 
 
 @dataclass(frozen=True)
@@ -72,40 +72,41 @@ def default_model() -> str:
 
 
 def _overlay(base: Catalogue, path: Path) -> Catalogue:
-    document = TomlTable.load(path)
-    if (version := document.integer("version", 1) or _VERSION) > _VERSION:
+    document = read_toml(path)
+    if type(version := document.get("version")) is int and version > _VERSION:  # before its new keys are refused
         raise LocalspecError(f"{path} has version {version}, and this localspec reads {_VERSION}. Upgrade localspec.")
-    document.allow_only(("version", "default", "models"))
-
-    models = document.table("models")
     entries: dict[str, Entry] = {}
-    for written in models.values:
-        name = written.strip().lower()
-        if name in entries or not name or ":" in name or "," in name:
-            raise models.error(written, "needs another name: one of its own, without a colon or a comma.")
-        entries[name] = _read_entry(models.table(written), base.entries.get(name))
-    default = document.text("default")
-    return Catalogue(_model_name(default, path) if default else base.default, {**base.entries, **entries})
+    try:
+        document = validate(_DOCUMENT, document)
+        for written, values in document.get("models", {}).items():
+            name = written.strip().lower()
+            if name in entries or not name or ":" in name or "," in name:
+                raise InvalidError(
+                    ("models", written), "needs another name: one of its own, without a colon or a comma."
+                )
+            entries[name] = _read_entry(written, values, base.entries.get(name), path)
+    except InvalidError as error:
+        raise LocalspecError(f"{path}: {error}") from None
+    default = _model_name(document["default"], path) if "default" in document else base.default
+    return Catalogue(default, {**base.entries, **entries})
 
 
-def _read_entry(table: TomlTable, base: Entry | None) -> Entry:
+def _read_entry(name: str, values: dict[str, Any], base: Entry | None, path: Path) -> Entry:
     """Keys that the table leaves out keep the values of `base`."""
-    if rest := _unquoted_rest(table.values):
-        name = table.prefix.removeprefix("models.") + rest
-        raise LocalspecError(f'{table.path}: a name with a dot needs quotes. Write [models."{name}"].')
-    table.allow_only(_ENTRY_KEYS)
-    source = _read_source(table, base.source if base else None)
+    if rest := _unquoted_rest(values):
+        raise LocalspecError(f'{path}: a name with a dot needs quotes. Write [models."{name}.{rest}"].')
+    values = validate(_ENTRY, values, "models", name)
+    source = _read_source(name, values, base.source if base else None, path)
     base = base or Entry(source)
     same_file = base if source == base.source else Entry(source)  # sizes describe one file
-    drafts = table.texts("draft")
     return Entry(
         source,
-        base.drafts if drafts is None else tuple(_model_name(draft, table.path) for draft in drafts),
-        table.integer("context", 1) or base.context,
-        {**base.sampling, **_read_sampling(table.table("sampling"))},
-        {**base.sampling_without_thinking, **_read_sampling(table.table("sampling_without_thinking"))},
-        table.integer("size_bytes", 1) or same_file.size_bytes,
-        table.integer("cache_bytes_per_token", 1) or same_file.cache_bytes_per_token,
+        tuple(_model_name(draft, path) for draft in values["draft"]) if "draft" in values else base.drafts,
+        values.get("context", base.context),
+        {**base.sampling, **values.get("sampling", {})},
+        {**base.sampling_without_thinking, **values.get("sampling_without_thinking", {})},
+        values.get("size_bytes", same_file.size_bytes),
+        values.get("cache_bytes_per_token", same_file.cache_bytes_per_token),
     )
 
 
@@ -117,54 +118,45 @@ def _unquoted_rest(values: Mapping[str, object]) -> str:
     return ""
 
 
-def _read_source(table: TomlTable, base: Source | None) -> Source:
-    kinds = [kind for kind in _SOURCE_OPTIONS if kind in table.values]
-    if len(kinds) > 1:
-        raise table.error(kinds[1], f"cannot be used together with {kinds[0]}. Keep one of them.")
-    source = _new_source(table, kinds[0]) if kinds else base
+def _read_source(name: str, values: dict[str, Any], source: Source | None, path: Path) -> Source:
+    """`source` is the inherited one."""
+
+    def error(key: str, problem: str) -> InvalidError:
+        return InvalidError(("models", name, key), problem)
+
+    match [(kind, values[kind]) for kind in _SOURCE_OPTIONS if kind in values]:
+        case [(first, _), (second, _), *_]:
+            raise error(second, f"cannot be used together with {first}. Keep one of them.")
+        case [("path", location)]:
+            source = _local_path(location, path)
+        case [(kind, location)]:
+            if not is_repo_id(location):
+                raise error(kind, f"should be a Hugging Face repository, as owner/name, not {location!r}.")
+            source = HubGguf(Repo(location), "") if kind == "repo" else HubCheckpoint(Repo(location), "Q8_0")
     if source is None:
-        raise table.error("path", "is missing. Give the model a path, a repo or a checkpoint.")
+        raise error("path", "is missing. Give the model a path, a repo or a checkpoint.")
 
     kind = "path" if isinstance(source, Path) else "repo" if isinstance(source, HubGguf) else "checkpoint"
-    for option in ("file", "type", "revision", "known_revision"):
-        if option in table.values and option not in _SOURCE_OPTIONS[kind]:
-            raise table.error(option, f"does not apply to a model given by {kind}. Remove it.")
+    for option in _SOURCE_OPTIONS["repo"]:
+        if option in values and option not in _SOURCE_OPTIONS[kind]:
+            raise error(option, f"does not apply to a model given by {kind}. Remove it.")
     if isinstance(source, Path):
         return source
 
-    repo = replace(source.repo, revision=table.text("revision") or source.repo.revision)
-    file, weight_type = table.text("file"), table.text("type")
+    repo = replace(source.repo, revision=values.get("revision") or source.repo.revision)
+    file, weight_type = values.get("file"), values.get("type")
     if isinstance(source, HubCheckpoint):
         if weight_type and weight_type.upper() not in CONVERSION_TYPES:
-            raise table.error("type", f"should be one of {', '.join(CONVERSION_TYPES)}, not {weight_type!r}.")
+            raise error("type", f"should be one of {', '.join(CONVERSION_TYPES)}, not {weight_type!r}.")
         return HubCheckpoint(repo, (weight_type or source.weight_type).upper())
     if file and weight_type:
-        raise table.error("type", "cannot be used together with file. Keep one of them.")
+        raise error("type", "cannot be used together with file. Keep one of them.")
     if file and not is_gguf_name(file):
-        raise table.error("file", f"should end in .gguf, unlike {file!r}.")
+        raise error("file", f"should end in .gguf, unlike {file!r}.")
     if not (wanted := file or weight_type or source.wanted):
-        raise table.error("file", "is missing. Give a repo either a file or a type.")
+        raise error("file", "is missing. Give a repo either a file or a type.")
     inherited = source.known_revision if wanted == source.wanted else None
-    return HubGguf(repo, wanted, table.text("known_revision") or inherited)
-
-
-def _new_source(table: TomlTable, kind: str) -> Source:
-    """The source before its options are applied."""
-    location = table.text(kind) or ""
-    if kind == "path":
-        return _local_path(location, table.path)
-    if not is_repo_id(location):
-        raise table.error(kind, f"should be a Hugging Face repository, as owner/name, not {location!r}.")
-    return HubGguf(Repo(location), "") if kind == "repo" else HubCheckpoint(Repo(location), "Q8_0")
-
-
-def _read_sampling(table: TomlTable) -> dict[str, float | int]:
-    table.allow_only(SAMPLER_SETTINGS)
-    values = {
-        key: (table.integer if setting.whole else table.number)(key, setting.low, setting.high)
-        for key, setting in SAMPLER_SETTINGS.items()
-    }
-    return {key: value for key, value in values.items() if value is not None}
+    return HubGguf(repo, wanted, values.get("known_revision") or inherited)
 
 
 def _model_name(name: str, catalogue: Path) -> str:

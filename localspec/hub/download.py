@@ -29,7 +29,7 @@ from localspec.hub.session import RefusedError, hub_session
 from localspec.hub.sources import HubGguf, Repo
 from localspec.hub.transfer import RemoteFile, ask_size, fetch_blob
 
-# Gets the bytes on disk, their total, and a remark such as what is awaited, which is mostly empty.
+# Takes the bytes on disk, their total, and a status such as "retry 1 of 5", which is mostly empty.
 Report = Callable[[int, int, str], None]
 _Answer = TypeVar("_Answer")
 
@@ -49,16 +49,12 @@ class Listing:
         return repo_folder(self.repo) / "snapshots" / self.commit
 
 
-def _unheard(done: int, total: int, remark: str) -> None:
-    pass
-
-
-def list_repo(repo: Repo, report: Report = _unheard) -> Listing:
+def list_repo(repo: Repo, report: Report = lambda *_: None) -> Listing:
     with hub_session(repo):
-        return _ask(partial(_list, repo), Retries(repo, partial(report, 0, 0), first_contact=True))
+        return _with_retries(partial(_list, repo), Retries(repo, partial(report, 0, 0), first_contact=True))
 
 
-def list_known_revision(source: HubGguf, report: Report = _unheard) -> Listing | None:
+def list_known_revision(source: HubGguf, report: Report = lambda *_: None) -> Listing | None:
     """None unless the source has one, the hub still has it, and it holds the whole model."""
     if source.repo.revision or not source.known_revision:
         return None
@@ -76,7 +72,7 @@ def download(listing: Listing, names: Sequence[str], report: Report) -> None:
         raise LocalspecError(f"{listing.repo} lacks the file {absent[0]}. Choose another weight type or repository.")
     with hub_session(listing.repo):
         files = [
-            _ask(partial(_describe, listing, name), Retries(listing.repo, partial(report, 0, 0)))
+            _with_retries(partial(_describe, listing, name), Retries(listing.repo, partial(report, 0, 0)))
             for name in names
             if not (listing.snapshot / name).exists()
         ]
@@ -97,11 +93,11 @@ def download(listing: Listing, names: Sequence[str], report: Report) -> None:
             tag.write(_CACHE_TAG)
 
 
-def _ask(question: Callable[[float], _Answer], retries: Retries) -> _Answer:
-    """`question` gets its timeout, which grows with each try."""
+def _with_retries(request: Callable[[float], _Answer], retries: Retries) -> _Answer:
+    """`request` takes a timeout, which grows with each try."""
     while True:
         try:
-            return question(constants.HF_HUB_ETAG_TIMEOUT * (retries.failures + 1))
+            return request(constants.HF_HUB_ETAG_TIMEOUT * (retries.failures + 1))
         except (HubError, httpx2.HTTPError) as error:
             retries.wait_after(error)
 
@@ -112,7 +108,7 @@ def _list(repo: Repo, timeout: float) -> Listing:
         info = HfApi().model_info(repo.id, revision=repo.revision, timeout=timeout)
     except errors.HFValidationError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:  # it parses on trust
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:  # it validates nothing
         page = isinstance(error, json.JSONDecodeError) and error.doc.lstrip().startswith("<")
         raise (HubError("a web page came in place of the list of files") if page else not_a_listing) from None
     if info.siblings is None or not all(_is_relative_path(sibling.rfilename) for sibling in info.siblings):

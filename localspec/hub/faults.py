@@ -1,7 +1,7 @@
 """What went wrong with a request to the hub, in words, and whether to try it again.
 
 The policy is huggingface-hub's. Its own loop is of no use here: it covers neither a listing nor a response's body,
-and tells nobody that it waits.
+and does not report its waits.
 """
 
 import os
@@ -27,7 +27,7 @@ _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _LATER = "Try again later; the download will resume."
 _INTERFERENCE = "Sign in to the network if it asks for that, or check HF_ENDPOINT and any proxy."
 
-# Gets a few words on what is awaited.
+# Takes a status, such as "retry 1 of 5 in 2 s".
 Waiting = Callable[[str], None]
 
 
@@ -35,7 +35,7 @@ Waiting = Callable[[str], None]
 class HubError(Exception):
     cause: str  # a clause
     cure: str = _INTERFERENCE
-    may_pass: bool = True
+    retryable: bool = True
     asked_wait: int = 0  # seconds
     unreachable: bool = False
 
@@ -53,7 +53,7 @@ class Retries:
         """Raises a HubError when there is to be no other try."""
         fault = error if isinstance(error, HubError) else diagnose(error, self._repo)
         allowed = _FIRST_CONTACT_RETRIES if self._first_contact and fault.unreachable else len(RETRY_DELAYS)
-        if not fault.may_pass or self.failures >= allowed:
+        if not fault.retryable or self.failures >= allowed:
             raise fault from None
         seconds = max(RETRY_DELAYS[self.failures], fault.asked_wait)
         self.failures += 1
@@ -88,21 +88,21 @@ def _diagnose_status(response: httpx2.Response, repo: Repo) -> HubError:
         answered += f" ({said})"
 
     def refusal(cause: str, cure: str) -> HubError:
-        return RefusalError(cause, cure, may_pass=False)
+        return RefusalError(cause, cure, retryable=False)
 
     if status == 407:
         return HubError(
             "a proxy wants a valid user name and password (HTTP 407)",
             "Give them in its variable, as in http://USER:PASSWORD@HOST:PORT.",
-            may_pass=False,
+            retryable=False,
         )
     if status == 511:
         return HubError("the network wants you to sign in (HTTP 511)", "Do so in a browser, and try again.")
     if code == "EgressLimitReached":
-        return HubError("your account has used up its downloads at the hub", _LATER, may_pass=False)
+        return HubError("your account has used up its downloads at the hub", _LATER, retryable=False)
     if status in (408, 429) or status >= 500:
         if (seconds := _asked_wait(response)) > _LONGEST_WAIT:
-            return HubError(f"{answered}, and asks for a pause of {seconds // 60:,} minutes", _LATER, may_pass=False)
+            return HubError(f"{answered}, and asks for a pause of {seconds // 60:,} minutes", _LATER, retryable=False)
         return HubError(answered, _LATER, asked_wait=seconds)
     if code == "GatedRepo":
         return refusal("it is gated", "Accept its terms on its page at the hub, then run `hf auth login`.")
@@ -111,7 +111,7 @@ def _diagnose_status(response: httpx2.Response, repo: Repo) -> HubError:
     if code == "EntryNotFound":
         return refusal("the hub lists a file of it that it does not serve", _LATER)
     if is_web_page(response) and not is_hubs_refusal(response):
-        return HubError(f"{answered} with a web page", may_pass=False)
+        return HubError(f"{answered} with a web page", retryable=False)
     if status == 401 and code != "RepoNotFound" and "Authorization" in response.request.headers:
         return refusal(f"{answered} to your token", "Correct or unset HF_TOKEN, or run `hf auth login`.")
     if status in (401, 404):
@@ -146,7 +146,7 @@ def _diagnose_connection(error: httpx2.HTTPError) -> HubError:
             f"the certificate of {peer} is not trusted{judge} ({root.verify_message.rstrip('.')})",
             "Sign in to the network if it asks for that; behind a proxy that inspects HTTPS, "
             "name its certificate in SSL_CERT_FILE.",
-            may_pass=False,
+            retryable=False,
         )
     cure = f"Check the network{' and the proxy' if proxy else ''} and try again; the download will resume."
     detail = " ".join(re.sub(r"\[Errno -?\d+\]|\(_ssl.c:\d+\)", "", str(error)).split())[:100].rstrip(".")

@@ -16,7 +16,7 @@ import platformdirs
 from localspec.errors import LocalspecError
 from localspec.files.disk import exclusive_lock
 from localspec.gguf.conversion_types import CONVERSION_TYPES, CONVERSION_VERSION, conversion_type
-from localspec.hub.cache import cached_names, cached_snapshots
+from localspec.hub.cache import cached_gguf, cached_names, cached_snapshots
 from localspec.hub.repo_files import (
     CHECKPOINT_SETTINGS,
     SINGLE_WEIGHTS,
@@ -43,10 +43,8 @@ def converted_path(source: HubCheckpoint) -> Path:
 
 def fetch_gguf(source: HubGguf, report: Report) -> Path:
     """A repository that holds a checkpoint and no GGUF of the wanted type is converted to that type."""
-    for snapshot in cached_snapshots(source.repo):
-        names = cached_names(snapshot)
-        if (parts := gguf_parts(source, names)) and names.issuperset(parts):
-            return snapshot / parts[0]
+    if cached := cached_gguf(source):
+        return cached
     checkpoint = HubCheckpoint(source.repo, source.wanted.upper())
     convertible = checkpoint.weight_type in CONVERSION_TYPES
     if convertible and (converted_path(checkpoint).exists() or _cached_checkpoint(source.repo)):

@@ -3,10 +3,9 @@
 from pathlib import Path, PurePosixPath
 
 from localspec.errors import LocalspecError
-from localspec.hub.cache import cached_names, cached_snapshots
+from localspec.hub.cache import cached_gguf
 from localspec.hub.catalogue import load_catalogue
 from localspec.hub.fetch import converted_path
-from localspec.hub.repo_files import gguf_parts
 from localspec.hub.resolve import look_up
 from localspec.hub.side_files import is_drafter_name
 from localspec.hub.sources import HubCheckpoint, HubGguf, Source
@@ -28,14 +27,12 @@ def is_installed(name: str) -> bool:
 def file_on_disk(source: Source) -> Path | None:
     try:
         if isinstance(source, HubGguf):
-            for snapshot in cached_snapshots(source.repo):
-                names = cached_names(snapshot)
-                if (parts := gguf_parts(source, names)) and names.issuperset(parts):
-                    return snapshot / parts[0]
+            if cached := cached_gguf(source):
+                return cached
             source = HubCheckpoint(source.repo, source.wanted.upper())
         path = source if isinstance(source, Path) else converted_path(source)
         return path if path.is_file() else None
-    except (LocalspecError, OSError):  # ambiguous or unreadable: loading it by name tells the user so
+    except (LocalspecError, OSError):  # ambiguous or unreadable: loading it by name reports that
         return None
 
 

@@ -1,6 +1,6 @@
-"""The way to the hub: the proxies and certificates that the environment names.
+"""The HTTP transport to the hub, with the proxies and certificates that the environment names.
 
-httpx2 refuses to make a client if any proxy variable is not to its taste, even one that no request would use, and its
+httpx2 refuses to make a client if any proxy variable is invalid, even one that no request would use, and its
 errors do not say that a proxy was involved. So the proxy is chosen here, for each request.
 """
 
@@ -33,7 +33,7 @@ class RoutedTransport(httpx2.BaseTransport):
         self._transports: dict[tuple[str, Proxy | None], httpx2.HTTPTransport] = {}
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
-        timeouts = request.extensions.get("timeout", {})  # users set huge ones for none, and a socket's has a limit
+        timeouts = request.extensions.get("timeout", {})  # a huge one means "none", but would overflow a socket
         request.extensions["timeout"] = {kind: each and min(each, _DAY_SECONDS) for kind, each in timeouts.items()}
         route = request.url.scheme, proxy_for(request.url)
         if route not in self._transports:

@@ -1,20 +1,22 @@
 """Which files in the hub's cache localspec itself downloaded. Other tools share that cache."""
 
-import json
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+from pydantic_core import core_schema as cs
 
-from localspec.files.replace import replace_file
+from localspec.files.validation import table
+from localspec.files.versioned import read_versioned, write_versioned
 from localspec.hub.sources import Repo
 
 _VERSION = 1
+_RECEIPT = table({"repo": cs.str_schema(), "file": cs.str_schema(), "stamp": cs.list_schema()}, required=True)
 
 
 def write_receipt(blob: Path, content: Path, repo: Repo, name: str) -> None:
     """`content` is about to become `blob`."""
-    receipt = {"version": _VERSION, "repo": repo.id, "file": name, "stamp": _stamp(content)}
-    replace_file(receipt_path(blob), json.dumps(receipt).encode() + b"\n")
+    write_versioned(receipt_path(blob), _VERSION, {"repo": repo.id, "file": name, "stamp": _stamp(content)})
 
 
 def receipt_path(blob: Path) -> Path:
@@ -29,7 +31,7 @@ def was_fetched(blob: Path) -> bool:
 def fetched_files() -> list[tuple[Repo, str]]:
     """Some may be gone since."""
     receipts = filter(None, map(_read, sorted(_folder().glob("*/*.json"))))
-    return [(Repo(str(receipt.get("repo"))), str(receipt.get("file"))) for receipt in receipts]
+    return [(Repo(receipt["repo"]), receipt["file"]) for receipt in receipts]
 
 
 def _folder() -> Path:
@@ -41,9 +43,8 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _read(path: Path) -> dict[str, object]:
+def _read(path: Path) -> Any:
     try:
-        receipt = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return read_versioned(path, _VERSION, _RECEIPT)
+    except (OSError, ValueError):  # it vouches for nothing, so the file is left alone
         return {}
-    return receipt if receipt.get("version") == _VERSION else {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
 from localspec.files.suggestions import suggest
 from localspec.gguf.conversion_types import conversion_type
 from localspec.gguf.split_names import parse_split_name
@@ -45,7 +46,7 @@ def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
             case Path():
                 path = _existing_file(entry.source)
     except (PermissionError, NotADirectoryError) as error:
-        raise LocalspecError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise read_error(error.filename, error) from None
     return ResolvedModel(name, path, entry.drafts, entry.context, entry.sampling, entry.sampling_without_thinking)
 
 

@@ -20,7 +20,7 @@ class Repo:
 class HubGguf:
     repo: Repo
     wanted: str  # a weight type as file names spell it, or a file's path in the repository
-    # Where a download looks first if the repo names no revision. Unlike one that it names, this may have gone.
+    # Tried first if `repo` pins no revision. If the hub no longer has it, the main branch is used.
     known_revision: str | None = field(default=None, compare=False)
 
 

@@ -28,7 +28,7 @@ _CHUNK_BYTES = 1 << 18
 _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|head>|\?xml )", re.IGNORECASE)
 _CONTENT_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
-# Gets the file's bytes on disk, and what is awaited, if anything.
+# Takes the file's bytes on disk, and a status, which is mostly empty.
 Report = Callable[[int, str], None]
 
 
@@ -152,7 +152,7 @@ def _require_same_version(file: RemoteFile, answer: httpx2.Response) -> None:
     if not etag and "X-Repo-Commit" in answer.headers and not _CONTENT_HASH.fullmatch(file.blob.name):
         etag = answer.headers.get("ETag")
     if etag and etag.lstrip("W/").strip('"') != file.blob.name:
-        raise HubError(f"{file.name} changed during the download", "Try again for the new version.", may_pass=False)
+        raise HubError(f"{file.name} changed during the download", "Try again for the new version.", retryable=False)
 
 
 def _span(file: RemoteFile, answer: httpx2.Response, wanted: range) -> range:
@@ -178,7 +178,7 @@ def _span(file: RemoteFile, answer: httpx2.Response, wanted: range) -> range:
 
 
 def _chunks(file: RemoteFile, answer: httpx2.Response, expected_bytes: int) -> Iterator[bytes]:
-    """The first is held back until it is seen to be no page or notice. What came before a break is not lost."""
+    """The first is held back until it is known not to be an error page. Bytes received before a disconnect are kept."""
     held, trusted = bytearray(), False
 
     def release(count: int) -> bytes:
@@ -204,7 +204,7 @@ def _chunks(file: RemoteFile, answer: httpx2.Response, expected_bytes: int) -> I
 
 
 def _stated_length(answer: httpx2.Response) -> int | None:
-    """Of the content, which that of a compressed body is not."""
+    """Content-Length, unless the body is compressed: it is then not the file's length."""
     plain = answer.headers.get("Content-Encoding", "identity").lower() == "identity"
     return int(length) if plain and (length := answer.headers.get("Content-Length", "")).isdecimal() else None
 

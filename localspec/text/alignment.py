@@ -45,7 +45,7 @@ class TokenAligner:
         self._characters += range(end - len(decoded) + 1, end + 1)
 
     def _whole_tokens(self) -> int:
-        """The most characters of what is held that end where a token does."""
+        """The length of the longest prefix of the held text that ends on a token boundary."""
         first = self._held.start
         ends = self._characters[first : first + len(self._held.text) + 1]
         for end, _ in reversed(self._tokens) if self._held.text else ():

@@ -14,7 +14,7 @@ _DECODER = json.JSONDecoder()
 
 
 class CheckedJson:
-    """It is validated at its end. An item that a set repeats is left out, so a text that may have a set is held back.
+    """It is validated at its end. Repeats in a uniqueItems array are dropped, so such a text is buffered.
 
     No grammar can say that items differ, and masking the end of a repeat makes a model write nonsense in its place.
     """
@@ -30,12 +30,12 @@ class CheckedJson:
         return "" if self._holds else text
 
     def held(self) -> list[tuple[int, str]]:
-        """Of a text that was cut off: what has not been sent, with its offset in all that was pushed."""
+        """For a text that was cut off: the unsent pieces, each with its offset in the pushed text."""
         text, self._holds = "".join(self._pieces[1:]) * self._holds, False
         return [(0, text)] if text else []
 
     def conclude(self, closing: str = "") -> list[tuple[int, str]]:
-        """Likewise of a whole text, which `closing` ends. It sets `violation`."""
+        """Like `held`, for a complete text, which `closing` ends. Sets `violation`."""
         text, kept, start = "".join(self._pieces), [], self._begun
         with suppress(ValueError, RecursionError):
             for low, high in sorted(_repeats(self._schema, text + closing)) if self._holds else ():
@@ -53,7 +53,7 @@ class CheckedJson:
 
 
 def _repeats(schema: Schema, text: str) -> Iterator[tuple[int, int]]:
-    """The span of each item that its set has already, with the comma before it."""
+    """The span of each repeated item of a uniqueItems array, with the comma before it."""
     for path in paths_of_repeats(schema, json.loads(text)):
         start = _skip(text, 0)
         for step in path:

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 
 class ReplyReader:
-    """Bytes, then characters, then thinking or answer; and in the answer alone, stop strings and then tool calls.
+    """Decodes UTF-8 and splits off the thinking. In the answer it then finds stop strings, and then tool calls.
 
-    No grammar binds a call in the thinking, so `new_strict_parser` may hold those to more than the answer's.
+    No grammar constrains a call inside the thinking, so `new_strict_parser` may validate those more strictly.
     """
 
     def __init__(
@@ -108,7 +108,7 @@ class ReplyReader:
         return [Part("content", text, self._answer_length - len(text))] if text else []
 
     def _placed(self, parts: list[Part]) -> list[Part]:
-        """Counts each content's start from the reply's, and leaves out what came from the prompt."""
+        """Makes each content's `start` relative to the reply, and drops text that came from the prompt."""
         placed = []
         for part in parts:
             if part.kind != "content":
@@ -123,7 +123,7 @@ class ReplyReader:
 
 
 def joined(parts: Iterable[Part]) -> tuple[Part, ...]:
-    """The same parts, with each run of text of one kind made one."""
+    """The same parts, with neighbours of one kind merged."""
     runs: list[list[Part]] = []
     for part in parts:
         if runs and runs[-1][0].kind == part.kind and part.kind in ("thinking", "content", "arguments"):

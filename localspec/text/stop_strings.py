@@ -6,7 +6,7 @@ from localspec.errors import LocalspecError
 
 
 class StopStrings:
-    """The text that comes out does not depend on how it was cut.
+    """The text that comes out does not depend on how it is chunked.
 
     So the stop string that counts is the one that is complete first, and the longest of those that end together.
     """

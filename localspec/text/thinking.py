@@ -1,4 +1,4 @@
-"""Splits a reply into its thinking and its answer. The result does not depend on how the text was cut."""
+"""Splits a reply into its thinking and its answer. The result does not depend on how the text is chunked."""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -15,7 +15,7 @@ class Phase(Enum):
     ANSWER = auto()
 
 
-class _Trial:
+class _PossibleCall:
     """Text from a call's opening inside the thinking. It counts only if the reply ends with nothing but calls."""
 
     def __init__(self, parser: CallParser) -> None:
@@ -41,16 +41,16 @@ class ThinkingSplitter:
         self.phase = phase
         self._new_call_parser = new_call_parser
         self._openings = new_call_parser().openings if new_call_parser else ()
-        self._trial: _Trial | None = None
+        self._call: _PossibleCall | None = None
         self._text = ""
         self._space: str | None = None  # held back, as white space around the thinking is framing; None at its start
 
     def final_calls(self) -> list[Part]:
         """The calls that the reply would end with, if it ended here."""
-        if not (self._trial and self._new_call_parser):
+        if not (self._call and self._new_call_parser):
             return []
         parser = self._new_call_parser()
-        parts = parser.push("".join(self._trial.earlier) + self._text) + parser.finish(cut_off=False)
+        parts = parser.push("".join(self._call.earlier) + self._text) + parser.finish(cut_off=False)
         strays = (part.kind == "content" or (part.kind == "call" and part.text not in parser.tools) for part in parts)
         return parts if parts and parts[-1].kind == "call_end" and not any(strays) else []
 
@@ -77,7 +77,7 @@ class ThinkingSplitter:
     def finish(self, *, cut_off: bool) -> tuple[list[Part], str]:
         if not cut_off and (calls := self.final_calls()):
             return calls, ""
-        self._end_trial()
+        self._drop_call()
         rest = self._take(len(self._text))
         return (self._think(rest), "") if self.phase == Phase.THINKING else ([], rest)
 
@@ -85,15 +85,15 @@ class ThinkingSplitter:
         taken, self._text = self._text[:count], self._text[count:]
         return taken
 
-    def _end_trial(self) -> None:
-        if self._trial:
-            self._text, self._trial = "".join(self._trial.earlier) + self._text, None
+    def _drop_call(self) -> None:
+        if self._call:
+            self._text, self._call = "".join(self._call.earlier) + self._text, None
 
     def _take_thinking(self) -> str:
-        if self._trial and THINK_CLOSE not in self._text and self._trial.survives(self._text):
-            self._text = self._trial.shortened(self._text)
+        if self._call and THINK_CLOSE not in self._text and self._call.survives(self._text):
+            self._text = self._call.shortened(self._text)
             return ""
-        self._end_trial()
+        self._drop_call()
         thought, closed, rest = self._text.partition(THINK_CLOSE)
         if closed:
             self.phase, self._text = Phase.GAP, rest
@@ -104,8 +104,8 @@ class ThinkingSplitter:
             thought += self._take(start)
             if not (opening and self._new_call_parser):
                 return thought
-            if (trial := _Trial(self._new_call_parser())).survives(self._text):
-                self._trial, self._text = trial, trial.shortened(self._text)
+            if (call := _PossibleCall(self._new_call_parser())).survives(self._text):
+                self._call, self._text = call, call.shortened(self._text)
                 return thought
             thought += self._take(1)
 

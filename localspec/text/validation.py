@@ -37,7 +37,7 @@ def paths_of_repeats(root: Schema, value: object) -> set[tuple[object, ...]]:
 def _errors(
     root: Schema, value: object, subschemas: list[object] | None = None, most: int | None = None
 ) -> list[ValidationError]:
-    """There are none if no dialect can read the schema, or if it is too deep to follow: the grammar's word stands."""
+    """There are none if no dialect can read the schema, or if it is too deep to follow: the grammar is then trusted."""
     root = {keyword: part for keyword, part in root.items() if keyword != "$schema"}
     for dialect in _DIALECTS:
         with suppress(Exception):  # whatever a malformed schema sets off

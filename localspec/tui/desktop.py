@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from localspec.errors import LocalspecError
+from localspec.files.text import decode_text
 
 _CLIPBOARDS = (
     ("WAYLAND_DISPLAY", ["wl-copy"]),
@@ -26,7 +27,7 @@ def edit_text(text: str) -> str:
         try:
             if status := subprocess.run([*shlex.split(editor), path]).returncode:
                 raise LocalspecError(f"The editor ended with status {status}, so the text is as it was.")
-            return path.read_text("utf-8-sig", errors="replace").removesuffix("\n")
+            return decode_text(path.read_bytes(), "replace").removesuffix("\n")
         except (OSError, ValueError):
             raise LocalspecError(f"Cannot edit with {editor}. Set EDITOR to your editor's command.") from None
 

@@ -1,30 +1,30 @@
 """What the chat remembers between runs, besides conversations."""
 
-import json
 import os
 from pathlib import Path
 from typing import Literal
 
 import platformdirs
+from pydantic_core import core_schema as cs
 
 from localspec.errors import LocalspecError
-from localspec.files.replace import replace_file
+from localspec.files.validation import table
+from localspec.files.versioned import VersionError, read_versioned, write_versioned
 
 Name = Literal["model", "theme"]
 
 _VERSION = 1
+_PREFERENCES = table({"model": cs.str_schema(), "theme": cs.str_schema()}, closed=False)
 
 
 def recall(name: Name) -> str | None:
-    value = _read().get(name)
-    return value if isinstance(value, str) else None
+    return (_read() or {}).get(name)
 
 
 def remember(name: Name, value: str) -> None:
-    """A later version's file is left as it is."""
-    if (known := _read()).get(name) != value and known.get("version", _VERSION) == _VERSION:
+    if (known := _read()) is not None and known.get(name) != value:
         try:
-            replace_file(_path(), json.dumps(known | {"version": _VERSION, name: value}).encode() + b"\n")
+            write_versioned(_path(), _VERSION, known | {name: value})
         except LocalspecError as error:
             raise LocalspecError(f"The next chat will not remember this {name}. {error}") from None
 
@@ -39,8 +39,9 @@ def _path() -> Path:
     return platformdirs.user_data_path("localspec") / "chat.json"
 
 
-def _read() -> dict[str, object]:
+def _read() -> dict[str, str] | None:
+    """None for a later version's file, which must be left as it is."""
     try:
-        return dict(json.loads(_path().read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError):
-        return {}
+        return dict(read_versioned(_path(), _VERSION, _PREFERENCES))
+    except (OSError, ValueError) as error:
+        return None if isinstance(error, VersionError) else {}

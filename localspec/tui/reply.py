@@ -66,7 +66,7 @@ class LiveReply:
             reply.answer += part.text
 
     def _claim(self, text: str) -> list[str | None]:
-        """The source of each character. A mark for a character that the reply left unfinished is the target's."""
+        """The source of each character. A trailing U+FFFD, for an unfinished character, is the target's."""
         spelled = text if text in self._unclaimed else text.removesuffix("\ufffd")
         start = self._unclaimed.find(spelled)
         if start < 0:

@@ -57,9 +57,9 @@ class Session:
             self._warn(f"The conversation is not saved. {error}\nEach message tries again, and so does quitting.")
             return
         self._save_again()
-        self.tell_notes()
+        self.show_notes()
 
-    def tell_notes(self) -> None:
+    def show_notes(self) -> None:
         while self.saved.notes:
             self._warn(self.saved.notes.pop(0))
 

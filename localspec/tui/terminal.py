@@ -17,7 +17,7 @@ _PASTE_START, _PASTE_END = "\x1b[200~", "\x1b[201~"
 
 
 class InputParser:
-    """A paste goes round Textual's parser, which takes seconds for a megabyte, and turns what follows an escape in it
+    """A paste bypasses Textual's parser, which takes seconds for a megabyte, and turns what follows an escape in it
     into keys, Enter among them.
     """
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.replies import open_engine
 
-from localspec.bench.rules import chances, rejection_acceptance, seeded_acceptance
+from localspec.bench.rules import acceptances, rejection_acceptance, seeded_acceptance
 
 
 def test_the_formulas_match_draws():
@@ -14,5 +14,5 @@ def test_the_formulas_match_draws():
 
 
 def test_a_model_always_accepts_itself(tiny_llama):
-    found = list(chances(open_engine(tiny_llama), open_engine(tiny_llama), "Hello"))
+    found = list(acceptances(open_engine(tiny_llama), open_engine(tiny_llama), "Hello"))
     assert len(found) > 1 and np.allclose(found, 1, atol=1e-3)

@@ -1,4 +1,5 @@
 import errno
+import inspect
 import json
 import math
 import subprocess
@@ -41,6 +42,13 @@ def test_llama_cpp_spellings_reach_the_engine():
     )
     assert parse(engine_options, engine_flags(options))("m") == options
     assert parse(engine_options, [])("m") == EngineOptions("m")
+
+
+def test_every_engine_option_reaches_another_process():
+    values = dict.fromkeys(inspect.signature(engine_options).parameters, 7)
+    flags = engine_flags(EngineOptions("m", **values))
+    options = parse(engine_options, flags)("m")
+    assert {name: int(getattr(options, name)) for name in values} == values
 
 
 def test_sampler_options_reach_the_request():
@@ -93,13 +101,26 @@ def test_version(cli):
     assert outcome.out.startswith("localspec ")
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "localspec", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert {"chat", "run", "bench", "pull", "convert"} <= set(result.stdout.split())
+def light_output(*arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"numpy", "textual", "tokenizers", "huggingface_hub", "torch"}
+    assert not imported & {"numpy", "textual", "tokenizers", "huggingface_hub", "torch", "pydantic", "filelock"}
+    return set(result.stdout.split())
+
+
+def test_help_imports_nothing_heavy():
+    assert {"chat", "run", "bench", "pull", "convert"} <= light_output("-m", "localspec", "--help")
+
+
+def test_completing_a_model_imports_nothing_heavy(tmp_path, monkeypatch):
+    """Apart from typer's parsing of the line, which itself imports pydantic."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "localspec").mkdir()
+    (tmp_path / "localspec/models.toml").write_text('models.mine.path = "mine.gguf"')
+    assert light_output("-c", "from localspec.cli.completion import any_model; print(*any_model('mi'))") == {"mine"}
 
 
 def test_json_stays_valid_with_infinite_numbers(capfd):

@@ -1,16 +1,18 @@
 """A conversion that cannot finish leaves nothing half-written, and spares the file that was there."""
 
 import errno
+import fcntl
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
 
 from localspec.errors import LocalspecError
-from localspec.files.disk import atomic_output
+from localspec.files.disk import atomic_output, exclusive_lock
 from localspec.gguf.convert import convert_checkpoint
 from localspec.gguf.reader import open_gguf
 
@@ -90,3 +92,27 @@ def test_a_live_writers_temporary_is_spared(output):
             fast.write_bytes(b"fast")
         assert output.read_bytes() == b"fast"
     assert folder_of(output) == {output.name: b"slow"}
+
+
+def test_the_lock_and_a_plain_flock_exclude_each_other(tmp_path):
+    """Other versions of localspec take the plain one, and may have the file open already."""
+    path, entered = tmp_path / "new/lock", threading.Event()
+
+    def enter():
+        with exclusive_lock(path):
+            entered.set()
+
+    with exclusive_lock(path):
+        other = path.open("ab")
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        threading.Thread(target=enter, daemon=True).start()
+        assert not entered.wait(0.3)
+    assert entered.wait(30)
+
+
+def test_a_lock_that_cannot_be_made_is_named(output):
+    with pytest.raises(LocalspecError, match=f"Cannot write {output}"), exclusive_lock(output / "lock"):
+        pytest.fail("it was taken")

@@ -8,20 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.gguf.convert.hybrid import convert_hybrid
-from localspec.gguf.convert.parts import (
-    Attention,
-    Block,
-    Experts,
-    Network,
-    Table,
-    common_keys,
-    embedding_and_head,
-    require_silu,
-    swiglu_table,
-)
+from localspec.gguf.convert.parts import Attention, Block, Experts, Network, Table, embedding_and_head, swiglu_table
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.rope import convert_rope
-from localspec.gguf.convert.settings import Settings, unsupported
+from localspec.gguf.convert.settings import Keys, Settings, unsupported
 
 _QKV = ("attn_q", "attn_k", "attn_v")
 _FEED_FORWARD = ("ffn_gate", "ffn_up", "ffn_down")
@@ -36,9 +26,11 @@ def language_model_config(config: Settings) -> Settings:
 
 
 def convert_network(config: Settings, weights: Weights) -> Network:
+    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
+        raise unsupported(config.path, f"the activation {activation!r}")
     network = _FAMILIES[config.get("model_type", str)](config, weights)
     weights.require_all_taken()
-    return network
+    return replace(network, keys=_common_keys(config, Attention.of(config)) | network.keys)
 
 
 def require_known_family(config: Settings) -> None:
@@ -48,6 +40,20 @@ def require_known_family(config: Settings) -> None:
         raise unsupported(config.path, f"the model_type {model_type!r} (known: {', '.join(_FAMILIES)})")
     if "quantization_config" in language_model_config(config).values:
         raise unsupported(config.path, "weights that are already quantized (quantization_config)")
+
+
+def _common_keys(config: Settings, attention: Attention) -> Keys:
+    return {
+        "block_count": config.size("num_hidden_layers"),
+        "context_length": config.size("max_position_embeddings"),
+        "embedding_length": attention.width,
+        "vocab_size": config.size("vocab_size"),
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.value_length": attention.head_size,
+        "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps", 1e-6),
+    }
 
 
 def _llama(config: Settings, weights: Weights) -> Network:
@@ -97,7 +103,6 @@ def _plain(
 ) -> Network:
     """Attention in every layer, and then SwiGLU or experts."""
     _require_full_attention(config)
-    require_silu(config)
     attention, hidden = Attention.of(config), config.size("intermediate_size")
     layer: Table = {
         "attn_norm": ("input_layernorm", (attention.width,)),
@@ -120,7 +125,7 @@ def _plain(
         if experts:
             tensors += experts.take(block)
 
-    keys = common_keys(config, attention) | {"feed_forward_length": hidden} | rope_keys
+    keys = {"feed_forward_length": hidden} | rope_keys
     return Network(architecture, keys | experts.keys() if experts else keys, tensors)
 
 
@@ -138,7 +143,7 @@ def _require_full_attention(config: Settings) -> None:
 
 
 def _interleave_halves(tensor: PlannedTensor, head_size: int) -> PlannedTensor:
-    """RoPE turns rows (i, i + head_size / 2) of a head in the checkpoint, and rows (2i, 2i + 1) in a llama GGUF."""
+    """RoPE pairs rows (i, i + head_size / 2) of a head in the checkpoint, and rows (2i, 2i + 1) in a llama GGUF."""
 
     def read(start: int, stop: int) -> NDArray[np.float32]:
         rows = tensor.read(start, stop)

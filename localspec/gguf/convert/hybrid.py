@@ -5,17 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from localspec.gguf.convert.parts import (
-    Attention,
-    Block,
-    Experts,
-    Network,
-    Table,
-    common_keys,
-    embedding_and_head,
-    require_silu,
-    swiglu_table,
-)
+from localspec.gguf.convert.parts import Attention, Block, Experts, Network, Table, embedding_and_head, swiglu_table
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.rope import convert_partial_rope
 from localspec.gguf.convert.settings import Keys, Settings, damaged, unsupported
@@ -25,7 +15,6 @@ _IS_RECURRENT = {"linear_attention": True, "full_attention": False}
 
 
 def convert_hybrid(config: Settings, weights: Weights, *, with_experts: bool) -> Network:
-    require_silu(config)
     if config.get("attention_bias", bool, False):
         raise unsupported(config.path, "attention_bias in a qwen35 model")
     weights.leave_out("model.visual.")
@@ -42,7 +31,7 @@ def convert_hybrid(config: Settings, weights: Weights, *, with_experts: bool) ->
         return block.take_weights(norms) + mixer + feed_forward.take(block)
 
     rope_keys, tensors = convert_partial_rope(config, attention.head_size)
-    keys = common_keys(config, attention) | rope_keys | delta_net.keys() | feed_forward.keys()
+    keys = rope_keys | delta_net.keys() | feed_forward.keys()
     tensors += embedding_and_head(config, weights, prefix)
     recurrent_layers = _recurrent_layers(config)
     depth = len(recurrent_layers)
@@ -91,7 +80,7 @@ def _mtp_table(width: int) -> Table:
 
 
 def _with_plain_norm(tensor: PlannedTensor) -> PlannedTensor:
-    """The checkpoint's norms multiply by 1 + weight, except DeltaNet's own."""
+    """The checkpoint's RMSNorms multiply by 1 + weight, except DeltaNet's own."""
     if tensor.name.endswith("norm.weight") and not tensor.name.endswith("ssm_norm.weight"):
         return tensor.mapped(lambda weight: weight + np.float32(1))
     return tensor

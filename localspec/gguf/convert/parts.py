@@ -67,25 +67,6 @@ class Attention:
         return table
 
 
-def common_keys(config: Settings, attention: Attention) -> Keys:
-    return {
-        "block_count": config.size("num_hidden_layers"),
-        "context_length": config.size("max_position_embeddings"),
-        "embedding_length": attention.width,
-        "vocab_size": config.size("vocab_size"),
-        "attention.head_count": attention.heads,
-        "attention.head_count_kv": attention.kv_heads,
-        "attention.key_length": attention.head_size,
-        "attention.value_length": attention.head_size,
-        "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps", 1e-6),
-    }
-
-
-def require_silu(config: Settings) -> None:
-    if (activation := config.get("hidden_act", str, "silu")) not in ("silu", "swish"):
-        raise unsupported(config.path, f"the activation {activation!r}")
-
-
 def swiglu_table(width: int, hidden: int, stored_prefix: str = "mlp", suffix: str = "") -> Table:
     shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
     return {f"ffn_{role}{suffix}": (f"{stored_prefix}.{role}_proj", shape) for role, shape in shapes.items()}

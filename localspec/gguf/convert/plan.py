@@ -30,7 +30,7 @@ class PlannedTensor:
     def mapped(
         self, change: Callable[[NDArray[np.float32]], NDArray[np.float32]], shape: tuple[int, ...] | None = None
     ) -> "PlannedTensor":
-        """`change` gets some rows, and treats each by itself."""
+        """`change` is applied chunk by chunk, so it must treat rows independently."""
 
         def read(start: int, stop: int) -> NDArray[np.float32]:
             return np.ascontiguousarray(change(self.read(start, stop)))

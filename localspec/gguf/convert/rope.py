@@ -1,4 +1,4 @@
-"""Rotary position settings, from either form of config.json."""
+"""RoPE's settings, from either form of config.json."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def convert_rope(config: Settings, head_size: int) -> tuple[Keys, list[PlannedTe
 
 
 def convert_partial_rope(config: Settings, head_size: int) -> tuple[Keys, list[PlannedTensor]]:
-    """Qwen3.5 turns only the start of a head, and shares those pairs out among time, height and width."""
+    """Qwen3.5 has partial RoPE, whose pairs M-RoPE divides among time, height and width."""
     rope = _rope_settings(config)
     rotated = int(head_size * rope.positive("partial_rotary_factor", 0.25))
     if rotated % 2 or not 0 < rotated <= head_size:
@@ -81,7 +81,7 @@ def _yarn_keys(rope: Settings) -> Keys:
 
 
 def _llama3_divisors(rope: Settings, base: float, head_size: int) -> NDArray[np.float32]:
-    """[head_size / 2]: 1 for pairs that turn often within the original context, `factor` for slow ones."""
+    """[head_size / 2]: 1 for pairs that rotate often within the original context, `factor` for slow ones."""
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if high <= low:
         raise damaged(rope.path, "high_freq_factor is not above low_freq_factor")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
 from localspec.gguf.convert.settings import Settings, damaged, unsupported
 
 _STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
@@ -32,7 +33,7 @@ class StoredTensor:
                 if file.readinto(stored.data) != stored.nbytes:
                     raise damaged(self.path, "it shrank while it was being read")
         except OSError as error:
-            raise LocalspecError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise read_error(self.path, error) from None
         if self.dtype == "BF16":
             return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
         return stored.astype(np.float32, copy=False)
@@ -80,9 +81,9 @@ def _read_table(path: Path) -> dict[str, StoredTensor]:
     if not isinstance(table, dict):
         raise damaged(path, "its table of tensors is not a JSON object")
 
-    tensors = {}
+    tensors, entries = {}, Settings(path, table)
     for name in table.keys() - {"__metadata__"}:
-        entry = Settings(path, table).section(name)
+        entry = entries.section(name)
         dtype, shape, span = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
         if dtype not in _STORAGE:
             raise unsupported(path, f"the type {dtype!r} for tensor {name!r}")

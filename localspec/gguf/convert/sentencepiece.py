@@ -1,9 +1,6 @@
 """SentencePiece BPE, from tokenizer.model or from a tokenizer.json of that kind."""
 
-import struct
-from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from gguf import TokenType
 
@@ -12,32 +9,29 @@ from localspec.gguf.convert.vocabulary import Vocabulary, read_merges, read_toke
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
-# Field numbers and values of sentencepiece_model.proto. Its piece types are GGUF's token types.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
-_ALGORITHM, _SPACE_AS_SUFFIX = 3, 24
-_CHARACTER_MAP, _DUMMY_PREFIX, _SQUEEZE_SPACES = 2, 3, 4
-_UNIGRAM, _BPE = 1, 2
-
 
 def read_sentencepiece_model(path: Path) -> Vocabulary:
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
+
     try:
-        model = _repeated_fields(read_bytes(path))
-        trainer, normalizer = _fields(b"".join(model[_TRAINER])), _fields(b"".join(model[_NORMALIZER]))
-        pieces = dict(enumerate(map(_fields, model[_PIECES])))
-        tokens = {index: piece[_TEXT].decode() for index, piece in pieces.items()}
-        types = {index: TokenType(piece.get(_TYPE, TokenType.NORMAL)) for index, piece in pieces.items()}
-        scores = {index: struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0] for index, piece in pieces.items()}
-    except (ValueError, LookupError, TypeError, AttributeError, struct.error):
+        model = ModelProto.FromString(read_bytes(path))
+    except (DecodeError, UnicodeDecodeError):
         raise damaged(path, "it is not a SentencePiece model") from None
-    if not normalizer:
+    trainer, normalizer, pieces = model.trainer_spec, model.normalizer_spec, dict(enumerate(model.pieces))
+    tokens = {index: piece.piece for index, piece in pieces.items()}
+    if not all(isinstance(token, str) for token in tokens.values()):  # protobuf gives bytes for invalid UTF-8
+        raise damaged(path, "one of its pieces is not UTF-8")
+    if not normalizer.ListFields():  # it is stored last
         raise damaged(path, "it is cut short")
-    if trainer.get(_ALGORITHM, _UNIGRAM) != _BPE:
+    if trainer.model_type != TrainerSpec.BPE:
         raise unsupported(path, "a SentencePiece algorithm other than BPE")
-    if normalizer.get(_CHARACTER_MAP) or normalizer.get(_SQUEEZE_SPACES, True) or trainer.get(_SPACE_AS_SUFFIX):
+    if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces or trainer.treat_whitespace_as_suffix:
         raise unsupported(path, "SentencePiece's text normalization")
     _require_byte_tokens(path, tokens)
-    return _vocabulary(tokens, types, scores, space_prefix=bool(normalizer.get(_DUMMY_PREFIX, True)))
+    types = {index: TokenType(piece.type) for index, piece in pieces.items()}  # GGUF took over its numbering
+    scores = {index: piece.score for index, piece in pieces.items()}
+    return _vocabulary(tokens, types, scores, space_prefix=normalizer.add_dummy_prefix)
 
 
 def read_sentencepiece_json(tokenizer: Settings) -> Vocabulary:
@@ -83,35 +77,3 @@ def _adds_space_prefix(tokenizer: Settings) -> bool:
             case _:
                 raise unsupported(tokenizer.path, f"this form of the tokenizer step {step.get('type', str)!r}")
     return prefix
-
-
-def _fields(message: bytes) -> dict[int, Any]:
-    return {number: values[-1] for number, values in _repeated_fields(message).items()}
-
-
-def _repeated_fields(message: bytes) -> defaultdict[int, list[Any]]:
-    """One level of a protobuf message: an int for each varint, bytes for everything else."""
-    fields: defaultdict[int, list[Any]] = defaultdict(list)
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == 0:
-            value, position = _varint(message, position)
-            fields[number].append(value)
-            continue
-        length, position = _varint(message, position) if wire_type == 2 else ({1: 8, 5: 4}[wire_type], position)
-        if position + length > len(message):
-            raise ValueError("a field runs past the end")
-        fields[number].append(message[position : position + length])
-        position += length
-    return fields
-
-
-def _varint(message: bytes, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    raise ValueError("a number has no end")

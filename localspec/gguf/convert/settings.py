@@ -1,12 +1,15 @@
 """A checkpoint's JSON files, read by type."""
 
 import json
-import reprlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast
+
+from pydantic_core import core_schema as cs
 
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
+from localspec.files.validation import InvalidError, number, validate
 from localspec.gguf.metadata import LARGEST_AMOUNT
 
 Value = TypeVar("Value")
@@ -16,6 +19,14 @@ Default = TypeVar("Default")
 Keys = dict[str, Any]
 
 _REQUIRED: Any = object()
+_SCHEMAS: dict[type, cs.CoreSchema] = {
+    bool: cs.bool_schema(),
+    int: cs.int_schema(),
+    float: number(-LARGEST_AMOUNT, LARGEST_AMOUNT),
+    str: cs.str_schema(),
+    list: cs.list_schema(),
+    dict: cs.dict_schema(),
+}
 
 
 def read_bytes(path: Path) -> bytes:
@@ -24,7 +35,7 @@ def read_bytes(path: Path) -> bytes:
     except FileNotFoundError:
         raise LocalspecError(f"{path} is missing. Name a folder that holds a whole Hugging Face checkpoint.") from None
     except OSError as error:
-        raise LocalspecError(f"Cannot read {path}: {error.strerror}.") from None
+        raise read_error(path, error) from None
 
 
 def damaged(path: Path, cause: str) -> LocalspecError:
@@ -54,35 +65,23 @@ class Settings:
             raise damaged(path, "it holds no JSON object")
         return cls(path, values)
 
-    @overload
-    def get(self, key: str, kind: type[Value]) -> Value: ...
-    @overload
-    def get(self, key: str, kind: type[Value], default: Default) -> Value | Default: ...
-    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
-        if key not in self.values:
-            if default is _REQUIRED:
-                raise damaged(self.path, f"it lacks {key}")
-            return default
-        value = self.values[key]
-        if kind is float and type(value) in (int, float):
-            if not abs(value) <= LARGEST_AMOUNT:
-                raise damaged(self.path, f"{key} is {reprlib.repr(value)}")
-            return float(value)
-        if type(value) is not kind:
-            raise damaged(self.path, f"{key} is {reprlib.repr(value)}, not of type {kind.__name__}")
-        return value
+    def validated(self, key: str, schema: cs.CoreSchema, default: Any = _REQUIRED) -> Any:
+        """The default is validated too, as it may follow from other settings."""
+        if (value := self.values.get(key, default)) is _REQUIRED:
+            raise damaged(self.path, f"it lacks {key}")
+        try:
+            return None if value is None else validate(schema, value, key)
+        except InvalidError as error:
+            raise damaged(self.path, str(error).removesuffix(".")) from None
+
+    def get(self, key: str, kind: type[Value], default: Default = _REQUIRED) -> Value | Default:
+        return cast(Value, self.validated(key, _SCHEMAS[kind], default))
 
     def size(self, key: str, default: int = _REQUIRED, *, most: int = 2**31 - 1) -> int:
-        size = self.get(key, int, default)
-        if not 0 < size <= most:
-            raise damaged(self.path, f"{key} is {reprlib.repr(size)}")
-        return size
+        return int(self.validated(key, number(1, most, whole=True), default))
 
     def positive(self, key: str, default: float = _REQUIRED) -> float:
-        number = self.get(key, float, default)
-        if number < 1 / LARGEST_AMOUNT:
-            raise damaged(self.path, f"{key} is {number}")
-        return number
+        return float(self.validated(key, number(1 / LARGEST_AMOUNT, LARGEST_AMOUNT), default))
 
     def section(self, key: str) -> "Settings":
         """A nested object; empty when absent."""
@@ -90,7 +89,4 @@ class Settings:
 
     def sections(self, key: str) -> list["Settings"]:
         """A list of objects; empty when absent."""
-        items: list[Any] = self.get(key, list, [])
-        if not all(isinstance(item, dict) for item in items):
-            raise damaged(self.path, f"{key} is not a list of objects")
-        return [Settings(self.path, item) for item in items]
+        return [Settings(self.path, item) for item in self.validated(key, cs.list_schema(cs.dict_schema()), [])]

@@ -6,6 +6,7 @@ from typing import Any
 from gguf import TokenType
 
 from localspec.errors import LocalspecError
+from localspec.files.text import decode_text
 from localspec.gguf.convert.byte_level import is_byte_level, read_byte_level
 from localspec.gguf.convert.sentencepiece import read_sentencepiece_json, read_sentencepiece_model
 from localspec.gguf.convert.settings import Keys, Settings, damaged, read_bytes, unsupported
@@ -106,7 +107,7 @@ def _chat_templates(folder: Path, options: Settings) -> Keys:
     key = "tokenizer.chat_template"
     if (path := folder / "chat_template.jinja").exists():
         try:
-            return {key: read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")}
+            return {key: decode_text(read_bytes(path))}
         except UnicodeDecodeError:
             raise damaged(path, "it is not UTF-8 text") from None
     if not isinstance(options.values.get("chat_template"), list):

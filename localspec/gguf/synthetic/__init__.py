@@ -1,4 +1,4 @@
-"""Seeded synthetic models for published models: their shapes, weight types and sizes, without their weights."""
+"""Synthetic models: a published model's shapes, weight types and size, with zeros or seeded random weights."""
 
 from localspec.gguf.synthetic.kinds import KINDS
 from localspec.gguf.synthetic.writer import write_synthetic_model

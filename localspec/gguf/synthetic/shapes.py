@@ -8,7 +8,7 @@ Shapes = dict[str, tuple[int, ...]]
 _ATTENTION_INTERVAL = 4
 _HEAD_SIZE = 256
 _DELTA_HEAD_SIZE = 128
-_DELTA_TAPS = 4
+_CONV_KERNEL = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Hybrid:
             "ssm.time_step_rank": self.value_heads,
             "ssm.state_size": _DELTA_HEAD_SIZE,
             "ssm.inner_size": self.value_heads * _DELTA_HEAD_SIZE,
-            "ssm.conv_kernel": _DELTA_TAPS,
+            "ssm.conv_kernel": _CONV_KERNEL,
         }
         return keys | {"nextn_predict_layers": 1} if self.mtp else keys
 
@@ -63,7 +63,7 @@ class Hybrid:
             "ssm_beta.weight": (self.value_heads, self.width),
             "ssm_a": (self.value_heads,),
             "ssm_dt.bias": (self.value_heads,),
-            "ssm_conv1d.weight": (channels, _DELTA_TAPS),
+            "ssm_conv1d.weight": (channels, _CONV_KERNEL),
             "ssm_norm.weight": (_DELTA_HEAD_SIZE,),
             "ssm_out.weight": (self.width, inner),
         }

@@ -1,4 +1,4 @@
-"""Deals weight types out to a model's matrices."""
+"""Assigns weight types to a model's matrices."""
 
 import re
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ class TypeMix:
     mtp: str | None = None  # for every matrix of the MTP block
     known: Mapping[str, str] = field(default_factory=dict)  # by tensor. They are among their role's counts
 
-    def deal(self, shapes: Shapes, rng: np.random.Generator) -> dict[str, GGMLQuantizationType]:
+    def assign(self, shapes: Shapes, rng: np.random.Generator) -> dict[str, GGMLQuantizationType]:
         """Each role is shuffled by itself, so the matrices of one layer often differ in type."""
         mtp_blocks = tuple(name.partition("nextn.")[0] for name in shapes if "nextn." in name)
         types, names_of_role = {}, defaultdict(list)
@@ -33,17 +33,17 @@ class TypeMix:
                 names_of_role[re.sub(r"^blk\.\d+\.|\.weight$", "", name)].append(name)
         for role, names in names_of_role.items():
             known = {name: self.known[name] for name in names if name in self.known}
-            dealt = _apportion(self.roles.get(role, Counter(known.values()) or {self.usual: 1}), len(names))
+            assigned = _apportion(self.roles.get(role, Counter(known.values()) or {self.usual: 1}), len(names))
             for each in known.values():
-                dealt.remove(each)
-            rng.shuffle(dealt)
-            types |= known | dict(zip((name for name in names if name not in known), dealt, strict=True))
+                assigned.remove(each)
+            rng.shuffle(assigned)
+            types |= known | dict(zip((name for name in names if name not in known), assigned, strict=True))
         return {name: GGMLQuantizationType[types[name]] for name in shapes}
 
 
 def _apportion(counts: Mapping[str, int], total: int) -> list[str]:
     """`counts` itself if it adds up to `total`. Otherwise in proportion, with at least one of each type."""
-    dealt = list(counts)
-    while len(dealt) < total:
-        dealt.append(max(counts, key=lambda name: counts[name] / (dealt.count(name) + 0.5)))
-    return dealt
+    assigned = list(counts)
+    while len(assigned) < total:
+        assigned.append(max(counts, key=lambda name: counts[name] / (assigned.count(name) + 0.5)))
+    return assigned

@@ -25,7 +25,7 @@ def write_synthetic_model(path: Path, kind: str, *, random: bool = False) -> Non
         raise LocalspecError(f"There is no synthetic model called {kind!r}. Choose one of {', '.join(KINDS)}.")
     model, mix = KINDS[kind]
     rng, shapes = np.random.default_rng(0), model.shapes()
-    tensors = [(name, shapes[name], tensor_type) for name, tensor_type in mix.deal(shapes, rng).items()]
+    tensors = [(name, shapes[name], tensor_type) for name, tensor_type in mix.assign(shapes, rng).items()]
     sizes = [stored_bytes(shape, tensor_type) for _, shape, tensor_type in tensors]
     data_bytes = sum(size + len(padding(size)) for size in sizes)
     keys = {
@@ -52,7 +52,7 @@ def write_synthetic_model(path: Path, kind: str, *, random: bool = False) -> Non
 
 
 def _require_no_real_model(path: Path) -> None:
-    """A synthetic model is named much like the download that it stands for."""
+    """A synthetic model is named much like the download that it imitates."""
     require_replaceable(path)
     if path.exists() and path.stat().st_size and not open_gguf(path).metadata.integer(_VERSION_KEY, 0):
         raise LocalspecError(f"{path} is a model and not a synthetic one. Choose another name for the output.")

@@ -1,1 +1,1 @@
-"""Holds a reply to a JSON schema or a tool choice, with llguidance."""
+"""Constrained decoding for a JSON schema or a tool choice, with llguidance."""

@@ -63,7 +63,7 @@ class _Way:
 
 
 class SchemaGrammar:
-    """Unless it is strict, whatever a grammar cannot express is passed over. `subject` names it in a refusal."""
+    """Unless it is strict, whatever a grammar cannot express is ignored. `subject` names it in a refusal."""
 
     def __init__(self, shared: SharedRules, schema: Schema, subject: str, *, strict: bool) -> None:
         self._shared, self._rules, self._numbers = shared, shared.rules, shared.numbers
@@ -309,7 +309,7 @@ class SchemaGrammar:
                     terminal = strings.matching(pattern)
                     patterns |= {pattern: terminal} if matches_anything(terminal) else {}
                     continue
-            yield writable, pattern  # it is passed over, so any key may be one of its own
+            yield writable, pattern  # it is ignored, so any key may be one of its own
         self._reader.spend(len(patterns) ** 2 * _STEPS_PER_RULE)
         for own in [*patterns, None] if allowed else ():
             if own is None and not branch.parts:

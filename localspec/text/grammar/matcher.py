@@ -1,4 +1,4 @@
-"""Tells which tokens a grammar allows, through llguidance."""
+"""Token masks for a grammar, from llguidance."""
 
 from collections.abc import Callable, Sequence
 
@@ -91,7 +91,7 @@ class Matcher:
         self._matcher.consume_token(token)
 
     def begin_with(self, tokens: list[int]) -> bool:
-        """Takes the tokens if the grammar allows them all, and tells whether it does."""
+        """Takes the tokens if the grammar allows them all, and returns whether it does."""
         return self._matcher.validate_tokens(tokens) == len(tokens) and self._matcher.consume_tokens(tokens)
 
     def _mask(self, matcher: llguidance.LLMatcher) -> NDArray[np.uint32]:

@@ -1,4 +1,4 @@
-"""Hands a schema's numbers to llguidance, but for those that its own limits miss, and that would end the process."""
+"""Hands a schema's numbers to llguidance, except those that pass its limits and would crash it."""
 
 import json
 import math
@@ -17,13 +17,13 @@ _MOST_POWERS = 99
 
 
 class Numbers:
-    """Of one grammar, as its divisors share one budget."""
+    """The number rules of one grammar, whose multipleOf divisors share a budget."""
 
     def __init__(self) -> None:
         self._remainders: set[int] = set()
 
     def rule(self, kind: str, branch: Branch) -> str:
-        """Of those without an exponent."""
+        """The rule for numbers without an exponent."""
         limits = []
         for name, bound in _bounds(branch):
             if abs(bound) < _TOO_LARGE:

@@ -1,4 +1,4 @@
-"""The Lark pieces of a call in the XML form. They end a value exactly where `calls.py` does.
+"""The Lark pieces of a call in the XML form. They end a value exactly where `tool_calls/parser.py` does.
 
 A value's closing tag runs on to the next tag's "<". So a "</parameter>" that anything else follows is text.
 """

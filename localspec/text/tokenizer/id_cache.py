@@ -1,15 +1,15 @@
-"""Remembers the ids of stretches of text, so that each turn of a conversation is tokenized once."""
+"""Caches the token ids of spans of text, so that each turn of a conversation is tokenized once."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
 CAPACITY = 4_000_000  # characters: several conversations that fill the largest context
-_ENTRY_COST = 100  # in characters, so that a great many short stretches are bounded too
+_ENTRY_COST = 100  # in characters, so that a great many short spans are bounded too
 
 
 class IdCache:
-    """Forgets what was used longest ago. Safe to share between threads."""
+    """An LRU cache, bounded by characters. Thread-safe."""
 
     def __init__(self, encode: Callable[[str], Iterable[int]], capacity: int = CAPACITY) -> None:
         self._encode = encode

@@ -30,7 +30,7 @@ class _Literals:
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Thread-safe."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.vocabulary = vocabulary = Vocabulary.from_metadata(metadata)
@@ -62,7 +62,7 @@ class Tokenizer:
         return ids
 
     def split_at_special(self, text: str) -> list[str | int]:
-        """The ids of the control and user-defined tokens in the text, and the stretches between them."""
+        """The ids of the control and user-defined tokens in the text, and the spans between them."""
         return self._all_special.split(text)
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Self
+
+from gguf import TokenType as TokenType
 
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
@@ -12,16 +13,6 @@ from localspec.gguf.metadata import Metadata
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
 SPACE_MARK = "\u2581"  # how SentencePiece spells a space
-
-
-class TokenType(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
 
 _STOP_TEXTS = frozenset(
     {

@@ -1,4 +1,4 @@
-"""Finds tool calls in an answer as it arrives. The result does not depend on how the text was cut."""
+"""Finds tool calls in an answer as it arrives. The result does not depend on how the text is chunked."""
 
 import json
 import re
@@ -30,7 +30,7 @@ _INSIDE_A_JSON_STRING = re.compile(r'\s*[\[{](?:[^"]++|"(?:[^"\\]|\\.)*+")*+"[^\
 
 
 class CallParser:
-    """Each state consumes what it can of `_text`, and tells whether another step may get further."""
+    """Each state consumes what it can of `_text`, and returns whether another step may get further."""
 
     def __init__(self, form: CallForm, tools: Sequence[Tool]) -> None:
         self.tools = {tool.name: tool for tool in tools}

@@ -17,11 +17,11 @@ from localspec.text.tool_calls.scanning import (
     read_tag,
 )
 
-_TURNING_POINT = re.compile(f"{FUNCTION_END}|{CALL_OPEN}")
+_DECIDING_TAG = re.compile(f"{FUNCTION_END}|{CALL_OPEN}")
 
 
 class UntaggedCall:
-    """Each call of `judge` brings the text of the one before, and more. A long call is read only once."""
+    """`judge` takes the whole text so far each time, and scans only what is new."""
 
     def __init__(self, form: CallForm, names: Collection[str]) -> None:
         self._form, self._names = form, names
@@ -48,7 +48,7 @@ class UntaggedCall:
             return head == UNDECIDED
         if name not in self._names or max(match(text, head, PARAMETER), match(text, head, FUNCTION_END)) == NO:
             return False
-        for tag in _TURNING_POINT.finditer(text, self._read):
+        for tag in _DECIDING_TAG.finditer(text, self._read):
             if tag[0] == CALL_OPEN:
                 return False
             before = text[head : tag.start()].rstrip()

@@ -171,7 +171,7 @@ def _spans(source: str, style: str, palette: Palette) -> Text:
         elif token.type == "image":
             text.append(printable(token.content), "underline").append(_target(token, token.content), palette.muted)
         elif token.type in ("softbreak", "hardbreak"):
-            text.append("\n")  # a model means its line breaks
+            text.append("\n")  # a model's line breaks are deliberate
         else:
             code = f"{palette.accent} on {palette.surface}" if token.type == "code_inline" else None
             text.append(printable(token.content), code)  # an entity may spell a control character

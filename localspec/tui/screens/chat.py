@@ -184,7 +184,7 @@ class ChatScreen(Screen[None]):
         self.session.open(saved)
         self._editing = None
         self.show_conversation()
-        self.session.tell_notes()
+        self.session.show_notes()
         if unanswered := self.session.conversation.unanswered:
             self._take_back(unanswered)
             self.say("This message got no reply. Enter sends it again.")
@@ -256,12 +256,12 @@ class ChatScreen(Screen[None]):
                 self.say(str(error), error=True)
         self.redraw()
 
-    def _adopt(self, info: ModelSummary, told: Collection[str] = ()) -> None:
+    def _adopt(self, info: ModelSummary, shown_before: Collection[str] = ()) -> None:
         self.session.info = info
         self._pace.frugal = engine_takes_every_core(info)
         self.transcript.restyle(drafters=info.drafters)
         for warning in info.warnings:
-            if warning not in told:
+            if warning not in shown_before:
                 self.say(warning, error=True)
 
     def _notice_reload(self) -> None:

@@ -109,7 +109,7 @@ class Library(Dialog[Path]):
 
 
 def _read_entry(path: Path) -> _Entry:
-    """A file that cannot be read is listed too: choosing it tells why, and it can be deleted."""
+    """A file that cannot be read is listed too: choosing it shows the error, and it can be deleted."""
     try:
         conversation, changed = Saved.open(path).conversation, time.localtime(path.stat().st_mtime)
     except (LocalspecError, OSError):

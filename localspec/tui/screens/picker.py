@@ -27,7 +27,7 @@ FOR_A_CPU = ("smollm2-360m", "smollm2-135m")  # after the catalogue's default
 
 
 def try_fit(options: EngineOptions) -> "Fit | str":
-    """Or the reason why there is no telling. Slow, so not for the screen's thread."""
+    """The fit, or an error's message. Slow, so not for the screen's thread."""
     from localspec.engine.loading.fitting import fit
 
     try:

@@ -85,7 +85,7 @@ class Block(ABC):
 
 
 class Notice(Block):
-    """A word from localspec, which the model never sees."""
+    """A message from localspec, which the model never sees."""
 
     def __init__(self, text: str, *, error: bool = False) -> None:
         self.text, self.error = text, error

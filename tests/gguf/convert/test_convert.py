@@ -120,11 +120,13 @@ def test_a_window_that_is_not_in_use_is_no_obstacle(checkpoint):
         ({"rope_parameters": {"rope_type": "longrope"}}, "scaling 'longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
-        ({"hidden_size": "256"}, "hidden_size is '256'"),
+        ({"hidden_size": "256"}, "hidden_size should be a whole number, not '256'"),
         ({"hidden_size": None}, "lacks hidden_size"),
-        ({"rms_norm_eps": 10**400}, "rms_norm_eps is 1000"),
-        ({"rope_parameters": {"rope_theta": 5e-324}}, "rope_theta is 5e-324"),
-        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps should be at most .*, not 1000"),
+        ({"rope_parameters": {"rope_theta": 5e-324}}, "rope_theta should be at least .*, not 5e-324"),
+        ({"num_attention_heads": 0}, "num_attention_heads should be at least 1, not 0"),
+        ({"num_attention_heads": True}, "num_attention_heads should be a whole number"),
+        ({"num_attention_heads": 512, "head_dim": None}, "head_dim should be at least 1"),
         (
             {"intermediate_size": 768},
             r"gate_proj.weight has the shape \[512, 256\], but config.json implies \[768, 256\]",
@@ -170,7 +172,7 @@ def safetensors_with(entry):
         ("model.safetensors", lambda _: safetensors_with({"dtype": "I8", "shape": [8], "data_offsets": [0, 8]}), "I8"),
         ("config.json", lambda content: content[:-9], "not JSON"),
         ("tokenizer.json", lambda _: b"[]", "no JSON object"),
-        ("generation_config.json", lambda _: b'{"temperature": 1e39}', "temperature is 1e"),
+        ("generation_config.json", lambda _: b'{"temperature": 1e39}', "temperature should be at most .*, not 1e"),
     ],
 )
 def test_a_damaged_file_is_named(checkpoint, name, change, message):

@@ -160,6 +160,14 @@ def test_other_sentencepiece_models_are_refused(checkpoint, overrides, message):
         convert(checkpoint)
 
 
+def test_a_piece_that_is_not_utf_8_is_refused(checkpoint):
+    use_sentencepiece(checkpoint)
+    path = checkpoint / "tokenizer.model"
+    path.write_bytes(path.read_bytes().replace(b"<s>", b"<\xff>", 1))
+    with pytest.raises(LocalspecError, match=r"tokenizer\.model is damaged"):
+        convert(checkpoint)
+
+
 def test_a_cut_tokenizer_model_is_named(checkpoint):
     use_sentencepiece(checkpoint)
     path = checkpoint / "tokenizer.model"

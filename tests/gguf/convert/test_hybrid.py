@@ -1,4 +1,4 @@
-"""The forms that hybrid and expert checkpoints come in. test_convert_oracles.py checks the values."""
+"""The forms that hybrid and expert checkpoints come in. test_oracles.py checks the values."""
 
 import json
 import re
@@ -102,7 +102,7 @@ def test_the_router_and_the_convolution_are_never_quantized(copy_of):
     [
         ("qwen35", {"layer_types": ["linear_attention", "sparse_attention"]}, "layer type 'sparse_attention'"),
         ("qwen35", {"layer_types": ["linear_attention"]}, "1 layer_types for 2 layers"),
-        ("qwen35", {"num_hidden_layers": 2**31 - 1}, "num_hidden_layers is 2147483647"),
+        ("qwen35", {"num_hidden_layers": 2**31 - 1}, "num_hidden_layers should be at most 65536, not 2147483647"),
         ("qwen35", {"linear_num_value_heads": 5}, "5 linear value heads on 2"),
         ("qwen35", {"linear_key_head_dim": 64}, "differs from linear_value_head_dim"),
         ("qwen35", {"rope_parameters": {"partial_rotary_factor": 2}}, "turns 512 of a head's 256"),

@@ -19,8 +19,8 @@ import jsonschema
 import pydantic
 import pytest
 from server.scripted import xml_call
+from text.grammar.walker import Walker, call_text, read_call
 from text.vocabularies import byte_level_keys
-from text.walker import Walker, call_text, read_call
 
 from localspec.errors import LocalspecError
 from localspec.text.parts import Tool

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
+from text.grammar.walker import Walker
 from text.vocabularies import byte_level_keys, sentencepiece_keys, trained_sentencepiece
-from text.walker import Walker
 
 from localspec.errors import LocalspecError
 from localspec.text.grammar.answer import answer_grammar
