@@ -45,6 +45,12 @@ def number(low: float, high: float, *, whole: bool = False) -> cs.CoreSchema:
     )
 
 
+def one_of(choices: Sequence[int]) -> cs.CoreSchema:
+    """The type is checked first, as a literal alone takes 0 for false."""
+    kind = cs.bool_schema() if isinstance(choices[0], bool) else cs.int_schema()
+    return cs.chain_schema([kind, cs.literal_schema([*choices])])
+
+
 def table(fields: Mapping[str, cs.CoreSchema], *, required: bool = False, closed: bool = True) -> cs.CoreSchema:
     """A dict with these keys. Unless it is `closed`, other keys pass unchecked."""
 

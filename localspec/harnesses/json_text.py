@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
+from localspec.files import json_spans
 from localspec.harnesses import splice
 from localspec.harnesses.changes import KeyPath
 
@@ -12,8 +12,6 @@ from localspec.harnesses.changes import KeyPath
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENTS = re.compile(rf"{_STRING}|(//[^\r\n]*|/\*(?s:.*?)\*/)|/\*(?s:.*)")
 _TRAILING_COMMAS = re.compile(rf"{_STRING}|[\[{{]\s*,|(,)(?=\s*[\]}}])")
-_TOKEN_START = re.compile(r"[^\s,:]")
-_DECODER = json.JSONDecoder()
 
 
 def read(text: str) -> Any:
@@ -30,7 +28,7 @@ def put(text: str, path: KeyPath, value: object) -> str:
     start, end = len(plain) - len(plain.lstrip()), len(plain.rstrip())
     spread = plain[start:end] == "{}" or splice.line_end(plain, start) < end
     for key in path:
-        members = list(_members(plain, start))
+        members = list(json_spans.members(plain, start))
         # Of duplicate keys the last one counts.
         if spans := [(value_start, value_end) for name, _, value_start, value_end in members if name == key]:
             start, end = spans[-1]
@@ -52,21 +50,6 @@ def _plain(text: str) -> str:
     for pattern in (_COMMENTS, _TRAILING_COMMAS):
         text = pattern.sub(lambda found: re.sub(r"[^\r\n]", " ", found[1]) if found[1] else found[0], text)
     return text
-
-
-def _members(plain: str, opening: int) -> Iterator[tuple[str | int, int, int, int]]:
-    """Of an object or array: each member's key or index, its start, and its value's start and end."""
-
-    def next_token(position: int) -> int:
-        return next(_TOKEN_START.finditer(plain, position)).start()
-
-    index, end = 0, opening + 1
-    while plain[start := next_token(end)] not in "]}":
-        key, end = _DECODER.raw_decode(plain, start) if plain[opening] == "{" else (index, start)
-        value_start = next_token(end)
-        _, end = _DECODER.raw_decode(plain, value_start)
-        yield key, start, value_start, end
-        index += 1
 
 
 def _render(value: object, step: str | None) -> str:

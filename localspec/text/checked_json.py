@@ -1,16 +1,13 @@
 """JSON text on its way to a client that was promised a schema: an answer, or a strict call's arguments."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from localspec.files.json_spans import members
 from localspec.text.parts import Schema
 from localspec.text.schema import identity
 from localspec.text.validation import paths_of_repeats, violation
-
-_FILLING = re.compile(r"[\s,:]*")
-_DECODER = json.JSONDecoder()
 
 
 class CheckedJson:
@@ -55,28 +52,12 @@ class CheckedJson:
 def _repeats(schema: Schema, text: str) -> Iterator[tuple[int, int]]:
     """The span of each repeated item of a uniqueItems array, with the comma before it."""
     for path in paths_of_repeats(schema, json.loads(text)):
-        start = _skip(text, 0)
+        start = len(text) - len(text.lstrip())
         for step in path:
-            start = {key: at for key, at, _, _ in _members(text, start)}[step]
+            start = {key: at for key, _, at, _ in members(text, start)}[step]
         seen, last_end = set(), start
-        for _, _, end, item in _members(text, start):
-            if identity(item) in seen:
+        for _, _, at, end in members(text, start):
+            if (item := identity(json.loads(text[at:end]))) in seen:
                 yield last_end, end
-            seen.add(identity(item))
+            seen.add(item)
             last_end = end
-
-
-def _members(text: str, start: int) -> Iterator[tuple[object, int, int, object]]:
-    """Of the object or array at `start`: each key or index, where its value starts and ends, and the value."""
-    at, index = _skip(text, start + 1), 0
-    while text[at] not in "}]":
-        key, at = _DECODER.raw_decode(text, at) if text[start] == "{" else (index, at)
-        value, end = _DECODER.raw_decode(text, at := _skip(text, at))
-        yield key, at, end, value
-        at, index = _skip(text, end), index + 1
-
-
-def _skip(text: str, at: int) -> int:
-    filling = _FILLING.match(text, at)
-    assert filling
-    return filling.end()

@@ -26,7 +26,7 @@ def violation(root: Schema, value: object, subschemas: list[object] | None = Non
     return None
 
 
-def paths_of_repeats(root: Schema, value: object) -> set[tuple[object, ...]]:
+def paths_of_repeats(root: Schema, value: object) -> set[tuple[str | int, ...]]:
     """Of the arrays in the value that break uniqueItems."""
     errors = _errors(root, value)
     for error in errors:

@@ -1,20 +1,25 @@
 """The variants that a card is to use: those that `localspec tune` saved, under the environment's switches."""
 
-import json
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+from pydantic_core import core_schema as cs
 
 from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.errors import LocalspecError
-from localspec.files.disk import atomic_output
+from localspec.files.validation import one_of, table
+from localspec.files.versioned import read_versioned, write_versioned
 
 VERSION = 1
 GRAPHS_SWITCH, PREFILL_SWITCH = "LOCALSPEC_GRAPHS", "LOCALSPEC_PREFILL"
+
+_IGNORED = dict.fromkeys(("f16_rows", "narrow_rows"), cs.any_schema())  # files of this version may hold them
+_CARD = table({name: one_of(choices) for name, choices in CHOICES.items()} | _IGNORED)
+_TUNING = table({"cards": cs.dict_schema(values_schema=_CARD)}, required=True, closed=False)
 
 
 def tuning_path() -> Path:
@@ -46,38 +51,20 @@ def saved_variants(card: Card) -> Variants | None:
 def save_variants(card: Card, variants: Variants) -> None:
     tuned = read_tuning() | {_model_of(card): variants}
     cards = {model: {name: getattr(each, name) for name in CHOICES} for model, each in tuned.items()}
-    text = json.dumps({"version": VERSION, "cards": cards}, indent=2) + "\n"
-    with atomic_output(tuning_path(), len(text)) as temporary:
-        temporary.write_text(text)
+    write_versioned(tuning_path(), VERSION, {"cards": cards})
 
 
 def read_tuning() -> dict[str, Variants]:
     """By the model of card."""
     path = tuning_path()
     try:
-        return _parse(json.loads(path.read_bytes()))
+        cards = read_versioned(path, VERSION, _TUNING)["cards"]
     except FileNotFoundError:
         return {}
-    except (OSError, ValueError, RecursionError) as error:
-        raise LocalspecError(
-            f"The tuning in {path} cannot be used: {error}.\nCorrect it, or remove it with localspec tune --reset."
-        ) from None
-
-
-def _parse(saved: object) -> dict[str, Variants]:
-    if not isinstance(saved, dict) or saved.get("version") != VERSION:
-        raise ValueError(f"it is not a tuning file of version {VERSION}")
-    cards = saved.get("cards")
-    if not isinstance(cards, dict) or not all(isinstance(each, dict) for each in cards.values()):
-        raise ValueError('"cards" must have an object for each card')
-    for each in cards.values():
-        each.pop("f16_rows", None), each.pop("narrow_rows", None)
-    for name, value in (pair for each in cards.values() for pair in each.items()):
-        if name not in CHOICES:
-            raise ValueError(f"there is no variant {name!r}, only {', '.join(CHOICES)}")
-        if (written := json.dumps(value)) not in (allowed := [json.dumps(choice) for choice in CHOICES[name]]):
-            raise ValueError(f"{name} takes {', '.join(allowed)}, not {written[:40]}")
-    return {model: Variants(**each) for model, each in cards.items()}
+    except (OSError, ValueError) as error:
+        cure = "Correct it, or remove it with localspec tune --reset."
+        raise LocalspecError(f"The tuning in {path} cannot be used: {error}\n{cure}") from None
+    return {model: Variants(**{name: each[name] for name in CHOICES if name in each}) for model, each in cards.items()}
 
 
 def _model_of(card: Card) -> str:

@@ -83,7 +83,9 @@ def test_another_card_runtime_build_or_type_is_tested_again(emulator, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, lambda *_, value=value: value)
             assert record().safe_families is None
-    for damaged in ("", "[]", '{"version": 1}', '{"safe_families": {"gone": ""}}'):
+    sound = json.loads(record().path.read_text())
+    changed = (sound | change for change in ({"version": 1}, {"safe_families": {"gone": ""}}, {"unnamed_fault": "no"}))
+    for damaged in ("", "[]", *map(json.dumps, changed)):
         record().path.write_text(damaged)
         assert record().safe_families is None
 

@@ -132,12 +132,12 @@ def test_a_file_of_version_1_opens_and_two_cards_follow_the_first(emulator):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "not a tuning file of version 1"),
-        ("96", "0", "attention_groups takes 32, 64, 96, 128, not 0"),
-        ("f16_rows", "int8_prefill", "no variant 'int8_prefill'"),
-        ("false", "0", "graphs takes true, false"),
-        ("graphs", "graph", "no variant 'graph'"),
-        ('"cards"', '"card"', "an object for each card"),
+        ('"version": 1', '"version": 2', "has version 2, and this localspec reads 1"),
+        ("96", "0", "attention_groups should be 32, 64, 96 or 128, not 0"),
+        ("f16_rows", "int8_prefill", "int8_prefill is not a known key"),
+        ("false", "0", "graphs should be true or false, not 0"),
+        ("graphs", "graph", "graph is not a known key. Did you mean graphs"),
+        ('"cards"', '"card"', "cards is missing"),
         ("null", "", "Expecting value"),
     ],
 )

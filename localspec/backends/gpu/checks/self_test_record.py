@@ -9,15 +9,23 @@ from pathlib import Path
 from typing import Any, Self
 
 import platformdirs
+from pydantic_core import core_schema as cs
 
 from localspec.backends.gpu.checks.self_test import FAMILIES, Scope
 from localspec.backends.gpu.runtime import libraries
 from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.variants import Variants
 from localspec.errors import LocalspecError
-from localspec.files.disk import atomic_output
+from localspec.files.validation import table
+from localspec.files.versioned import read_versioned, write_versioned
 
 VERSION = 2  # the version is part of a record's name, so another's is never read, and the self-test runs again
+
+_FINDINGS: dict[str, cs.CoreSchema] = {
+    "safe_families": cs.dict_schema(cs.literal_schema([*FAMILIES]), cs.str_schema()),
+    "graph_fault": cs.nullable_schema(cs.str_schema()),
+    "unnamed_fault": cs.bool_schema(),
+}
 
 
 @dataclass
@@ -34,10 +42,9 @@ class Record:
         kernels = [hashlib.sha256(api.module_path(card, safe).read_bytes()).hexdigest() for card in cards]
         subject = {"version": VERSION, "cards": list(map(asdict, cards)), "runtime": [api.path, api.version()]}
         new = cls(subject | {"kernels": kernels} | asdict(variants) | asdict(scope))
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            saved = json.loads(new.path.read_bytes())
-            if saved["safe_families"].keys() <= FAMILIES.keys():
-                return cls(new.subject, saved["safe_families"], saved["graph_fault"], saved["unnamed_fault"])
+        with suppress(OSError, ValueError):
+            saved = read_versioned(new.path, VERSION, table(_FINDINGS, required=True, closed=False))
+            return cls(new.subject, **{name: saved[name] for name in _FINDINGS})
         return new
 
     @property
@@ -47,9 +54,8 @@ class Record:
     def save(self, **changes: Any) -> None:
         """Without a cache folder that can be written to, the self-test runs at every load."""
         findings = asdict(replace(self, **changes))
-        text = json.dumps(findings.pop("subject") | findings, indent=2) + "\n"
-        with suppress(LocalspecError), atomic_output(self.path, len(text)) as temporary:
-            temporary.write_text(text)
+        with suppress(LocalspecError):
+            write_versioned(self.path, VERSION, findings.pop("subject") | findings)
 
 
 def take_faults(card: Card) -> list[dict[str, Any]]:
@@ -58,7 +64,7 @@ def take_faults(card: Card) -> list[dict[str, Any]]:
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, AttributeError, TypeError):
             saved = json.loads(path.read_bytes())
-            found = any(map(saved.get, ("safe_families", "graph_fault", "unnamed_fault")))
+            found = any(map(saved.get, _FINDINGS))
             if found and asdict(card) in saved.get("cards", ()):
                 faults.append(saved)
                 path.unlink()
