@@ -83,6 +83,10 @@ class Device(ABC):
     def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
         """A copy of buffer[start : start + count]; by default, of all of it."""
 
+    def read_many(self, regions: Sequence[tuple[Buffer, int, int]]) -> list[NDArray[Any]]:
+        """As read(buffer, start, count) for each."""
+        return [self.read(*region) for region in regions]
+
     def wait(self) -> None:  # noqa: B027 (only a device that queues its work has any to wait for)
         """Returns when all that was asked for is done."""
 

@@ -39,7 +39,7 @@ class OwnRunner:
 
     def decode_per_second(self) -> float:
         reply = self._finish(self._filler[:1], Sampling(temperature=0), DECODE_TOKENS, ignore_eos=True)
-        if bandwidth := self._engine.read_bandwidth():
+        if bandwidth := self._engine.device.read_bandwidth():
             self.bandwidths.append(bandwidth)
         return reply.timings.predicted_per_second
 

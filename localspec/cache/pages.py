@@ -1,32 +1,30 @@
-"""The cache's pages, as a tree in which conversations share their common beginnings."""
+"""The paged KV cache as a prefix tree: sequences share the pages of their common prefix."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from localspec.backends.device import Device
+from localspec.cache.copies import CopyOrder, HostCopy
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import PAGE_TOKENS
 
 
 @dataclass(eq=False)
 class Page:
-    """On the device, in a slot, or else saved on the host. The parent of one on the device is there too."""
+    """The keys and values of up to PAGE_TOKENS positions, in every layer: in a block of the device's pool, or swapped
+    out to the host. The parent of a page on the device is on the device too."""
 
     parent: "Page | None"
     start: int  # the position of its first token
-    tokens: list[int] = field(default_factory=list)  # that the target has evaluated
-    drafted: dict[str, int] = field(default_factory=dict)  # how many of them each drafter has
+    tokens: list[int] = field(default_factory=list)  # that the target has computed
+    drafted: dict[str, int] = field(default_factory=dict)  # how many of them each drafter has computed
     children: list["Page"] = field(default_factory=list)
-    slot: int | None = None
-    saved: list[NDArray[Any]] = field(default_factory=list)
-    last_used: int = 0  # never less than a child's
+    block: int | None = None
+    host: HostCopy | None = None
+    references: int = 0  # running sequences. A page that has any is never evicted
+    last_used: int = 0  # decides between pages that match a prompt equally far
 
-    def lineage(self) -> list["Page"]:
+    def path(self) -> list["Page"]:
         """From the first page of its sequence to itself."""
         pages, page = [], self
         while page.parent:
@@ -35,138 +33,100 @@ class Page:
         return pages[::-1]
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next((index for index in range(length) if first[index] != second[index]), length)
-
-
 class PageTree:
-    """`path` is the current sequence, and the device's page table. `on_save` hears when host memory has been taken."""
+    """Methods that move pages append to `orders`."""
 
-    def __init__(self, device: Device, layout: CacheLayout, on_save: Callable[[], None]) -> None:
-        self._device, self._layout, self._on_save = device, layout, on_save
+    def __init__(self, layout: CacheLayout, orders: list[CopyOrder]) -> None:
+        self._layout, self._orders = layout, orders
         self.root = Page(None, -PAGE_TOKENS)
-        self.path: list[Page] = []
-        # The pages off the path, on the device and on the host: the least recently used first, each before its parent.
-        self._idle = OrderedDict[Page, None]()
-        self._saved = OrderedDict[Page, None]()
-        self._returning = 0  # pages of the path that are still on the host
-        self._recorded: dict[str | None, int] = {}  # how far the path is, for each drafter and for the target (None)
-        self._free_slots = list(reversed(range(layout.pages)))
+        # Unreferenced pages in LRU order. A child comes before its parent, so the oldest is always a leaf of its tier.
+        self._on_device, self._on_host = OrderedDict[Page, None](), OrderedDict[Page, None]()
+        self._free_blocks = list(reversed(range(layout.pages)))
         self._clock = 0
 
     @property
     def host_bytes(self) -> int:
-        return (len(self._saved) + self._returning) * self._layout.page_bytes
+        return len(self._on_host) * self._layout.page_bytes
 
     def matches(self, tokens: list[int]) -> Iterator[tuple[Page, int]]:
-        """Every page that holds some of the tokens, with the position at which it stops doing so."""
+        """Every page that holds part of a prefix of the tokens, with the position at which the match ends."""
         waiting = list(self.root.children)
         while waiting:
             page = waiting.pop()
-            if length := shared_length(page.tokens, tokens[page.start : page.start + PAGE_TOKENS]):
+            if length := _common_prefix(page.tokens, tokens[page.start : page.start + PAGE_TOKENS]):
                 yield page, page.start + length
             if length == PAGE_TOKENS:
                 waiting += page.children
 
-    def cut(self, page: Page, end: int) -> Page:
-        """The page, if it can be continued from position `end`; else a copy of it that ends there."""
+    def fork(self, page: Page, end: int) -> Page:
+        """Copy on write: the page, if writing from position `end` on harms nobody, else a copy that ends there."""
         length = end - page.start
-        if page.parent is None or length == len(page.tokens):
+        if page.parent is None or length == PAGE_TOKENS or (length == len(page.tokens) and not page.references):
             return page
         drafted = {name: min(count, length) for name, count in page.drafted.items()}
-        contents = page.saved if page.slot is None else self._read(page)
-        copy = Page(page.parent, page.start, page.tokens[:length], drafted, saved=contents)
+        copy = Page(page.parent, page.start, page.tokens[:length], drafted, host=page.host or self._save(page))
         page.parent.children.append(copy)
-        self._saved[copy] = None
         return copy
 
-    def switch(self, last: Page) -> None:
-        """Makes the sequence that ends with this page the current one."""
-        for page in reversed(self.path):
-            self._idle[page] = None
-            if not page.tokens:
-                self._remove(page)
-        self.path, self._recorded = last.lineage(), {}
+    def acquire(self, pages: Sequence[Page]) -> list[int]:
+        """References the pages, swaps in those that are not on the device, and returns their blocks."""
         self._clock += 1
-        for page in self.path:
-            page.last_used = self._clock
-            del (self._saved if page.slot is None else self._idle)[page]
-        returning = [page for page in self.path if page.slot is None]
-        self._returning = len(returning)
-        for page in returning:
-            self._returning -= 1
-            self._place(page)
-        self._write_table(0)
+        for page in pages:  # all first, so that none is evicted to make room for another
+            page.references, page.last_used = page.references + 1, self._clock
+            self._on_device.pop(page, None)
+            self._on_host.pop(page, None)
+        return [self._swap_in(page) if page.block is None else page.block for page in pages]
 
-    def reserve(self, end: int) -> None:
-        """Gives the current sequence pages for the positions before `end`."""
-        held = len(self.path)
-        for start in range(held * PAGE_TOKENS, min(end, self._layout.pages * PAGE_TOKENS), PAGE_TOKENS):
-            parent = self.path[-1] if self.path else self.root
-            parent.children.append(page := Page(parent, start, last_used=self._clock))
-            self.path.append(page)
-            self._place(page)
-        self._write_table(held)
+    def release(self, pages: Sequence[Page]) -> None:
+        for page in reversed(pages):
+            page.references -= 1
+            if not page.tokens:  # reserved, and never filled
+                self._remove(page)
+            elif not page.references:
+                self._on_device[page] = None
 
-    def record(self, tokens: list[int], evaluated: int, drafted: Mapping[str, int]) -> None:
-        """Notes how far the target and each drafter have got in the current sequence."""
-        for page in self._unrecorded(None, evaluated):
-            if len(page.tokens) < PAGE_TOKENS:
-                page.tokens = tokens[page.start : min(evaluated, page.start + PAGE_TOKENS)]
-        for name, end in drafted.items():
-            for page in self._unrecorded(name, min(end, evaluated)):
-                page.drafted[name] = max(page.drafted.get(name, 0), min(end - page.start, len(page.tokens)))
+    def append(self, parent: Page) -> tuple[Page, int]:
+        """A new, referenced page after `parent`, and its block."""
+        parent.children.append(page := Page(parent, parent.start + PAGE_TOKENS, references=1, last_used=self._clock))
+        return page, self._swap_in(page)
 
-    def drafted(self, name: str) -> int:
-        """The positions of the current sequence that a drafter's part of the cache holds."""
-        ends = (page.start + page.drafted.get(name, 0) for page in self.path if page.drafted.get(name) != PAGE_TOKENS)
-        return next(ends, len(self.path) * PAGE_TOKENS)
-
-    def drop_oldest(self) -> Page | None:
-        """Forgets the saved page that was used least recently, if any is not in use."""
-        page = next(iter(self._saved), None)
-        if page:
-            self._remove(page)
+    def drop_oldest(self) -> Page:
+        """Of the pages on the host."""
+        page, _ = self._on_host.popitem(last=False)
+        assert page.host
+        page.host.dropped = True
+        self._remove(page)
         return page
 
-    def _unrecorded(self, drafter: str | None, end: int) -> list[Page]:
-        start, self._recorded[drafter] = self._recorded.get(drafter, 0), end
-        return self.path[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)]
+    def _swap_in(self, page: Page) -> int:
+        if not self._free_blocks:
+            oldest, _ = self._on_device.popitem(last=False)
+            oldest.host, self._on_host[oldest] = self._save(oldest), None
+            self._free_block(oldest)
+        page.block = self._free_blocks.pop()
+        if page.host:
+            self._orders.append(CopyOrder("load", self._layout.page_regions(page.block), page.host))
+        page.host = None
+        return page.block
 
-    def _place(self, page: Page) -> None:
-        evicted = not self._free_slots
-        if evicted:
-            oldest = next(iter(self._idle))
-            oldest.saved = self._read(oldest)
-            self._release(oldest)
-            self._saved[oldest] = None
-        page.slot = self._free_slots.pop()
-        for buffer, contents in zip(self._layout.paged, page.saved, strict=False):
-            self._device.write(buffer, contents, page.slot)
-        page.saved = []
-        if evicted:
-            self._on_save()
+    def _save(self, page: Page) -> HostCopy:
+        assert page.block is not None
+        self._orders.append(CopyOrder("save", self._layout.page_regions(page.block), host := HostCopy()))
+        return host
 
-    def _read(self, page: Page) -> list[NDArray[Any]]:
-        assert page.slot is not None
-        return [self._device.read(buffer, page.slot, 1) for buffer in self._layout.paged]
-
-    def _release(self, page: Page) -> None:
-        if page.slot is not None:
-            self._free_slots.append(page.slot)
-            del self._idle[page]
-        page.slot = None
+    def _free_block(self, page: Page) -> None:
+        if page.block is not None:
+            self._free_blocks.append(page.block)
+        page.block = None
 
     def _remove(self, page: Page) -> None:
         assert page.parent and not page.children
-        self._release(page)
-        self._saved.pop(page, None)
+        self._free_block(page)
         page.parent.children.remove(page)
 
-    def _write_table(self, first: int) -> None:
-        if self._layout.paged and first < len(self.path):
-            slots = np.array([page.slot for page in self.path[first:]], np.int32)
-            self._device.write(self._layout.page_table, slots, first)
+
+def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next((index for index in range(length) if first[index] != second[index]), length)

@@ -25,9 +25,9 @@ def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> P
     options = EngineOptions(
         model, draft=f"mtp,{drafter}", context=context, cache_type_k=cache_type, cache_type_v=cache_type
     )
-    session = plan(options, AbsentCards(1, None), lambda _: None).session
-    mtp, dflash = (each.programs[:2] for each in session.drafters)
-    return Programs(session.prefill_program, session.verify_program, mtp, dflash)
+    programs = plan(options, AbsentCards(1, None), lambda _: None).programs
+    mtp, dflash = (each.programs[:2] for each in programs.drafters)
+    return Programs(programs.prefill, programs.verify, mtp, dflash)
 
 
 def synthetic_model(folder: Path, kind: str) -> Path:

@@ -1,6 +1,6 @@
-"""Where a reply is not left to the model alone: closing its thinking, and holding its answer to a grammar.
+"""Logits constraints: forced tokens that close the thinking, and the grammar of the answer.
 
-Every change of course is a function of the tokens so far, and ends the round. So a reply is the same whatever was
+Every change of constraint is a function of the tokens so far, and ends the round. So a reply is the same whatever was
 drafted, and rounds of thinking do not pay for the masks of a grammar that binds only afterwards.
 """
 
@@ -28,7 +28,7 @@ class Constraints:
 
     @property
     def grammar(self) -> "Matcher | None":
-        """What binds the next token."""
+        """That constrains the next token."""
         return None if self.forced or self._thinking else self._matcher
 
     def substitute(self, piece: bytes, *, ends_reply: bool) -> int | None:
@@ -45,8 +45,8 @@ class Constraints:
                 self.forced = self._encode((thought + tag)[len(held) :].decode(errors="replace"))
         return self.forced[0] if self.forced else None
 
-    def took(self, token: int, grammar: "Matcher | None") -> bool:
-        """Follows the reader's taking of a token that `grammar` bound. Tells whether the round may go on."""
+    def accept(self, token: int, grammar: "Matcher | None") -> bool:
+        """Advances past a token that was sampled under `grammar`. False if the round must end there."""
         if grammar:
             grammar.take(token)
         if self.forced:

@@ -1,40 +1,55 @@
-"""A model and its drafters, loaded on a device and ready for requests."""
+"""The engine: requests go in, and each step() does one bounded piece of work and returns its events."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Self
 
-import numpy as np
-
-from localspec.backends.device import Device
+from localspec.backends.device import Device, DeviceFaultError
+from localspec.cache.kv_cache import KVCache
 from localspec.engine.events import Event, Finished, TokenizedText
 from localspec.engine.loading.assembly import assemble
 from localspec.engine.loading.devices import open_devices
 from localspec.engine.loading.sources import Report, make_policy
+from localspec.engine.output import Output
 from localspec.engine.prompts import Prompter
-from localspec.engine.reply import Reply
-from localspec.engine.requests import EngineOptions, Query, Request, Sampling
-from localspec.engine.sampling import SamplerSetup
-from localspec.errors import LocalspecError
+from localspec.engine.requests import EngineOptions, Query, Request
+from localspec.engine.runner import ModelRunner
+from localspec.engine.sampling import SamplingParams
+from localspec.engine.scheduler import Scheduler, Task, Work
+from localspec.engine.sequence import Sequence
+from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 from localspec.hub.sampling_defaults import sampling_defaults
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.step_buffers import Span
-from localspec.speculation.drafter import Drafter
+from localspec.speculation.policy import Choice, Policy
 from localspec.speculation.saved_costs import SavedCosts
+
+StepEvent = tuple[int, Event | LocalspecError | OSError | MemoryError]  # with its request's id
+
+_SAVE_COSTS_SECONDS = 60.0
 
 
 class Engine:
-    """Serves one request at a time. `device` stands in for the one that the options name."""
+    """One thread calls step(). Any may call prepare, add_request, abort and answer.
+
+    `device` is used in place of the one that the options name.
+    """
 
     def __init__(self, options: EngineOptions, progress: Report | None = None, *, device: Device | None = None) -> None:
-        self.policy = make_policy(options)
+        policy = make_policy(options)
         self._warnings: list[str] = []
+        self._own_ids = itertools.count(-1, -1)  # generate()'s, apart from any client's
+        self._costs_saved_at = -_SAVE_COSTS_SECONDS
         self.device = device or open_devices(options, self._warnings.append)
         with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            self._load(options, progress or (lambda _: None), None if device else partial(self._reopen, options))
+            on_failure.callback(lambda: self.device.close())
+            self._load(
+                options, policy, progress or (lambda _: None), None if device else partial(self._reopen, options)
+            )
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -44,66 +59,141 @@ class Engine:
         self.close()
 
     def close(self) -> None:
+        self._save_costs()
         self.device.close()
 
-    def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Event]:
-        """Started, prefill progress, the rounds, and Finished. A request that is refused leaves the cache as it was."""
-        reply = self.prepare(request, cancelled)
-        reply.setup.start_reply(self.device, len(reply.prompt.ids))
-        for event in reply.events(self.info.name):
-            if isinstance(event, Finished) and reply.drafters:
-                self._saved_costs.write(self.policy.costs)
-            yield event
-
-    def answer(self, query: Query) -> TokenizedText:
-        """It touches no device, so another thread may call it while a reply is under way."""
-        if isinstance(query, Request):
-            return TokenizedText(tuple(self.prepare(query, lambda: False).prompt.ids))
-        return self._prompter.spell(query)
-
-    def prepare(self, request: Request, cancelled: Callable[[], bool]) -> Reply:
-        """Checks a request and sets up its reply. It touches no device, as `answer` calls it too."""
+    def prepare(self, request: Request) -> Sequence:
+        """Checks a request, and renders and tokenizes its prompt. It touches neither the device nor the cache."""
         prompt = self._prompter.prepare(request)
         if request.max_tokens is not None and request.max_tokens < 1:
             raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
-        room = self.info.context - len(prompt.ids)
         defaults = self._sampling.not_thinking if prompt.thinking_off else self._sampling.thinking
-        setup = SamplerSetup(
-            self.buffers.sampler, request.sampling, defaults, self._end_ids if request.ignore_eos else ()
-        )
-        setup.report_top(request.top_logprobs or 0)
-        return Reply(
-            session=self.session,
-            policy=self.policy,
-            drafters=self._drafters_named(request.drafters),
-            setup=setup,
-            write_masks=lambda masks: self.device.write(self.buffers.masks, masks),
-            prompt=prompt,
-            piece=self._prompter.piece,
-            end_ids=self._end_ids,
-            limit=min(room, request.max_tokens or room),
-            top_logprobs=request.top_logprobs,
-            cache_prompt=request.cache_prompt,
-            cancelled=cancelled,
+        banned = self._end_ids if request.ignore_eos else ()
+        sampling = SamplingParams(self.runner.vocabulary, request.sampling, defaults, banned, request.top_logprobs or 0)
+        if unknown := set(request.drafters or ()) - set(self.info.drafters):
+            loaded = ", ".join(self.info.drafters) or "none"
+            raise LocalspecError(f"No drafter named {min(unknown)!r} is loaded. Those loaded: {loaded}.")
+        room = self.info.context - len(prompt.ids)
+        return Sequence(
+            prompt.ids,
+            request.cache_prompt,
+            max_tokens=min(room, request.max_tokens or room),
+            sampling=sampling,
+            constraints=prompt.constraints,
+            output=Output(prompt.reader, self._prompter.piece, self._end_ids, request.top_logprobs),
+            drafters=request.drafters,
         )
 
+    def add_request(self, request_id: int, sequence: Sequence) -> None:
+        """Its events are Started, prefill's Progress, the Rounds and Finished. An error ends them at any point."""
+        self.scheduler.add(request_id, sequence)
+
+    def abort(self, request_id: int) -> None:
+        """The next step finishes the request as cancelled, unless it has ended."""
+        self.scheduler.abort(request_id)
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_requests or self.scheduler.finished is not None
+
+    def step(self) -> list[StepEvent]:
+        began = time.perf_counter()
+        self._free_finished()
+        if (work := self.scheduler.schedule()) is None:
+            return []
+        sequence = work.sequence
+        try:
+            self.runner.copy(work.copies)
+            events = self._execute(work, began)
+        except DeviceLostError:
+            raise
+        except USER_ERRORS as error:
+            sequence.commit([])  # rolls back the round that failed
+            self.scheduler.finish(sequence)
+            if isinstance(error, DeviceFaultError | OSError | MemoryError):  # a pass or a copy is half done
+                self.scheduler.reset()
+            return [(sequence.request_id, error)]
+        if work.task is Task.ABORT or sequence.output.finish_reason:
+            self.scheduler.finish(sequence)
+            events.append(sequence.output.finished(sequence))
+        return [(sequence.request_id, event) for event in events]
+
+    def _execute(self, work: Work, began: float) -> list[Event]:
+        sequence, output = work.sequence, work.sequence.output
+        match work.task:
+            case Task.ADMIT:
+                self.runner.start(sequence, sequence.sampling)
+                return output.started(sequence, self.info.name, began)
+            case Task.PREFILL:
+                self.runner.prefill(sequence, work.rows)
+                self._checkpoint_if_due(sequence)
+                return [output.prefilled(sequence, self.info.name)]
+            case Task.CATCH_UP:
+                self.runner.catch_up(sequence, work.choice)
+            case Task.DECODE:
+                return [self._decode(sequence, work.choice)]
+        return []
+
+    def _decode(self, sequence: Sequence, choice: Choice) -> Event:
+        policy, room = self.scheduler.policy, sequence.max_tokens - sequence.num_generated
+        taken, result = sequence.output.take(self.runner.decode(sequence, choice), sequence.constraints, room)
+        sequence.commit(tokens := list(taken.ids), len(result.buckets))
+        self.runner.commit(sequence, tokens)
+        policy.observe(sequence, self.runner.programs.drafters, choice, result, tokens)
+        self._checkpoint_if_due(sequence)
+        return sequence.output.record(taken, choice.drafter.name if choice.drafter else None, policy.plain_seconds())
+
+    def _checkpoint_if_due(self, sequence: Sequence) -> None:
+        if self.scheduler.checkpoint_due(sequence):
+            self.runner.flush(sequence)
+            self.runner.copy(self.scheduler.checkpoint(sequence))
+
+    def _free_finished(self) -> None:
+        """A step after the reply's last event, so that the client waits for neither the flush nor the disk."""
+        if sequence := self.scheduler.finished:
+            self.runner.flush(sequence)
+            self.scheduler.free()
+            if not self.scheduler.has_requests and time.monotonic() > self._costs_saved_at + _SAVE_COSTS_SECONDS:
+                self._save_costs()
+
+    def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Iterator[Event]:
+        """Steps through one request, for a caller that has the engine to itself. `cancelled` is asked between steps."""
+        self.add_request(own := next(self._own_ids), self.prepare(request))
+        try:
+            while True:
+                for event in (event for request_id, event in self.step() if request_id == own):
+                    if isinstance(event, Exception):
+                        raise event
+                    yield event
+                    if isinstance(event, Finished):
+                        return
+                if cancelled():
+                    self.abort(own)
+        finally:
+            self.abort(own)
+
+    def answer(self, query: Query) -> TokenizedText:
+        if isinstance(query, Request):
+            return TokenizedText(tuple(self.prepare(query).tokens))
+        return self._prompter.spell(query)
+
     def reset_cache(self) -> None:
-        """Forgets every earlier request: its cache, its reply, and how its drafts fared."""
-        self.session.forget()
+        """Forgets every earlier request. None may be running."""
+        self.scheduler.reset()
 
     def time_pass(self, rows: int, position: int = 0) -> float:
         """The seconds of one target pass with logits for each row. It empties the cache."""
         if not (1 <= rows <= MAX_DECODE_ROWS and 0 <= position <= self.info.context - rows):
             raise LocalspecError(f"A pass of {rows} rows at position {position} does not fit. Use a larger -c.")
         self.reset_cache()
-        setup = SamplerSetup(self.buffers.sampler, Sampling(temperature=0), self._sampling.thinking)
-        setup.start_round(self.device, position, certain_drafts=True)
-        self.device.write(self.buffers.tokens, np.arange(rows) % self.buffers.sampler.vocabulary, position)
-        return self.session.verify(Span(position, rows)).seconds
+        scratch, vocabulary = self.runner.start_scratch([0] * (position + 1)), self.runner.vocabulary
+        self.runner.write_tokens(scratch, [row % vocabulary for row in range(rows)], position)
+        return self.runner.verify(scratch, Span(position, rows)).seconds
 
-    def read_bandwidth(self) -> float | None:
-        """Bytes a second, of doing nothing but read the weights. None on a card, where `doctor` has the figures."""
-        return self.device.read_bandwidth()
+    def _save_costs(self) -> None:
+        if self.info.drafters and self.scheduler.policy.costs.passes:
+            self._saved_costs.write(self.scheduler.policy.costs)
+            self._costs_saved_at = time.monotonic()
 
     def _reopen(self, options: EngineOptions) -> Device:
         self.device.close()
@@ -111,22 +201,18 @@ class Engine:
         self.device = open_devices(options, self._warnings.append)
         return self.device
 
-    def _load(self, options: EngineOptions, report: Report, reopen: Callable[[], Device] | None) -> None:
+    def _load(
+        self, options: EngineOptions, policy: Policy, report: Report, reopen: Callable[[], Device] | None
+    ) -> None:
         loaded = assemble(options, self.device, report, reopen)
-        metadata, entry = loaded.target.file.metadata, loaded.target.entry
-        self.session, self.buffers = loaded.session, loaded.state
-        self.drafters = loaded.session.drafters  # the session's own list
+        metadata, programs = loaded.target.file.metadata, loaded.programs
         self._end_ids = loaded.tokenizer.vocabulary.stop_ids
-        self._prompter = Prompter(metadata, loaded.tokenizer, loaded.info.context, loaded.state.sampler.vocabulary)
-        self._sampling = sampling_defaults(entry, metadata)
+        self._prompter = Prompter(metadata, loaded.tokenizer, loaded.info.context, programs.buffers.sampler.vocabulary)
+        self._sampling = sampling_defaults(loaded.target.entry, metadata)
+        self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, loaded.memory.host_budget)
+        self.scheduler = Scheduler(cache, policy, programs.drafters, programs.prefill.max_rows, self._end_ids)
         device, warnings = self.device.description, (*self._warnings, *loaded.info.warnings)  # loading may step down
         self.info = replace(loaded.info, device=device, warnings=warnings, chat_template=self._prompter.template.source)
         setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
         self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
-        self.policy.costs = self._saved_costs.read()
-
-    def _drafters_named(self, names: Sequence[str] | None) -> list[Drafter]:
-        if unknown := set(names or ()) - set(self.info.drafters):
-            loaded = ", ".join(self.info.drafters) or "none"
-            raise LocalspecError(f"No drafter named {min(unknown)!r} is loaded. Those loaded: {loaded}.")
-        return [drafter for drafter in self.drafters if names is None or drafter.name in names]
+        policy.costs = self._saved_costs.read()

@@ -1,27 +1,33 @@
-"""Settles and checks a request's sampler settings, and puts them in the form that the device reads."""
+"""A request's sampling parameters: resolved, checked, and packed into the struct that the device's sampler reads."""
 
 import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from localspec.backends.device import Device
+from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.hub.sampler_settings import LARGEST_COUNT, NO_SEED, SAMPLER_SETTINGS, missed_bound
-from localspec.program.step_buffers import CONTROL, TOP_LOGPROBS, Sampler, StopRule
+from localspec.program.operands import MAX_DECODE_ROWS
+from localspec.program.step_buffers import CONTROL, TOP_LOGPROBS, StopRule
+from localspec.speculation.policy import Choice
 
 _LARGEST_BIAS = 1e6
 
 
-class SamplerSetup:
-    """One reply's settings. Making it checks them, and touches no device."""
-
+class SamplingParams:
     def __init__(
-        self, sampler: Sampler, asked: Sampling, defaults: Mapping[str, float], banned: Collection[int] = ()
+        self,
+        vocabulary: int,
+        asked: Sampling,
+        defaults: Mapping[str, float],
+        banned: Collection[int] = (),
+        top_logprobs: int = 0,
     ) -> None:
-        self._sampler = sampler
+        self._vocabulary = vocabulary
         self._control = control = np.zeros(1, CONTROL)
         for name, setting in SAMPLER_SETTINGS.items():
             value = defaults.get(name, setting.default) if getattr(asked, name) is None else getattr(asked, name)
@@ -38,37 +44,34 @@ class SamplerSetup:
                 control[name] = value
         self._bias = dict(asked.logit_bias) | dict.fromkeys(banned, -math.inf)
         for token, bias in self._bias.items():
-            if not 0 <= token < sampler.vocabulary:
-                raise LocalspecError(f"The logit bias names token {token}, but ids end at {sampler.vocabulary - 1}.")
+            if not 0 <= token < vocabulary:
+                raise LocalspecError(f"The logit bias names token {token}, but ids end at {vocabulary - 1}.")
             if not (abs(bias) <= _LARGEST_BIAS or bias == -math.inf):
                 raise LocalspecError(f"The logit bias of token {token} must be -inf or within a million, not {bias}.")
+        if not 0 <= top_logprobs <= TOP_LOGPROBS:
+            raise LocalspecError(
+                f"The number of top log-probabilities must be from 0 to {TOP_LOGPROBS}, not {top_logprobs}."
+            )
         control["seeded"], control["biased"], control["forced"] = self._seed is not None, bool(self._bias), -1
+        control["top_logprobs"] = top_logprobs
 
-    def report_top(self, count: int) -> None:
-        if not 0 <= count <= TOP_LOGPROBS:
-            raise LocalspecError(f"The number of top log-probabilities must be from 0 to {TOP_LOGPROBS}, not {count}.")
-        self._control["top_logprobs"] = count
+    def dense_bias(self) -> NDArray[np.float32] | None:
+        if not self._bias:
+            return None
+        dense = np.zeros(self._vocabulary, np.float32)
+        dense[list(self._bias)] = list(self._bias.values())
+        return dense
 
-    def constrain(self, forced: Sequence[int], *, masked: bool) -> None:
-        """From the next round on, the first rows must give these tokens, and the others obey their masks or not."""
-        rows = self._control["forced"][0]
-        rows[:] = -1
-        rows[: len(forced)] = forced[: len(rows)]
-        self._control["masked"] = masked
-
-    def start_reply(self, device: Device, position: int) -> None:
-        """`position` is that of the reply's first token."""
-        self._control["reply_start"] = position
-        if self._bias:
-            dense = np.zeros(self._sampler.vocabulary, np.float32)
-            dense[list(self._bias)] = list(self._bias.values())
-            device.write(self._sampler.bias, dense)
-
-    def start_round(self, device: Device, anchor: int, *, certain_drafts: bool, rule: StopRule | None = None) -> None:
+    def control(
+        self, sequence: CachedSequence, choice: Choice, forced: Sequence[int] = (), *, masked: bool = False
+    ) -> NDArray[np.void]:
+        """For the next round, whose first rows must give the `forced` tokens. The others obey a grammar if `masked`."""
+        control = self._control.copy()
         # Without a seed the key is new each round, so a position that is drafted twice never meets the same noise.
-        self._control["key"] = secrets.randbits(64) if self._seed is None else self._seed
-        self._control["anchor"], self._control["certain_drafts"] = anchor, certain_drafts
-        for name, values in vars(rule or StopRule()).items():
-            self._control[name] = 0
-            self._control[name][0, : len(values)] = values
-        device.write(self._sampler.control, self._control)
+        control["key"] = secrets.randbits(64) if self._seed is None else self._seed
+        control["anchor"], control["reply_start"] = len(sequence.tokens) - 1, sequence.num_prompt_tokens
+        control["masked"], control["certain_drafts"] = masked, bool(choice.drafter and choice.drafter.certain)
+        for name, values in {"forced": forced[:MAX_DECODE_ROWS], **vars(choice.rule or StopRule())}.items():
+            if len(values):
+                control[name][0, : len(values)] = values
+        return control

@@ -1,6 +1,7 @@
 """The frame of every family: an embedding, a stack of layers and an output head."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,14 @@ from localspec.program.recorder import Recorder
 
 Mixer = Callable[[Recorder, Tensor, Rope], Tensor]
 Layer = tuple[Mixer, Callable[[Recorder, Tensor], Tensor]]
+
+
+class Tap(NamedTuple):
+    """Hidden states that the target saves for a drafter."""
+
+    ring: Ring
+    layer: int | None = None  # whose input it is; None is the output head's, after the final RMSNorm
+    column: int = 0
 
 
 class Decoder:
@@ -29,32 +38,21 @@ class Decoder:
             scales = np.array([self.embedding.scale], np.float32)
             self.head = Matrix(self.embedding.tensor, weights.bias("output", self.vocabulary), scales)
         self.draft_head = draft_head_of(self.head)  # takes memory only if a drafter uses it
-        self._exported_inputs: list[tuple[int, Ring, int]] = []
-        self._exported_outputs: list[Ring] = []
 
-    def export_layer_inputs(self, layers: Sequence[int], ring: Ring) -> None:
-        """Programs recorded from now on keep the residual stream entering each of these layers, side by side."""
-        self._exported_inputs += [(layer, ring, place * self.width) for place, layer in enumerate(layers)]
-
-    def export_output(self, ring: Ring) -> None:
-        """Programs recorded from now on keep the head's input, after its norm."""
-        self._exported_outputs.append(ring)
-
-    def hidden(self, p: Recorder) -> Tensor:
+    def hidden(self, p: Recorder, taps: Sequence[Tap] = ()) -> Tensor:
         """The residual stream after the last layer, for the tokens of the pass."""
         x, rope = p.embed(self.embedding), self.rotary.record(p)
         for index, (mix, feed_forward) in enumerate(self.layers):
-            for layer, ring, column in self._exported_inputs:
-                if layer == index:
-                    p.save_hidden(x, ring, column=column)
+            for tap in (tap for tap in taps if tap.layer == index):
+                p.save_hidden(x, tap.ring, column=tap.column)
             x = p.end_block(feed_forward(p, p.end_block(mix(p, x, rope))))
-        for ring in self._exported_outputs:
-            p.save_hidden(x, ring, norm=self.norm)
+        for tap in (tap for tap in taps if tap.layer is None):
+            p.save_hidden(x, tap.ring, norm=self.norm)
         return x
 
-    def logits(self, p: Recorder) -> Tensor:
+    def logits(self, p: Recorder, taps: Sequence[Tap] = ()) -> Tensor:
         # The head's input has outliers, and nothing after it averages their rounding away.
-        return p.lm_head(self.hidden(p), self.head, self.norm, precise=True)
+        return p.lm_head(self.hidden(p, taps), self.head, self.norm, precise=True)
 
     def draft_logits(self, p: Recorder) -> Tensor:
         return p.lm_head(self.hidden(p), self.head, self.norm, last_row=True, draft_head=self.draft_head)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from localspec.models.blocks import Attention, FeedForward, Sizes
-from localspec.models.decoder import Decoder
+from localspec.models.decoder import Decoder, Tap
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
@@ -63,7 +63,7 @@ class DraftLayer:
 
 
 class DFlash:
-    """Makes the target export its features to a ring of `ring_rows`."""
+    """It reads the target's features from a ring of `ring_rows`."""
 
     def __init__(self, weights: Weights, target: Decoder, layout: CacheLayout, ring_rows: int) -> None:
         _refuse_variants(weights)
@@ -99,7 +99,7 @@ class DFlash:
         self.draft_head = target.draft_head if self.head is target.head else draft_head_of(self.head)
         self.selector = _SelectorWeights(weights, vocabulary, sizes.width) if second_version else None
         self.features = Ring.of("features", ring_rows, len(taps) * sizes.width)
-        target.export_layer_inputs(taps, self.features)
+        self.taps = [Tap(self.features, layer, place * sizes.width) for place, layer in enumerate(taps)]
 
     def read(self, p: Recorder) -> None:
         """Caches real positions."""

@@ -71,10 +71,9 @@ def read_model(file: GgufFile, layout: CacheLayout) -> Decoder:
 
 
 def read_mtp(file: GgufFile, target: Decoder, layout: CacheLayout, ring_rows: int) -> MtpHead:
-    """From a side file or the target's own. Makes the target export its output to a ring of `ring_rows`."""
+    """From a side file or the target's own. It reads the target's output from a ring of `ring_rows`."""
     weights = Weights(file)
     head = MtpHead(weights, target, layout, layout.add_ring("outputs", ring_rows, target.width, tail=1))
-    target.export_output(head.states)
     if kind_of(file) == Kind.MTP:
         weights.skip("token_embd", "output", "output_norm")  # copies of the target's, which are loaded already
         weights.refuse_unused()

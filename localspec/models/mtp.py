@@ -1,6 +1,6 @@
 """The MTP head of a hybrid: one more layer, which predicts a token from the one before and the state that gave it."""
 
-from localspec.models.decoder import Decoder
+from localspec.models.decoder import Decoder, Tap
 from localspec.models.hybrid import attention_layer, trunk_depth
 from localspec.models.rotary import Rotary
 from localspec.models.weights import Weights
@@ -22,7 +22,7 @@ class MtpHead:
         if (weights.architecture, weights.size("embedding_length")) != (target.architecture, width):
             raise weights.refusal(f"is the MTP head of another model than this {target.architecture} of width {width}")
         own = f"{block}.nextn"
-        self.states = states
+        self.states, self.taps = states, [Tap(states)]
         self.token_norm = weights.norm(f"{own}.enorm", width)
         self.state_norm = weights.norm(f"{own}.hnorm", width)
         self.merge = weights.matrix(f"{own}.eh_proj", width, 2 * width)

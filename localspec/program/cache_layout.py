@@ -1,4 +1,4 @@
-"""All that the loaded models remember of a sequence: pages of keys and values, and states that sum up its past."""
+"""The buffers of the KV cache, of the target and its drafters: pages of keys and values, and recurrent states."""
 
 import math
 
@@ -10,12 +10,14 @@ from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS, Buffer, KVL
 
 CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
 
+Region = tuple[Buffer, int, int]  # a buffer, its first row, and a number of rows
+
 
 class CacheLayout:
-    """Page n means the same positions in every layer, so one table serves them all."""
+    """A block holds the same positions in every layer, so one block table serves them all."""
 
-    def __init__(self, context: int, key_type: str = "f16", value_type: str = "f16") -> None:
-        self.pages = -(-context // PAGE_TOKENS)
+    def __init__(self, context: int, key_type: str = "f16", value_type: str = "f16", slots: int = 1) -> None:
+        self.pages, self.slots = -(-context // PAGE_TOKENS), slots  # the slots share the pages
         self.page_table = Buffer("page table", np.dtype(np.int32), (self.pages,))
         self.paged: list[Buffer] = []
         # To resume at a position takes, beside the pages before it, a checkpoint of these:
@@ -29,7 +31,21 @@ class CacheLayout:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return sum(state.size_bytes for state in self.states) + sum(4 * ring.width * rows for ring, rows in self.tails)
+        states = sum(state.size_bytes for state in self.states) // self.slots
+        return states + sum(4 * ring.width * rows for ring, rows in self.tails)
+
+    def page_regions(self, block: int) -> list[Region]:
+        return [(buffer, block, 1) for buffer in self.paged]
+
+    def state_regions(self, slot: int, position: int) -> list[Region]:
+        """What a checkpoint of a slot at this position holds. A ring's tail may wrap round."""
+        regions = [(state, slot * rows, rows) for state in self.states for rows in [state.shape[0] // self.slots]]
+        for ring, rows in self.tails:
+            first = (position - rows) % ring.rows
+            before_wrap = min(rows, ring.rows - first)
+            regions.append((ring.buffer, slot * ring.rows + first, before_wrap))
+            regions += [(ring.buffer, slot * ring.rows, rows - before_wrap)] * (before_wrap < rows)
+        return regions
 
     def add_layer(self, heads: int, head_size: int, window: int = 0) -> KVLayer:
         """A layer with a window is small and never grows, so it is a state, in f16 if the cache is quantized."""
@@ -49,7 +65,7 @@ class CacheLayout:
 
     def add_state(self, name: str, *shape: int) -> Buffer:
         """It is one row, so that two cards can divide it as they divide the rows of every other buffer."""
-        self.states.append(Buffer(name, np.dtype(np.float32), (1, math.prod(shape))))
+        self.states.append(Buffer(name, np.dtype(np.float32), (self.slots, math.prod(shape))))
         return self.states[-1]
 
     def add_ring(self, name: str, rows: int, width: int, *, tail: int) -> Ring:

@@ -56,18 +56,6 @@ class Span:
         )
 
 
-class CommittedState:
-    """Follows how many positions a model's recurrent state holds."""
-
-    def __init__(self, count: int = 0) -> None:
-        self.count = count
-
-    def span(self, position: int, rows: int, real: int) -> Span:
-        """For a pass that is about to run. The positions below `real` will never be taken back."""
-        replayed, self.count = position - self.count, min(real, position + rows)
-        return Span(position, rows, replayed, position + rows - self.count)
-
-
 @dataclass(frozen=True, eq=False)
 class Sampler:
     """What the target's and the drafters' sampling ops share."""

@@ -1,64 +1,52 @@
 """Drafters that read the target's hidden states: the MTP head, and DFlash."""
 
-from collections.abc import Sequence
-
-from localspec.backends.device import Device
+from localspec.backends.device import Stopwatch
+from localspec.cache.sequence import CachedSequence
 from localspec.models.dflash import DFlash
 from localspec.models.mtp import MtpHead
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Recorder, record
 from localspec.program.step_buffers import Span, StepBuffers
+from localspec.speculation.drafter import Runner
 from localspec.speculation.neural import NeuralDrafter
 
 
-def ring_rows(device: Device) -> int:
-    """The target's states that wait to be read: a pass of prefill, and the one before it."""
-    return device.prefill_rows + 1
+def ring_rows(prefill_rows: int) -> int:
+    """Of tapped hidden states: a pass of prefill, and the position before it."""
+    return prefill_rows + 1
 
 
-class AttachedDrafter(NeuralDrafter):
-    """Reads every real position, idle or not, before its states leave the ring. That takes only keys and values."""
+class MtpDrafter(NeuralDrafter):
+    """It caches every real position, idle or not, before its hidden state leaves the ring."""
 
-    def follow(self, end: int) -> None:
-        if self.evaluated < end:
-            self._run(self._read, Span(self.evaluated, end - self.evaluated))
-            self.evaluated = end
+    eager = True
 
-    def commit(self, tokens: Sequence[int], accepted: int) -> None:
-        super().commit(tokens, accepted)
-        if self._length - 1 - self.evaluated + MAX_DECODE_ROWS > self._read.max_rows:
-            self.follow(self._length - 1)
+    def __init__(self, name: str, head: MtpHead, buffers: StepBuffers, prefill_rows: int) -> None:
+        step = record(buffers, 1, lambda p: p.propose(head.draft_logits(p)))
+        super().__init__(name, buffers, prefill_rows, head.read, step, head.draft_logits)
+        self.taps, self.max_backlog = head.taps, prefill_rows - MAX_DECODE_ROWS
 
-
-class MtpDrafter(AttachedDrafter):
-    def __init__(self, name: str, head: MtpHead, device: Device, state: StepBuffers) -> None:
-        step = record(state, 1, lambda p: p.propose(head.draft_logits(p)))
-        super().__init__(name, device, state, head.read, step, head.draft_logits)
-
-    def _propose(self, count: int) -> None:
-        self.follow(self._length - 1)
-        for position in range(self.evaluated, self.evaluated + count):
-            self._run(self._step, Span(position, 1))
+    def _draft(self, runner: Runner, sequence: CachedSequence, count: int) -> list[tuple[Span, Stopwatch]]:
+        self.prefill(runner, sequence, whole=True)
+        # The cursor stays: drafted positions are cached from the head's own states, and again from the target's.
+        return [self._run_step(runner, sequence, Span(len(sequence.tokens) - 1 + index, 1)) for index in range(count)]
 
 
-class DFlashDrafter(AttachedDrafter):
-    stepwise = False
+class DFlashDrafter(NeuralDrafter):
+    """As eager as the MTP head, and for the same reason."""
 
-    def __init__(self, name: str, network: DFlash, device: Device, state: StepBuffers) -> None:
+    eager = True
+
+    def __init__(self, name: str, network: DFlash, buffers: StepBuffers, prefill_rows: int) -> None:
         def step(p: Recorder) -> None:
             logits, selector = network.block_logits(p)
             p.propose(logits, block=True, selector=selector)
 
-        self.longest = min(network.block_size, MAX_DECODE_ROWS) - 1
-        block = record(state, self.longest + 1, step)
-        super().__init__(name, device, state, network.read, block, lambda p: network.block_logits(p)[0])
+        self.block_size = min(network.block_size, MAX_DECODE_ROWS)
+        block = record(buffers, self.block_size, step)
+        super().__init__(name, buffers, prefill_rows, network.read, block, lambda p: network.block_logits(p)[0])
+        self.taps, self.max_backlog = network.taps, prefill_rows - MAX_DECODE_ROWS
 
-    def _propose(self, count: int) -> None:
-        self.follow(self._length - 1)
-        self._run(self._step, Span(self.evaluated, count + 1))
-
-    def _draft_seconds(self, most: int) -> list[float]:
-        return self._step_costs.up_to(most + 1)[1:]
-
-    def _step_size(self, span: Span) -> int:
-        return span.rows
+    def _draft(self, runner: Runner, sequence: CachedSequence, count: int) -> list[tuple[Span, Stopwatch]]:
+        self.prefill(runner, sequence, whole=True)
+        return [self._run_step(runner, sequence, Span(len(sequence.tokens) - 1, count + 1))]

@@ -1,72 +1,112 @@
-"""What the policy and the session need of any drafter."""
+"""The interfaces of speculative decoding: a drafter, the policy's estimator of it, and the verifier's result."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backends.device import Device, Stopwatch
+from localspec.cache.sequence import CachedSequence, Cursor
 from localspec.errors import LocalspecError
+from localspec.models.decoder import Tap
 from localspec.program.recorder import Program
+from localspec.program.step_buffers import Span
+
+DraftBatch = Sequence[tuple[CachedSequence, int]]  # each sequence, with its number of drafts
 
 
 class DamagedDrafterError(LocalspecError):
     """Its warm-up gave nonsense. The device and the target are unharmed."""
 
 
+class Runner(Protocol):
+    """What a drafter needs of the engine's ModelRunner."""
+
+    device: Device
+
+    def run(self, program: Program, sequence: CachedSequence, span: Span) -> Stopwatch: ...
+
+    def write_tokens(self, sequence: CachedSequence, tokens: Sequence[int], position: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """The accepted drafts and then the target's own token. None of them is real until the sequence commits it."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_tokens: NDArray[np.int32]  # [token, TOP_LOGPROBS], filled as far as the request asks
+    top_logprobs: NDArray[np.float32]
+    seconds: float  # of the target's pass
+    submitted: int  # drafts, which are fewer than were asked for if the draft stopped early
+    buckets: list[int]  # of confidence, for each draft that was scored: those submitted, and perhaps one more
+
+    @property
+    def accepted(self) -> int:
+        return len(self.tokens) - 1
+
+
 @dataclass(frozen=True)
 class Offer:
-    """What a drafter expects of the coming round. It is made before any draw, so acting on it biases nothing."""
+    """What is expected of a drafter in the coming round. It precedes any draw, so acting on it biases nothing."""
 
-    accept_probs: Sequence[
-        float
-    ]  # that draft i is accepted, given that those before it were; one for each possible draft
+    accept_probs: Sequence[float]  # that draft i is accepted, given that those before it were; one for each draft
     seconds: Sequence[float]  # to make drafts 0 to i
-    catch_up_seconds: float = 0.0  # to read the tokens that went by while it was idle
+    catch_up_seconds: float = 0.0  # to prefill its backlog
     probs_by_bucket: Sequence[float] = ()  # of a drafter whose confidence can stop a draft; see StopRule
     stepwise: bool = False  # stopping saves the time of the later drafts
-    doubted: bool = False  # it has only ever missed, so one draft is trial enough
+    doubted: bool = False  # it has only ever missed, so one draft is test enough
+
+
+class Estimator(ABC):
+    """The policy's running statistics of one drafter."""
+
+    @abstractmethod
+    def offer(self, sequence: CachedSequence, most: int) -> Offer: ...
+
+    def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None) -> None:  # noqa: B027
+        """A round has committed these tokens. `own` is its result, if this drafter drafted it."""
+
+    def reset(self) -> None:  # noqa: B027
+        """Forgets acceptance rates. What it has measured of this machine stays."""
 
 
 class Drafter(ABC):
-    """Each round is offer(), then perhaps draft() and review(), then commit()."""
+    """It holds no sequence's progress: that is in the sequence's cursor for it, which the engine rolls back.
+
+    Its backlog is the positions that the target has computed and it has not.
+    """
 
     name: str
     certain = False  # its drafts are a function of the history, not draws
     programs: Sequence[Program] = ()
-    evaluated = 0  # the positions that its part of the cache holds
-
-    def warm_up(self, context: int) -> None:  # noqa: B027 (optional)
-        """Called once, when the programs are loaded. It may overwrite its cache."""
-
-    @abstractmethod
-    def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
-        """A reply starts after these tokens. The first `kept` are those of the sequence before, and its part of the
-        cache holds the first `cached`."""
-
-    def hide_earlier_text(self) -> None:  # noqa: B027 (optional)
-        """Until the next begin(), it drafts from the current sequence alone."""
-
-    def follow(self, end: int) -> None:  # noqa: B027 (optional)
-        """The target has evaluated the positions before `end`. A drafter that could not read them later, or that has
-        a state to be checkpointed, brings itself exactly that far."""
+    taps: Sequence[Tap] = ()  # the target's hidden states that it reads
+    eager = False  # it can have no backlog after a chunk of prefill, or at a checkpoint
+    max_backlog = math.inf  # after a round. Beyond it, the tapped states would be overwritten
+    max_backlog_to_propose = math.inf  # a longer one is worked off first, a pass at a step
 
     @abstractmethod
-    def offer(self, most: int) -> Offer: ...
+    def new_estimator(self) -> Estimator: ...
 
-    def catch_up(self) -> bool:
-        """Does one bounded piece of the work that must come before a draft. False when none was left."""
-        return False
+    def new_cursor(self, sequence: CachedSequence, cached: int) -> Cursor:
+        return Cursor(cached, cached)
 
-    @abstractmethod
-    def draft(self, count: int) -> None:
-        """Puts drafts after the last real token, in the device's token buffer. The StopRule may leave fewer."""
-
-    def review(self, submitted: int, buckets: Sequence[int]) -> None:  # noqa: B027 (optional)
-        """How far the draft really got. One more slot than was submitted may have a confidence bucket."""
+    def backlog(self, sequence: CachedSequence) -> int:
+        return sequence.cursor.num_computed - sequence.draft_cursors[self.name].num_computed
 
     @abstractmethod
-    def commit(self, tokens: Sequence[int], accepted: int) -> None:
-        """These tokens became real. If it drafted this round, the verifier accepted `accepted` of its drafts."""
+    def propose(self, runner: Runner, batch: DraftBatch) -> None:
+        """Puts drafts after each sequence's last token, in the device's token buffer. A StopRule may leave fewer."""
 
-    @abstractmethod
-    def forget(self) -> None:
-        """Drops all that it remembers of earlier text. What it has measured of this machine stays."""
+    def prefill(self, runner: Runner, sequence: CachedSequence, *, whole: bool) -> None:  # noqa: B027
+        """Computes one pass of its backlog, or else the `whole` of it, and commits its recurrent state."""
+
+    def warm_up(self, runner: Runner, scratch: CachedSequence, context: int) -> None:  # noqa: B027
+        """Called once, after loading, with a sequence that may overwrite the whole KV cache."""
+
+    def remember(self, finished: CachedSequence | None) -> None:  # noqa: B027
+        """For a drafter that draws on earlier replies. None forgets them all."""

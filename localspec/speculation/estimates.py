@@ -1,4 +1,4 @@
-"""Running estimates of acceptance and of cost. Old evidence fades, so no early verdict lasts for ever."""
+"""Running estimates of acceptance and of cost. Old evidence fades, so no early judgement lasts for ever."""
 
 import bisect
 import statistics
@@ -81,7 +81,7 @@ class PassCosts:
         self._samples: dict[int, deque[float]] = {}
         self._medians: dict[int, float] = {}
         self._measured_at: dict[int, int] = {}
-        self._passes = 0
+        self.passes = 0  # timed in this run
 
     def __bool__(self) -> bool:
         return bool(self._medians or self._earlier)
@@ -89,23 +89,23 @@ class PassCosts:
     def observe(self, rows: int, seconds: float) -> None:
         if not self.SHORTEST <= seconds <= self.LONGEST:
             return
-        self._passes += 1
+        self.passes += 1
         samples = self._samples.setdefault(rows, deque(maxlen=self.SAMPLES))
         samples.append(seconds)
-        self._medians[rows], self._measured_at[rows] = statistics.median_low(samples), self._passes
-        for stale in [count for count, at in self._measured_at.items() if self._passes - at > self.LIFETIME]:
+        self._medians[rows], self._measured_at[rows] = statistics.median_low(samples), self.passes
+        for stale in [count for count, at in self._measured_at.items() if self.passes - at > self.LIFETIME]:
             del self._samples[stale], self._medians[stale], self._measured_at[stale]
-        self._earlier = [cost for cost in self._earlier if cost.age + self._passes <= self.LIFETIME]
+        self._earlier = [cost for cost in self._earlier if cost.age + self.passes <= self.LIFETIME]
 
     def known(self) -> list[Cost]:
         """In order of rows."""
-        fresh = [Cost(rows, each, self._passes - self._measured_at[rows]) for rows, each in self._medians.items()]
+        fresh = [Cost(rows, each, self.passes - self._measured_at[rows]) for rows, each in self._medians.items()]
         changes = [self._medians[cost.rows] / cost.seconds for cost in self._earlier if cost.rows in self._medians]
         if fresh and not changes:  # nothing relates the two runs
             return sorted(fresh)
         scale = statistics.median_low(changes or [1])
         gaps = (cost for cost in self._earlier if cost.rows not in self._medians)
-        return sorted([*fresh, *(Cost(rows, scale * seconds, age + self._passes) for rows, seconds, age in gaps)])
+        return sorted([*fresh, *(Cost(rows, scale * seconds, age + self.passes) for rows, seconds, age in gaps)])
 
     def up_to(self, most_rows: int) -> list[float]:
         """The cost of 1, 2, ... most_rows rows. Until one is timed, the prior is that they are free, so one is run."""

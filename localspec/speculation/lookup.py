@@ -1,13 +1,13 @@
-"""Drafts by finding the latest tokens earlier in the prompt or in an earlier reply, and copying what followed."""
+"""Prompt lookup: finds the latest n-gram earlier in the sequence or in an earlier reply, and drafts what followed."""
 
 import bisect
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from localspec.backends.device import Device
-from localspec.program.operands import Buffer
-from localspec.speculation.drafter import Drafter, Offer
+from localspec.cache.sequence import CachedSequence, Cursor
+from localspec.speculation.drafter import DraftBatch, Drafter, Estimator, Offer, Runner, VerifyResult
 from localspec.speculation.estimates import AcceptanceRate
 
 # Matches are classed by length. For each class: the shortest in it, and a prior that the next token matches too.
@@ -17,56 +17,78 @@ _ARCHIVE_TOKENS = 1 << 16
 _SEPARATOR = "\0"
 
 
-class Lookup(Drafter):
+@dataclass
+class _Search(Cursor):
     """Tokens are held as the characters of a string, whose search is fast and needs no index to keep up."""
 
+    text: str = ""  # earlier replies, and then the sequence
+    matched: int = 0  # the length of the match behind the proposal
+    proposal: str = ""
+
+
+class Lookup(Drafter):
     name = "lookup"
     certain = True
 
-    def __init__(self, device: Device, tokens: Buffer) -> None:
-        self._device, self._tokens = device, tokens
-        self.forget()
+    def __init__(self) -> None:
+        self._archive = self._last_reply = ""
 
-    def forget(self) -> None:
-        self._archive = self._searched_archive = self._sequence = ""
-        self._reply_start = 0
-        self._accept_probs = [AcceptanceRate() for _ in _LENGTHS]
-        self._matched, self._proposal = 0, ""
+    def new_estimator(self) -> Estimator:
+        return _LookupEstimator()
 
-    def begin(self, tokens: Sequence[int], kept: int, cached: int) -> None:
-        # A reply that the new prompt does not continue, as after a retry, is still worth searching.
-        if max(kept, self._reply_start) < len(self._sequence):
-            reply = self._sequence[max(0, self._reply_start - _LENGTHS[-1]) :]
-            self._archive = (self._archive + reply + _SEPARATOR)[-_ARCHIVE_TOKENS:]
-        self._sequence = self._sequence[:kept] + _characters(tokens[kept:])
-        self._reply_start = len(tokens)
-        self._searched_archive, self._proposal = self._archive, ""
+    def new_cursor(self, sequence: CachedSequence, cached: int) -> Cursor:
+        prompt = _characters(sequence.tokens)
+        if self._last_reply not in prompt:  # one that the prompt does not continue, as after a retry
+            self._archive = (self._archive + self._last_reply + _SEPARATOR)[-_ARCHIVE_TOKENS:]
+        self._last_reply = ""
+        return _Search(text=self._archive + prompt if sequence.cache_prompt else prompt)
 
-    def hide_earlier_text(self) -> None:
-        self._searched_archive = ""
+    def propose(self, runner: Runner, batch: DraftBatch) -> None:
+        for sequence, count in batch:
+            drafts = [ord(character) - 1 for character in _search_of(sequence).proposal[:count]]
+            runner.write_tokens(sequence, drafts, len(sequence.tokens))
 
-    def offer(self, most: int) -> Offer:
-        self._matched, self._proposal = _continuation(self._searched_archive + self._sequence, most)
-        classes = [_class_of(self._matched + slot) for slot in range(len(self._proposal))]
-        return Offer([self._accept_probs[each].estimate(_PRIORS[each]) for each in classes], [0.0] * len(classes))
+    def remember(self, finished: CachedSequence | None) -> None:
+        if finished is None:
+            self._archive = self._last_reply = ""
+        elif finished.num_generated:  # with the prompt's end, from which a retry finds its start
+            self._last_reply = _characters(finished.tokens[max(0, finished.num_prompt_tokens - _LENGTHS[-1]) :])
 
-    def draft(self, count: int) -> None:
-        drafts = np.array([ord(character) - 1 for character in self._proposal[:count]], np.int32)
-        self._device.write(self._tokens, drafts, len(self._sequence))
 
-    def commit(self, tokens: Sequence[int], accepted: int) -> None:
+class _LookupEstimator(Estimator):
+    """An offer needs the match, so the search is made here."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._rates = [AcceptanceRate() for _ in _LENGTHS]
+
+    def offer(self, sequence: CachedSequence, most: int) -> Offer:
+        search = _search_of(sequence)
+        search.matched, search.proposal = _continuation(search.text, most)
+        classes = [_class_of(search.matched + index) for index in range(len(search.proposal))]
+        return Offer([self._rates[each].estimate(_PRIORS[each]) for each in classes], [0.0] * len(classes))
+
+    def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None) -> None:
         # The proposal is scored whether or not it was submitted, so lookup learns at no cost while it is idle.
-        actual = _characters(tokens)
-        for slot, (proposed, real) in enumerate(zip(self._proposal, actual, strict=False)):
-            self._accept_probs[_class_of(self._matched + slot)].observe(proposed == real)
+        search, actual = _search_of(sequence), _characters(tokens)
+        for index, (proposed, real) in enumerate(zip(search.proposal, actual, strict=False)):
+            self._rates[_class_of(search.matched + index)].observe(proposed == real)
             if proposed != real:
                 break
-        self._sequence += actual
-        self._proposal = ""
+        search.text, search.proposal = search.text + actual, ""
+
+
+def _search_of(sequence: CachedSequence) -> _Search:
+    search = sequence.draft_cursors[Lookup.name]
+    assert isinstance(search, _Search)
+    return search
 
 
 def _characters(tokens: Sequence[int]) -> str:
-    return "".join([chr(token + 1) for token in tokens])
+    """Of at least one token."""
+    return str((np.array(tokens, "<u4") + 1).view(f"<U{len(tokens)}").item())
 
 
 def _class_of(length: int) -> int:

@@ -5,7 +5,7 @@ import pytest
 from support.passes import loaded, relative_error, same_bits
 
 from localspec.backends.gpu.checks.cases import ops
-from localspec.program.step_buffers import CommittedState
+from localspec.cache.sequence import Cursor
 
 SPOILT = ops.DELTA_POSITIONS - 1  # the row that stands for a rejected draft
 
@@ -21,17 +21,17 @@ def test_matches_the_reference(new_device, shape):
 
 
 def with_rejections(rows, passes_a_round):
-    """Each round has a few real rows and then spoilt ones, in one pass or several. Now and then it settles."""
-    rng, settled, real = np.random.default_rng(0), CommittedState(), 0
+    """Each round has a few real rows and then spoilt ones, in one pass or several. Now and then it flushes."""
+    rng, cursor, real = np.random.default_rng(0), Cursor(), 0
     while real < 60:
         count = int(rng.integers(passes_a_round, 17))
         kept = int(rng.integers(1, count + 1))
         rows.device.write(rows.tokens, np.where(np.arange(count) < kept, real + np.arange(count), SPOILT), real)
         for part in np.array_split(real + np.arange(count), passes_a_round):
-            out = rows.run(settled.span(int(part[0]), len(part), real))
-        real += kept
+            out = rows.run(cursor.advance(int(part[-1]) + 1, real))
+        cursor.roll_back(real := real + kept)
         if rng.random() < 0.3:
-            rows.run(settled.span(real, 0, real))
+            rows.run(cursor.advance(real, real))
     return out[:60]
 
 

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from support.passes import as_tensor, load
 
+from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Sampling
-from localspec.engine.sampling import SamplerSetup
+from localspec.engine.sampling import SamplingParams
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Table
 from localspec.program.recorder import Recorder
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, Span, StepBuffers
+from localspec.speculation.policy import Choice
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -30,10 +32,12 @@ class Bench:
 
     def start(self, history, control=(), prompt=0, **sampling):
         self._anchor = len(history) - 1
-        setup = SamplerSetup(self.state.sampler, Sampling(**PLAIN | sampling), {})
-        setup.start_reply(self.device, prompt)
-        setup.start_round(self.device, self._anchor, certain_drafts=False)
-        values = self.device.read(self.state.sampler.control)
+        params = SamplingParams(self.state.sampler.vocabulary, Sampling(**PLAIN | sampling), {})
+        sequence = CachedSequence(list(history))
+        sequence.num_prompt_tokens = prompt
+        values = params.control(sequence, Choice())
+        if (bias := params.dense_bias()) is not None:
+            self.device.write(self.state.sampler.bias, bias)
         for field, value in dict(control).items():
             values[field] = value
         self.device.write(self.state.sampler.control, values)

@@ -38,7 +38,7 @@ def samplers(model):
     engine, found = open_engine(model), []
     for effort in (None, "none"):
         reply(engine, Chat([{"role": "user", "content": "Hello"}], effort=effort), Sampling(), 1)
-        [control] = engine.device.read(engine.buffers.sampler.control)
+        [control] = engine.device.read(engine.runner.programs.buffers.sampler.control)
         found.append(tuple(round(float(control[field]), 4) for field in FIELDS))
     return found
 

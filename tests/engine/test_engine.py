@@ -52,7 +52,7 @@ def test_a_changed_prompt_resumes_from_the_change(engine, prompt, cached):
 def test_prefill_that_was_done_survives_a_cancel(engine):
     expected = reply(engine, PROMPT, cache_prompt=False)
     engine.reset_cache()
-    *progress, cancelled = engine.generate(Request(PROMPT, GREEDY), lambda: True)
+    *progress, cancelled = engine.generate(Request(PROMPT, GREEDY), iter([False, True]).__next__)
     assert cancelled.finish_reason == "cancelled" and isinstance(progress[-1], Progress)
     resumed = reply(engine, PROMPT)
     assert 0 < resumed.timings.cache_n == progress[-1].done < 599
@@ -144,7 +144,7 @@ def test_the_default_context_is_long_unless_memory_is_short(tiny_llama, tmp_path
     monkeypatch.setattr("localspec.backends.host.available_memory", lambda: (1 << 30) + (30 << 20))
     assert 20_000 < open_engine(path, context=None, cache_ram=0).info.context < 30_000  # of 1 KiB a token
     shared = open_engine(path, context=None)
-    shares = shared.info.context << 10, shared.session.host_budget
+    shares = shared.info.context << 10, shared.scheduler.cache.host_budget
     assert min(shares) > 10 << 20 and sum(shares) < 30 << 20
     assert open_engine(path, context=100_000).info.context == 100_000
 
@@ -165,3 +165,17 @@ def test_an_address_space_limit_is_a_clear_error(tiny_llama, tmp_path):
         text=True,
     )
     assert result.returncode != 0 and "Not enough memory" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_queued_requests_get_their_own_replies_whatever_becomes_of_the_others(engine):
+    all_banned = Sampling(logit_bias=dict.fromkeys(range(448), -np.inf))
+    requests = [Request(PROMPT[:length], GREEDY, 9, ignore_eos=True) for length in (300, 20, 600)]
+    expected = [list(engine.generate(each))[-1].logprobs for each in requests]
+    for number, request in enumerate([*requests[:2], Request([5], all_banned), requests[2]]):
+        engine.add_request(number, engine.prepare(request))
+    engine.abort(1)
+    last = {}
+    while engine.has_work:
+        last |= dict(engine.step())
+    assert (last[0].logprobs, last[3].logprobs) == (expected[0], expected[2])
+    assert (last[1].finish_reason, last[1].ids) == ("cancelled", ()) and "banned" in str(last[2])

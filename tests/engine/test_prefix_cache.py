@@ -47,11 +47,10 @@ def converse(engine, words, turns, length=300):
 @pytest.mark.parametrize("checkpoints", [1000, 24], ids=["roomy", "thinned"])
 def test_an_edit_3000_tokens_from_the_end_of_30_turns(hybrid, words, checkpoints):
     engine = open_engine(hybrid, context=16384)
-    session = engine.session
-    session.host_budget = checkpoints * session._layout.checkpoint_bytes
-    session.forget()
+    cache = engine.scheduler.cache
+    cache.host_budget = checkpoints * cache.layout.checkpoint_bytes
     history = converse(engine, words, 30)
-    assert session.cache.host_bytes <= session.host_budget
+    assert cache.host_bytes <= cache.host_budget
     change = len(history) - 3000
     edit = [*history[:change], history[change] ^ 1, *words(30)]
     resumed = reply(engine, edit)
@@ -97,7 +96,7 @@ def test_conversations_share_the_pages_of_their_system_text(request, words, fami
     engine, system = open_engine(request.getfixturevalue(family), context=4096, cache_ram=2), [*words(2600), END]
     prompts = [[*system, *words(100)] for _ in range(5)]
     assert [cached(engine, prompt) for prompt in prompts] == [0, *[len(system)] * 4]
-    assert engine.session.cache.pages.host_bytes == 0
+    assert engine.scheduler.cache.pages.host_bytes == 0
     assert [cached(engine, prompt) for prompt in prompts] == [len(system) + 99] * 5
 
 
@@ -124,8 +123,7 @@ def test_the_least_recently_used_conversation_goes_first(plain, words):
     engine = open_engine(plain, context=1024, cache_ram=1)  # four pages on the device, and eight on the host
     first, second, third, fourth = (words(1000) for _ in range(4))
     for prompt in (first, second, third, first, fourth):
-        engine.session.begin(prompt)
-        list(engine.session.prefill())
+        reply(engine, prompt, max_tokens=1)
     assert [cached(engine, prompt) > 0 for prompt in (fourth, first, second)] == [True, True, False]
 
 
@@ -133,7 +131,7 @@ def test_with_no_host_memory_a_conversation_still_goes_on(hybrid, words):
     engine = open_engine(hybrid, context=2048, cache_ram=0)
     history = converse(engine, words, 2)
     assert cached(engine, [*history, *words(10)]) == len(history) - 2
-    assert (cached(engine, history[:700]), engine.session.cache.host_bytes) == (0, 0)
+    assert (cached(engine, history[:700]), engine.scheduler.cache.host_bytes) == (0, 0)
 
 
 @pytest.mark.parametrize("cache_ram", [0, 2, 100])
@@ -162,7 +160,7 @@ def test_any_history_of_forks_and_cancels_gives_the_rounds_of_an_empty_cache(
         expected_rounds, expected = generate(fresh, prompt, max_tokens=20, drafters=drafters)
         assert finished.logprobs == expected.logprobs
         assert [each.ids for each in rounds] == [each.ids for each in expected_rounds]
-        assert engine.session.cache.host_bytes <= cache_ram << 20
+        assert engine.scheduler.cache.host_bytes <= cache_ram << 20
         texts.append([*prompt, *finished.ids])
         hits += finished.timings.cache_n > 0
     assert hits > (20 if cache_ram else 3)

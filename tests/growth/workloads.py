@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 from server.scripted import xml_call
 from server.synthetic import TEMPLATE
 
-from localspec.cache.prefix_cache import PrefixCache
+from localspec.cache.kv_cache import KVCache
+from localspec.cache.sequence import CachedSequence, Cursor
 from localspec.conversations.export import as_markdown
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved
@@ -36,7 +36,6 @@ from localspec.tui.rendering.look import Look
 from localspec.tui.widgets.blocks import ReplyBlock
 
 _WORDS = ("the", "file", "holds", "a", "list", "of", "rivers", "and", "their", "lengths", "by", "name")
-_NO_DEVICE = SimpleNamespace(read=lambda *_: None, write=lambda *_: None)
 
 
 @dataclass(frozen=True)
@@ -151,12 +150,15 @@ def switching(_, tokens):
     conversations = [[number] * tokens for number in (1, 2, 3, 2, 4, 1)]
 
     def work():
-        cache = PrefixCache(_NO_DEVICE, layout, 2 * layout.pages * layout.page_bytes)
-        for sequence in conversations:
-            for end in range(cache.resume(sequence, 0).position + 512, tokens + 1, 512):
-                cache.pages.reserve(end)
+        cache = KVCache(layout, 2 * layout.pages * layout.page_bytes)
+        for sequence in map(CachedSequence, conversations):
+            cache.allocate(sequence)
+            for end in range(sequence.cursor.num_computed + 512, tokens + 1, 512):
+                cache.reserve(sequence, end)
+                sequence.cursor = sequence.draft_cursors["mtp"] = Cursor(end, end)
                 if end % 2048 == 0:
-                    cache.pages.record(sequence, end, {"mtp": end})
+                    cache.checkpoint(sequence)
+            cache.free(sequence)
 
     return work
 
@@ -166,11 +168,11 @@ def lookup(_, tokens):
     sequence, reply = rng.choices(range(100_000), k=tokens), rng.choices(range(100_000), k=256)
 
     def work():
-        drafter = Lookup(_NO_DEVICE, None)
-        drafter.begin(sequence, 0, 0)
+        drafter, cached = Lookup(), CachedSequence(sequence)
+        estimator, cached.draft_cursors[drafter.name] = drafter.new_estimator(), drafter.new_cursor(cached, 0)
         for token in reply:
-            drafter.offer(7)
-            drafter.commit([token], 0)
+            estimator.offer(cached, 7)
+            estimator.observe(cached, [token], None)
 
     return work
 

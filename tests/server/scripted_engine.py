@@ -6,53 +6,55 @@ from server.scripted import SLOWLY, script_of
 from support.replies import ScriptedDrafter
 
 from localspec.engine.engine import Engine
-from localspec.engine.events import Round
 from localspec.engine.requests import Detokenize, Tokenize
 
 
 class _Script:
-    def __init__(self, reply, answer):
-        prompt = answer(Detokenize(reply.prompt.ids)).text
-        self.slow, self.position, self._reply = SLOWLY in prompt, len(reply.prompt.ids), reply
-        self.rest = list(answer(Tokenize(text)).ids) if (text := script_of(prompt)) else []
+    """Stands around a sequence's constraints, and forces the script's tokens after theirs."""
 
-        constraints, constrain = reply.prompt.constraints, reply.setup.constrain
-        took, substitute = constraints.took, constraints.substitute
+    def __init__(self, constraints, rest, slow):
+        self._own, self._rest, self.slow = constraints, rest, slow
 
-        def scripted_took(token, grammar):
-            del self.rest[: not constraints.forced]
-            return took(token, grammar)
+    @property
+    def grammar(self):
+        return self._own.grammar
 
-        def scripted_substitute(piece, ends_reply):
-            token = substitute(piece, ends_reply=ends_reply)
-            del self.rest[: token is not None]
-            return token
+    @property
+    def upcoming(self):
+        return [*self._own.forced, *self._rest]
 
-        constraints.took, constraints.substitute = scripted_took, scripted_substitute
-        reply.setup.constrain = lambda forced, masked: constrain([] if masked else [*forced, *self.rest], masked=masked)
+    @property
+    def forced(self):
+        return [] if self.grammar else self.upcoming
 
-    def draft(self, position):
-        upcoming = [*self._reply.prompt.constraints.forced, *self.rest]
-        ahead = position - self.position
-        return upcoming[ahead] if ahead < len(upcoming) else 100
+    def accept(self, token, grammar):
+        del self._rest[: not self._own.forced]
+        return self._own.accept(token, grammar)
+
+    def substitute(self, piece, ends_reply):
+        token = self._own.substitute(piece, ends_reply=ends_reply)
+        del self._rest[: token is not None]
+        return token
+
+
+class _ScriptDrafter(ScriptedDrafter):
+    def drafts(self, sequence, count):
+        return [*sequence.constraints.upcoming, *[100] * count][:count]
 
 
 class ScriptedEngine(Engine):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self._drafter = ScriptedDrafter(self, None)
+        _ScriptDrafter(self, None)
 
-    def prepare(self, request, cancelled):
-        reply = super().prepare(request, cancelled)
-        events, script = reply.events, _Script(reply, self.answer)
+    def prepare(self, request):
+        sequence = super().prepare(request)
+        prompt = self.answer(Detokenize(sequence.tokens)).text
+        rest = list(self.answer(Tokenize(text)).ids) if (text := script_of(prompt)) else []
+        sequence.constraints = _Script(sequence.constraints, rest, SLOWLY in prompt)
+        return sequence
 
-        def scripted_events(subject):
-            self._drafter.script = script.draft
-            for event in events(subject):
-                if isinstance(event, Round):
-                    script.position += len(event.ids)
-                yield event
-                time.sleep(0.05 * script.slow)
-
-        reply.events = scripted_events
-        return reply
+    def step(self):
+        if self.scheduler.running and self.scheduler.running.constraints.slow:
+            time.sleep(0.05)
+        return super().step()

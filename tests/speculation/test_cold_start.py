@@ -5,6 +5,7 @@ from support.devices import ModelledDevice
 from support.replies import acceptance, open_engine, reply
 
 from localspec.backends.device import Stopwatch
+from localspec.cache.sequence import CachedSequence
 from localspec.speculation.drafter import Offer
 from localspec.speculation.policy import Policy
 
@@ -41,11 +42,14 @@ def test_a_device_whose_timer_fails(cold_engine, trained, seconds):
     check_drafts(cold_engine(device), trained.prompts(1, 30)[0])
 
 
-def test_a_slot_whose_probability_has_fallen_to_nothing():
+def test_a_draft_whose_probability_has_fallen_to_nothing():
     class Drafter:
-        def offer(self, most):
+        def new_estimator(self):
+            return self
+
+        def offer(self, sequence, most):
             return Offer([0.9, 0.0, 0.0], [0.1, 0.2, 0.3], probs_by_bucket=[0.5], stepwise=True)
 
     policy = Policy()
-    policy.observe(1, 1.0)
-    assert min(policy.choose([Drafter()], 0, 100).rule.go_on_floors) > 1
+    policy.costs.observe(1, 1.0)
+    assert min(policy.choose(CachedSequence([0]), [Drafter()], 100).rule.go_on_floors) > 1

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
+from support import passes
 from support.devices import ModelledDevice
 from support.gguf_edit import edited
-from support.passes import ModelRunner
 from support.replies import fix_rules, generate, open_engine
 
 from localspec.engine.requests import Sampling
-from localspec.engine.session import Session
+from localspec.engine.runner import ModelRunner
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span, StopRule
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
@@ -25,7 +25,7 @@ SIGNIFICANCE = 1e-3
 @pytest.fixture(scope="module")
 def exact(tiny_llama):
     """The probability of every possible reply, from the target's logits alone."""
-    runner, accept_probs = ModelRunner(tiny_llama, "cpu"), {}
+    runner, accept_probs = passes.ModelRunner(tiny_llama, "cpu"), {}
     for ids in itertools.product(TOKENS, repeat=LENGTH):
         logits = runner.logits([*PROMPT, *ids])[len(PROMPT) - 1 :, TOKENS]
         penalties = [PRESENCE * np.equal(TOKENS, last) for last in (-1, *ids)]
@@ -34,9 +34,10 @@ def exact(tiny_llama):
     return accept_probs
 
 
-def sample(target, draft, exact, *, seeded, rules=None):
+def sample(target, draft, exact, *, seeded, rules=None, runner=ModelRunner):
     """The p-value of the replies under the exact distribution, and the rounds that made them."""
     engine = open_engine(target, draft, on=ModelledDevice(draft_share=0.03))
+    engine.runner = runner(engine.device, engine.runner.programs)
     if rules:
         fix_rules(engine, LENGTH - 1, rules)
     counts, rounds = Counter(), []
@@ -88,15 +89,14 @@ def test_stopping_on_confidence_keeps_the_distribution(tiny_llama, useless_draft
     assert min(Counter(each.drafted for each in rounds if each.drafter)[length] for length in range(3)) > REPLIES / 10
 
 
-def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, monkeypatch, seeded_keys):
+def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, seeded_keys):
     """Deciding by the token that was drawn is the slip that the contract forbids."""
-    verify = Session.verify
 
-    def verify_likely_drafts(session, span):
-        sampler, read = session._state.sampler, session._device.read
-        drafts = read(sampler.tokens)[span.position + 1 : span.position + span.rows]
-        likely = read(sampler.proposals)[np.arange(len(drafts)), drafts] >= 0.3
-        return verify(session, Span(span.position, 1 + int(likely.cumprod().sum()), span.replayed))
+    class LikelyDraftsOnly(ModelRunner):
+        def verify(self, sequence, span):
+            drafts = self.read_drafts(sequence, span.rows - 1)
+            proposals = self.device.read(self.programs.buffers.sampler.proposals)
+            likely = proposals[np.arange(len(drafts)), np.array(drafts, int)] >= 0.3
+            return super().verify(sequence, Span(span.position, 1 + int(likely.cumprod().sum()), span.replayed))
 
-    monkeypatch.setattr(Session, "verify", verify_likely_drafts)
-    assert sample(tiny_llama, useless_draft, exact, seeded=False)[0] < SIGNIFICANCE**2
+    assert sample(tiny_llama, useless_draft, exact, seeded=False, runner=LikelyDraftsOnly)[0] < SIGNIFICANCE**2

@@ -6,6 +6,7 @@ from support.gguf_edit import edited
 from support.replies import acceptance, open_engine, reply
 from support.tiny_models import make_gguf
 
+from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.gguf.reader import open_gguf
@@ -13,14 +14,16 @@ from localspec.speculation.lookup import Lookup
 
 
 class Recording:
-    def write(self, buffer, values, start):
-        self.drafts, self.start = values.tolist(), start
+    def write_tokens(self, sequence, tokens, position):
+        assert position == len(sequence.tokens)
+        self.drafts = tokens
 
 
-def proposal(lookup, count):
-    length = len(lookup.offer(count).accept_probs)
-    lookup.draft(length)
-    return lookup._device.drafts
+def proposal(lookup, tokens, count):
+    sequence, runner = CachedSequence(tokens), Recording()
+    sequence.draft_cursors[lookup.name] = lookup.new_cursor(sequence, 0)
+    lookup.propose(runner, [(sequence, len(lookup.new_estimator().offer(sequence, count).accept_probs))])
+    return runner.drafts
 
 
 @given(st.lists(st.sampled_from([0, 1, 0xD7FF, 248_319]), min_size=1, max_size=60))
@@ -29,21 +32,16 @@ def test_lookup_continues_the_latest_of_the_longest_matches(tokens):
         return max(n for n in range(min(end, 16) + 1) if tokens[end - n : end] == tokens[len(tokens) - n :])
 
     length, end = max(((matched(end), end) for end in range(len(tokens))), default=(0, 0))
-    lookup = Lookup(Recording(), None)
-    lookup.begin(tokens, 0, 0)
-    assert proposal(lookup, 5) == ((tokens[end:] * 5)[:5] if length >= 2 else [])
-    assert lookup._device.start == len(tokens)
+    assert proposal(Lookup(), tokens, 5) == ((tokens[end:] * 5)[:5] if length >= 2 else [])
 
 
 def test_lookup_finds_an_earlier_reply_until_it_is_told_to_forget():
-    lookup = Lookup(Recording(), None)
-    lookup.begin([1, 2, 3], 0, 0)
-    lookup.commit([10, 11, 12, 13], 0)
-    lookup.begin([7, 10, 11], 0, 0)
-    assert proposal(lookup, 8) == [12, 13]
-    lookup.forget()
-    lookup.begin([7, 10, 11], 0, 0)
-    assert proposal(lookup, 8) == []
+    lookup, earlier = Lookup(), CachedSequence([1, 2, 3])
+    earlier.tokens += [10, 11, 12, 13]
+    lookup.remember(earlier)
+    assert proposal(lookup, [7, 10, 11], 8) == [12, 13]
+    lookup.remember(None)
+    assert proposal(lookup, [7, 10, 11], 8) == []
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused_with_the_first_difference(tiny_llama, tmp_path):

@@ -53,11 +53,12 @@ def test_a_long_prompt_with_a_long_answer_is(tiny_llama, tiny_draft):
 @pytest.mark.parametrize("doubling_depth", [200, 1e9])
 def test_the_cost_of_catching_up_counts_the_depth(tiny_llama, tiny_draft, doubling_depth):
     engine = open_engine(tiny_llama, tiny_draft, on=(device := ModelledDevice(doubling_depth=doubling_depth)))
-    reply(engine, PROMPT, max_tokens=1)
-    [drafter] = engine.drafters
-    expected, device.seconds = drafter.offer(1).catch_up_seconds, 0
-    while drafter.catch_up():
-        pass
+    engine.add_request(0, sequence := engine.prepare(Request(PROMPT, GREEDY)))
+    while sequence.cursor.num_computed < len(PROMPT) - 1:
+        engine.step()
+    [drafter] = engine.runner.programs.drafters
+    expected, device.seconds = engine.scheduler.policy.estimator(drafter).offer(sequence, 1).catch_up_seconds, 0
+    drafter.prefill(engine.runner, sequence, whole=True)
     assert expected == pytest.approx(device.seconds, rel=0.15)
 
 

@@ -33,6 +33,13 @@ def test_a_second_run_drafts_from_its_first_round(tiny_llama):
     assert first_round(cache_type_k="q8_0").drafted == 0
 
 
+def test_costs_are_saved_only_after_a_reply_has_ended(tiny_llama):
+    folder, engine = SavedCosts({}).path.parent, open_engine(tiny_llama, "lookup")
+    generate(engine, [3, 4, 5], max_tokens=5)
+    assert not folder.exists() and engine.has_work
+    assert engine.step() == [] and not engine.has_work and len(list(folder.glob("*.json"))) == 1
+
+
 def test_version_1_opens():
     assert read(VERSION_1).up_to(4) == pytest.approx([0.04, 0.05, 0.06, 0.07])
 
@@ -54,7 +61,8 @@ def test_a_damaged_file_means_measuring_afresh(old, new):
 
 def test_a_reply_needs_no_cache_folder(tiny_llama, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tiny_llama))
-    assert len(generate(open_engine(tiny_llama, "lookup"), [3, 4, 5], max_tokens=5)[1].ids) == 5
+    with open_engine(tiny_llama, "lookup") as engine:
+        assert len(generate(engine, [3, 4, 5], max_tokens=5)[1].ids) == 5
 
 
 def test_earlier_costs_follow_the_speed_of_this_run():

@@ -83,7 +83,7 @@ def test_the_ids_of_plain_decoding_at_any_length(trained, which, cache):
 def test_rejection_sampling_draws_from_what_the_drafter_proposed(trained, which, seeded_keys):
     engine = open_engine(**options_for(trained, which))
     assert rate(engine, trained, sampling=Sampling(temperature=0.7)) > 0.5
-    sampler, length = engine.buffers.sampler, TRAINED_DRAFTERS[which][2]
+    sampler, length = engine.runner.programs.buffers.sampler, TRAINED_DRAFTERS[which][2]
     [prompt] = trained.prompts(1, 50)
     engine.reset_cache()
     reply(engine, prompt, Sampling(temperature=3, top_k=0, top_p=1, min_p=0), length + 1)
@@ -107,7 +107,7 @@ def test_a_cache_hit_and_a_long_pause_leave_the_drafts_as_they_were(trained, mon
     after_pause = logits(599)
     reply(engine, [5, *other])  # pushes the pages out to the host
     after_hit = logits(599)
-    engine.session.forget()
+    engine.reset_cache()
     assert after_pause == after_hit == logits(0)
 
 

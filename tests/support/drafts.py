@@ -3,6 +3,7 @@
 import numpy as np
 
 from localspec.engine.requests import Sampling
+from localspec.engine.runner import ModelRunner
 from localspec.program import ops
 from localspec.program.operands import Ring
 from localspec.program.recorder import Recorder
@@ -30,20 +31,19 @@ def export_draft_logits(monkeypatch):
 
 def drafted_rounds(engine, ring, prompt, tokens):
     """For each round of a greedy reply: the text so far, the drafts, and their logits."""
-    session, found = engine.session, []
-    speculate = session.speculate
-    block = any(isinstance(op, ops.Propose) and op.block for each in session.programs for op in each.ops)
+    runner, found = engine.runner, []
+    block = any(isinstance(op, ops.Propose) and op.block for each in runner.programs.all for op in each.ops)
 
-    def watch(choice, setup, *_):
-        def note(drafts):
-            positions = session.evaluated + block + np.arange(len(drafts))
-            found.append((list(session.tokens), drafts, engine.device.read(ring.buffer)[positions % ring.rows]))
+    class Watching(ModelRunner):
+        def verify(self, sequence, span):
+            positions = span.position + block + np.arange(span.rows - 1)
+            logits = self.device.read(ring.buffer)[positions % ring.rows]
+            found.append((list(sequence.tokens), self.read_drafts(sequence, span.rows - 1), logits))
+            return super().verify(sequence, span)
 
-        return speculate(choice, setup, note)
-
-    session.speculate = watch
+    engine.runner = Watching(engine.device, runner.programs)
     finished = reply(engine, prompt, Sampling(temperature=0), tokens, ignore_eos=False)
-    del session.speculate
+    engine.runner = runner
     return [each for each in found if each[1]], finished
 
 

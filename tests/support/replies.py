@@ -9,7 +9,7 @@ from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
-from localspec.speculation.drafter import Drafter, Offer
+from localspec.speculation.drafter import Drafter, Estimator, Offer
 from localspec.speculation.policy import Policy
 
 GREEDY = Sampling(temperature=0)
@@ -35,7 +35,7 @@ def acceptance(finished):
 
 def fix_length(engine, length):
     """As --draft-len does, without loading again."""
-    engine.policy = Policy(fixed_length=length)
+    engine.scheduler.policy = Policy(fixed_length=length)
 
 
 class _RulesInTurn(Policy):
@@ -43,17 +43,17 @@ class _RulesInTurn(Policy):
         super().__init__(fixed_length=length)
         self._turns = deque(rules)
 
-    def choose(self, drafters, generated, remaining):
-        return replace(super().choose(drafters, generated, remaining), rule=self._turns[0])
+    def choose(self, *arguments):
+        return replace(super().choose(*arguments), rule=self._turns[0])
 
-    def observe(self, rows, seconds):
-        super().observe(rows, seconds)
+    def observe(self, *arguments):
+        super().observe(*arguments)
         self._turns.rotate(-1)  # once a round
 
 
 def fix_rules(engine, length, rules):
     """Each round asks for `length` drafts, under the next of these rules."""
-    engine.policy = _RulesInTurn(length, rules)
+    engine.scheduler.policy = _RulesInTurn(length, rules)
 
 
 def check_early_stops(engine, prompt, sampling, plain, drafter):
@@ -68,27 +68,25 @@ def check_early_stops(engine, prompt, sampling, plain, drafter):
     return stopped
 
 
-class ScriptedDrafter(Drafter):
-    """Proposes script(position) for each position. Making one adds it to the engine."""
+class ScriptedDrafter(Drafter, Estimator):
+    """Proposes script(position) for each position. Making one adds it to the engine, if there is one."""
 
     name, certain, probability = "scripted", True, 0.9
 
     def __init__(self, engine, script):
-        self._device, self._tokens, self.script = engine.device, engine.buffers.tokens, script
-        engine.drafters.append(self)
+        self.script = script
+        if engine:
+            engine.runner.programs.drafters.append(self)
 
-    def begin(self, tokens, kept, cached):
-        self._length = len(tokens)
+    def new_estimator(self):
+        return self
 
-    def offer(self, most):
+    def offer(self, sequence, most):
         return Offer([self.probability] * most, [0.0] * most)
 
-    def draft(self, count):
-        drafts = [self.script(position) for position in range(self._length, self._length + count)]
-        self._device.write(self._tokens, np.array(drafts), self._length)
+    def propose(self, runner, batch):
+        for sequence, count in batch:
+            runner.write_tokens(sequence, self.drafts(sequence, count), len(sequence.tokens))
 
-    def commit(self, tokens, accepted):
-        self._length += len(tokens)
-
-    def forget(self):
-        pass
+    def drafts(self, sequence, count):
+        return [self.script(len(sequence.tokens) + index) for index in range(count)]

@@ -18,9 +18,9 @@ from localspec.engine.loading.sources import (
     open_drafters,
     open_source,
 )
-from localspec.engine.requests import EngineOptions, Sampling
-from localspec.engine.sampling import SamplerSetup
-from localspec.engine.session import Session
+from localspec.engine.programs import ModelPrograms
+from localspec.engine.requests import EngineOptions
+from localspec.engine.runner import ModelRunner
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 from localspec.gguf.reader import GgufTensor
 from localspec.models.decoder import Decoder
@@ -44,9 +44,7 @@ class Assembly:
     info: ModelInfo
     target: Source
     tokenizer: Tokenizer
-    state: StepBuffers
-    layout: CacheLayout
-    session: Session
+    programs: ModelPrograms
     memory: MemoryUse
     drafts: Sequence[DraftSource]
     host_tables: Collection[GgufTensor]  # which passes on the host read as the file stores them
@@ -67,11 +65,11 @@ def assemble(options: EngineOptions, device: Device, report: Report, reopen: Cal
         for source in assembly.drafts:
             planner.leave_out(source, error)
     else:
-        return planner.warmed_up(assembly)
+        return planner.warmed_up(assembly, device)
     # A device does not say whose weights it refused. If the fault is the model's, this fails again.
     device = reopen()
     _load(assembly := planner.plan(device), device, report)
-    return planner.warmed_up(assembly)
+    return planner.warmed_up(assembly, device)
 
 
 def plan(options: EngineOptions, device: Device, report: Report, left_out: Collection[str] = ()) -> Assembly:
@@ -84,11 +82,9 @@ def _load(assembly: Assembly, device: Device, report: Report) -> None:
     for tensor in assembly.host_tables:
         tensor.keep_in_memory()
     name = assembly.info.name
-    device.load(assembly.session.programs, lambda done, total: report(Progress("load", name, done, total)))
+    device.load(assembly.programs.all, lambda done, total: report(Progress("load", name, done, total)))
     for file in (assembly.target.file, *(source.file for source in assembly.drafts)):
         file.require_unchanged()
-    assembly.session.forget()
-    SamplerSetup(assembly.state.sampler, Sampling(), {}).start_round(device, 0, certain_drafts=False)
 
 
 def default_context(in_catalogue: int | None, longest: int, on_card: bool) -> int:
@@ -130,17 +126,17 @@ class _Planner:
         self._require_side_drafter(device)
         return self._described(assembly)
 
-    def warmed_up(self, assembly: Assembly) -> Assembly:
+    def warmed_up(self, assembly: Assembly, device: Device) -> Assembly:
         """A drafter that is left out now keeps its memory, but never runs."""
-        session = assembly.session
-        for drafter in list(session.drafters):
+        runner, drafters = ModelRunner(device, assembly.programs), assembly.programs.drafters
+        for drafter in list(drafters):
             try:
-                drafter.warm_up(assembly.info.context)
+                drafter.warm_up(runner, runner.start_scratch([0]), assembly.info.context)
             except DamagedDrafterError as error:
                 if not self.optional:
                     raise
                 self.leave_out(next(each for each in self._drafts if each.name == drafter.name), error)
-                session.drafters = [each for each in session.drafters if each is not drafter]
+                drafters.remove(drafter)
         return self._described(assembly)
 
     def _with_usable_drafters(self, device: Device) -> Assembly:
@@ -165,7 +161,7 @@ class _Planner:
     def _described(self, assembly: Assembly) -> Assembly:
         info = replace(
             assembly.info,
-            drafters=tuple(drafter.name for drafter in assembly.session.drafters),
+            drafters=tuple(drafter.name for drafter in assembly.programs.drafters),
             drafter_files=tuple({each.kind.name.lower(): each.file.path for each in reversed(self._drafts)}.items()),
             warnings=tuple(self._warnings),
         )
@@ -190,13 +186,12 @@ class _Planner:
         state = StepBuffers(model.vocabulary, context)
         drafters = [_drafter(source, model, device, state, layout) for source in drafts]
         if self._lookup:
-            drafters.append(Lookup(device, state.tokens))
-        session = Session(model, drafters, device, state, layout, self._tokenizer.vocabulary.stop_ids)
+            drafters.append(Lookup())
+        programs = ModelPrograms(model, drafters, state, layout, device.prefill_rows)
 
-        own = {model.embedding.tensor, *(source.tensor for source in plan_memory([session.verify_program]).matrices)}
-        tables = _host_tables(device, session)
-        places = [Place.of(_with_tables(usage, tables), layout, own) for usage in device.usage(session.programs)]
-        session.host_budget = host_budget(options.cache_ram, places)
+        own = {model.embedding.tensor, *(source.tensor for source in plan_memory([programs.verify]).matrices)}
+        tables = _host_tables(device, programs)
+        places = [Place.of(_with_tables(usage, tables), layout, own) for usage in device.usage(programs.all)]
         side_files = [source.file for source in drafts if source.file is not target.file]
         info = ModelInfo(
             name=target.entry.name,
@@ -206,33 +201,35 @@ class _Planner:
             context=context,
             drafters=(),  # see _described()
             file_bytes=sum(file.size_bytes for file in (target.file, *side_files)),
-            pass_bytes=weight_bytes_read(session.verify_program),
+            pass_bytes=weight_bytes_read(programs.verify),
             cache_bytes_per_token=layout.page_bytes // PAGE_TOKENS,
             memory_bytes=sum(place.total_bytes for place in places),
         )
-        memory = MemoryUse(places, context, cache_types, longest, session.host_budget)
-        return Assembly(info, target, self._tokenizer, state, layout, session, memory, drafts, tables)
+        memory = MemoryUse(places, context, cache_types, longest, host_budget(options.cache_ram, places))
+        return Assembly(info, target, self._tokenizer, programs, memory, drafts, tables)
 
 
 def _drafter(source: DraftSource, target: Decoder, device: Device, state: StepBuffers, layout: CacheLayout) -> Drafter:
-    rows = ring_rows(device)
+    rows = ring_rows(device.prefill_rows)
     match source.kind:
         case Kind.MTP:
-            return MtpDrafter(source.name, read_mtp(source.file, target, layout, rows), device, state)
+            return MtpDrafter(source.name, read_mtp(source.file, target, layout, rows), state, device.prefill_rows)
         case Kind.DFLASH:
-            return DFlashDrafter(source.name, read_dflash(source.file, target, layout, rows), device, state)
+            return DFlashDrafter(
+                source.name, read_dflash(source.file, target, layout, rows), state, device.prefill_rows
+            )
         case Kind.MODEL:
-            drafter = DraftModel(source.name, read_model(source.file, layout), device, state)
+            drafter = DraftModel(source.name, read_model(source.file, layout), state, device.prefill_rows)
             if isinstance(device, RoutedDevice):
                 device.put_on_side(drafter.programs)
             return drafter
 
 
-def _host_tables(device: Device, session: Session) -> set[GgufTensor]:
+def _host_tables(device: Device, programs: ModelPrograms) -> set[GgufTensor]:
     """A card uploads its tables, and every device packs its own copy of a matrix."""
     side = device.side if isinstance(device, RoutedDevice) else device
-    drafting = {program for each in session.drafters if isinstance(each, DraftModel) for program in each.programs}
-    on_host = [program for program in session.programs if not (side if program in drafting else device).on_card]
+    drafting = {program for each in programs.drafters if isinstance(each, DraftModel) for program in each.programs}
+    on_host = [program for program in programs.all if not (side if program in drafting else device).on_card]
     return {table.tensor for table in plan_memory(on_host).tables}
 
 

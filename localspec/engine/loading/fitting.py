@@ -78,7 +78,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
             planned = _with_estimates(planned, {name: entry}, {})
         else:
             assembly = plan(options, device, lambda _: None, {*missing, *unusable})
-            planned, checkpoint_bytes, unread = assembly.memory, assembly.layout.checkpoint_bytes, missing
+            planned, checkpoint_bytes, unread = assembly.memory, assembly.programs.layout.checkpoint_bytes, missing
             warnings += assembly.info.warnings
         description = device.description
     memory = _committed(_with_estimates(planned, {}, unread), options)

@@ -10,7 +10,8 @@ from support.passes import SIXTEEN_BIT_LIMIT, ModelRunner, mean_kl, relative_err
 from support.real_models import sample_ids
 from support.replies import GREEDY, acceptance, check_early_stops, fix_length, generate, open_engine, reply
 
-from localspec.engine.requests import Chat, Sampling
+from localspec.engine.events import Round
+from localspec.engine.requests import Chat, Request, Sampling
 from localspec.errors import LocalspecError
 
 TOKENS = np.random.default_rng(0).integers(3, 9, 136).tolist()
@@ -62,14 +63,12 @@ def test_the_trained_drafters_match_their_modules(new_gpu, trained, monkeypatch,
 @pytest.mark.parametrize("which", ["mtp", "dflash2"])
 def test_a_round_waits_once_allocates_nothing_and_brings_back_no_logits(emulator, new_gpu, trained, which):
     engine, [prompt] = open_engine(**options_for(trained, which), on=new_gpu()), trained.prompts(1, 30)
-    session, counts = engine.session, []
-    commit = session.commit
-    session.commit = lambda *arguments: (commit(*arguments), counts.append(emulator.counters))
-    generate(engine, prompt, Sampling(temperature=0.7), 40)
+    events = engine.generate(Request(prompt, Sampling(temperature=0.7), 40, ignore_eos=True))
+    counts = [emulator.counters for event in events if isinstance(event, Round)]
     first, last, rounds = counts[0], counts[-1], len(counts) - 1
     assert rounds > 3 and last.waits - first.waits == rounds and last.graph_launches - first.graph_launches > rounds
     assert (last.allocations, last.handles) == (first.allocations, first.handles)
-    assert last.downloaded - first.downloaded == rounds * engine.buffers.result.size_bytes
+    assert last.downloaded - first.downloaded == rounds * engine.runner.programs.buffers.result.size_bytes
 
 
 def test_pages_and_checkpoints_come_back_from_the_host(new_gpu, trained):

@@ -10,7 +10,7 @@ from support.cards import GuardedGpu
 from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, export_draft_logits, options_for
 from support.gguf_edit import with_noisy_output
 from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error
-from support.replies import acceptance, check_early_stops, fix_length, generate, open_engine, reply
+from support.replies import acceptance, check_early_stops, fix_length, open_engine, reply
 from support.tiny_models import make_gguf
 
 from localspec.backends.device import DeviceFaultError
@@ -21,7 +21,8 @@ from localspec.backends.gpu.runtime import cuda_build
 from localspec.backends.gpu.runtime.cards import survey
 from localspec.cli.main import execute
 from localspec.doctor import examination
-from localspec.engine.requests import Sampling
+from localspec.engine.events import Round
+from localspec.engine.requests import Request, Sampling
 from localspec.errors import LocalspecError
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.operands import Matrix
@@ -93,10 +94,8 @@ def test_the_trained_drafters_before_and_after_a_trip_through_the_host(new_pair,
 @each_way
 def test_a_round_waits_once(emulator, new_pair, trained, way):
     engine = open_engine(**options_for(trained, "mtp"), on=new_pair(way))
-    session, waits = engine.session, []
-    commit = session.commit
-    session.commit = lambda *arguments: (commit(*arguments), waits.append(emulator.counters.waits))
-    generate(engine, trained.prompts(1, 10)[0], Sampling(temperature=0.7), 20)
+    events = engine.generate(Request(trained.prompts(1, 10)[0], Sampling(temperature=0.7), 20, ignore_eos=True))
+    waits = [emulator.counters.waits for event in events if isinstance(event, Round)]
     assert set(np.diff(waits)) == {1}
 
 

@@ -1,0 +1,135 @@
+"""The KV cache's manager: pages, state slots and the prefix cache, within a budget of host memory.
+
+It touches no device. A method that moves data returns copy orders, which must run before the next pass.
+"""
+
+from typing import NamedTuple
+
+from localspec.cache.checkpoints import Checkpoints
+from localspec.cache.copies import CopyOrder
+from localspec.cache.pages import Page, PageTree
+from localspec.cache.sequence import CachedSequence, Cursor
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import PAGE_TOKENS
+
+
+class _Prefix(NamedTuple):
+    page: Page  # that holds its last token
+    length: int
+
+
+class KVCache:
+    """A transformer resumes at any cached position. A recurrent model needs a checkpoint, or a slot's own state."""
+
+    def __init__(self, layout: CacheLayout, host_budget: int) -> None:
+        self.layout, self.host_budget = layout, host_budget
+        self._checkpoint_bytes = layout.checkpoint_bytes
+        self.has_state = self._checkpoint_bytes > 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets everything, the running sequences too."""
+        self._orders: list[CopyOrder] = []
+        self.pages, self._checkpoints = PageTree(self.layout, self._orders), Checkpoints()
+        # In LRU order. A free slot keeps its last sequence's state, which is saved only when the slot is taken again.
+        self._free_slots = dict.fromkeys(range(self.layout.slots), _Prefix(self.pages.root, 0))
+
+    @property
+    def host_bytes(self) -> int:
+        return self.pages.host_bytes + len(self._checkpoints.kept) * self._checkpoint_bytes
+
+    def allocate(self, sequence: CachedSequence) -> tuple[int, list[CopyOrder]]:
+        """Gives the sequence a free slot, and the longest cached prefix of its prompt that it can resume from.
+
+        The number is how far the prompt matches an earlier one. A recurrent model may have to resume sooner.
+        """
+        ends = dict(self.pages.matches(sequence.tokens[:-1] if sequence.cache_prompt else []))
+
+        def usable(prefix: _Prefix) -> int:
+            return prefix.length * (prefix.length <= ends.get(prefix.page, 0))
+
+        sequence.slot = slot = max(self._free_slots, key=lambda each: usable(self._free_slots[each]))
+        self._save_state(slot, resident := self._free_slots.pop(slot))
+        page = max(ends, key=lambda each: (ends[each], each.last_used), default=self.pages.root)
+        matched = ends.get(page, 0)
+        prefix = _Prefix(page, matched)
+        if self.has_state:
+            found = [each for each in self._checkpoints.kept if usable(_Prefix(each.page, each.position))]
+            best = max(found, key=lambda each: (each.position, each.page.last_used), default=None)
+            prefix = _Prefix(best.page, best.position) if best else _Prefix(self.pages.root, 0)
+            if usable(resident) >= max(prefix.length, 1):
+                prefix = resident
+            elif best:
+                self._orders.append(CopyOrder("load", self.layout.state_regions(slot, best.position), best.host))
+            self._checkpoints.resume(slot, best)
+        last = self.pages.fork(*prefix)
+        for checkpoint in self._checkpoints.kept:  # those within a copy go with it, as it will outlive the original
+            if checkpoint.page is prefix.page and checkpoint.position <= prefix.length:
+                checkpoint.page = last
+        sequence.pages, sequence.cursor = last.path(), Cursor(prefix.length, prefix.length)
+        sequence.block_table = self.pages.acquire(sequence.pages)
+        return matched, self._take_orders()
+
+    def num_drafted(self, sequence: CachedSequence, drafter: str) -> int:
+        """The positions of a newly allocated sequence that a drafter finds cached."""
+        short = (page for page in sequence.pages if page.drafted.get(drafter) != PAGE_TOKENS)
+        return next((page.start + page.drafted.get(drafter, 0) for page in short), sequence.cursor.num_computed)
+
+    def reserve(self, sequence: CachedSequence, end: int) -> list[CopyOrder]:
+        """Gives the sequence pages for the positions before `end`."""
+        pages = sequence.pages
+        if len(pages) * PAGE_TOKENS >= end:
+            return []
+        while len(pages) * PAGE_TOKENS < end:
+            page, block = self.pages.append(pages[-1] if pages else self.pages.root)
+            pages.append(page)
+            sequence.block_table.append(block)
+        return self._take_orders()
+
+    def checkpoint(self, sequence: CachedSequence, *, after_system_prompt: bool = False) -> list[CopyOrder]:
+        """Makes what the sequence has computed available to later ones. Its states must all be committed."""
+        self._save_state(sequence.slot, self._publish(sequence), after_system_prompt=after_system_prompt)
+        return self._take_orders()
+
+    def free(self, sequence: CachedSequence) -> None:
+        """What it computed stays cached. Its states must all be committed."""
+        self._free_slots[sequence.slot] = self._publish(sequence)
+        self.pages.release(sequence.pages)
+        sequence.pages, sequence.block_table = [], []
+
+    def _publish(self, sequence: CachedSequence) -> _Prefix:
+        """Writes the cursors into the pages, backwards, as far as the first page that was already full."""
+        end = sequence.cursor.num_computed
+        pages = sequence.pages[: -(-end // PAGE_TOKENS)]
+        for page in reversed(pages):
+            if len(page.tokens) == PAGE_TOKENS:
+                break
+            page.tokens = sequence.tokens[page.start : min(end, page.start + PAGE_TOKENS)]
+        for name, cursor in sequence.draft_cursors.items():
+            for page in reversed(pages[: -(-cursor.num_computed // PAGE_TOKENS)]):
+                if (held := page.drafted.get(name, 0)) == PAGE_TOKENS:
+                    break
+                page.drafted[name] = max(held, min(cursor.num_computed - page.start, len(page.tokens)))
+        return _Prefix(pages[-1] if pages else self.pages.root, end)
+
+    def _save_state(self, slot: int, prefix: _Prefix, *, after_system_prompt: bool = False) -> None:
+        latest = self._checkpoints.latest.get(slot)
+        if 0 < self._checkpoint_bytes <= self.host_budget and prefix.length > (latest.position if latest else 0):
+            host = self._checkpoints.add(slot, prefix.length, prefix.page, after_system_prompt=after_system_prompt)
+            self._orders.append(CopyOrder("save", self.layout.state_regions(slot, prefix.length), host))
+
+    def _take_orders(self) -> list[CopyOrder]:
+        """Evicts down to the budget first: checkpoints while they take over half of it, and then pages, with theirs."""
+        checkpoints = self._checkpoints
+        while self.host_bytes > self.host_budget:
+            if len(checkpoints.kept) * self._checkpoint_bytes > self.host_budget // 2:
+                checkpoints.thin()
+                continue
+            page = self.pages.drop_oldest()
+            for checkpoint in [each for each in checkpoints.kept if each.page is page]:
+                checkpoints.drop(checkpoint)
+            lost = [slot for slot, resident in self._free_slots.items() if resident.page is page]
+            self._free_slots |= dict.fromkeys(lost, _Prefix(self.pages.root, 0))
+        orders = [order for order in self._orders if order.direction == "load" or not order.host.dropped]
+        self._orders.clear()
+        return orders

@@ -1,0 +1,34 @@
+"""One request, from its arrival to its last token. Plain data: it knows no device."""
+
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from localspec.cache.sequence import CachedSequence
+from localspec.engine.constraints import Constraints
+from localspec.engine.output import Output
+from localspec.engine.sampling import SamplingParams
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence(CachedSequence):
+    max_tokens: int
+    sampling: SamplingParams
+    constraints: Constraints
+    output: Output
+    drafters: Collection[str] | None = None  # that it may use; None is all
+    request_id: int = 0
+    aborted: bool = False  # the only field that another thread sets
+    checkpoints_ahead: deque[int] = field(default_factory=deque)  # positions in the prompt
+    last_checkpoint: int = 0
+
+    def commit(self, tokens: list[int], drafts_scored: int = 0) -> None:
+        """Makes a round's tokens real, and rolls the target and every drafter back to what they got right.
+
+        A draft model's step caches the token before its draft, and the steps after an early stop did nothing.
+        """
+        drafted_to = len(self.tokens) - 1 + drafts_scored
+        self.tokens += tokens
+        self.cursor.roll_back(len(self.tokens) - 1)
+        for cursor in self.draft_cursors.values():
+            cursor.roll_back(min(drafted_to, self.cursor.num_computed))
