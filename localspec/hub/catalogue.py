@@ -18,16 +18,13 @@ from localspec.hub.toml_file import read_toml
 PACKAGED_CATALOGUE = Path(__file__).with_name("models.toml")
 
 _VERSION = 1
-_SOURCE_OPTIONS = {
-    "path": (),
-    "repo": ("file", "type", "revision", "known_revision"),
-    "checkpoint": ("type", "revision"),
-}
+_OPTIONS = ("file", "type", "revision", "known_revision")
+_SOURCE_OPTIONS = {"path": (), "repo": _OPTIONS, "checkpoint": ("type", "revision")}
 _TEXT, _COUNT = cs.str_schema(strip_whitespace=True, min_length=1), cs.int_schema(ge=1)
 _SAMPLING = table({key: number(each.low, each.high, whole=each.whole) for key, each in SAMPLER_SETTINGS.items()})
 _NAMES = cs.union_schema([cs.list_schema(_TEXT), cs.no_info_after_validator_function(lambda name: [name], _TEXT)])
 _ENTRY = table(
-    dict.fromkeys((*_SOURCE_OPTIONS, *_SOURCE_OPTIONS["repo"]), _TEXT)
+    dict.fromkeys((*_SOURCE_OPTIONS, *_OPTIONS), _TEXT)
     | dict.fromkeys(("context", "size_bytes", "cache_bytes_per_token"), _COUNT)
     | dict.fromkeys(("sampling", "sampling_without_thinking"), _SAMPLING)
     | {"draft": cs.custom_error_schema(_NAMES, "names", custom_error_message='a list such as ["name"]')}
@@ -137,7 +134,7 @@ def _read_source(name: str, values: dict[str, Any], source: Source | None, path:
         raise error("path", "is missing. Give the model a path, a repo or a checkpoint.")
 
     kind = "path" if isinstance(source, Path) else "repo" if isinstance(source, HubGguf) else "checkpoint"
-    for option in _SOURCE_OPTIONS["repo"]:
+    for option in _OPTIONS:
         if option in values and option not in _SOURCE_OPTIONS[kind]:
             raise error(option, f"does not apply to a model given by {kind}. Remove it.")
     if isinstance(source, Path):
