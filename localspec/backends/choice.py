@@ -7,18 +7,18 @@ from importlib.util import find_spec
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
-from localspec.backends.gpu.checks.ladder import CheckedGpu, CheckedPair
+from localspec.backends.gpu.checks.ladder import CheckedCluster
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.parallel.link_test import reach_each_other, try_link
-from localspec.backends.gpu.parallel.placement import DeviceOptions
 from localspec.backends.gpu.runtime.cards import KINDS, choose_card, find_card, open_driver, survey
 from localspec.backends.gpu.runtime.driver import Card, Kind
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
+from localspec.backends.placement import SplitOptions
 from localspec.errors import LocalspecError
 
 MAX_THREADS = 512
-_USUAL_EXCHANGE_SECONDS = 15e-6  # for plans, which try nothing on the cards
+_USUAL_ALL_REDUCE_SECONDS = 15e-6  # for plans, which try nothing on the cards
 
 
 def open_device(
@@ -26,11 +26,11 @@ def open_device(
     threads: int | None = None,
     kernels: str = "fast",
     warn: Callable[[str], None] = lambda _: None,
-    device_options: DeviceOptions | None = None,
+    split_options: SplitOptions | None = None,
     *,
     tested: bool = True,
 ) -> Device:
-    """`warn` hears of a card, kernels or a way of working that had to be passed over. A plan needs no `tested` link."""
+    """`warn` is called for each card, kernel or link that is passed over. Planning needs no `tested` link."""
     if kernels not in ("fast", "safe"):
         raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
     if threads is None:
@@ -39,11 +39,11 @@ def open_device(
         raise LocalspecError(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads}.")
     kind, _, detail = name.lower().partition(":")
     vendor, indexes = _automatic_cards(warn) if name.lower() == "auto" else _named_cards(kind, detail)
-    if device_options and len(indexes) != 2:
+    if split_options and len(indexes) != 2:
         raise LocalspecError("--split and --tensor-split need two cards, as in --device hip:0,1.")
     if vendor:
-        device_options = device_options or DeviceOptions(one_will_do=kind == "auto")
-        return _open_cards(vendor, indexes, threads, kernels == "safe", device_options, tested, warn)
+        split_options = split_options or SplitOptions(one_will_do=kind == "auto")
+        return _open_cards(vendor, indexes, threads, kernels == "safe", split_options, tested, warn)
     if kind not in ("cpu", "torch") and name.lower() != "auto":
         raise LocalspecError(f"Unknown device {name!r}. Use auto, cpu, hip:N, hip:N,M, cuda:N or torch[:DEVICE].")
     if kernels == "safe":
@@ -95,31 +95,27 @@ def _open_cards(
     indexes: Sequence[int | None],
     threads: int,
     safe: bool,
-    device_options: DeviceOptions,
+    split_options: SplitOptions,
     tested: bool,
     warn: Callable[[str], None],
 ) -> Device:
-    # Two cards repeat some work and must get the same bits from it, so both take the first one's variants.
+    # Replicated ops must give the same bits on every card, so all take rank 0's variants.
     variants = variants_for(choose_card(survey(kind), indexes[0]), safe)
-    if len(indexes) == 1:
-        return CheckedGpu(open_driver(kind, indexes[0]), threads, variants, safe=safe, warn=warn)
 
-    def open_card(card: int) -> GpuDevice:
-        return GpuDevice(open_driver(kind, indexes[card]), threads, variants, safe=safe)
+    def open_card(rank: int) -> GpuDevice:
+        return GpuDevice(open_driver(kind, indexes[rank]), threads, variants, safe=safe)
 
-    fast, seconds = not safe, _USUAL_EXCHANGE_SECONDS
-    if tested and device_options.split != "layer":
+    fast, seconds = not safe, _USUAL_ALL_REDUCE_SECONDS
+    if tested and len(indexes) > 1 and split_options.split != "layer":
         link = try_link(open_card, safe_kernels=safe)
         fast, seconds = link.way == "fast", link.microseconds[link.way] / 1e6
         if link.why_not_fast:
             warn(f"Two cards exchange through the host's memory, which is slower: {link.why_not_fast}.")
     with ExitStack() as on_failure:
         cards = []
-        for card in (0, 1):
-            cards.append(open_card(card))
+        for rank in range(len(indexes)):
+            cards.append(open_card(rank))
             on_failure.callback(cards[-1].close)
-        pair = CheckedPair(
-            cards, device_options, fast=fast and reach_each_other(cards), exchange_seconds=seconds, warn=warn
-        )
+        fast = fast and reach_each_other(cards)
         on_failure.pop_all()
-    return pair
+    return CheckedCluster(cards, split_options, fast_link=fast, all_reduce_seconds=seconds, warn=warn)

@@ -3,24 +3,29 @@
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 from numpy.typing import NDArray
 
 from localspec.backends import host
-from localspec.backends.device import HOST, Device, Stopwatch, Usage
-from localspec.gguf.reader import GgufTensor
+from localspec.backends.capacity import HOST, Capacities, Capacity, Usage
+from localspec.backends.device import Device, Region, Stopwatch
 from localspec.program.operands import Buffer, WeightRows
-from localspec.program.planner import MemoryPlan, aligned
+from localspec.program.planner import MemoryPlan, aligned, plan_memory
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
 
 class HostDevice(Device):
+    prefill_rows: int
+
     def __init__(self) -> None:
         self.arrays: dict[Buffer, NDArray[Any]] = {}
+
+    def capacities(self) -> Capacities:
+        return Capacities([Capacity(HOST, self.description, host.available_memory(), self.prefill_rows, self._usage)])
 
     def run(self, program: Program, span: Span) -> Stopwatch:
         if not span.fits(program.max_rows):
@@ -32,15 +37,8 @@ class HostDevice(Device):
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         self.arrays[buffer][start : start + len(values)] = values
 
-    def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
-        return self.arrays[buffer][start:][:count].copy()
-
-    def _usage(self, plan: MemoryPlan, size_of: Callable[[WeightRows], int]) -> Usage:
-        weights: Counter[GgufTensor] = Counter()
-        for source in plan.matrices:
-            weights[source.tensor] += size_of(source)
-        buffers = {buffer: buffer.size_bytes for buffer in plan.buffers}
-        return Usage(HOST, host.available_memory(), weights, buffers, plan.scratch_bytes)
+    def read_many(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        return [self.arrays[buffer][start:][:count].copy() for buffer, start, count in regions]
 
     def close(self) -> None:
         self.arrays.clear()
@@ -48,8 +46,22 @@ class HostDevice(Device):
     @abstractmethod
     def _execute(self, program: Program, span: Span) -> None: ...
 
-    def _allocate_buffers(self, buffers: Sequence[Buffer]) -> None:
-        *starts, total = accumulate((aligned(buffer.size_bytes) for buffer in buffers), initial=0)
+    @abstractmethod
+    def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
+        """Of the device's own copy of each matrix."""
+
+    def _usage(self, programs: Sequence[Program]) -> Usage:
+        plan = plan_memory(programs)
+        weights = Counter({table.tensor: table.tensor.data.size for table in plan.tables})
+        for source, size in self._weight_bytes(plan).items():
+            weights[source.tensor] += size
+        return Usage(weights, {buffer: buffer.size_bytes for buffer in plan.buffers}, plan.scratch_bytes)
+
+    def _allocate(self, plan: MemoryPlan) -> None:
+        """The buffers, and a copy of each table, since passes read those as the file stores them."""
+        for tensor in {table.tensor for table in plan.tables}:
+            tensor.keep_in_memory()
+        *starts, total = accumulate((aligned(buffer.size_bytes) for buffer in plan.buffers), initial=0)
         memory = host.allocate(total)
-        for buffer, start in zip(buffers, starts, strict=True):
+        for buffer, start in zip(plan.buffers, starts, strict=True):
             self.arrays[buffer] = memory[start : start + buffer.size_bytes].view(buffer.dtype).reshape(buffer.shape)

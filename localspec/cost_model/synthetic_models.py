@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.backends.gpu.parallel.placement import AbsentCards
-from localspec.engine.loading.assembly import plan
+from localspec.backends.gpu.capacity import PREFILL_ROWS
+from localspec.engine.loading.planning import record_model
+from localspec.engine.loading.sources import open_files
 from localspec.engine.requests import EngineOptions
 from localspec.gguf.synthetic import write_synthetic_model
 from localspec.program.recorder import Program
@@ -22,10 +23,8 @@ class Programs:
 def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> Programs:
     """With both drafters loaded, so the target exports its states for both."""
     model, drafter = (str(synthetic_model(folder, each)) for each in (kind, "DFlash2"))
-    options = EngineOptions(
-        model, draft=f"mtp,{drafter}", context=context, cache_type_k=cache_type, cache_type_v=cache_type
-    )
-    programs = plan(options, AbsentCards(1, None), lambda _: None).programs
+    options = EngineOptions(model, draft=f"mtp,{drafter}", cache_type_k=cache_type, cache_type_v=cache_type)
+    programs = record_model(options, open_files(options), context, PREFILL_ROWS)
     mtp, dflash = (each.programs[:2] for each in programs.drafters)
     return Programs(programs.prefill, programs.verify, mtp, dflash)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from localspec.backends.device import Stopwatch
 from localspec.backends.gpu.calls import Call
-from localspec.backends.gpu.checks.ladder import CheckedGpu
-from localspec.backends.gpu.device import for_rows
+from localspec.backends.gpu.checks.ladder import CheckedCluster
+from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.tuning_file import variants_for
@@ -68,7 +68,7 @@ class Rounds:
     warnings: Sequence[str]  # the ladder's
 
 
-class _RecordingGpu(CheckedGpu):
+class _RecordingGpu(GpuDevice):
     """Random weights take the place of a sparse file's zeros, on which a card draws less power and runs faster."""
 
     def __init__(self, card: Card, safe: bool) -> None:
@@ -76,7 +76,7 @@ class _RecordingGpu(CheckedGpu):
         self.warnings: list[str] = []
         self._filler = Filler(np.random.default_rng(0))
         driver, variants = open_driver(card.kind, card.index), variants_for(card, safe)
-        super().__init__(driver, default_threads(), variants, safe=safe, warn=self.warnings.append)
+        super().__init__(driver, default_threads(), variants, safe=safe)
 
     def run(self, program: Program, span: Span) -> Stopwatch:
         self.passes.append(Pass(program, span, super().run(program, span)))
@@ -131,7 +131,7 @@ def _measure(job: Job) -> _Measured:
     drafter = synthetic_model(folder, workload.drafter) if workload.drafter in KINDS else workload.drafter
     context = workload.prefill_rows + 2 * longest
     options = EngineOptions(str(model), draft=str(drafter), draft_len=workload.drafts, context=context)
-    engine = Engine(options, device=device)
+    engine = Engine(options, device=CheckedCluster([device], warn=device.warnings.append))
     prompt = np.random.default_rng(0).integers(300, 1000, workload.prefill_rows + 1).tolist()
     device.passes.clear()
     prefill: list[Pass] = []

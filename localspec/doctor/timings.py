@@ -93,7 +93,7 @@ def time_matmul(card: Card, safe: bool, kind: Type, shape: speeds.Shape, counts:
     programs = {rows: decode if rows <= MAX_DECODE_ROWS else replace(decode, kind=PassKind.PREFILL) for rows in counts}
     name, matmuls = f"{kind.name} matmul, {shape.role} ({shape.outputs} x {shape.inputs})", len(decode.ops) - 1
     with open_card(card, safe) as device:
-        device.load(list(programs.values()), lambda *_: None)
+        device.load_programs(list(programs.values()))
         return [_time_pass(f"{name}, {rows} rows", device, programs[rows], Span(0, rows), matmuls) for rows in counts]
 
 
@@ -102,7 +102,7 @@ def time_attention(card: Card, safe: bool, cache_type: str, contexts: Sequence[i
     workload = attention_workload(24, 4, 256, contexts, cache_type)
     assert workload.cache
     with open_card(card, safe) as device:
-        device.load([workload.program], lambda *_: None)
+        device.load_programs([workload.program])
         shuffle_pages(device, workload.cache)
         for buffer in workload.cache.paged:
             page = np.random.default_rng(0).integers(256, size=(1, buffer.shape[1]), dtype=np.uint8) & 0xAF  # small f16

@@ -11,8 +11,8 @@ from typing import Self
 from localspec.backends.device import Device, DeviceFaultError
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.events import Event, Finished, TokenizedText
-from localspec.engine.loading.assembly import assemble
 from localspec.engine.loading.devices import open_devices
+from localspec.engine.loading.loader import load_model
 from localspec.engine.loading.sources import Report, make_policy
 from localspec.engine.output import Output
 from localspec.engine.prompts import Prompter
@@ -204,15 +204,15 @@ class Engine:
     def _load(
         self, options: EngineOptions, policy: Policy, report: Report, reopen: Callable[[], Device] | None
     ) -> None:
-        loaded = assemble(options, self.device, report, reopen)
-        metadata, programs = loaded.target.file.metadata, loaded.programs
-        self._end_ids = loaded.tokenizer.vocabulary.stop_ids
-        self._prompter = Prompter(metadata, loaded.tokenizer, loaded.info.context, programs.buffers.sampler.vocabulary)
-        self._sampling = sampling_defaults(loaded.target.entry, metadata)
-        self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, loaded.memory.host_budget)
+        plan, info = load_model(options, self.device, report, reopen)
+        files, metadata, programs = plan.files, plan.files.target.file.metadata, plan.programs
+        self._end_ids = files.tokenizer.vocabulary.stop_ids
+        self._prompter = Prompter(metadata, files.tokenizer, info.context, programs.buffers.sampler.vocabulary)
+        self._sampling = sampling_defaults(files.target.entry, metadata)
+        self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget)
         self.scheduler = Scheduler(cache, policy, programs.drafters, programs.prefill.max_rows, self._end_ids)
-        device, warnings = self.device.description, (*self._warnings, *loaded.info.warnings)  # loading may step down
-        self.info = replace(loaded.info, device=device, warnings=warnings, chat_template=self._prompter.template.source)
+        warnings = (*self._warnings, *info.warnings)
+        self.info = replace(info, warnings=warnings, chat_template=self._prompter.template.source)
         setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
         self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
         policy.costs = self._saved_costs.read()

@@ -78,6 +78,12 @@ class ModelRunner:
         self.device.write(self._buffers.sampler.control, control)
         if drafter:
             drafter.propose(self, [(sequence, choice.length)])
+            if drafter.standalone:
+                sampler = self._buffers.sampler
+                regions = [(sampler.tokens, anchor + 1, choice.length), (sampler.control, 0, 1)]
+                if not control[0]["seeded"] and control[0]["temperature"] > 0:  # rejection sampling needs q
+                    regions.append((sampler.proposals, 0, choice.length))
+                self.device.receive_drafts(regions)
         if grammar:
             self.device.write(self._buffers.masks, grammar.masks(self.read_drafts(sequence, choice.length)))
         return self.verify(sequence, sequence.cursor.advance(anchor + 1 + choice.length, real=anchor))

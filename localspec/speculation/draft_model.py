@@ -15,6 +15,7 @@ _TIMED_DEPTH = 4096
 class DraftModel(NeuralDrafter):
     """A transformer prefills only once the policy picks it. A hybrid is eager, as checkpoints hold its state too."""
 
+    standalone = True
     max_backlog_to_propose = MAX_DECODE_ROWS - 1  # the first step computes these with the anchor
 
     def __init__(self, name: str, model: Decoder, buffers: StepBuffers, prefill_rows: int) -> None:

@@ -85,6 +85,7 @@ class Drafter(ABC):
     certain = False  # its drafts are a function of the history, not draws
     programs: Sequence[Program] = ()
     taps: Sequence[Tap] = ()  # the target's hidden states that it reads
+    standalone = False  # it reads nothing of the target's, so it may run on another device
     eager = False  # it can have no backlog after a chunk of prefill, or at a checkpoint
     max_backlog = math.inf  # after a round. Beyond it, the tapped states would be overwritten
     max_backlog_to_propose = math.inf  # a longer one is worked off first, a pass at a step

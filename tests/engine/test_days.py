@@ -249,7 +249,7 @@ def open_as_if_large(options, seed):
         share = 1 if program in of_target else 0.05
         return Stopwatch(0.03 * share * max(1 + span.rows / 30, span.rows / 100) * rng.lognormvariate(0, 0.1))
 
-    device.load = lambda programs, progress: (of_target.extend(programs[:3]), load(programs, progress))
+    device.load = lambda placement, progress: (of_target.extend(placement.programs[:3]), load(placement, progress))
     device.run = modelled_run
     return Engine(options, device=device)
 

@@ -41,7 +41,7 @@ def test_the_plan_equals_the_bytes_really_allocated(emulator, trained, devices):
     planned = fit(EngineOptions(**options | {"model": str(options["model"]), "draft": str(options["draft"])}))
     assert emulator.counters.allocations == 0
     with open_engine(**options) as engine:
-        free = engine.device.free_memory()
+        free = {each.memory: each.free_bytes for each in engine.device.capacities().ranks}
         assert {place.name: place.free_bytes - place.total_bytes for place in planned.places}.items() <= free.items()
         assert engine.info.memory_bytes == planned.total_bytes == emulator.counters.device_bytes
 

@@ -14,8 +14,8 @@ from support.replies import generate, open_engine
 from goldens.models import FAMILIES, integers, write_model
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.gpu.parallel import link_test
-from localspec.backends.gpu.parallel.cluster import PairDevice
-from localspec.backends.gpu.parallel.placement import DeviceOptions
+from localspec.backends.gpu.parallel.cluster import Cluster
+from localspec.backends.placement import SplitOptions
 from localspec.engine.requests import Sampling
 
 CPUS = ("portable", "avx2", "avx2_vnni", "avx512", "avx512_vnni")
@@ -88,7 +88,7 @@ def _placed(backend):
             if split := backend.partition("-")[2]:
                 cards = [GuardedGpu(0), GuardedGpu(1)]
                 fast = split == "tensor" and link_test.reach_each_other(cards)
-                yield {"on": PairDevice(cards, DeviceOptions(split), fast=fast, exchange_seconds=0)}
+                yield {"on": Cluster(cards, SplitOptions(split), fast_link=fast)}
             else:
                 yield {"on": GuardedGpu()}
 

@@ -110,8 +110,9 @@ class ModelledDevice(CpuDevice):
         self._is_target = {}
         self.seconds = 0.0
 
-    def load(self, programs, progress):
-        super().load(programs, progress)
+    def load(self, placement, progress):
+        super().load(placement, progress)
+        programs = placement.programs
         firsts = {each: next((matrix for op in each.ops for matrix in op.operands(Matrix)), None) for each in programs}
         [target] = {firsts[program] for program in programs if any(isinstance(op, Verify) for op in program.ops)}
         self._is_target = {program: first is target for program, first in firsts.items()}

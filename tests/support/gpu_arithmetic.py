@@ -13,7 +13,7 @@ from scipy.linalg import hadamard
 from torch.nn.functional import pad
 
 from localspec.backends.gpu.calls import constant
-from localspec.backends.gpu.device import PREFILL_ROWS
+from localspec.backends.gpu.capacity import PREFILL_ROWS
 from localspec.backends.gpu.lowering import calls_for
 from localspec.backends.gpu.lowering.dispatch import Arithmetic
 from localspec.backends.reference import attention
@@ -64,8 +64,8 @@ class GpuArithmetic(ReferenceDevice):
         super().__init__("cpu", 1)
         self.variants, self._weights = variants, functools.cache(self._rounded)
 
-    def load(self, programs, progress):
-        super().load(programs, progress)
+    def load(self, placement, progress):
+        super().load(placement, progress)
         for weights in self._decoded.values():
             weights.copy_(weights.half())
 

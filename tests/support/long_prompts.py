@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from localspec.backends.gpu.device import PREFILL_ROWS
+from localspec.backends.gpu.capacity import PREFILL_ROWS
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.cache_layout import CacheLayout
@@ -58,7 +58,10 @@ class LongRunner:
         """Of the last 16 of every 128 positions in the prompt, and of every position in the continuation."""
         self.device.write(self._state.tokens, np.array(ids))
         decoded = range(self._prompt, self._prompt + self._continuation, MAX_DECODE_ROWS)
-        for span in (*spans(self._prompt, self.device.prefill_rows), *(Span(at, MAX_DECODE_ROWS) for at in decoded)):
+        for span in (
+            *spans(self._prompt, self.device.capacities().ranks[0].prefill_rows),
+            *(Span(at, MAX_DECODE_ROWS) for at in decoded),
+        ):
             self.device.run(self._prefill if span.position < self._prompt else self._layers, span)
         return self._logits_from(range(128 - MAX_DECODE_ROWS, self._prompt, 128)), self._logits_from(decoded)
 

@@ -27,7 +27,7 @@ def ring(rows, width):
 
 def load(device, programs):
     device = open_device(device, 1 if device == "torch" else 2) if isinstance(device, str) else device
-    device.load(programs, lambda *_: None)
+    device.load_programs(programs)
     return device
 
 

@@ -112,7 +112,7 @@ def _require_that_an_overrun_is_caught():
             rings = Ring.of("from", 1, 64), Ring.of("to", 1, 64)
             program = record(StepBuffers(1, 1), 1, lambda p: p.save_hidden(p.load_hidden(rings[0]), rings[1], column=1))
             device = CpuDevice.for_instruction_set(None, 1)
-            device.load([program], lambda *_: None)
+            device.load_programs([program])
             device.run(program, Span(0, 1))
         finally:
             os._exit(0)

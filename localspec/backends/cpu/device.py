@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Self
 
@@ -13,15 +12,16 @@ from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
 from localspec.backends.cpu.reading import BARE_READINGS, Reading, fastest_readings, trial_ops
 from localspec.backends.cpu.stored_rows import stored_rows
-from localspec.backends.device import LoadProgress, Usage
+from localspec.backends.device import LoadProgress
 from localspec.backends.host import allocate
 from localspec.backends.host_device import HostDevice
+from localspec.backends.placement import Placement
 from localspec.backends.weight_types import require_supported
 from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import PANEL_ROWS, Buffer, Tensor, WeightRows
-from localspec.program.planner import aligned, plan_memory
+from localspec.program.planner import MemoryPlan, aligned, plan_memory
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -49,16 +49,11 @@ class CpuDevice(HostDevice):
             raise LocalspecError(f"This processor cannot run kernels named {name!r}. It runs: {', '.join(usable)}.")
         return cls(open_installed(name or usable[-1]), threads)
 
-    def usage(self, programs: Sequence[Program]) -> list[Usage]:
-        plan = plan_memory(programs)
-        require_supported(plan)
-        return [self._usage(plan, self._packed_bytes)]
-
-    def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
+    def load(self, placement: Placement, progress: LoadProgress) -> None:
+        programs = placement.programs
         self._plan = plan = plan_memory(programs)
-        require_supported(plan)
-        *starts, weight_bytes = accumulate(map(self._packed_bytes, plan.matrices), initial=0)
-        self._allocate_buffers(plan.buffers)
+        *starts, weight_bytes = accumulate(self._weight_bytes(plan).values(), initial=0)
+        self._allocate(plan)
         self._scratch = allocate(plan.scratch_bytes, huge_pages=True)
         self._weights = weights = allocate(weight_bytes, huge_pages=True)
         self._packed = {source: weights[start:] for source, start in zip(plan.matrices, starts, strict=True)}
@@ -115,8 +110,9 @@ class CpuDevice(HostDevice):
     def _expert_bytes(self, source: WeightRows) -> int:
         return aligned(self._calls.ls_packed_bytes(source.tensor.type, len(source.rows), source.inputs))
 
-    def _packed_bytes(self, source: WeightRows) -> int:
-        return source.experts * self._expert_bytes(source)
+    def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
+        require_supported(plan)
+        return {source: source.experts * self._expert_bytes(source) for source in plan.matrices}
 
     def _pack_weights(self, progress: LoadProgress) -> None:
         pointer, pack = self._library.pointer, self._calls.ls_pack

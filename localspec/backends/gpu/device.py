@@ -9,19 +9,21 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backends.device import Device, LoadProgress, Stopwatch, Usage
+from localspec.backends.capacity import Capacities, Capacity
+from localspec.backends.device import Device, LoadProgress, Region, Stopwatch
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
+from localspec.backends.gpu.capacity import card_capacity
 from localspec.backends.gpu.layout import SPAN, Layout
 from localspec.backends.gpu.runtime.driver import Driver, Event, Prepared
 from localspec.backends.gpu.runtime.staging import HALF_BYTES, Staging
 from localspec.backends.gpu.variants import Variants
+from localspec.backends.placement import Placement
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
-PREFILL_ROWS = 1024
 _MOST_QUEUED_PASSES = 64
 
 Item = TypeVar("Item")
@@ -34,12 +36,8 @@ def for_rows(by_most_rows: Mapping[int, Item], rows: int) -> Item:
 class GpuDevice(Device):
     """Owns its driver. `threads` repack the weights."""
 
-    prefill_rows = PREFILL_ROWS
-    on_card = True
-
     def __init__(self, driver: Driver, threads: int, variants: Variants, *, safe: bool = False) -> None:
         self.description = str(driver.card) + (", safe kernels" if safe else "")
-        self.place_name = f"{driver.card.kind}:{driver.card.index}"
         self.threads = threads
         self.driver, self.variants, self.safe, self._graphs = driver, variants, safe, variants.graphs and not safe
         self.stepped_down: Collection[str] = ()  # kernels that loading is to take from the safe build
@@ -47,11 +45,16 @@ class GpuDevice(Device):
         self._queued: list[Stopwatch] = []
         self._events: list[tuple[Event, Event]] = []  # before and after each queued pass
 
-    def usage(self, programs: Sequence[Program]) -> list[Usage]:
-        return [self.lay_out(programs).usage(self.place_name, self.driver.free_bytes(), {})]
+    def capacities(self) -> Capacities:
+        return Capacities([self.capacity(fast_link=False)])
 
-    def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
-        self.place(programs, progress)
+    def capacity(self, *, fast_link: bool) -> Capacity:
+        card, free = self.driver.card, self.driver.free_bytes()
+        name = f"{card.kind}:{card.index}"
+        return card_capacity(name, self.description, free, card.compute_units, self.variants, fast_link=fast_link)
+
+    def load(self, placement: Placement, progress: LoadProgress) -> None:
+        self.upload(placement.programs, progress)
         for program, lists in self.layout.calls.items():
             self._prepared[program] = {rows: self.prepare(calls) for rows, calls in lists.items() if calls}
         self.wait()
@@ -68,7 +71,7 @@ class GpuDevice(Device):
         """What loading uploads for a weight."""
         return tensor
 
-    def place(self, programs: Sequence[Program], progress: LoadProgress) -> None:
+    def upload(self, programs: Sequence[Program], progress: LoadProgress) -> None:
         """All of loading but the launches."""
         self.layout = self.lay_out(programs)
         self.driver.load_kernels(self.safe, self.stepped_down)
@@ -82,7 +85,7 @@ class GpuDevice(Device):
 
     @contextmanager
     def passing(self, program: Program, span: Span, first_exchange: int = 0) -> Iterator[Stopwatch]:
-        """Tells the kernels of the span, and times the launches that are queued meanwhile."""
+        """Uploads the span, and times the launches that are queued meanwhile."""
         if not span.fits(program.max_rows):
             raise ValueError(f"{span} is outside a program of {program.max_rows} rows")
         if len(self._queued) == _MOST_QUEUED_PASSES:
@@ -100,9 +103,15 @@ class GpuDevice(Device):
             raise ValueError(f"{rows.shape} at {start} is outside {buffer}")
         self.staging.write(self._row_address(buffer, start), rows)
 
-    def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
+    def read_many(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        arrays = [self.queue_read(*region) for region in regions]
+        self.wait()
+        return arrays
+
+    def queue_read(self, buffer: Buffer, start: int, count: int | None) -> NDArray[Any]:
+        """The array is filled by the next wait."""
         out = np.empty((len(range(buffer.shape[0])[start:][:count]), *buffer.shape[1:]), buffer.dtype)
-        self.staging.read(self._row_address(buffer, start), out)
+        self.staging.queue_read(self._row_address(buffer, start), out)
         return out
 
     def wait(self) -> None:

@@ -1,14 +1,14 @@
 """Where all that a set of programs needs lies in a card's memory. No card is needed to work that out."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
-from localspec.backends.device import Usage
+from localspec.backends.capacity import Usage
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, interface
 from localspec.backends.gpu.lowering import lower, row_caps
@@ -69,14 +69,13 @@ class Layout:
     def size_bytes(self) -> int:
         return self.weights.size_bytes + self.buffers.size_bytes + self.scratch.size_bytes
 
-    def usage(self, place: str, free_bytes: int, wholes: Mapping[Buffer, Buffer]) -> Usage:
-        """`wholes` names the buffer that each of this card's is a part of."""
+    def usage(self) -> Usage:
         weights: Counter[GgufTensor] = Counter()
         for key, size in self.weights.sizes.items():
             if isinstance(key, WeightRows | GgufTensor):
                 weights[key.tensor if isinstance(key, WeightRows) else key] += size
-        buffers = {wholes.get(buffer, buffer): size for buffer, size in self.buffers.sizes.items()}
-        return Usage(place, free_bytes, weights, buffers, self.size_bytes - weights.total() - sum(buffers.values()))
+        buffers = self.buffers.sizes
+        return Usage(weights, buffers, self.size_bytes - weights.total() - sum(buffers.values()))
 
     def allocate(self, driver: Driver) -> None:
         for pool in (self.weights, self.buffers, self.scratch):

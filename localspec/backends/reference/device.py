@@ -1,19 +1,18 @@
 """Walks a program's ops in fp32 with PyTorch."""
 
-from collections.abc import Sequence
-
 import torch
 
-from localspec.backends.device import LoadProgress, Usage
+from localspec.backends.device import LoadProgress
 from localspec.backends.host import available_memory
 from localspec.backends.host_device import HostDevice
+from localspec.backends.placement import Placement
 from localspec.backends.reference import attention, delta_rule, projections, rows, sampling
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
 from localspec.program import ops
 from localspec.program.draft_head import DraftHead
 from localspec.program.operands import WeightRows
-from localspec.program.planner import plan_memory
+from localspec.program.planner import MemoryPlan, plan_memory
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Span
 
@@ -53,11 +52,8 @@ class ReferenceDevice(HostDevice):
         self.threads = threads
         self._decoded: dict[tuple[WeightRows, int], torch.Tensor] = {}
 
-    def usage(self, programs: Sequence[Program]) -> list[Usage]:
-        return [self._usage(plan_memory(programs), lambda _: 0)]  # weights are decoded as they are needed
-
-    def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
-        plan = plan_memory(programs)
+    def load(self, placement: Placement, progress: LoadProgress) -> None:
+        plan = plan_memory(placement.programs)
         buffer_bytes = sum(buffer.size_bytes for buffer in plan.buffers)
         sizes = {
             (each, expert): 4 * len(each.rows) * each.inputs
@@ -65,7 +61,7 @@ class ReferenceDevice(HostDevice):
             if not isinstance(each.tensor, DraftHead)  # here every output is worked out in full
             for expert in range(each.experts)
         }
-        self._allocate_buffers(plan.buffers)
+        self._allocate(plan)
         # Weights that do not fit in half the room are decoded again by each op that reads them.
         on_card = self._device.type == "cuda"
         room = (torch.cuda.mem_get_info(self._device)[0] if on_card else available_memory() - buffer_bytes) // 2
@@ -79,6 +75,9 @@ class ReferenceDevice(HostDevice):
     def close(self) -> None:
         super().close()
         self._decoded.clear()
+
+    def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
+        return dict.fromkeys(plan.matrices, 0)  # weights are decoded as they are needed
 
     def _execute(self, program: Program, span: Span) -> None:
         frame = Frame(span, self._device, self.arrays, self._decoded)

@@ -7,9 +7,10 @@ from functools import cache
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.backends.gpu.runtime.code_object import KernelInfo, read_kernels
+from localspec.backends.placement import CARD_BYTES_A_SECOND
 from localspec.program.step_buffers import Span
 
-BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = 620e9, 2.5e9, 4.5e-6
+BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = CARD_BYTES_A_SECOND, 2.5e9, 4.5e-6
 SIMDS = 128
 LATENCY_CYCLES = 500  # of a load from VRAM: others have measured 206 ns
 

@@ -2,54 +2,66 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
+from localspec.backends.capacity import Capacities
 from localspec.backends.choice import open_device
 from localspec.backends.device import Device
-from localspec.backends.gpu.parallel.placement import AbsentCards, DeviceOptions
+from localspec.backends.gpu.capacity import empty_r9700s
+from localspec.backends.placement import SplitOptions
 from localspec.backends.routed import RoutedDevice
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 
 
-def open_devices(
-    options: EngineOptions, warn: Callable[[str], None], absent_cards: int | None = None, *, tested: bool = True
-) -> Device:
-    """With `absent_cards`, that many R9700s stand in for --device, and can only be planned for."""
-    device_options = _device_options(options)
-    if absent_cards is None:
-        main = open_device(options.device, options.threads, options.kernels, warn, device_options, tested=tested)
-    elif absent_cards not in (1, 2) or options.device != "auto":
-        raise LocalspecError("--cards takes 1 or 2, in place of --device.")
-    elif absent_cards == 1 and device_options:
-        raise LocalspecError("--split and --tensor-split need two cards. Use --cards 2, or leave them out.")
-    else:
-        main = AbsentCards(absent_cards, device_options)
+def open_devices(options: EngineOptions, warn: Callable[[str], None], *, tested: bool = True) -> Device:
+    main = open_device(options.device, options.threads, options.kernels, warn, _split_options(options), tested=tested)
     if options.device_draft is None:
         return main
     with ExitStack() as on_failure:
         on_failure.callback(main.close)
-        name = options.device_draft.lower()
-        if name == "auto" or "," in name:
-            raise LocalspecError(f"--device-draft takes one device, such as cpu or hip:1, not {name!r}.")
-        kernels = options.kernels if name.startswith(("hip", "cuda")) else "fast"
-        side = open_device(name, options.threads, kernels, warn, tested=tested)
+        draft = _open_draft_device(options.device_draft, options, warn)
         on_failure.pop_all()
-    return RoutedDevice(main, side)
+    return RoutedDevice(main, draft)
 
 
-def _device_options(options: EngineOptions) -> DeviceOptions | None:
+def survey_devices(
+    options: EngineOptions, warn: Callable[[str], None], cards: int | None
+) -> tuple[Capacities, SplitOptions]:
+    """What planning needs, with nothing left open. `cards` is a number of empty R9700s, in place of --device."""
+    if cards is None:
+        with closing(open_devices(options, warn, tested=False)) as device:
+            return device.capacities(), device.split_options
+    split_options, draft = _split_options(options), None
+    if cards not in (1, 2) or options.device != "auto":
+        raise LocalspecError("--cards takes 1 or 2, in place of --device.")
+    if cards == 1 and split_options:
+        raise LocalspecError("--split and --tensor-split need two cards. Use --cards 2, or leave them out.")
+    if options.device_draft is not None:
+        with closing(_open_draft_device(options.device_draft, options, warn)) as device:
+            [draft] = device.capacities().ranks
+    return replace(empty_r9700s(cards), draft=draft), split_options or SplitOptions()
+
+
+def _open_draft_device(name: str, options: EngineOptions, warn: Callable[[str], None]) -> Device:
+    if (name := name.lower()) == "auto" or "," in name:
+        raise LocalspecError(f"--device-draft takes one device, such as cpu or hip:1, not {name!r}.")
+    return open_device(name, options.threads, options.kernels if name.startswith(("hip", "cuda")) else "fast", warn)
+
+
+def _split_options(options: EngineOptions) -> SplitOptions | None:
     split = options.split and options.split.lower()
     if split not in (None, "tensor", "layer"):
         raise LocalspecError(f"--split takes tensor or layer, not {options.split!r}.")
     if options.tensor_split is None:
-        return DeviceOptions("tensor" if split == "tensor" else "layer") if split else None
+        return SplitOptions("tensor" if split == "tensor" else "layer") if split else None
     if split == "tensor":
         raise LocalspecError("--split tensor gives each card half. --tensor-split goes with --split layer.")
     try:
-        first, second = map(float, options.tensor_split.replace("/", ",").split(","))
+        shares = [float(share) for share in options.tensor_split.replace("/", ",").split(",")]
     except ValueError:
-        first = second = 0
-    if not (first > 0 and second > 0 and math.isfinite(first + second)):
+        shares = []
+    if not (len(shares) == 2 and min(shares) > 0 and math.isfinite(sum(shares))):
         raise LocalspecError(f"--tensor-split takes the two cards' shares, such as 3,1, not {options.tensor_split!r}.")
-    return DeviceOptions("layer", (first, second))
+    return SplitOptions("layer", shares)

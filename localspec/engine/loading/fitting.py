@@ -1,32 +1,23 @@
 """What fits where, without loading or downloading anything."""
 
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.backends.device import Device
-from localspec.engine.loading.assembly import default_context, plan
-from localspec.engine.loading.devices import open_devices
-from localspec.engine.loading.memory import (
-    CACHE_CHOICES,
-    RESERVED_BYTES,
-    SHORTEST_DEFAULT_CONTEXT,
-    MemoryUse,
-    Place,
-    host_budget,
-)
-from localspec.engine.loading.sources import MTP, drafter_warning, drafters_are_optional
+from localspec.backends.capacity import HOST, Capacities
+from localspec.engine.loading.devices import survey_devices
+from localspec.engine.loading.memory import CACHE_CHOICES, RESERVED_BYTES, FileEstimate, MemoryBreakdown, MemoryUse
+from localspec.engine.loading.planning import plan_model
+from localspec.engine.loading.sizing import SHORTEST_DEFAULT_CONTEXT, Names, choose_sizes, default_context
+from localspec.engine.loading.sources import MTP, drafters_are_optional, open_files
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.hub.catalogue import Entry
 from localspec.hub.installed import file_on_disk
 from localspec.hub.resolve import look_up
 from localspec.hub.sources import HubCheckpoint
-from localspec.program.cache_layout import bytes_per_value
 from localspec.speculation.lookup import Lookup
 
-# For files whose headers are not here to read.
-_PACKED_GROWTH = 1.02
 _OTHER_BYTES = 1_000_000_000  # state, scratch and the draft head on a card: the 27B's, so generous for others
 
 
@@ -43,11 +34,11 @@ class Fit:
     device: str
     where: str  # the places' names
     fits: bool
-    estimated: bool  # some file is not on disk, so its size in the catalogue stands in for its header
+    estimated: bool  # some file is not on disk, so its size in the catalogue is used in place of its header
     download_bytes: int
     context: int
     total_bytes: int
-    places: list[Place]
+    places: list[MemoryBreakdown]
     reserved_bytes: int  # of each place, left out of the longest contexts
     longest_contexts: list[LongestContext]
     checkpoint_bytes: int | None  # of one, in the host's memory; None if estimated
@@ -70,21 +61,23 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
             if not drafters_are_optional(options.draft):
                 raise
             unusable[each] = error
-    missing = {each: draft for each, draft in drafts.items() if _is_missing(draft)}
     warnings = [f"The drafter {each} is not counted. {error}" for each, error in unusable.items()]
-    with closing(open_devices(options, warnings.append, cards, tested=False)) as device:
-        if _is_missing(entry):
-            planned, checkpoint_bytes, unread = _empty(options, entry, device), None, drafts
-            planned = _with_estimates(planned, {name: entry}, {})
-        else:
-            assembly = plan(options, device, lambda _: None, {*missing, *unusable})
-            planned, checkpoint_bytes, unread = assembly.memory, assembly.programs.layout.checkpoint_bytes, missing
-            warnings += assembly.info.warnings
-        description = device.description
-    memory = _committed(_with_estimates(planned, {}, unread), options)
-    if not memory.fits and drafters_are_optional(options.draft) and (alone := _committed(planned, options)).fits:
-        warnings += [drafter_warning(each, memory.refusal()) for each in unread]
-        memory = alone
+    capacities, split_options = survey_devices(options, warnings.append, cards)
+    unread = {
+        each: FileEstimate(0, _file_bytes(each, draft), draft.cache_bytes_per_token or 0)
+        for each, draft in drafts.items()
+        if _is_missing(draft) or _is_missing(entry)
+    }
+    if _is_missing(entry):
+        memory = _estimate(options, name, entry, unread, capacities, warnings.append)
+        description, checkpoint_bytes = capacities.describe(), None
+    else:
+        plan = plan_model(
+            options, open_files(options, left_out={*unread, *unusable}), capacities, split_options, unread
+        )
+        memory, checkpoint_bytes = plan.memory, plan.programs.layout.checkpoint_bytes
+        description = plan.placement.capacities.describe(plan.placement.split)
+        warnings += plan.files.warnings
     absent = [each for each in (entry, *drafts.values()) if _is_missing(each)]
     return Fit(
         model=name,
@@ -94,7 +87,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         estimated=bool(absent),
         download_bytes=sum(map(_download_bytes, absent)),
         context=memory.context,
-        total_bytes=sum(place.total_bytes for place in memory.places),
+        total_bytes=memory.total_bytes,
         places=list(memory.places),
         reserved_bytes=RESERVED_BYTES,
         longest_contexts=[LongestContext(*types, memory.longest_fitting(types)) for types in CACHE_CHOICES],
@@ -105,12 +98,27 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
     )
 
 
-def _committed(memory: MemoryUse, options: EngineOptions) -> MemoryUse:
-    """With the prefix cache's budget and the default context that loading would choose."""
-    memory = replace(memory, host_budget=host_budget(options.cache_ram, memory.places))
-    if options.context is not None:
-        return memory
-    return _shortened(memory, min(memory.context, max(memory.longest_fitting(), SHORTEST_DEFAULT_CONTEXT)))
+def _estimate(
+    options: EngineOptions,
+    name: str,
+    entry: Entry,
+    drafters: Mapping[str, FileEstimate],
+    capacities: Capacities,
+    warn: Callable[[str], None],
+) -> MemoryUse:
+    """For a target that is not on disk, so that there are no programs to place."""
+    if options.context is not None and options.context < 2:
+        raise LocalspecError(f"The context must be at least 2 tokens, not {options.context}.")
+    longest = entry.context or SHORTEST_DEFAULT_CONTEXT
+    target = FileEstimate(_file_bytes(name, entry), 0, entry.cache_bytes_per_token or 0)
+    other_bytes = _OTHER_BYTES // 4 if capacities.ranks[0].memory == HOST else _OTHER_BYTES
+    places = [MemoryBreakdown(each.memory, each.free_bytes, 0, 0, 0, 0, other_bytes) for each in capacities.ranks]
+
+    def memory_at(names: Names, context: int) -> MemoryUse:
+        return MemoryUse.of(options, places, context, longest, [target, *(drafters[each] for each in names)])
+
+    context = default_context(None, longest, capacities)
+    return memory_at(*choose_sizes(options, tuple(drafters), context, memory_at, warn))
 
 
 def _is_missing(entry: Entry) -> bool:
@@ -123,36 +131,6 @@ def _download_bytes(entry: Entry) -> int:
     return int((entry.size_bytes or 0) * (16 / 8.5 if isinstance(entry.source, HubCheckpoint) else 1))
 
 
-def _empty(options: EngineOptions, entry: Entry, device: Device) -> MemoryUse:
-    longest = entry.context or SHORTEST_DEFAULT_CONTEXT
-    if options.context is not None and options.context < 2:
-        raise LocalspecError(f"The context must be at least 2 tokens, not {options.context}.")
-    other_bytes = _OTHER_BYTES if device.on_card else _OTHER_BYTES // 4
-    places = [Place(name, free, 0, 0, 0, 0, other_bytes) for name, free in device.free_memory().items()]
-    context = options.context or default_context(None, longest, device.on_card)
-    return MemoryUse(places, context, (options.cache_type_k, options.cache_type_v), longest, 0)
-
-
-def _with_estimates(memory: MemoryUse, targets: dict[str, Entry], drafts: dict[str, Entry]) -> MemoryUse:
-    """Spreads the files over the places as their free memory goes."""
-    entries = targets | drafts
-    target_bytes, draft_bytes = (sum(_file_bytes(*each) for each in group.items()) for group in (targets, drafts))
-    f16_bytes = sum(entry.cache_bytes_per_token or 0 for entry in entries.values()) * memory.context
-    cache_bytes = f16_bytes * sum(map(bytes_per_value, memory.cache_types)) / 4
-    free = sum(place.free_bytes for place in memory.places)
-    places = [
-        replace(
-            place,
-            weight_bytes=place.weight_bytes + int(share * _PACKED_GROWTH * target_bytes),
-            drafter_bytes=place.drafter_bytes + int(share * _PACKED_GROWTH * draft_bytes),
-            cache_bytes=place.cache_bytes + int(share * cache_bytes),
-        )
-        for place in memory.places
-        for share in [place.free_bytes / max(free, 1)]
-    ]
-    return replace(memory, places=places)
-
-
 def _file_bytes(name: str, entry: Entry) -> int:
     if path := file_on_disk(entry.source):
         return path.stat().st_size
@@ -161,8 +139,3 @@ def _file_bytes(name: str, entry: Entry) -> int:
     if entry.size_bytes is None:
         raise LocalspecError(f"{name} is not on disk, and its size is not known. Run: localspec pull {name}")
     return entry.size_bytes
-
-
-def _shortened(memory: MemoryUse, context: int) -> MemoryUse:
-    places = [replace(place, cache_bytes=place.cache_bytes * context // memory.context) for place in memory.places]
-    return replace(memory, places=places, context=context)

@@ -1,38 +1,48 @@
-"""The memory planner, for loading and for `localspec fit`: what each place holds, and how long a context fits."""
+"""What each memory holds under a plan, and how long a context would fit."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from localspec.backends.device import HOST, Usage
+from localspec.backends.capacity import HOST, Capacity, Usage
 from localspec.backends.host import total_memory
+from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.gguf.reader import GgufTensor
 from localspec.program.cache_layout import CacheLayout, bytes_per_value
 from localspec.program.operands import PAGE_TOKENS
 
-RESERVED_BYTES = 1 << 30  # of each place, for the desktop and the GPU's runtime, unless -c asks for them
-SHORTEST_DEFAULT_CONTEXT = 4096
+RESERVED_BYTES = 1 << 30  # of each memory, for the desktop and the GPU's runtime, unless -c asks for them
 DEFAULT_CACHE_RAM = 8 << 30
 CACHE_CHOICES = (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q5_1"), ("q4_0", "q4_0"))
 _CONTEXT_STEP = 1024
 _TOKEN_BYTES = 5  # its id, and its share of the page table and of rounding
+_PACKED_GROWTH = 1.02  # of a file's weights, as a device packs them
 
 
 @dataclass(frozen=True)
-class Place:
-    """The host's memory, or a card's."""
+class FileEstimate:
+    """The catalogue's figures, for a file whose header is not here to read."""
+
+    weight_bytes: int
+    drafter_bytes: int
+    f16_cache_bytes: int  # of one token
+
+
+@dataclass(frozen=True)
+class MemoryBreakdown:
+    """Of the host's memory, or a card's."""
 
     name: str
     free_bytes: int
     weight_bytes: int
     drafter_bytes: int
-    cache_bytes: int  # of the keys and values, the drafters' included
+    cache_bytes: int  # of the KV cache, the drafters' included
     state_bytes: int  # of recurrent layers and windows
     scratch_bytes: int
 
     @classmethod
-    def of(cls, usage: Usage, layout: CacheLayout, target: Collection[GgufTensor]) -> Self:
+    def of(cls, capacity: Capacity, usage: Usage, layout: CacheLayout, target: Collection[GgufTensor]) -> Self:
         weights = sum(size for tensor, size in usage.weights.items() if tensor in target)
         drafters = sum(usage.weights.values()) - weights
         cache = sum(usage.buffers.get(buffer, 0) for buffer in layout.paged)
@@ -40,22 +50,50 @@ class Place:
             usage.buffers.get(each, 0) for each in (*layout.states, *(ring.buffer for ring, _ in layout.tails))
         )
         rest = usage.total_bytes - weights - drafters - cache - states
-        return cls(usage.place, usage.free_bytes, weights, drafters, cache, states, rest)
+        return cls(capacity.memory, capacity.free_bytes, weights, drafters, cache, states, rest)
 
     @property
     def total_bytes(self) -> int:
         return self.weight_bytes + self.drafter_bytes + self.cache_bytes + self.state_bytes + self.scratch_bytes
+
+    def plus(self, file: FileEstimate, share: float, f16_tokens: float) -> Self:
+        return replace(
+            self,
+            weight_bytes=self.weight_bytes + int(share * _PACKED_GROWTH * file.weight_bytes),
+            drafter_bytes=self.drafter_bytes + int(share * _PACKED_GROWTH * file.drafter_bytes),
+            cache_bytes=self.cache_bytes + int(share * f16_tokens * file.f16_cache_bytes),
+        )
 
 
 @dataclass(frozen=True)
 class MemoryUse:
     """At one context and pair of cache types. Others follow from it, as only the cache changes."""
 
-    places: Sequence[Place]
+    places: Sequence[MemoryBreakdown]
     context: int
     cache_types: tuple[str, str]
     longest: int  # that the model allows
     host_budget: int  # of the prefix cache
+
+    @classmethod
+    def of(
+        cls,
+        options: EngineOptions,
+        places: Sequence[MemoryBreakdown],
+        context: int,
+        longest: int,
+        estimates: Sequence[FileEstimate],
+    ) -> Self:
+        """The estimates are spread over the memories in proportion to what is free."""
+        types, free = (options.cache_type_k, options.cache_type_v), max(1, sum(place.free_bytes for place in places))
+        f16_tokens = context * sum(map(bytes_per_value, types)) / 4
+        for file in estimates:
+            places = [place.plus(file, place.free_bytes / free, f16_tokens) for place in places]
+        return cls(places, context, types, longest, _host_budget(options.cache_ram, places))
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(place.total_bytes for place in self.places)
 
     @property
     def fits(self) -> bool:
@@ -68,7 +106,7 @@ class MemoryUse:
         )
         slots = -(-self.context // PAGE_TOKENS) * PAGE_TOKENS
 
-        def tokens(place: Place) -> float:
+        def tokens(place: MemoryBreakdown) -> float:
             room = place.free_bytes - reserve - (place.total_bytes - place.cache_bytes - 4 * self.context)
             if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
                 room -= min(self.host_budget, max(0, room) // 2)
@@ -99,7 +137,7 @@ class MemoryUse:
         yield "a smaller file"
 
 
-def host_budget(mebibytes: int | None, places: Sequence[Place]) -> int:
+def _host_budget(mebibytes: int | None, places: Sequence[MemoryBreakdown]) -> int:
     """The bytes that the prefix cache may take. As in llama.cpp, -1 is no limit.
 
     Where the model is in the same memory and both cannot have all they want, the default is half of what it leaves.

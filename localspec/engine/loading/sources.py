@@ -1,7 +1,7 @@
-"""From options to open model files: the target, and the drafters that may speak for it."""
+"""From options to open model files: the target, and the drafters that may draft for it."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
@@ -14,6 +14,7 @@ from localspec.models.rotary import longest_context
 from localspec.program.operands import MAX_DRAFTS
 from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import Policy
+from localspec.text.tokenizer.tokenizer import Tokenizer
 from localspec.text.tokenizer.vocabulary import Vocabulary
 
 MTP = "mtp"
@@ -34,19 +35,34 @@ class DraftSource:
     file: GgufFile  # the target's own, for an embedded MTP head
 
 
+@dataclass(frozen=True)
+class ModelFiles:
+    target: Source
+    tokenizer: Tokenizer
+    drafts: Sequence[DraftSource]
+    lookup: bool  # --draft asks for it
+    warnings: tuple[str, ...]  # of the drafters that are left out
+
+    @property
+    def all(self) -> list[GgufFile]:
+        return list(dict.fromkeys([self.target.file, *(source.file for source in self.drafts)]))
+
+    def without(self, names: Sequence[str], cause: object) -> "ModelFiles":
+        warnings = *self.warnings, *(drafter_warning(name, cause) for name in names)
+        return replace(self, drafts=[source for source in self.drafts if source.name not in names], warnings=warnings)
+
+
 def open_source(name: str, report: Report) -> Source:
     entry = resolve_model(name, lambda *progress: report(Progress(*progress)))
     return Source(entry, open_gguf(entry.path))
 
 
-def check_context(context: int, target: Source) -> int:
-    """Returns the longest that the model allows."""
+def check_context(context: int, target: Source) -> None:
     longest = longest_context(model_weights(target.file))
     if not 2 <= context <= longest:
         raise LocalspecError(
             f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {context:,}."
         )
-    return longest
 
 
 def make_policy(options: EngineOptions) -> Policy:
@@ -69,16 +85,12 @@ def drafter_warning(name: str, cause: object) -> str:
     return f"The drafter {name} is left out, so replies may be slower. {cause}"
 
 
-def open_drafters(
-    options: EngineOptions,
-    target: Source,
-    vocabulary: Vocabulary,
-    report: Report,
-    warn: Callable[[str], None],
-    left_out: Collection[str] = (),
-) -> tuple[list[DraftSource], bool]:
-    """The neural drafters that --draft asks for, and whether it asks for lookup."""
-    draft, embedded = options.draft, embeds_mtp(target.file)
+def open_files(options: EngineOptions, report: Report = lambda _: None, left_out: Collection[str] = ()) -> ModelFiles:
+    """The target, and the drafters that --draft asks for, but for those in `left_out`."""
+    target = open_source(options.model, report)
+    model_weights(target.file)  # a file that is no model is refused before its drafters are fetched
+    tokenizer = Tokenizer(target.file.metadata)
+    draft, embedded, vocabulary = options.draft, embeds_mtp(target.file), tokenizer.vocabulary
     if draft == "auto":
         names = [*[MTP] * embedded, *target.entry.drafts, Lookup.name]
     else:
@@ -87,6 +99,7 @@ def open_drafters(
         raise LocalspecError(f"--draft takes auto, none, or a comma list of lookup, mtp and models, not {draft!r}.")
 
     sources: dict[str, DraftSource] = {}
+    warnings = []
     for name in dict.fromkeys(name for name in names if name not in (Lookup.name, *left_out)):
         try:
             if name != MTP:
@@ -105,8 +118,8 @@ def open_drafters(
         except USER_ERRORS as error:
             if not drafters_are_optional(draft):
                 raise
-            warn(drafter_warning(name, error))
-    return list(sources.values()), Lookup.name in names
+            warnings.append(drafter_warning(name, error))
+    return ModelFiles(target, tokenizer, list(sources.values()), Lookup.name in names, tuple(warnings))
 
 
 def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:

@@ -10,6 +10,7 @@ from localspec.backends.gpu.checks import self_test
 from localspec.backends.gpu.checks.cases import selection
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import EVERY_COUNT, FAMILIES, QUICK_COUNTS, Scope, Setup
+from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.runtime.code_object import read_kernels
@@ -99,7 +100,7 @@ def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, row
     afresh = selection.Rows.afresh
 
     def planted(own, passes):
-        return afresh(own, passes) * (1 + 2e-7 * (own.device.on_card and passes[0].rows == rows))
+        return afresh(own, passes) * (1 + 2e-7 * (isinstance(own.device, GpuDevice) and passes[0].rows == rows))
 
     monkeypatch.setattr(selection.Rows, "afresh", planted)
     assert f"other bits at {rows} rows" in fault_of("Q5_K", counts)

@@ -45,7 +45,7 @@ def small(emulator, monkeypatch):
 def variants_in_use(name="hip:0", **options):
     device = open_device(name, tested=False, **options)
     device.close()
-    return [card.variants for card in getattr(device, "cards", [device])]
+    return [card.variants for card in device.cards]
 
 
 def test_the_winners_are_saved_beside_other_cards_used_and_reset(small, emulator, monkeypatch, capfd):

@@ -1,6 +1,7 @@
 """Two emulator cards, which take turns at random and cannot read each other's memory."""
 
 import re
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -15,18 +16,24 @@ from support.tiny_models import make_gguf
 
 from localspec.backends.device import DeviceFaultError
 from localspec.backends.gpu.parallel import link_test
-from localspec.backends.gpu.parallel.cluster import PairDevice
-from localspec.backends.gpu.parallel.placement import DeviceOptions
+from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.gpu.runtime import cuda_build
 from localspec.backends.gpu.runtime.cards import survey
+from localspec.backends.gpu.runtime.staging import HALF_BYTES
+from localspec.backends.placement import SplitOptions
+from localspec.backends.routed import RoutedDevice
 from localspec.cli.main import execute
 from localspec.doctor import examination
 from localspec.engine.events import Round
-from localspec.engine.requests import Request, Sampling
+from localspec.engine.loading.planning import plan_model
+from localspec.engine.loading.sources import open_files
+from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.errors import LocalspecError
 from localspec.gguf.random_blocks import random_weight
-from localspec.program.operands import Matrix
+from localspec.program import ops
+from localspec.program.operands import Matrix, Ring, Tensor
 from localspec.program.parallel.sharding import Sharding
+from localspec.program.recorder import Program
 
 PROMPT = np.random.default_rng(0).integers(3, 9, 70).tolist()
 SEEDED = Sampling(temperature=1, seed=4, logit_bias=dict.fromkeys(range(3, 9), 6.0))
@@ -47,9 +54,7 @@ def new_pair():
     def make(way, **options):
         split, fast = WAYS[way]
         cards = [GuardedGpu(index, **options) for index in (0, 1)]
-        made.append(
-            PairDevice(cards, DeviceOptions(split), fast=fast and link_test.reach_each_other(cards), exchange_seconds=0)
-        )
+        made.append(Cluster(cards, SplitOptions(split), fast_link=fast and link_test.reach_each_other(cards)))
         return made[-1]
 
     yield make
@@ -97,6 +102,48 @@ def test_a_round_waits_once(emulator, new_pair, trained, way):
     events = engine.generate(Request(trained.prompts(1, 10)[0], Sampling(temperature=0.7), 20, ignore_eos=True))
     waits = [emulator.counters.waits for event in events if isinstance(event, Round)]
     assert set(np.diff(waits)) == {1}
+
+
+@pytest.mark.parametrize(
+    ("devices", "waits"),
+    [
+        ({"device": "hip:0"}, 1),
+        ({"device": "hip:0,1", "split": "tensor"}, 1),
+        ({"device": "hip:0,1", "split": "layer"}, 1),
+        ({"device": "hip:0", "device_draft": "hip:1"}, 2),
+    ],
+)
+def test_many_regions_are_read_with_one_wait_for_each_device(emulator, small_model, devices, waits):
+    options = EngineOptions(str(small_model("qwen35")), draft=str(small_model("qwen35")), context=512, **devices)
+    main = Cluster([GuardedGpu(index) for index in range(1 + ("split" in devices))], SplitOptions(options.split))
+    with closing(RoutedDevice(main, GuardedGpu(1)) if options.device_draft else main) as device:
+        plan = plan_model(options, open_files(options), device.capacities(), device.split_options)
+        device.load(plan.placement, lambda *_: None)
+        layout, rng = plan.programs.layout, np.random.default_rng(0)
+        regions = [(buffer, 1, 1) for buffer in layout.paged] + [(buffer, 0, 1) for buffer in layout.states]
+        written = [rng.integers(0, 99, (1, buffer.shape[1])).astype(buffer.dtype) for buffer, _, _ in regions]
+        for (buffer, start, _), values in zip(regions, written, strict=True):
+            device.write(buffer, values, start)
+        before = emulator.counters.waits
+        read = device.read_many(regions)
+        assert emulator.counters.waits - before == waits < len(regions)
+        assert [each.tobytes() for each in read] == [each.tobytes() for each in written]
+
+
+def test_a_long_read_waits_once_for_each_staging_area(emulator, new_gpu):
+    device, ring = new_gpu(), Ring.of("rows", 40, HALF_BYTES // 32)  # eight rows fill half of the area
+    device.load_programs([Program((ops.LoadHidden(ring, 0, Tensor(ring.width)),), 1)])
+    device.write(ring.buffer, values := np.arange(40 * ring.width, dtype=np.int32).reshape(40, -1).view(np.float32))
+    device.wait()
+    before = emulator.counters.waits
+    read = device.read_many([(ring.buffer, row, 1) for row in range(40)])
+    assert emulator.counters.waits - before == 3 and np.vstack(read).tobytes() == values.tobytes()
+
+
+def test_three_cards_can_be_planned_for_but_not_linked(emulator, small_model):
+    emulator.set_cards(*["gfx1201:32624"] * 3)
+    with pytest.raises(LocalspecError, match="one card or two, not on 3"):
+        open_engine(small_model("llama"), on=Cluster([GuardedGpu(index) for index in range(3)]))
 
 
 def test_the_fast_way_launched_plainly_gives_the_bits_of_the_safe_way(new_pair, small_model):

@@ -7,7 +7,8 @@ from unittest.mock import patch
 from fuzz.invented import Invention, family_keys, vocabulary_keys
 from fuzz.mutation import Choices
 from localspec.backends.cpu.device import CpuDevice
-from localspec.engine.loading.assembly import plan
+from localspec.engine.loading.planning import plan_model
+from localspec.engine.loading.sources import open_files
 from localspec.engine.prompts import Prompter
 from localspec.engine.requests import Chat, EngineOptions, Request, Tokenize
 from localspec.gguf.reader import open_gguf
@@ -39,9 +40,12 @@ def target(folder):
         path.write_bytes(data)
         os.truncate(path, len(data) + _DATA_BYTES)
         metadata = open_gguf(path).metadata
-        planned = plan(EngineOptions(str(path)), device, lambda _: None)
+        options = EngineOptions(str(path))
+        plan = plan_model(options, open_files(options), device.capacities(), device.split_options)
         sampling_defaults(resolve_model(str(path)), metadata)
-        prompter = Prompter(metadata, planned.tokenizer, planned.info.context, planned.state.sampler.vocabulary)
+        prompter = Prompter(
+            metadata, plan.files.tokenizer, plan.memory.context, plan.programs.buffers.sampler.vocabulary
+        )
         prompter.spell(Tokenize("ab a\né<|im_end|>"))
         prompter.prepare(Request(Chat([{"role": "user", "content": "ab <|im_"}]), schema={"type": "integer"}))
 

@@ -17,10 +17,11 @@ from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import FAMILIES, Scope, Setup, Trial
 from localspec.backends.gpu.checks.self_test_record import Record
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.parallel.cluster import PairDevice
+from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.gpu.runtime import deadlines
 from localspec.backends.gpu.runtime.deadlines import REPORT_CURE
 from localspec.backends.gpu.runtime.driver import LaunchError, Manner
+from localspec.backends.placement import Placement
 from localspec.errors import LocalspecError
 from localspec.program.recorder import Program
 
@@ -30,28 +31,16 @@ _LONGEST_PASS = 20  # in rehearsals, each of which has some 150 rows
 _RETRY_CURE = f"{REPORT_CURE} After localspec doctor, the next load tests afresh."
 
 
-class CheckedGpu(GpuDevice):
+class CheckedCluster(Cluster):
     def __init__(self, *arguments: Any, warn: Warn, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._warn = warn
 
-    def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
-        ladder = Ladder([self], programs, self._warn)
+    def load(self, placement: Placement, progress: LoadProgress) -> None:
+        ladder = Ladder(self.cards, placement.programs, self._warn)
         ladder.choose_kernels()
-        super().load(programs, progress)
-        ladder.choose_manner(self, [self])
-
-
-class CheckedPair(PairDevice):
-    def __init__(self, *arguments: Any, warn: Warn, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._warn = warn
-
-    def load(self, programs: Sequence[Program], progress: LoadProgress) -> None:
-        ladder = Ladder(self.cards, programs, self._warn)
-        ladder.choose_kernels()
-        super().load(programs, progress)
-        ladder.choose_manner(self, self.cards_in_use)
+        super().load(placement, progress)
+        ladder.choose_manner(self, self.cards)
 
 
 class Ladder:

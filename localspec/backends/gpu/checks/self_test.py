@@ -192,7 +192,7 @@ def _on_cpu(scope: Scope) -> tuple[Device, list[Case]]:
 
 
 def _loaded(device: Device, cases: list[Case]) -> list[Case]:
-    device.load([program for case in cases for program in case.programs], lambda *_: None)
+    device.load_programs([program for case in cases for program in case.programs])
     return cases
 
 

@@ -74,7 +74,7 @@ def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
 def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
     """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
     program = rotation(kind, shape, MAX_DECODE_ROWS, _TURNS)
-    device.load([program], lambda *_: None)
+    device.load_programs([program])
     stopwatches = [device.run(program, Span(0, ROWS)) for _ in range(_TRIES)]
     device.wait()
     size = sum(packing.packed_bytes(matrix.source) for op in program.ops for matrix in op.operands(Matrix))

@@ -86,7 +86,7 @@ def time_choices(card: Card, others: Variants, workload: Workload) -> list[Timin
         for value in CHOICES[workload.variant]:
             driver = drivers.enter_context(open_driver(card.kind, card.index))
             device = devices[value] = GpuDevice(driver, default_threads(), replace(others, **{workload.variant: value}))
-            device.load([workload.program], lambda *_: None)
+            device.load_programs([workload.program])
             if workload.cache:
                 shuffle_pages(device, workload.cache)
         seconds: dict[Any, list[list[float]]] = {value: [] for value in devices}

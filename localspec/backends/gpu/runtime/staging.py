@@ -21,6 +21,7 @@ class Staging:
         self._events = [driver.new_event(), driver.new_event()]  # after the last copy from each half
         self._in_flight = [False, False]
         self._half = self._used = 0
+        self._downloads: list[tuple[NDArray[np.uint8], NDArray[np.uint8]]] = []  # destination, and pinned source
 
     def upload(self, address: int, size: int, fill: Callable[[NDArray[np.uint8]], object]) -> None:
         """`fill` writes the bytes, of which there are at most HALF_BYTES."""
@@ -36,14 +37,14 @@ class Staging:
             room[:] = part
             self._driver.upload(address + start, room)
 
-    def read(self, address: int, out: NDArray[Any]) -> None:
+    def queue_read(self, address: int, out: NDArray[Any]) -> None:
+        """`out` is filled by the next wait."""
         data = out.reshape(-1).view(np.uint8)
         for start in range(0, data.size, HALF_BYTES):
             part = data[start : start + HALF_BYTES]
             room = self._take(part.size)
             self._driver.download(room, address + start)
-            self.wait()
-            part[:] = room
+            self._downloads.append((part, room))
 
     def wait(self) -> None:
         self._driver.synchronize()
@@ -51,6 +52,8 @@ class Staging:
 
     def note_idle(self) -> None:
         """The host has waited for all that the card was asked to do."""
+        while self._downloads:
+            np.copyto(*self._downloads.pop())
         self._in_flight, self._used = [False, False], 0
         self._on_idle()
 
@@ -59,7 +62,9 @@ class Staging:
             self._driver.record(self._events[self._half])
             self._in_flight[self._half] = True
             self._half, self._used = 1 - self._half, 0
-            if self._in_flight[self._half]:
+            if self._in_flight[self._half] and self._downloads:  # they must be copied out before it is reused
+                self.wait()
+            elif self._in_flight[self._half]:
                 self._driver.wait(self._events[self._half])
         start, self._used = self._used, self._used + aligned(size)
         return self._halves[self._half][start : start + size]

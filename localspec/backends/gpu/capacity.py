@@ -1,0 +1,44 @@
+"""Cards, for planning."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from localspec.backends.capacity import Capacities, Capacity, Usage
+from localspec.backends.gpu.calls import ceil_div
+from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.lowering.collectives import payload_bytes
+from localspec.backends.gpu.runtime.driver import ALIGNMENT
+from localspec.backends.gpu.variants import Variants
+from localspec.program import ops
+from localspec.program.recorder import Program
+
+PREFILL_ROWS = 1024
+_R9700_BYTES, _R9700_COMPUTE_UNITS = 32_624 << 20, 64
+
+
+def card_capacity(
+    name: str, description: str, free_bytes: int, compute_units: int, variants: Variants, *, fast_link: bool
+) -> Capacity:
+    def usage(programs: Sequence[Program]) -> Usage:
+        """Under tensor parallelism, the fast link has a mailbox of two boxes on the card for each peer."""
+        own, every_op = Layout(programs, variants).usage(), (op for program in programs for op in program.ops)
+        peers = next((op.shard.world - 1 for op in every_op if isinstance(op, ops.AllReduce) and fast_link), 0)
+        mailboxes = peers * ceil_div(2 * box_bytes(programs), ALIGNMENT) * ALIGNMENT
+        return replace(own, scratch_bytes=own.scratch_bytes + mailboxes)
+
+    return Capacity(name, description, free_bytes, PREFILL_ROWS, usage, compute_units)
+
+
+def empty_r9700s(count: int) -> Capacities:
+    """With peer access."""
+    cards = [
+        card_capacity(f"R9700 {rank + 1}", "R9700", _R9700_BYTES, _R9700_COMPUTE_UNITS, Variants(), fast_link=True)
+        for rank in range(count)
+    ]
+    return Capacities(cards, fast_link=True, name={1: "one R9700", 2: "two R9700s"}.get(count, f"{count} R9700s"))
+
+
+def box_bytes(programs: Sequence[Program]) -> int:
+    """Of one of a mailbox's two boxes."""
+    sizes = (payload_bytes(op, each.max_rows) for each in programs for op in each.ops if isinstance(op, ops.Collective))
+    return max(sizes, default=0)

@@ -1,0 +1,105 @@
+"""Decides which rank runs what, and what that takes of each memory. It needs no device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from localspec.backends.capacity import Capacities, Capacity, Usage
+from localspec.program import ops
+from localspec.program.parallel.layer_split import split_layers
+from localspec.program.parallel.sharding import IndivisibleError
+from localspec.program.parallel.shards import Shards
+from localspec.program.parallel.tensor_parallel import split_tensors
+from localspec.program.planner import weight_bytes_read
+from localspec.program.recorder import Program
+
+CARD_BYTES_A_SECOND = 620e9  # that an R9700 reads of its memory
+_GAIN_OVER_COST = 1.5  # that tensor parallelism must promise before auto takes it for speed
+
+Split = Literal["tensor", "layer"]
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    split: Split | None = None  # None takes tensor if the cards are alike and the shapes allow, else layer
+    shares: Sequence[float] | None = None  # by rank, for a layer split; None goes by free memory
+    one_will_do: bool = False  # more cards are used only if that is faster or needed
+
+
+@dataclass(frozen=True)
+class Placement:
+    capacities: Capacities  # of the ranks in use
+    split: Split | None
+    shards: Shards
+    draft: "Placement | None" = None  # on capacities.draft
+
+    @property
+    def programs(self) -> list[Program]:
+        """Whole, and without those on the draft device."""
+        return list(self.shards.programs[0])
+
+    @cached_property
+    def usages(self) -> list[Usage]:
+        """By rank. A rank's part of a buffer is listed under the whole buffer."""
+        wholes = {part: whole for whole, parts in self.shards.parts.items() for part in parts}
+        ranks = zip(self.capacities.ranks, self.shards.programs, strict=True)
+        usages = (capacity.usage(list(programs.values())) for capacity, programs in ranks)
+        return [
+            replace(each, buffers={wholes.get(key, key): size for key, size in each.buffers.items()}) for each in usages
+        ]
+
+    def memories(self) -> list[tuple[Capacity, Usage]]:
+        """Each memory once, since the draft device may share one with a rank."""
+        found = {each.memory: (each, usage) for each, usage in zip(self.capacities.ranks, self.usages, strict=True)}
+        for capacity, usage in self.draft.memories() if self.draft else ():
+            shared, taken = found.get(capacity.memory, (capacity, Usage({}, {}, 0)))
+            found[capacity.memory] = shared, taken + usage
+        return list(found.values())
+
+
+def plan(
+    programs: Sequence[Program], capacities: Capacities, options: SplitOptions, drafting: Sequence[Program] = ()
+) -> Placement:
+    """`drafting` are those of the programs that run on the draft device, if there is one."""
+    if not capacities.draft:
+        return _place(programs, capacities, options)
+    placement = _place([program for program in programs if program not in drafting], capacities, options)
+    return replace(placement, draft=_unsplit(drafting, Capacities([capacities.draft])))
+
+
+def _place(programs: Sequence[Program], capacities: Capacities, options: SplitOptions) -> Placement:
+    ranks = capacities.ranks
+    if len(ranks) == 1:
+        return _unsplit(programs, capacities)
+    tensor = None
+    if options.split == "tensor" or (not options.split and _alike(ranks)):
+        try:
+            tensor = Placement(capacities, "tensor", split_tensors(programs, len(ranks)))
+        except IndivisibleError:
+            if options.split:
+                raise
+    if options.one_will_do and not (tensor and _is_faster(tensor)):
+        alone = _unsplit(programs, capacities)
+        if alone.usages[0].total_bytes <= ranks[0].free_bytes:
+            return alone
+    shares = options.shares or [each.free_bytes for each in ranks]
+    # A layer split sends in one direction at a time, which only the safe link's events keep in step.
+    return tensor or Placement(replace(capacities, fast_link=False), "layer", split_layers(programs, shares))
+
+
+def _unsplit(programs: Sequence[Program], capacities: Capacities) -> Placement:
+    return Placement(replace(capacities, ranks=capacities.ranks[:1]), None, Shards([{each: each for each in programs}]))
+
+
+def _alike(ranks: Sequence[Capacity]) -> bool:
+    free = [each.free_bytes for each in ranks]
+    return len({each.compute_units for each in ranks}) == 1 and min(free) > 0.75 * max(free)
+
+
+def _is_faster(placement: Placement) -> bool:
+    """Than one card, in the target's decode pass."""
+    verifying = [(whole, own) for whole, own in placement.shards.programs[0].items() if whole.verifies]
+    saved = sum(weight_bytes_read(whole) - weight_bytes_read(own) for whole, own in verifying)
+    collectives = sum(isinstance(op, ops.Collective) for _, own in verifying for op in own.ops)
+    return saved / CARD_BYTES_A_SECOND >= _GAIN_OVER_COST * collectives * placement.capacities.all_reduce_seconds

@@ -1,0 +1,79 @@
+"""Loads a plan on a device, and warms its drafters up."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from localspec.backends.device import Device, DeviceFaultError
+from localspec.engine.events import ModelInfo, Progress
+from localspec.engine.loading.planning import ModelPlan, plan_model
+from localspec.engine.loading.sources import ModelFiles, Report, drafters_are_optional, open_files
+from localspec.engine.requests import EngineOptions
+from localspec.engine.runner import ModelRunner
+from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
+from localspec.program.operands import PAGE_TOKENS
+from localspec.program.planner import weight_bytes_read
+from localspec.speculation.drafter import DamagedDrafterError
+
+
+def load_model(
+    options: EngineOptions, device: Device, report: Report, reopen: Callable[[], Device] | None
+) -> tuple[ModelPlan, ModelInfo]:
+    """`reopen` closes the device and gives a new one, since a device loads only once.
+
+    An optional drafter that fails at any step is left out, with a warning.
+    """
+    optional, plan = drafters_are_optional(options.draft), _plan(options, open_files(options, report), device)
+    try:
+        _load(plan, device, report)
+    except USER_ERRORS as error:
+        if isinstance(error, DeviceFaultError | DeviceLostError) or not (reopen and optional and plan.files.drafts):
+            raise
+        without_drafters = plan.files.without([source.name for source in plan.files.drafts], error)
+    else:
+        return _warmed_up(plan, device, optional)
+    # A device does not say whose weights it refused. If the fault is the model's, this fails again.
+    device = reopen()
+    _load(plan := _plan(options, without_drafters, device), device, report)
+    return _warmed_up(plan, device, optional)
+
+
+def _plan(options: EngineOptions, files: ModelFiles, device: Device) -> ModelPlan:
+    plan = plan_model(options, files, device.capacities(), device.split_options)
+    if not plan.memory.fits:
+        raise LocalspecError(plan.memory.refusal())
+    return plan
+
+
+def _load(plan: ModelPlan, device: Device, report: Report) -> None:
+    """Afterwards nothing is read from the files, so what becomes of them does not matter."""
+    name = plan.files.target.entry.name
+    device.load(plan.placement, lambda done, total: report(Progress("load", name, done, total)))
+    for file in plan.files.all:
+        file.require_unchanged()
+
+
+def _warmed_up(plan: ModelPlan, device: Device, optional: bool) -> tuple[ModelPlan, ModelInfo]:
+    """A drafter that is left out now keeps its memory, but never runs."""
+    programs, files, runner = plan.programs, plan.files, ModelRunner(device, plan.programs)
+    for drafter in list(programs.drafters):
+        try:
+            drafter.warm_up(runner, runner.start_scratch([0]), plan.memory.context)
+        except DamagedDrafterError as error:
+            if not optional:
+                raise
+            files = files.without([drafter.name], error)
+            programs.drafters.remove(drafter)
+    return replace(plan, files=files), ModelInfo(
+        name=files.target.entry.name,
+        path=files.target.file.path,
+        device=device.description,  # loading may have stepped down
+        threads=device.threads,
+        context=plan.memory.context,
+        drafters=tuple(drafter.name for drafter in programs.drafters),
+        drafter_files=tuple({each.kind.name.lower(): each.file.path for each in reversed(files.drafts)}.items()),
+        file_bytes=sum(file.size_bytes for file in plan.files.all),
+        pass_bytes=weight_bytes_read(programs.verify),
+        cache_bytes_per_token=programs.layout.page_bytes // PAGE_TOKENS,
+        memory_bytes=plan.memory.total_bytes,
+        warnings=files.warnings,
+    )
