@@ -6,13 +6,22 @@ import json
 from collections.abc import Mapping
 
 import platformdirs
+from pydantic_core import core_schema as cs
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
+from localspec.files.validation import number, table
+from localspec.files.versioned import read_versioned
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.speculation.estimates import Cost, PassCosts
 
 VERSION = 1
+_COST = {
+    "rows": number(1, MAX_DECODE_ROWS, whole=True),
+    "seconds": number(PassCosts.SHORTEST, PassCosts.LONGEST),
+    "age": number(0, PassCosts.LIFETIME, whole=True),
+}
+_SAVED = table({"costs": cs.list_schema(table(_COST, required=True))}, required=True, closed=False)
 
 
 class SavedCosts:
@@ -25,20 +34,13 @@ class SavedCosts:
 
     def read(self) -> PassCosts:
         try:
-            saved = json.loads(self.path.read_bytes())
-            costs = {each["rows"]: Cost(**each) for each in saved["costs"]}.values()
-            return PassCosts(costs if saved["version"] == VERSION and all(map(_is_possible, costs)) else ())
-        except (OSError, ValueError, TypeError, KeyError, RecursionError, OverflowError):
+            costs = read_versioned(self.path, VERSION, _SAVED)["costs"]
+        except (OSError, ValueError):
             return PassCosts()
+        return PassCosts({each["rows"]: Cost(**each) for each in costs}.values())
 
     def write(self, costs: PassCosts) -> None:
         saved = {"version": VERSION, "setup": self._setup, "costs": [cost._asdict() for cost in costs.known()]}
         text = json.dumps(saved) + "\n"
         with contextlib.suppress(LocalspecError), atomic_output(self.path, len(text)) as temporary:
             temporary.write_text(text)
-
-
-def _is_possible(cost: Cost) -> bool:
-    is_a_count = isinstance(cost.rows, int) and 1 <= cost.rows <= MAX_DECODE_ROWS
-    is_a_time = PassCosts.SHORTEST <= cost.seconds <= PassCosts.LONGEST
-    return is_a_count and is_a_time and 0 <= cost.age <= PassCosts.LIFETIME
