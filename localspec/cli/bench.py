@@ -81,10 +81,10 @@ def bench(
 
 def _project(json: bool) -> None:
     from localspec.cli.budget import format_budget
-    from localspec.cost_model.budget import project
-    from localspec.cost_model.two_cards import project_two_cards
+    from localspec.cost_model.budget import one_card_budget
+    from localspec.cost_model.two_cards import two_card_budget
 
-    budget, pair = project(), project_two_cards()
+    budget, pair = one_card_budget(), two_card_budget()
     if json:
         write_json(asdict(budget) | {"two_cards": asdict(pair)})
     else:

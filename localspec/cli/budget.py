@@ -10,8 +10,9 @@ from localspec.cost_model.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, LA
 _METHOD = (
     "These are projections for the 27B on one R9700, counted from the launch lists and the machine code. Nothing was "
     f"timed. A launch costs {LAUNCH_SECONDS * 1e6:g} us plus the larger of its bytes at {BYTES_A_SECOND / 1e9:g} GB/s "
-    f"and its issue cycles at {CYCLES_A_SECOND / 1e9:g} GHz on the busiest of {SIMDS} SIMDs. A real card is slower "
-    "than these bounds: localspec doctor and localspec bench MODEL measure yours."
+    f"and its issue cycles at {CYCLES_A_SECOND / 1e9:g} GHz on the busiest of {SIMDS} SIMDs, with a GEMM's "
+    "waits for its weights. A real card is slower than these bounds: localspec doctor and localspec bench "
+    "MODEL measure yours."
 )
 
 

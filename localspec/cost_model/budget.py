@@ -53,13 +53,13 @@ class Target:
 
 @dataclass(frozen=True)
 class InnerLoop:
-    """One turn of the matmul's loop, which takes 64 by 64 weights."""
+    """One iteration of the GEMV's loop, which takes 64 by 64 weights."""
 
     types: list[str]
     packed_bytes: float
     byte_cycles: float  # that those take to reach one SIMD
     cycles: int
-    rare_cycles: int  # more, in a turn that has to rescale a row
+    rare_cycles: int  # more, in an iteration that has to rescale a row
     share: float
     prefill_cycles: int  # for 64 rows
 
@@ -105,7 +105,7 @@ class Budget:
     models: list[ModelBudget]
 
 
-def project() -> Budget:
+def one_card_budget() -> Budget:
     with tempfile.TemporaryDirectory() as folder:
         models = [_model_budget(Path(folder), name) for name in MODELS]
     loops = inner_loops()
@@ -131,19 +131,19 @@ def inner_loops() -> list[InnerLoop]:
     for layout, types in types_of.items():
         size = packing.panel_bytes(layout, 4 * UNIT_COLUMNS) / 4
         byte_cycles = size / (BYTES_A_SECOND / SIMDS) * CYCLES_A_SECOND
-        narrow, wide = (marked_loop(kernel, "unit", layout) for kernel in ("gemv", "gemm_f16"))
-        share = narrow.cycles / byte_cycles
-        loops.append(InnerLoop(types, size, byte_cycles, narrow.cycles, narrow.rare_cycles, share, wide.cycles))
+        gemv, gemm = (marked_loop(kernel, "unit", layout) for kernel in ("gemv", "gemm_f16"))
+        share = gemv.cycles / byte_cycles
+        loops.append(InnerLoop(types, size, byte_cycles, gemv.cycles, gemv.rare_cycles, share, gemm.cycles))
     return loops
 
 
-def launches(program: Program, span: Span) -> list[Call]:
-    """That an untuned card replays for this pass."""
-    return _lowered(program, next(rows for rows in row_caps(program) if rows >= span.rows))
+def launches(program: Program, span: Span, int8: bool = False) -> list[Call]:
+    """Those that an untuned card replays for this pass."""
+    return _lowered(program, next(rows for rows in row_caps(program) if rows >= span.rows), int8)
 
 
-def price(program: Program, span: Span) -> Priced:
-    return [(call, cost_of(call, span)) for call in launches(program, span)]
+def price(program: Program, span: Span, int8: bool = False) -> Priced:
+    return [(call, cost_of(call, span)) for call in launches(program, span, int8)]
 
 
 def verifying(position: int, rows: int) -> Span:
@@ -160,8 +160,8 @@ def drafting(programs: Programs, drafter: str, drafts: int, position: int) -> li
 
 
 @lru_cache(maxsize=8)
-def _lowered(program: Program, rows: int) -> list[Call]:
-    return lower(program, rows, Variants())
+def _lowered(program: Program, rows: int, int8: bool) -> list[Call]:
+    return lower(program, rows, Variants(int8_prefill=int8))
 
 
 def _model_budget(folder: Path, name: str) -> ModelBudget:
@@ -178,9 +178,10 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
 
     programs = recorded[CACHE_TYPES[0]]
     rows = programs.prefill.max_rows
-    prefill = [each for at in range(0, PREFILL_TOKENS, rows) for each in price(programs.prefill, Span(at, rows))]
-    int8_calls = lower(programs.prefill, rows, Variants(int8_prefill=True))
-    in_int8 = [(call, cost_of(call, Span(at, rows))) for at in range(0, PREFILL_TOKENS, rows) for call in int8_calls]
+    spans = [Span(at, rows) for at in range(0, PREFILL_TOKENS, rows)]
+    prefill, in_int8 = (
+        [each for span in spans for each in price(programs.prefill, span, int8)] for int8 in (False, True)
+    )
     verify = price(programs.verify, verifying(CONTEXTS[0], VERIFIED_ROWS))
     return ModelBudget(
         name=name,

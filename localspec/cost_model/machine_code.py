@@ -1,9 +1,15 @@
-"""Counts issue cycles in the fast kernels' assembly, in the blocks that their source labels with LS_MARK."""
+"""Reads the built kernels: their registers and LDS, and the issue cycles of the blocks that LS_MARK labels."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgpack
+from elftools.elf.elffile import ELFFile
+from elftools.elf.sections import NoteSection
 
 from localspec.backends.gpu import modules
 
@@ -28,11 +34,20 @@ class Block:
 
 @dataclass(frozen=True)
 class Loop:
-    """One turn of a loop, with both sides of every branch."""
+    """One iteration of a loop, with both sides of every branch."""
 
     instructions: list[str]  # in the order of the assembly, without the rare blocks
     cycles: int
     rare_cycles: int  # of the blocks that are seldom entered
+
+
+@cache
+def read_metadata(code_object: Path) -> dict[str, dict[str, Any]]:
+    """Each kernel's entry in the AMDGPU note, by name."""
+    with code_object.open("rb") as file:
+        sections = [each for each in ELFFile(file).iter_sections() if isinstance(each, NoteSection)]
+        [note] = [note for section in sections for note in section.iter_notes() if note["n_name"] == "AMDGPU"]
+    return {kernel[".name"]: kernel for kernel in msgpack.unpackb(note["n_descdata"])["amdhsa.kernels"]}
 
 
 def issue_cycles(instruction: str) -> int:

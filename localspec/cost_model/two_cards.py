@@ -54,7 +54,7 @@ class PairBudget:
     rounds: list[PairRound]
 
 
-def project_two_cards() -> PairBudget:
+def two_card_budget() -> PairBudget:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         programs = record_programs(folder, MODEL, "f16", max(CONTEXTS) + 256)

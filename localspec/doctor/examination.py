@@ -22,7 +22,7 @@ from localspec.doctor.hardware import sysfs_folder
 from localspec.doctor.timings import Timing
 from localspec.errors import LocalspecError
 
-Announce = Callable[[str], None]  # hears of each step before it starts
+Announce = Callable[[str], None]  # called before each step
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.host import default_threads
 from localspec.cost_model.synthetic_models import synthetic_model
 from localspec.doctor.hardware import sensors_of
-from localspec.doctor.timings import TRIES, Timing, projected_seconds, timing
+from localspec.doctor.timings import TRIES, Timing, modelled_seconds, timing
 from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
@@ -91,8 +91,8 @@ class _RecordingGpu(GpuDevice):
     def calls_of(self, run: Pass) -> list[Call]:
         return for_rows(self.layout.calls[run.program], run.span.rows)
 
-    def projected(self, passes: Sequence[Pass]) -> float:
-        return sum(projected_seconds(self.calls_of(each), each.span) for each in passes)
+    def modelled(self, passes: Sequence[Pass]) -> float:
+        return sum(modelled_seconds(self.calls_of(each), each.span) for each in passes)
 
 
 @dataclass(frozen=True)
@@ -152,9 +152,9 @@ def _measure(job: Job) -> _Measured:
     name, last = f"{workload.model} with {workload.drafter}", rounds[-1][1]
     read = [sum(each.stopwatch.seconds for each in prefill)]
     timings = [
-        timing(f"{name}: a prefill of {workload.prefill_rows:,} tokens", read, device.projected(prefill)),
-        timing(f"{name}: a round of {workload.drafts} drafts", (wall for wall, _ in rounds), device.projected(last)),
-        timing(f"{name}: the card's share of a round", on_card, device.projected(last)),
+        timing(f"{name}: a prefill of {workload.prefill_rows:,} tokens", read, device.modelled(prefill)),
+        timing(f"{name}: a round of {workload.drafts} drafts", (wall for wall, _ in rounds), device.modelled(last)),
+        timing(f"{name}: the card's share of a round", on_card, device.modelled(last)),
         timing(f"{name}: the host's gap in a round", gaps, 0),
     ]
     return _Measured(device, {"prefill": prefill, "round": last}, Rounds(timings, sensors, device.warnings))
@@ -170,7 +170,7 @@ def _time_group(device: _RecordingGpu, run: Pass, name: str, calls: list[Call]) 
     device.driver.release(prepared)
     device.wait()
     seconds = (each.seconds / repeats for each in stopwatches)
-    return timing(name, seconds, projected_seconds(calls, run.span), len(calls))
+    return timing(name, seconds, modelled_seconds(calls, run.span), len(calls))
 
 
 def _describe(call: Call) -> str:

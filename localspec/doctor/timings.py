@@ -1,4 +1,4 @@
-"""A card's ceilings, matmuls and attention, each beside its projection for an R9700. Each function opens the card."""
+"""A card's ceilings, matmuls and attention, each beside the cost model's bound. Each function opens the card."""
 
 import statistics
 import struct
@@ -14,6 +14,7 @@ from localspec.backends.gpu.checks import speeds
 from localspec.backends.gpu.checks.cases.rows import shuffle_pages
 from localspec.backends.gpu.checks.tuning import attention_workload
 from localspec.backends.gpu.device import GpuDevice, for_rows
+from localspec.backends.gpu.packing import packed_bytes
 from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.runtime.driver import Card, Driver, Launch
 from localspec.backends.gpu.tuning_file import variants_for
@@ -21,7 +22,7 @@ from localspec.backends.host import default_threads
 from localspec.cost_model.costs import cost_of
 from localspec.cost_model.costs.model import BYTES_A_SECOND, LAUNCH_SECONDS
 from localspec.errors import LocalspecError
-from localspec.program.operands import MAX_DECODE_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS, Matrix
 from localspec.program.recorder import PassKind, Program
 from localspec.program.step_buffers import Span
 
@@ -39,13 +40,13 @@ class Timing:
     count: int = 1
 
 
-def timing(name: str, seconds: Iterable[float], projected_seconds: float, count: int = 1) -> Timing:
+def timing(name: str, seconds: Iterable[float], modelled_seconds: float, count: int = 1) -> Timing:
     """The seconds are those of all `count` together."""
-    measured, projected = (round(1e6 * each / count, 2) for each in (statistics.median(seconds), projected_seconds))
-    return Timing(name, measured, projected, count)
+    measured, modelled = (round(1e6 * each / count, 2) for each in (statistics.median(seconds), modelled_seconds))
+    return Timing(name, measured, modelled, count)
 
 
-def projected_seconds(calls: Iterable[Call], span: Span) -> float:
+def modelled_seconds(calls: Iterable[Call], span: Span) -> float:
     return sum(cost_of(call, span).seconds for call in calls)
 
 
@@ -56,8 +57,12 @@ def open_card(card: Card, safe: bool) -> closing[GpuDevice]:
 
 
 def gigabytes_per_second(card: Card, safe: bool, kind: Type, shape: speeds.Shape) -> float:
+    """Of the GEMV's weights as the card holds them, launch overhead included."""
+    program = speeds.rotation(kind, shape, MAX_DECODE_ROWS, turns=8)
     with open_card(card, safe) as device:
-        return speeds.gigabytes_per_second(device, kind, shape)
+        device.load_programs([program])
+        seconds = min(_pass_seconds(device, program, Span(0, speeds.ROWS)))
+    return sum(packed_bytes(matrix.source) for op in program.ops for matrix in op.operands(Matrix)) / seconds / 1e9
 
 
 def time_ceilings(card: Card, safe: bool, mebibytes: int, launches: int) -> list[Timing]:
@@ -116,10 +121,14 @@ def time_attention(card: Card, safe: bool, cache_type: str, contexts: Sequence[i
 
 
 def _time_pass(name: str, device: GpuDevice, program: Program, span: Span, count: int) -> Timing:
+    modelled = modelled_seconds(for_rows(device.layout.calls[program], span.rows), span)
+    return timing(name, _pass_seconds(device, program, span), modelled, count)
+
+
+def _pass_seconds(device: GpuDevice, program: Program, span: Span) -> list[float]:
     stopwatches = [device.run(program, span) for _ in range(TRIES)]
     device.wait()
-    projected = projected_seconds(for_rows(device.layout.calls[program], span.rows), span)
-    return timing(name, (each.seconds for each in stopwatches), projected, count)
+    return [each.seconds for each in stopwatches]
 
 
 def _seconds(driver: Driver, launches: Sequence[Launch], graph: bool) -> list[float]:

@@ -11,7 +11,7 @@ from localspec.cost_model.machine_code import marked_cycles, marked_loop
 from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix
 from localspec.program.step_buffers import Span
 
-UNIT_COLUMNS = 64  # of a panel, that one turn of a matmul's loop takes
+UNIT_COLUMNS = 64  # of a panel, that one iteration of a matmul's loop takes
 
 Arguments = dict[str, Any]
 
@@ -84,13 +84,13 @@ def _quantize_weights(call: Call, span: Span) -> Work:
         return marked_cycles(call.kernel, name, number)
 
     segments = call.arguments["outputs"]["segments"]
-    both_turns = sum(
+    both_sweeps = sum(
         _units(matrix)
         * (2 * (cycles("unpack", packing.layout_of(matrix.type)) + cycles("mix")) + cycles("measure") + cycles("round"))
         for matrix in segments
     )
     read = sum(packing.packed_bytes(matrix.source) for matrix in segments)
-    return Work(read, _rounded_bytes(call), call.grid[0] * call.grid[1], both_turns)
+    return Work(read, _rounded_bytes(call), call.grid[0] * call.grid[1], both_sweeps)
 
 
 @measures("gemm_int8")

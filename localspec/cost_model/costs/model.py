@@ -6,8 +6,8 @@ from functools import cache
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.calls import Call, ceil_div
-from localspec.backends.gpu.runtime.code_object import KernelInfo, read_kernels
 from localspec.backends.placement import CARD_BYTES_A_SECOND
+from localspec.cost_model.machine_code import read_metadata
 from localspec.program.step_buffers import Span
 
 BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = CARD_BYTES_A_SECOND, 2.5e9, 4.5e-6
@@ -37,7 +37,7 @@ class Cost:
 class Work:
     read_bytes: int
     written_bytes: int
-    groups: int  # that find something to do
+    groups: int  # workgroups that do not exit at once
     cycles: float = 0  # of all their waves together
     wave_cycles: float = 0  # of one wave, waits included. It bounds a launch with too few waves to hide them
 
@@ -56,11 +56,12 @@ def cost_of(call: Call, span: Span) -> Cost:
     return Cost(work.read_bytes, work.written_bytes, cycles, resident / SIMDS)
 
 
+@cache
 def groups_a_pair(kernel: str, waves: int) -> int:
-    """That fit in the registers and the LDS of a pair of compute units."""
-    info = _kernels()[kernel]
-    a_simd = min(_SIMD_WAVES, _SIMD_REGISTERS // (ceil_div(info.vgprs, _REGISTER_STEP) * _REGISTER_STEP))
-    return min(a_simd * _PAIR_SIMDS // waves, _PAIR_LDS_BYTES // max(1, info.lds_bytes))
+    """The workgroups that fit in the registers and the LDS of a pair of compute units."""
+    info = read_metadata(modules.code_object_path(modules.ARCHITECTURES[0], safe=False))[kernel]
+    a_simd = min(_SIMD_WAVES, _SIMD_REGISTERS // (ceil_div(info[".vgpr_count"], _REGISTER_STEP) * _REGISTER_STEP))
+    return min(a_simd * _PAIR_SIMDS // waves, _PAIR_LDS_BYTES // max(1, info[".group_segment_fixed_size"]))
 
 
 def measures(*kernels: str) -> Callable[[Measure], Measure]:
@@ -69,8 +70,3 @@ def measures(*kernels: str) -> Callable[[Measure], Measure]:
         return measure
 
     return register
-
-
-@cache
-def _kernels() -> dict[str, KernelInfo]:
-    return read_kernels(modules.code_object_path(modules.ARCHITECTURES[0], safe=False))

@@ -5,13 +5,13 @@ from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_loop
 from localspec.program.step_buffers import Span
 
-_LOGITS_A_TURN = 8  # for each thread
+_LOGITS_AN_ITERATION = 8  # for each thread
 
 
 def _sweeps(call: Call, *names: str, logits: int = 0) -> int:
     """The cycles of these loops over one row of logits, or over that many of them."""
-    turns = ceil_div(logits or call.arguments["op"].sampler.vocabulary, _LOGITS_A_TURN * call.threads)
-    return turns * call.threads // 32 * sum(marked_loop(call.kernel, name).cycles for name in names)
+    iterations = ceil_div(logits or call.arguments["op"].sampler.vocabulary, _LOGITS_AN_ITERATION * call.threads)
+    return iterations * call.threads // 32 * sum(marked_loop(call.kernel, name).cycles for name in names)
 
 
 def _logit_bytes(call: Call) -> int:

@@ -4,10 +4,10 @@ import re
 from itertools import pairwise
 
 import pytest
+from support.code_objects import read_kernels, split_assembly
 
 from localspec.backends.gpu import modules, packing
 from localspec.backends.gpu.calls import interface
-from localspec.backends.gpu.runtime.code_object import read_kernels, split_assembly
 from localspec.cost_model.costs.model import groups_a_pair
 from localspec.cost_model.machine_code import RARE, issue_cycles, marked_loop, read_blocks
 from localspec.gguf.random_blocks import WEIGHT_TYPES

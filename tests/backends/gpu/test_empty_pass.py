@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from support.code_objects import read_kernels
 from support.passes import load
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.checks.cases import ops
 from localspec.backends.gpu.checks.cases.rows import Rows
 from localspec.backends.gpu.layout import SPAN
-from localspec.backends.gpu.runtime.code_object import read_kernels
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.operands import Matrix
 

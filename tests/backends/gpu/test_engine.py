@@ -31,8 +31,22 @@ def test_logits_match_the_reference_with_the_same_bits_at_1_to_16_rows(new_gpu, 
     assert same_bits(runner.logits(TOKENS[:40], 1), in_blocks[:40])
 
 
-@each_family
-@pytest.mark.parametrize("cache", [("f16", "f16"), pytest.param(("q8_0", "q5_1"), marks=pytest.mark.full)])
+def test_the_safe_kernels_match_the_reference_with_the_same_bits_at_any_row_count(new_gpu, small_model):
+    path, tokens = small_model("qwen35moe"), TOKENS[:24]
+    runner, expected = ModelRunner(path, new_gpu(safe=True), context=32), ModelRunner(path, "torch").logits(tokens)
+    assert mean_kl(runner.logits(tokens, [20, 4]), expected) < 0.004
+    assert same_bits(runner.logits(tokens[:6], 1), runner.logits(tokens[:6]))
+
+
+@pytest.mark.parametrize(
+    ("family", "cache"),
+    [
+        *((family, ("f16", "f16")) for family in ("llama", "qwen35", "qwen35moe")),
+        ("qwen35", ("q8_0", "q5_1")),
+        *(pytest.param(family, ("q8_0", "q5_1"), marks=pytest.mark.full) for family in ("llama", "qwen35moe")),
+    ],
+    ids=str,
+)
 def test_every_drafter_gives_the_ids_of_plain_decoding(new_gpu, small_model, tmp_path, family, cache):
     model, types = small_model(family), {"cache_type_k": cache[0], "cache_type_v": cache[1]}
     drafts = f"{with_noisy_output(model, tmp_path / 'noisy.gguf')},lookup" + ",mtp" * (family != "llama")

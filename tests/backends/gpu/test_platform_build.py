@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 from cffi import FFI
+from support.code_objects import Argument, read_kernels, split_assembly
 from support.emulator import PROBE_ALONE
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.runtime import cuda_build
-from localspec.backends.gpu.runtime.code_object import Argument, read_kernels, split_assembly
 from localspec.errors import LocalspecError
 from localspec.program.abi import KERNEL_SOURCES
 

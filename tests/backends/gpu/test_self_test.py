@@ -2,6 +2,7 @@
 
 import pytest
 from gguf import GGMLQuantizationType as Type
+from support.code_objects import read_kernels
 
 from localspec.backends.choice import one_card
 from localspec.backends.gpu import modules, packing
@@ -13,14 +14,13 @@ from localspec.backends.gpu.checks.self_test import EVERY_COUNT, FAMILIES, QUICK
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.lowering import lower
-from localspec.backends.gpu.runtime.code_object import read_kernels
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program.operands import MAX_DECODE_ROWS, Matrix
 from localspec.program.recorder import PassKind
 
 NARROW = Scope((Type.Q5_K,), ())
-# The probe is a check of its own, a pair's exchange has its own trial, and no model launches the others.
+# The probe is a check of its own, a pair's exchange has its own case, and no model launches the others.
 NO_FAMILY = {"probe", "collective", "mark_launch", "read_memory"}
 
 
@@ -36,8 +36,8 @@ def fault_of(emulator):
     setup = Setup(one_card("hip:0", print), Variants())
 
     def run(name, counts=QUICK_COUNTS):
-        trial = next(each for each in self_test.cases_of(NARROW, Variants()) if each.name == name)
-        return self_test.fault_of(InProcess(), setup, NARROW, trial, counts)
+        case = next(each for each in self_test.cases_of(NARROW, Variants()) if each.name == name)
+        return self_test.fault_of(InProcess(), setup, NARROW, case, counts)
 
     yield run
     self_test._on_card(setup, NARROW)[0].close()
@@ -109,11 +109,9 @@ def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, row
 def test_every_case_passes(emulator):
     setup = Setup(one_card("hip:0", print), Variants())
     with Isolated() as child:
-        trials = self_test.cases_of(Scope(), Variants())
-        assert [self_test.fault_of(child, setup, Scope(), each, QUICK_COUNTS) for each in trials] == [None] * len(
-            trials
-        )
-    assert len(trials) == len(selection.every_case(random_weight))
+        cases = self_test.cases_of(Scope(), Variants())
+        assert [self_test.fault_of(child, setup, Scope(), each, QUICK_COUNTS) for each in cases] == [None] * len(cases)
+    assert len(cases) == len(selection.every_case(random_weight))
 
 
 @pytest.mark.full

@@ -14,7 +14,7 @@ from typing import Any
 from localspec.backends.device import Device, LoadProgress
 from localspec.backends.gpu.checks import rehearsal, self_test
 from localspec.backends.gpu.checks.isolation import Isolated
-from localspec.backends.gpu.checks.self_test import FAMILIES, Scope, Setup, Trial
+from localspec.backends.gpu.checks.self_test import FAMILIES, CaseInfo, Scope, Setup
 from localspec.backends.gpu.checks.self_test_record import Record
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.parallel.cluster import Cluster
@@ -27,7 +27,7 @@ from localspec.program.recorder import Program
 
 Warn = Callable[[str], None]
 
-_LONGEST_PASS = 20  # in rehearsals, each of which has some 150 rows
+_LONGEST_PASS = 20  # as a multiple of the rehearsal's time, which is that of some 150 rows
 _RETRY_CURE = f"{REPORT_CURE} After localspec doctor, the next load tests afresh."
 
 
@@ -97,25 +97,25 @@ class Ladder:
         """Each with the fault that it was stepped down for. Raises if the safe kernels fail too."""
 
         @cache
-        def fault_with(trial: Trial, safe_families: frozenset[str]) -> str | None:
+        def fault_with(case: CaseInfo, safe_families: frozenset[str]) -> str | None:
             for card in self._cards:
                 setup = Setup(card.driver.card, self._variants, frozenset(FAMILIES) if self._safe else safe_families)
-                if fault := self_test.fault_of(child, setup, self._scope, trial, self_test.QUICK_COUNTS):
-                    return f"{trial.group}: {fault}"
+                if fault := self_test.fault_of(child, setup, self._scope, case, self_test.QUICK_COUNTS):
+                    return f"{case.group}: {fault}"
             return None
 
         failing: dict[str, str] = {}
-        trials = self_test.cases_of(self._scope, self._variants)
+        cases = self_test.cases_of(self._scope, self._variants)
         # After each step down, the cases that launch those families run again.
-        while trial := next((each for each in trials if fault_with(each, each.families.intersection(failing))), None):
-            fault, needed = fault_with(trial, trial.families.intersection(failing)), trial.families
-            if self._safe or fault_with(trial, needed):
+        while case := next((each for each in cases if fault_with(each, each.families.intersection(failing))), None):
+            fault, needed = fault_with(case, case.families.intersection(failing)), case.families
+            if self._safe or fault_with(case, needed):
                 raise LocalspecError(
                     f"{self._name} fails its self-test even with the safe kernels, so it would give wrong answers: "
                     f"{fault}.\nUse --device cpu. {REPORT_CURE}"
                 )
             for family in sorted(needed - failing.keys()):
-                if not fault_with(trial, needed - {family}):
+                if not fault_with(case, needed - {family}):
                     needed -= {family}
             failing |= {family: str(fault) for family in sorted(needed - failing.keys())}
         return failing

@@ -40,7 +40,7 @@ class _Operands:
 
 
 def wrong_primitives(driver: Driver, graph: bool) -> list[str]:
-    """Those whose results are wrong, with the kernels that are loaded."""
+    """The names of the primitives whose results are wrong, in the build that is loaded."""
     operands = _Operands()
     totals, results = _run(driver, operands, graph)
     wrong, row = [], 0
@@ -145,7 +145,7 @@ def _of_floats(positive: NDArray[Any], signed: NDArray[Any], turns: NDArray[Any]
     yield within("fast_rsqrt", wide_positive**-0.5, 4)
     yield within("reciprocal", 1 / wide_positive, 4)
     yield _Expected("square_root", np.sqrt(positive))
-    yield _Expected("shards", signed / positive)
+    yield _Expected("division", signed / positive)
     yield _Expected("round_even", np.rint(signed))
     for name, function in (("sine_of_turns", np.sin), ("cosine_of_turns", np.cos)):
         yield _Expected(name, function(2 * np.pi * wide_turns), np.array(3e-7))

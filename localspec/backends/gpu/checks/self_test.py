@@ -77,8 +77,8 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A case, as the parent process knows it."""
+class CaseInfo:
+    """What the parent process knows of a self-test case."""
 
     index: int
     group: str
@@ -94,7 +94,7 @@ class Check:
 
 
 def cause_of(error: Exception) -> str:
-    """Without the cure, as part of another sentence."""
+    """The first line of its message, to use within another sentence."""
     return str(error).partition("\n")[0].rstrip(".")
 
 
@@ -102,31 +102,31 @@ def kernels_of(families: Iterable[str]) -> set[str]:
     return {kernel for family in families for kernel in FAMILIES[family]}
 
 
-def cases_of(scope: Scope, variants: Variants) -> list[Trial]:
-    """Those that launch no family outside the scope."""
-    trials = [
-        Trial(index, case.group, case.name, frozenset(_families_of(case.programs, _for_group(variants, case.group))))
+def cases_of(scope: Scope, variants: Variants) -> list[CaseInfo]:
+    """The cases that launch no family outside the scope."""
+    cases = [
+        CaseInfo(index, case.group, case.name, frozenset(_families_of(case.programs, _for_group(variants, case.group))))
         for index, case in enumerate(_cases(scope, random_weight))
     ]
-    return [trial for trial in trials if trial.families <= {"embedding", *scope.families}]
+    return [case for case in cases if case.families <= {"embedding", *scope.families}]
 
 
-def fault_of(child: Isolated, setup: Setup, scope: Scope, trial: Trial, counts: Sequence[int]) -> str | None:
-    """Rows must have the same bits at each of `counts` as alone. What is no fault of a kernel's is raised."""
+def fault_of(child: Isolated, setup: Setup, scope: Scope, case: CaseInfo, counts: Sequence[int]) -> str | None:
+    """Also checks row invariance at each of `counts`. An error that no kernel caused is raised."""
     api = libraries.load(setup.card.kind)
     for safe in {setup.safe_families == FAMILIES.keys(), bool(setup.safe_families)}:
         api.module_path(setup.card, safe)  # which may compile for longer than the child has
-    setup = replace(setup, variants=_for_group(setup.variants, trial.group))
+    setup = replace(setup, variants=_for_group(setup.variants, case.group))
     child.call(_open, setup, scope)
     try:
-        fault = child.call(_run_case, setup, scope, trial.index, counts)
+        fault = child.call(_run_case, setup, scope, case.index, counts)
     except _KERNEL_FAULTS as error:
         fault = f"does not run to its end: {cause_of(error)}"
-    return fault and f"{trial.name} {fault}"
+    return fault and f"{case.name} {fault}"
 
 
 def check_kernels(child: Isolated, setup: Setup, scope: Scope, announce: Callable[[str], None]) -> Iterator[Check]:
-    """One check for each group of cases, at every row count. `announce` hears of each case before it is launched."""
+    """One check for each group of cases, at every row count. `announce` is called before each case is launched."""
     manner = "in a graph" if setup.manner == "in a graph" else "launched plainly"
     announce(name := f"primitives, {manner}")
     try:
@@ -134,12 +134,12 @@ def check_kernels(child: Isolated, setup: Setup, scope: Scope, announce: Callabl
         yield Check(name, not wrong, f"wrong results from {', '.join(wrong)}" if wrong else "")
     except _KERNEL_FAULTS as error:
         yield Check(name, False, cause_of(error))
-    trials = cases_of(scope, setup.variants)
-    for group in dict.fromkeys(trial.group for trial in trials):
+    cases = cases_of(scope, setup.variants)
+    for group in dict.fromkeys(case.group for case in cases):
         found = []
-        for trial in (trial for trial in trials if trial.group == group):
-            announce(f"{group}, {trial.name}, {manner}")
-            if fault := fault_of(child, setup, scope, trial, EVERY_COUNT):
+        for case in (case for case in cases if case.group == group):
+            announce(f"{group}, {case.name}, {manner}")
+            if fault := fault_of(child, setup, scope, case, EVERY_COUNT):
                 found.append(fault)
                 if not child.running:  # each further hang would take a whole deadline
                     break
@@ -172,7 +172,7 @@ def _wrong_primitives(setup: Setup) -> list[str]:
 
 
 def _open(setup: Setup, scope: Scope) -> None:
-    """Apart from a case, so that a card that is full or out of reach convicts no kernel."""
+    """Apart from a case, so that no kernel is blamed for a card that is full or cannot be opened."""
     _on_card(setup, scope)
 
 

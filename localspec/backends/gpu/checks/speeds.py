@@ -1,4 +1,4 @@
-"""Times the matmul of decoding at the 27B's shapes."""
+"""Programs that repeat a matmul of one of the 27B's shapes, for timing."""
 
 import math
 from collections.abc import Iterator
@@ -7,18 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from localspec.backends.device import Device
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.checks.cases.rows import as_tensor
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.gguf.reader import GgufTensor
 from localspec.program import ops
-from localspec.program.operands import MAX_DECODE_ROWS, PANEL_ROWS, Buffer, Matrix, RMSNorm, Table, Tensor
+from localspec.program.operands import PANEL_ROWS, Buffer, Matrix, RMSNorm, Table, Tensor
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 ROWS = 8
-_TURNS, _TRIES = 8, 3
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Shape:
     inputs: int
     normed: bool = False  # else it adds to the residual stream
     gated: bool = False
-    rotation_bytes: int = 3 * 64 << 20  # three times the Infinity Cache, so no weight is still there at its next turn
+    rotation_bytes: int = 3 * 64 << 20  # three times the Infinity Cache, so each weight is evicted before its next use
 
 
 GATE_AND_UP = Shape("gate and up", 17408, 5120, normed=True, gated=True)
@@ -49,7 +46,7 @@ def matmuls() -> Iterator[tuple[Type, Shape]]:
 
 
 def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
-    """Goes round copies of the matrix that fill the shape's rotation_bytes."""
+    """Cycles `turns` times through copies of the matrix that fill the shape's rotation_bytes."""
     rng = np.random.default_rng(0)
     panel = random_weight(kind, PANEL_ROWS, shape.inputs, rng)
     data = np.resize(panel.data, shape.outputs * (panel.data.size // PANEL_ROWS))
@@ -69,13 +66,3 @@ def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
     return Program(
         (embed, *[on_new_weights() for _ in range(math.ceil(shape.rotation_bytes / size))] * turns), most_rows
     )
-
-
-def gigabytes_per_second(device: Device, kind: Type, shape: Shape) -> float:
-    """Of the weights as the card holds them, with the launches' own cost. The device must be new."""
-    program = rotation(kind, shape, MAX_DECODE_ROWS, _TURNS)
-    device.load_programs([program])
-    stopwatches = [device.run(program, Span(0, ROWS)) for _ in range(_TRIES)]
-    device.wait()
-    size = sum(packing.packed_bytes(matrix.source) for op in program.ops for matrix in op.operands(Matrix))
-    return size / min(each.seconds for each in stopwatches) / 1e9

@@ -70,9 +70,9 @@ def tune(card: Card, announce: Callable[[str], None]) -> list[Contest]:
 def _require_right(card: Card, variants: Variants, counts: Sequence[int], cause: str) -> None:
     setup, scope = self_test.Setup(card, variants, manner="in a graph" if variants.graphs else "marked"), Scope()
     with Isolated() as child:
-        for trial in self_test.cases_of(scope, variants):
-            if fault := self_test.fault_of(child, setup, scope, trial, counts):
-                raise LocalspecError(f"{cause}, so nothing was saved: {trial.group}: {fault}.\n{REPORT_CURE}")
+        for case in self_test.cases_of(scope, variants):
+            if fault := self_test.fault_of(child, setup, scope, case, counts):
+                raise LocalspecError(f"{cause}, so nothing was saved: {case.group}: {fault}.\n{REPORT_CURE}")
 
 
 def winner(timings: Sequence[Timing], default: object) -> Any:
@@ -80,7 +80,7 @@ def winner(timings: Sequence[Timing], default: object) -> Any:
 
 
 def time_choices(card: Card, others: Variants, workload: Workload) -> list[Timing]:
-    """All are loaded at once and run in turns, so that a change of the card's clock favours none."""
+    """All are loaded at once and run alternately, so that a change of the card's clock favours none."""
     with ExitStack() as drivers:
         devices = {}
         for value in CHOICES[workload.variant]:

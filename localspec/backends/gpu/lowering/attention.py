@@ -1,4 +1,4 @@
-"""RoPE, the cache and attention."""
+"""RoPE, the KV cache write and attention."""
 
 from collections.abc import Iterable, Iterator
 
@@ -42,7 +42,7 @@ def _attend(op: ops.Attend, rows: int, arithmetic: Arithmetic) -> Iterator[Call]
 
 
 def joining_heads(calls: Iterable[Call]) -> list[Call]:
-    """Where attention follows the caching of its keys and values, one launch prepares the heads of both."""
+    """Where attention follows its KV cache write, one launch prepares the heads of both."""
     joined: list[Call] = []
     for call in calls:
         if joined and set(joined[-1].arguments) == {"write_kv"} and set(call.arguments) == {"attend"}:

@@ -24,7 +24,7 @@ def _inputs(x: Tensor | Workspace, matrix: Matrix, norm: RMSNorm | None) -> dict
 def _outputs(
     segments: Sequence[Matrix], out: Tensor | Workspace, *, gated: bool = False, add_to: Tensor | None = None
 ) -> tuple[dict[str, Any], int]:
-    """And the number of panels."""
+    """The fields of a matmul_outputs, and the number of panels."""
     side_by_side = segments[:1] if gated else segments
     width = sum(matrix.outputs for matrix in side_by_side)
     fields = {"gated": gated, "segment_count": len(segments), "segments": segments, "add_to": add_to, "out": out}
@@ -83,7 +83,7 @@ def _project(op: ops.Project, rows: int, arithmetic: Arithmetic) -> Iterator[Cal
 
 
 def _replace_best_estimates(op: ops.Project, inputs: dict[str, Any], rows: int) -> Iterator[Call]:
-    """Each panel of the head is taken for an expert, so its outputs land where their estimates were."""
+    """The GEMV treats each picked panel of the head as an expert, whose logits overwrite the draft head's."""
     [head], panels, tile_count = op.segments, op.out.width // PANEL_ROWS, rows * DRAFT_HEAD_PICKS
     tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))
     yield Call(

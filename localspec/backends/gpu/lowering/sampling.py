@@ -9,7 +9,7 @@ from localspec.backends.gpu.lowering.rows import get_rows
 from localspec.errors import LocalspecError
 from localspec.program import ops
 
-_MOST_TOKENS = 1 << 24  # that a sampler's key can tell apart
+_MOST_TOKENS = 1 << 24  # a sort key has 24 bits for the token
 
 
 def _chain_memory(vocabulary: int, groups: int) -> dict[str, Any]:

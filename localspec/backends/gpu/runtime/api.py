@@ -115,7 +115,7 @@ class Api(ABC):
 
     @abstractmethod
     def handle(self, card: Card) -> int:
-        """What the calls "select" and "reach" know a card by, once it has been selected."""
+        """The argument that names a card to the calls "select" and "reach". It must have been selected once."""
 
     def allocate_shared(self, address: Any, size: int) -> int:
         """Returns a status."""

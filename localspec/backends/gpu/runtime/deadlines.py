@@ -1,4 +1,4 @@
-"""A deadline on every call to a GPU runtime, and a last word before the runtime aborts.
+"""A deadline on every call to a GPU runtime, and a message before the runtime aborts.
 
 A call into a hung runtime cannot be interrupted, and only the end of its process frees the card. So a thread watches
 the calls, and ends the process with one line that says what the card was running. The calls themselves never poll.
@@ -30,7 +30,7 @@ _TICK_SECONDS = 0.5
 
 class Watched(Protocol):
     def last_mark(self) -> int:
-        """It changes for as long as a card whose launches are marked gets on."""
+        """The number of the launch under way, if launches are marked. While it changes, the card is making progress."""
 
     def give_up(self) -> str | None:
         """The card is lost. Returns what it was running, unless it was idle. It must not call the runtime."""
@@ -76,7 +76,7 @@ def limited(function: Callable[..., int], action: str) -> Callable[..., int]:
 
 
 def lost_work() -> str:
-    """Words to follow those of a fault. Two cards wait for each other, so either may be the cause."""
+    """What each card was running, to append to an error. Two cards wait for each other, so either may be the cause."""
     return "".join(f"; {work}" for driver in list(drivers) if (work := driver.give_up()))
 
 

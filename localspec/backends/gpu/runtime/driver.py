@@ -1,9 +1,8 @@
 """What the GPU back end needs of a card. HIP and CUDA both give it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NewType, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +12,7 @@ from localspec.errors import LocalspecError
 Kind = Literal["hip", "cuda"]
 # How launches are queued. "marked" is plain, with a mark_launch before each, so that a fault can name its kernel.
 Manner = Literal["in a graph", "plain", "marked"]
+Event = NewType("Event", int)  # the handle of a point in a stream
 
 ALIGNMENT = 256 << 10
 
@@ -51,103 +51,76 @@ class Prepared:
     """Launches that are ready to replay."""
 
 
-class Event:
-    """A point in the stream."""
-
-
-class Driver(ABC):
+class Driver(Protocol):
     """One card and its one stream. Copies, fills and replays are queued in order; `wait` and `synchronize` block.
 
     A pinned view must not be written to, or read after a download, until a wait has passed its copy."""
 
     card: Card
-    on_unnamed_fault: Callable[[], None] | None = None  # hears, from any thread, of a fault among unmarked launches
+    on_unnamed_fault: Callable[[], None] | None = None  # called, in any thread, on a fault among unmarked launches
 
-    @abstractmethod
     def free_bytes(self) -> int: ...
 
-    @abstractmethod
     def load_kernels(self, safe: bool, stepped_down: Collection[str] = ()) -> None:
         """Chooses the build for later calls of `prepare`. The kernels in `stepped_down` are the safe build's."""
 
-    @abstractmethod
     def set_manner(self, manner: Manner) -> None:
         """For all later replays. At first it is "in a graph", which holds for the launches that were prepared so."""
 
-    @abstractmethod
     def allocate(self, size: int) -> int:
         """A device address, held until `close`. It and the size are rounded up to ALIGNMENT; the bytes are not set."""
 
-    @abstractmethod
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         """Host memory for copies, which kernels may read too. Freed once the driver is closed and no view is left."""
 
-    @abstractmethod
     def device_address(self, pinned: NDArray[Any]) -> int:
         """Where a kernel finds a contiguous view of pinned memory."""
 
-    @abstractmethod
     def upload(self, address: int, pinned: NDArray[Any]) -> None: ...
 
-    @abstractmethod
     def download(self, pinned: NDArray[Any], address: int) -> None: ...
 
-    @abstractmethod
     def zero(self, address: int, size: int) -> None: ...
 
-    @abstractmethod
     def prepare(self, launches: Sequence[Launch], graph: bool) -> Prepared: ...
 
-    @abstractmethod
     def replay(self, prepared: Prepared) -> None:
         """Queues the launches with one foreign call."""
 
-    @abstractmethod
     def release(self, prepared: Prepared) -> None:
         """Frees it once the work that is queued so far has been waited for."""
 
-    @abstractmethod
     def new_event(self) -> Event:
-        """Held until `close`, and may be recorded again and again."""
+        """Held until `close`, and may be recorded many times."""
 
-    @abstractmethod
     def record(self, event: Event) -> None: ...
 
-    @abstractmethod
     def wait(self, event: Event) -> None: ...
 
-    @abstractmethod
     def seconds_between(self, first: Event, second: Event) -> float:
         """A wait must have passed both."""
 
-    @abstractmethod
     def synchronize(self) -> None: ...
 
-    @abstractmethod
     def drain(self) -> None:
         """Waits for the stream, and reports no fault. Harmless once closed."""
 
     # ---- With another card ----
 
-    @abstractmethod
     def reach(self, peer: Card) -> bool:
-        """Lets this card's kernels write into the peer's shared memory, if the board allows it."""
+        """Enables peer access: this card's kernels may write the peer's shared memory, if the board allows it."""
 
-    @abstractmethod
     def allocate_shared(self, size: int) -> int:
         """As `allocate`, but a running kernel sees what another card writes there."""
 
-    @abstractmethod
     def follow(self, event: Event) -> None:
         """Later work on this stream waits for the event as it was last recorded, by any card. The host does not."""
 
-    @abstractmethod
     def replay_beside(
         self, prepared: Prepared, peer: "Driver", peers: Prepared, meetings: Sequence[tuple[int, int]] = ()
     ) -> None:
-        """Queues both cards' launches in turns. At a meeting, each waits until the other has done that many."""
+        """Interleaves both cards' launches. A meeting is a barrier, after that many launches of each."""
 
-    @abstractmethod
     def close(self) -> None:
         """Frees everything, even after a fault. Closing twice is harmless."""
 

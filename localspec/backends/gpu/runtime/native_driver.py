@@ -67,11 +67,6 @@ class _Prepared(Prepared):
     marked_entries: Any = None  # a mark_launch, and then the launch that it numbers
 
 
-@dataclass(eq=False)
-class _Event(Event):
-    handle: int
-
-
 @dataclass(frozen=True)
 class _PinnedBlock:
     memory: Any  # freed with its last reference
@@ -177,17 +172,17 @@ class NativeDriver(Driver):
                 self._released_graphs.append(prepared.graph)
 
     def new_event(self) -> Event:
-        return _Event(self._own("destroy_event", self._create("create_event", _SLEEPING_EVENT)))
+        return Event(self._own("destroy_event", self._create("create_event", _SLEEPING_EVENT)))
 
     def record(self, event: Event) -> None:
-        self._call("record_event", cast(_Event, event).handle, self._stream)
+        self._call("record_event", event, self._stream)
 
     def wait(self, event: Event) -> None:
-        self._call("wait_for_event", cast(_Event, event).handle)
+        self._call("wait_for_event", event)
 
     def seconds_between(self, first: Event, second: Event) -> float:
         milliseconds = c_float()
-        self._call("time_events", byref(milliseconds), cast(_Event, first).handle, cast(_Event, second).handle)
+        self._call("time_events", byref(milliseconds), first, second)
         return milliseconds.value / 1000
 
     def synchronize(self) -> None:
@@ -224,7 +219,7 @@ class NativeDriver(Driver):
         return bool(possible.value) and self._status("reach", self._api.handle(peer), 0) in (0, ALREADY_REACHED)
 
     def follow(self, event: Event) -> None:
-        self._call("follow_event", self._stream, cast(_Event, event).handle, 0)
+        self._call("follow_event", self._stream, event, 0)
 
     def replay_beside(
         self, prepared: Prepared, peer: Driver, peers: Prepared, meetings: Sequence[tuple[int, int]] = ()

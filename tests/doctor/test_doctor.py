@@ -10,6 +10,7 @@ import time
 
 import pytest
 from gguf import GGMLQuantizationType as Type
+from support.code_objects import read_kernels
 
 from localspec.backends.choice import one_card
 from localspec.backends.gpu import modules
@@ -17,7 +18,6 @@ from localspec.backends.gpu.checks import speeds
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import Scope
 from localspec.backends.gpu.runtime import system
-from localspec.backends.gpu.runtime.code_object import read_kernels
 from localspec.cli.main import execute
 from localspec.doctor import diagnosis, rounds
 from localspec.doctor.examination import Sizes
