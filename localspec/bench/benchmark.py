@@ -34,8 +34,7 @@ def run_benchmark(
     """`engine_flags` spell the options for `localspec run`."""
     commands = find_commands(against) if against else None
     # Another process downloads and converts, so that neither counts in the start-up time or in the peak memory.
-    with EngineWorker(options, progress) as worker:
-        worker.load()
+    EngineWorker(options, progress).load_once()
     announce("Time to the first token")
     first_token_seconds = seconds_to_first_token(options.model, engine_flags)
 

@@ -36,8 +36,8 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     options = replace(options, draft=",".join(_absolute(name.strip()) for name in options.draft.split(",")))
     manager.check_manager()
     # A download is better watched here, and a wrong option better refused here, than in the journal.
-    with manager.paused(), ProgressDisplay() as display, EngineWorker(options, display, check=require_card) as worker:
-        info = worker.load()
+    with manager.paused(), ProgressDisplay() as display:
+        info = EngineWorker(options, display, check=require_card).load_once()
     for warning in info.warnings:
         note(f"Warning: {warning}")
     arguments = [*server_flags(settings), *engine_flags(options), "--", options.model]

@@ -173,9 +173,7 @@ class Engine:
             self.abort(own)
 
     def answer(self, query: Query) -> TokenizedText:
-        if isinstance(query, Request):
-            return TokenizedText(tuple(self.prepare(query).tokens))
-        return self._prompter.spell(query)
+        return self._prompter.answer(query)
 
     def reset_cache(self) -> None:
         """Forgets every earlier request. None may be running."""

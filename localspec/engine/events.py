@@ -111,7 +111,7 @@ class TokenizedText:
     """The answer to a query. Control tokens are spelled out."""
 
     ids: tuple[int, ...]
-    text: str = ""  # for Detokenize and Chat
+    text: str = ""  # for Detokenize and Render
     pieces: tuple[bytes, ...] = ()  # for Tokenize
 
 

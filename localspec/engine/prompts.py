@@ -1,17 +1,17 @@
-"""The text side of a request: its prompt's ids, and how its reply is to be read and steered. It touches no device."""
+"""The text side of a request: its prompt's ids, and its reply's parser and constraints. It touches no device."""
 
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from localspec.engine.constraints import CLOSING, Constraints
 from localspec.engine.events import PromptTooLongError, TokenizedText
-from localspec.engine.requests import Chat, Detokenize, Request, Tokenize, Tool
+from localspec.engine.requests import Chat, Detokenize, Query, Request, Tokenize, Tool
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
-from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, Schema
 from localspec.text.reader import ReplyReader
 from localspec.text.templates.conversation import ChatDialect
 from localspec.text.templates.template import ChatTemplate
@@ -35,9 +35,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class _Opening:
-    """What the reply goes on from, after the template's own prompt."""
+    """The state in which the prompt leaves the reply."""
 
-    text: str
     phase: Phase
     answer: str = ""  # as far as it has been begun
     has_thought: bool = False
@@ -66,15 +65,14 @@ class Prompter:
         tools = _callable_tools(chat)
         if chat.thinking_budget is not None and chat.thinking_budget < 0:
             raise LocalspecError(f"The thinking budget must be at least 0, not {chat.thinking_budget}.")
-        needs_grammar = chat.tool_choice != "auto" or any(tool.strict for tool in tools)
-        bound = request.schema is not None or (bool(tools) and needs_grammar)
+        bound = _needs_grammar(chat, request.schema)
         if bound and request.ignore_eos:
             raise LocalspecError("A schema or a tool choice cannot be combined with ignore_eos.")
         if isinstance(request.prompt, Chat):
-            ids, opening = self._chat_ids(chat, bound=bound)
+            ids, _, opening = self._render(chat, request.schema)
             thinking_off = self._dialect.thinks and opening.phase == Phase.ANSWER and not opening.has_thought
         else:
-            ids, opening, thinking_off = self._raw_ids(request.prompt), _Opening("", Phase.ANSWER), False
+            ids, opening, thinking_off = self._raw_ids(request.prompt), _Opening(Phase.ANSWER), False
         if not ids:
             raise LocalspecError("The prompt is empty. Give some text to continue.")
         if len(ids) >= self._context:
@@ -88,18 +86,17 @@ class Prompter:
             reader.continue_from(opening.answer, is_json=fits and not opening.answer.lstrip().startswith(CALL_OPEN))
         return Prompt(ids, reader, Constraints(reader, self._encode, chat.thinking_budget, matcher), thinking_off)
 
-    def spell(self, query: Tokenize | Detokenize | Chat) -> TokenizedText:
+    def answer(self, query: Query) -> TokenizedText:
         if isinstance(query, Tokenize):
             ids = self._tokenizer.encode(query.text, add_special=query.add_special, parse_special=query.parse_special)
-            return TokenizedText(tuple(ids), pieces=self._spelled(ids))
+            return TokenizedText(tuple(ids), pieces=self._pieces(ids))
         if isinstance(query, Detokenize):
             ids = self._raw_ids(query.ids)
-            return TokenizedText(tuple(ids), b"".join(self._spelled(ids)).decode(errors="replace"))
-        ids, opening = self._chat_ids(query, bound=False)
-        messages, variables = self._template_input(query)
-        return TokenizedText(tuple(ids), self.template.render(messages, **variables) + opening.text)
+            return TokenizedText(tuple(ids), b"".join(self._pieces(ids)).decode(errors="replace"))
+        ids, text, _ = self._render(query.chat, query.schema)
+        return TokenizedText(tuple(ids), text)
 
-    def _spelled(self, ids: Sequence[int]) -> tuple[bytes, ...]:
+    def _pieces(self, ids: Sequence[int]) -> tuple[bytes, ...]:
         vocabulary = self._tokenizer.vocabulary
         pieces = {token: vocabulary.piece(token) or vocabulary.tokens[token].encode() for token in set(ids)}
         return tuple(pieces[token] for token in ids)
@@ -124,19 +121,16 @@ class Prompter:
         thought, closed, answer = chat.answer_start.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
         return (thought.strip() or None, answer.lstrip("\n")) if closed else (thought.lstrip("\n"), None)
 
-    def _template_input(self, chat: Chat) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    def _render(self, chat: Chat, schema: Schema | None) -> tuple[list[int], str, _Opening]:
+        """The prompt's ids and its text: the template's, and then whatever the reply is to continue."""
         thought, answer = self._begun(chat)
         effort = "none" if thought is None and answer is not None else chat.effort
         variables = self._dialect.variables(chat.tools, effort, chat.variables)
         variables |= {"add_generation_prompt": chat.generation_prompt}
         variables |= {} if thought is None else {"enable_thinking": True}
-        return self._dialect.messages(chat.messages, chat.tools), variables
-
-    def _chat_ids(self, chat: Chat, *, bound: bool) -> tuple[list[int], _Opening]:
-        messages, variables = self._template_input(chat)
-        ids = self.template.encode(messages, **variables)
-        thought, answer = self._begun(chat)
-        tail = b"".join(self._spelled(ids[-_TAIL_TOKENS:])).decode(errors="replace").rstrip()
+        ids, rendered = self.template.encode(self._dialect.messages(chat.messages, chat.tools), **variables)
+        bound = _needs_grammar(chat, schema)
+        tail = b"".join(self._pieces(ids[-_TAIL_TOKENS:])).decode(errors="replace").rstrip()
         is_open = self._dialect.thinks and tail.endswith(THINK_OPEN)
         wanted = variables.get("enable_thinking", True) and answer is None
         # A grammar would keep the model from opening its thinking, so that is done for it.
@@ -146,14 +140,14 @@ class Prompter:
             phase = Phase.THINKING if wanted else Phase.ANSWER
         else:
             phase = Phase.UNDECIDED if can_open and answer is None and not bound else Phase.ANSWER
-        pieces = [  # each with whether it is ours
+        pieces = [  # (text, whether its control tokens are parsed)
             (f"{THINK_OPEN}\n" if opens else "", True),
             (thought or "", False),
             (CLOSING if (is_open or opens) and not wanted else "", True),
             (answer or "", False),
         ]
-        ids += (token for text, ours in pieces for token in self._encode(text, trusted=ours))
-        return ids, _Opening("".join(text for text, _ in pieces), phase, answer or "", thought is not None)
+        ids += (token for text, trusted in pieces for token in self._encode(text, trusted=trusted))
+        return ids, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer or "", thought is not None)
 
     def _reader(self, request: Request, chat: Chat, tools: Sequence[Tool], phase: Phase) -> ReplyReader:
         if not tools or chat.tool_choice == "none":
@@ -185,6 +179,11 @@ class Prompter:
         with self._compiling:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self.piece, self._width)
         return self._compiler.compile(grammar)
+
+
+def _needs_grammar(chat: Chat, schema: Schema | None) -> bool:
+    constrained = (tool.strict or chat.tool_choice != "auto" for tool in _callable_tools(chat))
+    return schema is not None or any(constrained)
 
 
 def _callable_tools(chat: Chat) -> Sequence[Tool]:

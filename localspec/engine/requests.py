@@ -98,6 +98,12 @@ class Detokenize:
     ids: Sequence[int]
 
 
-# Answered with a TokenizedText, even while a reply is under way. For a Chat that is its prompt. A Request is checked as
-# it would be before generating, and the answer is its prompt too.
-Query = Tokenize | Detokenize | Chat | Request
+@dataclass(frozen=True)
+class Render:
+    """The prompt that a Request with this chat and schema gets, however long it is."""
+
+    chat: Chat
+    schema: Schema | None = None
+
+
+Query = Tokenize | Detokenize | Render  # answered with a TokenizedText, even while a reply is under way

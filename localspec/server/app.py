@@ -14,10 +14,11 @@ from pydantic import StrictInt
 from starlette.requests import ClientDisconnect
 
 from localspec.engine.events import ModelInfo, TokenizedText
-from localspec.engine.requests import Detokenize, Query, Tokenize
+from localspec.engine.requests import Detokenize, Query, Render, Tokenize
 from localspec.errors import LocalspecError
 from localspec.server import discovery
 from localspec.server.body import Fields, JsonAnswer, read_body, read_body_and
+from localspec.server.dispatcher import Dispatcher
 from localspec.server.errors import ApiError, api_error
 from localspec.server.exchange import Exchange
 from localspec.server.guard import BrowserGuard, check_key
@@ -29,7 +30,6 @@ from localspec.server.protocols.messages import Messages
 from localspec.server.protocols.responses import Responses
 from localspec.server.refusals import refuse
 from localspec.server.routing import CheckRoute, FindRoute
-from localspec.server.scheduler import Job, Scheduler
 from localspec.server.settings import Settings
 
 _GENERATING: dict[str, type[Generation]] = {
@@ -54,25 +54,23 @@ class _Ids(Fields):
 
 
 class _Routes:
-    def __init__(self, scheduler: Scheduler, metrics: Metrics, first_load: asyncio.Event) -> None:
-        self._scheduler, self._models = scheduler, scheduler.models
+    def __init__(self, dispatcher: Dispatcher, metrics: Metrics, first_load: asyncio.Event) -> None:
+        self._dispatcher, self._models = dispatcher, dispatcher.models
         self._metrics, self._first_load = metrics, first_load
 
     def generating(self, api: type[Generation]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
             body, (asked, writer) = await read_body_and(request, api, lambda body: (body, body.translate()))
-            job = Job(self._models.key_for(body.model), request=asked)
-            return Exchange(self._scheduler, job, writer, stream=bool(body.stream))
+            ticket = self._dispatcher.submit(self._models.key_for(body.model), asked)
+            return Exchange(self._dispatcher, ticket, writer, stream=bool(body.stream))
 
         return generate
 
     async def count_tokens(self, request: Request) -> Response:
-        model, chat = await read_body_and(request, Messages, lambda body: (body.model, body.chat()))
-        return JsonAnswer({"input_tokens": len((await self._ask(model, chat)).ids)})
+        return JsonAnswer({"input_tokens": len((await self._render(request, Messages)).ids)})
 
     async def apply_template(self, request: Request) -> Response:
-        model, chat = await read_body_and(request, ChatCompletion, lambda body: (body.model, body.chat()))
-        return JsonAnswer({"prompt": (await self._ask(model, chat)).text})
+        return JsonAnswer({"prompt": (await self._render(request, ChatCompletion)).text})
 
     async def tokenize(self, request: Request) -> Response:
         body = await read_body(request, _Text)
@@ -99,7 +97,7 @@ class _Routes:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def health(self) -> Response:
-        """Its 503 is an answer and no refusal, so it stays out of the log."""
+        """Its 503 is not a refusal, so it stays out of the log."""
         if self._models.loading or not self._first_load.is_set():
             error = ApiError(503, "Loading model", code="loading")
         elif stall := self._models.stall:
@@ -115,14 +113,18 @@ class _Routes:
         await self._first_load.wait()
         if not self._models.current:  # a service outlives a failed first load
             try:
-                await self._scheduler.load_default()
+                await self._dispatcher.load_default()
             except ApiError as error:
                 raise replace(error, status=503) from None
         assert self._models.current
         return self._models.current
 
+    async def _render(self, request: Request, api: type[Messages | ChatCompletion]) -> TokenizedText:
+        body, chat = await read_body_and(request, api, lambda body: (body, body.chat()))
+        return await self._ask(body.model, Render(chat, body.wanted_schema()))
+
     async def _ask(self, model: str | None, query: Query) -> TokenizedText:
-        return await self._scheduler.ask(self._models.key_for(model), query)
+        return await self._dispatcher.ask(self._models.key_for(model), query)
 
 
 def _tokens_json(answer: TokenizedText, with_pieces: bool) -> bytes:
@@ -147,13 +149,13 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     return refuse(request.scope, api_error(error))
 
 
-def build_app(settings: Settings, scheduler: Scheduler, metrics: Metrics, first_load: asyncio.Event) -> FastAPI:
-    """`first_load` is set when the first load has ended, well or badly."""
+def build_app(settings: Settings, dispatcher: Dispatcher, metrics: Metrics, first_load: asyncio.Event) -> FastAPI:
+    """`first_load` is set when the first load has succeeded or failed."""
 
     async def require_key(request: Request) -> None:
         check_key(request, settings.api_key)
 
-    routes = _Routes(scheduler, metrics, first_load)
+    routes = _Routes(dispatcher, metrics, first_load)
     posts = {path: routes.generating(api) for path, api in _GENERATING.items()} | {
         "/v1/messages/count_tokens": routes.count_tokens,
         "/apply-template": routes.apply_template,
@@ -175,7 +177,7 @@ def build_app(settings: Settings, scheduler: Scheduler, metrics: Metrics, first_
         app.add_api_route(path, endpoint, methods=methods[path], dependencies=guards)
     for kind in (ApiError, LocalspecError, ClientDisconnect):
         app.add_exception_handler(kind, _answer_error)
-    app.add_middleware(CheckRoute)  # each that is added comes before those added earlier
+    app.add_middleware(CheckRoute)  # the last middleware added runs first
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]

@@ -22,10 +22,10 @@ Model = TypeVar("Model", bound=BaseModel)
 Result = TypeVar("Result")
 
 _UNION_MEMBER = re.compile(r"^(str|int|float|bool)$|^_|\[")  # pydantic puts types in a field's path
-# It may match where every surrogate has its partner, but never misses one that has not.
+# Finds every lone surrogate. It may also match some that are paired.
 _HALF_A_PAIR = re.compile(r"\\ud(?:[89ab]..(?!\\ud[c-f])|[c-f](?<![^\\]\\ud[89ab]..\\ud.))", re.IGNORECASE)
 _LEGACY_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|(?:windows-|cp)125[0-8])\b', re.IGNORECASE)
-_SLICE = 1 << 16  # so much is quickly dealt with
+_SLICE = 1 << 16  # small enough not to hold up the event loop
 
 # One thread, so that large bodies take their memory one at a time, and the event loop goes on meanwhile.
 _large_bodies = ThreadPoolExecutor(max_workers=1, thread_name_prefix="bodies")
@@ -62,7 +62,7 @@ class Fields(BaseModel):
 
 class JsonAnswer(JSONResponse):
     def render(self, content: object) -> bytes:
-        """ASCII, because a call's arguments may spell half a surrogate pair, which UTF-8 cannot hold."""
+        """ASCII, because a call's arguments may hold a lone surrogate, which UTF-8 cannot encode."""
         return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
 
 

@@ -1,4 +1,4 @@
-"""Takes connections, and keeps so few that silent ones can neither lock a client out nor use up the descriptors."""
+"""Accepts connections, and limits them so that idle ones can neither lock a client out nor use up descriptors."""
 
 import asyncio
 import logging
@@ -39,7 +39,7 @@ class _Wire:
         return getattr(self._transport, name)
 
     def set_timer(self, seconds: float | None, action: Callable[[], None] = lambda: None) -> None:
-        """In place of the last one."""
+        """Replaces any earlier timer."""
         if self._timer:
             self._timer.cancel()
         self._timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, action)
@@ -86,7 +86,7 @@ class Connection(H11Protocol):
         self._key, self._application, self.app = key, self.app, self._answer
         self._streaming = False
         self.has_shown_key = False
-        self.heard = time.monotonic()
+        self.last_active = time.monotonic()
 
     @property
     def awaits_reply(self) -> bool:
@@ -178,13 +178,13 @@ class Connection(H11Protocol):
 
     def _note_activity(self) -> None:
         if self.has_shown_key:  # a stranger gains nothing by sending a byte now and then
-            self.heard = time.monotonic()
+            self.last_active = time.monotonic()
 
 
 async def accept(listener: socket.socket, new: Callable[[], Connection], connections: set[Any]) -> None:
     """One at a time. asyncio's own server takes all that wait, and logs a traceback for each that it cannot."""
     loop = asyncio.get_running_loop()
-    # The other half is for the worker's pipes and for files.
+    # The other half is for the worker's socket and for files.
     most = min(MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
     listener.setblocking(False)
     while True:
@@ -199,10 +199,10 @@ async def accept(listener: socket.socket, new: Callable[[], Connection], connect
 
 
 async def _make_room(connections: set[Connection]) -> None:
-    """The larger group gives way. So strangers cannot push out clients, nor idle clients one that is yet to speak."""
+    """Evicts from the larger group. So strangers cannot push out clients, nor idle clients a new connection."""
     strangers = [each for each in connections if not each.has_shown_key]
     idle = [each for each in connections if each.has_shown_key and not each.awaits_reply]
     if group := max(strangers, idle, key=len):
-        min(group, key=lambda each: each.heard).transport.abort()
+        min(group, key=lambda each: each.last_active).transport.abort()
         log.warning("Too many connections are open, so the longest silent one was closed")
     await asyncio.sleep(0 if group else _POLL_SECONDS)

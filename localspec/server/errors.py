@@ -1,4 +1,4 @@
-"""What a client is told when its request fails."""
+"""The error responses."""
 
 import sys
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Carries one reply from the scheduler to its client, whatever the API."""
+"""Carries one reply from the dispatcher to its client, whatever the API."""
 
 import asyncio
 import time
@@ -8,14 +8,15 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started
+from localspec.engine.worker.messages import Queued
 from localspec.server.body import JsonAnswer
-from localspec.server.errors import ApiError, api_error
+from localspec.server.dispatcher import Dispatcher, Ticket, Update
+from localspec.server.errors import ApiError
 from localspec.server.protocols.common import Writer
 from localspec.server.refusals import log_refusal, refuse
-from localspec.server.scheduler import Job, News, Scheduler
 
 KEEP_ALIVE_SECONDS = 5.0
-# How long a stream may stay unopened while its model is not loaded. Harnesses hang up after 300 s of silence.
+# How long a stream may stay unopened while it waits for a load. Harnesses hang up after 300 s of silence.
 PATIENCE_SECONDS = 120.0
 
 _STREAM_HEADERS = [
@@ -28,14 +29,13 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """A stream opens only once its request is known to be good, as harnesses need an overflow to be an HTTP 400."""
 
-    def __init__(self, scheduler: Scheduler, job: Job, writer: Writer, *, stream: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, ticket: Ticket, writer: Writer, *, stream: bool) -> None:
         super().__init__()
-        self._scheduler, self._job, self._writer, self._stream = scheduler, job, writer, stream
-        self._opened = self._over = False
-        writer.model = scheduler.models.name_of(job.model)
+        self._dispatcher, self._ticket, self._writer, self._stream = dispatcher, ticket, writer, stream
+        self._checked = self._opened = self._over = False
+        writer.model = dispatcher.models.name_of(ticket.model)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scheduler.submit(self._job)
         relay = asyncio.create_task(self._relay(scope, receive, send))
         tasks = [relay, asyncio.create_task(_hang_up(receive))]
         try:
@@ -43,7 +43,7 @@ class Exchange(Response):
             if relay.done():
                 relay.result()
         finally:
-            self._scheduler.cancel(self._job)
+            self._dispatcher.cancel(self._ticket)
             for task in tasks:
                 task.cancel()
 
@@ -56,34 +56,31 @@ class Exchange(Response):
             await answer(scope, receive, send)
 
     async def _gather(self) -> Response:
-        rounds = []
         while True:
-            for news in await self._job.hear():
-                if isinstance(news, ApiError):
-                    raise news
-                if isinstance(news, ModelInfo):
-                    self._writer.model = news.name
-                elif isinstance(news, Round):
-                    rounds.append(news)
-                elif isinstance(news, Finished):
-                    return JsonAnswer(self._writer.whole(rounds, news))
+            for update in await self._ticket.receive():
+                if isinstance(update, ApiError):
+                    raise update
+                if isinstance(update, ModelInfo):
+                    self._writer.model = update.name
+                elif isinstance(update, Finished):
+                    return JsonAnswer(self._writer.whole(self._ticket.rounds, update))
 
     async def _send_stream(self, scope: Scope, send: Send) -> None:
         began = wrote = time.monotonic()
         headers_sent = False
         while not self._over:
             frames: list[str] = []
-            for news in await self._job.hear(wrote + KEEP_ALIVE_SECONDS - time.monotonic()):
-                if isinstance(news, ApiError) and not self._over:
+            for update in await self._ticket.receive(wrote + KEEP_ALIVE_SECONDS - time.monotonic()):
+                if isinstance(update, ApiError) and not self._over:
                     if not headers_sent and not frames:
-                        raise news
-                    log_refusal(scope, news)
-                frames += self._frames(news)
+                        raise update
+                    log_refusal(scope, update)
+                frames += self._frames(update)
             if not frames and time.monotonic() >= wrote + KEEP_ALIVE_SECONDS:
                 wrote = time.monotonic()
                 if self._opened:
                     frames = [self._writer.keep_alive()]
-                elif await self._passes_check() or wrote >= began + PATIENCE_SECONDS:
+                elif self._checked or wrote >= began + PATIENCE_SECONDS:
                     frames = list(self._open(None))
             if frames:
                 if not headers_sent:
@@ -92,34 +89,29 @@ class Exchange(Response):
                 await send({"type": "http.response.body", "body": body, "more_body": not self._over})
                 headers_sent, wrote = True, time.monotonic()
 
-    async def _passes_check(self) -> bool:
-        assert self._job.request
-        try:
-            return await self._scheduler.ask_if_loaded(self._job.model, self._job.request) is not None
-        except Exception as error:
-            raise api_error(error) from None
-
     def _open(self, started: Started | None) -> Iterable[str]:
         opened, self._opened = self._opened, True
         return () if opened else self._writer.opening(started)
 
-    def _frames(self, news: News) -> Iterable[str]:
+    def _frames(self, update: Update) -> Iterable[str]:
         if self._over:
             return ()
-        self._over = isinstance(news, Finished | ApiError)
-        match news:
+        self._over = isinstance(update, Finished | ApiError)
+        match update:
             case ModelInfo():
-                self._writer.model = news.name
+                self._writer.model = update.name
+            case Queued():
+                self._checked = True
             case Started():
-                return [*self._open(news), *self._writer.prefill(news)]
+                return [*self._open(update), *self._writer.prefill(update)]
             case Progress():
-                return self._writer.prefill(news)
+                return self._writer.prefill(update)
             case Round():
-                return self._writer.round(news)
+                return self._writer.round(update)
             case Finished():
-                return self._writer.closing(news)
+                return self._writer.closing(update)
             case ApiError():
-                return self._writer.failure(news)
+                return self._writer.failure(update)
         return ()
 
 

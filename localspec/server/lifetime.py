@@ -1,4 +1,4 @@
-"""A server's life, from its sockets to its last signal."""
+"""Starts the server, and shuts it down on a signal."""
 
 import asyncio
 import errno
@@ -14,15 +14,15 @@ import uvicorn
 
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker.client import Check
+from localspec.engine.worker.messages import Check
 from localspec.errors import LocalspecError
 from localspec.server.app import build_app
 from localspec.server.connections import Connection, accept
+from localspec.server.dispatcher import Dispatcher
 from localspec.server.errors import ApiError
 from localspec.server.listening import Notifier, describe, is_socket_activated, open_sockets
 from localspec.server.metrics import Metrics
 from localspec.server.models import Models
-from localspec.server.scheduler import Scheduler
 from localspec.server.settings import MAX_HEADER_BYTES, Settings
 
 _GRACE_SECONDS = 1  # for clients to read that the server is going
@@ -61,9 +61,9 @@ async def _serve(
     for listener in sockets:
         if listener.family != socket.AF_UNIX:  # connections inherit it; without it, small writes wait 40 ms
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    scheduler = Scheduler(models, metrics, settings.idle_unload)
+    dispatcher = Dispatcher(models, metrics, settings.idle_unload)
     config = uvicorn.Config(
-        build_app(settings, scheduler, metrics, first_load),
+        build_app(settings, dispatcher, metrics, first_load),
         lifespan="off",
         http="h11",
         h11_max_incomplete_event_size=MAX_HEADER_BYTES,
@@ -85,17 +85,18 @@ async def _serve(
     log.info("Listening on %s", addresses)
     notifier.send(STATUS="Loading the model")
 
-    def tell_state() -> None:
+    def notify_state() -> None:
         if models.failure is None:
             notifier.send(STATUS=f"Serving on {addresses}", ERRNO="0")
         else:
             notifier.send(STATUS=f"Cannot load the model. {models.failure}", ERRNO=str(errno.EIO))
 
-    loading, stopping = asyncio.create_task(scheduler.load_default()), asyncio.create_task(stop.wait())
+    loading, stopping = asyncio.create_task(dispatcher.load_default()), asyncio.create_task(stop.wait())
     serving = asyncio.create_task(server.serve(sockets=[]))
-    accepting = [asyncio.create_task(accept(listener, new_connection, state.connections)) for listener in sockets]
+    tasks = [asyncio.create_task(accept(listener, new_connection, state.connections)) for listener in sockets]
+    tasks.append(asyncio.create_task(dispatcher.run()))
     try:
-        await asyncio.wait([loading, stopping, serving, *accepting], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([loading, stopping, serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             if as_service and isinstance(failure := loading.exception(), ApiError):
                 log.error("%s\nThe next request tries again.", failure.message)
@@ -103,23 +104,24 @@ async def _serve(
                 loading.result()
                 log.info("Ready")
             first_load.set()
-            models.on_load = tell_state
-            tell_state()
+            models.on_load = notify_state
+            notify_state()
             notifier.send(READY="1")
-            await asyncio.wait([stopping, serving, *accepting], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([stopping, serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
     except ApiError as error:
         raise LocalspecError(error.message) from None
     finally:
         notifier.send(STOPPING="1")
         loading.cancel()
+        dispatcher.close()
         first_load.set()
-        for task in accepting:
+        for task in tasks:
             task.cancel()
-        await asyncio.wait(accepting)
+        await asyncio.wait(tasks)
         for listener in sockets:
             listener.close()
         server.should_exit = True
-        await asyncio.gather(asyncio.to_thread(scheduler.close), serving)
-    for task in accepting:
+        await asyncio.gather(models.unload(), serving)
+    for task in tasks:
         if not task.cancelled():
             task.result()

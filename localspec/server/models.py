@@ -1,15 +1,16 @@
 """Which model the server holds, and which others it may switch to."""
 
+import asyncio
 import logging
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.requests import EngineOptions
-from localspec.engine.worker.client import Check, EngineWorker, WorkerCrashError
+from localspec.engine.worker.client import EngineWorker
+from localspec.engine.worker.messages import Check
 from localspec.hub.catalogue import load_catalogue
 from localspec.hub.installed import installed_models, is_drafter, is_installed
 from localspec.hub.side_files import model_words
@@ -23,23 +24,20 @@ log = logging.getLogger(__name__)
 
 
 class Models:
-    """A model is known by its key: the name that loads it. Only the scheduler's thread loads and unloads."""
+    """A model is known by its key: the name that loads it. Only the dispatcher's task loads and unloads."""
 
     def __init__(
         self, options: EngineOptions, metrics: Metrics, progress: Callable[[Progress], None], check: Check | None = None
     ) -> None:
         self._default, self._metrics, self._progress, self._check = options, metrics, progress, check
-        # Called from other threads.
         self.on_hang: Callable[[Exception], None] = lambda _: None
-        self.on_load: Callable[[], None] = lambda: None  # well or badly
+        self.on_load: Callable[[], None] = lambda: None  # after a failed load too
         self.failure: str | None = None  # why the server's own model did not load, until some model does
         self._others = replace(options.for_another_model(), fetch_drafters=False)
         self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
         self._unknown_names: set[str] = set()
         self._key = options.model
-        self._worker: EngineWorker | None = None
-        self._lock = threading.Lock()
-        self._closed = False
+        self.worker: EngineWorker | None = None
         self.loading = False
 
     @property
@@ -49,13 +47,11 @@ class Models:
 
     @property
     def pid(self) -> int | None:
-        worker = self._worker
-        return worker.pid if worker else None
+        return self.worker.pid if self.worker else None
 
     @property
     def stall(self) -> str | None:
-        worker = self._worker
-        return worker.stall if worker else None
+        return self.worker.stall if self.worker else None
 
     @property
     def hung(self) -> bool:
@@ -69,7 +65,7 @@ class Models:
         """None for a name that is not the catalogue's. A client never causes a download, nor names a path."""
         if not name:
             return None
-        key = next((key for key, info in list(self.known.items()) if info.name.lower() == name.lower()), None)
+        key = next((key for key, info in self.known.items() if info.name.lower() == name.lower()), None)
         if self._default.model.lower() in (name.lower(), (key or "").lower()):
             return self._default.model
         if key == self._key:
@@ -93,20 +89,22 @@ class Models:
         return info.name if info else key or ""
 
     def ready_worker(self, key: str | None) -> EngineWorker | None:
-        with self._lock:
-            return self._worker if key in (None, self._key) and self.pid and not self.loading else None
+        return self.worker if key in (None, self._key) and self.worker and self.worker.ready else None
 
-    def load(self, key: str | None) -> tuple[EngineWorker, ModelInfo]:
-        if worker := self.ready_worker(key):
-            return worker, worker.load()
+    async def load(self, key: str | None) -> None:
         key = key or self._key
+        options = self._default if key == self._default.model else replace(self._others, model=key)
         self.loading = True
         try:
-            worker = self._replace_worker(key)
-            info = self.known[key] = worker.load()
+            await self.unload()  # first, as two models seldom fit
+            self._key = key
+            self.worker = EngineWorker(
+                options, self._progress, batch_seconds=_BATCH_SECONDS, check=self._check, on_hang=self.on_hang
+            )
+            info = self.known[key] = await self.worker.load()
             self.failure = None
-        except BaseException as error:
-            self.unload()
+        except Exception as error:
+            await self.unload()
             if key == self._default.model:
                 self.failure = str(error)
             raise
@@ -118,31 +116,11 @@ class Models:
         log.info("Loaded %s on %s: context %d, drafters %s", info.name, info.device, info.context, drafters)
         for warning in info.warnings:
             log.warning("Warning: %s", warning)
-        return worker, info
 
-    def unload(self) -> None:
-        if worker := self._worker:
-            worker.close()  # before it is forgotten, so that a close() meanwhile waits for its end too
-        with self._lock:
-            self._worker, self._key = None, self._default.model
-
-    def close(self) -> None:
-        """Any thread may call it."""
-        with self._lock:
-            self._closed = True
-        self.unload()
-
-    def _replace_worker(self, key: str) -> EngineWorker:
-        self.unload()  # first, as two models seldom fit
-        options = self._default if key == self._default.model else replace(self._others, model=key)
-        with self._lock:
-            if self._closed:
-                raise WorkerCrashError("The server is shutting down.")
-            self._key = key
-            self._worker = EngineWorker(
-                options, self._progress, batch_seconds=_BATCH_SECONDS, check=self._check, on_hang=self.on_hang
-            )
-            return self._worker
+    async def unload(self) -> None:
+        worker, self.worker, self._key = self.worker, None, self._default.model
+        if worker:
+            await asyncio.to_thread(worker.close)
 
     def _own_words(self) -> list[str]:
         own = self.known.get(self._default.model)

@@ -84,7 +84,7 @@ def install(
 
 
 def uninstall() -> bool:
-    """Tells whether there was anything to remove. Models and drop-ins stay."""
+    """Returns whether there was anything to remove. Models and drop-ins stay."""
     if not (installed := _installed_units()):
         return False
     check_manager()

@@ -2,17 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
-from localspec.engine.events import Finished, ModelSummary, Progress, Round, Started
+from localspec.engine.events import ModelSummary, Progress, Round, Started
 from localspec.engine.requests import EngineOptions, Request
 from localspec.engine.worker.client import EngineWorker
 
 Receive = Callable[[Started | Progress | Round], None]
 FinishReason = Literal["stop", "length", "cancelled"]
-
-T = TypeVar("T")
 
 
 class Client(Protocol):
@@ -35,7 +32,6 @@ class LocalClient:
         self.options = options
         self.worker = EngineWorker(options, lambda progress: self._report(progress))
         self._report: Callable[[Progress], None] = lambda _: None
-        self._thread = ThreadPoolExecutor(max_workers=1)  # so calls reach the engine one by one, in order
 
     @property
     def stall(self) -> str | None:
@@ -43,21 +39,10 @@ class LocalClient:
 
     async def load(self, report: Callable[[Progress], None]) -> ModelSummary:
         self._report = report
-        return await self._call(self.worker.load)
+        return await self.worker.load()
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
-        def relay() -> FinishReason:
-            for event in self.worker.generate(request, stop.is_set):
-                if isinstance(event, Finished):
-                    return event.finish_reason
-                receive(event)
-            return "cancelled"
-
-        return await self._call(relay)
+        return (await self.worker.generate(request, receive, stop)).finish_reason
 
     def close(self) -> None:
         self.worker.close()
-        self._thread.shutdown(wait=False, cancel_futures=True)
-
-    async def _call(self, call: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(call))

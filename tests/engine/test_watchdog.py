@@ -1,24 +1,24 @@
 """A worker that hangs is ended and replaced, and one that is only slow is not."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 from server import faults
 from server.running import is_running, wait_until
+from support.workers import Driver
 
-from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
 from localspec.engine.worker import watchdog
-from localspec.engine.worker.client import EngineWorker, WorkerCrashError, WorkerHangError
-from localspec.engine.worker.heartbeat import ALIVE, PROGRESS, TICK_SECONDS
-from localspec.engine.worker.process import CLEAN_UP_SECONDS
+from localspec.engine.worker.client import Dropped, EngineWorker, WorkerCrashError, WorkerHangError
+from localspec.engine.worker.heartbeat import TICK_SECONDS
 from localspec.engine.worker.watchdog import HANG_SECONDS, Watchdog
+from localspec.process import CLEAN_UP_SECONDS
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True)
 HUGE = "many words " * 400_000  # far more than a pipe holds
@@ -51,31 +51,33 @@ def worker(tiny_llama, limit, monkeypatch, tmp_path):
     monkeypatch.setenv("FAULT_IN_LOAD", str(tmp_path / "faults"))
     monkeypatch.setenv("FAULT_HELPER", str(tmp_path / "helper"))
     options = EngineOptions(str(tiny_llama), threads=1, context=2048)
-    with FaultyWorker(options, lambda step: step.subject == "fault" and limit.lower(), on_hang=limit.restore) as made:
+    client = FaultyWorker(options, lambda step: step.subject == "fault" and limit.lower(), on_hang=limit.restore)
+    with Driver(client) as made:
         yield made
 
 
-def reply(worker, prompt=SHORT.prompt, cancelled=lambda: False, **changes):
-    return list(worker.generate(replace(SHORT, prompt=prompt, **changes), cancelled))[-1]
+def reply(worker, prompt=SHORT.prompt, on_event=lambda _: False, **changes):
+    return worker.reply(replace(SHORT, prompt=prompt, **changes), on_event)
 
 
 def test_the_default_limit_leaves_time_to_replace_a_worker_within_a_minute():
     watchdog, seconds = Watchdog(), 0
     while not watchdog.hang:
-        watchdog.tick(ALIVE, answer_due=True)
+        watchdog.tick()
         seconds += TICK_SECONDS
     assert 30 < seconds < 60 - 2 * CLEAN_UP_SECONDS
 
 
 def test_a_cancel_may_wait_for_one_pass_of_any_length_but_not_for_more():
     watchdog = Watchdog()
-    watchdog.note_cancel(under_way=True)
-    watchdog.note_report()  # it was in the pipe
+    watchdog.note_abort(1)
+    watchdog.note_report(1)  # it was in the pipe
     for _ in range(int(3600 / TICK_SECONDS)):
-        watchdog.tick(PROGRESS, answer_due=True)
-    watchdog.note_report()
+        watchdog.tick()
+        watchdog.note_progress()
+    watchdog.note_report(1)
     assert (watchdog.stall, watchdog.hang) == (None, None)
-    watchdog.note_report()
+    watchdog.note_report(1)
     assert watchdog.hang == "ignored a cancel for 3600 s"
 
 
@@ -96,29 +98,27 @@ def test_a_hang_costs_one_reply_and_leaves_no_process(worker, limit, fault, tmp_
     limit.lower()
     with pytest.raises(WorkerHangError, match="made no progress"):
         reply(worker, fault)
-    assert not is_running(pid) and "was ended" in worker.stall
+    assert not is_running(pid) and "was ended" in worker.client.stall
     if "gil" in fault:
         wait_until(lambda: not is_running(int((tmp_path / "helper").read_text())))
-    assert reply(worker).ids == expected and worker.stall is None
+    assert reply(worker).ids == expected and worker.client.stall is None
 
 
 def test_a_stopped_worker_holds_up_neither_a_large_request_nor_a_large_query(worker, limit):
     worker.load()
     os.kill(worker.pid, signal.SIGSTOP)
     limit.lower()
-    with ThreadPoolExecutor(2) as pool:
-        for call in [pool.submit(reply, worker, HUGE), pool.submit(worker.ask, Tokenize(HUGE))]:
-            assert isinstance(call.exception(60), WorkerHangError)
+    request, query = worker.submit(Request(HUGE)), worker.submit(Tokenize(HUGE))
+    assert isinstance(worker.last_output(request), WorkerHangError)
+    assert isinstance(worker.last_output(query), Dropped)
 
 
 def test_closing_ends_a_stopped_worker_and_the_send_to_it(worker):
     worker.load()
     os.kill(pid := worker.pid, signal.SIGSTOP)
-    with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(reply, worker, HUGE)
-        wait_until(lambda: worker._child.answering)
-        worker.close()
-        assert type(call.exception(60)) is WorkerCrashError and not is_running(pid)
+    call = worker.submit(Request(HUGE))
+    worker.client.close()
+    assert type(worker.last_output(call)) is WorkerCrashError and not is_running(pid)
 
 
 def test_a_process_that_outlives_sigkill_holds_up_nobody(worker, limit, monkeypatch):
@@ -127,11 +127,11 @@ def test_a_process_that_outlives_sigkill_holds_up_nobody(worker, limit, monkeypa
     try:
         with monkeypatch.context() as patch:
             patch.setattr(os, "kill", lambda *_: None)
-            patch.setattr("localspec.engine.worker.child.CLEAN_UP_SECONDS", 0.1)
+            patch.setattr("localspec.process.CLEAN_UP_SECONDS", 0.1)
             limit.lower()
             with pytest.raises(WorkerHangError):
                 reply(worker, HUGE)
-            worker.close()
+            worker.client.close()
         assert is_running(pid)
     finally:
         os.kill(pid, signal.SIGKILL)
@@ -140,11 +140,11 @@ def test_a_process_that_outlives_sigkill_holds_up_nobody(worker, limit, monkeypa
 
 def test_a_stopped_worker_does_not_outlive_a_killed_parent(tiny_llama):
     script = (
-        "import os, signal, sys\n"
+        "import asyncio, os, signal, sys\n"
         "from localspec.engine.requests import EngineOptions\n"
         "from localspec.engine.worker.client import EngineWorker\n"
         "worker = EngineWorker(EngineOptions(sys.argv[1], threads=1, context=256))\n"
-        "worker.load()\n"
+        "asyncio.run(worker.load())\n"
         "print(worker.pid, flush=True)\n"
         "os.kill(worker.pid, signal.SIGSTOP)\n"
         "os.waitpid(worker.pid, os.WUNTRACED)\n"
@@ -159,14 +159,21 @@ def test_a_worker_that_ignores_a_cancel_is_ended(worker, limit):
     worker.load()
     limit.lower()
     with pytest.raises(WorkerHangError, match="ignored a cancel"):
-        reply(worker, "deaf", lambda: True, max_tokens=None, drafters=())
+        reply(worker, "deaf", lambda _: True, max_tokens=None, drafters=())
 
 
-def test_a_query_that_hangs_ends_the_worker(worker, limit):
+def test_a_query_that_hangs_ends_the_worker_and_gets_one_more_try(worker, limit):
     worker.load()
     limit.lower()
-    with pytest.raises(WorkerHangError, match="left a query unanswered"):
-        worker.ask(Tokenize("unanswerable"))
+    hanging, innocent = worker.submit(Tokenize("unanswerable")), worker.submit(Tokenize("Hello"))
+    assert isinstance(worker.last_output(hanging), Dropped)
+    worker.load()
+    limit.lower()
+    for call in (hanging, innocent):
+        worker.client.submit(call)
+    error = worker.last_output(hanging)
+    assert isinstance(error, WorkerHangError) and "left a query unanswered" in str(error)
+    assert isinstance(worker.last_output(innocent), Dropped)
 
 
 def test_a_hang_in_loading_gets_one_more_try(worker, tmp_path):
@@ -187,22 +194,23 @@ def test_a_slow_step_of_loading_is_no_hang(worker, tmp_path, step):
 
 def test_one_long_pass_is_no_hang_even_after_a_cancel(worker, limit):
     worker.load()
-    pid, events = worker.pid, []
+    pid = worker.pid
     limit.lower()
-    request = replace(SHORT, prompt="long-pass " * 100)
-    for event in worker.generate(request, lambda: any(isinstance(each, Progress) for each in events)):
-        events.append(event)
-    assert (events[-1].finish_reason, worker.pid) == ("cancelled", pid)
-    assert events[-1].timings.prompt_ms > 1000 * faults.LIMIT_SECONDS
+    call = worker.submit(replace(SHORT, prompt="long-pass " * 100))
+    worker.until(lambda: call.state == "running")
+    worker.run(asyncio.sleep(TICK_SECONDS))  # into the pass
+    worker.client.abort(call)
+    finished = worker.last_output(call)
+    assert (finished.finish_reason, worker.pid) == ("cancelled", pid)
+    assert finished.timings.prompt_ms > 1000 * faults.LIMIT_SECONDS
 
 
 def test_neither_idling_nor_a_slow_reader_is_a_hang(worker, limit):
     worker.load()
     pid = worker.pid
     limit.lower()
+    worker.run(asyncio.sleep(faults.LONG_SECONDS))
+    call = worker.submit(replace(SHORT, max_tokens=None, drafters=()))  # its rounds overfill the channel
     time.sleep(faults.LONG_SECONDS)
-    events = worker.generate(replace(SHORT, max_tokens=None, drafters=()))  # its rounds overfill the pipe
-    next(events)
-    events.close()
-    time.sleep(faults.LONG_SECONDS)
+    assert worker.last_output(call).finish_reason == "length"
     assert len(reply(worker).ids) == 8 and worker.pid == pid

@@ -1,21 +1,22 @@
+import asyncio
 import os
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
+from server.running import is_running, wait_until
+from support.workers import Driver
 
 from localspec.engine.engine import Engine
-from localspec.engine.events import Finished, PromptTooLongError, Round, Started
+from localspec.engine.events import PromptTooLongError, Round, Started
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
-from localspec.engine.worker.client import EngineWorker, WorkerCrashError
-from localspec.engine.worker.process import _batches
+from localspec.engine.worker.client import Dropped, EngineWorker, WorkerCrashError
+from localspec.engine.worker.messages import Queued
 from localspec.errors import ContextOverflowError, LocalspecError
 
 SHORT = Request("Hello world", Sampling(temperature=0), max_tokens=8, ignore_eos=True, cache_prompt=False)
-# Its rounds overfill the pipe, so it cannot end before its reader has gone well into it.
+# Its rounds overfill the channel, so it cannot end while the event loop stands still.
 LONG = Request("Hello world", Sampling(temperature=0), ignore_eos=True, drafters=())
 
 
@@ -32,34 +33,27 @@ def expected(options):
 
 @pytest.fixture(scope="module")
 def worker(options):
-    with EngineWorker(options) as worker:
+    with Driver(EngineWorker(options)) as worker:
         yield worker
 
 
 def short_ids(worker):
-    return list(worker.generate(SHORT))[-1].ids
+    return worker.reply(SHORT).ids
 
 
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+def long_reply(worker):
+    worker.load()
+    call = worker.submit(LONG)
+    worker.until(lambda: call.state == "running")
+    return call
 
 
 def test_it_answers_as_the_engine_does_and_prints_nothing(options, expected, capfd):
     info, reply = expected
-    progress = []
-    with EngineWorker(options, progress.append) as worker:
+    progress, events = [], []
+    with Driver(EngineWorker(options, progress.append)) as worker:
         assert worker.load() == info
-        *events, last = worker.generate(SHORT)
+        last = worker.reply(SHORT, events.append)
         pid = worker.pid
     assert (last.ids, last.logprobs) == (reply.ids, reply.logprobs)
     assert "".join(event.text for event in events if isinstance(event, Round)) == reply.text
@@ -68,50 +62,62 @@ def test_it_answers_as_the_engine_does_and_prints_nothing(options, expected, cap
     assert not is_running(pid)
     assert capfd.readouterr() == ("", "")
     with pytest.raises(WorkerCrashError, match="shut down"):
-        worker.load()
+        worker.client.load_once()
 
 
 def test_a_cancel_ends_one_reply_only(worker, expected):
-    last = list(worker.generate(LONG, lambda: True))[-1]
-    assert isinstance(last, Finished)
-    assert last.finish_reason == "cancelled"
+    assert worker.reply(LONG, lambda _: True).finish_reason == "cancelled"
     assert short_ids(worker) == expected[1].ids
 
 
 def test_an_abandoned_reply_does_not_leak_into_the_next(worker, expected):
-    events = worker.generate(LONG)
-    next(events)
+    async def abandon():
+        task = asyncio.create_task(worker.client.generate(LONG, lambda _: task.cancel(), asyncio.Event()))
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+    worker.run(abandon())
     pid = worker.pid
-    events.close()
     assert short_ids(worker) == expected[1].ids
     assert worker.pid == pid
+
+
+def test_a_request_that_is_aborted_before_it_is_prepared_ends_alone(worker, expected):
+    worker.load()
+    first, aborted, last = (worker.submit(each) for each in (SHORT, LONG, SHORT))
+    worker.client.abort(aborted)
+    assert worker.last_output(aborted).finish_reason == "cancelled"
+    assert worker.last_output(first).ids == worker.last_output(last).ids == expected[1].ids
+    assert [type(output) for output in last.outputs[:2]] == [Queued, Started]
 
 
 def test_an_error_keeps_its_type_and_the_process(worker, expected):
     worker.load()
     pid = worker.pid
     with pytest.raises(ContextOverflowError):
-        list(worker.generate(Request([5] * 3000)))
+        worker.reply(Request([5] * 3000))
     assert short_ids(worker) == expected[1].ids
     assert worker.pid == pid
 
 
 def test_an_error_in_loading_is_carried_across(tmp_path):
     (tmp_path / "page.gguf").write_text("<!doctype html><html></html>")
-    with EngineWorker(EngineOptions(str(tmp_path / "page.gguf"))) as worker:
+    with Driver(EngineWorker(EngineOptions(str(tmp_path / "page.gguf")))) as worker:
         with pytest.raises(LocalspecError, match=r"page\.gguf") as caught:
             worker.load()
         assert not isinstance(caught.value, WorkerCrashError)
         assert worker.pid is None
 
 
-def test_a_native_crash_costs_one_reply(worker, expected):
-    events = worker.generate(LONG)
-    next(events)
+def test_a_native_crash_costs_the_running_reply_and_not_those_that_wait(worker, expected):
+    running, waiting = long_reply(worker), worker.submit(SHORT)
     os.kill(worker.pid, signal.SIGSEGV)
-    with pytest.raises(WorkerCrashError, match="Segmentation fault"):
-        list(events)
-    assert short_ids(worker) == expected[1].ids
+    error = worker.last_output(running)
+    assert isinstance(error, WorkerCrashError) and "Segmentation fault" in str(error)
+    assert isinstance(worker.last_output(waiting), Dropped)
+    worker.load()
+    worker.client.submit(waiting)
+    assert worker.last_output(waiting).ids == expected[1].ids
 
 
 def test_a_death_between_replies_costs_none(worker, expected):
@@ -131,7 +137,7 @@ def test_a_parent_killed_in_mid_conversion_leaves_no_process_and_no_half_file(sm
         "        print(worker.pid, flush=True)\n"
         "        os.kill(os.getpid(), 9)\n"
         "worker = EngineWorker(EngineOptions('smollm2-135m'), die)\n"
-        "worker.load()\n"
+        "worker.load_once()\n"
     )
     folders = {"XDG_DATA_HOME": str(tmp_path / "data")}
     parent = subprocess.run([sys.executable, "-c", script], env=os.environ | folders, capture_output=True, text=True)
@@ -140,29 +146,21 @@ def test_a_parent_killed_in_mid_conversion_leaves_no_process_and_no_half_file(sm
     assert [path for path in (tmp_path / "data").rglob("*") if path.is_file() and path.stat().st_size] == []
 
 
-def test_a_query_is_answered_while_a_reply_is_under_way(worker, expected):
-    events = worker.generate(LONG)
-    next(events)
-    assert worker.ask(Tokenize("Hello world")).ids == worker.ask(SHORT).ids == expected[1].prompt_ids
-    with pytest.raises(PromptTooLongError) as caught:
-        worker.ask(Request([5] * 3000))
-    assert (caught.value.tokens, caught.value.context) == (3000, 2048)
-    events.close()
+def test_queries_and_refusals_do_not_wait_for_a_reply(worker, expected):
+    worker.load()
+    running, query, too_long = (worker.submit(each) for each in (LONG, Tokenize("Hello world"), Request([5] * 3000)))
+    assert worker.last_output(query).ids == expected[1].prompt_ids
+    error = worker.last_output(too_long)
+    assert isinstance(error, PromptTooLongError) and (error.tokens, error.context) == (3000, 2048)
+    worker.client.abort(running)
+    assert worker.last_output(running).finish_reason == "cancelled"
 
 
-def test_a_query_loads_nothing(options):
-    with EngineWorker(options) as worker:
-        with pytest.raises(WorkerCrashError, match="not running"):
-            worker.ask(Tokenize("Hello"))
-        assert worker.pid is None
-
-
-def test_batches_hold_back_only_rounds_after_the_first_and_lose_none_to_an_error():
-    started, done, error = Started(1, 0, 0.0), Round("a", (1,), None, 0, 0, 0.0), LocalspecError("No.")
-
-    def events():
-        yield from (started, done, done, done)
-        raise error
-
-    assert list(_batches(events(), 3600)) == [[started], [done], [done, done, error]]
-    assert list(_batches(events(), 0)) == [[started], [done], [done], [done], [error]]
+def test_batches_hold_back_only_rounds_after_the_first_and_lose_none(options):
+    with Driver(EngineWorker(options, batch_seconds=3600)) as worker:
+        call = long_reply(worker)
+        worker.until(lambda: any(isinstance(output, Round) for output in call.outputs))
+        worker.last_output(worker.submit(Tokenize("time for more rounds")))
+        assert sum(isinstance(output, Round) for output in call.outputs) == 1 or call.state == "over"
+        finished = worker.last_output(call)
+    assert tuple(token for each in call.outputs if isinstance(each, Round) for token in each.ids) == finished.ids

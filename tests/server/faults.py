@@ -34,9 +34,15 @@ def _wait_for_a_lock():
     from localspec.files.disk import exclusive_lock
 
     path = Path(os.environ["FAULT_IN_LOAD"]).with_name("lock")
-    holder = exclusive_lock(path)
-    holder.__enter__()
-    threading.Timer(LONG_SECONDS, holder.__exit__, [None] * 3).start()
+    held = threading.Event()
+
+    def hold():
+        with exclusive_lock(path):
+            held.set()
+            time.sleep(LONG_SECONDS)
+
+    threading.Thread(target=hold).start()
+    held.wait()
     with exclusive_lock(path):
         pass
 
@@ -100,6 +106,8 @@ def _lengthen_next_pass(device):
 
 
 class FaultyEngine(Engine):
+    _words, _stage = "", None
+
     def __init__(self, options, progress):
         super().__init__(options, progress)
         path = Path(os.environ.get("FAULT_IN_LOAD", ""))
@@ -111,17 +119,25 @@ class FaultyEngine(Engine):
             progress(Progress("load", "fault", 0, 1))
             (HANGS | SLOW_STEPS)[names[0]]()
 
-    def generate(self, request, cancelled):
-        words = str(request.prompt)
-        if "long-pass" in words:
+    def prepare(self, request):
+        self._words = str(request.prompt)
+        if "long-pass" in self._words:
             _lengthen_next_pass(self.device)
-        for event in super().generate(request, (lambda: False) if "deaf" in words else cancelled):
-            yield event
-            stage = "prefill" if isinstance(event, Started) else "decode" if isinstance(event, Round) else None
-            for name, hang in HANGS.items():
-                if f"{name} in {stage}" in words:
-                    hang()
-            time.sleep(0.05 * ("deaf" in words))
+        return super().prepare(request)
+
+    def abort(self, request_id):
+        if "deaf" not in self._words:
+            super().abort(request_id)
+
+    def step(self):
+        for name, hang in HANGS.items():
+            if f"{name} in {self._stage}" in self._words:
+                hang()
+        time.sleep(0.05 * ("deaf" in self._words))
+        events = super().step()
+        for _, event in events:
+            self._stage = {Started: "prefill", Progress: self._stage, Round: "decode"}.get(type(event))
+        return events
 
     def answer(self, query):
         if "unanswerable" in str(query):

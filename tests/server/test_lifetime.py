@@ -248,3 +248,24 @@ def test_the_catalogues_sampler_without_thinking_applies_only_then(synthetic_mod
             return {str(server.chat("Hi", reasoning_effort=effort, seed=n, max_tokens=8)["choices"]) for n in (1, 2)}
 
         assert (len(replies("none")), len(replies("low"))) == (1, 2)
+
+
+def test_a_switch_keeps_its_place_in_the_queue_and_cuts_off_no_reply(synthetic_model, tiny_llama, tmp_path):
+    (tmp_path / "localspec").mkdir()
+    (tmp_path / "localspec/models.toml").write_text(f'[models.other]\npath = "{tiny_llama}"\ncontext = 256\n')
+    folders, own = {"XDG_CONFIG_HOME": str(tmp_path)}, synthetic_model.stem
+    with (
+        running_server(synthetic_model, "-c", 8192, scripted=True, environment=folders) as server,
+        ExitStack() as stack,
+    ):
+        running, waiting = stack.enter_context(endless_reply(server)), []
+        for model in (own, "other", own):
+            waiting.append(stack.enter_context(server.send("/v1/completions", prompt="a", max_tokens=1, model=model)))
+            server.wait_for_queue(1, len(waiting))
+        assert server.post("/tokenize", content="Hello")["tokens"]
+        read_until(running, "reasoning_content")
+        assert server.metric("localspec_loads_total") == 1
+        running.close()
+        assert all(" 200 " in read_until(connection, "timings") for connection in waiting)
+        served = [line.partition(":")[0] for line in server.log.splitlines() if "prompt tokens" in line]
+        assert served == [own, own, "other", own]

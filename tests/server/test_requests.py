@@ -7,8 +7,10 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from server.running import CHAT, events_of, user
+from server.running import CHAT, events_of, running_server, user
 from server.scripted import say, xml_call
+from support.gguf_edit import edited
+from support.tiny_models import CHAT_TEMPLATE
 
 PATH = {"type": "object", "properties": {"path": {"type": "string", "maxLength": 3}}, "required": ["path"]}
 READ = {"name": "read", "parameters": PATH}
@@ -251,3 +253,21 @@ def test_a_field_that_changes_nothing_is_accepted(scripted, path, fields):
         path, messages=user("Hi"), input="Hi", prompt="Hi" * ("echo" in fields), max_tokens=1, **fields
     )
     assert reply["timings"]["predicted_n"] == 1 and not reply.get("choices", [{}])[0].get("logprobs")
+
+
+@pytest.mark.parametrize("fields", [{}, {"response_format": {"type": "json_object"}}], ids=["free", "schema"])
+def test_apply_template_gives_the_real_prompt(tiny_llama, tmp_path, fields):
+    """This template leaves it to the model to open its thinking, which a grammar would prevent."""
+    template = CHAT_TEMPLATE + "{{ '<think></think>' if enable_thinking is false }}"
+    model = edited(tiny_llama, tmp_path / "thinker.gguf", {"tokenizer.chat_template": template})
+    with running_server(model, "-c", 256) as server:
+        prompt = prompt_of(server, user("Hi"), **fields)
+        assert prompt.endswith("<think>\n") == bool(fields)
+        used = server.chat("Hi", max_tokens=1, **fields)["usage"]["prompt_tokens"]
+        assert len(server.post("/tokenize", content=prompt)["tokens"]) == used
+        body = {
+            "messages": user("Hi"),
+            "thinking": {"type": "adaptive"},
+            "output_format": fields.get("response_format"),
+        }
+        assert server.post("/v1/messages/count_tokens", **body)["input_tokens"] == used

@@ -170,9 +170,9 @@ def test_no_limit_of_systemds_can_shut_the_socket():
 
 @needs_systemd
 def test_a_service_that_has_lost_its_card_does_not_take_the_cpu(home, localspec, tiny_llama, monkeypatch):
-    port, real = free_port(), EngineWorker.load
+    port, real = free_port(), EngineWorker.load_once
     with monkeypatch.context() as patch:
-        patch.setattr(EngineWorker, "load", lambda worker: replace(real(worker), device=CARD))
+        patch.setattr(EngineWorker, "load_once", lambda worker: replace(real(worker), device=CARD))
         assert localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port", port)[0] == 0
     with activated(home, port) as (client, notice):
         error = client.post(CHAT, json=HELLO).json()["error"]

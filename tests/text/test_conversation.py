@@ -145,7 +145,7 @@ def test_a_follow_up_tokenizes_only_what_is_new(tokenizer, monkeypatch):
     template.encode(longer[:-1])
     seen, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **options: seen.append(text) or encode(text, **options))
-    assert template.encode(longer) == expected
+    assert template.encode(longer)[0] == expected
     assert seen == ["user\nm4"]
 
 

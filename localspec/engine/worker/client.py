@@ -1,55 +1,78 @@
-"""The engine in a process of its own, so that a native crash or a hang costs one reply and not the front end.
+"""The engine in a process of its own, so that a native crash or a hang costs one reply and not the front end."""
 
-The parent sends a Load once, then a Request at a time and at most one Cancel for each. The child answers the
-Load with Progress and then ModelInfo, and a request with events up to Finished. An exception ends either answer.
-Queries have a pipe and a thread of their own, so that they need not wait for a reply to end. A third pipe
-carries the child's pulses to the watchdog.
-"""
-
+import asyncio
+import itertools
+import signal
 import threading
-from collections.abc import Callable, Generator
-from dataclasses import replace
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
-from localspec.engine.events import Event, ModelInfo, Progress, TokenizedText
+from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
-from localspec.engine.worker.child import Child
-from localspec.engine.worker.child import WorkerCrashError as WorkerCrashError
-from localspec.engine.worker.child import WorkerHangError as WorkerHangError
-from localspec.engine.worker.process import Check as Check
-from localspec.engine.worker.process import Load
+from localspec.engine.worker.heartbeat import TICK_SECONDS
+from localspec.engine.worker.messages import Abort, Check, Load, Output, Pulse, Queued
+from localspec.engine.worker.watchdog import Watchdog
+from localspec.errors import LocalspecError
+from localspec.process import AsyncChannel, ChannelClosedError, ChildDiedError, ChildProcess
 
-_CANCEL_POLL_SECONDS = 0.05
-_CHILD_CODE = "import sys; from localspec.engine.worker.process import serve; serve(*sys.argv[1:])"
+
+class WorkerCrashError(LocalspecError):
+    """The worker process died, or met a fault of its own. The next request starts another."""
+
+
+class WorkerHangError(WorkerCrashError):
+    """The watchdog ended it."""
+
+
+class Dropped:
+    """The process ended while the call only waited. It may be submitted to the next one."""
+
+
+@dataclass(eq=False)
+class Call:
+    """A message to the worker, and how far it has got. `receive` gets its outputs on the event loop."""
+
+    body: Load | Request | Query
+    receive: Callable[[Output | Dropped], None]
+    id: int = field(default_factory=itertools.count().__next__)
+    state: Literal["unsent", "sent", "queued", "running", "over"] = "unsent"
+    aborted: bool = False
+    suspect: bool = False  # a process has died while preparing it
 
 
 class EngineWorker:
-    """An Engine behind a process boundary. It serves one thread at a time, but any thread may ask or close it."""
+    """The async client of the server and the chat. It belongs to one event loop, but any thread may close it."""
 
-    engine_factory: str = "localspec.engine.engine:Engine"  # the child imports it, and calls it as it would Engine
+    engine_factory: str = "localspec.engine.engine:Engine"  # the worker imports it, and calls it as it would Engine
 
     def __init__(
         self,
         options: EngineOptions,
-        progress: Callable[[Progress], None] | None = None,
+        progress: Callable[[Progress], None] = lambda _: None,
         *,
         batch_seconds: float = 0.0,
         check: Check | None = None,
         on_hang: Callable[[Exception], None] = lambda _: None,
     ) -> None:
-        """Starts nothing yet. `progress` hears of every load, a reload after a crash included.
+        """Starts nothing yet. `progress` is called in every load, a reload after a crash included.
 
         Rounds cross in batches at least `batch_seconds` apart, as each waking of this process takes a core from a model
-        on the CPU. `check` runs in the process before each load, so it must pickle. `on_hang` is called on the
-        watchdog's thread, once that has ended a process.
+        on the CPU. `check` runs in the worker before each load, so it must pickle. `on_hang` is called once the
+        watchdog has ended a process.
         """
-        self._batch_seconds = batch_seconds
-        self._load = Load(options, check, self.engine_factory)
+        self._load = Load(options, check, self.engine_factory, batch_seconds)
         self._progress, self._on_hang = progress, on_hang
-        self._child: Child | None = None
-        self._info: ModelInfo | None = None
+        self.info: ModelInfo | None = None  # of the latest load, which a request may have caused
+        self._child: ChildProcess | None = None
+        self._channel: AsyncChannel | None = None  # while the child takes messages
+        self._receiving: asyncio.Task[None] | None = None  # ends after the child, and after its calls
+        self._calls: dict[int, Call] = {}  # in the order sent
+        self._watchdog = Watchdog()
+        self._hang: str | None = None
         self._closed = False
-        self._lock = threading.Lock()  # a close cannot slip between the check of _closed and the spawn
+        self._loading = asyncio.Lock()
+        self._spawning = threading.Lock()  # a close cannot slip between the check of _closed and the spawn
 
     def __enter__(self) -> Self:
         return self
@@ -60,81 +83,189 @@ class EngineWorker:
     @property
     def pid(self) -> int | None:
         """The process that holds the model, while there is one."""
-        child = self._child
-        return child.process.pid if child and child.alive else None
+        return self._child.pid if self._child and self._child.alive else None
 
     @property
-    def info(self) -> ModelInfo | None:
-        """Of the latest load, which a request may have caused."""
-        return self._info
+    def ready(self) -> bool:
+        return bool(self.info and self._channel and self.pid)
 
     @property
     def stall(self) -> str | None:
         """A sentence, while the process seems to hang, and from its end by the watchdog until the next start."""
-        child = self._child
-        return child.stall if child else None
+        fault = self._watchdog.stall if self.pid else None
+        return self._hang or (fault and f"The engine has {fault}.")
 
-    def load(self) -> ModelInfo:
+    async def load(self) -> ModelInfo:
         """Loads the model, unless a live process already holds it."""
-        return self._loaded_child()[1]
+        async with self._loading:
+            while not (self.info and self.ready):
+                try:
+                    self.info = await self._start()
+                except WorkerHangError as hang:  # one that hangs again is an error
+                    info, warning = await self._start(), f"{hang} The model was loaded at the second try."
+                    self.info = replace(info, warnings=(*info.warnings, warning))
+            return self.info
 
-    def generate(self, request: Request, cancelled: Callable[[], bool] = lambda: False) -> Generator[Event, None, None]:
-        """As Engine.generate. Closing the generator early cancels the reply, and must precede the next request."""
-        child, _ = self._loaded_child()
-        child.send(request)
+    def load_once(self) -> ModelInfo:
+        """For a command without an event loop. The process ends as soon as it has loaded the model."""
+        with self:
+            return asyncio.run(self.load())
+
+    def submit(self, call: Call) -> None:
+        """The worker must be `ready`."""
+        assert self._channel
+        self._channel.send((call.id, call.body))
+        call.state, self._calls[call.id] = "sent", call
+
+    def abort(self, call: Call) -> None:
+        """Harmless at any time. A request that is still being prepared is aborted once it is Queued."""
+        if not call.aborted:
+            call.aborted = True
+            self._send_abort(call)
+
+    async def generate(
+        self, request: Request, receive: Callable[[Started | Progress | Round], None], stop: asyncio.Event
+    ) -> Finished:
+        """One reply, from a new process if need be. Setting `stop` aborts it, and so does cancelling the task."""
+        outputs: asyncio.Queue[Output | Dropped] = asyncio.Queue()
+        call = Call(request, outputs.put_nowait)
+        stopped = asyncio.create_task(stop.wait())
+        stopped.add_done_callback(lambda _: self.abort(call))
+        output: Output | Dropped = Dropped()
         try:
-            while child.answering:
-                if cancelled():
-                    child.cancel()
-                if child.poll(_CANCEL_POLL_SECONDS):
-                    event = child.receive()
-                    assert not isinstance(event, ModelInfo)
-                    yield event
+            while not isinstance(output, Finished):
+                if isinstance(output, Dropped):
+                    await self.load()
+                    self.submit(call)
+                elif isinstance(output, Started | Progress | Round):
+                    receive(output)
+                elif isinstance(output, Exception):
+                    raise output
+                output = await outputs.get()
+            return output
         finally:
-            child.cancel()
-
-    def ask(self, query: Query) -> TokenizedText:
-        """As Engine.answer. It loads nothing: without a loaded model it raises WorkerCrashError."""
-        with self._lock:
-            child = self._child if self._info else None
-        if child is None:
-            raise WorkerCrashError("The engine is not running.")
-        return child.ask(query)
+            stopped.cancel()
 
     def close(self) -> None:
-        """Ends the process for good, whatever it is doing. A call that waits on it raises WorkerCrashError."""
-        with self._lock:
+        """Ends the process for good, whatever it is doing, and blocks until it is gone."""
+        with self._spawning:
             self._closed = True
-            child = self._child
-        if child:
-            child.stop()
-
-    def _loaded_child(self) -> tuple[Child, ModelInfo]:
-        if self._child and self._info and self._child.abandon_reply():
-            return self._child, self._info
-        try:
-            child, info = self._start()
-        except WorkerHangError as hang:  # one that hangs again is an error
-            child, info = self._start()
-            info = replace(info, warnings=(*info.warnings, f"{hang} The model was loaded at the second try."))
-        self._info = info
-        return child, info
-
-    def _start(self) -> tuple[Child, ModelInfo]:
         if self._child:
-            self._child.stop()  # the card must be free first
-        with self._lock:
+            self._child.stop()
+
+    async def _start(self) -> ModelInfo:
+        if self._receiving and not self._receiving.done():
+            await asyncio.wait([self._receiving])  # the card must be free first
+        with self._spawning:
             if self._closed:
                 raise WorkerCrashError("The engine has been shut down.")
-            self._info = None
-            child = self._child = Child(_CHILD_CODE, self._batch_seconds, self._on_hang)
+            child = self._child = ChildProcess("localspec.engine.worker.main:serve")
+        self.info, self._hang, self._watchdog = None, None, Watchdog()
         try:
-            child.send(self._load)
-            while isinstance(message := child.receive(), Progress):
-                if self._progress:
-                    self._progress(message)
+            self._channel = AsyncChannel(*await asyncio.open_unix_connection(sock=child.channel.socket.dup()))
+            self._receiving = asyncio.create_task(self._receive(child, self._channel))
+            outputs: asyncio.Queue[Output | Dropped] = asyncio.Queue()
+            self.submit(Call(self._load, outputs.put_nowait))
+            while isinstance(output := await outputs.get(), Progress):
+                self._progress(output)
+            if isinstance(output, Exception):
+                raise output
+            assert isinstance(output, ModelInfo)
+            return output
         except BaseException:
-            child.stop()
+            await asyncio.to_thread(child.stop)
             raise
-        assert isinstance(message, ModelInfo)
-        return child, message
+
+    async def _receive(self, child: ChildProcess, channel: AsyncChannel) -> None:
+        watching = asyncio.create_task(self._watch(child))
+        try:
+            while True:
+                message = await channel.receive()
+                if not isinstance(message, Pulse):
+                    self._deliver(message)
+                elif message.progressed or not any(map(_needs_steps, self._calls.values())):
+                    self._watchdog.note_progress()
+        except ChannelClosedError:
+            pass
+        except Exception as error:  # a fault of this process must leave no call waiting either
+            await asyncio.to_thread(child.stop)
+            self._end_calls(error)
+        finally:
+            self._channel = None
+            channel.close()
+            watching.cancel()
+        death = await asyncio.to_thread(child.cause_of_death)
+        self._end_calls(WorkerHangError(self._hang) if self._hang else WorkerCrashError(_explain(death).rstrip()))
+        if self._hang:
+            self._on_hang(WorkerHangError(self._hang))
+
+    async def _watch(self, child: ChildProcess) -> None:
+        while child.alive and not self._hang:
+            await asyncio.sleep(TICK_SECONDS)
+            self._watchdog.tick(self._preparing.id if self._preparing else None)
+            self._hang = self._watchdog.hang and f"The engine {self._watchdog.hang}, so it was ended."
+        await asyncio.to_thread(child.stop)
+
+    @property
+    def _preparing(self) -> Call | None:
+        """The worker prepares requests and answers queries one at a time, in order."""
+        return next((call for call in self._calls.values() if not _needs_steps(call)), None)
+
+    def _deliver(self, batch: list[tuple[int, Output]]) -> None:
+        for call_id in {call_id for call_id, output in batch if _ends_a_pass(output)}:
+            self._watchdog.note_report(call_id)
+        for call_id, output in batch:
+            call = self._calls[call_id]
+            if _needs_steps(call):
+                self._watchdog.note_progress()
+            if isinstance(output, Queued):
+                call.state = "queued"
+                self._send_abort(call)
+            elif isinstance(output, Started):
+                call.state = "running"
+            elif isinstance(output, Finished | ModelInfo | TokenizedText | Exception):
+                call.state = "over"
+                del self._calls[call_id]
+                self._watchdog.note_end(call_id)
+            call.receive(output)
+
+    def _send_abort(self, call: Call) -> None:
+        if call.aborted and call.state in ("queued", "running") and self._channel:
+            self._channel.send((call.id, Abort()))
+            self._watchdog.note_abort(call.id)
+
+    def _end_calls(self, error: Exception) -> None:
+        """Fails what may have caused the process's end, so that nothing can end one process after another.
+
+        That is the running replies, or else the next in line; and a call that was in preparation at a second death.
+        """
+        calls, preparing = list(self._calls.values()), self._preparing
+        self._calls.clear()
+        lost = [call for call in calls if call.state == "running"]
+        lost = lost or [call for call in calls if isinstance(call.body, Load | Request)][:1]
+        if preparing and not self._closed:
+            lost += [preparing] * preparing.suspect
+            preparing.suspect = True
+        for call in calls:
+            call.state = "over" if call in lost else "unsent"
+            call.receive(error if call in lost else Dropped())
+
+
+def _needs_steps(call: Call) -> bool:
+    """Whether it is in the hands of the worker's main thread. Without such a call, the worker need only be alive."""
+    return call.state != "sent" or isinstance(call.body, Load)
+
+
+def _ends_a_pass(output: Output) -> bool:
+    return isinstance(output, Round) or (isinstance(output, Progress) and output.done > 0)
+
+
+def _explain(death: ChildDiedError) -> str:
+    last_line = "".join(death.output[-1:]).strip()
+    if death.status is None:
+        return "The engine is stuck in the kernel, and cannot be ended. See: sudo dmesg"
+    if death.status == -signal.SIGKILL:
+        return "The engine was killed, perhaps for lack of memory. A smaller model or context (-c) needs less."
+    if death.signal_name:
+        return f"The engine crashed ({death.signal_name}). {last_line}"
+    return f"The engine ended with status {death.status}. {last_line}"

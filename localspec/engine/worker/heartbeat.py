@@ -1,6 +1,5 @@
-"""The worker's half of the watchdog: a thread that tells the parent, a byte at a time, whether work gets done."""
+"""The worker's half of the watchdog: a thread that reports to the parent whether work gets done."""
 
-import os
 import resource
 import sys
 import threading
@@ -9,9 +8,10 @@ import traceback
 from typing import NoReturn
 
 from localspec.backends.liveness import take_progress
+from localspec.engine.worker.messages import Pulse
+from localspec.process import Channel
 
 TICK_SECONDS = 0.5
-ALIVE, PROGRESS = b".", b"+"  # the first shows only that the process is scheduled, and that no thread keeps the GIL
 
 # These modules block in calls that report nothing on the way. Time inside them counts as progress, up to the seconds
 # given since the last true step. The hub's requests have timeouts, and a new worker would wait for the same lock.
@@ -24,7 +24,7 @@ SILENT_MODULES = {
 }
 
 
-def send_pulses(descriptor: int) -> NoReturn:
+def send_pulses(channel: Channel) -> NoReturn:
     """It watches the main thread, so it needs another."""
     last_step, last_reads = time.monotonic(), 0
     while True:
@@ -34,7 +34,7 @@ def send_pulses(descriptor: int) -> NoReturn:
             last_step, last_reads, progressed = time.monotonic(), reads, True
         else:
             progressed = time.monotonic() - last_step < _silence_allowed()
-        os.write(descriptor, PROGRESS if progressed else ALIVE)
+        channel.send(Pulse(progressed))
         time.sleep(TICK_SECONDS)
 
 

@@ -1,37 +1,42 @@
 """Judges whether a worker has hung. It counts its own ticks, not the clock, so a suspended machine is no hang."""
 
-from localspec.engine.worker.heartbeat import PROGRESS, TICK_SECONDS
+from collections import Counter
+
+from localspec.engine.worker.heartbeat import TICK_SECONDS
 
 STALL_SECONDS = 5.0  # from here on, the front ends say so
 HANG_SECONDS = 45.0  # above the deadline of a wait for the card, whose error says more
-# After a cancel, one report may be in the pipe and one pass under way, however long that takes.
-_REPORTS_AFTER_CANCEL = 2
+# After an abort, one report may be in the channel and one pass under way, however long that takes.
+_REPORTS_AFTER_ABORT = 2
 
 
 class Watchdog:
-    """One thread calls `tick`. The others note what they send to the worker, and what comes back."""
-
     def __init__(self) -> None:
-        self._now = self._last_sound = 0.0
-        self._asked: float | None = None
-        self._cancelled: float | None = None
-        self._reports = 0
+        self._now = self._last_progress = self._preparing_since = 0.0
+        self._preparing: int | None = None
+        self._aborted: dict[int, float] = {}  # by request id: when
+        self._reports: Counter[int] = Counter()  # since the abort
 
-    def tick(self, pulses: bytes, *, answer_due: bool) -> None:
-        """An idle worker need only be alive."""
+    def tick(self, preparing: int | None = None) -> None:
+        """`preparing` is the id of the request or query that the worker must answer next."""
         self._now += TICK_SECONDS
-        if PROGRESS in pulses or (pulses and not answer_due):
-            self._last_sound = self._now
+        if preparing != self._preparing:
+            self._preparing, self._preparing_since = preparing, self._now
 
-    def note_query(self, *, under_way: bool) -> None:
-        self._asked = self._now if under_way else None
+    def note_progress(self) -> None:
+        """Any pulse counts as progress while the worker has nothing to do."""
+        self._last_progress = self._now
 
-    def note_cancel(self, *, under_way: bool) -> None:
-        self._cancelled, self._reports = self._now if under_way else None, 0
+    def note_abort(self, request_id: int) -> None:
+        self._aborted[request_id], self._reports[request_id] = self._now, 0
 
-    def note_report(self) -> None:
+    def note_report(self, request_id: int) -> None:
         """Of a round, or of a chunk of prefill."""
-        self._reports += 1
+        self._reports[request_id] += 1
+
+    def note_end(self, request_id: int) -> None:
+        self._aborted.pop(request_id, None)
+        del self._reports[request_id]
 
     @property
     def stall(self) -> str | None:
@@ -43,10 +48,11 @@ class Watchdog:
 
     def _fault(self, seconds: float) -> str | None:
         """What the worker has done wrong for at least that long, as words that follow "The engine has"."""
+        ignored = [since for each, since in self._aborted.items() if self._reports[each] > _REPORTS_AFTER_ABORT]
         starts = {
-            "made no progress": self._last_sound,
-            "ignored a cancel": self._cancelled if self._reports > _REPORTS_AFTER_CANCEL else None,
-            "left a query unanswered": self._asked,
+            "made no progress": self._last_progress,
+            "ignored a cancel": min(ignored, default=None),
+            "left a query unanswered": None if self._preparing is None else self._preparing_since,
         }
         for fault, start in starts.items():
             if start is not None and self._now - start >= seconds:

@@ -142,7 +142,7 @@ class ChatCompletion(Conversation, ChunkFields):
         )
 
     def _continues(self) -> bool:
-        """Whether the reply goes on from the last message. As in llama-server, it does if it can and is not told."""
+        """Whether the reply goes on from the last message. As in llama-server, by default it does if it can."""
         last, param = self.messages[-1], "continue_final_message"
         can_continue = last.role == "assistant" and not last.tool_calls
         if self.continue_final_message is None:

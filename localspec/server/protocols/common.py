@@ -156,7 +156,7 @@ class Function(Fields):
 
 
 class Format(Fields):
-    """An answer's format, as any of the APIs spells it."""
+    """An answer's format, in the form of any of the APIs."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Json | None = None
@@ -200,7 +200,7 @@ def timings(reply: Finished) -> Json:
 
 
 def logprob_entries(parts: Iterable[Part]) -> list[Json]:
-    """Their tokens and their bytes each spell the content. A character goes to the token that completes it."""
+    """Their tokens join to the content, as do their bytes. A character goes to the token that completes it."""
     entries = []
     for part in parts:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

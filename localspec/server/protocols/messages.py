@@ -132,9 +132,12 @@ class Messages(Conversation):
             variables=({} if effort else {"enable_thinking": True}) | (self.chat_template_kwargs or {}),
         )
 
-    def translate(self) -> tuple[Request, Writer]:
+    def wanted_schema(self) -> Json | None:
         wanted = (self.output_config.format if self.output_config else None) or self.output_format
-        request = self.request(self.chat(), stop=self.stop_sequences or (), schema=wanted.wanted() if wanted else None)
+        return wanted.wanted() if wanted else None
+
+    def translate(self) -> tuple[Request, Writer]:
+        request = self.request(self.chat(), stop=self.stop_sequences or (), schema=self.wanted_schema())
         return request, _MessageWriter()
 
 

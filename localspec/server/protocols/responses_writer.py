@@ -38,7 +38,7 @@ class ResponseWriter(Writer):
         return [self._event("response.created", response=self._response("in_progress")), self.keep_alive()]
 
     def keep_alive(self) -> str:
-        """Codex takes no comment for a sign of life."""
+        """Codex does not count an SSE comment as a keep-alive."""
         return self._event("response.in_progress", response=self._response("in_progress"))
 
     def round(self, done: Round) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Reshapes what clients send into a conversation that the model's own template accepts.
 
-Templates are strict in different ways, so each is asked, with small trial conversations, what it can render.
+Templates are strict in different ways, so each is probed with small conversations for what it can render.
 """
 
 import json

@@ -22,23 +22,26 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._sandbox = SandboxedTemplate(self.source, str(metadata.path))
         self._mask = ControlMask(tokenizer.control_ids)
-        self._ids = IdCache(self._encode_stretch)
+        self._ids = IdCache(self._encode_text)
 
     def render(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> str:
         """The prompt, for reading. Tokenize with `encode`: this text no longer shows who wrote a control token."""
         return self._mask.reveal(self._render_masked(messages, add_generation_prompt, variables))
 
-    def encode(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> list[int]:
-        """The prompt's ids. As in transformers, there is a BOS only if the template writes one."""
+    def encode(
+        self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object
+    ) -> tuple[list[int], str]:
+        """The prompt's ids and its text. As in transformers, there is a BOS only if the template writes one."""
+        masked = self._render_masked(messages, add_generation_prompt, variables)
         ids: list[int] = []
-        for part in self._tokenizer.split_at_special(self._render_masked(messages, add_generation_prompt, variables)):
+        for part in self._tokenizer.split_at_special(masked):
             if isinstance(part, int):
                 ids.append(part)
             else:
                 ids += self._ids.of(part)
-        return ids
+        return ids, self._mask.reveal(masked)
 
-    def _encode_stretch(self, masked: str) -> list[int]:
+    def _encode_text(self, masked: str) -> list[int]:
         return self._tokenizer.encode(self._mask.reveal(masked), add_special=False, parse_special=False)
 
     def _render_masked(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, object]) -> str:

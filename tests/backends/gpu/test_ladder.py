@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.replies import open_engine, reply
+from support.workers import Driver
 
 from localspec.backends.choice import one_card
 from localspec.backends.gpu import modules
@@ -175,16 +176,16 @@ def test_a_late_fault_costs_the_worker_and_then_names_its_kernel(
     emulator.set_defects(f"attend:{effect}:position=40")
     monkeypatch.setenv("LOCALSPEC_GPU_TIMEOUT", "3")
     options = EngineOptions(str(small_model("llama")), device="hip:0", draft="none", context=CONTEXT, threads=1)
-    with EngineWorker(options) as worker:
+    with Driver(EngineWorker(options)) as worker:
         with pytest.raises(
             LocalspecError, match=r"was last given a graph of \d+ launches that ends with accept_drafts"
         ):
-            list(worker.generate(Request([*PROMPT, *PROMPT[:20]], max_tokens=1)))
+            worker.reply(Request([*PROMPT, *PROMPT[:20]], max_tokens=1))
         assert "each with a mark" in worker.load().warnings[0]
         with pytest.raises(LocalspecError, match=r"hip:0 was in the kernel attend, launch \d+ of \d+"):
-            list(worker.generate(Request([*PROMPT, *PROMPT[:20]], max_tokens=1)))
+            worker.reply(Request([*PROMPT, *PROMPT[:20]], max_tokens=1))
         assert worker.load().warnings == ()
-        assert list(worker.generate(Request(PROMPT, max_tokens=1)))[-1].ids
+        assert worker.reply(Request(PROMPT, max_tokens=1)).ids
 
 
 def test_a_slow_card_gets_a_longer_deadline_unless_the_user_has_set_one(load, passed_before, monkeypatch):

@@ -46,7 +46,7 @@ def target(folder):
         prompter = Prompter(
             metadata, plan.files.tokenizer, plan.memory.context, plan.programs.buffers.sampler.vocabulary
         )
-        prompter.spell(Tokenize("ab a\né<|im_end|>"))
+        prompter.answer(Tokenize("ab a\né<|im_end|>"))
         prompter.prepare(Request(Chat([{"role": "user", "content": "ab <|im_"}]), schema={"type": "integer"}))
 
     # One real sandbox renders every input's template, as starting one takes longer than all the rest.

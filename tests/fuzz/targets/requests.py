@@ -12,12 +12,12 @@ import httpx2
 from fuzz.invented import Invention, family_keys, talking_vocabulary_keys
 from fuzz.mutation import Choices
 from localspec.engine.engine import Engine
-from localspec.engine.requests import EngineOptions
+from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import LocalspecError
 from localspec.server.app import build_app
+from localspec.server.dispatcher import Dispatcher
 from localspec.server.metrics import Metrics
 from localspec.server.models import Models
-from localspec.server.scheduler import Scheduler
 from localspec.server.settings import Settings
 
 IS_JSON = True
@@ -94,35 +94,38 @@ def seeds():
 class _Worker:
     """Stands in for the process boundary. Whatever model is asked for, it has the one engine, so it fetches nothing."""
 
-    pid = 1
+    pid, ready, stall = 1, True, None
 
     def __init__(self, engine):
-        self._engine, self.faults = engine, []
+        self._engine, self.info, self.faults = engine, engine.info, []
 
-    def load(self):
-        return self._engine.info
+    async def load(self):
+        return self.info
 
-    def generate(self, request, cancelled):
-        with self._noting_faults():
-            short = replace(request, max_tokens=3 if request.max_tokens is None else min(request.max_tokens, 3))
-            yield from self._engine.generate(pickle.loads(pickle.dumps(short)), cancelled)
+    def submit(self, call):
+        call.state = "sent"
+        asyncio.get_running_loop().call_soon(self._answer, call, pickle.loads(pickle.dumps(call.body)))
 
-    def ask(self, query):
-        with self._noting_faults():
-            return self._engine.answer(pickle.loads(pickle.dumps(query)))
+    def abort(self, call):
+        pass
 
     def close(self):
         pass
 
-    @contextmanager
-    def _noting_faults(self):
+    def _answer(self, call, body):
         try:
-            yield
-        except LocalspecError:
-            raise
+            if isinstance(body, Request):
+                short = replace(body, max_tokens=3 if body.max_tokens is None else min(body.max_tokens, 3))
+                outputs = list(self._engine.generate(short))
+            else:
+                outputs = [self._engine.answer(body)]
+        except LocalspecError as error:
+            outputs = [error]
         except BaseException as fault:
             self.faults.append(fault)
-            raise LocalspecError("The engine would have crashed.") from None
+            outputs = [LocalspecError("The engine would have crashed.")]
+        for output in outputs:
+            call.receive(output)
 
 
 @contextmanager
@@ -151,10 +154,11 @@ def target(folder):
         asyncio.Runner() as runner,
     ):
         metrics = Metrics()
-        scheduler = Scheduler(Models(options, metrics, lambda _: None), metrics, None)
-        app = build_app(Settings(), scheduler, metrics, asyncio.Event())
+        dispatcher = Dispatcher(Models(options, metrics, lambda _: None), metrics, None)
+        app = build_app(Settings(), dispatcher, metrics, asyncio.Event())
         client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost", trust_env=False)
+        dispatching = runner.get_loop().create_task(dispatcher.run())
         try:
             yield run
         finally:
-            scheduler.close()
+            dispatching.cancel()

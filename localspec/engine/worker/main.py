@@ -1,0 +1,134 @@
+"""The worker process. Its main thread steps the engine; three others receive, prepare prompts and send pulses."""
+
+import ctypes
+import gc
+import os
+import pkgutil
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
+
+from localspec.backends.liveness import note_progress
+from localspec.engine.events import Round
+from localspec.engine.requests import Query, Request
+from localspec.engine.worker.heartbeat import send_pulses
+from localspec.engine.worker.messages import Abort, Load, Output, Queued
+from localspec.errors import USER_ERRORS, DeviceLostError
+from localspec.process import CLEAN_UP_SECONDS, Channel, ChannelClosedError, exit_after
+
+if TYPE_CHECKING:
+    from localspec.engine.engine import Engine
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(channel: Channel) -> None:
+    # SystemExit unwinds a download or a conversion, which then removes what it had half written.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # A stopped process must wake when its parent dies, to see that and end.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGCONT))
+    _start_thread(lambda: send_pulses(channel))
+    _Worker(channel).run(*channel.receive())
+
+
+class _Worker:
+    _engine: "Engine"  # no message follows the Load until it is there
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._arrivals: queue.SimpleQueue[tuple[int, Request | Query]] = queue.SimpleQueue()
+        self._adding = threading.Lock()
+        self._wake = threading.Event()
+
+    def run(self, load_id: int, load: Load) -> None:
+        def report(output: Output) -> None:
+            note_progress()
+            self._channel.send([(load_id, output)])
+
+        _start_thread(self._receive)
+        make_engine = pkgutil.resolve_name(load.engine_factory)  # only the worker pays for numpy and the kernels
+        try:
+            if load.check:
+                load.check(load.options)
+            self._engine = make_engine(load.options, report)
+        except USER_ERRORS as error:
+            report(_portable(error))
+            return
+        gc.freeze()  # the collector need not walk the vocabulary and the programs during a request
+        _start_thread(self._prepare)
+        with self._engine:
+            report(self._engine.info)
+            while self._wake.wait():
+                self._wake.clear()
+                self._step_until_idle(load.batch_seconds)
+
+    def _step_until_idle(self, batch_seconds: float) -> None:
+        """Only rounds that closely follow another are held back."""
+        batch: list[tuple[int, Output]] = []
+        due = 0.0
+        while self._engine.has_work:
+            try:
+                outputs = self._engine.step()
+            except DeviceLostError as error:  # to the parent it is a crash, so the next request gets a new process
+                print("", " ".join(str(error).splitlines()), sep="\n", file=sys.stderr, flush=True)
+                os._exit(1)
+            if not outputs:
+                continue
+            note_progress()
+            batch += [(request_id, _portable(output)) for request_id, output in outputs]
+            only_rounds = all(isinstance(output, Round) for _, output in outputs)
+            if not only_rounds or time.monotonic() >= due:
+                self._channel.send(batch)
+                batch, due = [], time.monotonic() + batch_seconds if isinstance(outputs[-1][1], Round) else 0.0
+
+    def _prepare(self) -> NoReturn:
+        """One thread, so that requests reach the scheduler in the order in which they came."""
+        while True:
+            request_id, body = self._arrivals.get()
+            try:
+                if isinstance(body, Request):
+                    self._add_request(request_id, body)
+                else:
+                    self._channel.send([(request_id, self._engine.answer(body))])
+            except USER_ERRORS as error:
+                self._channel.send([(request_id, _portable(error))])
+
+    def _add_request(self, request_id: int, request: Request) -> None:
+        sequence = self._engine.prepare(request)
+        with self._adding:  # Queued must precede Started, and the Abort that it allows must find the request
+            self._channel.send([(request_id, Queued())])
+            self._engine.add_request(request_id, sequence)
+        self._wake.set()
+
+    def _receive(self) -> None:
+        """It also ends the process once the parent is gone."""
+        with suppress(ChannelClosedError):
+            while True:
+                request_id, body = self._channel.receive()
+                if isinstance(body, Abort):
+                    with self._adding:
+                        self._engine.abort(request_id)
+                    self._wake.set()
+                else:
+                    self._arrivals.put((request_id, body))
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(CLEAN_UP_SECONDS)
+
+
+def _start_thread(function: Callable[[], object]) -> None:
+    """The process ends with it, so that a fault in it leaves no request waiting."""
+    threading.Thread(target=exit_after, args=(function,), daemon=True).start()
+
+
+def _portable(output: Output) -> Output:
+    """An error in a form that unpickles: libraries' subclasses often do not."""
+    if isinstance(output, MemoryError):
+        return MemoryError(str(output))
+    if isinstance(output, OSError):
+        return OSError(output.errno, output.strerror, output.filename) if output.errno else OSError(str(output))
+    return output

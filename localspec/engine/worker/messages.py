@@ -1,0 +1,41 @@
+"""What crosses the worker's channel.
+
+The parent sends (request id, Load), and once that is answered, (request id, Request | Query | Abort) at any time.
+The worker sends lists of (request id, output), and a Pulse each tick. An exception is a request's last output.
+
+    Load      Progress..., ModelInfo
+    Request   Queued, Started, Progress..., Round..., Finished
+    Query     TokenizedText
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from localspec.engine.events import Event, ModelInfo, TokenizedText
+from localspec.engine.requests import EngineOptions
+
+Check = Callable[[EngineOptions], None]  # raises to refuse a load
+
+
+@dataclass(frozen=True)
+class Load:
+    options: EngineOptions
+    check: Check | None
+    engine_factory: str
+    batch_seconds: float
+
+
+class Abort:
+    """For a request that has been Queued. It still ends with Finished."""
+
+
+class Queued:
+    """The request is valid, and its prompt is prepared. It waits in the engine's scheduler."""
+
+
+@dataclass(frozen=True)
+class Pulse:
+    progressed: bool  # False shows only that the process is scheduled, and that no thread keeps the GIL
+
+
+Output = Queued | Event | ModelInfo | TokenizedText | Exception
