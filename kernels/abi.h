@@ -1,5 +1,5 @@
-// The C interface of the kernels. The host reads this very text to make its bindings, so it holds only declarations.
-// An op's fields mean what they do in the host's op table. Activations are row-major fp32: [rows][width].
+// The C interface of the kernels. Python parses this text for its bindings, so it holds only declarations.
+// An op's fields are defined in localspec/program/ops.py. Activations are row-major fp32: [rows][width].
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -8,6 +8,7 @@ enum {
   LS_MAX_DRAFTS = 15,       // in one round
   LS_MAX_DECODE_ROWS = 16,  // of one sequence in a decode pass: its last token, and its drafts
   LS_MAX_REPLAY = 16,       // positions that a recurrent state may lag behind
+  LS_MAX_SEQUENCES = 16,    // in one pass
   LS_TILE_ROWS = 16         // of a WMMA tile
 };
 enum { LS_PAGE_TOKENS = 256, LS_PANEL_ROWS = 64, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
@@ -17,12 +18,33 @@ enum { LS_DRAFT_HEAD_CLASSES = 256, LS_DRAFT_HEAD_PICKS = 32 };
 
 // ---- What changes between passes ----
 
+// One sequence's part of a pass. Its rows are consecutive, and so are their positions.
 typedef struct {
-  int32_t position;
+  int32_t slot;  // which part of each per-sequence buffer is its own: recurrent states, rings, tokens, the sampler's
+  int32_t first_row;
   int32_t rows;
-  int32_t replayed;
-  int32_t pending;
-} ls_span;
+  int32_t context;        // positions before its first row, from which the causal mask follows
+  int32_t replayed;       // positions just before the pass that the stored recurrent state lacks
+  int32_t pending;        // last positions up to the end of the pass that it will lack afterwards
+  int32_t noise_counter;  // of its first row's token
+  int32_t block_table;    // where that starts, in words from the start of the ls_batch
+} ls_sequence;
+
+typedef struct {
+  int32_t sequence;  // -1 once Trim has dropped the row
+  int32_t token;     // an index into its slot's token buffer, where drafts are written by the device
+  int32_t rope_position;
+  int32_t cache_slot;  // in paged layers: page * LS_PAGE_TOKENS + the offset in the page
+} ls_row;
+
+// The table that a pass reads. An ls_row for each row follows it, and then each sequence's block table.
+typedef struct {
+  int32_t rows;  // all that a matmul reads
+  int32_t sequence_count;
+  uint32_t first_exchange;  // the number of exchanges between GPUs before this pass
+  int32_t padding;          // aligns what follows to 16 bytes
+  ls_sequence sequences[LS_MAX_SEQUENCES];
+} ls_batch;
 
 // How far a round's drafting got. The host zeroes it, and each Propose fills it in.
 typedef struct {
@@ -98,7 +120,7 @@ typedef struct {
 } ls_table;
 
 typedef struct {
-  float* buffer;
+  float* buffer;  // [slot][rows][width]
   int32_t rows;
   int32_t width;
 } ls_ring;
@@ -106,19 +128,19 @@ typedef struct {
 typedef struct {
   const float* angles;  // [rows][cosines, then sines]
   int32_t pairs;
-  int32_t neighbours;
+  int32_t neighbours;  // rotates dimensions (2i, 2i + 1); else, as in NeoX, (i, i + pairs)
 } ls_rope;
 
 typedef struct {
-  const int32_t* page_table;
   uint8_t* keys;
   uint8_t* values;
+  int32_t paged;  // else each slot has a ring of `pages` pages
   int32_t key_type;
   int32_t value_type;
   int32_t heads;
   int32_t head_size;
   int32_t pages;
-  int32_t key_rotation;
+  int32_t key_rotation;  // the size of the Hadamard transform before quantizing; 1 is none
   int32_t value_rotation;
 } ls_kv_layer;
 
@@ -131,7 +153,7 @@ typedef struct {
   const float* decay_rates;
   const float* decay_bias;
   ls_rms_norm norm;
-  float* state;
+  float* state;  // [slot][value head][size * size]
   ls_ring records;
 } ls_recurrence;
 
@@ -142,12 +164,14 @@ typedef struct {
   int32_t candidates;
 } ls_selector;
 
+// Each buffer has a part for each slot.
 typedef struct {
   ls_control* control;
   int32_t* tokens;
   const float* bias;
   float* proposals;
   int32_t vocabulary;
+  int32_t context;  // tokens in a slot
 } ls_sampler;
 
 // ---- Ops ----
@@ -155,6 +179,7 @@ typedef struct {
 typedef struct {
   const int32_t* tokens;
   ls_table table;
+  int32_t context;
   int32_t filler;
   float* out;
 } ls_embed;
@@ -336,15 +361,15 @@ size_t ls_packed_bytes(int32_t type, int32_t outputs, int32_t width);
 void ls_pack(ls_pool* pool, int32_t type, int32_t outputs, int32_t width, const uint8_t* source, const uint8_t* grid,
              int32_t first, int32_t count, uint8_t* packed);
 
-// How a panel's weights fit f16, in which a GPU forms them.
+// How well a panel's weights fit f16, to which a GPU dequantizes them.
 typedef struct {
   int32_t not_finite;  // as the file stores them
   int32_t too_large;
   double squares;       // a sum over the weights
-  double lost_squares;  // the same over what is lost of those that are too small
+  double lost_squares;  // the same over what underflows
 } ls_f16_fit;
 
-// The same for a GPU. `source` has `count` rows, `packed` takes their whole panels of 64, and `fits` one for each.
+// Packing for a GPU. `source` has `count` rows, `packed` takes their whole panels of 64, and `fits` one for each.
 size_t ls_lane_panel_bytes(int32_t type, int32_t width);
 void ls_pack_lanes(ls_pool* pool, int32_t type, int32_t width, const uint8_t* source, const uint8_t* grid,
                    int32_t count, uint8_t* packed, ls_f16_fit* fits);
@@ -357,7 +382,7 @@ void ls_quantize_draft_head(ls_pool* pool, int32_t type, int32_t width, const ui
 
 // How a thread reads memory. Processors differ in which way is fastest, and no way changes a result.
 typedef struct {
-  int32_t streams;  // places that it reads at once
+  int32_t streams;  // addresses that it streams from at once
   int32_t prefetch_bytes;
 } ls_reading;
 
@@ -367,4 +392,5 @@ void ls_set_readings(ls_reading one_row, ls_reading several_rows);
 uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, ls_reading reading);
 
 size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows);
-void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace);
+// A Trim changes the batch.
+void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, ls_batch* batch, void* workspace);

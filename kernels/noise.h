@@ -1,4 +1,4 @@
-// Counter-based random numbers: a draw depends on its key, purpose, position and token, and on nothing else.
+// Counter-based random numbers: a draw depends on its key, purpose, counter and token, and on nothing else.
 // Seeded replies are made of these numbers, so a change here changes what every seed gives.
 #pragma once
 #include "formats/block.h"
@@ -19,8 +19,8 @@ LS_ANYWHERE u64 mix(u64 bits) {
   return bits ^ bits >> 31;
 }
 
-LS_ANYWHERE u64 stream(u64 key, Purpose purpose, int position) {
-  return mix(mix(key + kGolden) + kGolden * (u64(position) * 4 + purpose));
+LS_ANYWHERE u64 stream(u64 key, Purpose purpose, int counter) {
+  return mix(mix(key + kGolden) + kGolden * (u64(counter) * 4 + purpose));
 }
 
 // Strictly between 0 and 1.

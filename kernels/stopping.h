@@ -1,11 +1,11 @@
 // Ending a draft early, for CPU and GPU alike. The host's StopRule says what the numbers mean.
 // Include it after abi.h.
 #pragma once
-#include "formats/block.h"
+#include "batch.h"
 
 namespace stopping {
 
-// The steps narrow towards certainty. A confidence that is not a number gets the lowest.
+// Buckets narrow towards certainty. A confidence that is not a number gets the lowest.
 LS_ANYWHERE int bucket_of(float confidence) {
   int bucket = 0;
   for (int i = 1; i < LS_CONFIDENCE_BUCKETS; i++)
@@ -13,37 +13,45 @@ LS_ANYWHERE int bucket_of(float confidence) {
   return bucket;
 }
 
-// What becomes of a slot. It is settled before the slot's token is drawn, so it cannot depend on that token.
-struct Ruling {
-  int slot, bucket;
+// Whether draft `index` of a round is submitted. That is decided before its token is sampled, so cannot depend on it.
+struct Decision {
+  int index, bucket;
   float survival;
   bool submitted, goes_on;
 
-  LS_ANYWHERE Ruling(const ls_control& control, int slot, float survival_before, float confidence)
-      : slot(slot),
+  LS_ANYWHERE Decision(const ls_control& control, int index, float survival_before, float confidence)
+      : index(index),
         bucket(bucket_of(confidence)),
-        survival((slot ? survival_before : 1) * control.accept_probs[bucket]),
-        submitted(survival >= control.submit_floors[slot]),
-        goes_on(submitted && survival >= control.go_on_floors[slot]) {}
+        survival((index ? survival_before : 1) * control.accept_probs[bucket]),
+        submitted(survival >= control.submit_floors[index]),
+        goes_on(submitted && survival >= control.go_on_floors[index]) {}
 
   LS_ANYWHERE void note_in(ls_drafts& drafts) const {
     drafts.stopped = !goes_on;
-    drafts.scored = slot + 1;
-    drafts.submitted = slot + submitted;
+    drafts.scored = index + 1;
+    drafts.submitted = index + submitted;
     drafts.survival = survival;
-    drafts.buckets[slot] = bucket;
+    drafts.buckets[index] = bucket;
   }
 };
 
-LS_ANYWHERE void trim(const ls_trim& op, ls_span& span) {
-  const ls_drafts& drafts = op.control->drafts;
-  if (!drafts.stopped) return;
-  if (op.drafting) {
-    span.rows = span.replayed = span.pending = 0;
-  } else if (const int cut = span.rows - 1 - drafts.submitted; cut > 0) {
-    span.rows -= cut;
-    span.pending = span.pending > cut ? span.pending - cut : 0;
+// Rows never move, so those that are dropped leave a gap unless they are the last of the pass.
+LS_ANYWHERE void trim(const ls_trim& op, ls_batch& batch) {
+  int end = 0;
+  for (int i = 0; i < batch.sequence_count; i++) {
+    ls_sequence& sequence = batch.sequences[i];
+    const ls_drafts& drafts = op.control[sequence.slot].drafts;
+    const int kept = op.drafting ? 0 : 1 + drafts.submitted;
+    if (const int cut = sequence.rows - kept; drafts.stopped && cut > 0) {
+      for (int row = kept; row < sequence.rows; row++)
+        const_cast<ls_row&>(row_at(batch, sequence.first_row + row)).sequence = -1;
+      sequence.rows = kept;
+      sequence.pending = kept && sequence.pending > cut ? sequence.pending - cut : 0;
+      if (!kept) sequence.replayed = 0;
+    }
+    if (sequence.rows) end = sequence.first_row + sequence.rows;
   }
+  batch.rows = end;
 }
 
 }  // namespace stopping

@@ -49,7 +49,7 @@ Activations::Activations(void* memory, int rows, int width, int terms)
 
 void Activations::set_row(int row, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers) const {
   float* normalised = floats + size_t(row) * width;
-  normalise(x, width, norm, normalised);
+  rms_norm(x, width, norm, normalised);
   if (std::none_of(readers.begin(), readers.end(), is_quantized)) return;
   for (int slice = 0; slice < width / kSliceValues; slice++) {
     const float* values = normalised + slice * kSliceValues;

@@ -4,7 +4,7 @@
 
 #include "packing.h"
 
-// 32 activations of one row in 8 bits. No scale spans rows.
+// 32 activations of one row in 8 bits. Rows never share a scale.
 struct ActivationSlice {
   int8_t values[kSliceValues];
   float scale;
@@ -15,7 +15,7 @@ struct ActivationSlice {
 struct Activations {
   int rows;
   int width;
-  int terms;                // 2 quantizes what rounding left over as well, as if it were another row
+  int terms;                // 2 also quantizes the rounding error, as if it were another row
   float* floats;            // [rows][width], normalised
   ActivationSlice* slices;  // [width / 32][rows][terms], filled only if a matrix is quantized
 

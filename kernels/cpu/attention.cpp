@@ -1,14 +1,14 @@
-// Rotary positions, and attention over the paged cache.
+// RoPE, KV cache writes, and attention over the paged KV cache.
 #include "kv_cache.h"
 #include "vector_math.h"
 
 namespace {
 
-// Queries that share one read of a chunk.
+// Queries that share one read of a chunk of the KV cache.
 constexpr int kBlockQueries = 24;
 
-// The orthonormal Hadamard transform of each run of `run` values, which is its own inverse. A run of 1 changes nothing.
-void rotate(float* x, int size, int run) {
+// The orthonormal Hadamard transform of each `run` consecutive values, which is its own inverse. 1 changes nothing.
+void hadamard(float* x, int size, int run) {
   if (run == 1) return;
   for (int half = 1; half < run; half *= 2) {
     for (int first = 0; first < size; first += 2 * half) {
@@ -23,38 +23,45 @@ void rotate(float* x, int size, int run) {
   for (int i = 0; i < size; i++) x[i] *= scale;
 }
 
+// QK-norm, then RoPE.
 void prepare_head(const float* x, int size, const ls_rms_norm& norm, const ls_rope& rope, int row, float* out) {
-  normalise(x, size, norm, out);
+  rms_norm(x, size, norm, out);
   const float *cosines = rope.angles + size_t(row) * 2 * rope.pairs, *sines = cosines + rope.pairs;
-  const auto turn = [&](int pair, float& first, float& second) {
+  const auto rotate = [&](int pair, float& first, float& second) {
     const float a = first, b = second;
     first = a * cosines[pair] - b * sines[pair];
     second = a * sines[pair] + b * cosines[pair];
   };
   if (rope.neighbours)
-    for (int pair = 0; pair < rope.pairs; pair++) turn(pair, out[2 * pair], out[2 * pair + 1]);
+    for (int pair = 0; pair < rope.pairs; pair++) rotate(pair, out[2 * pair], out[2 * pair + 1]);
   else
-    for (int pair = 0; pair < rope.pairs; pair++) turn(pair, out[pair], out[pair + rope.pairs]);
+    for (int pair = 0; pair < rope.pairs; pair++) rotate(pair, out[pair], out[pair + rope.pairs]);
 }
 
-// Some queries of one cache head, taken through the cache a chunk at a time with a running softmax. Chunks start at
-// fixed positions, and a query never touches a slot that it cannot see, so its neighbours do not affect its bits.
+// Some queries of one KV head, taken through the KV cache a chunk at a time with an online softmax. Chunks start at
+// fixed positions, and a query never touches a masked position, so its neighbours do not affect its bits.
 class QueryBlock {
  public:
-  // Query i of a cache head is head i % group of row i / group.
-  QueryBlock(const ls_attend& op, const Pass& pass, int cache_head, int first, int count)
-      : op_(op), cache_head_(cache_head), count_(count), size_(op.cache.head_size) {
+  // GQA: query i of a KV head is head i % group of the sequence's row i / group.
+  QueryBlock(const ls_attend& op, const ls_batch& batch, const ls_sequence& sequence, int kv_head, int first, int count)
+      : op_(op),
+        blocks_(block_table(batch, sequence)),
+        slot_(sequence.slot),
+        kv_head_(kv_head),
+        count_(count),
+        size_(op.cache.head_size) {
     const int group = op.heads / op.cache.heads;
     const float scale = 1 / std::sqrt(float(size_));
     for (int i = 0; i < count; i++) {
-      const int row = (first + i) / group, head = cache_head * group + (first + i) % group;
+      const int row = sequence.first_row + (first + i) / group, head = kv_head * group + (first + i) % group;
+      const int next = position_of(sequence, row) + 1;
       float* query = queries_ + i * size_;
       const float* x = op.x + size_t(row) * op.width + head * size_ * (op.gated ? 2 : 1);
       prepare_head(x, size_, op.norm, op.rope, row, query);
-      rotate(query, size_, op.cache.key_rotation);
+      hadamard(query, size_, op.cache.key_rotation);
       for (int j = 0; j < size_; j++) query[j] *= scale;
-      states_[i] = {.start = op.window ? std::max(0, pass.position + row + 1 - op.window) : 0,
-                    .end = pass.position + (op.causal ? row + 1 : pass.rows),
+      states_[i] = {.start = op.window ? std::max(0, next - op.window) : 0,
+                    .end = op.causal ? next : sequence.context + sequence.rows,
                     .gates = x + size_,
                     .out = op.out + (size_t(row) * op.heads + head) * size_};
     }
@@ -88,6 +95,12 @@ class QueryBlock {
     bool operator==(const Slots&) const = default;
   };
 
+  int cache_slot(int position) const {
+    const int block = position / LS_PAGE_TOKENS;
+    const int page = op_.cache.paged ? blocks_[block] : ring_page(op_.cache, slot_, block);
+    return page * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS;
+  }
+
   Slots visible(int query, int chunk) const {
     return {std::max(0, states_[query].start - chunk), std::min(kChunkTokens, states_[query].end - chunk)};
   }
@@ -95,7 +108,7 @@ class QueryBlock {
   void finish(const State& state, const float* sums) const {
     const float scale = 1 / sum_lanes(state.total);
     for (int j = 0; j < size_; j++) state.out[j] = sums[j] * scale;
-    rotate(state.out, size_, op_.cache.value_rotation);
+    hadamard(state.out, size_, op_.cache.value_rotation);
     if (op_.gated)
       for (int j = 0; j < size_; j += kLanes)
         store(state.out + j, load<Floats>(state.out + j) * sigmoid(load<Floats>(state.gates + j)));
@@ -103,12 +116,12 @@ class QueryBlock {
 
   void score(int chunk) {
     std::memset(scores_, 0, count_ * sizeof scores_[0]);
-    read_cached<Side::kKeys>(op_.cache, cache_head_, chunk, [&]<class Format>(Format, auto keys) {
+    read_cached<Side::kKeys>(op_.cache, kv_head_, cache_slot(chunk), [&]<class Format>(Format, auto keys) {
       float_gemm<Format>({queries_, size_t(size_)}, keys, {scores_[0], kChunkTokens}, count_, kChunkTokens, size_);
     });
   }
 
-  // Turns a query's scores into weights, and rescales what it has gathered if its peak has risen.
+  // One step of the online softmax: scores become weights, and the sums are rescaled if the maximum has risen.
   void weigh(int query, Slots slots) {
     State& state = states_[query];
     float* scores = scores_[query];
@@ -131,7 +144,7 @@ class QueryBlock {
   }
 
   void add_values(int chunk) {
-    read_cached<Side::kValues>(op_.cache, cache_head_, chunk, [&]<class Format>(Format, auto values) {
+    read_cached<Side::kValues>(op_.cache, kv_head_, cache_slot(chunk), [&]<class Format>(Format, auto values) {
       for (int first = 0, last; first < count_; first = last) {
         const Slots slots = visible(first, chunk);
         for (last = first + 1; last < count_ && visible(last, chunk) == slots;) last++;
@@ -143,7 +156,8 @@ class QueryBlock {
   }
 
   const ls_attend& op_;
-  const int cache_head_, count_, size_;
+  const int32_t* const blocks_;
+  const int slot_, kv_head_, count_, size_;
   State states_[kBlockQueries];
   alignas(64) float queries_[kBlockQueries * LS_MAX_HEAD_SIZE];
   alignas(64) float sums_[kBlockQueries * LS_MAX_HEAD_SIZE];
@@ -156,7 +170,7 @@ void run(const ls_rope_angles& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
     float* out = op.out + size_t(row) * 2 * op.pairs;
     for (int pair = 0; pair < op.pairs; pair++) {
-      const double angle = double(pass.position + row) * op.frequencies[pair];
+      const double angle = double(row_at(pass.batch, row).rope_position) * op.frequencies[pair];
       out[pair] = float(op.magnitude * std::cos(angle));
       out[op.pairs + pair] = float(op.magnitude * std::sin(angle));
     }
@@ -167,24 +181,29 @@ void run(const ls_write_kv& op, const Pass& pass) {
   const int heads = op.cache.heads, size = op.cache.head_size;
   pass.pool.for_each(heads, [&](int head) {
     for (int row = 0; row < pass.rows; row++) {
+      if (!is_live(pass.batch, row)) continue;
+      const int cache_slot = cache_slot_of(op.cache, pass.batch, row);
       const float* row_end = op.x + size_t(row + 1) * op.width;
       float key[LS_MAX_HEAD_SIZE], value[LS_MAX_HEAD_SIZE];
       prepare_head(row_end - (2 * heads - head) * size, size, op.norm, op.rope, row, key);
       std::copy_n(row_end - (heads - head) * size, size, value);
-      rotate(key, size, op.cache.key_rotation);
-      rotate(value, size, op.cache.value_rotation);
-      write_cached<Side::kKeys>(op.cache, head, pass.position + row, key);
-      write_cached<Side::kValues>(op.cache, head, pass.position + row, value);
+      hadamard(key, size, op.cache.key_rotation);
+      hadamard(value, size, op.cache.value_rotation);
+      write_cached<Side::kKeys>(op.cache, head, cache_slot, key);
+      write_cached<Side::kValues>(op.cache, head, cache_slot, value);
     }
   });
 }
 
 void run(const ls_attend& op, const Pass& pass) {
-  const int queries = pass.rows * (op.heads / op.cache.heads);
-  const int wanted = std::max(ceil_div(queries, kBlockQueries), ceil_div(pass.pool.threads(), op.cache.heads));
-  const int block_size = ceil_div(queries, wanted), blocks = ceil_div(queries, block_size);
-  pass.pool.for_each(op.cache.heads * blocks, [&](int task) {
-    const int first = task % blocks * block_size;
-    QueryBlock(op, pass, task / blocks, first, std::min(block_size, queries - first)).attend();
-  });
+  for (const ls_sequence& sequence : pass.sequences()) {
+    const int queries = sequence.rows * (op.heads / op.cache.heads);
+    if (queries == 0) continue;
+    const int wanted = std::max(ceil_div(queries, kBlockQueries), ceil_div(pass.pool.threads(), op.cache.heads));
+    const int block_size = ceil_div(queries, wanted), blocks = ceil_div(queries, block_size);
+    pass.pool.for_each(op.cache.heads * blocks, [&](int task) {
+      const int first = task % blocks * block_size;
+      QueryBlock(op, pass.batch, sequence, task / blocks, first, std::min(block_size, queries - first)).attend();
+    });
+  }
 }

@@ -1,5 +1,5 @@
 // Gated DeltaNet. A head's state is [block of 32 value columns][key][32]; the columns never mix, so a block stays in
-// the first-level cache for a run of positions.
+// the L1 cache for a run of positions.
 #include "vector_math.h"
 
 namespace {
@@ -15,32 +15,39 @@ struct Step {
 
 int channels_of(const ls_recurrence& layer) { return (2 * layer.key_heads + layer.value_heads) * layer.size; }
 
-// One value head, taken through the replayed positions and then the rows of the pass, with the same arithmetic.
+// One value head of one sequence, taken through the replayed positions and then its rows, with the same arithmetic.
 class Head {
  public:
-  Head(const ls_delta_rule& op, const ls_span& span, int head)
-      : op_(op), layer_(op.recurrence), span_(span), head_(head), size_(layer_.size), channels_(channels_of(layer_)) {}
+  Head(const ls_delta_rule& op, const ls_sequence& sequence, int head)
+      : op_(op),
+        layer_(op.recurrence),
+        sequence_(sequence),
+        head_(head),
+        size_(layer_.size),
+        channels_(channels_of(layer_)) {}
 
   void advance() {
-    const int start = span_.position - span_.replayed, end = span_.position + span_.rows;
-    float* stored = layer_.state + size_t(head_) * size_ * size_;
+    const int start = sequence_.context - sequence_.replayed, end = sequence_.context + sequence_.rows;
+    float* stored = layer_.state + size_t(sequence_.slot * layer_.value_heads + head_) * size_ * size_;
     if (start == 0)
       std::fill_n(state_, size_ * size_, 0.0f);
     else
       std::copy_n(stored, size_ * size_, state_);
-    walk(start, end - span_.pending);
-    if (end - span_.pending > start) std::copy_n(state_, size_ * size_, stored);
-    walk(end - span_.pending, end);
-    for (int row = 0; row < span_.rows; row++) gate(row);
+    walk(start, end - sequence_.pending);
+    if (end - sequence_.pending > start) std::copy_n(state_, size_ * size_, stored);
+    walk(end - sequence_.pending, end);
+    for (int row = 0; row < sequence_.rows; row++) gate(row);
   }
 
  private:
   const float* inputs_at(int position) const {
-    if (position < span_.position) return ring_row(layer_.records, position);
-    return op_.x + size_t(position - span_.position) * op_.width;
+    if (position < sequence_.context) return ring_row(layer_.records, sequence_.slot, position);
+    return op_.x + size_t(sequence_.first_row + position - sequence_.context) * op_.width;
   }
 
-  float* output_at(int row) const { return op_.out + (size_t(row) * layer_.value_heads + head_) * size_; }
+  float* output_at(int row) const {
+    return op_.out + (size_t(sequence_.first_row + row) * layer_.value_heads + head_) * size_;
+  }
 
   void convolve(int position, int channel, float* out) const {
     std::fill_n(out, size_, 0.0f);
@@ -53,7 +60,7 @@ class Head {
     for (int i = 0; i < size_; i += kLanes) store(out + i, silu(load<Floats>(out + i)));
   }
 
-  void give_length(float* vector, float length) const {
+  void l2_normalize(float* vector, float length) const {
     const float scale = length / std::sqrt(sum_of_squares(vector, size_) + layer_.norm.epsilon);
     for (int i = 0; i < size_; i++) vector[i] *= scale;
   }
@@ -63,9 +70,9 @@ class Head {
     convolve(position, key_head * size_, step.query);
     convolve(position, (layer_.key_heads + key_head) * size_, step.key);
     convolve(position, (2 * layer_.key_heads + head_) * size_, step.value);
-    give_length(step.query, 1 / std::sqrt(float(size_)));
-    give_length(step.key, 1);
-    const int width = position < span_.position ? layer_.records.width : op_.width;
+    l2_normalize(step.query, 1 / std::sqrt(float(size_)));
+    l2_normalize(step.key, 1);
+    const int width = position < sequence_.context ? layer_.records.width : op_.width;
     const float* betas = inputs_at(position) + width - 2 * layer_.value_heads;
     const float alpha = betas[layer_.value_heads + head_] + layer_.decay_bias[head_];
     step.beta = sigmoid(betas[head_]);
@@ -100,7 +107,7 @@ class Head {
   void walk(int start, int end) {
     Step steps[kRunPositions];
     for (; start < end; start += kRunPositions) {
-      const int count = std::min(kRunPositions, end - start), first_row = start - span_.position;
+      const int count = std::min(kRunPositions, end - start), first_row = start - sequence_.context;
       for (int i = 0; i < count; i++) prepare(start + i, steps[i]);
       for (int column = 0; column < size_; column += kColumns)
         for (int i = 0; i < count; i++)
@@ -109,16 +116,16 @@ class Head {
   }
 
   void gate(int row) const {
-    const float* gates = inputs_at(span_.position + row) + channels_ + head_ * size_;
+    const float* gates = inputs_at(sequence_.context + row) + channels_ + head_ * size_;
     float normed[LS_MAX_DELTA_SIZE];
-    normalise(output_at(row), size_, layer_.norm, normed);
+    rms_norm(output_at(row), size_, layer_.norm, normed);
     for (int i = 0; i < size_; i += kLanes)
       store(output_at(row) + i, load<Floats>(normed + i) * silu(load<Floats>(gates + i)));
   }
 
   const ls_delta_rule& op_;
   const ls_recurrence& layer_;
-  const ls_span& span_;
+  const ls_sequence& sequence_;
   const int head_, size_, channels_;
   alignas(64) float state_[LS_MAX_DELTA_SIZE * LS_MAX_DELTA_SIZE];
 };
@@ -127,13 +134,16 @@ class Head {
 
 void run(const ls_delta_rule& op, const Pass& pass) {
   const ls_recurrence& layer = op.recurrence;
-  pass.pool.for_each(layer.value_heads, [&](int head) { Head(op, pass, head).advance(); });
-  const int channels = channels_of(layer), gates = 2 * layer.value_heads;
-  for (int row = std::max(0, pass.rows - pass.pending - (layer.taps - 1)); row < pass.rows; row++) {
-    const float* inputs = op.x + size_t(row) * op.width;
-    float* record = ring_row(layer.records, pass.position + row);
-    std::copy_n(inputs, channels, record);
-    std::copy_n(inputs + op.width - gates, gates, record + channels);
+  const int heads = layer.value_heads, channels = channels_of(layer), gates = 2 * heads;
+  pass.pool.for_each(pass.batch.sequence_count * heads,
+                     [&](int task) { Head(op, pass.batch.sequences[task / heads], task % heads).advance(); });
+  for (const ls_sequence& sequence : pass.sequences()) {
+    for (int i = std::max(0, sequence.rows - sequence.pending - (layer.taps - 1)); i < sequence.rows; i++) {
+      const float* inputs = op.x + size_t(sequence.first_row + i) * op.width;
+      float* record = ring_row(layer.records, sequence.slot, sequence.context + i);
+      std::copy_n(inputs, channels, record);
+      std::copy_n(inputs + op.width - gates, gates, record + channels);
+    }
   }
 }
 

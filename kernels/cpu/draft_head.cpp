@@ -1,4 +1,4 @@
-// Rounds a matrix to Q3_K at load, so it must be quick: there is no search for the best scales.
+// Quantizes a matrix to Q3_K at load, so it must be quick: there is no search for the best scales.
 #include "../formats/formats.h"
 #include "vector_math.h"
 
@@ -8,14 +8,14 @@ using formats::Q3_K;
 
 constexpr int kGroups = Q3_K::kValues / Q3_K::kGroup, kScaleZero = 32;
 
-// With its sign. Codes reach further below zero than above, so this is the value to give the lowest.
+// The value of largest magnitude, with its sign. Codes reach further below zero, so it gets the lowest code.
 float farthest(const float (&values)[16]) {
   float low = 0, high = 0;
   for (float value : values) low = std::min(low, value), high = std::max(high, value);
   return high > -low ? high : low;
 }
 
-// The nearest of the codes below 2 * zero; 0 for what is not a number.
+// The nearest of the codes below 2 * zero; 0 for NaN.
 int code_of(float level, int zero) {
   const float raised = level + (float(zero) + 0.5f);
   return int(std::min(raised > 0 ? raised : 0, float(2 * zero - 1)));

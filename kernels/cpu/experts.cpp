@@ -44,7 +44,7 @@ struct Memory {
   }
 };
 
-// The best experts, with ties to the lowest, and the softmax over them. Logits that are not numbers still choose some.
+// Top-k routing, with ties to the lowest expert, and the softmax over those. NaN logits still choose valid experts.
 void route(const ls_experts& op, const float* logits, Choice* choices) {
   bool taken[LS_MAX_EXPERTS] = {};
   float total = 0;

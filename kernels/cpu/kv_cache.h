@@ -1,4 +1,4 @@
-// How keys and values lie in a cache page: [head][chunk of 64 positions]. A chunk of values is [position][head size];
+// The layout of a KV cache page: [head][chunk of 64 positions]. A chunk of values is [position][head size];
 // a chunk of keys is the transpose, so that scores come out one position to a lane. Quantized keys are transposed byte
 // by byte.
 #pragma once
@@ -8,25 +8,22 @@
 
 constexpr int kChunkTokens = 64;
 
-// The chunk that holds `position`, in the keys or the values of one head.
+// The chunk that holds a cache slot, in the keys or the values of one KV head.
 template <class Format>
-uint8_t* chunk_at(const ls_kv_layer& cache, uint8_t* pages, int head, int position) {
-  const int index = position / LS_PAGE_TOKENS;
-  const size_t page = cache.page_table ? cache.page_table[index] : index % cache.pages;
-  const size_t first_slot = position % LS_PAGE_TOKENS / kChunkTokens * kChunkTokens;
-  return pages +
-         ((page * cache.heads + head) * LS_PAGE_TOKENS + first_slot) * formats::row_bytes<Format>(cache.head_size);
+uint8_t* chunk_at(const ls_kv_layer& cache, uint8_t* pages, int head, int cache_slot) {
+  const size_t page = cache_slot / LS_PAGE_TOKENS, offset = cache_slot % LS_PAGE_TOKENS / kChunkTokens * kChunkTokens;
+  return pages + ((page * cache.heads + head) * LS_PAGE_TOKENS + offset) * formats::row_bytes<Format>(cache.head_size);
 }
 
 enum class Side { kKeys, kValues };
 
 template <Side side>
-void write_cached(const ls_kv_layer& cache, int head, int position, const float* vector) {
+void write_cached(const ls_kv_layer& cache, int head, int cache_slot, const float* vector) {
   constexpr bool keys = side == Side::kKeys;
   constexpr int stride = keys ? kChunkTokens : 1;
   formats::Cached::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {
-    uint8_t* chunk = chunk_at<Format>(cache, keys ? cache.keys : cache.values, head, position);
-    const int slot = position % kChunkTokens;
+    uint8_t* chunk = chunk_at<Format>(cache, keys ? cache.keys : cache.values, head, cache_slot);
+    const int slot = cache_slot % kChunkTokens;
     if constexpr (formats::kIsFloat<Format>) {
       auto* stored = reinterpret_cast<typename Format::Stored*>(chunk) + (keys ? slot : slot * cache.head_size);
       for (int i = 0; i < cache.head_size; i++) stored[i * stride] = Format::narrow(vector[i]);
@@ -56,13 +53,13 @@ void dequantize_keys(const uint8_t* __restrict chunk, int head_size, float* __re
   }
 }
 
-// Calls use(float format, matrix) on the chunk that starts at `position`. Slots not yet written hold anything.
+// Calls use(float format, matrix) on the chunk that starts at `cache_slot`. Slots not yet written hold anything.
 template <Side side, class Use>
-void read_cached(const ls_kv_layer& cache, int head, int position, Use use) {
+void read_cached(const ls_kv_layer& cache, int head, int cache_slot, Use use) {
   constexpr bool keys = side == Side::kKeys;
   const size_t stride = keys ? kChunkTokens : cache.head_size;
   formats::Cached::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {
-    const uint8_t* chunk = chunk_at<Format>(cache, keys ? cache.keys : cache.values, head, position);
+    const uint8_t* chunk = chunk_at<Format>(cache, keys ? cache.keys : cache.values, head, cache_slot);
     if constexpr (formats::kIsFloat<Format>) {
       using Stored = const typename Format::Stored;
       use(Format{}, Strided<Stored>{reinterpret_cast<Stored*>(chunk), stride});

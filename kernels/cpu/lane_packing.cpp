@@ -1,4 +1,4 @@
-// Packs matrices for a GPU, on their way there.
+// Repacks weight matrices into the layout of formats/lanes.h, for upload to a GPU.
 #include <algorithm>
 #include <cmath>
 #include <type_traits>

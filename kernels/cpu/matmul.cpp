@@ -120,7 +120,7 @@ LS_INLINE void add_products(const Slice& weights, const ActivationSlice* inputs,
   }
 }
 
-// Calls use(slice, its activations, its tile's sums) across a panel, going round a tile for each stream.
+// Calls use(slice, its activations, its tile's sums) across a panel, interleaving one tile for each memory stream.
 template <class Format, class Use>
 __attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, Words table, int panel, const Activations& input,
                                               int first, ls_reading reading, PanelSums& sums, Use use) {
@@ -198,7 +198,7 @@ constexpr std::array<uint8_t, sizeof(Words)> kUnsignedLevels = [] {
 template <class Format>
 void multiply_floats(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                      PanelSums& sums) {
-  constexpr int kDepth = 64;  // this much of the panel stays in the first-level cache for all the rows
+  constexpr int kDepth = 64;  // this much of the panel stays in the L1 cache for all the rows
   const auto* panels = reinterpret_cast<const typename Format::Stored*>(matrix.packed);
   const Strided<const typename Format::Stored> weights{panels + size_t(panel) * kPanelRows * input.width, kPanelRows};
   const Strided<const float> rows{input.floats, size_t(input.width)};

@@ -2,7 +2,7 @@
 #pragma once
 #include "activations.h"
 
-// The sums of a batch stay in the first-level cache.
+// The sums of a batch stay in the L1 cache.
 constexpr int kBatchRows = 64;
 
 struct alignas(64) PanelSums {

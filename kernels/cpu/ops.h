@@ -2,6 +2,7 @@
 #pragma once
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -9,11 +10,16 @@ extern "C" {
 }
 #pragma GCC visibility pop
 
+#include "../batch.h"
 #include "pool.h"
 
-struct Pass : ls_span {
+struct Pass {
+  ls_batch& batch;
+  const int32_t& rows;  // the batch's
   ls_pool& pool;
   void* workspace;  // 64-byte aligned; keeps nothing from one op to the next
+
+  std::span<const ls_sequence> sequences() const { return {batch.sequences, size_t(batch.sequence_count)}; }
 };
 
 void run(const ls_embed& op, const Pass& pass);
@@ -29,7 +35,7 @@ void run(const ls_convolve& op, const Pass& pass);
 void run(const ls_save_hidden& op, const Pass& pass);
 void run(const ls_load_hidden& op, const Pass& pass);
 void run(const ls_concat& op, const Pass& pass);
-void run(const ls_trim& op, Pass& pass);
+void run(const ls_trim& op, const Pass& pass);
 void run(const ls_propose& op, const Pass& pass);
 void run(const ls_verify& op, const Pass& pass);
 
@@ -46,10 +52,6 @@ size_t workspace_bytes(const ls_verify& op, int rows);
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
-
-inline float* ring_row(const ls_ring& ring, int position) {
-  return ring.buffer + size_t(position % ring.rows) * ring.width;
-}
 
 // Zeros for an entry that the table lacks.
 void read_entry(const ls_table& table, int32_t entry, float* values);

@@ -1,4 +1,4 @@
-// How a matrix lies in memory for the matmul: the same bits as in the file, in the order that the lanes read them.
+// The matmul's weight layout: the same bits as in the file, in the order that the lanes read them.
 //
 // A panel is 64 rows of the matrix, the unit of work. A float panel is [width][64].
 // A quantized panel is four tiles of 16 rows, one row to a 32-bit lane. Tile t of every panel lies in quarter t of the

@@ -1,4 +1,4 @@
-// A standing pool of threads that share out loops.
+// A persistent thread pool for parallel loops.
 #pragma once
 #include <pthread.h>
 

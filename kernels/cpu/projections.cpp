@@ -1,4 +1,4 @@
-// Matmuls with their norm before and their epilogue after.
+// Matmuls fused with RMSNorm before, and a residual or SwiGLU after.
 #include "matmul.h"
 #include "vector_math.h"
 

@@ -1,4 +1,4 @@
-// Ops that move, join and mix whole rows.
+// Embedding lookup, hidden-state rings, concat, and the short convolution along rows.
 #include "../formats/formats.h"
 #include "vector_math.h"
 
@@ -16,31 +16,36 @@ void read_entry(const ls_table& table, int32_t entry, float* values) {
 
 void run(const ls_embed& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
-    const int32_t token = row > 0 && op.filler >= 0 ? op.filler : op.tokens[pass.position + row];
+    if (!is_live(pass.batch, row)) return;
+    const int32_t token = token_at(pass.batch, row, op.tokens, op.context, op.filler);
     read_entry(op.table, token, op.out + size_t(row) * op.table.width);
   });
 }
 
 void run(const ls_save_hidden& op, const Pass& pass) {
-  for (int row = 0; row < pass.rows; row++)
-    normalise(op.x + size_t(row) * op.width, op.width, op.norm, ring_row(op.ring, pass.position + row) + op.column);
+  for (const ls_sequence& sequence : pass.sequences())
+    for (int i = 0; i < sequence.rows; i++)
+      rms_norm(op.x + size_t(sequence.first_row + i) * op.width, op.width, op.norm,
+               ring_row(op.ring, sequence.slot, sequence.context + i) + op.column);
 }
 
 void run(const ls_load_hidden& op, const Pass& pass) {
-  for (int row = 0; row < pass.rows; row++) {
-    float* out = op.out + size_t(row) * op.ring.width;
-    if (const int position = pass.position + row - op.lag; position >= 0)
-      std::copy_n(ring_row(op.ring, position), op.ring.width, out);
-    else
-      std::fill_n(out, op.ring.width, 0.0f);
+  for (const ls_sequence& sequence : pass.sequences()) {
+    for (int i = 0; i < sequence.rows; i++) {
+      float* out = op.out + size_t(sequence.first_row + i) * op.ring.width;
+      if (const int position = sequence.context + i - op.lag; position >= 0)
+        std::copy_n(ring_row(op.ring, sequence.slot, position), op.ring.width, out);
+      else
+        std::fill_n(out, op.ring.width, 0.0f);
+    }
   }
 }
 
 void run(const ls_concat& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
     const size_t at = size_t(row) * op.width;
-    normalise(op.x + at, op.width, op.norm, op.out + 2 * at);
-    normalise(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
+    rms_norm(op.x + at, op.width, op.norm, op.out + 2 * at);
+    rms_norm(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
   });
 }
 
@@ -50,11 +55,13 @@ void run(const ls_convolve& op, const Pass& pass) {
   float* const normed = static_cast<float*>(pass.workspace);
   const size_t width = op.width, groups = width / op.group_size;
   pass.pool.for_each(pass.rows,
-                     [&](int row) { normalise(op.x + row * width, op.width, op.norm, normed + row * width); });
+                     [&](int row) { rms_norm(op.x + row * width, op.width, op.norm, normed + row * width); });
   pass.pool.for_each(pass.rows, [&](int row) {
+    if (!is_live(pass.batch, row)) return;
+    const int taps = std::min(op.taps, row - sequence_of(pass.batch, row).first_row + 1);
     float* out = op.out + row * width;
     for (size_t i = 0; i < width; i++) out[i] = op.add_to ? op.add_to[row * width + i] : 0;
-    for (int tap = 0; tap < std::min(op.taps, row + 1); tap++) {
+    for (int tap = 0; tap < taps; tap++) {
       const float* adjustments =
           op.adjustments + size_t(row) * op.adjustment_width + op.first_adjustment + tap * groups;
       const float *base = op.base + tap * width, *earlier = normed + (row - tap) * width;

@@ -58,8 +58,8 @@ size_t ls_workspace_bytes(const ls_op* ops, int32_t count, int32_t rows) {
   return most;
 }
 
-void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, const ls_span* span, void* workspace) {
-  Pass pass{*span, *pool, workspace};
+void ls_run(ls_pool* pool, const ls_op* ops, int32_t count, ls_batch* batch, void* workspace) {
+  const Pass pass{*batch, batch->rows, *pool, workspace};
   for (int i = 0; i < count; i++) {
     visit_op(ops[i], [&](auto& op) { run(op, pass); });
     if (ops[i].kind == LS_TRIM && pass.rows == 0) return;

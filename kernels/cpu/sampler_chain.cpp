@@ -8,7 +8,7 @@ constexpr auto is_better = [](const Candidate& a, const Candidate& b) {
   return a.value > b.value || (a.value == b.value && a.token < b.token);
 };
 
-void penalise(const ls_sampler& sampler, int position, std::span<float> logits, int32_t* counts) {
+void apply_penalties(const ls_sampler& sampler, int position, std::span<float> logits, int32_t* counts) {
   const ls_control& control = *sampler.control;
   // Once for each token that occurs from `first` on, with its logit and its count.
   const auto for_each_seen = [&](int first, auto change) {
@@ -36,7 +36,7 @@ double mass_of(std::span<const Candidate> candidates, float peak) {
   return mass;
 }
 
-// The fewest best candidates that hold `share` of the mass. Halving the range finds them in linear time, with no cap.
+// Top-p: the fewest best candidates that hold `share` of the mass. Bisection finds them in linear time, with no cap.
 std::span<Candidate> nucleus(std::span<Candidate> candidates, float peak, float share) {
   double missing = share * mass_of(candidates, peak);
   size_t kept = 0, enough = candidates.size();
@@ -112,7 +112,7 @@ std::span<Candidate> run_chain(const ls_sampler& sampler, std::span<const float>
   if (mask)
     for (size_t token = 0; token < logits.size(); token++)
       if (!(mask[token / 32] >> token % 32 & 1)) logits[token] = -INFINITY;
-  penalise(sampler, position, logits, memory.counts);
+  apply_penalties(sampler, position, logits, memory.counts);
 
   const int top_k = control.temperature == 0 ? 1 : control.top_k > 0 ? control.top_k : int(logits.size());
   std::span<Candidate> kept = best_of(logits, top_k, memory.candidates);

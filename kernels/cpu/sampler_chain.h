@@ -1,4 +1,4 @@
-// From a row of logits to the distribution that is really sampled.
+// The sampler chain: from a row of logits to the distribution that is sampled.
 #pragma once
 #include <span>
 

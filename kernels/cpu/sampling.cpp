@@ -1,4 +1,4 @@
-// Drawing drafts, and verifying them so that the target's distribution is kept.
+// Speculative sampling: drafts are sampled, and verified so that the target's distribution is kept.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -6,7 +6,7 @@
 #include "../noise.h"
 #include "sampler_chain.h"
 
-// After the interface, which ops.h brings in.
+// After the ABI, which ops.h includes.
 #include "../stopping.h"
 
 namespace {
@@ -30,19 +30,19 @@ int32_t draw(std::span<const Candidate> weights, noise::u64 stream) {
 
 bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
 
-int slot_of(const ls_control& control, int position) { return position - control.anchor - 1; }
+int draft_index(const ls_control& control, int position) { return position - control.anchor - 1; }
 
 float* proposal_for(const ls_sampler& sampler, int position) {
-  return sampler.proposals + size_t(slot_of(*sampler.control, position)) * sampler.vocabulary;
+  return sampler.proposals + size_t(draft_index(*sampler.control, position)) * sampler.vocabulary;
 }
 
 // Rejection sampling: the draft with probability min(1, p / q), else a draw from what p has beyond q.
-int32_t accept_or_replace(const ls_sampler& sampler, std::span<Candidate> target, int position) {
+int32_t accept_or_replace(const ls_sampler& sampler, std::span<Candidate> target, NextToken next) {
   const ls_control& control = *sampler.control;
-  const int32_t draft = sampler.tokens[position];
-  const float* proposal = proposal_for(sampler, position);
+  const int32_t draft = sampler.tokens[next.index];
+  const float* proposal = proposal_for(sampler, next.index);
   const auto q = [&](int32_t token) { return control.certain_drafts ? float(token == draft) : proposal[token]; };
-  const double probability = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
+  const double probability = noise::uniform(noise::stream(control.key, noise::kAccept, next.counter), 0);
   bool has_excess = false;
   for (const auto& [p, token] : target) {
     if (token == draft && probability * q(token) < p) return draft;
@@ -51,7 +51,7 @@ int32_t accept_or_replace(const ls_sampler& sampler, std::span<Candidate> target
   // Only rounding can reject a draft and leave no excess; p itself is then the right thing to draw from.
   if (has_excess)
     for (auto& [p, token] : target) p -= q(token);
-  return draw(target, noise::stream(control.key, noise::kTarget, position));
+  return draw(target, noise::stream(control.key, noise::kTarget, next.counter));
 }
 
 void report_top(std::span<const float> logits, float log_total, int count, const ChainMemory& memory, int row,
@@ -65,22 +65,23 @@ void report_top(std::span<const float> logits, float log_total, int count, const
   }
 }
 
-void propose(const ls_sampler& sampler, std::span<const float> logits, int position, const ChainMemory& memory) {
+void propose(const ls_sampler& sampler, std::span<const float> logits, NextToken next, const ChainMemory& memory) {
   ls_control& control = *sampler.control;
   const float confidence = 1 / softmax_of(logits).total;
-  const stopping::Ruling ruling(control, slot_of(control, position), control.drafts.survival, confidence);
-  ruling.note_in(control.drafts);
-  if (!ruling.submitted) return;
-  std::span<Candidate> proposal = run_chain(sampler, logits, position, nullptr, memory);
-  int32_t token = draw(proposal, noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position));
+  const stopping::Decision decision(control, draft_index(control, next.index), control.drafts.survival, confidence);
+  decision.note_in(control.drafts);
+  if (!decision.submitted) return;
+  std::span<Candidate> proposal = run_chain(sampler, logits, next.index, nullptr, memory);
+  const noise::Purpose purpose = control.seeded ? noise::kTarget : noise::kDraft;
+  int32_t token = draw(proposal, noise::stream(control.key, purpose, next.counter));
   if (token < 0) {
     // A drafter with nothing to offer proposes token 0 with certainty, which the verifier treats like any draft.
     memory.candidates[0] = {1, token = 0};
     proposal = {memory.candidates, 1};
   }
-  sampler.tokens[position] = token;
+  sampler.tokens[next.index] = token;
   if (!uses_rejection(control)) return;
-  float* dense = proposal_for(sampler, position);
+  float* dense = proposal_for(sampler, next.index);
   std::fill_n(dense, sampler.vocabulary, 0.0f);
   for (const Candidate& candidate : proposal) dense[candidate.token] = candidate.value;
 }
@@ -101,40 +102,43 @@ void select(const ls_selector& selector, int row, int32_t previous, std::span<co
 
 }  // namespace
 
-void run(const ls_trim& op, Pass& pass) { stopping::trim(op, pass); }
+void run(const ls_trim& op, const Pass& pass) { stopping::trim(op, pass.batch); }
 
 size_t workspace_bytes(const ls_propose& op, int) {
   return ChainMemory::bytes(op.sampler.vocabulary) + sizeof(float) * op.sampler.vocabulary;
 }
 
+// The pass has one sequence.
 void run(const ls_propose& op, const Pass& pass) {
-  const ls_sampler& sampler = op.sampler;
+  const ls_sampler sampler = in_slot(op.sampler, pass.batch.sequences[0].slot);
   float* const scores = static_cast<float*>(pass.workspace);
   const ChainMemory memory(scores + sampler.vocabulary, sampler.vocabulary);
   const size_t width = std::min(op.width, sampler.vocabulary);
-  if (!op.block) return propose(sampler, {op.logits, width}, pass.position + pass.rows, memory);
+  if (!op.block) return propose(sampler, {op.logits, width}, token_after(pass.batch, pass.rows - 1), memory);
   for (int row = 1; row < pass.rows && !sampler.control->drafts.stopped; row++) {
-    const int position = pass.position + row;
+    const NextToken next = token_after(pass.batch, row - 1);
     const float* logits = op.logits + size_t(row) * op.width;
-    if (op.selector.hidden) select(op.selector, row, sampler.tokens[position - 1], {logits, width}, memory, scores);
-    propose(sampler, {op.selector.hidden ? scores : logits, width}, position, memory);
+    if (op.selector.hidden) select(op.selector, row, sampler.tokens[next.index - 1], {logits, width}, memory, scores);
+    propose(sampler, {op.selector.hidden ? scores : logits, width}, next, memory);
   }
 }
 
 size_t workspace_bytes(const ls_verify& op, int) { return ChainMemory::bytes(op.sampler.vocabulary); }
 
-void run(const ls_verify& op, const Pass& pass) {
-  const ls_sampler& sampler = op.sampler;
+static void verify(const ls_verify& op, const Pass& pass, const ls_sequence& sequence) {
+  const ls_sampler sampler = in_slot(op.sampler, sequence.slot);
   const ls_control& control = *sampler.control;
   const ChainMemory memory(pass.workspace, sampler.vocabulary);
-  ls_verify_result& result = *op.result;
+  ls_verify_result& result = op.result[sequence.slot];
   result.fault = LS_FAULT_NONE;
   result.drafts = control.drafts;
-  for (int row = 0; row < pass.rows; row++) {
+  const int mask_words = ceil_div(sampler.vocabulary, 32);
+  const uint32_t* masks = op.masks + size_t(sequence.slot) * LS_MAX_DECODE_ROWS * mask_words;
+  for (int row = 0; row < sequence.rows; row++) {
     result.accepted = row;
-    const int position = pass.position + row + 1;
-    const bool drafted = row + 1 < pass.rows;
-    const std::span logits(op.logits + size_t(row) * sampler.vocabulary, sampler.vocabulary);
+    const NextToken next = token_after(pass.batch, sequence.first_row + row);
+    const bool drafted = row + 1 < sequence.rows;
+    const std::span logits(op.logits + size_t(sequence.first_row + row) * sampler.vocabulary, sampler.vocabulary);
     const Softmax softmax = softmax_of(logits);
     const float log_total = softmax.peak + std::log(softmax.total);
     if (!std::isfinite(log_total)) {
@@ -143,10 +147,11 @@ void run(const ls_verify& op, const Pass& pass) {
     }
     int32_t token = control.forced[row];
     if (token < 0) {
-      const uint32_t* mask = control.masked ? op.masks + size_t(row) * ceil_div(sampler.vocabulary, 32) : nullptr;
-      const std::span<Candidate> target = run_chain(sampler, logits, position, mask, memory);
-      token = drafted && uses_rejection(control) ? accept_or_replace(sampler, target, position)
-                                                 : draw(target, noise::stream(control.key, noise::kTarget, position));
+      const uint32_t* mask = control.masked ? masks + size_t(row) * mask_words : nullptr;
+      const std::span<Candidate> target = run_chain(sampler, logits, next.index, mask, memory);
+      token = drafted && uses_rejection(control)
+                  ? accept_or_replace(sampler, target, next)
+                  : draw(target, noise::stream(control.key, noise::kTarget, next.counter));
     }
     if (token < 0) {
       result.fault = LS_FAULT_ALL_BANNED;
@@ -155,6 +160,10 @@ void run(const ls_verify& op, const Pass& pass) {
     result.tokens[row] = token;
     result.logprobs[row] = logits[token] - log_total;
     if (control.top_logprobs > 0) report_top(logits, log_total, control.top_logprobs, memory, row, result);
-    if (!drafted || token != sampler.tokens[position]) return;
+    if (!drafted || token != sampler.tokens[next.index]) return;
   }
+}
+
+void run(const ls_verify& op, const Pass& pass) {
+  for (const ls_sequence& sequence : pass.sequences()) verify(op, pass, sequence);
 }

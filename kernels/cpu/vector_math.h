@@ -63,8 +63,8 @@ inline float sum_of_squares(const float* x, int width) {
   return sum_lanes(sums);
 }
 
-// Root-mean-square normalisation, or a copy when the norm is absent. `out` is apart from `x`.
-inline void normalise(const float* __restrict x, int width, const ls_rms_norm& norm, float* __restrict out) {
+// RMSNorm, or a copy when the norm is absent. `out` must not overlap `x`.
+inline void rms_norm(const float* __restrict x, int width, const ls_rms_norm& norm, float* __restrict out) {
   if (!norm.weight) {
     std::copy_n(x, width, out);
     return;

@@ -48,8 +48,8 @@ struct Indices {
   LS_ANYWHERE bool operator!=(int end) const { return first < end; }
 };
 
-// A decoder's Team says which turns of a loop fall to this thread. On a GPU that is by index % 32, so a later loop may
-// change a code only in a turn with the same remainder as the one that wrote it.
+// A decoder's Team says which iterations of a loop fall to this thread. On a GPU that is by index % 32, so a later loop
+// may change a code only in an iteration with the same remainder as the one that wrote it.
 struct Alone {
   static LS_ANYWHERE Indices<1> share(int count) { return {0, count}; }
 };

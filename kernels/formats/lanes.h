@@ -1,4 +1,4 @@
-// How a matrix lies in a GPU's memory: in the order that a wave's lanes read it. The host packs it so.
+// The weight layout on a GPU: in the order that a wave's lanes read it. The host packs it so.
 //
 // A panel is 64 rows, as four tiles of 16. A unit is 64 columns of a panel. Lane i holds row i % 16 of every tile, and
 // the first or the second 32 columns (a slice) as i / 16 is 0 or 1. A unit is planes of [lane][tile] words of codes,

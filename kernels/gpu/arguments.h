@@ -1,5 +1,5 @@
 // The argument of each kernel, in plain C that the host reads too. Kernel `name` takes a `name_arguments`.
-// A grid is fixed for the most rows that its list of launches serves; `span` says how many are live.
+// A grid is fixed for the most rows that its list of launches serves; `batch` says how many are live.
 // With none, a launch writes nothing, so the card can skip a pass that is already queued.
 #pragma once
 #include "../abi.h"
@@ -33,7 +33,7 @@ typedef struct {
 } matmul_inputs;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   matmul_inputs inputs;
   matmul_outputs outputs;
   int32_t last_row;
@@ -42,21 +42,21 @@ typedef struct {
 } gemv_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   const float* estimates;  // [row][panel][64]
   int32_t panels;
   expert_tile* tiles;  // [row][pick]
 } pick_panels_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   matmul_inputs inputs;
   uint32_t* fragments;  // [16 rows][unit][step][lane] of 8 halves
   float* row_scales;
 } convert_rows_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   int32_t width;
   const uint32_t* fragments;
   const float* row_scales;
@@ -66,7 +66,7 @@ typedef struct {
 typedef convert_rows_arguments quantize_rows_arguments;  // whose fragments are of bytes
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   int32_t width;
   const uint32_t* fragments;
   const float* row_scales;
@@ -77,7 +77,7 @@ typedef struct {
 typedef gemm_int8_arguments quantize_weights_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   const float* routes;
   int32_t route_width;
   int32_t experts;
@@ -89,7 +89,7 @@ typedef struct {
 } route_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_experts op;
   const float* weights;
   const float* results;  // [pair][width]
@@ -98,25 +98,25 @@ typedef struct {
 // ---- Attention ----
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_rope_angles op;
 } rope_angles_arguments;
 
-// Query i of a cache head is head i % group of row i / group.
+// Query i of a KV head is head i % group of row i / group.
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_attend op;
-  int32_t capacity;  // queries of a cache head
+  int32_t capacity;  // queries of a KV head
   int32_t splits;
-  uint32_t* queries;  // [cache head][query] of halves, padded with zeros to a multiple of 64
-  uint32_t* means;    // [cache head][query][split][head size] of halves
-  float* weights;     // [cache head][query][split] of the peak score and the total weight
+  uint32_t* queries;  // [KV head][query] of halves, padded with zeros to a multiple of 64
+  uint32_t* means;    // [KV head][query][split][head size] of halves
+  float* weights;     // [KV head][query][split] of the peak score and the total weight
 } attend_arguments;
 typedef attend_arguments merge_splits_arguments;
 
 // Either op may be absent, and then has no heads.
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_write_kv write_kv;
   attend_arguments attend;
 } prepare_heads_arguments;
@@ -124,7 +124,7 @@ typedef struct {
 // ---- DeltaNet ----
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_delta_rule op;
   int32_t records;  // a pass of more than 16 rows would overwrite records in use, and needs a launch for that
 } delta_rule_arguments;
@@ -133,40 +133,36 @@ typedef delta_rule_arguments record_inputs_arguments;
 // ---- Rows ----
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_table table;
   const int32_t* tokens;
-  int32_t per_row;  // tokens for each row; 0 takes those of the sequence
+  int32_t context;
+  int32_t per_row;  // tokens for each row; 0 takes the one that the batch names
   int32_t filler;
   float* out;
 } get_rows_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_save_hidden op;
 } save_hidden_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_load_hidden op;
 } load_hidden_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_concat op;
 } concat_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_convolve op;
 } convolve_rows_arguments;
 
 // ---- Two cards ----
-
-typedef struct {
-  ls_span span;
-  uint32_t first_exchange;  // the cards count their exchanges alike
-} paired_span;
 
 typedef struct {
   const float* x;
@@ -180,7 +176,7 @@ typedef struct {
 
 // A mailbox is two boxes, used in turn. Without an outbox nothing is sent; without an inbox, received.
 typedef struct {
-  const paired_span* span;
+  const ls_batch* batch;
   collective_op op;
   uint32_t index;  // in its pass
   uint32_t* outbox;
@@ -209,12 +205,12 @@ typedef struct {
 } shortlist;
 
 typedef struct {
-  ls_span* span;
+  ls_batch* batch;
   ls_trim op;
 } trim_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_propose op;
   chain_memory memory;
   shortlist candidates;
@@ -222,7 +218,7 @@ typedef struct {
 typedef propose_arguments list_candidates_arguments;
 
 typedef struct {
-  const ls_span* span;
+  const ls_batch* batch;
   ls_verify op;
   chain_memory memory;
   int32_t* faults;  // [row]

@@ -1,10 +1,11 @@
-// Attention over the paged cache. The queries of every row and head that share a cache head are columns of the matrix
-// instruction, so the cache is read once for up to 128 of them. Chunk c always belongs to split c % splits, whatever
-// the rows and however long the context, which fixes the order of each query's sums. Prefill has one split.
+// Flash attention over the paged KV cache, split along the context. With GQA, a sequence's queries of every row and
+// head that share a KV head are the columns of a WMMA, so the cache is read once for up to 128 of them. Chunk c always
+// belongs to split c % splits, whatever the rows and the context, which fixes the order of each query's sums. The host
+// chooses the number of splits by the kind of pass, decode or prefill, and never by its size.
 #pragma once
 #include "heads.h"
 
-// A chunk in LDS, as halves. The strides spread the banks.
+// A chunk in LDS, as halves. The strides avoid bank conflicts.
 class StagedChunk {
  public:
   static constexpr int kKeyStride = LS_MAX_HEAD_SIZE / 8 + 1, kValueStride = LS_CHUNK_TOKENS / 8 + 1;
@@ -12,9 +13,9 @@ class StagedChunk {
   Words4* keys;    // [position][8 dimensions]
   Words4* values;  // [dimension][8 positions]
 
-  // Half of the waves bring keys and half values, a wave to a slice and a lane to a position.
+  // Half of the waves load keys and half values, a wave to a slice and a lane to a position.
   static LS_DEVICE SlicePlace own_place(const ls_kv_layer& cache, int head) {
-    return SlicePlace(cache, brings_keys(), head, slice());
+    return SlicePlace(cache, loads_keys(), head, slice());
   }
 
   LS_DEVICE void put(const ls_kv_layer& cache, int type, const CachedSlice& stored) const {
@@ -23,7 +24,7 @@ class StagedChunk {
       LS_MARK("expand", Format::kId);
       Words4 halves[4];
       expand<Format>(stored, halves);
-      if (brings_keys()) {
+      if (loads_keys()) {
         LS_UNROLL for (int i = 0; i < 4; i++) keys[fresh_lane() * kKeyStride + 4 * slice() + i] = halves[i];
         LS_MARK("keys", Format::kId);
       } else {
@@ -36,29 +37,29 @@ class StagedChunk {
   }
 
  private:
-  static LS_DEVICE bool brings_keys() { return wave_id() < LS_ATTEND_WAVES / 2; }
+  static LS_DEVICE bool loads_keys() { return wave_id() < LS_ATTEND_WAVES / 2; }
   static LS_DEVICE int slice() { return wave_id() % (LS_ATTEND_WAVES / 2); }
 };
 
-// The positions that a query sees.
+// The positions that a query attends to: causal, and within any sliding window.
 struct AttentionMask {
   int start, end;
 
-  LS_DEVICE AttentionMask(const ls_attend& op, const ls_span& span, int query) {
-    const int next = span.position + query / (op.heads / op.cache.heads) + 1;
+  LS_DEVICE AttentionMask(const ls_attend& op, const ls_sequence& sequence, int query) {
+    const int next = sequence.context + query / (op.heads / op.cache.heads) + 1;
     start = op.window ? greater(0, next - op.window) : 0;
-    end = op.causal ? next : span.position + span.rows;
+    end = op.causal ? next : sequence.context + sequence.rows;
   }
 };
 
-// A lane's share of one query's running softmax, for up to 128 dimensions of the result.
+// A lane's share of one query's online softmax, for up to 128 dimensions of the result.
 class RunningQuery {
  public:
   LS_DEVICE RunningQuery(const attend_arguments& args, u32 index, int first_dimension)
       : args_(args), index_(index), first_dimension_(first_dimension), padded_(padded_size(args.op.cache)) {
     const Words4* query = reinterpret_cast<const Words4*>(args.queries) + u64(index) * (padded_ / 8) + lane_id() / 16;
     LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = 16 * step < padded_ ? query[2 * step] : Words4{};
-    // Else the wait for them would be in the loop, where it would be for the next chunk too.
+    // Wait for them here: in the loop, the wait would also cover the next chunk's prefetch.
     LS_UNROLL for (int step = 0; step < kSteps; step++) query_[step] = here(query_[step]);
   }
 
@@ -145,31 +146,40 @@ class RunningQuery {
   float peak_ = -1e30f, total_ = 0;
 };
 
-// Grid: splits, cache heads, runs of queries. A head of more than 128 dimensions takes two waves for each 16 queries.
+// Grid: splits, KV heads, blocks of queries. A head of more than 128 dimensions takes two waves for each 16 queries.
 LS_KERNEL(32 * LS_ATTEND_WAVES) LS_ROOM_FOR(8) void attend(const attend_arguments args) {
   LS_SHARED Words4 keys[LS_CHUNK_TOKENS * StagedChunk::kKeyStride];
   LS_SHARED Words4 values[LS_MAX_HEAD_SIZE * StagedChunk::kValueStride];
   const StagedChunk staged{keys, values};
   const ls_attend& op = args.op;
-  const ls_span span = *args.span;
   const int split = group_x(), head = group_y(), parts = ceil_div(op.cache.head_size, LS_WAVE_DIMENSIONS);
-  const int per_group = 16 * LS_ATTEND_WAVES / parts, first = group_z() * per_group;
-  const int end = lesser(first + per_group, span.rows * (op.heads / op.cache.heads));
+  const int per_group = 16 * LS_ATTEND_WAVES / parts, group = op.heads / op.cache.heads;
+  // Each sequence takes whole workgroups, in order. `first` and `end` count its own queries.
+  int index = 0, first = group_z() * per_group;
+  LS_ROLLED for (; index + 1 < args.batch->sequence_count; index++) {
+    const int taken = ceil_div(args.batch->sequences[index].rows * group, per_group) * per_group;
+    if (first < taken) break;
+    first -= taken;
+  }
+  const ls_sequence sequence = args.batch->sequences[index];
+  const int end = lesser(first + per_group, sequence.rows * group);
   if (first >= end) return;
 
   const int wave_first = first + wave_id() / parts * 16, query = lesser(wave_first + lane_id() % 16, end - 1);
-  const AttentionMask mask(op, span, query);
-  RunningQuery running(args, head * args.capacity + query, wave_id() % parts * LS_WAVE_DIMENSIONS);
-  const int first_chunk = AttentionMask(op, span, first).start / LS_CHUNK_TOKENS;
-  const int chunks = ceil_div(AttentionMask(op, span, end - 1).end, LS_CHUNK_TOKENS);
+  const AttentionMask mask(op, sequence, query);
+  RunningQuery running(args, head * args.capacity + sequence.first_row * group + query,
+                       wave_id() % parts * LS_WAVE_DIMENSIONS);
+  const int first_chunk = AttentionMask(op, sequence, first).start / LS_CHUNK_TOKENS;
+  const int chunks = ceil_div(AttentionMask(op, sequence, end - 1).end, LS_CHUNK_TOKENS);
   int chunk = first_chunk + (split + args.splits - first_chunk % args.splits) % args.splits;
   const SlicePlace place = StagedChunk::own_place(op.cache, head);
+  const BlockTable blocks(op.cache, *args.batch, sequence);
   CachedSlice next{};
-  if (chunk < chunks) place.read(chunk, next);
+  if (chunk < chunks) place.read(blocks.physical(chunk), next);
   LS_ROLLED for (; chunk < chunks; chunk += args.splits) {
     next.arrive();
     staged.put(op.cache, place.type(), next);
-    if (chunk + args.splits < chunks) place.read(chunk + args.splits, next);
+    if (chunk + args.splits < chunks) place.read(blocks.physical(chunk + args.splits), next);
     lds_barrier();
     if (wave_first < end) running.take(staged, chunk * LS_CHUNK_TOKENS, mask);
     lds_barrier();

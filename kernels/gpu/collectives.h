@@ -37,9 +37,9 @@ LS_DEVICE Words4 receive(const collective_arguments& args, const Words4* box, u3
 // Grid: any number of workgroups that are resident together.
 LS_KERNEL(kCollectiveThreads) void collective(const collective_arguments args) {
   const collective_op& op = args.op;
-  const u32 number = args.span->first_exchange + args.index, box = number % 2 * args.box_packets;
+  const u32 number = args.batch->first_exchange + args.index, box = number % 2 * args.box_packets;
   // A pass that was trimmed to nothing still sends a row, which nothing reads: the boxes rely on every collective.
-  const int rows = op.last_row ? 1 : greater(args.span->span.rows, 1), out_width = op.width + op.peer_width;
+  const int rows = op.last_row ? 1 : greater(args.batch->rows, 1), out_width = op.width + op.peer_width;
   const int own = group_x() * kCollectiveThreads + thread_id(), threads = groups_x() * kCollectiveThreads;
 
   for (int place = own; args.outbox && place * kPacketValues < rows * op.width; place += threads) {

@@ -1,6 +1,6 @@
 // Gated DeltaNet. A workgroup keeps one value head's state in registers from its first position to its last: eight
-// lanes share two value columns, and take the keys in fours. Sixteen positions at a time are convolved side by side, a
-// wave to each, then run through the state in order, and then normed and gated side by side again.
+// lanes share two value columns, and take the key dimensions in fours. Sixteen positions at a time are convolved in
+// parallel, a wave to each, then run through the state in order, and then get RMSNorm and the gate in parallel again.
 #pragma once
 #include "waves.h"
 
@@ -17,10 +17,11 @@ struct alignas(16) DeltaStep {
 // A wave's work on one position of one head. Lanes past the end of a small head repeat its last channels.
 class DeltaPosition {
  public:
-  LS_DEVICE DeltaPosition(const ls_delta_rule& op, const ls_span& span, int head, int position)
+  LS_DEVICE DeltaPosition(const ls_delta_rule& op, const ls_sequence& sequence, int head, int position)
       : op_(op),
         layer_(op.recurrence),
-        span_(span),
+        sequence_(sequence),
+        slot_(here_uniform(sequence.slot)),
         head_(here_uniform(head)),
         position_(position),
         lane_(fresh_lane()),
@@ -34,12 +35,12 @@ class DeltaPosition {
       taps[tap] = inputs_at(has_tap(tap) ? position_ - (taps_ - 1) + tap : position_);
     }
     const int key_head = head_ % layer_.key_heads,
-              width = position_ < span_.position ? layer_.records.width : op_.width;
+              width = position_ < sequence_.context ? layer_.records.width : op_.width;
     const float* betas = inputs_at(position_) + width - 2 * layer_.value_heads;
     const float beta = betas[head_], alpha = betas[layer_.value_heads + head_] + layer_.decay_bias[head_];
     const float rate = layer_.decay_rates[head_];
-    store(step.query, with_length(convolve(taps, key_head), fast_rsqrt(float(size_))));
-    store(step.key, with_length(convolve(taps, layer_.key_heads + key_head), 1));
+    store(step.query, l2_normalized(convolve(taps, key_head), fast_rsqrt(float(size_))));
+    store(step.key, l2_normalized(convolve(taps, layer_.key_heads + key_head), 1));
     store(step.value, convolve(taps, 2 * layer_.key_heads + head_));
     if (lane_ > 0) return;
     step.beta = sigmoid(beta);
@@ -52,13 +53,13 @@ class DeltaPosition {
     Floats4 values = read(step.value);
     const float factor = norm_factor(layer_.norm, squares(values), size_);
     LS_UNROLL for (int i = 0; i < 4; i++) values[i] = values[i] * factor * weights[i] * silu(gates[i]);
-    if (inside()) store(op_.out + (u64(position_ - span_.position) * layer_.value_heads + head_) * size_, values);
+    if (inside()) store(op_.out + (u64(row_of(position_)) * layer_.value_heads + head_) * size_, values);
   }
 
-  // Each head keeps its own channels, and the first heads those of the queries and keys.
+  // Saves the inputs for replay. Each value head saves its own channels, and the first key_heads also q and k.
   LS_DEVICE void record() const {
     const float* inputs = inputs_at(position_);
-    float* record = ring_row(layer_.records, position_);
+    float* record = ring_row(layer_.records, slot_, position_);
     const int own = head_ * size_, keys_at = layer_.key_heads * size_;
     const int gate = lane_ % 2 * layer_.value_heads + head_;
     const Floats4 query = read(inputs + own), key = read(inputs + keys_at + own),
@@ -72,12 +73,13 @@ class DeltaPosition {
 
  private:
   LS_DEVICE int channels() const { return (2 * layer_.key_heads + layer_.value_heads) * size_; }
+  LS_DEVICE int row_of(int position) const { return sequence_.first_row + position - sequence_.context; }
   LS_DEVICE bool inside() const { return 4 * lane_ < size_; }
   LS_DEVICE bool has_tap(int tap) const { return tap < taps_ && position_ + tap >= taps_ - 1; }
 
   LS_DEVICE const float* inputs_at(int position) const {
-    if (position < span_.position) return ring_row(layer_.records, position);
-    return op_.x + u64(position - span_.position) * op_.width;
+    if (position < sequence_.context) return ring_row(layer_.records, slot_, position);
+    return op_.x + u64(row_of(position)) * op_.width;
   }
 
   // A value at a time, as rows are not aligned. AMD's cards take the four in one instruction all the same.
@@ -96,13 +98,13 @@ class DeltaPosition {
     return wave_sum(inside() ? sum : 0);
   }
 
-  LS_DEVICE Floats4 with_length(Floats4 values, float length) const {
+  LS_DEVICE Floats4 l2_normalized(Floats4 values, float length) const {
     const float scale = length * fast_rsqrt(squares(values) + layer_.norm.epsilon);
     LS_UNROLL for (int i = 0; i < 4; i++) values[i] *= scale;
     return values;
   }
 
-  // Of the channels of one head among all three kinds.
+  // The causal convolution and SiLU. `head` counts through those of q, then k, then v.
   LS_DEVICE Floats4 convolve(const float* (&taps)[LS_MAX_TAPS], int head) const {
     Floats4 inputs[LS_MAX_TAPS], weights[LS_MAX_TAPS], values{};
     LS_UNROLL for (int tap = 0; tap < LS_MAX_TAPS; tap++) {
@@ -120,15 +122,17 @@ class DeltaPosition {
 
   const ls_delta_rule& op_;
   const ls_recurrence& layer_;
-  const ls_span& span_;
-  const int head_, position_, lane_, size_, taps_;
+  const ls_sequence& sequence_;
+  const int slot_, head_, position_, lane_, size_, taps_;
 };
 
-// A thread's part of the state. In memory that is [head][four keys][column][thread].
+// A thread's part of the state. In memory that is [slot][head][four keys][column][thread].
 class StatePart {
  public:
-  LS_DEVICE StatePart(const ls_recurrence& layer, int head, bool fresh)
-      : stored_(reinterpret_cast<Floats4*>(layer.state + u64(head) * layer.size * layer.size) + thread_id()),
+  LS_DEVICE StatePart(const ls_recurrence& layer, int slot, int head, bool fresh)
+      : stored_(
+            reinterpret_cast<Floats4*>(layer.state + u64(slot * layer.value_heads + head) * layer.size * layer.size) +
+            thread_id()),
         size_(layer.size) {
     LS_UNROLL for (int i = 0; i < 2 * kKeyQuads; i++) cells_[i] =
         fresh || !exists(i) ? Floats4{} : stored_[i * 4 * size_];
@@ -184,39 +188,42 @@ class StatePart {
   Floats4 cells_[2 * kKeyQuads];
 };
 
-LS_DEVICE void record_latest(const ls_delta_rule& op, const ls_span& span) {
-  const int first = greater(0, span.rows - span.pending - (op.recurrence.taps - 1));
-  for (int row = first + wave_id(); row < span.rows; row += op.recurrence.size / 8)
-    DeltaPosition(op, span, group_x(), span.position + row).record();
+LS_DEVICE void record_latest(const ls_delta_rule& op, const ls_sequence& sequence) {
+  const int first = greater(0, sequence.rows - sequence.pending - (op.recurrence.taps - 1));
+  for (int row = first + wave_id(); row < sequence.rows; row += op.recurrence.size / 8)
+    DeltaPosition(op, sequence, group_x(), sequence.context + row).record();
 }
 
-// Grid: value heads, of four threads for each value of a head.
+// Grid: value heads, sequences. A workgroup has four threads for each dimension of a head.
 LS_KERNEL(4 * LS_MAX_DELTA_SIZE) void delta_rule(const delta_rule_arguments args) {
   LS_SHARED DeltaStep steps[kRunPositions];
   const ls_delta_rule& op = args.op;
-  const ls_span span = *args.span;
-  if (op.x && span.rows == 0) return;  // without inputs the op only replays, and always has no rows
+  if (group_y() >= args.batch->sequence_count) return;
+  const ls_sequence sequence = args.batch->sequences[group_y()];
+  if (op.x && sequence.rows == 0) return;  // without inputs the op only replays, and always has no rows
   const int head = group_x(), waves = op.recurrence.size / 8;
-  const int start = span.position - span.replayed, end = span.position + span.rows;
-  StatePart state(op.recurrence, head, start == 0);
+  const int start = sequence.context - sequence.replayed, end = sequence.context + sequence.rows;
+  StatePart state(op.recurrence, sequence.slot, head, start == 0);
   LS_ROLLED for (int first = start; first < end; first += kRunPositions) {
     const int count = lesser(kRunPositions, end - first);
-    for (int i = wave_id(); i < count; i += waves) DeltaPosition(op, span, head, first + i).prepare(steps[i]);
+    for (int i = wave_id(); i < count; i += waves) DeltaPosition(op, sequence, head, first + i).prepare(steps[i]);
     barrier();
     LS_ROLLED for (int i = 0; i < count; i++) {
-      state.update(steps[i], first + i >= span.position);
-      if (first + i + 1 == end - span.pending) state.store();
+      state.update(steps[i], first + i >= sequence.context);
+      if (first + i + 1 == end - sequence.pending) state.store();
     }
     barrier();
     // The wave that gates a step is the one that prepares it next.
     for (int i = wave_id(); i < count; i += waves)
-      if (first + i >= span.position) DeltaPosition(op, span, head, first + i).gate(steps[i]);
+      if (first + i >= sequence.context) DeltaPosition(op, sequence, head, first + i).gate(steps[i]);
     wave_barrier();
   }
-  if (args.records) record_latest(op, span);
+  if (args.records) record_latest(op, sequence);
 }
 
 // Grid: as delta_rule.
 LS_KERNEL(4 * LS_MAX_DELTA_SIZE) void record_inputs(const record_inputs_arguments args) {
-  record_latest(args.op, *args.span);
+  if (group_y() >= args.batch->sequence_count) return;
+  const ls_sequence sequence = args.batch->sequences[group_y()];
+  record_latest(args.op, sequence);
 }

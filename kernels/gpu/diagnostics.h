@@ -1,4 +1,4 @@
-// Kernels that no model launches. They say where a card has got to, and what it can do at best.
+// Kernels that no model launches. They find which launch is running, and measure memory bandwidth.
 #pragma once
 #include "primitives/peers.h"
 #include "probe_arguments.h"

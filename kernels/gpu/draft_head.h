@@ -4,14 +4,14 @@
 
 constexpr int kClassLanes = LS_PICK_THREADS / int(LS_DRAFT_HEAD_CLASSES);
 
-// Grid: rows. Ties go to the first panel, and an estimate that is not a number counts as the lowest.
+// Grid: rows. Ties go to the first panel, and a NaN estimate counts as the lowest.
 LS_KERNEL(LS_PICK_THREADS) void pick_panels(const pick_panels_arguments args) {
   LS_SHARED float peaks[LS_DRAFT_HEAD_CLASSES];
   LS_SHARED int panels[LS_DRAFT_HEAD_CLASSES];
   const int row = group_x(), own_class = thread_id() / kClassLanes, part = thread_id() % kClassLanes;
   expert_tile* const tiles = args.tiles + row * LS_DRAFT_HEAD_PICKS;
-  if (args.span->rows == 0) return;
-  if (row >= args.span->rows) {
+  if (args.batch->rows == 0) return;
+  if (row >= args.batch->rows) {
     if (thread_id() < LS_DRAFT_HEAD_PICKS) tiles[thread_id()].count = 0;
     return;
   }

@@ -4,7 +4,7 @@
 
 constexpr int kRouteThreads = LS_MAX_EXPERTS, kCombineThreads = 256;
 
-// A wave takes a row's best experts, with ties to the lowest. Logits that are not numbers still choose some.
+// Top-k routing, a wave to a row, with ties to the lowest expert. NaN logits still choose valid experts.
 LS_DEVICE void choose_experts(const route_arguments& args, int row) {
   constexpr int kEach = LS_MAX_EXPERTS / 32;
   const auto larger = [](u32 a, u32 b) { return a > b ? a : b; };
@@ -40,11 +40,11 @@ LS_KERNEL(kRouteThreads) void route(const route_arguments args) {
   LS_SHARED u32 counts[LS_MAX_EXPERTS];
   LS_SHARED u32 places[LS_MAX_EXPERTS];  // the next free one in each expert's tiles
   LS_SHARED u32 tiles_taken[1];
-  const int pairs = args.span->rows * args.used, expert = thread_id();
+  const int pairs = args.batch->rows * args.used, expert = thread_id();
   if (pairs == 0) return;
   counts[expert] = 0;
   if (thread_id() == 0) tiles_taken[0] = 0;
-  for (int row = wave_id(); row < args.span->rows; row += kRouteThreads / 32) choose_experts(args, row);
+  for (int row = wave_id(); row < args.batch->rows; row += kRouteThreads / 32) choose_experts(args, row);
   barrier();
   for (int pair = thread_id(); pair < pairs; pair += kRouteThreads) atomic_add(&counts[args.chosen[pair]], 1u);
   barrier();
@@ -65,11 +65,11 @@ LS_KERNEL(kRouteThreads) void route(const route_arguments args) {
   }
 }
 
-// Grid: runs of columns, rows.
+// Grid: blocks of columns, rows.
 LS_KERNEL(kCombineThreads) void combine_experts(const combine_experts_arguments args) {
   const ls_experts& op = args.op;
   const int row = group_y(), column = group_x() * kCombineThreads + thread_id();
-  if (row >= args.span->rows || column >= op.width) return;
+  if (row >= args.batch->rows || column >= op.width) return;
   const u64 at = u64(row) * op.width + column;
   float sum = op.add_to ? op.add_to[at] : 0;
   for (int pair = row * op.used; pair < (row + 1) * op.used; pair++)

@@ -1,10 +1,10 @@
-// The matmul of prefill. A wave keeps a tile of 64 outputs by 64 rows in registers, so each weight is unpacked once for
-// four matrix instructions. The waves of a workgroup share their rows, which reach them through the cache in the order
-// that the lanes read: nothing goes through LDS, and no wave waits for another.
+// GEMM in f16, for prefill. A wave keeps a tile of 64 outputs by 64 rows in registers, so each weight is unpacked once
+// for four WMMAs. The waves of a workgroup share their rows, which reach them through the cache in the order that the
+// lanes read: nothing goes through LDS, and no wave waits for another.
 #pragma once
 #include "matmul.h"
 
-constexpr int kRowTiles = LS_GEMM_ROWS / LS_TILE_ROWS, kConvertThreads = 256;
+constexpr int kRowTiles = int(LS_GEMM_ROWS) / LS_TILE_ROWS, kConvertThreads = 256;
 
 LS_DEVICE Floats8 weighted_eight(const ls_rms_norm& norm, const float* x, int first) {
   Floats8 values;
@@ -18,7 +18,7 @@ LS_DEVICE Floats8 weighted_eight(const ls_rms_norm& norm, const float* x, int fi
 // Grid: rows.
 LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) {
   const int row = group_x(), width = args.inputs.width, steps = ceil_div(width, formats::kUnitValues) * kUnitSteps;
-  if (row >= args.span->rows) return;
+  if (row >= args.batch->rows) return;
   const float* x = args.inputs.x + u64(row) * width;
   const float squares = group_sum(squares_from(x, width, thread_id(), kConvertThreads), kConvertThreads);
   const float scale = scale_to_fit(square_root(squares) * args.inputs.norm_bound);
@@ -34,7 +34,7 @@ LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) 
   }
 }
 
-// Each step's rows are asked for a step ahead, so a unit waits for memory only at its start.
+// Each step's rows are prefetched a step ahead, so a unit waits for memory only at its start.
 #ifdef LS_SAFE
 constexpr int kAhead = 0;  // the portable product needs those registers
 #else
@@ -106,11 +106,11 @@ LS_DEVICE void store_tiles(const matmul_outputs& outputs, const Panel& panel, in
   }
 }
 
-// Grid: runs of 64 rows, fours of panels. Neighbouring workgroups read the same weights.
+// Grid: blocks of 64 rows, groups of 4 panels. Neighbouring workgroups read the same weights.
 LS_KERNEL(32 * LS_GEMM_PANELS) LS_ROOM_FOR(6) void gemm_f16(const gemm_f16_arguments args) {
   LS_SHARED u32 shared[LS_GEMM_PANELS * kStoreWords];  // a wave's table, and later its sums
   u32* const own = shared + wave_id() * kStoreWords;
-  const int first_row = group_x() * LS_GEMM_ROWS, live_rows = args.span->rows - first_row;
+  const int first_row = group_x() * LS_GEMM_ROWS, live_rows = args.batch->rows - first_row;
   const Words4* fragments = reinterpret_cast<const Words4*>(args.fragments) +
                             u64(first_row / 16) * ceil_div(args.width, formats::kUnitValues) * kUnitSteps * 32;
 

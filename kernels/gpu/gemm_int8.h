@@ -1,9 +1,9 @@
-// The matmul of a long prefill, in 8-bit integers, which the matrix instruction takes at twice the rate of f16.
+// GEMM in int8 (W8A8), for prefill. WMMA takes int8 at twice the rate of f16.
 //
-// The rows and the weights are both rounded to bytes first, with one scale for a whole row of either, so that the sums
+// The rows and the weights are both quantized to int8 first, with one scale for a whole row of either, so that the sums
 // can stay integers to the end. That alone would lose most of a row to its outliers. So each unit's 64 columns are
 // first mixed by a Hadamard transform, which spreads an outlier over all of them and leaves the products as they were.
-// The signs of some columns are turned before it, or it would gather an offset that they share into one outlier.
+// The signs of some columns are flipped before it, or it would gather an offset that they share into one outlier.
 //
 // Bytes lie as [64 rows][unit][tile][two steps][lane] of 16, in the order that the lanes read.
 #pragma once
@@ -12,10 +12,10 @@
 constexpr int kUnitQuads = kPanelTiles * 2 * 32;  // of 16 bytes
 constexpr float kLargestByte = 127;
 
-// Sizes compare as integers, among which a value that is not a number is the largest. So it reaches the results.
+// Magnitudes compare as integers, among which NaN is the largest. So it reaches the results.
 LS_DEVICE int larger_size(int size, float value) { return greater(size, int(bits_of(value) & 0x7fffffff)); }
 
-// Of rounding a row whose largest value has this size. A row of zeros has one too.
+// The quantization step of a row with this largest magnitude. A row of zeros has one too.
 LS_DEVICE float byte_step(int size) { return float_of(greater(size, int(bits_of(0x1p-100f)))) * (1 / kLargestByte); }
 
 LS_DEVICE Words2 to_bytes(const Floats8& values, float inverse_step) {
@@ -28,7 +28,7 @@ LS_DEVICE Words2 to_bytes(const Floats8& values, float inverse_step) {
   return words;
 }
 
-// Of a column in its unit. The transform of this pattern has the same size everywhere.
+// The sign of a column in its unit. This pattern's transform has the same magnitude everywhere.
 LS_DEVICE bool is_turned(int column) { return count_bits(column & column >> 3 & 7) % 2; }
 
 // ---- Rows ----
@@ -55,7 +55,7 @@ LS_DEVICE Floats8 mixed_eight(const matmul_inputs& inputs, const float* x, int e
 // Grid: rows.
 LS_KERNEL(kConvertThreads) void quantize_rows(const quantize_rows_arguments args) {
   const int row = group_x(), width = args.inputs.width, units = ceil_div(width, formats::kUnitValues);
-  if (row >= args.span->rows) return;
+  if (row >= args.batch->rows) return;
   const float* x = args.inputs.x + u64(row) * width;
   const float squares = group_sum(squares_from(x, width, thread_id(), kConvertThreads), kConvertThreads);
   int size = 0;
@@ -77,7 +77,7 @@ LS_KERNEL(kConvertThreads) void quantize_rows(const quantize_rows_arguments args
 
 // ---- Weights ----
 
-// The transform of 16, as the first operand of the matrix instruction. A product with it mixes the columns of a step.
+// The 16x16 Hadamard matrix, as the first operand of WMMA. A product with it mixes the columns of a step.
 LS_DEVICE Words4 hadamard_tile(int step) {
   const int row = lane_id() % 16, half = lane_id() / 16;
   const auto entry = [&](int e) {
@@ -114,7 +114,7 @@ LS_KERNEL(32 * LS_GEMV_WAVES) void quantize_weights(const quantize_weights_argum
   constexpr int kTableWords = kTableBytes / 4;
   LS_SHARED u32 tables[LS_GEMV_WAVES * kTableWords];
   LS_SHARED int wave_sizes[LS_GEMV_WAVES * kPanelRows];
-  if (args.span->rows == 0) return;
+  if (args.batch->rows == 0) return;
   const Panel panel(args.outputs, group_x(), group_y());
   const LevelTable table(tables, wave_id() * kTableWords);
   const Decoding decoding = prepare_decoding(panel.matrix, 0, table);
@@ -189,10 +189,10 @@ struct TwoSteps {
   }
 };
 
-// Grid: runs of 64 rows, fours of panels. The next two steps are in flight while two are multiplied.
+// Grid: blocks of 64 rows, groups of 4 panels. The next two steps are in flight while two are multiplied.
 LS_KERNEL(32 * LS_GEMM_PANELS) LS_ROOM_FOR(6) void gemm_int8(const gemm_int8_arguments args) {
   LS_SHARED u32 shared[LS_GEMM_PANELS * kStoreWords];
-  const int first_row = group_x() * LS_GEMM_ROWS, live_rows = args.span->rows - first_row;
+  const int first_row = group_x() * LS_GEMM_ROWS, live_rows = args.batch->rows - first_row;
   const int units = ceil_div(args.width, formats::kUnitValues), index = group_y() * LS_GEMM_PANELS + wave_id();
   const Words4* run = reinterpret_cast<const Words4*>(args.fragments) + u64(group_x()) * units * kUnitQuads;
 

@@ -1,12 +1,12 @@
-// The matmul of decoding and verifying: 16 rows at a time, as fast as the weights can be read.
+// GEMV, the matmul of decode passes: 16 rows at a time, bound by memory bandwidth.
 //
-// A workgroup takes one panel, and its waves take its units in turn. A row is a column of the matrix instruction, so
-// nothing about it depends on the others. Each wave converts the fp32 activations that it needs, and the norm's factor
+// A workgroup takes one panel, and its waves take its units in turn. A row is a column of WMMA, so
+// nothing about it depends on the others. Each wave converts the fp32 activations that it needs, and RMSNorm's factor
 // is applied to the sums, so no launch has to come before this one.
 #pragma once
 #include "matmul.h"
 
-// One row's activations as a lane meets them, and its sums. The scale only ever falls, and takes the sums with it.
+// One row's activations, scaled to fit f16 as a lane reads them, and its sums. When the scale falls, so do the sums.
 class NarrowRow {
  public:
   Floats8 sums[kPanelTiles] = {};
@@ -17,7 +17,7 @@ class NarrowRow {
 
   LS_DEVICE float inverse_scale() const { return inverse_of_power(scale_); }
 
-  // Loads arrive in order. So the next unit's weights are asked for once this one's activations are here, and nothing
+  // Loads return in order. So the next unit's weights are prefetched once this one's activations are here, and nothing
   // waits for them until the activations after that. Unscaled weights fill too many registers to be held twice.
   template <class Format>
   LS_DEVICE void multiply(const u8* panel, const LevelTable& table) {
@@ -95,14 +95,14 @@ class NarrowRow {
 };
 
 // The rows of one workgroup: consecutive ones, or those that chose an expert.
-struct NarrowRows {
+struct GemvRows {
   const gemv_arguments& args;
   int count, expert = 0;
 
-  LS_DEVICE explicit NarrowRows(const gemv_arguments& args) : args(args) {
-    count = args.last_row ? 1 : lesser(LS_TILE_ROWS, args.span->rows - group_y() * LS_TILE_ROWS);
+  LS_DEVICE explicit GemvRows(const gemv_arguments& args) : args(args) {
+    count = args.last_row ? 1 : lesser(LS_TILE_ROWS, args.batch->rows - group_y() * LS_TILE_ROWS);
     if (args.tiles) count = args.tiles[group_y()].count, expert = args.tiles[group_y()].expert;
-    if (args.span->rows == 0) count = 0;
+    if (args.batch->rows == 0) count = 0;
   }
 
   LS_DEVICE int output(int index) const {
@@ -111,17 +111,17 @@ struct NarrowRows {
 
   // Lanes without a row of their own repeat the last.
   LS_DEVICE int input(int index) const {
-    return args.last_row ? args.span->rows - 1 : output(lesser(index, count - 1)) / args.pairs_per_input;
+    return args.last_row ? args.batch->rows - 1 : output(lesser(index, count - 1)) / args.pairs_per_input;
   }
 };
 
 // Grid: panels, tiles of rows.
 LS_KERNEL(32 * LS_GEMV_WAVES) void gemv(const gemv_arguments args) {
-  // Each wave's sums and then its sum of squares, as [row]; until it has those, its table. The stride spreads the
-  // banks.
+  // Each wave's sums and then its sum of squares, as [row]; until it has those, its table. The stride avoids
+  // bank conflicts.
   constexpr int kStride = kPanelRows + 4, kWaveWords = LS_TILE_ROWS * kStride;
   LS_SHARED u32 partial[LS_GEMV_WAVES * kWaveWords];
-  const NarrowRows rows(args);
+  const GemvRows rows(args);
   if (rows.count <= 0) return;
   u32* const own = partial + wave_id() * kWaveWords;
 

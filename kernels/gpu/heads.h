@@ -1,4 +1,5 @@
-// Attention's work on single heads, a wave to each: before the scores, and after them.
+// Attention's work on single heads, a wave to each: QK-norm, RoPE and the KV cache write before it, and the merge of
+// its splits after it.
 #pragma once
 #include "kv_cache.h"
 
@@ -13,7 +14,7 @@ class Head {
     wave_barrier();
   }
 
-  LS_DEVICE void norm_and_turn(const float* x, const ls_rms_norm& norm, const ls_rope& rope, int row) const {
+  LS_DEVICE void norm_and_rope(const float* x, const ls_rms_norm& norm, const ls_rope& rope, int row) const {
     const float factor = norm_factor(norm, wave_sum(squares_from(x, size_, lane_id(), 32)), size_);
     apply_norm(norm, x, factor, size_, lane_id(), 32, values_);
     wave_barrier();
@@ -27,8 +28,8 @@ class Head {
     wave_barrier();
   }
 
-  // The orthonormal Hadamard transform of each run of `run` values.
-  LS_DEVICE void rotate(int run) const {
+  // The orthonormal Hadamard transform of each `run` consecutive values.
+  LS_DEVICE void hadamard(int run) const {
     for (int half = 1; half < run; half *= 2) {
       const float scale = 2 * half == run ? 1 / square_root(float(run)) : 1;
       for (int pair = lane_id(); pair < size_ / 2; pair += 32) {
@@ -48,11 +49,11 @@ class Head {
     return ballot(!fits) == 0;
   }
 
-  LS_DEVICE void store(const ls_kv_layer& cache, bool keys, int head, int position) const {
+  LS_DEVICE void store(const ls_kv_layer& cache, bool keys, int head, int cache_slot) const {
     if (32 * lane_id() >= size_) return;
     const SlicePlace place(cache, keys, head, lane_id());
     CacheFormats::with(place.type(),
-                       [&]<class Format>(Format) { place.write<Format>(position, values_ + 32 * lane_id()); });
+                       [&]<class Format>(Format) { place.write<Format>(cache_slot, values_ + 32 * lane_id()); });
   }
 
  private:
@@ -62,7 +63,7 @@ class Head {
 
 LS_DEVICE int padded_size(const ls_kv_layer& cache) { return ceil_div(cache.head_size, 64) * 64; }
 
-// Of the queries of all cache heads.
+// Among the queries of all KV heads.
 LS_DEVICE u64 query_index(const attend_arguments& args, int row, int head) {
   const int group = args.op.heads / args.op.cache.heads;
   return u64(head / group) * args.capacity + row * group + head % group;
@@ -75,33 +76,38 @@ LS_DEVICE const float* query_in_row(const ls_attend& op, int row, int head) {
 // Grid: rows.
 LS_KERNEL(32) void rope_angles(const rope_angles_arguments args) {
   const int row = group_x(), pairs = args.op.pairs;
-  if (row >= args.span->rows) return;
+  if (row >= args.batch->rows) return;
+  const int position = row_at(*args.batch, row).rope_position;
   for (int pair = lane_id(); pair < pairs; pair += 32) {
-    const double turns = double(args.span->position + row) * args.op.frequencies[pair] * 0.15915494309189535;
+    const double turns = double(position) * args.op.frequencies[pair] * 0.15915494309189535;
     const float within_a_turn = float(turns - round_even(turns));
     args.op.out[(2 * row) * pairs + pair] = args.op.magnitude * cosine_of_turns(within_a_turn);
     args.op.out[(2 * row + 1) * pairs + pair] = args.op.magnitude * sine_of_turns(within_a_turn);
   }
 }
 
-// The matrix instruction cannot leave a masked value out: it multiplies it by zero. So cached values are always finite,
-// and a position that is not has a key that is not a number, whose score can be left out.
-LS_DEVICE void write_kv(const ls_write_kv& op, const ls_span& span, int head, int row, float* lds) {
+// WMMA cannot skip a masked value: it multiplies it by zero. So cached values are always finite, and a position that
+// overflowed gets a NaN key instead, whose score can be masked.
+LS_DEVICE void write_kv(const ls_write_kv& op, const ls_batch& batch, int head, int row, float* lds) {
   const ls_kv_layer& cache = op.cache;
   const int size = cache.head_size;
-  if (!cache.page_table && row + cache.pages * LS_PAGE_TOKENS < span.rows) return;  // a later row has its place
+  if (!cache.paged) {
+    const ls_sequence& sequence = sequence_of(batch, row);
+    if (row + cache.pages * LS_PAGE_TOKENS < sequence.first_row + sequence.rows) return;  // a later row overwrites it
+  }
+  const int cache_slot = cache_slot_of(cache, batch, row);
   const float* x = op.x + u64(row + 1) * op.width - (2 * cache.heads - head) * size;
   const Head key(lds, size), value(lds + LS_MAX_HEAD_SIZE, size);
-  key.norm_and_turn(x, op.norm, op.rope, row);
-  key.rotate(cache.key_rotation);
+  key.norm_and_rope(x, op.norm, op.rope, row);
+  key.hadamard(cache.key_rotation);
   value.fill([&](int i) { return x[cache.heads * size + i]; });
-  value.rotate(cache.value_rotation);
+  value.hadamard(cache.value_rotation);
   if (!key.fits() || !value.fits()) {
     key.fill([](int) { return float_of(kInfinityBits | 1 << 22); });
     value.fill([](int) { return 0.0f; });
   }
-  key.store(cache, true, head, span.position + row);
-  value.store(cache, false, head, span.position + row);
+  key.store(cache, true, head, cache_slot);
+  value.store(cache, false, head, cache_slot);
 }
 
 // Scores come out in units of log2.
@@ -109,32 +115,32 @@ LS_DEVICE void prepare_query(const attend_arguments& args, int head, int row, fl
   const ls_attend& op = args.op;
   const int size = op.cache.head_size, words = padded_size(op.cache) / 2;
   const Head query(values, size);
-  query.norm_and_turn(query_in_row(op, row, head), op.norm, op.rope, row);
-  query.rotate(op.cache.key_rotation);
+  query.norm_and_rope(query_in_row(op, row, head), op.norm, op.rope, row);
+  query.hadamard(op.cache.key_rotation);
   const float scale = kLog2E / square_root(float(size));
   u32* out = args.queries + query_index(args, row, head) * words;
   for (int i = lane_id(); i < words; i += 32)
     out[i] = 2 * i < size ? pack_halves(values[2 * i] * scale, values[2 * i + 1] * scale) : 0;
 }
 
-// Grid: cache heads and then query heads, rows.
+// Grid: KV heads and then query heads, rows.
 LS_KERNEL(32) void prepare_heads(const prepare_heads_arguments args) {
   LS_SHARED float values[2 * LS_MAX_HEAD_SIZE];
   const int query_head = group_x() - args.write_kv.cache.heads, row = group_y();
-  if (row >= args.span->rows) return;
+  if (!is_live(*args.batch, row)) return;
   if (query_head < 0)
-    write_kv(args.write_kv, *args.span, group_x(), row, values);
+    write_kv(args.write_kv, *args.batch, group_x(), row, values);
   else
     prepare_query(args.attend, query_head, row, values);
 }
 
-// Grid: heads, rows. There are at most 32 splits, a lane to each. One that a query sees nothing of is left out.
+// Grid: heads, rows. There are at most 32 splits, a lane to each. One that is wholly masked is skipped.
 LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   LS_SHARED float values[LS_MAX_HEAD_SIZE];
   LS_SHARED float shares[32];
   const ls_attend& op = args.op;
   const int head = group_x(), row = group_y(), size = op.cache.head_size;
-  if (row >= args.span->rows) return;
+  if (!is_live(*args.batch, row)) return;
   const u64 first = query_index(args, row, head) * args.splits;
   const float* own = args.weights + 2 * (first + lesser(lane_id(), args.splits - 1));
   const float peak = fold(own[0], [](float a, float b) { return maximum(a, b); });
@@ -142,7 +148,7 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   shares[lane_id()] = share / wave_sum(share);
   wave_barrier();
 
-  float sums[8] = {};  // a lane has eight neighbours
+  float sums[8] = {};  // a lane has eight consecutive dimensions
   static_assert(LS_MAX_HEAD_SIZE == 8 * 32);
   const Words4* means =
       reinterpret_cast<const Words4*>(args.means) + first * (size / 8) + lesser(lane_id(), size / 8 - 1);
@@ -155,7 +161,7 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   });
   LS_UNROLL for (int i = 0; i < 8; i++) values[8 * lane_id() + i] = sums[i];
   wave_barrier();
-  Head(values, size).rotate(op.cache.value_rotation);
+  Head(values, size).hadamard(op.cache.value_rotation);
 
   const float* gates = query_in_row(op, row, head) + (op.gated ? size : 0);
   float* out = op.out + (u64(row) * op.heads + head) * size;

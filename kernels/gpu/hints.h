@@ -1,4 +1,4 @@
-// Advice to AMD's compiler. None of it changes a result, and the other targets do without it.
+// Hints for AMD's compiler. None of it changes a result, and the other targets do without it.
 //
 //   LS_MARK(name, number)   labels its basic block in the assembly, for the budget report. "rare" is seldom entered
 //   LS_ROOM_FOR(waves)      after LS_KERNEL: use few enough registers for that many waves on a SIMD

@@ -1,10 +1,30 @@
-// Keys and values in a cache page: [head][chunk of 32 positions][slice of 32 values][plane][position]. A lane reads
+// The layout of a KV cache page: [KV head][chunk of 32 positions][slice of 32 values][plane][position]. A lane reads
 // one position's slice, and each plane is contiguous across the wave. The planes are of 16 bytes, then of what words
 // of codes are left over, then of the scale with any minimum.
 #pragma once
 #include "unpacking.h"
 
 using CacheFormats = formats::List<formats::F16, formats::Q8_0, formats::Q5_1, formats::Q4_0>;
+
+constexpr u32 kPageChunks = u32(LS_PAGE_TOKENS) / LS_CHUNK_TOKENS;
+
+// From a sequence's chunks to the cache's.
+class BlockTable {
+ public:
+  LS_DEVICE BlockTable(const ls_kv_layer& cache, const ls_batch& batch, const ls_sequence& sequence)
+      : cache_(cache), pages_(block_table(batch, sequence)), slot_(sequence.slot) {}
+
+  LS_DEVICE u32 physical(u32 chunk) const {
+    const u32 block = chunk / kPageChunks;
+    const u32 page = cache_.paged ? load_uniform(pages_ + block) : ring_page(cache_, slot_, block);
+    return page * kPageChunks + chunk % kPageChunks;
+  }
+
+ private:
+  const ls_kv_layer& cache_;
+  const int32_t* const pages_;
+  const int slot_;
+};
 
 // One position's slice, as it is stored.
 struct CachedSlice {
@@ -43,8 +63,8 @@ class SlicePlace {
 
   LS_DEVICE int type() const { return type_; }
 
-  // A lane to each position of the chunk. Planes past the end of the head stay as they were.
-  LS_DEVICE void read(int chunk, CachedSlice& slice) const {
+  // A lane to each position of a physical chunk. Planes past the end of the head stay as they were.
+  LS_DEVICE void read(u32 chunk, CachedSlice& slice) const {
     const u8* start = chunk_start(chunk);
     const u8* scales = start + 4 * words_ * LS_CHUNK_TOKENS;
     const u32 slot = fresh_lane();
@@ -57,11 +77,11 @@ class SlicePlace {
   }
 
   template <class Format>
-  LS_DEVICE void write(int position, const float* values) const {
+  LS_DEVICE void write(u32 cache_slot, const float* values) const {
     constexpr int kWords = formats::LaneUnit<Format>::kPlanes;
-    u8* const start = chunk_start(position / LS_CHUNK_TOKENS);
+    u8* const start = chunk_start(cache_slot / LS_CHUNK_TOKENS);
     const auto put = [&]<class T>(int offset_in_slice, T value) {
-      reinterpret_cast<T*>(start + offset_in_slice * LS_CHUNK_TOKENS)[position % LS_CHUNK_TOKENS] = value;
+      reinterpret_cast<T*>(start + offset_in_slice * LS_CHUNK_TOKENS)[cache_slot % LS_CHUNK_TOKENS] = value;
     };
     u32 words[kWords];
     if constexpr (formats::kIsFloat<Format>) {
@@ -86,10 +106,7 @@ class SlicePlace {
 
  private:
   LS_DEVICE u8* chunk_start(u32 chunk) const {
-    constexpr u32 kPageChunks = u32(LS_PAGE_TOKENS) / LS_CHUNK_TOKENS;
-    const u32 index = chunk / kPageChunks;
-    const u32 page = cache_.page_table ? load_uniform(cache_.page_table + index) : index % u32(cache_.pages);
-    const u32 chunks_before = (page * cache_.heads + head_) * kPageChunks + chunk % kPageChunks;
+    const u32 chunks_before = (chunk / kPageChunks * cache_.heads + head_) * kPageChunks + chunk % kPageChunks;
     return start_ + u64(chunks_before) * (LS_CHUNK_TOKENS * position_bytes_);
   }
 

@@ -1,4 +1,4 @@
-// What the two matmul kernels share: finding a panel, scaling activations to fit f16, and the epilogue.
+// What the GEMV and the GEMMs share: finding a panel, scaling activations to fit f16, and the epilogue.
 #pragma once
 #include "unpacking.h"
 
@@ -45,7 +45,7 @@ struct Panel {
     return matrix.packed + expert * matrix.expert_bytes + index * formats::LaneUnit<Format>::panel_bytes(width);
   }
 
-  // A gate waits in the output, where the same thread finds it again.
+  // SwiGLU parks the gate in the output, where the same thread reads it back with the up projection.
   template <int Count>
   LS_DEVICE void finish(const matmul_outputs& outputs, int part, Result (&results)[Count]) const {
     const int first = index * kPanelRows;

@@ -24,7 +24,7 @@
 //   global(pointer)                       promises global memory, where the compiler cannot see that
 //   atomic_add, atomic_max                on u32 and u64; they return the old value and order nothing else
 //
-// LS_SAFE replaces the matrix instructions, the fixed lane exchanges and the byte permute with portable code.
+// LS_SAFE replaces WMMAs, the fixed lane exchanges and the byte permute with portable code.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-// Ops that move, join and mix whole rows.
+// Embedding lookup, hidden-state rings, concat, and the short convolution along rows.
 #pragma once
 #include "unpacking.h"
 
@@ -9,15 +9,15 @@ struct WholeWave {
   static LS_DEVICE formats::Indices<32> share(int count) { return {fresh_lane(), count}; }
 };
 
-// Grid: runs of 256 values, tokens.
+// Grid: blocks of 256 values, tokens.
 LS_KERNEL(32) void get_rows(const get_rows_arguments args) {
   LS_SHARED formats::Block blocks[LS_GET_ROWS_VALUES / 32];
   const ls_table& table = args.table;
   const int index = group_y(), first = group_x() * LS_GET_ROWS_VALUES;
-  if (index >= args.span->rows * greater(1, args.per_row)) return;
+  if (args.per_row ? index >= args.batch->rows * args.per_row : !is_live(*args.batch, index)) return;
   const int count = lesser(LS_GET_ROWS_VALUES, table.width - first);
   const int token =
-      index > 0 && args.filler >= 0 ? args.filler : args.tokens[index + (args.per_row ? 0 : args.span->position)];
+      args.per_row ? args.tokens[index] : token_at(*args.batch, index, args.tokens, args.context, args.filler);
   float* out = args.out + u64(index) * table.width + first;
   if (token < 0 || token >= table.entries) {
     for (int i = lane_id(); i < count; i += 32) out[i] = 0;
@@ -53,24 +53,26 @@ LS_DEVICE void copy_normed(const float* x, int width, const ls_rms_norm& norm, f
 // Grid: rows.
 LS_KERNEL(kRowThreads) void save_hidden(const save_hidden_arguments args) {
   const ls_save_hidden& op = args.op;
-  if (group_x() >= args.span->rows) return;
+  if (!is_live(*args.batch, group_x())) return;
+  const ls_sequence& sequence = sequence_of(*args.batch, group_x());
   copy_normed(op.x + u64(group_x()) * op.width, op.width, op.norm,
-              ring_row(op.ring, args.span->position + group_x()) + op.column);
+              ring_row(op.ring, sequence.slot, position_of(sequence, group_x())) + op.column);
 }
 
-// Grid: runs of columns, rows.
+// Grid: blocks of columns, rows.
 LS_KERNEL(kRowThreads) void load_hidden(const load_hidden_arguments args) {
   const ls_load_hidden& op = args.op;
-  const int row = group_y(), column = group_x() * kRowThreads + thread_id(),
-            position = args.span->position + row - op.lag;
-  if (row >= args.span->rows || column >= op.ring.width) return;
-  op.out[u64(row) * op.ring.width + column] = position < 0 ? 0 : ring_row(op.ring, position)[column];
+  const int row = group_y(), column = group_x() * kRowThreads + thread_id();
+  if (!is_live(*args.batch, row) || column >= op.ring.width) return;
+  const ls_sequence& sequence = sequence_of(*args.batch, row);
+  const int position = position_of(sequence, row) - op.lag;
+  op.out[u64(row) * op.ring.width + column] = position < 0 ? 0 : ring_row(op.ring, sequence.slot, position)[column];
 }
 
 // Grid: the two halves, rows.
 LS_KERNEL(kRowThreads) void concat(const concat_arguments args) {
   const ls_concat& op = args.op;
-  if (group_y() >= args.span->rows) return;
+  if (group_y() >= args.batch->rows) return;
   const u64 at = u64(group_y()) * op.width;
   if (group_x() == 0)
     copy_normed(op.x + at, op.width, op.norm, op.out + 2 * at);
@@ -78,14 +80,15 @@ LS_KERNEL(kRowThreads) void concat(const concat_arguments args) {
     copy_normed(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
 }
 
-// Grid: runs of columns, rows.
+// Grid: blocks of columns, rows.
 LS_KERNEL(kRowThreads) void convolve_rows(const convolve_rows_arguments args) {
   const ls_convolve& op = args.op;
   const int row = group_y(), own = group_x() * kRowThreads + thread_id(), column = lesser(own, op.width - 1);
-  if (row >= args.span->rows) return;
+  if (!is_live(*args.batch, row)) return;
+  const int taps = lesser(op.taps, row - sequence_of(*args.batch, row).first_row + 1);
   const float* adjustments = op.adjustments + u64(row) * op.adjustment_width + op.first_adjustment;
   float sum = op.add_to ? op.add_to[u64(row) * op.width + column] : 0;
-  for (int tap = 0; tap < lesser(op.taps, row + 1); tap++) {
+  for (int tap = 0; tap < taps; tap++) {
     const float* x = op.x + u64(row - tap) * op.width;
     const float weight = op.base[tap * op.width + column] + adjustments[(tap * op.width + column) / op.group_size];
     sum = multiply_add(weight, weighted(op.norm, x[column] * row_factor(x, op.width, op.norm), column), sum);

@@ -1,4 +1,4 @@
-// From a row of logits to the distribution that is really sampled, by one workgroup.
+// The sampler chain, by one workgroup: from a row of logits to the distribution that is sampled.
 //
 // A candidate is a key that orders by logit and then by lowest token, so no two are equal and every cut is a threshold.
 // Candidates are listed in whatever order threads find them, and so all that is summed over them is in fixed point.
@@ -148,7 +148,7 @@ class Chain {
   }
 
   // A threshold that the fewest best keys whose weights reach `goal` pass, and no others; 0 if they never reach it.
-  // It is found a byte at a time, from a histogram of the keys that agree with it so far.
+  // Radix select: a byte at a time, from a histogram of the keys that agree with it so far.
   template <class Each>
   LS_DEVICE u64 threshold(u64 goal, Each each) const {
     constexpr int kBuckets = 256;

@@ -1,9 +1,10 @@
-// Drawing drafts, and verifying them so that the target's distribution is kept. Only the verify result leaves the card.
+// Speculative sampling: drafts are sampled, and verified so that the target's distribution is kept. Only the verify
+// result leaves the GPU.
 #pragma once
 #include "../noise.h"
 #include "sampler_chain.h"
 
-// After the interface, which arguments.h brings in.
+// After the ABI, which arguments.h includes.
 #include "../stopping.h"
 
 // -log(u), to float's relative precision even where u is close to 1.
@@ -28,10 +29,10 @@ LS_DEVICE int draw(const Chain& chain, u64 stream, Weight weight_of) {
 
 LS_DEVICE bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
 
-LS_DEVICE int slot_of(const ls_control& control, int position) { return position - control.anchor - 1; }
+LS_DEVICE int draft_index(const ls_control& control, int position) { return position - control.anchor - 1; }
 
 LS_DEVICE float* proposal_for(const ls_sampler& sampler, int position) {
-  return sampler.proposals + u64(slot_of(*sampler.control, position)) * sampler.vocabulary;
+  return sampler.proposals + u64(draft_index(*sampler.control, position)) * sampler.vocabulary;
 }
 
 LS_DEVICE void fill_row(float* row, int width, float value, int threads) {
@@ -41,28 +42,29 @@ LS_DEVICE void fill_row(float* row, int width, float value, int threads) {
 
 // Grid: one wave. The launches after it find the pass shorter, or empty.
 LS_KERNEL(32) void trim(const trim_arguments args) {
-  if (thread_id() == 0) stopping::trim(args.op, *args.span);
+  if (thread_id() == 0) stopping::trim(args.op, *args.batch);
 }
 
-// Grid: the rows of a block.
+// Grid: the rows of a block. The pass has one sequence, here and in propose.
 LS_KERNEL(kMostChainThreads) void list_candidates(const list_candidates_arguments args) {
   const ls_propose& op = args.op;
   const int row = group_x(), count = op.selector.candidates;
-  if (row >= args.span->rows) return;
+  if (row >= args.batch->rows) return;
   int32_t* tokens = args.candidates.tokens + row * count;
-  if (thread_id() < count) tokens[thread_id()] = row + thread_id() == 0 ? op.sampler.tokens[args.span->position] : -1;
+  const ls_sampler sampler = in_slot(op.sampler, args.batch->sequences[0].slot);
+  const int anchor = sampler.tokens[row_at(*args.batch, 0).token];
+  if (thread_id() < count) tokens[thread_id()] = row + thread_id() == 0 ? anchor : -1;
   if (row == 0) return;
-  Chain chain(op.sampler, args.memory, row);
+  Chain chain(sampler, args.memory, row);
   chain.keep_best(op.logits + u64(row) * op.width, lesser(op.width, op.sampler.vocabulary), count);
   chain.for_each([&](u64 key) { tokens[chain.rank_of(key)] = token_of(key); });
 }
 
 // The scores of a row's candidates, given the token before. Each lies at its token, and no other place is written.
-LS_DEVICE const float* select(const propose_arguments& args, int row) {
+LS_DEVICE const float* select(const propose_arguments& args, int row, int previous) {
   const ls_propose& op = args.op;
   const shortlist& list = args.candidates;
   const int count = op.selector.candidates, rank = op.selector.successors.width;
-  const int previous = op.sampler.tokens[args.span->position + row - 1];
   int before = (row - 1) * count;
   for (int i = (row - 1) * count; i < row * count; i++)
     if (list.tokens[i] == previous) before = i;
@@ -79,50 +81,54 @@ LS_DEVICE const float* select(const propose_arguments& args, int row) {
   return list.scores;
 }
 
-// Grid: one workgroup. A block's drafts are drawn in turn, since each is history to the next.
+// Grid: one workgroup. A block's drafts are sampled in order, since each conditions the next.
 LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
   const ls_propose& op = args.op;
-  ls_control& control = *op.sampler.control;
+  const int slot = args.batch->sequences[0].slot;
+  ls_sampler sampler = in_slot(op.sampler, here(slot));  // in vector registers, since the scalar ones are full
+  sampler.control = op.sampler.control + slot;           // but what steers branches stays scalar
+  ls_control& control = *sampler.control;
   const int width = lesser(op.width, op.sampler.vocabulary);
   float survival = control.drafts.survival;  // every thread follows it, so none reads what another has written
-  LS_ROLLED for (int row = op.block; row < (op.block ? args.span->rows : lesser(args.span->rows, 1)); row++) {
-    const int position = args.span->position + (op.block ? row : args.span->rows);
-    Chain chain(op.sampler, args.memory, 0);
-    const float* logits = op.selector.hidden ? select(args, row) : op.logits + u64(row) * op.width;
+  LS_ROLLED for (int row = op.block; row < (op.block ? args.batch->rows : lesser(args.batch->rows, 1)); row++) {
+    const NextToken next = token_after(*args.batch, (op.block ? row : args.batch->rows) - 1);
+    Chain chain(sampler, args.memory, 0);
+    const float* logits =
+        op.selector.hidden ? select(args, row, sampler.tokens[next.index - 1]) : op.logits + u64(row) * op.width;
     const int count = op.selector.candidates;
     if (op.selector.hidden) chain.consider_only(args.candidates.tokens + row * count, count);
     const float confidence = 1 / chain.softmax_of(logits, width).total;
-    const stopping::Ruling ruling(control, slot_of(control, position), survival, confidence);
-    survival = ruling.survival;
-    if (thread_id() == 0) ruling.note_in(control.drafts);
-    if (!ruling.submitted) return;
-    chain.run(logits, width, position, nullptr);
-    const u64 stream = noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, position);
+    const stopping::Decision decision(control, draft_index(control, next.index), survival, confidence);
+    survival = decision.survival;
+    if (thread_id() == 0) decision.note_in(control.drafts);
+    if (!decision.submitted) return;
+    chain.run(logits, width, next.index, nullptr);
+    const u64 stream = noise::stream(control.key, control.seeded ? noise::kTarget : noise::kDraft, next.counter);
     const int token = draw(chain, stream, [&](u64 key) { return chain.probability(key); });
     // A drafter with nothing to offer proposes token 0 with certainty, which the verifier treats like any draft.
-    if (thread_id() == 0) op.sampler.tokens[position] = greater(token, 0);
+    if (thread_id() == 0) sampler.tokens[next.index] = greater(token, 0);
     if (uses_rejection(control)) {
-      float* dense = proposal_for(op.sampler, position);
+      float* dense = proposal_for(sampler, next.index);
       fill_row(dense, op.sampler.vocabulary, 0, args.memory.threads);
       if (token >= 0) chain.for_each([&](u64 key) { dense[token_of(key)] = chain.probability(key); });
       if (token < 0 && thread_id() == 0) dense[0] = 1;
     }
-    if (!ruling.goes_on) return;
+    if (!decision.goes_on) return;
     barrier();
   }
 }
 
 // With rejection sampling: the draft with probability min(1, p / q), else a draw from what p has beyond q.
-LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, int position, bool drafted) {
+LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, NextToken next, bool drafted) {
   const ls_control& control = *sampler.control;
-  const int draft = drafted && uses_rejection(control) ? sampler.tokens[position] : -1;
+  const int draft = drafted && uses_rejection(control) ? sampler.tokens[next.index] : -1;
   const auto q = [&](u64 key) {
-    return control.certain_drafts ? float(token_of(key) == draft) : proposal_for(sampler, position)[token_of(key)];
+    return control.certain_drafts ? float(token_of(key) == draft) : proposal_for(sampler, next.index)[token_of(key)];
   };
   enum Finding : u64 { kNothing, kExcess, kAccepted };
   u64 finding = kNothing;
   if (draft >= 0) {
-    const double probability = noise::uniform(noise::stream(control.key, noise::kAccept, position), 0);
+    const double probability = noise::uniform(noise::stream(control.key, noise::kAccept, next.counter), 0);
     finding = chain.largest([&](auto visit) {
       chain.for_each([&](u64 key) {
         const float p = chain.probability(key);
@@ -132,29 +138,32 @@ LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, int position
   }
   if (finding == kAccepted) return draft;
   // Only rounding can reject a draft and leave no excess; p itself is then the right thing to draw from.
-  return draw(chain, noise::stream(control.key, noise::kTarget, position),
+  return draw(chain, noise::stream(control.key, noise::kTarget, next.counter),
               [&](u64 key) { return chain.probability(key) - (finding == kExcess ? q(key) : 0); });
 }
 
 // Grid: rows. Each is sampled as if every draft before it had been accepted.
 LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) {
-  const ls_sampler& sampler = args.op.sampler;
+  if (!is_live(*args.batch, group_x())) return;
+  const ls_sequence sequence = sequence_of(*args.batch, group_x());
+  const ls_sampler sampler = in_slot(args.op.sampler, sequence.slot);
   const ls_control& control = *sampler.control;
-  const int row = group_x(), width = sampler.vocabulary, position = args.span->position + row + 1;
-  if (row >= args.span->rows) return;
-  const float* logits = args.op.logits + u64(row) * width;
-  ls_verify_result& result = *args.op.result;
-  Chain chain(sampler, args.memory, row);
+  const NextToken next = token_after(*args.batch, group_x());
+  const int row = group_x() - sequence.first_row, width = sampler.vocabulary;
+  const float* logits = args.op.logits + u64(group_x()) * width;
+  ls_verify_result& result = args.op.result[sequence.slot];
+  Chain chain(sampler, args.memory, group_x());
   const Chain::Softmax softmax = chain.softmax_of(logits, width);
   const float log_total = softmax.peak + kLn2 * fast_log2(softmax.total);
   const bool finite = absolute(log_total) < float_of(kInfinityBits);
   int token = control.forced[row];
   if (finite && token < 0) {
-    chain.run(logits, width, position, control.masked ? args.op.masks + u64(row) * ceil_div(width, 32) : nullptr);
-    token = choose(chain, sampler, position, row + 1 < args.span->rows);
+    const u32* mask = args.op.masks + u64(sequence.slot * LS_MAX_DECODE_ROWS + row) * ceil_div(width, 32);
+    chain.run(logits, width, next.index, control.masked ? mask : nullptr);
+    token = choose(chain, sampler, next, row + 1 < sequence.rows);
   }
   if (thread_id() == 0) {
-    args.faults[row] = !finite ? LS_FAULT_NOT_FINITE : token < 0 ? LS_FAULT_ALL_BANNED : LS_FAULT_NONE;
+    args.faults[group_x()] = !finite ? LS_FAULT_NOT_FINITE : token < 0 ? LS_FAULT_ALL_BANNED : LS_FAULT_NONE;
     result.tokens[row] = token;
     result.logprobs[row] = logits[greater(token, 0)] - log_total;
   }
@@ -169,15 +178,19 @@ LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) 
   });
 }
 
-// Grid: one wave, a lane to a row.
+// Grid: sequences, of one wave with a lane to each row.
 LS_KERNEL(32) void accept_drafts(const accept_drafts_arguments args) {
-  ls_verify_result& result = *args.op.result;
+  if (group_x() >= args.batch->sequence_count) return;
+  const ls_sequence sequence = args.batch->sequences[group_x()];
+  const ls_sampler sampler = in_slot(args.op.sampler, sequence.slot);
+  ls_verify_result& result = args.op.result[sequence.slot];
+  const int32_t* faults = args.faults + sequence.first_row;
   const int row = lane_id();
-  const bool goes_on = row + 1 < args.span->rows && args.faults[row] == LS_FAULT_NONE &&
-                       result.tokens[row] == args.op.sampler.tokens[args.span->position + row + 1];
+  const bool goes_on = row + 1 < sequence.rows && faults[row] == LS_FAULT_NONE &&
+                       result.tokens[row] == sampler.tokens[row_at(*args.batch, sequence.first_row + row + 1).token];
   const u32 stops = ballot(!goes_on);
   if (row != count_bits((stops & (0 - stops)) - 1)) return;
   result.accepted = row;
-  result.fault = args.faults[row];
-  result.drafts = args.op.sampler.control->drafts;
+  result.fault = faults[row];
+  result.drafts = sampler.control->drafts;
 }

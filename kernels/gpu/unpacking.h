@@ -1,4 +1,4 @@
-// From packed codes to the f16 operands of the matrix instruction, in registers.
+// Dequantization: from packed codes to the f16 operands of WMMA, in registers.
 #pragma once
 #include "../formats/lanes.h"
 #include "waves.h"

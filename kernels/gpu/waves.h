@@ -1,11 +1,12 @@
-// Sums and small functions that many kernels share. Every sum has a fixed order.
+// Reductions and small functions that many kernels share. Every sum has a fixed order.
 #pragma once
 #include "arguments.h"
 #include "hints.h"
 
+// After the ABI, which arguments.h includes.
+#include "../batch.h"
+
 static_assert(LS_TILE_ROWS == 16, "the fragments are those of a 16x16 WMMA");
-static_assert(LS_MAX_DRAFTS + 1 == LS_MAX_DECODE_ROWS, "a verify pass has the last token and its drafts");
-static_assert(LS_MAX_DECODE_ROWS <= LS_MAX_REPLAY, "every row of a verify pass may be left to replay");
 static_assert(LS_MAX_DECODE_ROWS <= 32, "accept_drafts has a lane for each row");
 
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
@@ -29,7 +30,7 @@ LS_DEVICE u32 ordered(float value) {
 }
 LS_DEVICE float from_ordered(u32 key) { return float_of(key >> 31 ? key ^ 1u << 31 : ~key); }
 
-// Every lane gets the result, of its run of `Lanes` lanes.
+// A butterfly reduction within each `Lanes` consecutive lanes, all of which get the result.
 template <int Lanes = 32, class T, class Combine>
 LS_DEVICE T fold(T value, Combine combine) {
   if constexpr (Lanes == 1)
@@ -63,7 +64,7 @@ LS_DEVICE float group_maximum(float value, int threads) {
   return group_fold(value, threads, [](float a, float b) { return maximum(a, b); });
 }
 
-// What a norm multiplies by, beside its weights.
+// RMSNorm's 1 / sqrt(mean square + epsilon).
 LS_DEVICE float norm_factor(const ls_rms_norm& norm, float squares, int width) {
   return norm.weight ? fast_rsqrt(squares / float(width) + norm.epsilon) : 1;
 }
@@ -104,10 +105,6 @@ LS_DEVICE void apply_norm(const ls_rms_norm& norm, const float* x, float factor,
   for_each_loaded(
       first, width, step, [&](int i) { return Loaded{x[i], weights[i]}; },
       [&](Loaded each, int i) { out[i] = each.value * factor * (norm.weight ? each.weight : 1); });
-}
-
-LS_DEVICE float* ring_row(const ls_ring& ring, int position) {
-  return ring.buffer + u64(position % ring.rows) * ring.width;
 }
 
 template <class T>

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from localspec.backends.capacity import Capacities
 from localspec.backends.placement import Placement, SplitOptions, plan
 from localspec.errors import LocalspecError
+from localspec.program.batch import Batch
 from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 LoadProgress = Callable[[int, int], None]  # bytes done, and bytes in all
 Region = tuple[Buffer, int, int | None]  # buffer[start : start + count]; a count of None goes to the end
@@ -49,7 +49,7 @@ class Device(ABC):
         self.load(plan(programs, self.capacities(), self.split_options), lambda *_: None)
 
     @abstractmethod
-    def run(self, program: Program, span: Span) -> Stopwatch: ...
+    def run(self, program: Program, batch: Batch) -> Stopwatch: ...
 
     @abstractmethod
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:

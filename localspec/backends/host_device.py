@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from localspec.backends import host
 from localspec.backends.capacity import HOST, Capacities, Capacity, Usage
 from localspec.backends.device import Device, Region, Stopwatch
+from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.planner import MemoryPlan, aligned, plan_memory
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 
 class HostDevice(Device):
@@ -27,11 +27,10 @@ class HostDevice(Device):
     def capacities(self) -> Capacities:
         return Capacities([Capacity(HOST, self.description, host.available_memory(), self.prefill_rows, self._usage)])
 
-    def run(self, program: Program, span: Span) -> Stopwatch:
-        if not span.fits(program.max_rows):
-            raise ValueError(f"{span} is outside a program of {program.max_rows} rows")
+    def run(self, program: Program, batch: Batch) -> Stopwatch:
+        batch.check(program.limits)
         start = time.perf_counter()
-        self._execute(program, span)
+        self._execute(program, batch)
         return Stopwatch(time.perf_counter() - start)
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
@@ -44,7 +43,7 @@ class HostDevice(Device):
         self.arrays.clear()
 
     @abstractmethod
-    def _execute(self, program: Program, span: Span) -> None: ...
+    def _execute(self, program: Program, batch: Batch) -> None: ...
 
     @abstractmethod
     def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from localspec.backends.capacity import Capacities
 from localspec.backends.device import Device, LoadProgress, Region, Stopwatch
 from localspec.backends.placement import Placement
+from localspec.program.batch import Batch
 from localspec.program.operands import Buffer
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 
 class RoutedDevice(Device):
@@ -35,8 +35,8 @@ class RoutedDevice(Device):
                 self._holders.setdefault(buffer, []).append(device)
         self.description = f"{self._main.description}, drafting on {self._draft.description}"
 
-    def run(self, program: Program, span: Span) -> Stopwatch:
-        return (self._draft if program in self._drafting else self._main).run(program, span)
+    def run(self, program: Program, batch: Batch) -> Stopwatch:
+        return (self._draft if program in self._drafting else self._main).run(program, batch)
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         for device in self._holders[buffer]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from localspec.cache.pages import Page
-from localspec.program.step_buffers import Span
+from localspec.program.batch import Span
 
 
 @dataclass

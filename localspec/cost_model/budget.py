@@ -19,9 +19,9 @@ from localspec.cost_model.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, SI
 from localspec.cost_model.machine_code import marked_loop
 from localspec.cost_model.synthetic_models import Programs, record_programs
 from localspec.gguf.random_blocks import WEIGHT_TYPES
+from localspec.program.batch import Span
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 VERSION = 1
 MODELS, CACHE_TYPES, CONTEXTS = ("UD-Q4_K_XL", "UD-Q4_K_M", "MXFP4"), ("f16", "q8_0"), (1 << 10, 128 << 10)

@@ -23,10 +23,10 @@ from localspec.cost_model.synthetic_models import record_programs, synthetic_mod
 from localspec.engine.loading.fitting import fit
 from localspec.engine.requests import EngineOptions
 from localspec.program import ops
+from localspec.program.batch import Span
 from localspec.program.parallel.shards import Shards
 from localspec.program.parallel.tensor_parallel import split_tensors
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 MODEL, LAYERS = "UD-Q4_K_XL", 64
 DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3))

@@ -27,10 +27,10 @@ from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.gguf.reader import GgufTensor
 from localspec.gguf.synthetic import KINDS
 from localspec.gguf.synthetic.filling import Filler
+from localspec.program.batch import Batch, Span
 from localspec.program.draft_head import DraftHead
 from localspec.program.operands import Matrix
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 _FEWEST_LAUNCHES = 8  # between two events, whose own cost would show on fewer
 _SAMPLING = Sampling(temperature=1, top_k=20, top_p=0.95, min_p=0)
@@ -78,8 +78,9 @@ class _RecordingGpu(GpuDevice):
         driver, variants = open_driver(card.kind, card.index), variants_for(card, safe)
         super().__init__(driver, default_threads(), variants, safe=safe)
 
-    def run(self, program: Program, span: Span) -> Stopwatch:
-        self.passes.append(Pass(program, span, super().run(program, span)))
+    def run(self, program: Program, batch: Batch) -> Stopwatch:
+        [span] = batch.spans
+        self.passes.append(Pass(program, span, super().run(program, batch)))
         return self.passes[-1].stopwatch
 
     def contents_of(self, tensor: GgufTensor) -> GgufTensor:
@@ -114,7 +115,7 @@ def time_kernels(job: Job, part: str) -> list[Timing]:
         groups: dict[str, list[Call]] = defaultdict(list)
         for call in device.calls_of(run):
             groups[_describe(call)].append(call)
-        device.run(run.program, run.span)
+        device.run(run.program, Batch(run.span))
         # Backwards, so that the sampler, whose time depends on its inputs, meets them before they are overwritten.
         timings = [_time_group(device, run, name, calls) for name, calls in reversed(groups.items())]
         prefix = f"{part}, pass {number} of {len(passes)} ({run.span.rows} rows)"
@@ -164,7 +165,7 @@ def _time_group(device: _RecordingGpu, run: Pass, name: str, calls: list[Call]) 
     repeats = -(-_FEWEST_LAUNCHES // len(calls))
     prepared, stopwatches = device.prepare(calls * repeats), []
     for _ in range(TRIES):
-        with device.passing(run.program, run.span) as stopwatch:
+        with device.passing(run.program, Batch(run.span)) as stopwatch:
             device.driver.replay(prepared)
         stopwatches.append(stopwatch)
     device.driver.release(prepared)

@@ -11,7 +11,6 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.gpu.calls import Call, constant
 from localspec.backends.gpu.checks import speeds
-from localspec.backends.gpu.checks.cases.rows import shuffle_pages
 from localspec.backends.gpu.checks.tuning import attention_workload
 from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.packing import packed_bytes
@@ -22,9 +21,9 @@ from localspec.backends.host import default_threads
 from localspec.cost_model.costs import cost_of
 from localspec.cost_model.costs.model import BYTES_A_SECOND, LAUNCH_SECONDS
 from localspec.errors import LocalspecError
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Matrix
 from localspec.program.recorder import PassKind, Program
-from localspec.program.step_buffers import Span
 
 TRIES = 5
 
@@ -108,7 +107,6 @@ def time_attention(card: Card, safe: bool, cache_type: str, contexts: Sequence[i
     assert workload.cache
     with open_card(card, safe) as device:
         device.load_programs([workload.program])
-        shuffle_pages(device, workload.cache)
         for buffer in workload.cache.paged:
             page = np.random.default_rng(0).integers(256, size=(1, buffer.shape[1]), dtype=np.uint8) & 0xAF  # small f16
             for index in range(buffer.shape[0]):
@@ -126,7 +124,7 @@ def _time_pass(name: str, device: GpuDevice, program: Program, span: Span, count
 
 
 def _pass_seconds(device: GpuDevice, program: Program, span: Span) -> list[float]:
-    stopwatches = [device.run(program, span) for _ in range(TRIES)]
+    stopwatches = [device.run(program, Batch(span)) for _ in range(TRIES)]
     device.wait()
     return [each.seconds for each in stopwatches]
 

@@ -23,8 +23,8 @@ from localspec.engine.scheduler import Scheduler, Task, Work
 from localspec.engine.sequence import Sequence
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 from localspec.hub.sampling_defaults import sampling_defaults
+from localspec.program.batch import Span
 from localspec.program.operands import MAX_DECODE_ROWS
-from localspec.program.step_buffers import Span
 from localspec.speculation.policy import Choice, Policy
 from localspec.speculation.saved_costs import SavedCosts
 

@@ -1,6 +1,7 @@
 """Turns scheduled work and copy orders into passes on a device. It knows no request and no text."""
 
 from collections import abc
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplingParams
 from localspec.engine.sequence import Sequence
 from localspec.errors import LocalspecError
+from localspec.program.batch import Batch, Span
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Fault, Span
+from localspec.program.step_buffers import Fault
 from localspec.speculation.drafter import VerifyResult
 from localspec.speculation.policy import Choice
 
@@ -30,7 +32,6 @@ class ModelRunner:
     def __init__(self, device: Device, programs: ModelPrograms) -> None:
         self.device, self.programs, self._buffers = device, programs, programs.buffers
         self.vocabulary = programs.buffers.sampler.vocabulary  # the width of the logits
-        self._mapped: dict[int, int] = {}  # for each slot, the entries of its block table that the device has
 
     def copy(self, orders: list[CopyOrder]) -> None:
         """Empties the list as it goes, which frees the host memory of what has been loaded."""
@@ -48,7 +49,6 @@ class ModelRunner:
 
     def start(self, sequence: CachedSequence, sampling: SamplingParams) -> None:
         """Fills the sequence's slot: its tokens, and its sampler."""
-        self._mapped[sequence.slot] = 0
         self.write_tokens(sequence, sequence.tokens, 0)
         self.device.write(self._buffers.sampler.control, sampling.control(sequence, Choice()))
         if (bias := sampling.dense_bias()) is not None:
@@ -119,11 +119,7 @@ class ModelRunner:
 
     def run(self, program: Program, sequence: CachedSequence, span: Span) -> Stopwatch:
         """Every pass of the target and the drafters goes through here."""
-        layout, mapped = self.programs.layout, self._mapped[sequence.slot]
-        if layout.paged and mapped < len(sequence.block_table):
-            self.device.write(layout.page_table, np.array(sequence.block_table[mapped:], np.int32), mapped)
-            self._mapped[sequence.slot] = len(sequence.block_table)
-        return self.device.run(program, span)
+        return self.device.run(program, Batch(replace(span, slot=sequence.slot, blocks=sequence.block_table)))
 
     def write_tokens(self, sequence: CachedSequence, tokens: abc.Sequence[int], position: int) -> None:
         self.device.write(self._buffers.tokens, np.array(tokens, np.int32), position)

@@ -98,7 +98,7 @@ class DFlash:
             self.head = weights.matrix("output", vocabulary, sizes.width)
         self.draft_head = target.draft_head if self.head is target.head else draft_head_of(self.head)
         self.selector = _SelectorWeights(weights, vocabulary, sizes.width) if second_version else None
-        self.features = Ring.of("features", ring_rows, len(taps) * sizes.width)
+        self.features = Ring.of("features", ring_rows, len(taps) * sizes.width, layout.slots)
         self.taps = [Tap(self.features, layer, place * sizes.width) for place, layer in enumerate(taps)]
 
     def read(self, p: Recorder) -> None:

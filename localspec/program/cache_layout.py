@@ -18,7 +18,6 @@ class CacheLayout:
 
     def __init__(self, context: int, key_type: str = "f16", value_type: str = "f16", slots: int = 1) -> None:
         self.pages, self.slots = -(-context // PAGE_TOKENS), slots  # the slots share the pages
-        self.page_table = Buffer("page table", np.dtype(np.int32), (self.pages,))
         self.paged: list[Buffer] = []
         # To resume at a position takes, beside the pages before it, a checkpoint of these:
         self.states: list[Buffer] = []
@@ -39,7 +38,7 @@ class CacheLayout:
 
     def state_regions(self, slot: int, position: int) -> list[Region]:
         """What a checkpoint of a slot at this position holds. A ring's tail may wrap round."""
-        regions = [(state, slot * rows, rows) for state in self.states for rows in [state.shape[0] // self.slots]]
+        regions = [(state, slot * state.slot_rows, state.slot_rows) for state in self.states]
         for ring, rows in self.tails:
             first = (position - rows) % ring.rows
             before_wrap = min(rows, ring.rows - first)
@@ -49,7 +48,7 @@ class CacheLayout:
 
     def add_layer(self, heads: int, head_size: int, window: int = 0) -> KVLayer:
         """A layer with a window is small and never grows, so it is a state, in f16 if the cache is quantized."""
-        types, pages = self._types, self.pages
+        types, pages, owners = self._types, self.pages, self.slots if window else 1
         if window:
             key_type, value_type = (kind if kind == CACHE_TYPES["f32"] else CACHE_TYPES["f16"] for kind in types)
             types, pages = (key_type, value_type), min(pages, -(-(window + MAX_DECODE_ROWS) // PAGE_TOKENS))
@@ -57,19 +56,19 @@ class CacheLayout:
             if head_size % GGML_QUANT_SIZES[kind][0]:
                 raise LocalspecError(f"Heads of size {head_size} cannot be cached as {kind.name.lower()}. Use f16.")
         keys, values = (
-            Buffer(name, np.dtype(np.uint8), (pages, PAGE_TOKENS * heads * row_bytes(kind, head_size)))
+            Buffer.per_slot(name, np.uint8, owners, pages, PAGE_TOKENS * heads * row_bytes(kind, head_size))
             for name, kind in zip(("keys", "values"), types, strict=True)
         )
         (self.states if window else self.paged).extend((keys, values))
-        return KVLayer(None if window else self.page_table, keys, values, *types, heads, head_size)
+        return KVLayer(not window, self.slots, keys, values, *types, heads, head_size)
 
     def add_state(self, name: str, *shape: int) -> Buffer:
-        """It is one row, so that two cards can divide it as they divide the rows of every other buffer."""
-        self.states.append(Buffer(name, np.dtype(np.float32), (self.slots, math.prod(shape))))
+        """It is one row a slot, so that two cards can divide it as they divide the rows of every other buffer."""
+        self.states.append(Buffer.per_slot(name, np.float32, self.slots, 1, math.prod(shape)))
         return self.states[-1]
 
     def add_ring(self, name: str, rows: int, width: int, *, tail: int) -> Ring:
-        self.tails.append((Ring.of(name, rows, width), tail))
+        self.tails.append((Ring.of(name, rows, width, self.slots), tail))
         return self.tails[-1][0]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
@@ -36,11 +36,20 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Device memory that lasts between passes. It starts zeroed."""
+    """Device memory that lasts between passes. It starts zeroed. Its rows are divided equally among the slots."""
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
+    slots: int = 1
+
+    @classmethod
+    def per_slot(cls, name: str, dtype: DTypeLike, slots: int, rows: int, *row_shape: int) -> Self:
+        return cls(name, np.dtype(dtype), (slots * rows, *row_shape), slots)
+
+    @property
+    def slot_rows(self) -> int:
+        return self.shape[0] // self.slots
 
     @property
     def size_bytes(self) -> int:
@@ -146,17 +155,17 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """Keeps an fp32 row for each of the latest positions, at position % rows."""
+    """Keeps an fp32 row for each of a slot's latest positions, at position % rows."""
 
     buffer: Buffer
 
     @classmethod
-    def of(cls, name: str, rows: int, width: int) -> Self:
-        return cls(Buffer(name, np.dtype(np.float32), (rows, width)))
+    def of(cls, name: str, rows: int, width: int, slots: int = 1) -> Self:
+        return cls(Buffer.per_slot(name, np.float32, slots, rows, width))
 
     @property
     def rows(self) -> int:
-        return self.buffer.shape[0]
+        return self.buffer.slot_rows
 
     @property
     def width(self) -> int:
@@ -165,7 +174,7 @@ class Ring:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns the first 2 * pairs values of a head: (2i, 2i + 1) if `neighbours`, else (i, i + pairs)."""
+    """RoPE on a head's first 2 * pairs dimensions: (2i, 2i + 1) if `neighbours`, else (i, i + pairs), as in NeoX."""
 
     angles: Tensor  # the cosines, then the sines
     neighbours: bool
@@ -177,9 +186,10 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class KVLayer:
-    """One layer's keys and values, each [page, bytes]. The order within a page is the device's own."""
+    """One layer's KV cache. Keys and values are each [page, bytes]. The order within a page is the device's own."""
 
-    page_table: Buffer | None  # the page of each run of PAGE_TOKENS positions; None goes round the pages in order
+    paged: bool  # sequences share the pages through their block tables; else each slot has a ring of pages
+    slots: int
     keys: Buffer
     values: Buffer
     key_type: GGMLQuantizationType
@@ -189,9 +199,9 @@ class KVLayer:
 
     @property
     def pages(self) -> int:
-        return self.keys.shape[0]
+        return self.keys.slot_rows
 
-    # Before a head is quantized, an orthonormal Hadamard transform of each run of this many values evens it out.
+    # Before a head is quantized, an orthonormal Hadamard transform of each this many values spreads its outliers.
     # Queries get the keys' transform, and attention's output the values'.
 
     @property
@@ -214,7 +224,7 @@ class Recurrence:
     decay_rates: Vector
     decay_bias: Vector
     norm: RMSNorm
-    state: Buffer  # one row of value_heads * size * size, in the device's own order
+    state: Buffer  # for each slot, one row of value_heads * size * size, in the device's own order
     records: Ring  # the q, k, v, beta and alpha of recent positions, before any arithmetic
 
     @property

@@ -30,7 +30,7 @@ Operand = TypeVar("Operand")
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op writes the tensor `out`, or has no `out` and writes buffers or the span. Only the delta rule does both."""
+    """An op writes the tensor `out`, or has no `out` and writes buffers or the batch. Only the delta rule does both."""
 
     def operands(self, kind: type[Operand]) -> Iterator[Operand]:
         return _find(self, kind)
@@ -47,12 +47,16 @@ class RowOp(Op):
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
-    """The table's vector for the token at each position."""
+    """The embedding of each row's token."""
 
     tokens: Buffer
     table: Table
-    filler: int  # unless it is -1, this token stands for those of all rows but the first
+    filler: int  # unless it is -1, this token stands for those of all a sequence's rows but the first
     out: Tensor
+
+    @property
+    def context(self) -> int:
+        return self.tokens.slot_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +120,7 @@ class Experts(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class RopeAngles(Op):
-    """magnitude * cos, then magnitude * sin, of position * frequencies; the angle is formed in double precision."""
+    """magnitude * cos, then magnitude * sin, of RoPE position * frequencies, an angle formed in double precision."""
 
     frequencies: Vector
     magnitude: float
@@ -129,7 +133,7 @@ class RopeAngles(Op):
 
 @dataclass(frozen=True, eq=False)
 class WriteKv(RowOp):
-    """Caches the keys and then the values with which each row of x ends. Each key head is normed, then turned."""
+    """Writes to the KV cache the keys and then the values with which each row of x ends. Keys get RMSNorm and RoPE."""
 
     norm: RMSNorm | None
     rope: Rope
@@ -138,15 +142,15 @@ class WriteKv(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Attend(RowOp):
-    """Attention over the cache, for the query heads with which each row of x starts: normed, then turned."""
+    """GQA over the KV cache, for the query heads with which each row of x starts. They get RMSNorm and RoPE."""
 
     heads: int
     norm: RMSNorm | None
     rope: Rope
     cache: KVLayer
     gated: bool  # each query is followed by as many gates, whose sigmoid multiplies its result
-    causal: bool  # else a row sees the later rows of its pass too
-    window: int  # unless it is 0, a row sees only positions less than this far behind it
+    causal: bool  # else a row attends to its sequence's later rows too
+    window: int  # unless it is 0, a sliding window: only positions less than this far behind a row
     out: Tensor
 
 
@@ -172,7 +176,7 @@ class CommitState(Op):
 
 @dataclass(frozen=True, eq=False)
 class Convolve(RowOp):
-    """add_to + the sum over t of (base[t] + a[t]) * norm(x)[row - t], with zeros before the first row of the pass.
+    """add_to + the sum over t of (base[t] + a[t]) * norm(x)[row - t], with zeros before the sequence's first row.
 
     a is [taps, groups] of the row's own adjustments, from first_adjustment on; a group is group_size neighbours.
     """
@@ -224,9 +228,9 @@ class Concat(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Trim(Op):
-    """Once the round's draft has stopped, cuts the rest of the pass short.
+    """Drops rows of each sequence whose draft has stopped, from the rest of the pass.
 
-    A `drafting` pass does nothing more. Any other keeps the anchor and the drafts that were submitted.
+    A `drafting` pass keeps none of them. Any other keeps the anchor and the drafts that were submitted.
     """
 
     control: Buffer
@@ -235,7 +239,7 @@ class Trim(Op):
 
 @dataclass(frozen=True, eq=False)
 class Propose(Op):
-    """Draws drafts through the sampler chain, and records each and its distribution, until the StopRule ends them.
+    """Samples drafts through the sampler chain, and records each and its distribution, until the StopRule ends them.
 
     Row 0 of the logits gives the draft that follows the pass. In a `block`, instead, each later row in turn gives the
     draft at its own position.
@@ -253,7 +257,7 @@ class Propose(Op):
 
 @dataclass(frozen=True, eq=False)
 class Verify(Op):
-    """Samples row after row, for as long as each gives the draft that follows it."""
+    """Samples each sequence's rows in order, for as long as each gives the draft that follows it."""
 
     logits: Tensor
     sampler: Sampler

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from localspec.program import ops
+from localspec.program.batch import BatchLimits
 from localspec.program.operands import (
     PANEL_ROWS,
     KVLayer,
@@ -38,6 +40,10 @@ class Program:
     max_rows: int
     kind: PassKind = PassKind.DECODE
     block_outputs: frozenset[Tensor] = frozenset()  # the residual stream wherever a layer split may cut
+
+    @cached_property
+    def limits(self) -> BatchLimits:
+        return BatchLimits.of(self.ops, self.max_rows)
 
     @property
     def verifies(self) -> bool:

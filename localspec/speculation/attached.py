@@ -4,9 +4,10 @@ from localspec.backends.device import Stopwatch
 from localspec.cache.sequence import CachedSequence
 from localspec.models.dflash import DFlash
 from localspec.models.mtp import MtpHead
+from localspec.program.batch import Span
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Recorder, record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 from localspec.speculation.drafter import Runner
 from localspec.speculation.neural import NeuralDrafter
 

@@ -13,8 +13,8 @@ from localspec.backends.device import Device, Stopwatch
 from localspec.cache.sequence import CachedSequence, Cursor
 from localspec.errors import LocalspecError
 from localspec.models.decoder import Tap
+from localspec.program.batch import Span
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 DraftBatch = Sequence[tuple[CachedSequence, int]]  # each sequence, with its number of drafts
 

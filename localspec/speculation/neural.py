@@ -7,9 +7,10 @@ import numpy as np
 
 from localspec.backends.device import Stopwatch
 from localspec.cache.sequence import CachedSequence, Cursor
+from localspec.program.batch import Span
 from localspec.program.operands import MAX_DECODE_ROWS, Ring, Tensor
 from localspec.program.recorder import PassKind, Program, Recorder, record, state_committing
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 from localspec.speculation.drafter import DamagedDrafterError, DraftBatch, Drafter, Runner
 from localspec.speculation.neural_estimator import DraftTimings, NeuralEstimator
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from localspec.backends.device import Stopwatch
 from localspec.cache.sequence import CachedSequence
+from localspec.program.batch import Span
 from localspec.program.operands import MAX_DRAFTS
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS
 from localspec.speculation.drafter import Drafter, Estimator, Offer, VerifyResult
 from localspec.speculation.estimates import AcceptanceRate, PassCosts, Trust
 

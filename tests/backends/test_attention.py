@@ -5,9 +5,9 @@ import pytest
 from support.passes import SIXTEEN_BIT_LIMIT, Rows, loaded, relative_error, same_bits
 
 from localspec.backends.gpu.checks.cases import ops
+from localspec.program.batch import Span
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import Rope
-from localspec.program.step_buffers import Span
 
 
 def attention(device, **shape):

@@ -7,18 +7,19 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from scipy.special import softmax
 from support.languages import TEXTS
-from support.passes import Rows, as_tensor, load, loaded, relative_error, ring, shuffle_pages
+from support.passes import Rows, as_tensor, load, loaded, relative_error, ring
 
 from localspec.backends.gpu.checks.cases import ops
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import random_weight
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
+from localspec.program.batch import Batch, Span
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.draft_head import draft_head_of
 from localspec.program.operands import DRAFT_HEAD_CLASSES, DRAFT_HEAD_PICKS, Matrix
 from localspec.program.recorder import record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 from localspec.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -67,10 +68,9 @@ def final_states(path):
     state, states = StepBuffers(model.vocabulary, 256), ring(256, model.head.source.inputs)
     program = record(state, 256, lambda p: p.save_hidden(model.hidden(p), states, norm=model.norm))
     device, found = load("cpu", [program]), {}
-    shuffle_pages(device, layout)
     for language, text in TEXTS.items():
         device.write(state.tokens, np.array(ids := tokenizer.encode(text, add_special=False, parse_special=False)))
-        device.run(program, Span(0, len(ids)))
+        device.run(program, Batch(Span(0, len(ids))))
         found[language] = device.read(states.buffer)[: len(ids)]
     return found, model.head
 

@@ -4,7 +4,7 @@ from gguf import GGMLQuantizationType as Type
 from support.passes import SIXTEEN_BIT_LIMIT, loaded, relative_error, same_bits
 
 from localspec.backends.gpu.checks.cases import ops
-from localspec.program.step_buffers import Span
+from localspec.program.batch import Span
 
 
 def experts(device, **kind):

@@ -7,9 +7,10 @@ from support.passes import EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT, Rows, load, relat
 
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import FLOAT_TYPES, WEIGHT_TYPES, random_weight
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import Matrix, RMSNorm, Table
 from localspec.program.recorder import PassKind, record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 
 each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 
@@ -71,7 +72,7 @@ def test_embedding_rows_equal_the_gguf_decoder(new_device, kind, rng):
     program = record(state, 4, lambda p: p.save_hidden(p.embed(Table(table)), out))
     for device in (load(new_device(), [program]), load("torch", [program])):
         device.write(state.tokens, np.array([8, 0, 3, 11]))
-        device.run(program, Span(0, 4))
+        device.run(program, Batch(Span(0, 4)))
         np.testing.assert_allclose(device.read(out.buffer)[:3], decode_rows(table)[[8, 0, 3]], rtol=1e-6, atol=1e-7)
         assert not device.read(out.buffer)[3].any()
 

@@ -7,9 +7,10 @@ from support.passes import as_tensor, load
 from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplingParams
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Table
-from localspec.program.recorder import Recorder
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, Span, StepBuffers
+from localspec.program.recorder import PassKind, Recorder
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, StepBuffers
 from localspec.speculation.policy import Choice
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -26,7 +27,7 @@ class Bench:
             state.tokens = rows
             p = Recorder(state)
             getattr(p, name)(p.embed(Table(as_tensor(table))))
-            self._programs[name] = p.finish(MAX_DECODE_ROWS)
+            self._programs[name] = p.finish(MAX_DECODE_ROWS, PassKind.DECODE)
         self.device = load(device, list(self._programs.values()))
         self.device.write(rows, np.arange(64) % len(target))
 
@@ -46,14 +47,14 @@ class Bench:
 
     def propose(self, count=1):
         for slot in range(count):
-            self.device.run(self._programs["propose"], Span(self._anchor + slot, 1))
+            self.device.run(self._programs["propose"], Batch(Span(self._anchor + slot, 1)))
         return self.device.read(self.state.sampler.proposals)[:count]
 
     def verify(self, drafts=0):
         if not isinstance(drafts, int):
             self.device.write(self.state.sampler.tokens, np.array(drafts), self._anchor + 1)
             drafts = len(drafts)
-        self.device.run(self._programs["verify"], Span(self._anchor, drafts + 1))
+        self.device.run(self._programs["verify"], Batch(Span(self._anchor, drafts + 1)))
         self.result = self.device.read(self.state.result)[0]
         return self.result["tokens"][: self.result["accepted"] + 1].tolist()
 

@@ -17,9 +17,9 @@ from localspec.cost_model.machine_code import marked_loop
 from localspec.cost_model.synthetic_models import record_programs
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
+from localspec.program.batch import Span
 from localspec.program.operands import Matrix, Tensor
 from localspec.program.planner import weight_bytes_read
-from localspec.program.step_buffers import Span
 
 
 @pytest.fixture(scope="module")

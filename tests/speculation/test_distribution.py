@@ -14,7 +14,8 @@ from support.replies import fix_rules, generate, open_engine
 
 from localspec.engine.requests import Sampling
 from localspec.engine.runner import ModelRunner
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Span, StopRule
+from localspec.program.batch import Span
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
 PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]

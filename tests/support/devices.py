@@ -117,9 +117,10 @@ class ModelledDevice(CpuDevice):
         [target] = {firsts[program] for program in programs if any(isinstance(op, Verify) for op in program.ops)}
         self._is_target = {program: first is target for program, first in firsts.items()}
 
-    def run(self, program, span):
+    def run(self, program, batch):
+        [span] = batch.spans
         rows = self._rows_evaluated(program, span)
-        super().run(program, span)
+        super().run(program, batch)
         seconds = self.pass_seconds(rows) * (1 if self._is_target[program] else self.draft_share)
         seconds *= (rows > 0 or span.rows == 0) * (1 + (span.position + rows / 2) / self._doubling_depth)
         self.seconds += seconds

@@ -10,13 +10,14 @@ import numpy as np
 from localspec.backends.gpu.capacity import PREFILL_ROWS
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
+from localspec.program.batch import Batch, Span
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import PassKind, record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 from localspec.text.tokenizer.tokenizer import Tokenizer
 from support.languages import LONG_TEXTS, TEXTS
-from support.passes import load, ring, shuffle_pages, spans
+from support.passes import load, ring, spans
 
 PROMPT_TOKENS, CONTINUATION_TOKENS = 2048, 128  # a GPU reads the prompt in two whole passes
 # People wrote the first two, which come with Python.
@@ -52,7 +53,6 @@ class LongRunner:
         self._head = record(self._state, MAX_DECODE_ROWS, head)
         self._prefill = replace(self._layers, kind=PassKind.PREFILL)
         self.device = load(device, [self._prefill, self._layers, self._head])
-        shuffle_pages(self.device, layout)
 
     def logits(self, ids):
         """Of the last 16 of every 128 positions in the prompt, and of every position in the continuation."""
@@ -62,12 +62,12 @@ class LongRunner:
             *spans(self._prompt, self.device.capacities().ranks[0].prefill_rows),
             *(Span(at, MAX_DECODE_ROWS) for at in decoded),
         ):
-            self.device.run(self._prefill if span.position < self._prompt else self._layers, span)
+            self.device.run(self._prefill if span.position < self._prompt else self._layers, Batch(span))
         return self._logits_from(range(128 - MAX_DECODE_ROWS, self._prompt, 128)), self._logits_from(decoded)
 
     def _logits_from(self, positions):
         blocks = []
         for position in positions:
-            self.device.run(self._head, Span(position, MAX_DECODE_ROWS))
+            self.device.run(self._head, Batch(Span(position, MAX_DECODE_ROWS)))
             blocks.append(np.roll(self.device.read(self._logits.buffer), -position, axis=0))
         return np.concatenate(blocks)

@@ -7,15 +7,16 @@ from scipy.special import log_softmax
 
 from localspec.backends.choice import open_device
 from localspec.backends.gpu.checks.cases import rows as cases
-from localspec.backends.gpu.checks.cases.rows import as_tensor, relative_error, same_bits, shuffle_pages, spans
+from localspec.backends.gpu.checks.cases.rows import as_tensor, relative_error, same_bits, shuffled, spans
 from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
+from localspec.program.batch import Span
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import MAX_DECODE_ROWS, Ring
 from localspec.program.recorder import PassKind, record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 
-__all__ = ["as_tensor", "relative_error", "same_bits", "shuffle_pages", "spans"]
+__all__ = ["as_tensor", "relative_error", "same_bits", "shuffled", "spans"]
 
 # The normalised squared error of a matmul whose activations have 8 bits, or 16
 EIGHT_BIT_LIMIT, SIXTEEN_BIT_LIMIT = 5e-4, 1e-5
@@ -65,19 +66,18 @@ class ModelRunner:
         self._program = record(self._state, context, lambda p: p.save_hidden(model.logits(p), self._logits))
         self._prefill = replace(self._program, kind=PassKind.PREFILL)
         self.device = load(device, [self._program, self._prefill])
-        shuffle_pages(self.device, self.layout)
 
     def logits(self, tokens, sizes=None, kind=None):
         """Without a kind, the passes that are too long for decoding are prefill."""
         self.device.write(self._state.tokens, np.array(tokens))
         for span in spans(len(tokens), sizes or len(tokens)):
             prefill = kind is PassKind.PREFILL if kind else span.rows > MAX_DECODE_ROWS
-            self.device.run(self._prefill if prefill else self._program, span)
+            self.device.run(self._prefill if prefill else self._program, shuffled(span, self.layout))
         return self.device.read(self._logits.buffer)[: len(tokens)]
 
     def logits_at(self, position):
         """Again, in a pass of one row."""
-        self.device.run(self._program, Span(position, 1))
+        self.device.run(self._program, shuffled(Span(position, 1), self.layout))
         return self.device.read(self._logits.buffer, position, 1)[0]
 
 

@@ -15,9 +15,10 @@ from localspec.backends.cpu import device as cpu_device
 from localspec.backends.cpu import library
 from localspec.backends.cpu.device import CpuDevice
 from localspec.gguf.reader import GgufTensor
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import Ring, Tensor
 from localspec.program.recorder import record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 
 _FLAGS = ("-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
 _LINE = 64
@@ -113,7 +114,7 @@ def _require_that_an_overrun_is_caught():
             program = record(StepBuffers(1, 1), 1, lambda p: p.save_hidden(p.load_hidden(rings[0]), rings[1], column=1))
             device = CpuDevice.for_instruction_set(None, 1)
             device.load_programs([program])
-            device.run(program, Span(0, 1))
+            device.run(program, Batch(Span(0, 1)))
         finally:
             os._exit(0)
     os.close(errors)

@@ -19,9 +19,9 @@ namespace {
 
 bool holds(const std::string& condition, const Launch& launch, size_t graph_nodes) {
   if (int position; sscanf(condition.c_str(), "position=%d", &position) == 1) {
-    const ls_span* span;  // the first argument of every kernel of a pass
-    memcpy(&span, launch.arguments.data(), sizeof span);
-    return span->position >= position;
+    const ls_batch* batch;  // the first argument of every kernel of a pass
+    memcpy(&batch, launch.arguments.data(), sizeof batch);
+    return batch->sequences[0].context >= position;
   }
   return condition == "fast" ? !launch.safe : condition == "graph" ? graph_nodes > 8 : condition.empty();
 }

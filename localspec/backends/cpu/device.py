@@ -20,10 +20,10 @@ from localspec.backends.weight_types import require_supported
 from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import PANEL_ROWS, Buffer, Tensor, WeightRows
 from localspec.program.planner import MemoryPlan, aligned, plan_memory
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 _PACK_STEP_BYTES = 32 << 20  # of the file, which is all of it that is resident while it is being repacked
 
@@ -82,19 +82,22 @@ class CpuDevice(HostDevice):
         self._weights = np.empty(0, np.uint8)
         self._ffi.release(self._pool)
 
-    def _execute(self, program: Program, span: Span) -> None:
-        ops = self._programs[program]
-        self._calls.ls_run(self._pool, ops, len(ops), self._ffi.new("ls_span*", vars(span)), self._workspace)
+    def _execute(self, program: Program, batch: Batch) -> None:
+        self._run_ops(self._programs[program], len(program.ops), batch.table(program.limits))
+
+    def _run_ops(self, ops: Any, count: int, table: NDArray[np.int32]) -> None:
+        self._calls.ls_run(self._pool, ops, count, self._ffi.from_buffer("ls_batch*", table), self._workspace)
 
     def _choose_readings(self) -> None:
         def seconds(op: Any, reading: Reading) -> float:
             self._calls.ls_set_readings(reading, reading)
             start = time.perf_counter()
-            self._calls.ls_run(self._pool, op, 1, self._ffi.new("ls_span*", vars(Span(0, 1))), self._workspace)
+            self._run_ops(op, 1, one_row)
             return time.perf_counter() - start
 
         for program, ops in self._programs.items():
             if places := trial_ops(program):
+                one_row = Batch(Span(0, 1)).table(program.limits)
                 self._calls.ls_set_readings(*fastest_readings([ops + place for place in places], seconds))
                 return
 

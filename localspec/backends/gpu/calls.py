@@ -22,7 +22,7 @@ class Call:
     kernel: str
     grid: tuple[int, ...]  # up to three sides
     threads: int
-    arguments: dict[str, Any]  # the fields of the kernel's struct, but for `span`
+    arguments: dict[str, Any]  # the fields of the kernel's struct, but for `batch`
 
     @property
     def struct(self) -> str:

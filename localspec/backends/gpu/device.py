@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,15 +14,15 @@ from localspec.backends.device import Device, LoadProgress, Region, Stopwatch
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.capacity import card_capacity
-from localspec.backends.gpu.layout import SPAN, Layout
+from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.runtime.driver import Driver, Event, Prepared
 from localspec.backends.gpu.runtime.staging import HALF_BYTES, Staging
 from localspec.backends.gpu.variants import Variants
 from localspec.backends.placement import Placement
 from localspec.gguf.reader import GgufTensor
+from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, WeightRows
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 _MOST_QUEUED_PASSES = 64
 
@@ -59,9 +59,9 @@ class GpuDevice(Device):
             self._prepared[program] = {rows: self.prepare(calls) for rows, calls in lists.items() if calls}
         self.wait()
 
-    def run(self, program: Program, span: Span) -> Stopwatch:
-        with self.passing(program, span) as stopwatch:
-            self.driver.replay(for_rows(self._prepared[program], span.rows))
+    def run(self, program: Program, batch: Batch) -> Stopwatch:
+        with self.passing(program, batch) as stopwatch:
+            self.driver.replay(for_rows(self._prepared[program], batch.rows))
         return stopwatch
 
     def lay_out(self, programs: Sequence[Program]) -> Layout:
@@ -84,14 +84,14 @@ class GpuDevice(Device):
         return self.driver.prepare([self.layout.launch(call) for call in calls], self._graphs and not plain)
 
     @contextmanager
-    def passing(self, program: Program, span: Span, first_exchange: int = 0) -> Iterator[Stopwatch]:
-        """Uploads the span, and times the launches that are queued meanwhile."""
-        if not span.fits(program.max_rows):
-            raise ValueError(f"{span} is outside a program of {program.max_rows} rows")
+    def passing(self, program: Program, batch: Batch, first_exchange: int = 0) -> Iterator[Stopwatch]:
+        """Uploads the batch's table, and times the launches that are queued meanwhile."""
+        batch.check(program.limits)
         if len(self._queued) == _MOST_QUEUED_PASSES:
             self.wait()
         before, after = self._events[len(self._queued)]
-        self.write(SPAN, np.array([*astuple(span), first_exchange]))
+        # A rank that holds no paged layer has no room for the block tables, which come last.
+        self.write(self.layout.batch, batch.table(program.limits, first_exchange)[: self.layout.batch.shape[0]])
         self.driver.record(before)
         yield (stopwatch := Stopwatch())
         self.driver.record(after)

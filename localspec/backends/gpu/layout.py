@@ -20,7 +20,6 @@ from localspec.program.operands import Buffer, Tensor, WeightRows
 from localspec.program.planner import aligned, plan_memory
 from localspec.program.recorder import Program
 
-SPAN = Buffer("span", np.dtype(np.int32), (5,))  # a paired_span
 _SCRATCH = "scratch"
 
 
@@ -59,7 +58,9 @@ class Layout:
         self.weights, self.buffers, self.scratch = Pool(), Pool(), Pool()
         self.constants: dict[int, NDArray[Any]] = {}  # by id, which is their key among the weights
         self.scratch.need(_SCRATCH, self._plan.scratch_bytes)
-        for buffer in (SPAN, *self._plan.buffers):
+        words = max((program.limits.table_words for program in programs), default=0)
+        self.batch = Buffer("batch", np.dtype(np.int32), (words,))  # the table of the pass that is running
+        for buffer in (self.batch, *self._plan.buffers):
             self.buffers.need(buffer, buffer.size_bytes)
         finder = Binder(interface(), self._find, packing.expert_bytes)
         for call in (call for lists in self.calls.values() for calls in lists.values() for call in calls):
@@ -94,7 +95,9 @@ class Layout:
     def launch(self, call: Call) -> Launch:
         ffi = interface()
         binder = Binder(ffi, self.address_of, packing.expert_bytes)
-        struct = ffi.new(f"{call.struct}*", binder.bind(call.arguments | {"span": SPAN}, ffi.typeof(call.struct)))
+        struct = ffi.new(
+            f"{call.struct}*", binder.bind(call.arguments | {"batch": self.batch}, ffi.typeof(call.struct))
+        )
         x, y, z = (*call.grid, 1, 1)[:3]
         return Launch(call.kernel, (x, y, z), call.threads, bytes(ffi.buffer(struct)))
 

@@ -1,5 +1,6 @@
 """Walks a program's ops in fp32 with PyTorch."""
 
+import numpy as np
 import torch
 
 from localspec.backends.device import LoadProgress
@@ -10,11 +11,11 @@ from localspec.backends.reference import attention, delta_rule, projections, row
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
 from localspec.program import ops
+from localspec.program.batch import Batch
 from localspec.program.draft_head import DraftHead
 from localspec.program.operands import WeightRows
 from localspec.program.planner import MemoryPlan, plan_memory
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 _FUNCTIONS = {
     ops.Embed: rows.embed,
@@ -79,10 +80,13 @@ class ReferenceDevice(HostDevice):
     def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
         return dict.fromkeys(plan.matrices, 0)  # weights are decoded as they are needed
 
-    def _execute(self, program: Program, span: Span) -> None:
-        frame = Frame(span, self._device, self.arrays, self._decoded)
-        with torch.inference_mode():
-            for op in program.ops:
-                _FUNCTIONS[type(op)](op, frame)  # type: ignore[operator]
-                if isinstance(op, ops.Trim) and not frame.span.rows:
-                    return
+    def _execute(self, program: Program, batch: Batch) -> None:
+        """One sequence at a time, which defines what the kernels' batching must equal."""
+        for span in batch.spans:
+            own = {each: np.split(array, each.slots)[span.slot % each.slots] for each, array in self.arrays.items()}
+            frame = Frame(span, self._device, own, self._decoded)
+            with torch.inference_mode():
+                for op in program.ops:
+                    _FUNCTIONS[type(op)](op, frame)  # type: ignore[operator]
+                    if isinstance(op, ops.Trim) and not frame.span.rows:
+                        break

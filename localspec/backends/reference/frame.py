@@ -1,4 +1,4 @@
-"""What the reference ops see of one pass."""
+"""What the reference ops see of one sequence's part of a pass."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from localspec.gguf.dequantize import decode_rows
+from localspec.program.batch import Span
 from localspec.program.operands import Buffer, Matrix, Ring, RMSNorm, Table, Tensor, WeightRows
-from localspec.program.step_buffers import Span
 
 
 def decode(source: WeightRows, expert: int) -> torch.Tensor:
@@ -22,7 +22,7 @@ def decode(source: WeightRows, expert: int) -> torch.Tensor:
 class Frame:
     span: Span
     device: torch.device
-    buffers: Mapping[Buffer, NDArray[Any]]
+    buffers: Mapping[Buffer, NDArray[Any]]  # its slot's part of each, and all the KV cache's pages
     decoded: Mapping[tuple[WeightRows, int], torch.Tensor]  # by expert
     tensors: dict[Tensor, torch.Tensor] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ class Frame:
         rows = self.buffers[ring.buffer][positions % ring.rows]
         return self.upload(np.where(positions[:, None] >= 0, rows, np.float32(0)))
 
-    def normalise(self, x: torch.Tensor, norm: RMSNorm | None) -> torch.Tensor:
+    def rms_norm(self, x: torch.Tensor, norm: RMSNorm | None) -> torch.Tensor:
         if norm is None:
             return x
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * self.upload(norm.weight)

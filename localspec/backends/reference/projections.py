@@ -1,4 +1,4 @@
-"""Matmuls with their norms and epilogues."""
+"""Matmuls, with RMSNorm before, and a residual or SwiGLU after."""
 
 import torch
 from torch.nn import functional
@@ -9,17 +9,17 @@ from localspec.program import ops
 
 def project(op: ops.Project, frame: Frame) -> None:
     x = frame.tensors[op.x]
-    x = frame.normalise(x[-1:] if op.last_row else x, op.norm)
+    x = frame.rms_norm(x[-1:] if op.last_row else x, op.norm)
     out = torch.cat([frame.multiply(matrix, x) for matrix in op.segments], dim=-1)
     frame.tensors[op.out] = out if op.add_to is None else out + frame.tensors[op.add_to]
 
 
 def swiglu(op: ops.Swiglu, frame: Frame) -> None:
-    frame.tensors[op.out] = _gated(op, frame.normalise(frame.tensors[op.x], op.norm), frame)
+    frame.tensors[op.out] = _gated(op, frame.rms_norm(frame.tensors[op.x], op.norm), frame)
 
 
 def experts(op: ops.Experts, frame: Frame) -> None:
-    x, routes = frame.normalise(frame.tensors[op.x], op.norm), frame.tensors[op.routes]
+    x, routes = frame.rms_norm(frame.tensors[op.x], op.norm), frame.tensors[op.routes]
     out = torch.zeros_like(x) if op.add_to is None else frame.tensors[op.add_to].clone()
     best, chosen = (each[:, : op.used] for each in routes[:, : op.experts].sort(descending=True, stable=True))
     weights = best.softmax(-1)

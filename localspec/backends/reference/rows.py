@@ -1,4 +1,4 @@
-"""Ops that move, join and mix whole rows."""
+"""Embedding lookup, hidden-state rings, concat, and the short convolution along rows."""
 
 import torch
 
@@ -14,7 +14,7 @@ def embed(op: ops.Embed, frame: Frame) -> None:
 
 
 def save_hidden(op: ops.SaveHidden, frame: Frame) -> None:
-    rows = frame.normalise(frame.tensors[op.x], op.norm).cpu().numpy()
+    rows = frame.rms_norm(frame.tensors[op.x], op.norm).cpu().numpy()
     frame.buffers[op.ring.buffer][frame.positions % op.ring.rows, op.column : op.column + op.width] = rows
 
 
@@ -23,12 +23,12 @@ def load_hidden(op: ops.LoadHidden, frame: Frame) -> None:
 
 
 def concat(op: ops.Concat, frame: Frame) -> None:
-    halves = [frame.normalise(frame.tensors[x], norm) for x, norm in ((op.x, op.norm), (op.second, op.second_norm))]
+    halves = [frame.rms_norm(frame.tensors[x], norm) for x, norm in ((op.x, op.norm), (op.second, op.second_norm))]
     frame.tensors[op.out] = torch.cat(halves, dim=-1)
 
 
 def convolve(op: ops.Convolve, frame: Frame) -> None:
-    x = frame.normalise(frame.tensors[op.x], op.norm)
+    x = frame.rms_norm(frame.tensors[op.x], op.norm)
     groups = frame.tensors[op.adjustments][:, op.first_adjustment :][:, : op.taps * op.width // op.group_size]
     weights = frame.upload(op.base) + groups.repeat_interleave(op.group_size, dim=-1).reshape(-1, op.taps, op.width)
     out = torch.zeros_like(x) if op.add_to is None else frame.tensors[op.add_to].clone()

@@ -1,5 +1,6 @@
 """The sampler chain and both acceptance rules, written the plain way: whole rows, sorted, in double precision."""
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
 from localspec.program.operands import Selector
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, Sampler, Span
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, Sampler
 
 Row = NDArray[np.float64]
 
@@ -20,7 +21,7 @@ class Purpose(IntEnum):
     ACCEPT = 2
 
 
-def uniform_noise(key: int, purpose: Purpose, position: int, count: int) -> Row:
+def uniform_noise(key: int, purpose: Purpose, counter: int, count: int) -> Row:
     """The numbers of kernels/noise.h, for the first `count` tokens."""
 
     def mix(bits: NDArray[Any]) -> NDArray[Any]:
@@ -29,18 +30,16 @@ def uniform_noise(key: int, purpose: Purpose, position: int, count: int) -> Row:
         return np.asarray(bits ^ bits >> 31)
 
     golden = np.array([0x9E3779B97F4A7C15], np.uint64)
-    stream = mix(mix(golden + np.uint64(key)) + golden * np.uint64(position * 4 + purpose))
+    stream = mix(mix(golden + np.uint64(key)) + golden * np.uint64(counter * 4 + purpose))
     bits = mix(stream + golden * np.arange(1, count + 1, dtype=np.uint64)) >> 12
     return np.asarray((bits.astype(np.float64) + 0.5) * 2.0**-52)
 
 
 def trim(op: ops.Trim, frame: Frame) -> None:
     drafts, span = frame.buffers[op.control][0]["drafts"], frame.span
-    if drafts["stopped"] and op.drafting:
-        frame.span = Span(span.position, 0)
-    elif drafts["stopped"]:
-        rows = min(span.rows, 1 + int(drafts["submitted"]))
-        frame.span = Span(span.position, rows, span.replayed, max(0, span.pending - span.rows + rows))
+    if drafts["stopped"]:
+        rows = 0 if op.drafting else min(span.rows, 1 + int(drafts["submitted"]))
+        frame.span = replace(span, rows=rows, pending=max(0, span.pending - span.rows + rows))
 
 
 def propose(op: ops.Propose, frame: Frame) -> None:
@@ -51,19 +50,20 @@ def propose(op: ops.Propose, frame: Frame) -> None:
         logits[: op.width] = frame.tensors[op.logits][row, : len(logits)].cpu().numpy()
         if op.selector:
             logits = _select(op.selector, row, tokens[position - 1 : position], logits, frame)
-        slot = position - control["anchor"] - 1
-        if not _is_submitted(logits, slot, control):
+        index = position - control["anchor"] - 1
+        if not _is_submitted(logits, index, control):
             return
         proposal = _run_chain(logits, position, op.sampler, frame)
         if not proposal.sum() > 0:  # a drafter with nothing to offer proposes token 0 with certainty
             proposal = np.eye(1, len(logits))[0]
-        tokens[position] = _draw(proposal, control, Purpose.TARGET if control["seeded"] else Purpose.DRAFT, position)
-        frame.buffers[op.sampler.proposals][slot] = proposal
+        purpose = Purpose.TARGET if control["seeded"] else Purpose.DRAFT
+        tokens[position] = _draw(proposal, control, purpose, position + frame.span.noise_offset)
+        frame.buffers[op.sampler.proposals][index] = proposal
         if control["drafts"]["stopped"]:
             return
 
 
-def _is_submitted(logits: Row, slot: int, control: Any) -> bool:
+def _is_submitted(logits: Row, index: int, control: Any) -> bool:
     """Applies the StopRule, and notes what it finds."""
     with np.errstate(invalid="ignore"):
         confidence = np.nan_to_num(1 / np.exp(logits - logits.max()).sum())
@@ -71,10 +71,10 @@ def _is_submitted(logits: Row, slot: int, control: Any) -> bool:
         control["drafts"],
         min(CONFIDENCE_BUCKETS - 1, int(CONFIDENCE_BUCKETS * (1 - np.sqrt(1 - confidence)))),
     )
-    drafts["survival"] = (drafts["survival"] if slot else 1) * control["accept_probs"][bucket]
-    submitted = bool(drafts["survival"] >= control["submit_floors"][slot])
-    drafts["scored"], drafts["submitted"], drafts["buckets"][slot] = slot + 1, slot + submitted, bucket
-    drafts["stopped"] = not submitted or drafts["survival"] < control["go_on_floors"][slot]
+    drafts["survival"] = (drafts["survival"] if index else 1) * control["accept_probs"][bucket]
+    submitted = bool(drafts["survival"] >= control["submit_floors"][index])
+    drafts["scored"], drafts["submitted"], drafts["buckets"][index] = index + 1, index + submitted, bucket
+    drafts["stopped"] = not submitted or drafts["survival"] < control["go_on_floors"][index]
     return submitted
 
 
@@ -114,19 +114,19 @@ def verify(op: ops.Verify, frame: Frame) -> None:
 
 
 def _choose(target: Row, draft: int | None, position: int, sampler: Sampler, frame: Frame) -> int:
-    control = frame.buffers[sampler.control][0]
+    control, counter = frame.buffers[sampler.control][0], position + frame.span.noise_offset
     if draft is not None and not control["seeded"] and control["temperature"] > 0:
         drawn_from = frame.buffers[sampler.proposals][position - control["anchor"] - 1]
         proposal = np.eye(1, len(target), draft)[0] if control["certain_drafts"] else drawn_from
-        if uniform_noise(control["key"], Purpose.ACCEPT, position, 1)[0] * proposal[draft] < target[draft]:
+        if uniform_noise(control["key"], Purpose.ACCEPT, counter, 1)[0] * proposal[draft] < target[draft]:
             return draft
         if (excess := np.maximum(target - proposal, 0)).any():
             target = excess
-    return _draw(target, control, Purpose.TARGET, position)
+    return _draw(target, control, Purpose.TARGET, counter)
 
 
-def _draw(weights: Row, control: Any, purpose: Purpose, position: int) -> int:
-    gumbel = -np.log(-np.log(uniform_noise(control["key"], purpose, position, len(weights))))
+def _draw(weights: Row, control: Any, purpose: Purpose, counter: int) -> int:
+    gumbel = -np.log(-np.log(uniform_noise(control["key"], purpose, counter, len(weights))))
     with np.errstate(divide="ignore"):
         return int(np.argmax(np.log(weights) + gumbel))
 

@@ -3,8 +3,8 @@
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_cycles
+from localspec.program.batch import Span
 from localspec.program.operands import KVLayer, row_bytes
-from localspec.program.step_buffers import Span
 
 
 def _position_bytes(cache: KVLayer) -> int:

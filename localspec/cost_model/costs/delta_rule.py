@@ -3,7 +3,7 @@
 from localspec.backends.gpu.calls import Call
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_cycles, marked_loop
-from localspec.program.step_buffers import Span
+from localspec.program.batch import Span
 
 
 @measures("delta_rule")

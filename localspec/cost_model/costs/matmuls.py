@@ -8,8 +8,8 @@ from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, ceil_div, constant
 from localspec.cost_model.costs.model import LATENCY_CYCLES, Work, measures
 from localspec.cost_model.machine_code import marked_cycles, marked_loop
+from localspec.program.batch import Span
 from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix
-from localspec.program.step_buffers import Span
 
 UNIT_COLUMNS = 64  # of a panel, that one iteration of a matmul's loop takes
 

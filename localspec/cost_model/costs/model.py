@@ -8,7 +8,7 @@ from localspec.backends.gpu import modules
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.backends.placement import CARD_BYTES_A_SECOND
 from localspec.cost_model.machine_code import read_metadata
-from localspec.program.step_buffers import Span
+from localspec.program.batch import Span
 
 BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = CARD_BYTES_A_SECOND, 2.5e9, 4.5e-6
 SIMDS = 128

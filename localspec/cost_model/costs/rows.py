@@ -2,8 +2,8 @@
 
 from localspec.backends.gpu.calls import Call
 from localspec.cost_model.costs.model import Work, measures
+from localspec.program.batch import Span
 from localspec.program.operands import row_bytes
-from localspec.program.step_buffers import Span
 
 
 @measures("get_rows")

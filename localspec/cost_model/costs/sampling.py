@@ -3,7 +3,7 @@
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_loop
-from localspec.program.step_buffers import Span
+from localspec.program.batch import Span
 
 _LOGITS_AN_ITERATION = 8  # for each thread
 

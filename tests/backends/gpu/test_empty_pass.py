@@ -10,8 +10,8 @@ from support.passes import load
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.checks.cases import ops
 from localspec.backends.gpu.checks.cases.rows import Rows
-from localspec.backends.gpu.layout import SPAN
 from localspec.gguf.random_blocks import random_weight
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import Matrix
 
 # The sampler's kernels, the collectives and the diagnostics have tests of their own.
@@ -49,7 +49,9 @@ def test_no_kernel_writes_without_rows(new_gpu):
     for rows, int8 in itertools.product(every_op(), (False, True)):
         device = load(new_gpu(int8_prefill=int8), rows.programs)
         rows.attach(device)
-        device.write(SPAN, np.array([3, 0, 2, 0, 0]))  # with positions to replay
+        device.write(
+            device.layout.batch, Batch(Span(3, 0, 2)).table(rows.programs[0].limits)
+        )  # with positions to replay
         before = writable_memory(device)
         for calls in (calls for program in rows.programs[:2] for calls in device.layout.calls[program].values()):
             device.driver.replay(device.prepare(calls))

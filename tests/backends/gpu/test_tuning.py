@@ -19,8 +19,8 @@ from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.cli.main import execute
 from localspec.cost_model.costs import cost_of
 from localspec.errors import LocalspecError
+from localspec.program.batch import Span
 from localspec.program.recorder import PassKind
-from localspec.program.step_buffers import Span
 
 SAMPLE = Path(__file__).with_name("tuning-1.json")
 

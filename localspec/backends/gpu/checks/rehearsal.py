@@ -6,10 +6,11 @@ import numpy as np
 
 from localspec.backends.device import Device
 from localspec.backends.gpu.device import GpuDevice
-from localspec.program.operands import MAX_DECODE_ROWS, Buffer, KVLayer, Tensor
+from localspec.program.batch import Batch, Span
+from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Tensor
 from localspec.program.ops import Embed, Propose
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import CONTROL, Sampler, Span
+from localspec.program.step_buffers import CONTROL, Sampler
 
 _MOST_COMPARED_BYTES = 2 << 20  # of one buffer: the tokens and the verify result, but no cache
 _SAMPLING = {"seeded": 1, "temperature": 1, "top_k": 20, "top_p": 0.95, "repeat_penalty": 1, "forced": -1}
@@ -50,12 +51,10 @@ def _set_inputs(device: Device, cards: Sequence[GpuDevice], programs: Sequence[P
     """Returns the length of the context."""
     clear(cards)
     ops = [op for program in programs for op in program.ops]
-    for table in {cache.page_table for op in ops for cache in op.operands(KVLayer) if cache.page_table}:
-        device.write(table, np.arange(table.shape[0]))
     embeds = [op for op in ops if isinstance(op, Embed)]
     for op in embeds:
         device.write(op.tokens, np.random.default_rng(0).integers(op.table.entries, size=op.tokens.shape))
-    return min((op.tokens.shape[0] for op in embeds), default=0)
+    return min((op.context for op in embeds), default=0)
 
 
 def _run(device: Device, program: Program, span: Span) -> None:
@@ -66,7 +65,7 @@ def _run(device: Device, program: Program, span: Span) -> None:
             control[name] = value
         control["anchor"] = span.position + (span.rows - 1 if isinstance(last, Propose) and not last.block else 0)
         device.write(sampler.control, control)
-    device.run(program, span)
+    device.run(program, Batch(span))
 
 
 def _ending(card: GpuDevice, program: Program, rows: int) -> bytes:

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.gpu import tuning_file
 from localspec.backends.gpu.checks import self_test, speeds
-from localspec.backends.gpu.checks.cases.rows import as_tensor, shuffle_pages
+from localspec.backends.gpu.checks.cases.rows import as_tensor
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import Scope
 from localspec.backends.gpu.device import GpuDevice
@@ -21,10 +21,11 @@ from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.backends.host import default_threads
 from localspec.errors import LocalspecError
+from localspec.program.batch import Batch, Span
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import MAX_DECODE_ROWS, Ring, Rope, Table
 from localspec.program.recorder import Program, Recorder, record
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 
 TURNS = 7
 LEAST_GAIN = 1.02  # over the default, below which a win may be noise
@@ -87,12 +88,10 @@ def time_choices(card: Card, others: Variants, workload: Workload) -> list[Timin
             driver = drivers.enter_context(open_driver(card.kind, card.index))
             device = devices[value] = GpuDevice(driver, default_threads(), replace(others, **{workload.variant: value}))
             device.load_programs([workload.program])
-            if workload.cache:
-                shuffle_pages(device, workload.cache)
         seconds: dict[Any, list[list[float]]] = {value: [] for value in devices}
         for _ in range(TURNS):
             for value, device in devices.items():
-                stopwatches = [device.run(workload.program, span) for span in workload.spans]
+                stopwatches = [device.run(workload.program, Batch(span)) for span in workload.spans]
                 device.wait()
                 seconds[value].append([each.seconds for each in stopwatches])
     return [

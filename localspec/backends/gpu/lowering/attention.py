@@ -37,7 +37,8 @@ def _attend(op: ops.Attend, rows: int, arithmetic: Arithmetic) -> Iterator[Call]
         "weights": Workspace("attention weights", 8 * queries * splits),
     }
     yield Call("prepare_heads", (op.heads, rows), 32, {"attend": arguments})
-    yield Call("attend", (splits, cache.heads, runs), 32 * waves, arguments)
+    # Each sequence starts a new workgroup, so each but the last may leave one part empty.
+    yield Call("attend", (splits, cache.heads, runs + min(cache.slots, rows) - 1), 32 * waves, arguments)
     yield Call("merge_splits", (op.heads, rows), 32, arguments)
 
 

@@ -10,7 +10,7 @@ from localspec.program.operands import MAX_DECODE_ROWS
 
 @calls_for.register
 def _delta_rule(op: ops.DeltaRule, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    grid, threads = (op.recurrence.value_heads,), 4 * op.recurrence.size
+    grid, threads = (op.recurrence.value_heads, op.recurrence.state.slots), 4 * op.recurrence.size
     yield Call("delta_rule", grid, threads, {"op": op, "records": rows <= MAX_DECODE_ROWS})
     if rows > MAX_DECODE_ROWS:
         yield Call("record_inputs", grid, threads, {"op": op})
@@ -18,6 +18,5 @@ def _delta_rule(op: ops.DeltaRule, rows: int, arithmetic: Arithmetic) -> Iterato
 
 @calls_for.register
 def _commit_state(op: ops.CommitState, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    yield Call(
-        "delta_rule", (op.recurrence.value_heads,), 4 * op.recurrence.size, {"op": {"recurrence": op.recurrence}}
-    )
+    layer = op.recurrence
+    yield Call("delta_rule", (layer.value_heads, layer.state.slots), 4 * layer.size, {"op": {"recurrence": layer}})

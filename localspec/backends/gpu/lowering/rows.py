@@ -15,7 +15,7 @@ def get_rows(table: Table, count: int, **fields: Any) -> Call:
 
 @calls_for.register
 def _embed(op: ops.Embed, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    yield get_rows(op.table, rows, tokens=op.tokens, filler=op.filler, out=op.out)
+    yield get_rows(op.table, rows, tokens=op.tokens, context=op.context, filler=op.filler, out=op.out)
 
 
 @calls_for.register

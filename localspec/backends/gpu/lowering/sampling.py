@@ -46,4 +46,4 @@ def _verify(op: ops.Verify, rows: int, arithmetic: Arithmetic) -> Iterator[Call]
     memory = _chain_memory(op.sampler.vocabulary, rows)
     arguments = {"op": op, "memory": memory, "faults": Workspace("faults", 4 * rows)}
     yield Call("verify_rows", (rows,), memory["threads"], arguments)
-    yield Call("accept_drafts", (1,), 32, arguments)
+    yield Call("accept_drafts", (op.result.slots,), 32, arguments)

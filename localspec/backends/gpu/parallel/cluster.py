@@ -16,9 +16,9 @@ from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.parallel.link import FastLink, Link, Replay, SafeLink
 from localspec.backends.placement import Placement, SplitOptions
 from localspec.program import ops
+from localspec.program.batch import Batch
 from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 
 class Cluster(Device):
@@ -76,12 +76,12 @@ class Cluster(Device):
             caps = {rows for calls in lists for rows in calls}
             self._replays[whole] = {rows: link.prepare([for_rows(calls, rows) for calls in lists]) for rows in caps}
 
-    def run(self, program: Program, span: Span) -> Stopwatch:
+    def run(self, program: Program, batch: Batch) -> Stopwatch:
         if not self._link:
-            return self.cards[0].run(program, span)
+            return self.cards[0].run(program, batch)
         with ExitStack() as stack:
-            times = [stack.enter_context(card.passing(program, span, self._collectives_run)) for card in self.cards]
-            for_rows(self._replays[program], span.rows)()
+            times = [stack.enter_context(card.passing(program, batch, self._collectives_run)) for card in self.cards]
+            for_rows(self._replays[program], batch.rows)()
         self._collectives_run = (self._collectives_run + self._collectives[program]) % 2**31
         return times[-1]
 

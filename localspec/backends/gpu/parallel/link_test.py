@@ -15,11 +15,11 @@ from localspec.backends.gpu.parallel.link import FastLink
 from localspec.backends.placement import Placement
 from localspec.errors import LocalspecError
 from localspec.program import ops
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Ring, Tensor
 from localspec.program.parallel.sharding import Shard
 from localspec.program.parallel.shards import Shards
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import Span
 
 SETTING = "LOCALSPEC_EXCHANGE"
 _WIDTH, _ALL_REDUCES = 5120, 8
@@ -86,7 +86,7 @@ class _AllReduces:
             inputs = rng.standard_normal((2, rows, _WIDTH), np.float32)
             for card, own in zip(self._cluster.cards, inputs, strict=True):
                 card.write(self._inputs.buffer, own)
-            stopwatch = self._cluster.run(self._whole, Span(0, rows))
+            stopwatch = self._cluster.run(self._whole, Batch(Span(0, rows)))
             try:
                 self._cluster.wait()
             except DeviceFaultError:

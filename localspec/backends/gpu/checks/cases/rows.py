@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from localspec.backends.device import Device
 from localspec.gguf.reader import GgufTensor
+from localspec.program.batch import Batch, Span
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import MAX_DECODE_ROWS, Ring, Table, Tensor
 from localspec.program.recorder import PassKind, Program, Recorder, record, state_committing
-from localspec.program.step_buffers import Span, StepBuffers
+from localspec.program.step_buffers import StepBuffers
 
 Array = NDArray[Any]
 
@@ -49,19 +50,17 @@ class Rows:
         """To a device that has loaded the programs."""
         self.device = device
         device.write(self.tokens, np.arange(self.count))
-        if self._layout:
-            shuffle_pages(device, self._layout)
 
     def run(self, span: Span) -> Array:
         """The rows outside the span are as earlier passes left them."""
-        self.device.run(self._program_for(span) if span.rows else self._commit_state, span)
+        self.device.run(self._program_for(span) if span.rows else self._commit_state, shuffled(span, self._layout))
         return self.device.read(self._out.buffer)
 
     def afresh(self, passes: Sequence[Span]) -> Array:
         """The rows of these passes, none of which can be left over from earlier ones."""
         self.device.write(self._out.buffer, np.full(self._out.buffer.shape, np.nan))
         for span in passes:
-            self.device.run(self._program_for(span), span)
+            self.device.run(self._program_for(span), shuffled(span, self._layout))
         return self.device.read(self._out.buffer)[passes[0].position : passes[-1].position + passes[-1].rows]
 
     def _program_for(self, span: Span) -> Program:
@@ -83,9 +82,9 @@ def spans(total: int, sizes: int | Sequence[int]) -> Iterator[Span]:
         position += int(size)
 
 
-def shuffle_pages(device: Device, layout: CacheLayout) -> None:
-    if layout.paged:
-        device.write(layout.page_table, np.arange(layout.pages)[::-1])
+def shuffled(span: Span, layout: CacheLayout | None) -> Batch:
+    """With the pages in reverse, so that a kernel that ignored the block table would differ from one that obeys it."""
+    return Batch(replace(span, blocks=range(layout.pages)[::-1]) if layout else span)
 
 
 def relative_error(values: Array, expected: Array) -> float:

@@ -13,10 +13,11 @@ from localspec.backends.gpu.checks.cases import ops
 from localspec.backends.gpu.checks.cases.rows import Array, Rows, as_tensor, same_bits, spans
 from localspec.gguf.random_blocks import WEIGHT_TYPES
 from localspec.gguf.reader import GgufTensor
+from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
 from localspec.program.recorder import Program
-from localspec.program.step_buffers import CONTROL, Span, StepBuffers
+from localspec.program.step_buffers import CONTROL, StepBuffers
 
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
 _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
@@ -123,11 +124,11 @@ class SamplingCase(Case):
         device.write(state.sampler.control, control)
         device.write(state.tokens, np.full(self._ROWS, 7))
         if key % 2:
-            device.run(block, Span(0, self._ROWS))
+            device.run(block, Batch(Span(0, self._ROWS)))
         else:
             for position in range(2):
-                device.run(step, Span(position, 1))
-        device.run(verify, Span(0, self._ROWS))
+                device.run(step, Batch(Span(position, 1)))
+        device.run(verify, Batch(Span(0, self._ROWS)))
         yield device.read(state.tokens)
         result = device.read(state.result)[0]
         kept = slice(0, result["accepted"] + 1)

@@ -1,0 +1,70 @@
+// Lookups in a pass's table of sequences and rows, for CPU and GPU alike. Include it after abi.h.
+#pragma once
+#include "formats/block.h"
+
+static_assert(LS_MAX_DRAFTS + 1 == LS_MAX_DECODE_ROWS, "a verify pass has the last token and its drafts");
+static_assert(LS_MAX_DECODE_ROWS <= LS_MAX_REPLAY, "every row of a verify pass may be left to replay");
+
+LS_ANYWHERE const ls_row& row_at(const ls_batch& batch, int row) {
+  return reinterpret_cast<const ls_row*>(&batch + 1)[row];
+}
+
+// A row that Trim has dropped still goes through the matmuls, but nothing keeps or reads what comes of it.
+LS_ANYWHERE bool is_live(const ls_batch& batch, int row) {
+  return row < batch.rows && row_at(batch, row).sequence >= 0;
+}
+
+LS_ANYWHERE const ls_sequence& sequence_of(const ls_batch& batch, int row) {
+  return batch.sequences[row_at(batch, row).sequence];
+}
+
+LS_ANYWHERE int position_of(const ls_sequence& sequence, int row) {
+  return sequence.context + row - sequence.first_row;
+}
+
+LS_ANYWHERE const int32_t* block_table(const ls_batch& batch, const ls_sequence& sequence) {
+  return reinterpret_cast<const int32_t*>(&batch) + sequence.block_table;
+}
+
+// A sliding-window layer has no block table: each slot has a ring of pages.
+LS_ANYWHERE int ring_page(const ls_kv_layer& cache, int slot, unsigned block) {
+  return slot * cache.pages + int(block % unsigned(cache.pages));
+}
+
+// Where a row's key and value go: page * LS_PAGE_TOKENS + the offset in the page.
+LS_ANYWHERE int cache_slot_of(const ls_kv_layer& cache, const ls_batch& batch, int row) {
+  if (cache.paged) return row_at(batch, row).cache_slot;
+  const ls_sequence& sequence = sequence_of(batch, row);
+  const int position = position_of(sequence, row);
+  return ring_page(cache, sequence.slot, position / LS_PAGE_TOKENS) * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS;
+}
+
+LS_ANYWHERE float* ring_row(const ls_ring& ring, int slot, int position) {
+  return ring.buffer + size_t(slot * ring.rows + position % ring.rows) * ring.width;
+}
+
+// The token that Embed gives a row. `tokens` is [slot][context].
+LS_ANYWHERE int token_at(const ls_batch& batch, int row, const int32_t* tokens, int context, int filler) {
+  const ls_sequence& sequence = sequence_of(batch, row);
+  return filler >= 0 && row > sequence.first_row ? filler : tokens[sequence.slot * context + row_at(batch, row).token];
+}
+
+// One slot's part of the sampler's buffers.
+LS_ANYWHERE ls_sampler in_slot(const ls_sampler& all, int slot) {
+  const size_t logits = size_t(slot) * all.vocabulary;
+  return {all.control + slot, all.tokens + slot * all.context,
+          all.bias + logits,  all.proposals + logits * LS_MAX_DRAFTS,
+          all.vocabulary,     all.context};
+}
+
+// A token that is to be sampled.
+struct NextToken {
+  int index;    // in its slot's token buffer
+  int counter;  // of its noise
+};
+
+// The one after row `row` of the pass.
+LS_ANYWHERE NextToken token_after(const ls_batch& batch, int row) {
+  const ls_sequence& sequence = sequence_of(batch, row);
+  return {row_at(batch, row).token + 1, sequence.noise_counter + row - sequence.first_row + 1};
+}
