@@ -2,8 +2,10 @@
 
 from collections import abc
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.backends.device import Device, Stopwatch
 from localspec.cache.copies import CopyOrder
@@ -14,6 +16,8 @@ from localspec.engine.sampling import SamplingParams
 from localspec.engine.sequence import Sequence
 from localspec.errors import LocalspecError
 from localspec.program.batch import Batch, Span
+from localspec.program.cache_layout import Region
+from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Fault
 from localspec.speculation.drafter import VerifyResult
@@ -38,9 +42,8 @@ class ModelRunner:
         while batch := orders[:_COPIES_AT_ONCE]:
             del orders[:_COPIES_AT_ONCE]
             saves = [order for order in batch if order.direction == "save"]
-            parts = iter(
-                self.device.read_many([region for order in saves for region in order.regions]) if saves else ()
-            )
+            regions = [region for order in saves for region in order.regions]
+            parts = iter(self.device.read_many(regions) if regions else ())
             for order in saves:
                 order.host.parts = [next(parts) for _ in order.regions]
             for order in (order for order in batch if order.direction == "load"):
@@ -50,9 +53,9 @@ class ModelRunner:
     def start(self, sequence: CachedSequence, sampling: SamplingParams) -> None:
         """Fills the sequence's slot: its tokens, and its sampler."""
         self.write_tokens(sequence, sequence.tokens, 0)
-        self.device.write(self._buffers.sampler.control, sampling.control(sequence, Choice()))
+        self._write(sequence, self._buffers.sampler.control, sampling.control(sequence, Choice()))
         if (bias := sampling.dense_bias()) is not None:
-            self.device.write(self._buffers.sampler.bias, bias)
+            self._write(sequence, self._buffers.sampler.bias, bias)
 
     def start_scratch(self, tokens: list[int]) -> CachedSequence:
         """A sequence that has every block, to time passes on. It destroys what the KV cache held."""
@@ -75,7 +78,7 @@ class ModelRunner:
         """Drafts and verifies. It waits for the device once, and once more if a grammar must see the drafts."""
         anchor, grammar, drafter = len(sequence.tokens) - 1, sequence.constraints.grammar, choice.drafter
         control = sequence.sampling.control(sequence, choice, sequence.constraints.forced, masked=grammar is not None)
-        self.device.write(self._buffers.sampler.control, control)
+        self._write(sequence, self._buffers.sampler.control, control)
         if drafter:
             drafter.propose(self, [(sequence, choice.length)])
             if drafter.standalone:
@@ -83,14 +86,14 @@ class ModelRunner:
                 regions = [(sampler.tokens, anchor + 1, choice.length), (sampler.control, 0, 1)]
                 if not control[0]["seeded"] and control[0]["temperature"] > 0:  # rejection sampling needs q
                     regions.append((sampler.proposals, 0, choice.length))
-                self.device.receive_drafts(regions)
+                self.device.receive_drafts([_in_slot(sequence, *region) for region in regions])
         if grammar:
-            self.device.write(self._buffers.masks, grammar.masks(self.read_drafts(sequence, choice.length)))
+            self._write(sequence, self._buffers.masks, grammar.masks(self.read_drafts(sequence, choice.length)))
         return self.verify(sequence, sequence.cursor.advance(anchor + 1 + choice.length, real=anchor))
 
     def verify(self, sequence: CachedSequence, span: Span) -> VerifyResult:
         stopwatch = self.run(self.programs.verify, sequence, span)
-        result = self.device.read(self._buffers.result)[0]
+        result = self.device.read(*_in_slot(sequence, self._buffers.result, 0, 1))[0]
         if result["fault"]:
             raise LocalspecError(_FAULTS[Fault(result["fault"])])
         tokens, logprobs, top_tokens, top_logprobs = (
@@ -122,13 +125,19 @@ class ModelRunner:
         return self.device.run(program, Batch(replace(span, slot=sequence.slot, blocks=sequence.block_table)))
 
     def write_tokens(self, sequence: CachedSequence, tokens: abc.Sequence[int], position: int) -> None:
-        self.device.write(self._buffers.tokens, np.array(tokens, np.int32), position)
+        self._write(sequence, self._buffers.tokens, np.array(tokens, np.int32), position)
 
     def read_drafts(self, sequence: CachedSequence, count: int) -> list[int]:
-        drafts: list[int] = self.device.read(self._buffers.tokens, len(sequence.tokens), count).tolist()
-        return drafts
+        return list(self.device.read(*_in_slot(sequence, self._buffers.tokens, len(sequence.tokens), count)).tolist())
+
+    def _write(self, sequence: CachedSequence, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
+        self.device.write(buffer, values, sequence.slot * buffer.slot_rows + start)
 
     def _level_drafters(self, sequence: CachedSequence) -> None:
         for drafter in self.programs.drafters:
             if drafter.eager:
                 drafter.prefill(self, sequence, whole=True)
+
+
+def _in_slot(sequence: CachedSequence, buffer: Buffer, start: int, count: int) -> Region:
+    return buffer, sequence.slot * buffer.slot_rows + start, count

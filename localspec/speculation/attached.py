@@ -6,7 +6,7 @@ from localspec.models.dflash import DFlash
 from localspec.models.mtp import MtpHead
 from localspec.program.batch import Span
 from localspec.program.operands import MAX_DECODE_ROWS
-from localspec.program.recorder import Recorder, record
+from localspec.program.recorder import PassKind, Recorder, record
 from localspec.program.step_buffers import StepBuffers
 from localspec.speculation.drafter import Runner
 from localspec.speculation.neural import NeuralDrafter
@@ -17,11 +17,14 @@ def ring_rows(prefill_rows: int) -> int:
     return prefill_rows + 1
 
 
-class MtpDrafter(NeuralDrafter):
-    """It caches every real position, idle or not, before its hidden state leaves the ring."""
+class AttachedDrafter(NeuralDrafter):
+    """It caches every real position, idle or not, before the target's hidden state leaves the ring."""
 
     eager = True
+    prefill_kind = PassKind.DECODE  # it caches a few rows in every round, and its share of a prompt's time is tiny
 
+
+class MtpDrafter(AttachedDrafter):
     def __init__(self, name: str, head: MtpHead, buffers: StepBuffers, prefill_rows: int) -> None:
         step = record(buffers, 1, lambda p: p.propose(head.draft_logits(p)))
         super().__init__(name, buffers, prefill_rows, head.read, step, head.draft_logits)
@@ -33,11 +36,7 @@ class MtpDrafter(NeuralDrafter):
         return [self._run_step(runner, sequence, Span(len(sequence.tokens) - 1 + index, 1)) for index in range(count)]
 
 
-class DFlashDrafter(NeuralDrafter):
-    """As eager as the MTP head, and for the same reason."""
-
-    eager = True
-
+class DFlashDrafter(AttachedDrafter):
     def __init__(self, name: str, network: DFlash, buffers: StepBuffers, prefill_rows: int) -> None:
         def step(p: Recorder) -> None:
             logits, selector = network.block_logits(p)

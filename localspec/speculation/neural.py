@@ -21,6 +21,7 @@ class NeuralDrafter(Drafter):
     """`prefill` records the caching of real positions, `step` is a pass that drafts, and `logits` records a draft's."""
 
     block_size: int | None = None  # the rows of a step that drafts them all at once; None drafts a token a step
+    prefill_kind = PassKind.PREFILL
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class NeuralDrafter(Drafter):
             p.save_hidden(row, self._checked)
 
         self.name, self._timings = name, DraftTimings()
-        self._prefill, self._step = record(buffers, prefill_rows, prefill, PassKind.PREFILL), step
+        self._prefill, self._step = record(buffers, prefill_rows, prefill, self.prefill_kind), step
         self._check, self._commit_state = record(buffers, 1, check), state_committing(step)
         self.programs = [self._prefill, self._step, self._check, self._commit_state]
 

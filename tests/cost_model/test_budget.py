@@ -62,8 +62,9 @@ def test_a_short_follow_up_on_a_long_context_reads_everything_once_and_spreads_a
     assert min(cost.waves for call, cost in priced if call.kernel == "attend") >= 4
 
 
-@pytest.mark.xfail(reason="a drafter reads a round's few rows with the GEMM, in 8 to 20 workgroups", strict=True)
-def test_each_large_launch_gives_every_simd_four_waves(model):
+def test_each_large_launch_gives_every_simd_four_waves(model, request):
+    reason = "the MTP block's K and V are 11 MB of Q8_0 in 32 panels, which give a SIMD 2 waves"
+    request.applymarker(pytest.mark.xfail(model.name.startswith("UD-Q4_K"), reason=reason, strict=True))
     assert min(each.waves for each in model.kernels if each.large) >= report.LEAST_WAVES
 
 

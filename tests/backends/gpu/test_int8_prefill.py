@@ -15,7 +15,7 @@ from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program import ops
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Matrix, Ring, RMSNorm, Rope, Tensor
+from localspec.program.operands import Matrix, RMSNorm, Rope, Tensor
 from localspec.program.recorder import PassKind, Program
 
 
@@ -49,22 +49,18 @@ def test_rows_of_any_size_keep_their_precision_and_a_bad_one_spoils_only_itself(
 
 
 @pytest.mark.parametrize(
-    ("weights", "kind", "special", "int8", "kernel"),
+    ("weights", "kind", "precise", "int8", "kernel"),
     [
-        (Type.Q5_K, PassKind.PREFILL, None, True, "gemm_int8"),
-        (Type.Q5_K, PassKind.DECODE, None, True, "gemv"),
-        (Type.Q5_K, PassKind.PREFILL, "precise", True, "gemm_f16"),
-        (Type.Q5_K, PassKind.PREFILL, "attached drafter", True, "gemm_f16"),
-        (Type.Q6_K, PassKind.PREFILL, None, True, "gemm_f16"),
-        (Type.Q4_K, PassKind.PREFILL, None, False, "gemm_f16"),
+        (Type.Q5_K, PassKind.PREFILL, False, True, "gemm_int8"),
+        (Type.Q5_K, PassKind.DECODE, False, True, "gemv"),
+        (Type.Q5_K, PassKind.PREFILL, True, True, "gemm_f16"),
+        (Type.Q6_K, PassKind.PREFILL, False, True, "gemm_f16"),
+        (Type.Q4_K, PassKind.PREFILL, False, False, "gemm_f16"),
     ],
 )
-def test_only_a_prefill_of_coarse_weights_takes_bytes_and_only_if_asked(weights, kind, special, int8, kernel):
+def test_only_a_prefill_of_coarse_weights_takes_int8_and_only_if_asked(weights, kind, precise, int8, kernel):
     matrix, x = Matrix(random_weight(weights, 8, 256, np.random.default_rng(0))), Tensor(256)
-    loading = [ops.LoadHidden(Ring.of("states", 1, 256), 0, x)] * (special == "attached drafter")
-    program = Program(
-        (*loading, ops.Project(x, None, (matrix,), None, False, special == "precise", Tensor(8))), 1024, kind
-    )
+    program = Program((ops.Project(x, None, (matrix,), None, False, precise, Tensor(8)),), 1024, kind)
     assert {lower(program, rows, Variants(int8_prefill=int8))[-1].kernel for rows in (1, 16, 64, 1024)} == {kernel}
 
 

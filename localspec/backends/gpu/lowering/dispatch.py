@@ -27,9 +27,7 @@ class Arithmetic:
     def of(cls, program: Program, variants: Variants) -> Self:
         if program.kind is PassKind.DECODE:
             return cls("gemv", variants.attention_groups)
-        # An attached drafter reads a few rows in every round, which would not repay quantizing its weights.
-        int8 = variants.int8_prefill and not any(isinstance(op, ops.LoadHidden) for op in program.ops)
-        return cls("gemm_int8" if int8 else "gemm_f16", _PREFILL_ATTENTION_GROUPS, _PREFILL_SPLITS)
+        return cls("gemm_int8" if variants.int8_prefill else "gemm_f16", _PREFILL_ATTENTION_GROUPS, _PREFILL_SPLITS)
 
 
 @singledispatch
