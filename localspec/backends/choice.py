@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from importlib.util import find_spec
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
 from localspec.backends.gpu.checks.ladder import CheckedCluster
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.parallel.link_test import reach_each_other, try_link
+from localspec.backends.gpu.parallel.link_test import try_link
 from localspec.backends.gpu.runtime.cards import KINDS, choose_card, find_card, open_driver, survey
 from localspec.backends.gpu.runtime.driver import Card, Kind
 from localspec.backends.gpu.tuning_file import variants_for
@@ -38,7 +37,7 @@ def open_device(
     if not 1 <= threads <= MAX_THREADS:
         raise LocalspecError(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads}.")
     kind, _, detail = name.lower().partition(":")
-    vendor, indexes = _automatic_cards(warn) if name.lower() == "auto" else _named_cards(kind, detail)
+    vendor, indexes = _cards(name, warn)
     if split_options and len(indexes) != 2:
         raise LocalspecError("--split and --tensor-split need two cards, as in --device hip:0,1.")
     if vendor:
@@ -58,25 +57,22 @@ def open_device(
 
 
 def one_card(name: str, warn: Callable[[str], None]) -> Card:
-    kind, _, detail = name.lower().partition(":")
-    vendor, indexes = _automatic_cards(warn) if name.lower() == "auto" else _named_cards(kind, detail)
+    vendor, indexes = _cards(name, warn)
     if name.lower() == "auto" and not vendor:
         raise LocalspecError("This needs a graphics card, and none can be used. Run localspec doctor to see why.")
-    if not vendor or (detail and len(indexes) > 1):
+    if not vendor or (name.lower() != "auto" and len(indexes) > 1):
         raise LocalspecError(f"This needs one graphics card, such as hip:0, not {name!r}.")
     return choose_card(survey(vendor), indexes[0])
 
 
-def _automatic_cards(warn: Callable[[str], None]) -> tuple[Kind | None, Sequence[int | None]]:
-    """The best card, and the largest other one of its kind."""
-    if (best := find_card(warn)) is None:
-        return None, ()
-    kind, index = best
-    others = sorted((card for card in survey(kind).usable() if card.index != index), key=lambda card: -card.total_bytes)
-    return kind, [index, *(card.index for card in others[:1])]
-
-
-def _named_cards(kind: str, detail: str) -> tuple[Kind | None, Sequence[int | None]]:
+def _cards(name: str, warn: Callable[[str], None]) -> tuple[Kind | None, Sequence[int | None]]:
+    """Their vendor and indexes, by rank. auto is the best card, and the largest other one of its vendor."""
+    if name.lower() == "auto":
+        if (best := find_card(warn)) is None:
+            return None, ()
+        others = sorted(survey(best[0]).usable(), key=lambda card: -card.total_bytes)
+        return best[0], [best[1], *(card.index for card in others if card.index != best[1])][:2]
+    kind, _, detail = name.lower().partition(":")
     vendor = next((each for each in KINDS if each == kind), None)
     if vendor is None or not detail:
         return vendor, [None]
@@ -111,11 +107,5 @@ def _open_cards(
         fast, seconds = link.way == "fast", link.microseconds[link.way] / 1e6
         if link.why_not_fast:
             warn(f"Two cards exchange through the host's memory, which is slower: {link.why_not_fast}.")
-    with ExitStack() as on_failure:
-        cards = []
-        for rank in range(len(indexes)):
-            cards.append(open_card(rank))
-            on_failure.callback(cards[-1].close)
-        fast = fast and reach_each_other(cards)
-        on_failure.pop_all()
+    cards = map(open_card, range(len(indexes)))
     return CheckedCluster(cards, split_options, fast_link=fast, all_reduce_seconds=seconds, warn=warn)

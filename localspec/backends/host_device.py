@@ -45,9 +45,9 @@ class HostDevice(Device):
     @abstractmethod
     def _execute(self, program: Program, batch: Batch) -> None: ...
 
-    @abstractmethod
     def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
-        """Of the device's own copy of each matrix."""
+        """Of each matrix that the device must keep a packed copy of."""
+        return {}
 
     def _usage(self, programs: Sequence[Program]) -> Usage:
         plan = plan_memory(programs)

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Literal
 
 from localspec.backends.capacity import Capacities, Capacity, Usage
-from localspec.program import ops
 from localspec.program.parallel.layer_split import split_layers
 from localspec.program.parallel.sharding import IndivisibleError
 from localspec.program.parallel.shards import Shards
@@ -101,5 +100,5 @@ def _is_faster(placement: Placement) -> bool:
     """Than one card, in the target's decode pass."""
     verifying = [(whole, own) for whole, own in placement.shards.programs[0].items() if whole.verifies]
     saved = sum(weight_bytes_read(whole) - weight_bytes_read(own) for whole, own in verifying)
-    collectives = sum(isinstance(op, ops.Collective) for _, own in verifying for op in own.ops)
+    collectives = sum(len(own.collectives) for _, own in verifying)
     return saved / CARD_BYTES_A_SECOND >= _GAIN_OVER_COST * collectives * placement.capacities.all_reduce_seconds

@@ -83,17 +83,13 @@ def _stretches(program: Program, span: Span) -> list[list[Cost]]:
     return stretches
 
 
-def _exchanges(program: Program) -> list[ops.Collective]:
-    return [op for op in program.ops if isinstance(op, ops.Collective)]
-
-
 def _bounds(shards: Shards, passes: Sequence[tuple[Program, Span]]) -> tuple[int, int, float, float, float]:
     """The cards meet at each exchange, so each stretch takes as long as the slower card's."""
     computing, payloads = 0.0, []
     for program, span in passes:
         stretches = zip(*(_stretches(own[program], span) for own in shards.programs), strict=True)
         computing += sum(max(sum(cost.seconds for cost in costs) for costs in both) for both in stretches)
-        payloads += [payload_bytes(op, span.rows) for op in _exchanges(shards.programs[0][program])]
+        payloads += [payload_bytes(op, span.rows) for op in shards.programs[0][program].collectives]
     crossing = len(payloads) * (LAUNCH_SECONDS + BUS_SECONDS) + sum(payloads) / BUS_BYTES_A_SECOND
     fast, safe = computing + crossing, computing + 2 * crossing + len(payloads) * EVENT_SECONDS
     return len(payloads), sum(payloads), 1000 * computing, 1000 * fast, 1000 * safe
@@ -106,7 +102,7 @@ def _split_targets(verify: Program, shards: Shards) -> Iterator[Target]:
         sum(cost.read_bytes for costs in _stretches(own[verify], span) for cost in costs) for own in shards.programs
     )
     yield at_most("Two cards: the bytes that either reads in a pass, over one card's", most / alone, MOST_BYTES_SHARE)
-    sums = sum(isinstance(op, ops.AllReduce) for op in _exchanges(shards.programs[0][verify]))
+    sums = sum(isinstance(op, ops.AllReduce) for op in shards.programs[0][verify].collectives)
     yield at_most("Two cards: exchanges a layer, beside one of logits a pass", sums / LAYERS, MOST_EXCHANGES_A_LAYER)
 
 

@@ -13,7 +13,7 @@ from localspec.cache.kv_cache import KVCache
 from localspec.engine.events import Event, Finished, TokenizedText
 from localspec.engine.loading.devices import open_devices
 from localspec.engine.loading.loader import load_model
-from localspec.engine.loading.sources import Report, make_policy
+from localspec.engine.loading.sources import Report, make_policy, open_files
 from localspec.engine.output import Output
 from localspec.engine.prompts import Prompter
 from localspec.engine.requests import EngineOptions, Query, Request
@@ -202,7 +202,7 @@ class Engine:
     def _load(
         self, options: EngineOptions, policy: Policy, report: Report, reopen: Callable[[], Device] | None
     ) -> None:
-        plan, info = load_model(options, self.device, report, reopen)
+        plan, info = load_model(options, open_files(options, report), self.device, report, reopen)
         files, metadata, programs = plan.files, plan.files.target.file.metadata, plan.programs
         self._end_ids = files.tokenizer.vocabulary.stop_ids
         self._prompter = Prompter(metadata, files.tokenizer, info.context, programs.buffers.sampler.vocabulary)

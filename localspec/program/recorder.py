@@ -46,6 +46,10 @@ class Program:
         return BatchLimits.of(self.ops, self.max_rows)
 
     @property
+    def collectives(self) -> list[ops.Collective]:
+        return [op for op in self.ops if isinstance(op, ops.Collective)]
+
+    @property
     def verifies(self) -> bool:
         """Whether it is the target's decode pass."""
         return bool(self.ops) and isinstance(self.ops[-1], ops.Verify)

@@ -13,7 +13,6 @@ from support.replies import generate, open_engine
 
 from goldens.models import FAMILIES, integers, write_model
 from localspec.backends.cpu.device import CpuDevice
-from localspec.backends.gpu.parallel import link_test
 from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.placement import SplitOptions
 from localspec.engine.requests import Sampling
@@ -87,7 +86,7 @@ def _placed(backend):
             # A card that is opened by name runs its self-test first, which takes longer than the replies.
             if split := backend.partition("-")[2]:
                 cards = [GuardedGpu(0), GuardedGpu(1)]
-                fast = split == "tensor" and link_test.reach_each_other(cards)
+                fast = split == "tensor"
                 yield {"on": Cluster(cards, SplitOptions(split), fast_link=fast)}
             else:
                 yield {"on": GuardedGpu()}

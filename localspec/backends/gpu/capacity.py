@@ -40,5 +40,4 @@ def empty_r9700s(count: int) -> Capacities:
 
 def box_bytes(programs: Sequence[Program]) -> int:
     """Of one of a mailbox's two boxes."""
-    sizes = (payload_bytes(op, each.max_rows) for each in programs for op in each.ops if isinstance(op, ops.Collective))
-    return max(sizes, default=0)
+    return max((payload_bytes(op, each.max_rows) for each in programs for op in each.collectives), default=0)

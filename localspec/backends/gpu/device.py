@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backends.capacity import Capacities, Capacity
+from localspec.backends.capacity import Capacities
 from localspec.backends.device import Device, LoadProgress, Region, Stopwatch
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
@@ -45,13 +45,10 @@ class GpuDevice(Device):
         self._queued: list[Stopwatch] = []
         self._events: list[tuple[Event, Event]] = []  # before and after each queued pass
 
-    def capacities(self) -> Capacities:
-        return Capacities([self.capacity(fast_link=False)])
-
-    def capacity(self, *, fast_link: bool) -> Capacity:
+    def capacities(self, *, fast_link: bool = False) -> Capacities:
         card, free = self.driver.card, self.driver.free_bytes()
-        name = f"{card.kind}:{card.index}"
-        return card_capacity(name, self.description, free, card.compute_units, self.variants, fast_link=fast_link)
+        name, units = f"{card.kind}:{card.index}", card.compute_units
+        return Capacities([card_capacity(name, self.description, free, units, self.variants, fast_link=fast_link)])
 
     def load(self, placement: Placement, progress: LoadProgress) -> None:
         self.upload(placement.programs, progress)

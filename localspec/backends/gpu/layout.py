@@ -1,4 +1,4 @@
-"""Where all that a set of programs needs lies in a card's memory. No card is needed to work that out."""
+"""The layout of some programs' weights, buffers and scratch in a card's memory. Working it out needs no card."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -66,17 +66,13 @@ class Layout:
         for call in (call for lists in self.calls.values() for calls in lists.values() for call in calls):
             finder.bind(call.arguments, interface().typeof(call.struct))
 
-    @property
-    def size_bytes(self) -> int:
-        return self.weights.size_bytes + self.buffers.size_bytes + self.scratch.size_bytes
-
     def usage(self) -> Usage:
         weights: Counter[GgufTensor] = Counter()
         for key, size in self.weights.sizes.items():
             if isinstance(key, WeightRows | GgufTensor):
                 weights[key.tensor if isinstance(key, WeightRows) else key] += size
-        buffers = self.buffers.sizes
-        return Usage(weights, buffers, self.size_bytes - weights.total() - sum(buffers.values()))
+        buffers, total = self.buffers.sizes, self.weights.size_bytes + self.buffers.size_bytes + self.scratch.size_bytes
+        return Usage(weights, buffers, total - weights.total() - sum(buffers.values()))
 
     def allocate(self, driver: Driver) -> None:
         for pool in (self.weights, self.buffers, self.scratch):

@@ -14,7 +14,7 @@ from localspec.program import ops
 from localspec.program.batch import Batch
 from localspec.program.draft_head import DraftHead
 from localspec.program.operands import WeightRows
-from localspec.program.planner import MemoryPlan, plan_memory
+from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
 
 _FUNCTIONS = {
@@ -76,9 +76,6 @@ class ReferenceDevice(HostDevice):
     def close(self) -> None:
         super().close()
         self._decoded.clear()
-
-    def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
-        return dict.fromkeys(plan.matrices, 0)  # weights are decoded as they are needed
 
     def _execute(self, program: Program, batch: Batch) -> None:
         """One sequence at a time, which defines what the kernels' batching must equal."""

@@ -51,34 +51,31 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
     """`cards` plans for that many empty R9700s, in place of this machine."""
     name, entry = look_up(options.model)
     asked = entry.drafts if options.draft == "auto" else [each.strip() for each in options.draft.split(",")]
-    drafts: dict[str, Entry] = {}
-    unusable: dict[str, LocalspecError] = {}
-    for each in (each for each in asked if each not in ("", "auto", "none", MTP, Lookup.name)):
+    absent, warnings = [entry] * _is_missing(entry), []
+    unread: dict[str, FileEstimate] = {}  # without the target's header, no drafter can be recorded
+    unusable = set()
+    for each in dict.fromkeys(each for each in asked if each not in ("", "auto", "none", MTP, Lookup.name)):
         try:
-            _file_bytes(each, draft := look_up(each)[1])
-            drafts[each] = draft
+            size = _file_bytes(each, draft := look_up(each)[1])
         except LocalspecError as error:
             if not drafters_are_optional(options.draft):
                 raise
-            unusable[each] = error
-    warnings = [f"The drafter {each} is not counted. {error}" for each, error in unusable.items()]
+            unusable.add(each)
+            warnings.append(f"The drafter {each} is not counted. {error}")
+            continue
+        absent += [draft] * _is_missing(draft)
+        if _is_missing(draft) or _is_missing(entry):
+            unread[each] = FileEstimate(0, size, draft.cache_bytes_per_token or 0)
     capacities, split_options = survey_devices(options, warnings.append, cards)
-    unread = {
-        each: FileEstimate(0, _file_bytes(each, draft), draft.cache_bytes_per_token or 0)
-        for each, draft in drafts.items()
-        if _is_missing(draft) or _is_missing(entry)
-    }
     if _is_missing(entry):
         memory = _estimate(options, name, entry, unread, capacities, warnings.append)
         description, checkpoint_bytes = capacities.describe(), None
     else:
-        plan = plan_model(
-            options, open_files(options, left_out={*unread, *unusable}), capacities, split_options, unread
-        )
+        files = open_files(options, left_out={*unread, *unusable})
+        plan = plan_model(options, files, capacities, split_options, unread)
         memory, checkpoint_bytes = plan.memory, plan.programs.layout.checkpoint_bytes
         description = plan.placement.capacities.describe(plan.placement.split)
         warnings += plan.files.warnings
-    absent = [each for each in (entry, *drafts.values()) if _is_missing(each)]
     return Fit(
         model=name,
         device=description,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from localspec.backends.device import Device, DeviceFaultError
 from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.loading.planning import ModelPlan, plan_model
-from localspec.engine.loading.sources import ModelFiles, Report, drafters_are_optional, open_files
+from localspec.engine.loading.sources import ModelFiles, Report, drafters_are_optional
 from localspec.engine.requests import EngineOptions
 from localspec.engine.runner import ModelRunner
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
@@ -16,40 +16,28 @@ from localspec.speculation.drafter import DamagedDrafterError
 
 
 def load_model(
-    options: EngineOptions, device: Device, report: Report, reopen: Callable[[], Device] | None
+    options: EngineOptions, files: ModelFiles, device: Device, report: Report, reopen: Callable[[], Device] | None
 ) -> tuple[ModelPlan, ModelInfo]:
     """`reopen` closes the device and gives a new one, since a device loads only once.
 
-    An optional drafter that fails at any step is left out, with a warning.
+    An optional drafter that fails at any step is left out, with a warning. Afterwards nothing is read from the files.
     """
-    optional, plan = drafters_are_optional(options.draft), _plan(options, open_files(options, report), device)
+    plan = plan_model(options, files, device.capacities(), device.split_options)
+    files, optional = plan.files, drafters_are_optional(options.draft)
+    if not plan.memory.fits:
+        raise LocalspecError(plan.memory.refusal())
     try:
-        _load(plan, device, report)
+        device.load(plan.placement, lambda done, total: report(Progress("load", files.target.entry.name, done, total)))
+        for file in files.all:
+            file.require_unchanged()
     except USER_ERRORS as error:
-        if isinstance(error, DeviceFaultError | DeviceLostError) or not (reopen and optional and plan.files.drafts):
+        if isinstance(error, DeviceFaultError | DeviceLostError) or not (reopen and optional and files.drafts):
             raise
-        without_drafters = plan.files.without([source.name for source in plan.files.drafts], error)
+        files = files.without([source.name for source in files.drafts], error)
     else:
         return _warmed_up(plan, device, optional)
     # A device does not say whose weights it refused. If the fault is the model's, this fails again.
-    device = reopen()
-    _load(plan := _plan(options, without_drafters, device), device, report)
-    return _warmed_up(plan, device, optional)
-
-
-def _plan(options: EngineOptions, files: ModelFiles, device: Device) -> ModelPlan:
-    plan = plan_model(options, files, device.capacities(), device.split_options)
-    if not plan.memory.fits:
-        raise LocalspecError(plan.memory.refusal())
-    return plan
-
-
-def _load(plan: ModelPlan, device: Device, report: Report) -> None:
-    """Afterwards nothing is read from the files, so what becomes of them does not matter."""
-    name = plan.files.target.entry.name
-    device.load(plan.placement, lambda done, total: report(Progress("load", name, done, total)))
-    for file in plan.files.all:
-        file.require_unchanged()
+    return load_model(options, files, reopen(), report, None)
 
 
 def _warmed_up(plan: ModelPlan, device: Device, optional: bool) -> tuple[ModelPlan, ModelInfo]:

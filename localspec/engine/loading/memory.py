@@ -86,9 +86,8 @@ class MemoryUse:
     ) -> Self:
         """The estimates are spread over the memories in proportion to what is free."""
         types, free = (options.cache_type_k, options.cache_type_v), max(1, sum(place.free_bytes for place in places))
-        f16_tokens = context * sum(map(bytes_per_value, types)) / 4
         for file in estimates:
-            places = [place.plus(file, place.free_bytes / free, f16_tokens) for place in places]
+            places = [place.plus(file, place.free_bytes / free, context * _size_over_f16(types)) for place in places]
         return cls(places, context, types, longest, _host_budget(options.cache_ram, places))
 
     @property
@@ -99,15 +98,13 @@ class MemoryUse:
     def fits(self) -> bool:
         return all(place.total_bytes <= place.free_bytes for place in self.places)
 
-    def longest_fitting(self, cache_types: tuple[str, str] | None = None, *, reserve: int = RESERVED_BYTES) -> int:
+    def longest_fitting(self, cache_types: tuple[str, str] | None = None) -> int:
         """0 if nothing fits."""
-        growth = sum(map(bytes_per_value, cache_types or self.cache_types)) / sum(
-            map(bytes_per_value, self.cache_types)
-        )
+        growth = _size_over_f16(cache_types or self.cache_types) / _size_over_f16(self.cache_types)
         slots = -(-self.context // PAGE_TOKENS) * PAGE_TOKENS
 
         def tokens(place: MemoryBreakdown) -> float:
-            room = place.free_bytes - reserve - (place.total_bytes - place.cache_bytes - 4 * self.context)
+            room = place.free_bytes - RESERVED_BYTES - (place.total_bytes - place.cache_bytes - 4 * self.context)
             if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
                 room -= min(self.host_budget, max(0, room) // 2)
             return room / (growth * place.cache_bytes / slots + _TOKEN_BYTES)
@@ -152,6 +149,10 @@ def _host_budget(mebibytes: int | None, places: Sequence[MemoryBreakdown]) -> in
             spare = place.free_bytes - RESERVED_BYTES - place.total_bytes
             budget = min(budget, max(0, spare, (spare + place.cache_bytes) // 2))
     return budget
+
+
+def _size_over_f16(cache_types: tuple[str, str]) -> float:
+    return sum(map(bytes_per_value, cache_types)) / 4
 
 
 def gigabytes(size: int) -> str:

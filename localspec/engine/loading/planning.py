@@ -8,7 +8,7 @@ from localspec.backends.capacity import Capacities
 from localspec.backends.placement import Placement, SplitOptions, plan
 from localspec.engine.loading.memory import FileEstimate, MemoryBreakdown, MemoryUse
 from localspec.engine.loading.sizing import choose_sizes, default_context
-from localspec.engine.loading.sources import DraftSource, ModelFiles, check_context
+from localspec.engine.loading.sources import DraftSource, ModelFiles
 from localspec.engine.programs import ModelPrograms
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
@@ -44,6 +44,9 @@ def plan_model(
 
     @functools.lru_cache(1)
     def planned(names: tuple[str, ...], context: int) -> ModelPlan:
+        if not 2 <= context <= longest:
+            name = files.target.entry.name
+            raise LocalspecError(f"The context of {name} must be from 2 to {longest:,} tokens, not {context:,}.")
         kept = replace(files, drafts=[source for source in files.drafts if source.name in names])
         programs = record_model(options, kept, context, capacities.ranks[0].prefill_rows)
         drafting = [program for drafter in programs.drafters if drafter.standalone for program in drafter.programs]
@@ -64,7 +67,6 @@ def plan_model(
 
 
 def record_model(options: EngineOptions, files: ModelFiles, context: int, prefill_rows: int) -> ModelPrograms:
-    check_context(context, files.target)
     layout = CacheLayout(context, options.cache_type_k, options.cache_type_v)
     model = read_model(files.target.file, layout)
     buffers = StepBuffers(model.vocabulary, context)

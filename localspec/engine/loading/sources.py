@@ -10,7 +10,6 @@ from localspec.gguf.reader import GgufFile, open_gguf
 from localspec.hub.installed import is_on_disk
 from localspec.hub.resolve import ResolvedModel, resolve_model
 from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
-from localspec.models.rotary import longest_context
 from localspec.program.operands import MAX_DRAFTS
 from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import Policy
@@ -55,14 +54,6 @@ class ModelFiles:
 def open_source(name: str, report: Report) -> Source:
     entry = resolve_model(name, lambda *progress: report(Progress(*progress)))
     return Source(entry, open_gguf(entry.path))
-
-
-def check_context(context: int, target: Source) -> None:
-    longest = longest_context(model_weights(target.file))
-    if not 2 <= context <= longest:
-        raise LocalspecError(
-            f"The context of {target.entry.name} must be from 2 to {longest:,} tokens, not {context:,}."
-        )
 
 
 def make_policy(options: EngineOptions) -> Policy:

@@ -39,9 +39,10 @@ def writable_memory(device):
     regions = []
     for pool in (device.layout.buffers, device.layout.scratch):
         for key, size in pool.sizes.items():
-            device.staging.read(pool.addresses[key], region := np.empty(size, np.uint8))
-            regions.append(region.tobytes())
-    return regions
+            device.staging.queue_read(pool.addresses[key], region := np.empty(size, np.uint8))
+            regions.append(region)
+    device.wait()
+    return [region.tobytes() for region in regions]
 
 
 def test_no_kernel_writes_without_rows(new_gpu):

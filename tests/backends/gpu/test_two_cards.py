@@ -54,7 +54,7 @@ def new_pair():
     def make(way, **options):
         split, fast = WAYS[way]
         cards = [GuardedGpu(index, **options) for index in (0, 1)]
-        made.append(Cluster(cards, SplitOptions(split), fast_link=fast and link_test.reach_each_other(cards)))
+        made.append(Cluster(cards, SplitOptions(split), fast_link=fast))
         return made[-1]
 
     yield make

@@ -1,9 +1,9 @@
 """One or more cards as one device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, permutations
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,9 @@ from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
 from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Region, Stopwatch
-from localspec.backends.gpu.capacity import box_bytes
 from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.parallel.link import FastLink, Link, Replay, SafeLink
 from localspec.backends.placement import Placement, SplitOptions
-from localspec.program import ops
 from localspec.program.batch import Batch
 from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
@@ -26,21 +24,29 @@ class Cluster(Device):
 
     def __init__(
         self,
-        cards: Sequence[GpuDevice],
+        cards: Iterable[GpuDevice],
         split_options: SplitOptions = Device.split_options,
         *,
         fast_link: bool = False,
         all_reduce_seconds: float = 0,
     ) -> None:
-        """`fast_link` only if it has passed its test on these cards."""
-        self.cards, self.split_options, self.threads = cards, split_options, cards[0].threads
-        self.description = " and ".join(card.description for card in cards)
-        self._fast_link, self._all_reduce_seconds = fast_link, all_reduce_seconds
+        """`cards` may open them one by one. `fast_link` is used if they have peer access: test it first."""
+        self.cards: list[GpuDevice] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.cards.extend(cards)
+            self._fast_link = fast_link and self.enable_peer_access()
+            on_failure.pop_all()
+        self.threads, self.split_options = self.cards[0].threads, split_options
+        self._all_reduce_seconds = all_reduce_seconds
         self._link: Link | None = None
         self._collectives_run = 0
 
+    def enable_peer_access(self) -> bool:
+        return all(card.driver.reach(peer.driver.card) for card, peer in permutations(self.cards, 2))
+
     def capacities(self) -> Capacities:
-        ranks = [card.capacity(fast_link=self._fast_link) for card in self.cards]
+        ranks = [card.capacities(fast_link=self._fast_link).ranks[0] for card in self.cards]
         return Capacities(ranks, None, self._fast_link, self._all_reduce_seconds)
 
     def load(self, placement: Placement, progress: LoadProgress) -> None:
@@ -60,12 +66,8 @@ class Cluster(Device):
 
         for rank, card in enumerate(self.cards):
             card.upload(list(self._shards.programs[rank].values()), functools.partial(report, rank))
-        self.box_bytes = box_bytes(list(self._shards.programs[0].values()))
-        self._collectives = {
-            whole: sum(isinstance(op, ops.Collective) for op in own.ops)
-            for whole, own in self._shards.programs[0].items()
-        }
-        self.connect((FastLink if self._fast_link else SafeLink)(self.cards, self.box_bytes))
+        self._collectives = {whole: len(own.collectives) for whole, own in self._shards.programs[0].items()}
+        self.connect((FastLink if self._fast_link else SafeLink)(self.cards))
         return self.wait()
 
     def connect(self, link: Link) -> None:
@@ -108,7 +110,7 @@ class Cluster(Device):
             card.staging.note_idle()
         if self._link and self._link.failed:
             message = self._link.fault_message
-            self.connect(SafeLink(self.cards, self.box_bytes))
+            self.connect(SafeLink(self.cards))
             raise DeviceFaultError(message)
 
     def close(self) -> None:

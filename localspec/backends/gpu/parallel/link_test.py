@@ -1,10 +1,10 @@
 """Tests both links on the user's own pair of cards."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import pairwise, permutations
+from itertools import pairwise
 
 import numpy as np
 
@@ -39,69 +39,49 @@ def try_link(open_card: Callable[[int], GpuDevice], *, safe_kernels: bool) -> Li
     setting = os.environ.get(SETTING, "auto").lower() or "auto"
     if setting not in ("auto", "safe"):
         raise LocalspecError(f"{SETTING} must be auto or safe, not {setting!r}.")
-    with ExitStack() as stack:
-        cards = []
-        for rank in range(2):
-            cards.append(open_card(rank))
-            stack.callback(cards[-1].close)
-        stack.callback((cluster := Cluster(cards)).close)
-        test = _AllReduces(cluster)
-        if (safe := test.microseconds()) is None:
+    with closing(Cluster(map(open_card, range(2)))) as cluster:
+        microseconds = _load_all_reduces(cluster)
+        if (safe := microseconds()) is None:
             raise LocalspecError(
                 "Data sent between the two cards through the host's memory comes out wrong.\n"
                 "Check that both are seated well and that memory is not overclocked, or use one card."
             )
         if setting == "safe" or safe_kernels:
             reason = f"{SETTING} is safe" if setting == "safe" else "--kernels is safe"
-        elif not reach_each_other(cards):
+        elif not cluster.enable_peer_access():
             reason = "the cards have no peer access, which needs a large BAR, iommu=pt and two of the CPU's own slots"
         else:
-            cluster.connect(FastLink(cards, cluster.box_bytes, _PATIENCE))
-            if (fast := test.microseconds()) is not None:
+            cluster.connect(FastLink(cluster.cards, _PATIENCE))
+            if (fast := microseconds()) is not None:
                 return LinkReport("fast", None, {"fast": fast, "safe": safe})
             reason = "data written into the other card's memory was damaged, or did not arrive"
         return LinkReport("safe", reason, {"safe": safe})
 
 
-def reach_each_other(cards: Sequence[GpuDevice]) -> bool:
-    return all(card.driver.reach(peer.driver.card) for card, peer in permutations(cards, 2))
+def _load_all_reduces(cluster: Cluster) -> Callable[[], float | None]:
+    """Loads a chain of them on the safe link. The function gives the microseconds of one, or None if a sum is wrong."""
+    inputs, outputs = (Ring.of(name, MAX_DECODE_ROWS, _WIDTH) for name in ("rows", "sums"))
+    sums = [Tensor(_WIDTH) for _ in range(_ALL_REDUCES + 1)]
+    load, save = ops.LoadHidden(inputs, 0, sums[0]), ops.SaveHidden(sums[-1], None, outputs, 0)
+    chains = ([ops.AllReduce(Shard(rank, 2), x, out) for x, out in pairwise(sums)] for rank in range(2))
+    programs = [Program((load, *chain, save), MAX_DECODE_ROWS) for chain in chains]
+    shards = Shards([{programs[0]: own} for own in programs])
+    cluster.load(Placement(cluster.capacities(), "tensor", shards), lambda *_: None)
 
-
-class _AllReduces:
-    """A chain of them, loaded on the safe link."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._inputs = Ring.of("rows", MAX_DECODE_ROWS, _WIDTH)
-        self._outputs = Ring.of("sums", MAX_DECODE_ROWS, _WIDTH)
-        programs = [self._program(rank) for rank in range(2)]
-        self._whole = programs[0]
-        shards = Shards(tuple({self._whole: program} for program in programs))
-        cluster.load(Placement(cluster.capacities(), "tensor", shards), lambda *_: None)
-
-    def microseconds(self) -> float | None:
-        """None if any result is wrong."""
-        rng, seconds = np.random.default_rng(0), 0.0
+    def microseconds() -> float | None:
+        rng = np.random.default_rng(0)
         for rows in _ROWS:
-            inputs = rng.standard_normal((2, rows, _WIDTH), np.float32)
-            for card, own in zip(self._cluster.cards, inputs, strict=True):
-                card.write(self._inputs.buffer, own)
-            stopwatch = self._cluster.run(self._whole, Batch(Span(0, rows)))
+            values = rng.standard_normal((2, rows, _WIDTH), np.float32)
+            for card, own in zip(cluster.cards, values, strict=True):
+                card.write(inputs.buffer, own)
+            stopwatch = cluster.run(programs[0], Batch(Span(0, rows)))
             try:
-                self._cluster.wait()
+                cluster.wait()
             except DeviceFaultError:
                 return None
-            expected = (inputs[0] + inputs[1]) * 2 ** (_ALL_REDUCES - 1)
-            results = (card.read(self._outputs.buffer, 0, rows) for card in self._cluster.cards)
-            if not all(np.array_equal(result, expected) for result in results):
+            expected = (values[0] + values[1]) * 2 ** (_ALL_REDUCES - 1)
+            if not all(np.array_equal(card.read(outputs.buffer, 0, rows), expected) for card in cluster.cards):
                 return None
-            seconds = stopwatch.seconds
-        return 1e6 * seconds / _ALL_REDUCES
+        return 1e6 * stopwatch.seconds / _ALL_REDUCES
 
-    def _program(self, rank: int) -> Program:
-        sums = [Tensor(_WIDTH) for _ in range(_ALL_REDUCES + 1)]
-        all_reduces = (ops.AllReduce(Shard(rank, 2), x, out) for x, out in pairwise(sums))
-        return Program(
-            (ops.LoadHidden(self._inputs, 0, sums[0]), *all_reduces, ops.SaveHidden(sums[-1], None, self._outputs, 0)),
-            MAX_DECODE_ROWS,
-        )
+    return microseconds
