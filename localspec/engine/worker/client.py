@@ -181,6 +181,8 @@ class EngineWorker:
         try:
             while True:
                 message = await channel.receive()
+                if self._hang:  # a stopped process runs again while it is ended, too late to change who fails
+                    continue
                 if not isinstance(message, Pulse):
                     self._deliver(message)
                 elif message.progressed or not any(map(_needs_steps, self._calls.values())):

@@ -40,10 +40,10 @@ class Isolated:
         # It stays in this process's group, so that it ends with a worker that crashes.
         self._child = self._child or ChildProcess(f"{__name__}:serve", own_session=False)
         seconds = max(60, round(_TIMEOUTS_A_CALL * deadlines.timeout_seconds()))
-        answer: Result | LocalspecError
+        message = pickle.dumps((function, args, kwargs))
         try:
             # The wait has a deadline of its own, so the watchdog may count it as progress.
-            answer = pickle.loads(self._child.call(pickle.dumps((function, args, kwargs)), seconds, note_progress))
+            answer: Result | LocalspecError = pickle.loads(self._child.call(message, seconds, note_progress))
         except TimeoutError:
             answer = ChildEndedError(f"it was stopped after {seconds} s")
         except ChildDiedError as death:
