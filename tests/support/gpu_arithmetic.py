@@ -78,8 +78,8 @@ class GpuArithmetic(ReferenceDevice):
         weights = decode(source, expert).half().float() if weights is None else weights
         return in_bytes(weights) if eight_bits else weights
 
-    def _execute(self, program, span):
-        arithmetic = Arithmetic.of(program, self.variants)
+    def _execute(self, program, batch):
+        arithmetic, [span] = Arithmetic.of(program, self.variants), batch.spans
         frame = _Frame(span, self._device, self.arrays, {}, weights=self._weights)
         with torch.inference_mode():
             for op in program.ops:
