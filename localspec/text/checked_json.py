@@ -1,13 +1,12 @@
 """JSON text on its way to a client that was promised a schema: an answer, or a strict call's arguments."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from localspec.files.json_spans import members
 from localspec.text.parts import Schema
 from localspec.text.schema import identity
-from localspec.text.validation import paths_of_repeats, violation
 
 
 class CheckedJson:
@@ -33,9 +32,12 @@ class CheckedJson:
 
     def conclude(self, closing: str = "") -> list[tuple[int, str]]:
         """Like `held`, for a complete text, which `closing` ends. Sets `violation`."""
+        from localspec.text.validation import paths_of_repeats, violation  # slow to import; most replies have no schema
+
         text, kept, start = "".join(self._pieces), [], self._begun
         with suppress(ValueError, RecursionError):
-            for low, high in sorted(_repeats(self._schema, text + closing)) if self._holds else ():
+            paths = paths_of_repeats(self._schema, json.loads(text + closing)) if self._holds else ()
+            for low, high in sorted(_repeats(text + closing, paths)):
                 if low >= start:  # not within the prompt, or within an item that is left out
                     kept.append((start, text[start:low]))
                     start = high
@@ -49,9 +51,9 @@ class CheckedJson:
         return [(at - self._begun, piece) for at, piece in unsent if piece]
 
 
-def _repeats(schema: Schema, text: str) -> Iterator[tuple[int, int]]:
-    """The span of each repeated item of a uniqueItems array, with the comma before it."""
-    for path in paths_of_repeats(schema, json.loads(text)):
+def _repeats(text: str, paths: Iterable[tuple[str | int, ...]]) -> Iterator[tuple[int, int]]:
+    """The span of each repeated item of the arrays at these paths, with the comma before it."""
+    for path in paths:
         start = len(text) - len(text.lstrip())
         for step in path:
             start = {key: at for key, _, at, _ in members(text, start)}[step]

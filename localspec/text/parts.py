@@ -9,6 +9,7 @@ CallForm = Literal["xml", "json"]
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+PARAMETER, PARAMETER_END, FUNCTION, FUNCTION_END = "<parameter=", "</parameter>", "<function=", "</function>"
 
 
 @dataclass(frozen=True)

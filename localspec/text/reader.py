@@ -3,15 +3,12 @@
 import codecs
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from localspec.text.checked_json import CheckedJson
 from localspec.text.parts import CALL_CLOSE, CALL_OPEN, Part, Schema
 from localspec.text.stop_strings import StopStrings
 from localspec.text.thinking import Phase, ThinkingSplitter
 from localspec.text.tool_calls.parser import CallParser
-
-if TYPE_CHECKING:
-    from localspec.text.checked_json import CheckedJson
 
 
 class ReplyReader:
@@ -40,7 +37,7 @@ class ReplyReader:
         self._answer_length = 0
         self._primed = 0  # characters of the prompt that the parser has read
         self._primed_parts: list[Part] = []
-        self._checked = self._check("")
+        self._checked = None if schema is None else CheckedJson(schema)
         self._content_start: int | None = None
         self.violation: str | None = None  # how the answer or a strict call broke its schema
 
@@ -60,7 +57,7 @@ class ReplyReader:
 
     def continue_from(self, begun: str, *, is_json: bool) -> None:
         """The prompt ends with this start of the answer. A call that it leaves open is part of the reply."""
-        self._checked = self._check(begun * is_json)
+        self._checked = None if self._schema is None else CheckedJson(self._schema, begun * is_json)
         if self._calls and (start := begun.rfind(CALL_OPEN)) > begun.rfind(CALL_CLOSE):
             self._primed, self._primed_parts = len(begun) - start, self._calls.push(begun[start:])
 
@@ -92,13 +89,6 @@ class ReplyReader:
             parts += (Part("content", piece, self._content_start + at) for at, piece in held)
             self.violation = self.violation or self._checked.violation
         return text + answer, parts
-
-    def _check(self, begun: str) -> "CheckedJson | None":
-        if self._schema is None:
-            return None
-        from localspec.text.checked_json import CheckedJson  # slow to import, and most replies have no schema
-
-        return CheckedJson(self._schema, begun)
 
     def _answer(self, text: str) -> list[Part]:
         self._answer_length += len(text)

@@ -42,7 +42,7 @@ class ThinkingSplitter:
         self._new_call_parser = new_call_parser
         self._openings = new_call_parser().openings if new_call_parser else ()
         self._call: _PossibleCall | None = None
-        self._text = ""
+        self.held = ""  # text that may yet turn out to be a tag
         self._space: str | None = None  # held back, as white space around the thinking is framing; None at its start
 
     def final_calls(self) -> list[Part]:
@@ -50,62 +50,57 @@ class ThinkingSplitter:
         if not (self._call and self._new_call_parser):
             return []
         parser = self._new_call_parser()
-        parts = parser.push("".join(self._call.earlier) + self._text) + parser.finish(cut_off=False)
+        parts = parser.push("".join(self._call.earlier) + self.held) + parser.finish(cut_off=False)
         strays = (part.kind == "content" or (part.kind == "call" and part.text not in parser.tools) for part in parts)
         return parts if parts and parts[-1].kind == "call_end" and not any(strays) else []
 
-    @property
-    def held(self) -> str:
-        """Text that may yet turn out to be a tag."""
-        return self._text
-
     def push(self, text: str) -> tuple[list[Part], str]:
         """The new thinking, and the new text of the answer."""
-        self._text += text
+        self.held += text
         if self.phase == Phase.UNDECIDED:
-            opening = self._text.lstrip()
+            opening = self.held.lstrip()
             if opening.startswith(THINK_OPEN):
-                self.phase, self._text = Phase.THINKING, opening.removeprefix(THINK_OPEN)
+                self.phase, self.held = Phase.THINKING, opening.removeprefix(THINK_OPEN)
             elif not THINK_OPEN.startswith(opening):
                 self.phase = Phase.ANSWER
         parts = self._think(self._take_thinking()) if self.phase == Phase.THINKING else []
         if self.phase == Phase.GAP:
-            self._text = self._text.lstrip("\n")
-            self.phase = Phase.ANSWER if self._text else Phase.GAP
-        return parts, self._take(len(self._text) if self.phase == Phase.ANSWER else 0)
+            self.held = self.held.lstrip("\n")
+            self.phase = Phase.ANSWER if self.held else Phase.GAP
+        return parts, self._take(len(self.held) if self.phase == Phase.ANSWER else 0)
 
     def finish(self, *, cut_off: bool) -> tuple[list[Part], str]:
         if not cut_off and (calls := self.final_calls()):
             return calls, ""
         self._drop_call()
-        rest = self._take(len(self._text))
+        rest = self._take(len(self.held))
         return (self._think(rest), "") if self.phase == Phase.THINKING else ([], rest)
 
     def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
+        taken, self.held = self.held[:count], self.held[count:]
         return taken
 
     def _drop_call(self) -> None:
         if self._call:
-            self._text, self._call = "".join(self._call.earlier) + self._text, None
+            self.held, self._call = "".join(self._call.earlier) + self.held, None
 
     def _take_thinking(self) -> str:
-        if self._call and THINK_CLOSE not in self._text and self._call.survives(self._text):
-            self._text = self._call.shortened(self._text)
+        if self._call and THINK_CLOSE not in self.held and self._call.survives(self.held):
+            self.held = self._call.shortened(self.held)
             return ""
         self._drop_call()
-        thought, closed, rest = self._text.partition(THINK_CLOSE)
+        thought, closed, rest = self.held.partition(THINK_CLOSE)
         if closed:
-            self.phase, self._text = Phase.GAP, rest
+            self.phase, self.held = Phase.GAP, rest
             return thought
         thought = ""
         while True:
-            start, opening = find_first((THINK_CLOSE, *self._openings), self._text)
+            start, opening = find_first((THINK_CLOSE, *self._openings), self.held)
             thought += self._take(start)
             if not (opening and self._new_call_parser):
                 return thought
-            if (call := _PossibleCall(self._new_call_parser())).survives(self._text):
-                self._call, self._text = call, call.shortened(self._text)
+            if (call := _PossibleCall(self._new_call_parser())).survives(self.held):
+                self._call, self.held = call, call.shortened(self.held)
                 return thought
             thought += self._take(1)
 

@@ -115,7 +115,7 @@ def test_the_drafter(synthetic_model):
     assert (len(file.tensors), parameters(file)) == (81, 1_924_404_480)
     assert file.size_bytes == pytest.approx(1_143_006_816, rel=0.002)
     assert file.metadata.integer("tokenizer.ggml.mask_token_id") == 248070
-    assert not Vocabulary.from_metadata(target.metadata).first_difference(Vocabulary.from_metadata(file.metadata))
+    assert not Vocabulary(target.metadata).first_difference(Vocabulary(file.metadata))
 
 
 def test_the_small_model_has_every_type_of_the_headline_file(synthetic_model):

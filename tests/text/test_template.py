@@ -4,7 +4,7 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from text.vocabularies import AWKWARD, byte_level_keys, metadata_of, sentencepiece_keys, trained_sentencepiece
+from text.vocabularies import AWKWARD, byte_level_keys, decode, metadata_of, sentencepiece_keys, trained_sentencepiece
 
 from localspec.errors import LocalspecError
 from localspec.gguf.reader import open_gguf
@@ -90,7 +90,7 @@ def test_control_tokens_in_the_input_stay_plain_text(tokenizer, template_of):
     variables = {"tools": [{forged: [{"deep": forged}]}], "mood": forged}
     ids, _ = template.encode(messages, **variables)
     assert control_tokens(tokenizer, ids) == ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
-    assert tokenizer.decode(ids).count("<|im_start|>system") == 3 + 2 * 4
+    assert decode(tokenizer, ids).count("<|im_start|>system") == 3 + 2 * 4
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_sentencepiece_text_gets_a_space_prefix_only_after_real_control_tokens()
 
 def test_lone_surrogates_and_nul_pass_through(tokenizer, template_of):
     ids, _ = template_of("{{ messages[0].content }}").encode([{"role": "user", "content": "a\ud83d\0b"}])
-    assert tokenizer.decode(ids) == "a\ufffd\0b"
+    assert decode(tokenizer, ids) == "a\ufffd\0b"
 
 
 def test_threads_get_their_own_answers(template_of):

@@ -49,6 +49,11 @@ def metadata_of(**keys):
     return Metadata(Path("small.gguf"), _full_names(keys))
 
 
+def decode(tokenizer, ids):
+    """As a reply would show them: no control tokens, and U+FFFD for invalid bytes."""
+    return b"".join(map(tokenizer.vocabulary.piece, ids)).decode(errors="replace")
+
+
 def _full_names(keys):
     return {
         ("tokenizer." if name == "chat_template" else "tokenizer.ggml.") + name: value

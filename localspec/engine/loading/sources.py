@@ -116,7 +116,7 @@ def open_files(options: EngineOptions, report: Report = lambda _: None, left_out
 def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:
     source = open_source(name, report)
     kind = kind_of(source.file)
-    if difference := target.first_difference(Vocabulary.from_metadata(source.file.metadata)):
+    if difference := target.first_difference(Vocabulary(source.file.metadata)):
         raise LocalspecError(
             f"{source.file.path} cannot draft for this model, as their vocabularies differ: {difference}.\n"
             "Use a draft model of the same family, or --draft lookup."

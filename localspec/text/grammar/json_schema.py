@@ -237,8 +237,8 @@ class SchemaGrammar:
         items = [self._value(branch.item(at), value, str(at)) for at in range(branch.tuple_length + 1)]
 
         def body() -> str:
-            most = _least(high, next((at for at, each in enumerate(items) if not each.possible), None))
-            most = None if most is None or most > MOST_REPEATS else most
+            limits = [high, *(at for at, each in enumerate(items) if not each.possible)]
+            most = min((limit for limit in limits if limit is not None and limit <= MOST_REPEATS), default=None)
             leading, item = [each.name for each in items[:-1][:most]], items[-1].name
             marks = json_punctuation(self._rules, "[]", value.depth)
             return array_rule(self._rules, marks, leading, item, low, most)
@@ -325,10 +325,6 @@ class SchemaGrammar:
 def _settle(value: _Value) -> bool:
     value.possible = any(way.possible for way in value.ways)
     return value.possible
-
-
-def _least(*bounds: int | None) -> int | None:
-    return min((each for each in bounds if each is not None), default=None)
 
 
 def _impossible_within(value: _Value) -> _Value:

@@ -1,12 +1,13 @@
 """Collects the rules and terminals of a grammar in llguidance's Lark dialect."""
 
 import json
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import llguidance
 
 ANYTHING = "/(?s:.*)/"
 NOTHING = "/[a&&b]/"
+_BYTES = llguidance.LLTokenizer("byte")
 
 
 class UnenforceableError(Exception):
@@ -60,14 +61,9 @@ class Rules:
 def matches_anything(body: str) -> bool:
     """Tries a terminal, or a %json, by itself. So a fault in it is found while its field is still known."""
     grammar = f'start: value "."\nvalue: {body}' if body.startswith("%json") else f'start: VALUE\nVALUE: ({body}) "."'
-    matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0)
+    matcher = llguidance.LLMatcher(_BYTES, grammar, log_level=0)
     matcher.compute_bitmask()
     cause = matcher.get_error()
     if cause and not cause.startswith("NoExtension") and "Unsatisfiable" not in cause:
         raise UnenforceableError("more than the grammar engine can compile")
     return not cause
-
-
-@cache
-def _bytes() -> llguidance.LLTokenizer:
-    return llguidance.LLTokenizer("byte")

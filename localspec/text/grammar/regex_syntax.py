@@ -8,6 +8,7 @@ from localspec.text.grammar.lark import UnenforceableError
 
 MOST_REPEATS = 1 << 20
 _MOST_CHARACTERS, _MOST_NESTING, _MOST_NESTED_REPEATS = 8192, 32, 10_000
+_MALFORMED = "a pattern that is no regular expression"
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,9})(?:(,)([0-9]{0,9}))?\})\??")
 _GROUP = re.compile(r"\((?:\?(?:([=!])|:|P?<\w+>))?")
 _ESCAPE = re.compile(r"\\(?:[pP](?:\{[\w= -]+\}|\w)|[xu]\{[0-9a-fA-F]{1,6}\}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|.)", re.S)
@@ -61,7 +62,7 @@ def parse(pattern: str) -> Group:
     parser = _Parser(pattern)
     whole = parser.group(0)
     if parser.at < len(pattern):
-        raise _malformed()
+        raise UnenforceableError(_MALFORMED)
     if _nested_repeats(whole)[1] > _MOST_NESTED_REPEATS:
         raise UnenforceableError("large counts within one another in its pattern")
     return whole
@@ -76,10 +77,6 @@ def _nested_repeats(node: Node) -> tuple[int, int]:
         (product, nested), count = _nested_repeats(node.body), max(1, node.high or node.low)
         return product * count, product * count if product > 1 and count > 1 else nested
     return 1, 1
-
-
-def _malformed() -> UnenforceableError:
-    return UnenforceableError("a pattern that is no regular expression")
 
 
 class _Parser:
@@ -120,7 +117,7 @@ class _Parser:
         if sign:
             return Repeat(atom, int(sign == "+"), 1 if sign == "?" else None)
         if int(low) > int(high or MOST_REPEATS):
-            raise _malformed()
+            raise UnenforceableError(_MALFORMED)
         return Repeat(atom, int(low), int(high) if high else None if comma else int(low))
 
     def _atom(self, depth: int) -> Node:
@@ -133,12 +130,12 @@ class _Parser:
         if opening := self._take(_GROUP):
             group = self.group(depth + 1, opening[1])
             if not self._skip(")"):
-                raise _malformed()
+                raise UnenforceableError(_MALFORMED)
             return group
         if self._skip("."):
             return Characters(() if "s" in self._flags else tuple((ord(c), ord(c)) for c in "\n\r\u2028\u2029"), True)
         if self._next in "*+?":
-            raise _malformed()
+            raise UnenforceableError(_MALFORMED)
         if not self._skip("["):
             return Characters((self._item(),), any_case="i" in self._flags)
         negated = self._skip("^")
@@ -155,7 +152,7 @@ class _Parser:
     def _item(self) -> tuple[int, int] | str:
         if not (escape := self._take(_ESCAPE)):
             if self._next in ("", "\\"):
-                raise _malformed()
+                raise UnenforceableError(_MALFORMED)
             self.at += 1
             return (ord(self._pattern[self.at - 1]),) * 2
         letter, rest = escape[0][1], escape[0][2:]

@@ -38,7 +38,7 @@ def without_end(text: str) -> str:
     return f"({text})" if " & ~" in text else f"({text}) & ~{_ENDS_A_VALUE}"
 
 
-def bare_string(rules: Rules, text: str, beside: frozenset[str] = frozenset()) -> str:
+def bare_string(rules: Rules, text: str, beside: frozenset[str]) -> str:
     """`text` is the terminal of what a string may be, and `beside` are the parameter's other types."""
     kinds = sorted({"number" if kind == "integer" else kind for kind in beside} & _BEGINNINGS.keys())
     excluded = [_BEGINNINGS[kind] for kind in kinds if text != ANYTHING]

@@ -6,12 +6,15 @@ Templates are strict in different ways, so each is probed with small conversatio
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from itertools import groupby
 from typing import Any
 
+from pydantic_core import from_json
+
 from localspec.errors import LocalspecError
-from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, CallForm, Tool
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, FUNCTION, PARAMETER, THINK_CLOSE, THINK_OPEN, CallForm, Tool
 from localspec.text.templates.sandbox import TemplateRefusalError
 from localspec.text.templates.template import ChatTemplate
 
@@ -39,8 +42,9 @@ class ChatDialect:
         source = template.source
         self.thinks = THINK_OPEN in source or THINK_CLOSE in source
         self.can_switch_thinking = "enable_thinking" in source
-        self.call_form: CallForm = "xml" if "<function=" in source and "<parameter=" in source else "json"
+        self.call_form: CallForm = "xml" if FUNCTION in source and PARAMETER in source else "json"
         self._knows_tools = CALL_OPEN in source and "tools" in source
+        self._renders = cache(self._probe)
 
     def variables(self, tools: Sequence[Tool], effort: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
         """The template's variables. Templates test whether one is defined, so none is None."""
@@ -71,12 +75,13 @@ class ChatDialect:
             if tools:
                 listed = "\n".join(json.dumps(_described(tool), ensure_ascii=False) for tool in tools)
                 instructions.append(_TOOLS_GUIDE.format(tools=listed))
-        if any(message["role"] == "system" for message in messages) and not self._takes_late_system:
+        has_late_system = any(message["role"] == "system" for message in messages)
+        if has_late_system and not self._renders("user", "assistant", "system", "user"):
             messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
         if not any(map(_is_question, messages)) and not self._renders("system", "assistant"):
             messages.insert(0, {"role": "user", "content": _PLACEHOLDER_QUESTION})
         if instructions:
-            role = "system" if self._takes_system else "user"
+            role = "system" if self._renders("system", "user") else "user"
             messages.insert(0, {"role": role, "content": "\n\n".join(filter(None, instructions))})
         return self._alternating(messages)
 
@@ -102,22 +107,10 @@ class ChatDialect:
         merged: list[Message] = []
         for role, same_role in groupby(messages, key=lambda message: message["role"]):
             run = list(same_role)
-            if role == "user" and len(run) > 1 and not self._takes_two_questions:
+            if role == "user" and len(run) > 1 and not self._renders("user", "user"):
                 run = [run[0] | {"content": "\n\n".join(message["content"] for message in run)}]
             merged += run
         return merged
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return self._renders("system", "user")
-
-    @cached_property
-    def _takes_late_system(self) -> bool:
-        return self._renders("user", "assistant", "system", "user")
-
-    @cached_property
-    def _takes_two_questions(self) -> bool:
-        return self._renders("user", "user")
 
     @cached_property
     def _efforts(self) -> list[str]:
@@ -129,11 +122,11 @@ class ChatDialect:
         named = [effort for effort in EFFORTS if re.search(f"[\"']{effort}[\"']", source)]
         return named if len(named) > 1 else ["low", "medium", "high"]
 
-    def _renders(self, *roles: str, **variables: object) -> bool:
+    def _probe(self, *roles: str, **variables: object) -> bool:
         """Whether the template takes these roles in this order, and shows every message in its place."""
         messages = [{"role": role, "content": f"trial-{index}"} for index, role in enumerate(roles)]
         try:
-            text = self._template.render(messages, add_generation_prompt=True, **variables)
+            text = self._template.render(messages, **variables)
         except TemplateRefusalError:
             return False
         return re.findall(r"trial-\d", text) == [message["content"] for message in messages]
@@ -154,17 +147,9 @@ def _as_object(arguments: object) -> Mapping[str, object]:
         try:
             arguments = json.loads(arguments, strict=False)
         except (ValueError, RecursionError):
-            arguments = _read_cut_off(arguments)
+            with suppress(ValueError):
+                arguments = from_json(arguments.encode(errors="replace"), allow_partial="trailing-strings")
     return arguments if isinstance(arguments, Mapping) else {}
-
-
-def _read_cut_off(text: str) -> object:
-    from pydantic_core import from_json
-
-    try:
-        return from_json(text.encode(errors="replace"), allow_partial="trailing-strings")
-    except ValueError:
-        return None
 
 
 def _with_tools_as_text(message: Message) -> Message:

@@ -1,7 +1,6 @@
 """Turns a conversation into a prompt with the model file's own chat template."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
@@ -23,40 +22,32 @@ class ChatTemplate:
         self._sandbox = SandboxedTemplate(self.source, str(metadata.path))
         self._mask = ControlMask(tokenizer.control_ids)
         self._ids = IdCache(self._encode_text)
+        # What transformers always passes, and templates therefore count on.
+        vocabulary = tokenizer.vocabulary
+        ids = {"bos_token": vocabulary.bos_id, "eos_token": vocabulary.eos_id, "unk_token": vocabulary.unknown_id}
+        spellings = {name: vocabulary.tokens[token_id] for name, token_id in ids.items() if token_id is not None}
+        self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **spellings}
 
-    def render(self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object) -> str:
+    def render(self, messages: Messages, /, **variables: object) -> str:
         """The prompt, for reading. Tokenize with `encode`: this text no longer shows who wrote a control token."""
-        return self._mask.reveal(self._render_masked(messages, add_generation_prompt, variables))
+        return self._mask.reveal(self._render_masked(messages, variables))
 
-    def encode(
-        self, messages: Messages, /, *, add_generation_prompt: bool = True, **variables: object
-    ) -> tuple[list[int], str]:
+    def encode(self, messages: Messages, /, **variables: object) -> tuple[list[int], str]:
         """The prompt's ids and its text. As in transformers, there is a BOS only if the template writes one."""
-        masked = self._render_masked(messages, add_generation_prompt, variables)
+        masked = self._render_masked(messages, variables)
         ids: list[int] = []
         for part in self._tokenizer.split_at_special(masked):
-            if isinstance(part, int):
-                ids.append(part)
-            else:
-                ids += self._ids.of(part)
+            ids += [part] if isinstance(part, int) else self._ids.of(part)
         return ids, self._mask.reveal(masked)
 
     def _encode_text(self, masked: str) -> list[int]:
         return self._tokenizer.encode(self._mask.reveal(masked), add_special=False, parse_special=False)
 
-    def _render_masked(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, object]) -> str:
+    def _render_masked(self, messages: Messages, variables: Mapping[str, object]) -> str:
         if not self.source:
             raise LocalspecError(
                 f"{self._path} has no chat template. "
                 "Use an instruction-tuned model, or continue plain text with `localspec run --raw`."
             )
-        given = {"messages": messages, "add_generation_prompt": add_generation_prompt, **variables}
+        given = {"messages": messages, **variables}
         return self._sandbox.render(self._defaults | {name: self._mask.hide(value) for name, value in given.items()})
-
-    @cached_property
-    def _defaults(self) -> dict[str, object]:
-        """What transformers always passes, and templates therefore count on."""
-        vocabulary = self._tokenizer.vocabulary
-        ids = {"bos_token": vocabulary.bos_id, "eos_token": vocabulary.eos_id, "unk_token": vocabulary.unknown_id}
-        spellings = {name: vocabulary.tokens[token_id] for name, token_id in ids.items() if token_id is not None}
-        return {"tools": None, "documents": None, **spellings}

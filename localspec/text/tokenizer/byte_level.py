@@ -64,12 +64,9 @@ class ByteLevelEncoder:
         pre = PRE_TOKENIZERS[name]
         self.adds_bos = pre.adds_bos
         self._tokenizer = tokenizers.Tokenizer(_build_model(metadata, vocabulary, pre))
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                *(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
+        splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
         if metadata.flag("tokenizer.ggml.normalizer.nfc", False):
             self._tokenizer.normalizer = normalizers.NFC()
 

@@ -1,4 +1,4 @@
-"""Text to token ids and back, from a GGUF file's metadata."""
+"""Text to token ids, from a GGUF file's metadata."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ class Tokenizer:
     """Thread-safe."""
 
     def __init__(self, metadata: Metadata) -> None:
-        self.vocabulary = vocabulary = Vocabulary.from_metadata(metadata)
+        self.vocabulary = vocabulary = Vocabulary(metadata)
         encoder_class = ByteLevelEncoder if vocabulary.model == BYTE_LEVEL else SentencePieceEncoder
         self._encoder = encoder_class(metadata, vocabulary)
 
@@ -64,10 +64,6 @@ class Tokenizer:
     def split_at_special(self, text: str) -> list[str | int]:
         """The ids of the control and user-defined tokens in the text, and the spans between them."""
         return self._all_special.split(text)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of these tokens as a reply would show it: no control tokens, and U+FFFD for invalid bytes."""
-        return b"".join(map(self.vocabulary.piece, ids)).decode(errors="replace")
 
 
 def _added_token(metadata: Metadata, name: str, token_id: int | None, *, by_default: bool) -> int | None:

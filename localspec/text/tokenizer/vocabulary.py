@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
 
 from gguf import TokenType as TokenType
+from gguf.vocab import bytes_to_unicode
 
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
@@ -36,51 +35,31 @@ _SEPARATOR_TEXTS = {"fim_pad": "<|fim_pad|>", "fim_rep": "<|repo_name|>", "fim_s
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _PADDING_TEXT = re.compile(r"\[PAD\d+\]")
 _BYTE_TEXT = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().items()}
 
 
-def _byte_level_alphabet() -> dict[str, bytes]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on."""
-    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    others = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): bytes([byte]) for byte in visible} | {
-        chr(256 + rank): bytes([byte]) for rank, byte in enumerate(others)
-    }
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Vocabulary:
-    model: str  # BYTE_LEVEL or SENTENCEPIECE
-    tokens: Sequence[str]  # as the file spells them
-    types: Sequence[int]  # a TokenType for each token
-    bos_id: int | None
-    eos_id: int | None
-    unknown_id: int | None
-    stop_ids: frozenset[int]
-
-    @classmethod
-    def from_metadata(cls, metadata: Metadata) -> Self:
-        model = metadata.string("tokenizer.ggml.model")
+    def __init__(self, metadata: Metadata) -> None:
+        self.model = model = metadata.string("tokenizer.ggml.model")
         if model not in (BYTE_LEVEL, SENTENCEPIECE):
             raise LocalspecError(
                 f"{metadata.path}: the tokenizer model {model!r} is not supported. "
                 f"Choose a file with {BYTE_LEVEL!r} (byte-level BPE) or {SENTENCEPIECE!r} (SentencePiece)."
             )
-        tokens = metadata.strings("tokenizer.ggml.tokens")
+        self.tokens = tokens = metadata.strings("tokenizer.ggml.tokens")  # as the file spells them
         if not tokens:
             raise damaged_tokenizer(metadata, "it has no tokens")
-        types = _read_types(metadata, tokens)
+        self.types = _read_types(metadata, tokens)  # a TokenType for each token
         ids = _read_named_ids(metadata, len(tokens), _SENTENCEPIECE_IDS if model == SENTENCEPIECE else {})
 
         stops_by_text = _find_stops_by_text(tokens, ids)
         for token_id in stops_by_text:
             # Converters often mislabel these. As ordinary tokens, a message could end its own turn with one.
-            types[token_id] = TokenType.CONTROL
+            self.types[token_id] = TokenType.CONTROL
         stops_by_key = [ids[name] for name in ("eos", "eot", "eom", *_SEPARATOR_TEXTS) if name in ids]
-        stop_ids = frozenset(stops_by_text + stops_by_key)
-        return cls(model, tokens, types, ids.get("bos"), ids.get("eos"), ids.get("unknown"), stop_ids)
+        self.stop_ids = frozenset(stops_by_text + stops_by_key)
+        self.bos_id, self.eos_id, self.unknown_id = ids.get("bos"), ids.get("eos"), ids.get("unknown")
 
     def __len__(self) -> int:
         return len(self.tokens)

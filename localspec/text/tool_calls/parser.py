@@ -3,27 +3,24 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
-from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm, Part, Tool
+from localspec.text.checked_json import CheckedJson
+from localspec.text.parts import (
+    CALL_CLOSE,
+    CALL_OPEN,
+    FUNCTION,
+    FUNCTION_END,
+    PARAMETER,
+    PARAMETER_END,
+    CallForm,
+    Part,
+    Tool,
+)
 from localspec.text.schema import SchemaReader
 from localspec.text.stop_strings import find_first, start_of_unfinished
 from localspec.text.tool_calls.parameters import Parameter
-from localspec.text.tool_calls.scanning import (
-    FUNCTION,
-    FUNCTION_END,
-    NO,
-    PARAMETER,
-    PARAMETER_END,
-    UNDECIDED,
-    JsonScanner,
-    match,
-    read_tag,
-)
+from localspec.text.tool_calls.scanning import NO, UNDECIDED, JsonScanner, match, read_tag
 from localspec.text.tool_calls.untagged_call import UntaggedCall
-
-if TYPE_CHECKING:
-    from localspec.text.checked_json import CheckedJson
 
 _JSON_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 _INSIDE_A_JSON_STRING = re.compile(r'\s*[\[{](?:[^"]++|"(?:[^"\\]|\\.)*+")*+"[^\n]*+')
@@ -70,10 +67,10 @@ class CallParser:
             self._decide_untagged(not cut_off and self._untagged.lacks_only_closing(self._text))
             self._advance()
         if not self._in_call:
-            if self._state != self._content and self._state != self._closing_tag:
-                self._say(self._opening + self._value + self._take(len(self._text)))
-            elif self._state == self._content:
+            if self._state == self._content:
                 self._say(self._take(len(self._text)))
+            elif self._state != self._closing_tag:
+                self._say(self._opening + self._value + self._take(len(self._text)))
             if self._space and not self.whole_calls:
                 self._parts.append(Part("content", self._space, self._pushed - len(self._space)))
         elif not cut_off and not self.violation and self._lacks_only_tags:
@@ -130,11 +127,8 @@ class CallParser:
         return True
 
     def _begin_call(self, name: str) -> None:
-        self._tool, self._checked = self.tools.get(name, Tool(name, "", {})), None
-        if self._tool.strict:
-            from localspec.text.checked_json import CheckedJson  # slow to import, and most tools are not strict
-
-            self._checked = CheckedJson(self._tool.parameters)
+        self._tool = self.tools.get(name, Tool(name, "", {}))
+        self._checked = CheckedJson(self._tool.parameters) if self._tool.strict else None
         self._in_call, self._space = True, ""
         self._parts.append(Part("call", name))
         self._arguments("{")

@@ -3,16 +3,15 @@
 import json
 import re
 
-PARAMETER, PARAMETER_END, FUNCTION, FUNCTION_END = "<parameter=", "</parameter>", "<function=", "</function>"
 _NAME = re.compile(r"([^<>\n]*)(>?)")
-_SPACE = re.compile(r"[ \t\r\n]*")
+_END_OF_SPACE = re.compile(r"[^ \t\r\n]|\Z")
 UNDECIDED, NO = -1, -2
 
 
 def match(text: str, at: int, *literals: str) -> int:
     """Where the literals end, each after optional white space; or UNDECIDED if the text ends first; or NO."""
     for literal in literals:
-        at = _skip_space(text, at)
+        at = next(_END_OF_SPACE.finditer(text, at)).start()
         if not text.startswith(literal, at):
             return UNDECIDED if len(text) - at < len(literal) and literal.startswith(text[at:]) else NO
         at += len(literal)
@@ -29,12 +28,6 @@ def read_tag(text: str, opening: str) -> tuple[int, str]:
     if tag[2] and tag[1].strip():
         return tag.end(), tag[1].strip()
     return UNDECIDED if not tag[2] and tag.end() == len(text) else NO, ""
-
-
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    assert space
-    return space.end()
 
 
 class JsonScanner:

@@ -4,18 +4,8 @@ import json
 import re
 from collections.abc import Collection
 
-from localspec.text.parts import CALL_CLOSE, CALL_OPEN, CallForm
-from localspec.text.tool_calls.scanning import (
-    FUNCTION,
-    FUNCTION_END,
-    NO,
-    PARAMETER,
-    PARAMETER_END,
-    UNDECIDED,
-    JsonScanner,
-    match,
-    read_tag,
-)
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, CallForm
+from localspec.text.tool_calls.scanning import NO, UNDECIDED, JsonScanner, match, read_tag
 
 _DECIDING_TAG = re.compile(f"{FUNCTION_END}|{CALL_OPEN}")
 

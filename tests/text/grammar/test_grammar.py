@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
 from text.grammar.walker import Walker
-from text.vocabularies import byte_level_keys, sentencepiece_keys, trained_sentencepiece
+from text.vocabularies import byte_level_keys, decode, sentencepiece_keys, trained_sentencepiece
 
 from localspec.errors import LocalspecError
 from localspec.text.grammar.answer import answer_grammar
@@ -51,7 +51,7 @@ def any_walker(request, walker):
 def test_every_walk_is_a_call_that_obeys_the_schema(any_walker, form):
     seen = set()
     for seed in range(25):
-        text = any_walker.tokenizer.decode(any_walker.walk(any_walker.matcher(None, form, [TOOL]), seed))
+        text = decode(any_walker.tokenizer, any_walker.walk(any_walker.matcher(None, form, [TOOL]), seed))
         name, arguments, end = joined(CallParser(form, [TOOL]).push(text))
         assert (name.text, end.kind) == ("draw", "call_end")
         jsonschema.validate(json.loads(arguments.text), SCHEMA)

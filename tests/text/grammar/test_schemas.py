@@ -20,7 +20,7 @@ import pydantic
 import pytest
 from server.scripted import xml_call
 from text.grammar.walker import Walker, call_text, read_call
-from text.vocabularies import byte_level_keys
+from text.vocabularies import byte_level_keys, decode
 
 from localspec.errors import LocalspecError
 from localspec.text.parts import Tool
@@ -53,7 +53,7 @@ def walks(walker, form, schema, count):
     tool = Tool("t", "", schema, "uniqueItems" in json.dumps(schema))
     for seed in range(count):
         if ids := walker.walk(walker.matcher(None, form, [Tool("t", "", schema, True)]), seed, tempted=0.5, most=600):
-            yield read_call(form, tool, walker.tokenizer.decode(ids))
+            yield read_call(form, tool, decode(walker.tokenizer, ids))
 
 
 @FORMS

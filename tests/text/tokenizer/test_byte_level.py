@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from text.vocabularies import awkward_texts, byte_level_keys, llama_tokenize, metadata_of, write_vocabulary
+from text.vocabularies import awkward_texts, byte_level_keys, decode, llama_tokenize, metadata_of, write_vocabulary
 from tokenizers import models, pre_tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -99,11 +99,11 @@ def test_families_match_transformers(pre):
 
 @given(st.text())
 def test_decoding_undoes_encoding(tokenizer, text):
-    assert tokenizer.decode(plain(tokenizer, text)) == text
+    assert decode(tokenizer, plain(tokenizer, text)) == text
 
 
 def test_lone_surrogates_become_replacement_characters_and_nul_survives(tokenizer):
-    assert tokenizer.decode(plain(tokenizer, "a\ud83db\0c\udcff")) == "a\ufffdb\0c\ufffd"
+    assert decode(tokenizer, plain(tokenizer, "a\ud83db\0c\udcff")) == "a\ufffdb\0c\ufffd"
 
 
 @pytest.mark.parametrize("pre", ["smollm", "qwen35", "gpt-4o"])
@@ -111,7 +111,7 @@ def test_lone_surrogates_become_replacement_characters_and_nul_survives(tokenize
 def test_long_runs_survive(pre, unit):
     tokenizer = small_tokenizer(pre=pre)
     text = unit * 100_000 + "!"
-    assert tokenizer.decode(plain(tokenizer, text)) == text
+    assert decode(tokenizer, plain(tokenizer, text)) == text
 
 
 def test_text_beyond_any_context_is_refused(tokenizer):

@@ -1,6 +1,7 @@
 import pytest
 from text.vocabularies import (
     awkward_texts,
+    decode,
     llama_tokenize,
     metadata_of,
     sentencepiece_keys,
@@ -48,7 +49,7 @@ def test_ids_match_llama_cpp(variant, llama_cpp, tmp_path):
 def test_decoding_gives_the_text_after_its_space_prefix():
     tokenizer = small_tokenizer()
     for text in [*awkward_texts(), " " * 50_000, "a" * 50_000]:
-        assert tokenizer.decode(tokenizer.encode(text, add_special=True, parse_special=False)) == " " + text
+        assert decode(tokenizer, tokenizer.encode(text, add_special=True, parse_special=False)) == " " + text
 
 
 def test_without_byte_tokens_a_strange_character_is_the_unknown_token():

@@ -6,7 +6,7 @@ from localspec.text.tokenizer.vocabulary import Vocabulary
 
 
 def vocabulary_of(tokens, types=None, model="gpt2", **keys):
-    return Vocabulary.from_metadata(metadata_of(model=model, tokens=tokens, token_type=types, **keys))
+    return Vocabulary(metadata_of(model=model, tokens=tokens, token_type=types, **keys))
 
 
 def pieces(vocabulary):
