@@ -17,16 +17,14 @@ def write_spare(saved: Saved) -> Path | None:
     """Only the user can read it. None if no folder has room."""
     content = as_file(saved.conversation)
     for place in _places():
-        name = None
-        try:
+        with suppress(OSError):
             descriptor, name = tempfile.mkstemp(".jsonl", _prefix(), place)
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-            return Path(name)
-        except OSError:
-            with suppress(OSError):
-                if name:
-                    Path(name).unlink()
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(content)
+                return Path(name)
+            except OSError:
+                Path(name).unlink()
     return None
 
 

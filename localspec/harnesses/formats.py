@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import tomli
+
 from localspec.harnesses import json_text, toml_text, yaml_nodes, yaml_text
 from localspec.harnesses.changes import KeyPath, changes, dotted, same, with_value
 
@@ -23,9 +25,8 @@ class Format:
         for path, value in list(changes(data, settings)):
             text, data = self.put(text, path, value), with_value(data, path, value)
             if not self._reads_as(text, data):
-                raise ValueError(
-                    f"{f'`{dotted(path)}`' if path else 'the settings'} cannot be set without changing more"
-                )
+                place = f"`{dotted(path)}`" if path else "the settings"
+                raise ValueError(f"{place} cannot be set without changing more")
         return text
 
     def _reads_as(self, text: str, data: object) -> bool:
@@ -36,5 +37,5 @@ class Format:
 
 
 JSON = Format("JSON", json_text.read, json_text.put)
-TOML = Format("TOML", toml_text.read, toml_text.put)
+TOML = Format("TOML", tomli.loads, toml_text.put)
 YAML = Format("YAML", yaml_nodes.read, yaml_text.put)

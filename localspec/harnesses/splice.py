@@ -40,9 +40,8 @@ def insert_below(text: str, position: int, lines: str) -> str:
 
 def append(text: str, lines: str) -> str:
     """A file that has no final newline gets none."""
-    return replace(
-        text, len(text), len(text), lines + "\n" if line_start(text, len(text)) == len(text) else "\n" + lines
-    )
+    ends_in_newline = line_start(text, len(text)) == len(text)
+    return replace(text, len(text), len(text), lines + "\n" if ends_in_newline else "\n" + lines)
 
 
 def indented(lines: str, indent: str) -> str:

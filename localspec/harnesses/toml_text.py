@@ -1,4 +1,4 @@
-"""Reads and edits TOML 1.1, as Codex does. Settings here are tables and scalars, and never lie in an array."""
+"""Edits TOML 1.1, which Codex reads. Settings here are tables and scalars, and never lie in an array."""
 
 import re
 from dataclasses import dataclass, field
@@ -34,10 +34,6 @@ class _Table:
     start: int
     closing: int | None = None  # the brace of an inline table
     pairs: list[_Pair] = field(default_factory=list)
-
-
-def read(text: str) -> Any:
-    return tomli.loads(text)
 
 
 def put(text: str, path: KeyPath, value: object) -> str:
@@ -125,7 +121,7 @@ class _Scanner:
 
     def _key(self, pattern: re.Pattern[str]) -> KeyPath:
         path: KeyPath = ()
-        nested = read(f"{self._take(pattern)[1]} = 0")
+        nested = tomli.loads(f"{self._take(pattern)[1]} = 0")
         while nested:
             [(key, nested)] = nested.items()
             path += (key,)

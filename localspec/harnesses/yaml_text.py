@@ -37,9 +37,8 @@ def put(text: str, path: KeyPath, value: object) -> str:
             value = entry  # an empty [] or {} has no style to keep
     if node.in_flow or not isinstance(value, dict | list):
         return _replace(text, node, _flow(value))
-    return _replace_with_block(
-        text, node, splice.indented(_block(value), " " * (_column(text, parent) + 2 if parent else 0))
-    )
+    indent = " " * (_column(text, parent) + 2 if parent else 0)
+    return _replace_with_block(text, node, splice.indented(_block(value), indent))
 
 
 def _child(node: Node, key: str | int) -> Node | None:

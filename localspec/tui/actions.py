@@ -23,11 +23,15 @@ from localspec.tui.rendering.look import DARK, LIGHT
 from localspec.tui.rendering.markdown import code_blocks
 from localspec.tui.sampler import describe_settings, with_setting
 from localspec.tui.screens.chat import ChatScreen
-from localspec.tui.screens.dialogs import Choose, Help, confirmed, one_line
+from localspec.tui.screens.dialogs import Choose, Dialog, Help, T, confirmed, one_line
 from localspec.tui.screens.library import Library
 from localspec.tui.screens.picker import Picker, download_question, try_fit
 from localspec.tui.server_client import ServerClient
 from localspec.tui.wording import counted
+
+
+class DismissedError(Exception):
+    """The user left a dialog without choosing, which ends the command."""
 
 
 class Actions:
@@ -89,9 +93,7 @@ class Actions:
         turns, index = self._session.conversation.turns, self._turn(number)
         if not number and len(turns) > 1:
             titles = [f"{count}. {turn.question.text}" for count, turn in enumerate(turns, 1)]
-            if (chosen := await self._choose("Edit which message?", titles, index)) is None:
-                return
-            index = chosen
+            index = await self._ask(Choose("Edit which message?", titles, index))
         self._screen.start_edit(index)
 
     async def fork(self, number: str) -> None:
@@ -117,11 +119,11 @@ class Actions:
         blocks = await asyncio.to_thread(code_blocks, self._session.conversation.turns[self._turn("")].reply.answer)
         if not blocks:
             raise LocalspecError("The last reply has no code block.")
-        index: int | None = _index(number, len(blocks), "code block")
+        index = _index(number, len(blocks), "code block")
         if not number and len(blocks) > 1:
-            index = await self._choose("Copy which block?", [f"{n}. {block}" for n, block in enumerate(blocks, 1)])
-        if index is not None:
-            self._screen.copy_text(blocks[index], "the code")
+            titles = [f"{count}. {block}" for count, block in enumerate(blocks, 1)]
+            index = await self._ask(Choose("Copy which block?", titles))
+        self._screen.copy_text(blocks[index], "the code")
 
     async def attach(self, path: str) -> None:
         self._screen.attachments.append(read_attachment(typed_path(path)))
@@ -161,9 +163,7 @@ class Actions:
             raise LocalspecError(f"{info.name} does not think, so it has no effort to set.")
         if not level:
             current = levels.index(self._session.effort or "default")
-            if (chosen := await self._choose("Thinking effort", levels, current)) is None:
-                return
-            level = levels[chosen]
+            level = levels[await self._ask(Choose("Thinking effort", levels, current))]
         if (level := level.lower()) not in levels:
             raise LocalspecError(f"There is no effort {level}. {suggest(level, levels)}")
         self._session.effort = None if level == "default" else level
@@ -173,9 +173,7 @@ class Actions:
         info, client = self._info(), self._session.client
         if not wanted:
             choices = ["auto", "none", *info.drafters]
-            if (chosen := await self._choose("Draft with", choices)) is None:
-                return
-            wanted = choices[chosen]
+            wanted = choices[await self._ask(Choose("Draft with", choices))]
         names = drafter_names(wanted)
         if missing := [name for name in names or () if name not in info.drafters]:
             if not isinstance(client, LocalClient):
@@ -191,9 +189,7 @@ class Actions:
         if isinstance(client := self._session.client, ServerClient):
             if not name:
                 served = await client.models()
-                if (chosen := await self._choose("The server's models", served)) is None:
-                    return
-                name = served[chosen]
+                name = served[await self._ask(Choose("The server's models", served))]
             await self._screen.connect(ServerClient(client.server, name))
         else:
             await self._load_here(name)
@@ -210,9 +206,7 @@ class Actions:
         if options.model:
             options = options.for_another_model()
         if not name:
-            if (picked := await app.push_screen_wait(Picker(options))) is None:
-                return
-            name = picked
+            name = await self._ask(Picker(options))
         else:
             fit = await asyncio.to_thread(try_fit, replace(options, model=name))
             if isinstance(fit, str):
@@ -221,8 +215,10 @@ class Actions:
                 return
         await self._screen.connect(LocalClient(replace(options, model=name)))
 
-    async def _choose(self, title: str, choices: Sequence[str], first: int = 0) -> int | None:
-        return await self._screen.app.push_screen_wait(Choose(title, choices, first))
+    async def _ask(self, dialog: Dialog[T]) -> T:
+        if (answer := await self._screen.app.push_screen_wait(dialog)) is None:
+            raise DismissedError
+        return answer
 
     def _info(self) -> ModelSummary:
         if self._session.info is None:

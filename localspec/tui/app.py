@@ -20,7 +20,7 @@ from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.hub.installed import is_on_disk
 from localspec.tui import preferences
-from localspec.tui.actions import Actions, drafter_names, not_on_server
+from localspec.tui.actions import Actions, DismissedError, drafter_names, not_on_server
 from localspec.tui.client import Client, LocalClient
 from localspec.tui.commands import COMMANDS
 from localspec.tui.rendering.look import PALETTES
@@ -88,7 +88,8 @@ class ChatApp(App[Exception]):
     @work
     async def _run_command(self, name: str, argument: str = "", typed: str = "") -> None:
         try:
-            await getattr(self._actions, name)(argument)
+            with suppress(DismissedError):
+                await getattr(self._actions, name)(argument)
         except USER_ERRORS as error:
             self.chat.refuse(error, typed if argument else "")
         self.chat.redraw()

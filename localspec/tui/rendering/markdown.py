@@ -59,36 +59,34 @@ def piece_lines(text: str, piece: Piece, width: int, palette: Palette) -> list[T
         return gap + _as_written(source, width)
     inner = "".join(f"{line[len(piece.margin) :] if within(line, piece.margin) else line}\n" for line in source)
     lead = printable(piece.inside.lead) if piece.inside else ""
-    lines = MarkdownLines(width - len(margin), palette).of(inner, lead)
+    lines = _Renderer(inner, lead, palette).lines(width - len(margin))
     return gap + (indented(lines, margin, margin) if margin else lines)
 
 
-class MarkdownLines:
-    def __init__(self, width: int, palette: Palette) -> None:
-        self._width, self._palette = width, palette
-        self._source: list[str] = []
-        self._lead_lines = 0
+class _Renderer:
+    def __init__(self, text: str, lead: str, palette: Palette) -> None:
+        """`lead` opens the table or the code block that `text` continues, and is not drawn."""
+        self._text, self._lead_lines, self._palette = lead + text, lead.count("\n"), palette
+        self._source = self._text.removesuffix("\n").split("\n")
 
-    def of(self, text: str, lead: str = "") -> list[Text]:
-        """`lead` opens the table or the code block that `text` goes on with, and is not drawn."""
-        self._source, self._lead_lines = (lead + text).removesuffix("\n").split("\n"), lead.count("\n")
+    def lines(self, width: int) -> list[Text]:
         try:
-            nodes = list(_blocks(Node(_BLOCKS.parse(lead + text)).children))
+            nodes = list(_blocks(Node(_BLOCKS.parse(self._text)).children))
         except IndexError:  # the parser reads past the end of some texts
             nodes = []
         if not nodes:
-            return _as_written(self._source[self._lead_lines :], self._width)
+            return _as_written(self._source[self._lead_lines :], width)
         # Each line belongs to a block, whatever the parser made of it.
         starts = [0, *map(_start, nodes[1:])]
         lines: list[Text] = []
         for node, start, end in zip(nodes, starts, [*starts[1:], None], strict=True):
             source = self._source[max(start, self._lead_lines) : end]
             try:
-                drawn = self._block(node, self._width)
+                drawn = self._block(node, width)
             except _UnfitError:
                 drawn = []
-            if not (drawn and _shows_all(drawn, source, self._width)):
-                drawn = _as_written(source, self._width)
+            if not (drawn and _shows_all(drawn, source, width)):
+                drawn = _as_written(source, width)
             lines += (self._gap(node) if lines else []) + drawn
         return lines
 

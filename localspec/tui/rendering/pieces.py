@@ -15,7 +15,6 @@ _MARKS = b"*_~`[]<>|&\\"
 _LINE_WEIGHT, _MARK_WEIGHT, _FULL_WEIGHT = 50, 8, 3200
 _WIDEST_CELL = 300
 
-_MARGIN = re.compile(r"[ \t>]*")
 _OPENING_FENCE = re.compile(r"((?:[ \t>]|[-+*] |\d{1,9}[.)] )*)(`{3,}(?!.*`)|~{3,})[ \t]*(\S{0,40})")
 _TABLE_RULE = re.compile(r"([ \t>]*)(?=[|:-])(?=.*\|)(?=.*-)[-|: \t]+\s*\Z")
 _CELL_END = re.compile(r"(?<!\\)\|")
@@ -105,7 +104,8 @@ def markdown_pieces(text: str, first: Piece) -> Iterator[Piece]:
             ):
                 yield piece._replace(end=at)
                 if whole:
-                    piece = Piece(at, at, inside.margin if inside else _margin(line), inside, gap)
+                    margin = inside.margin if inside else line.removesuffix(line.lstrip(" \t>"))
+                    piece = Piece(at, at, margin, inside, gap)
                 else:
                     piece = Piece(at, at, inside=inside if isinstance(inside, Fence) else None)
                 weight, previous = 0, ""
@@ -135,11 +135,6 @@ def within(line: str, margin: str) -> bool:
 def cells(row: str) -> list[str]:
     inner = row.lstrip(" \t>").rstrip().removeprefix("|").removesuffix("|")
     return [cell.strip() for cell in _CELL_END.split(inner)]
-
-
-def _margin(line: str) -> str:
-    found = _MARGIN.match(line)
-    return found[0] if found else ""
 
 
 def _line_end(text: str, start: int) -> int:

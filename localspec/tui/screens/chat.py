@@ -60,7 +60,7 @@ class ChatScreen(Screen[None]):
         self._run_command = run_command
         self.session = Session(saved, settings, lambda warning: self.say(warning, error=True))
         self.transcript = Transcript(Look(palette))
-        self.box = MessageBox(commands.complete)
+        self.box = MessageBox()
         self.attachments: list[Attachment] = []  # for the next message
         self._editing: int | None = None  # the turn whose question is in the box
         self._folded_by_user: bool | None = None

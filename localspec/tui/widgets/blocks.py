@@ -74,9 +74,6 @@ class Block(ABC):
             self._made_for, self._sections = state, [*self._make(look), _GAP]
         return self._sections
 
-    def lines(self, look: Look) -> list[Text]:
-        return [line for section in self.sections(look) for line in section.lines(look)]
-
     def _state(self) -> object:
         return None
 
@@ -119,20 +116,18 @@ class ReplyBlock(Block):
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
-
-    @cached_property
-    def _flows(self) -> tuple[_Flow, _Flow]:
-        return _Flow(plain_pieces, self._draw_thinking), _Flow(markdown_pieces, self._draw_answer)
+        self._thinking = _Flow(plain_pieces, self._draw_thinking)
+        self._answer = _Flow(markdown_pieces, self._draw_answer)
 
     def _state(self) -> object:
         return len(self.reply.thinking), len(self.reply.answer), self.reply.ending
 
     def _make(self, look: Look) -> list[Section]:
         reply, sections = self.reply, []
-        if thought := self._flows[0].of(reply.thinking):
+        if thought := self._thinking.of(reply.thinking):
             title = "▾ Thinking" if look.thinking else f"▸ Thinking, {counted(sum(s.words for s in thought), 'word')}"
             sections += [_remark(title), *thought * look.thinking, *[_GAP] * bool(reply.answer)]
-        sections += self._flows[1].of(reply.answer)
+        sections += self._answer.of(reply.answer)
         sections += [_remark(_summary(reply))] if reply.ending else []
         return sections or [_remark("…")]
 

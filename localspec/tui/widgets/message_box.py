@@ -1,7 +1,6 @@
 """Where the user types."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from textual import events
@@ -9,6 +8,7 @@ from textual.message import Message
 from textual.widgets import TextArea
 from textual.widgets.text_area import Edit, EditResult
 
+from localspec.tui.commands import complete
 from localspec.tui.wording import counted, counted_lines, printable
 
 # Each key costs TextArea time for all that it holds.
@@ -31,11 +31,10 @@ class MessageBox(TextArea):
     class Submitted(Message):
         text: str
 
-    def __init__(self, complete: Callable[[str], str]) -> None:
+    def __init__(self) -> None:
         super().__init__(placeholder="Type a message, or / for commands", highlight_cursor_line=False)
         self.cursor_blink = False  # each blink is a repaint, paid for by the engine's cores
         self.sent: list[str] = []  # the oldest first
-        self._complete = complete
         self._folded: dict[str, str] = {}  # by label
         self._set_aside = ""
         self._steps_back = 0
@@ -83,7 +82,7 @@ class MessageBox(TextArea):
         elif event.key in ("ctrl+j", "shift+enter", "alt+enter"):
             self.replace("\n", *self.selection, maintain_selection_offset=False)
         elif event.key == "tab":
-            if (completed := self._complete(self.text)) != self.text:
+            if (completed := complete(self.text)) != self.text:
                 self.set_text(completed)
         elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
             self._recall(self._steps_back + 1)

@@ -77,9 +77,8 @@ class Status:
 
     def panel(self, height: int) -> list[Text]:
         """When the height is short, the gaps go, then the later positions, then the origins."""
-        sections = [
-            list(part()) for part in (self._acceptance, self._speeds, self._origins, self._context, self._model)
-        ]
+        parts = (self._acceptance(), self._speeds(), self._origins(), self._context(), self._model())
+        sections = [list(part) for part in parts]
         if sum(map(len, sections)) >= height:
             sections[2] = []
         spare = height - sum(map(len, sections))
@@ -103,7 +102,7 @@ class Status:
             return [_row(Text("by position", muted), self._levels(rates))]
         lines = [Text("by draft position", muted)]
         for number, rate in enumerate(rates[: room - 1], 1):
-            bar = self._bar(rate.value or 0, PANEL_WIDTH - 8, self._palette.good)
+            bar = _bar(rate.value or 0, PANEL_WIDTH - 8, self._palette.good, self._palette.faint)
             lines.append(Text.assemble((f"{number:>2} ", muted), bar, f"{_percent(rate):>5}"))
         return lines
 
@@ -125,7 +124,7 @@ class Status:
     def _context(self) -> Iterator[Text]:
         if info := self._session.info:
             yield _row(Text("Context", "bold"), Text(f"{self._used:,} of {info.context:,}"))
-            yield self._bar(self._used / info.context, PANEL_WIDTH, self._palette.accent)
+            yield _bar(self._used / info.context, PANEL_WIDTH, self._palette.accent, self._palette.faint)
             yield self._field("cached", f"{self._figures.totals.cached:,}")
 
     def _model(self) -> Iterator[Text]:
@@ -163,9 +162,6 @@ class Status:
             else:
                 text.append(_LEVELS[round(rate.value * (len(_LEVELS) - 1))], self._palette.good)
         return text
-
-    def _bar(self, share: float, width: int, colour: str) -> Text:
-        return _bar(share, width, colour, self._palette.faint)
 
 
 def progress_line(progress: Progress, look: Look) -> Text:

@@ -48,7 +48,8 @@ def target(folder):
             Status(session, look).panel(40)
             Status(session, look).line(200)
             for turn in conversation.turns:
-                assert QuestionBlock(turn.question, 1).lines(look) and ReplyBlock(turn.reply).lines(look)
+                for block in (QuestionBlock(turn.question, 1), ReplyBlock(turn.reply)):
+                    assert [line for section in block.sections(look) for line in section.lines(look)]
         saved.add(Question("a"))
         assert Saved.open(saved.path).conversation == conversation
 

@@ -59,9 +59,13 @@ def with_words(template):
     return re.sub("@", lambda _: f"Q{chr(0x100 + next(numbers) % 0x80)}J", template)
 
 
+def lines_of(block, look):
+    return [line for section in block.sections(look) for line in section.lines(look)]
+
+
 def shown(block, look):
     """As the screen crops it."""
-    return [as_strip(line, look.width, Style()).text.rstrip() for line in block.lines(look)]
+    return [as_strip(line, look.width, Style()).text.rstrip() for line in lines_of(block, look)]
 
 
 def assert_all_shown(text, lines):
@@ -138,7 +142,7 @@ def test_the_pieces_of_a_long_block_join_without_a_seam():
 def test_a_string_keeps_its_colour_across_the_pieces_of_a_long_block():
     wait_until(lambda: LEXERS.get("python"))
     block = ReplyBlock(Reply('```Python\n"""\n' + "return\n" * 300 + '"""\n' + "return\n" * 300))
-    strips = [as_strip(line, 30, Style()) for line in block.lines(Look(width=30))]
+    strips = [as_strip(line, 30, Style()) for line in lines_of(block, Look(width=30))]
     colours = [part.style.color for strip in strips for part in strip if "return" in part.text]
     assert colours == [colours[0]] * 300 + [colours[-1]] * 300
     assert colours[-1] not in (None, colours[0])
