@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]  # checked when a file is read
-# Each run of text from one source: the offset of its end, and its drafter, or None for the target.
+# Each span of text from one source: the offset of its end, and its drafter, or None for the target.
 Origins = list[tuple[Count, str | None]]
 Ending = Literal["stop", "length", "cancelled", "error"]
 

@@ -59,5 +59,5 @@ def _places() -> list[Path]:
 
 
 def _prefix() -> str:
-    """A spare goes back to the folder that it was meant for."""
+    """It holds a hash of the conversations folder, so a spare is recovered only into that folder."""
     return f"localspec-unsaved-{hashlib.sha256(os.fsencode(folder())).hexdigest()[:12]}-"

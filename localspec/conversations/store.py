@@ -70,7 +70,7 @@ class Saved:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
         self.path: Path | None = None
-        self.notes: list[str] = []  # for the user; whoever shows them takes them
+        self.notes: list[str] = []  # for the user; removed when shown
         self.failure: LocalspecError | None = None  # why the file lacks `unwritten`
         self.unwritten: list[Record] = []
         self._size = 0  # of the file's whole lines, when this object last read or wrote it

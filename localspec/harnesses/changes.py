@@ -1,4 +1,4 @@
-"""What merging settings into a file's data means, whatever its format."""
+"""Computes the changes that merge settings into a file's parsed data, whatever its format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ def with_value(data: Any, path: KeyPath, value: object) -> Any:
 
 
 def same(first: object, second: object) -> bool:
-    """Unlike ==, it tells 1 from 1.0 and true, takes NaN for itself, and walks what aliases share once."""
+    """Unlike ==, it distinguishes 1, 1.0 and true, treats NaN as equal to itself, and visits aliased nodes once."""
     pending, seen = [(first, second)], set()
     while pending:
         a, b = pending.pop()

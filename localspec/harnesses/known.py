@@ -43,7 +43,7 @@ class Configuration:
     command: str  # that starts the harness on this server
     warning: str | None = None
     holds_key: bool = False  # so only the user may read the file
-    overruled: Callable[[Any], str | None] = lambda _: None  # names what in the merged data defeats the settings
+    overruled: Callable[[Any], str | None] = lambda _: None  # a warning if the merged file overrides them
 
 
 def _folder(variable: str, default: str) -> Path:

@@ -1,4 +1,4 @@
-"""Gives each piece of content the tokens that spell it, so that log-probabilities describe exactly that text."""
+"""Aligns tokens with each piece of content, so that logprobs describe exactly that text."""
 
 import codecs
 from bisect import bisect_left
@@ -22,13 +22,13 @@ class TokenAligner:
     def add(self, token: Token) -> None:
         for byte in token.piece:
             self._size += 1
-            self._note(self._decoder.decode(bytes([byte])))
+            self._add_characters(self._decoder.decode(bytes([byte])))
         if token.piece:
             self._tokens.append((self._size, token))
 
     def align(self, parts: Iterable[Part], *, final: bool) -> list[Part]:
         if final:
-            self._note(self._decoder.decode(b"", final=True))
+            self._add_characters(self._decoder.decode(b"", final=True))
         aligned = []
         for part in parts:
             if part.kind != "content" or part.start != self._held.start + len(self._held.text):
@@ -39,7 +39,7 @@ class TokenAligner:
                 self._held = replace(part, text=self._held.text + part.text, start=part.start - len(self._held.text))
         return aligned + self._release(len(self._held.text) if final else self._whole_tokens())
 
-    def _note(self, decoded: str) -> None:
+    def _add_characters(self, decoded: str) -> None:
         """A byte gives several characters only after invalid ones, and then each but the first stands for one byte."""
         end = self._size - len(self._decoder.getstate()[0])
         self._characters += range(end - len(decoded) + 1, end + 1)

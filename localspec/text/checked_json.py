@@ -1,4 +1,4 @@
-"""JSON text on its way to a client that was promised a schema: an answer, or a strict call's arguments."""
+"""Validates streamed JSON against its schema: an answer, or a strict call's arguments."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -10,24 +10,24 @@ from localspec.text.schema import identity
 
 
 class CheckedJson:
-    """It is validated at its end. Repeats in a uniqueItems array are dropped, so such a text is buffered.
+    """Validation runs at the end. Duplicates in a uniqueItems array are dropped, so such a text is buffered.
 
-    No grammar can say that items differ, and masking the end of a repeat makes a model write nonsense in its place.
+    No grammar can express uniqueness, and masking the end of a duplicate makes a model write nonsense in its place.
     """
 
     def __init__(self, schema: Schema, begun: str = "") -> None:
         self._schema, self._pieces, self._begun = schema, [begun], len(begun)
-        self._holds = '"uniqueItems": true' in json.dumps(schema)
+        self._buffering = '"uniqueItems": true' in json.dumps(schema)
         self.violation: str | None = None
 
     def push(self, text: str) -> str:
         """What may be sent now."""
         self._pieces.append(text)
-        return "" if self._holds else text
+        return "" if self._buffering else text
 
     def held(self) -> list[tuple[int, str]]:
         """For a text that was cut off: the unsent pieces, each with its offset in the pushed text."""
-        text, self._holds = "".join(self._pieces[1:]) * self._holds, False
+        text, self._buffering = "".join(self._pieces[1:]) * self._buffering, False
         return [(0, text)] if text else []
 
     def conclude(self, closing: str = "") -> list[tuple[int, str]]:
@@ -36,7 +36,7 @@ class CheckedJson:
 
         text, kept, start = "".join(self._pieces), [], self._begun
         with suppress(ValueError, RecursionError):
-            paths = paths_of_repeats(self._schema, json.loads(text + closing)) if self._holds else ()
+            paths = paths_of_repeats(self._schema, json.loads(text + closing)) if self._buffering else ()
             for low, high in sorted(_repeats(text + closing, paths)):
                 if low >= start:  # not within the prompt, or within an item that is left out
                     kept.append((start, text[start:low]))
@@ -47,7 +47,7 @@ class CheckedJson:
             self.violation = violation(self._schema, json.loads(whole))
         except (ValueError, RecursionError):
             self.violation = "JSON's syntax"
-        unsent, self._holds = kept * self._holds, False
+        unsent, self._buffering = kept * self._buffering, False
         return [(at - self._begun, piece) for at, piece in unsent if piece]
 
 

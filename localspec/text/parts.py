@@ -29,7 +29,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Token(Candidate):
-    """The logprob is NaN for a token that was put in place of the model's own, to close the thinking."""
+    """The logprob is NaN for a token that was forced, to close the thinking."""
 
     place: Literal["thinking", "answer", "end"]
     top: tuple[Candidate, ...]
@@ -44,5 +44,5 @@ class Part:
 
     kind: Literal["thinking", "content", "call", "arguments", "call_end"]
     text: str = ""
-    start: int = field(default=0, compare=False)  # of content, in characters. What lies between two parts was framing
-    tokens: tuple[Token, ...] = field(default=(), compare=False)  # of content, if asked for: they spell it exactly
+    start: int = field(default=0, compare=False)  # content's offset in the reply, in characters; gaps were markup
+    tokens: tuple[Token, ...] = field(default=(), compare=False)  # content's tokens, if logprobs were asked for

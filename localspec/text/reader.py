@@ -35,11 +35,11 @@ class ReplyReader:
         self._undecided = ""
         self._answer_start = 0  # in the reply's characters
         self._answer_length = 0
-        self._primed = 0  # characters of the prompt that the parser has read
-        self._primed_parts: list[Part] = []
+        self._prefix_length = 0  # characters of the prompt that the parser has read
+        self._prefix_parts: list[Part] = []
         self._checked = None if schema is None else CheckedJson(schema)
         self._content_start: int | None = None
-        self.violation: str | None = None  # how the answer or a strict call broke its schema
+        self.violation: str | None = None  # the schema error of the answer or of a strict call
 
     @property
     def stop_string(self) -> str | None:
@@ -59,10 +59,10 @@ class ReplyReader:
         """The prompt ends with this start of the answer. A call that it leaves open is part of the reply."""
         self._checked = None if self._schema is None else CheckedJson(self._schema, begun * is_json)
         if self._calls and (start := begun.rfind(CALL_OPEN)) > begun.rfind(CALL_CLOSE):
-            self._primed, self._primed_parts = len(begun) - start, self._calls.push(begun[start:])
+            self._prefix_length, self._prefix_parts = len(begun) - start, self._calls.push(begun[start:])
 
     def push(self, piece: bytes) -> tuple[str, list[Part]]:
-        """The new text that is safe to show, with its tags as the model wrote them, and the same taken apart."""
+        """The new text that is safe to show, with its tags as the model wrote them, and the same as parts."""
         text = self._decoder.decode(piece)
         parts, answer = self.thinking.push(text)
         self._undecided += text
@@ -71,7 +71,7 @@ class ReplyReader:
             return "", []
         before_answer, self._undecided = self._undecided.removesuffix(answer), ""
         answer = self._stops.push(answer)
-        return before_answer + answer, parts + self._placed(self._answer(answer))
+        return before_answer + answer, parts + self._relative_to_reply(self._answer(answer))
 
     def finish(self, *, cut_off: bool) -> tuple[str, list[Part]]:
         """What was held back. An unfinished character becomes U+FFFD. `cut_off`: the model did not end the reply."""
@@ -82,8 +82,8 @@ class ReplyReader:
             del last_parts[last_parts.index(Part("call_end")) + 1 :]
         self._answer_start -= len(answer)
         answer = self._stops.push(answer) + self._stops.finish()
-        parts += last_parts + self._placed(self._answer(answer))
-        parts += self._placed(self._calls.finish(cut_off=cut_off)) if self._calls else []
+        parts += last_parts + self._relative_to_reply(self._answer(answer))
+        parts += self._relative_to_reply(self._calls.finish(cut_off=cut_off)) if self._calls else []
         if self._checked and self._content_start is not None:
             held = self._checked.held() if cut_off else self._checked.conclude()
             parts += (Part("content", piece, self._content_start + at) for at, piece in held)
@@ -93,18 +93,18 @@ class ReplyReader:
     def _answer(self, text: str) -> list[Part]:
         self._answer_length += len(text)
         if self._calls:
-            parts, self._primed_parts = self._primed_parts + self._calls.push(text), []
+            parts, self._prefix_parts = self._prefix_parts + self._calls.push(text), []
             return parts
         return [Part("content", text, self._answer_length - len(text))] if text else []
 
-    def _placed(self, parts: list[Part]) -> list[Part]:
+    def _relative_to_reply(self, parts: list[Part]) -> list[Part]:
         """Makes each content's `start` relative to the reply, and drops text that came from the prompt."""
         placed = []
         for part in parts:
             if part.kind != "content":
                 placed.append(part)
-            elif text := part.text[max(0, self._primed - part.start) :]:
-                start = self._answer_start + max(0, part.start - self._primed)
+            elif text := part.text[max(0, self._prefix_length - part.start) :]:
+                start = self._answer_start + max(0, part.start - self._prefix_length)
                 self._content_start = start if self._content_start is None else self._content_start
                 if text := self._checked.push(text) if self._checked else text:
                     placed.append(Part("content", text, start))

@@ -1,4 +1,4 @@
-"""Reads a JSON schema as plain alternatives, with every $ref, allOf, anyOf and oneOf unfolded.
+"""Reads a JSON schema as plain alternatives, with every $ref, allOf, anyOf and oneOf expanded.
 
 Nothing here recurses, and a keyword whose value makes no sense is taken as absent.
 """
@@ -24,7 +24,7 @@ _TYPE_NAMES = {
     type(None): "null",
 }
 ANY_TYPE = frozenset(_TYPE_NAMES.values())  # where "number" is among a branch's types, so is "integer"
-_MOST_STEPS = 3_000_000  # a few anyOf within an allOf unfold into billions
+_MOST_STEPS = 3_000_000  # a few anyOf within an allOf expand into billions
 
 
 class SchemaTooLargeError(LocalspecError):
@@ -46,13 +46,13 @@ class Branch:
         return [part[keyword] for part in self.parts if keyword in part and isinstance(part[keyword], kind)]
 
     def bounds(self, what: str) -> tuple[int, int | None]:
-        """Of "Length", "Items" or "Properties"."""
+        """The min and max keywords for `what`, which is "Length", "Items" or "Properties"."""
         low, high = (map(int, self.every(end + what, int | float)) for end in ("min", "max"))
         return max([0, *low]), min(high, default=None)
 
     @cached_property
     def values(self) -> list[Any] | None:
-        """What const and enum leave. None if there is neither."""
+        """The values that const and enum allow. None if there is neither."""
         lists = [*([value] for value in self.every("const")), *self.every("enum", list)]
         if not lists:
             return None
@@ -71,7 +71,7 @@ class Branch:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Those that are declared, and then any others that are required."""
+        """The declared properties, and then any other required ones."""
         declared = (key for table in self.every("properties", Mapping) for key in table)
         return list(dict.fromkeys([*declared, *self.required]))
 
@@ -189,7 +189,7 @@ class SchemaReader:
 
 
 def identity(value: object) -> object:
-    """To Python, but not to JSON, true is 1."""
+    """A hashable key for comparing JSON values: in Python, True == 1."""
     return json.dumps(value, sort_keys=True) if isinstance(value, bool | list | dict) else (value,)
 
 

@@ -28,7 +28,7 @@ class StopStrings:
             _, start, self.found = min(matches)
             self._held = ""
             return text[:start]
-        safe = min((start_of_unfinished(stop, text) for stop in self._stops), default=len(text))
+        safe = min((partial_match_start(stop, text) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -41,10 +41,10 @@ class StopStrings:
 def find_first(tags: Sequence[str], text: str) -> tuple[int, str]:
     """Where the first of the tags starts, and which it is. With none: where one may be starting, and ""."""
     found = [(start, tag) for tag in tags if (start := text.find(tag)) >= 0]
-    return min(found) if found else (min(start_of_unfinished(tag, text) for tag in tags), "")
+    return min(found) if found else (min(partial_match_start(tag, text) for tag in tags), "")
 
 
-def start_of_unfinished(stop: str, text: str) -> int:
+def partial_match_start(stop: str, text: str) -> int:
     """Where the longest end of the text that begins the stop string starts; the text's length if none does."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

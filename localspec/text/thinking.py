@@ -20,15 +20,15 @@ class _PossibleCall:
 
     def __init__(self, parser: CallParser) -> None:
         self._parser = parser
-        self.earlier: list[str] = []  # its text, but for the end that the splitter still holds
-        self._read = 0  # of that end
+        self.earlier: list[str] = []  # its text, except the tail that the splitter still holds
+        self._read = 0  # characters of that tail already parsed
 
     def survives(self, end: str) -> bool:
         parts = self._parser.push(end[self._read :])
         return not (self._parser.violation or any(part.kind == "content" for part in parts))
 
     def shortened(self, end: str) -> str:
-        """Enough to find </think> in, so that a long call is not searched again for each token."""
+        """Keeps only a tail long enough to find </think> in, so a long call is not rescanned for each token."""
         self.earlier.append(end[: -len(THINK_CLOSE)])
         self._read = len(end := end[-len(THINK_CLOSE) :])
         return end
@@ -43,7 +43,7 @@ class ThinkingSplitter:
         self._openings = new_call_parser().openings if new_call_parser else ()
         self._call: _PossibleCall | None = None
         self.held = ""  # text that may yet turn out to be a tag
-        self._space: str | None = None  # held back, as white space around the thinking is framing; None at its start
+        self._space: str | None = None  # held back, as white space around the thinking is dropped; None at its start
 
     def final_calls(self) -> list[Part]:
         """The calls that the reply would end with, if it ended here."""

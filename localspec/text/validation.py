@@ -27,7 +27,7 @@ def violation(root: Schema, value: object, subschemas: list[object] | None = Non
 
 
 def paths_of_repeats(root: Schema, value: object) -> set[tuple[str | int, ...]]:
-    """Of the arrays in the value that break uniqueItems."""
+    """The paths of the arrays in the value that break uniqueItems."""
     errors = _errors(root, value)
     for error in errors:
         errors += error.context or ()  # why each alternative of an anyOf failed
@@ -37,7 +37,7 @@ def paths_of_repeats(root: Schema, value: object) -> set[tuple[str | int, ...]]:
 def _errors(
     root: Schema, value: object, subschemas: list[object] | None = None, most: int | None = None
 ) -> list[ValidationError]:
-    """There are none if no dialect can read the schema, or if it is too deep to follow: the grammar is then trusted."""
+    """Empty if no dialect can read the schema, or if it is too deep to follow: the grammar is then trusted."""
     root = {keyword: part for keyword, part in root.items() if keyword != "$schema"}
     for dialect in _DIALECTS:
         with suppress(Exception):  # whatever a malformed schema sets off

@@ -1,4 +1,4 @@
-"""What speculation is doing in one reply."""
+"""Speculative decoding statistics for one reply."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -75,5 +75,5 @@ class Figures:
 
     @property
     def speed_up(self) -> float | None:
-        """An estimate: a plain pass for each token, over the time that the rounds took."""
+        """An estimate: the time to decode these tokens without drafts, over the time that the rounds took."""
         return self._plain_seconds / self._timed_seconds if self._timed_seconds and self.totals.drafted else None

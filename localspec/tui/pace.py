@@ -36,11 +36,11 @@ class Pace:
     """
 
     def __init__(self) -> None:
-        self.frugal = False
+        self.throttled = False
         self._cpu_seconds = time.process_time()
 
     def pause(self) -> float:
         """Seconds until the next redraw. Call it once for each."""
         before, self._cpu_seconds = self._cpu_seconds, time.process_time()
-        wanted = (self._cpu_seconds - before) / _SHARE_OF_A_CORE if self.frugal else 0.0
+        wanted = (self._cpu_seconds - before) / _SHARE_OF_A_CORE if self.throttled else 0.0
         return min(max(wanted, SHORTEST_PAUSE), _LONGEST_PAUSE)

@@ -1,4 +1,4 @@
-"""Builds a reply from the engine's events, and works out where each character came from."""
+"""Builds a reply from the engine's events, and attributes each character to a drafter or the target."""
 
 import asyncio
 import codecs

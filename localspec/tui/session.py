@@ -19,7 +19,7 @@ from localspec.tui.reply import LiveReply
 
 class Session:
     def __init__(self, saved: Saved, settings: Request, warn: Callable[[str], None]) -> None:
-        """`settings` is the request for every reply, but for its prompt."""
+        """`settings` is the request used for every reply, with its prompt replaced."""
         self.settings = settings
         self.effort: str | None = None
         self.client: Client | None = None
@@ -72,7 +72,7 @@ class Session:
         self.close()
 
     def connect(self, client: Client) -> asyncio.Task[ModelSummary]:
-        """The old model goes first, as two seldom fit."""
+        """Unloads the old model first, as two seldom fit in memory."""
         self.close()
         self.client, self.info, self._loading = client, None, None
         self.figures = Figures(self.figures.totals)

@@ -1,4 +1,4 @@
-"""Textual's driver, made fit for large pastes and for a terminal that goes away."""
+"""Textual's driver, changed to handle large pastes and a terminal that disconnects."""
 
 import codecs
 import os
@@ -78,7 +78,7 @@ class TerminalDriver(LinuxDriver):
                 self.process_message(message)
 
     def _read(self) -> bytes:
-        """Nothing, once the terminal is gone."""
+        """Empty once the terminal is gone."""
         try:
             return os.read(self.fileno, 1 << 16)
         except OSError:

@@ -7,7 +7,7 @@ from localspec.text.grammar.lark import Rules, either, repeated
 
 # A rule's parameter has 64 bits: one for each member that is tracked, and then a count of the others.
 _TRACKED, _COUNT = 48, "[48:64]"
-MOST_COUNTED = 1000  # counting takes right recursion, which the parser bears only so far
+MOST_COUNTED = 1000  # counting takes right recursion, whose depth the parser limits
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 from localspec.errors import LocalspecError
 from localspec.text.grammar import xml_form
 from localspec.text.grammar.containers import MOST_COUNTED, array_rule, json_punctuation, object_rule
-from localspec.text.grammar.lark import ANYTHING, UnenforceableError, either, literal, matches_anything
+from localspec.text.grammar.lark import ANYTHING, UnenforceableError, either, is_satisfiable, literal
 from localspec.text.grammar.numbers import with_exponent
 from localspec.text.grammar.regex_syntax import MOST_REPEATS
 from localspec.text.grammar.shared import DEEPEST, SharedRules
@@ -24,9 +24,9 @@ from localspec.text.parts import Schema
 from localspec.text.schema import Branch, SchemaReader, SchemaTooLargeError
 from localspec.text.validation import field_name, violation
 
-# Keywords that no rule here expresses. Any that is neither among these nor read below only describes its value.
-_LACKING = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef")
-_DESCRIBING = {"type", "enum", "const", "title", "description", "default", "$ref", "anyOf", "oneOf", "allOf"}
+# Keywords that no rule here expresses. Any that is neither among these nor read below is an annotation.
+_UNSUPPORTED = ("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef")
+_PLAIN_KEYWORDS = {"type", "enum", "const", "title", "description", "default", "$ref", "anyOf", "oneOf", "allOf"}
 # llguidance compiles rules by recursion, and a long enough chain overflows its stack. Only these two form one.
 _MOST_DEEP_CONTAINERS = 256
 _MOST_TUPLE_ITEMS = 512
@@ -47,15 +47,17 @@ class _Value:
     path: tuple[str, ...]
     depth: int
     is_parameter: bool  # of the XML form: a string is bare, and the closing tag follows
-    ways: list["_Way"] = field(default_factory=list)
+    choices: list["_Choice"] = field(default_factory=list)
     possible: bool = False
 
 
 @dataclass(frozen=True)
-class _Way:
+class _Choice:
+    """One alternative of a value's rule."""
+
     body: Callable[[], str]
     needs: Sequence[_Value] = ()
-    has_enough: Callable[[], bool] = lambda: True  # of the values that it could do without
+    has_enough: Callable[[], bool] = lambda: True  # of possible members, for minProperties
 
     @property
     def possible(self) -> bool:
@@ -63,7 +65,7 @@ class _Way:
 
 
 class SchemaGrammar:
-    """Unless it is strict, whatever a grammar cannot express is ignored. `subject` names it in a refusal."""
+    """Unless it is strict, whatever a grammar cannot express is ignored. `subject` names the schema in errors."""
 
     def __init__(self, shared: SharedRules, schema: Schema, subject: str, *, strict: bool) -> None:
         self._shared, self._rules, self._numbers = shared, shared.rules, shared.numbers
@@ -77,34 +79,34 @@ class SchemaGrammar:
     def answer(self) -> str | None:
         """Required properties keep the schema's order, as with OpenAI: authors put the reasoning before the result."""
         self._in_order = True
-        return self._compile(self._json_ways)
+        return self._compile(self._json_choices)
 
     def arguments(self, *, xml: bool) -> str | None:
         """None if a schema that is not strict cannot be followed at all."""
 
-        def ways(value: _Value, branch: Branch) -> list[_Way]:
+        def choices(value: _Value, branch: Branch) -> list[_Choice]:
             return self._object(value, branch, xml=xml) if "object" in branch.types else []
 
-        return self._compile(ways)
+        return self._compile(choices)
 
-    def _compile(self, ways_of_root: Callable[[_Value, Branch], list[_Way]]) -> str | None:
+    def _compile(self, root_choices: Callable[[_Value, Branch], list[_Choice]]) -> str | None:
         root = _Value(self._rules.new_name(), [self._reader.root], (), 0, False)
         try:
-            root.ways = [way for branch in self._branches(root) for way in ways_of_root(root, branch)]
+            root.choices = [choice for branch in self._branches(root) for choice in root_choices(root, branch)]
             while self._unread:
                 self._read(self._unread.popleft())
         except SchemaTooLargeError as error:
             self._refuse((), str(error))
             return None
         values = [root, *self._values.values()][::-1]  # children mostly come first, so this takes few passes
-        while sum(_settle(each) for each in values if not each.possible):
+        while sum(_update_possible(each) for each in values if not each.possible):
             pass
         if not root.possible:
             self._refuse(_impossible_within(root).path, "no value can obey it")
             return None
         for value in values:
             if value.possible:
-                self._rules.define(value.name, " | ".join(way.body() for way in value.ways if way.possible))
+                self._rules.define(value.name, " | ".join(choice.body() for choice in value.choices if choice.possible))
         return root.name
 
     def _refuse(self, path: Sequence[str], cause: str) -> None:
@@ -134,7 +136,7 @@ class SchemaGrammar:
         branches = self._reader.branches(value.schemas if schemas is None else schemas)
         self._reader.spend(_STEPS_PER_RULE * len(branches[1:]))
         for branch in branches:
-            for keyword in filter(branch.every, _LACKING):
+            for keyword in filter(branch.every, _UNSUPPORTED):
                 self._refuse(value.path, f"it has the keyword {keyword}")
             for reference in branch.dangling:
                 self._refuse(value.path, f"its $ref {reference[:80]} is not within the schema")
@@ -153,56 +155,59 @@ class SchemaGrammar:
                 branches = [Branch(())]
         types = frozenset().union(*(branch.types for branch in branches))
         for branch in branches:
-            value.ways += self._xml_ways(value, branch, types) if value.is_parameter else self._json_ways(value, branch)
+            if value.is_parameter:
+                value.choices += self._xml_choices(value, branch, types)
+            else:
+                value.choices += self._json_choices(value, branch)
 
     def _constants(self, branch: Branch) -> list[Any]:
         nulls = [None] * (branch.nullable and not self._strict)
         if branch.values is None:
             return [True, False] * ("boolean" in branch.types) + ([None] if "null" in branch.types else nulls)
-        if all(part.keys() <= _DESCRIBING for part in branch.parts):
+        if all(part.keys() <= _PLAIN_KEYWORDS for part in branch.parts):
             return branch.values + nulls
         self._reader.spend(_STEPS_PER_RULE * len(branch.values))
         return [each for each in branch.values if not violation(self._reader.root, each, [*branch.parts])] + nulls
 
-    def _json_ways(self, value: _Value, branch: Branch) -> list[_Way]:
-        ways = self._fixed([literal(json.dumps(each, ensure_ascii=False)) for each in self._constants(branch)])
+    def _json_choices(self, value: _Value, branch: Branch) -> list[_Choice]:
+        choices = self._fixed([literal(json.dumps(each, ensure_ascii=False)) for each in self._constants(branch)])
         if branch.values is None and "string" in branch.types and (text := self._string(value, branch, IN_JSON)):
-            ways += self._fixed([json_string(text)])
-        return ways + self._open_ended(value, branch)
+            choices += self._fixed([json_string(text)])
+        return choices + self._open_ended(value, branch)
 
-    def _xml_ways(self, value: _Value, branch: Branch, all_types: frozenset[str]) -> list[_Way]:
+    def _xml_choices(self, value: _Value, branch: Branch, all_types: frozenset[str]) -> list[_Choice]:
         texts = [
             each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in self._constants(branch)
         ]
-        ways = self._fixed([literal(text + xml_form.VALUE_END) for text in texts])
+        choices = self._fixed([literal(text + xml_form.VALUE_END) for text in texts])
         if branch.values is None and "string" in branch.types and (text := self._string(value, branch, BARE)):
-            ways.append(_Way(partial(xml_form.bare_string, self._rules, text, all_types)))
+            choices.append(_Choice(partial(xml_form.bare_string, self._rules, text, all_types)))
 
-        def closed(way: _Way) -> _Way:
-            return replace(way, body=lambda: f"{way.body()} {literal(xml_form.VALUE_END)}")
+        def closed(choice: _Choice) -> _Choice:
+            return replace(choice, body=lambda: f"{choice.body()} {literal(xml_form.VALUE_END)}")
 
-        return ways + list(map(closed, self._open_ended(value, branch)))
+        return choices + list(map(closed, self._open_ended(value, branch)))
 
-    def _fixed(self, terminals: list[str]) -> list[_Way]:
-        return [_Way(lambda: self._rules.terminal(" | ".join(terminals)))] if terminals else []
+    def _fixed(self, terminals: list[str]) -> list[_Choice]:
+        return [_Choice(lambda: self._rules.terminal(" | ".join(terminals)))] if terminals else []
 
-    def _open_ended(self, value: _Value, branch: Branch) -> list[_Way]:
+    def _open_ended(self, value: _Value, branch: Branch) -> list[_Choice]:
         """Numbers, objects and arrays."""
-        ways: list[_Way] = []
+        choices: list[_Choice] = []
         types = branch.types if branch.values is None else frozenset()
         if "integer" in types:
             kind = "number" if "number" in types else "integer"
             body, possible = self._numbers.rule(kind, Branch(())), True
             with self._if_enforceable(value):
                 bounded = self._numbers.rule(kind, branch)
-                body, possible = bounded, matches_anything(bounded)
-            ways += [_Way(lambda: self._rules.rule(body))] * possible
-            ways += self._fixed([exponent]) if kind == "number" and (exponent := with_exponent(branch)) else []
+                body, possible = bounded, is_satisfiable(bounded)
+            choices += [_Choice(lambda: self._rules.rule(body))] * possible
+            choices += self._fixed([exponent]) if kind == "number" and (exponent := with_exponent(branch)) else []
         if "object" in types:
-            ways += self._object(value, branch)
+            choices += self._object(value, branch)
         if "array" in types:
-            ways += self._array(value, branch)
-        return ways
+            choices += self._array(value, branch)
+        return choices
 
     def _string(self, value: _Value, branch: Branch, strings: Strings) -> str | None:
         """None if no string obeys the branch."""
@@ -221,12 +226,12 @@ class SchemaGrammar:
             with self._if_enforceable(value):
                 tighter = [*limits, f"({make()})"]
                 text = " & ".join(tighter)
-                if not matches_anything(text if strings.in_json else xml_form.without_end(text)):
+                if not is_satisfiable(text if strings.in_json else xml_form.without_end(text)):
                     return None
                 limits = tighter
         return " & ".join(limits) or (strings.of_length(0, None) if strings.in_json else ANYTHING)
 
-    def _array(self, value: _Value, branch: Branch) -> list[_Way]:
+    def _array(self, value: _Value, branch: Branch) -> list[_Choice]:
         low, high = branch.bounds("Items")
         self._tuple_items += branch.tuple_length
         if low > MOST_REPEATS or (branch.tuple_length and self._tuple_items > _MOST_TUPLE_ITEMS):
@@ -243,9 +248,9 @@ class SchemaGrammar:
             marks = json_punctuation(self._rules, "[]", value.depth)
             return array_rule(self._rules, marks, leading, item, low, most)
 
-        return [_Way(body, items[:low])]
+        return [_Choice(body, items[:low])]
 
-    def _object(self, value: _Value, branch: Branch, *, xml: bool = False) -> list[_Way]:
+    def _object(self, value: _Value, branch: Branch, *, xml: bool = False) -> list[_Choice]:
         strings = BARE if xml else IN_JSON
         names = branch.every("propertyNames")
         name_branches = [each for each in self._branches(value, names) if "string" in each.types]
@@ -295,7 +300,7 @@ class SchemaGrammar:
         def has_enough() -> bool:
             return any(each.possible for _, each in others) or sum(each.possible for each in members.values()) >= low
 
-        return [_Way(body, [members[key] for key in required], has_enough)]
+        return [_Choice(body, [members[key] for key in required], has_enough)]
 
     def _other_keys(
         self, value: _Value, branch: Branch, strings: Strings, declared: list[str], allowed: list[str]
@@ -307,7 +312,7 @@ class SchemaGrammar:
             with self._if_enforceable(value):
                 if self._strict or not looks_ahead(pattern):
                     terminal = strings.matching(pattern)
-                    patterns |= {pattern: terminal} if matches_anything(terminal) else {}
+                    patterns |= {pattern: terminal} if is_satisfiable(terminal) else {}
                     continue
             yield writable, pattern  # it is ignored, so any key may be one of its own
         self._reader.spend(len(patterns) ** 2 * _STEPS_PER_RULE)
@@ -318,18 +323,18 @@ class SchemaGrammar:
                 excluded = [*map(strings.exactly, declared), *(each for key, each in patterns.items() if key != own)]
                 key = f"{writable} & {either(allowed)} & {patterns.get(own, writable)} & ~{either(excluded)}"
                 with self._if_enforceable(value):
-                    if matches_anything(key):
+                    if is_satisfiable(key):
                         yield key, own
 
 
-def _settle(value: _Value) -> bool:
-    value.possible = any(way.possible for way in value.ways)
+def _update_possible(value: _Value) -> bool:
+    value.possible = any(choice.possible for choice in value.choices)
     return value.possible
 
 
 def _impossible_within(value: _Value) -> _Value:
-    """The innermost value that is to blame."""
+    """The innermost required value that nothing can satisfy."""
     seen = {value}
-    while inner := [each for way in value.ways for each in way.needs if not each.possible and each not in seen]:
+    while inner := [need for each in value.choices for need in each.needs if not need.possible and need not in seen]:
         seen.add(value := inner[0])
     return value

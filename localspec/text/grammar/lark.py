@@ -58,8 +58,8 @@ class Rules:
 
 
 @lru_cache(maxsize=1024)
-def matches_anything(body: str) -> bool:
-    """Tries a terminal, or a %json, by itself. So a fault in it is found while its field is still known."""
+def is_satisfiable(body: str) -> bool:
+    """Compiles a terminal, or a %json, by itself, so that an error in it can name the field that caused it."""
     grammar = f'start: value "."\nvalue: {body}' if body.startswith("%json") else f'start: VALUE\nVALUE: ({body}) "."'
     matcher = llguidance.LLMatcher(_BYTES, grammar, log_level=0)
     matcher.compute_bitmask()

@@ -45,7 +45,7 @@ class _Pieces:
 
 
 class GrammarCompiler:
-    """Slow to make, as it indexes the vocabulary. `width` is that of the model's logits."""
+    """Slow to build, as it indexes the vocabulary. `width` is the number of logits."""
 
     def __init__(self, tokenizer: Tokenizer, piece: Callable[[int], bytes], width: int) -> None:
         end_ids = sorted(tokenizer.vocabulary.stop_ids)
@@ -67,11 +67,11 @@ class GrammarCompiler:
 
 
 class Matcher:
-    """One reply's place in its grammar."""
+    """One reply's grammar state."""
 
     def __init__(self, matcher: llguidance.LLMatcher, words: int) -> None:
         self._matcher, self._words = matcher, words
-        self.masks([])  # some faults show only now
+        self.masks([])  # some grammar errors show only at the first mask
 
     def masks(self, drafts: Sequence[int]) -> NDArray[np.uint32]:
         """[row, word]: a bit for each token allowed after the first `row` drafts.

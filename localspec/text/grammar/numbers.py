@@ -1,4 +1,4 @@
-"""Hands a schema's numbers to llguidance, except those that pass its limits and would crash it."""
+"""Hands a schema's numbers to llguidance, except those that exceed its limits and would crash it."""
 
 import json
 import math
@@ -9,9 +9,9 @@ from typing import TypeGuard
 from localspec.text.grammar.lark import UnenforceableError
 from localspec.text.schema import Branch
 
-# It may visit each remainder of a multipleOf, at about a kilobyte each.
+# llguidance may visit each remainder of a multipleOf, at about a kilobyte each.
 _MOST_REMAINDERS = 1 << 17
-# It rounds this to 2^63, and overflows its stack in negating the negative.
+# llguidance rounds this to 2^63, and overflows its stack in negating the negative.
 _TOO_LARGE = 2**63 - 512
 _MOST_POWERS = 99
 

@@ -24,7 +24,7 @@ _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _HEXTET = f"{_HEX}{{1,4}}"
 _HEXTETS = ["", *(f"({_HEXTET}(:{_HEXTET}){{0,{most}}})?" for most in range(7))]  # up to 0, 1... 7 of them
 _UUID = f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"
-# Any other format only describes its value, as JSON Schema has it.
+# Any other format is only an annotation, as in JSON Schema.
 _FORMATS = {
     "date": _DATE,
     "time": _TIME,
@@ -45,7 +45,7 @@ def looks_ahead(pattern: str) -> bool:
 
 
 def patterns_of(branch: Branch, *, strict: bool) -> list[str]:
-    """A schema's own pattern says better what its format means. Only strictness is worth a look-ahead's cost."""
+    """A schema's own pattern overrides its format. Formats and look-aheads are costly, so they need `strict`."""
     own = branch.every("pattern", str)
     if not strict:
         return [pattern for pattern in own if not looks_ahead(pattern)]
@@ -54,7 +54,7 @@ def patterns_of(branch: Branch, *, strict: bool) -> list[str]:
 
 @dataclass(frozen=True)
 class Strings:
-    """Under a pattern a character has one spelling, the shortest, so that one terminal can exclude another."""
+    """Under a pattern a character has one JSON encoding, the shortest, so that one terminal can exclude another."""
 
     in_json: bool
 

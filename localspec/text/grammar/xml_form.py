@@ -13,9 +13,9 @@ KEY = r"[^<>\s]([^<>\n]*[^<>\s])?"
 VALUE_END = "\n</parameter>\n<"
 _CALL_END = literal(f"/function>\n{CALL_CLOSE}")
 MARKS = Punctuation(opening="", comma="", closing=_CALL_END, empty=_CALL_END)
-_ENDS_A_VALUE = r"/(?s:.*)(\n<\/parameter>\n<|<\/parameter>[ \t\r\n]*<(parameter=|\/function>))(?s:.*)/"
-# The lexer never goes back, so a string that may yet fail must not begin like the JSON value that could stand there.
-_BEGINNINGS = {
+_CONTAINS_VALUE_END = r"/(?s:.*)(\n<\/parameter>\n<|<\/parameter>[ \t\r\n]*<(parameter=|\/function>))(?s:.*)/"
+# The lexer never backtracks, so a string that may yet fail must not begin like the JSON value that could stand there.
+_JSON_PREFIXES = {
     "number": r"/-?[0-9][0-9.eE+-]*\n(?s:.+)/",
     "array": r'/\[\s*["0-9{\[\]tfn-](?s:.*)/',
     "object": r'/\{\s*["}](?s:.*)/',
@@ -35,13 +35,13 @@ def without_end(text: str) -> str:
 
     A second negation, after a look-ahead's, can exhaust the lexer in mid-reply. There this is left to validation.
     """
-    return f"({text})" if " & ~" in text else f"({text}) & ~{_ENDS_A_VALUE}"
+    return f"({text})" if " & ~" in text else f"({text}) & ~{_CONTAINS_VALUE_END}"
 
 
 def bare_string(rules: Rules, text: str, beside: frozenset[str]) -> str:
     """`text` is the terminal of what a string may be, and `beside` are the parameter's other types."""
-    kinds = sorted({"number" if kind == "integer" else kind for kind in beside} & _BEGINNINGS.keys())
-    excluded = [_BEGINNINGS[kind] for kind in kinds if text != ANYTHING]
+    kinds = sorted({"number" if kind == "integer" else kind for kind in beside} & _JSON_PREFIXES.keys())
+    excluded = [_JSON_PREFIXES[kind] for kind in kinds if text != ANYTHING]
     value = rules.terminal(" & ~".join([without_end(text), *excluded]))
     # Some models leave out the line break. In XML that has such elements of its own, the tag is one of those.
     # With a pattern as well, this would be too much for the lexer.

@@ -1,4 +1,4 @@
-"""Hides the spelling of control tokens in a template's input, so that only the template's own text makes them."""
+"""Escapes control tokens in a template's input, so that only the template's own text can produce them."""
 
 import re
 import secrets
@@ -18,7 +18,7 @@ class ControlMask:
 
     def __init__(self, spellings: Collection[str]) -> None:
         self._spelling = any_of(spellings)
-        self._beginnings = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
+        self._prefixes = {spelling[:length] for spelling in spellings for length in range(1, len(spelling))}
         self._first_character = any_of({spelling[:1] for spelling in spellings})
         self._longest = max(map(len, spellings), default=0)
         self._secret = f"{secrets.randbelow(10**24):024d}"
@@ -51,7 +51,7 @@ class ControlMask:
             match = self._spelling.search(text, match.start() + 1)  # spellings may overlap
         # The template may trim this string and join it to another that finishes the spelling.
         for end in {len(text), len(text.rstrip())}:
-            starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings)
+            starts.update(at for at in range(max(0, end - self._longest), end) if text[at:end] in self._prefixes)
 
         parts, done = [], 0
         for start in sorted(starts):

@@ -19,7 +19,7 @@ class PreTokenizer:
 
     patterns: tuple[str, ...]  # each cuts the pieces of the one before; text between matches is a piece too
     adds_bos: bool = False
-    keeps_whole_tokens: bool = False  # a piece that is itself a token skips merging
+    ignore_merges: bool = False  # a piece that is itself a token skips merging
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -43,10 +43,8 @@ PRE_TOKENIZERS = {
     "smollm": PreTokenizer((r"\p{N}", _GPT2)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,))),
     "qwen35": PreTokenizer((_QWEN35,)),
-    **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), adds_bos=True, keeps_whole_tokens=True)
-    ),
-    "glm4": PreTokenizer((_LLAMA3,), keeps_whole_tokens=True),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), adds_bos=True, ignore_merges=True)),
+    "glm4": PreTokenizer((_LLAMA3,), ignore_merges=True),
     "gpt-4o": PreTokenizer((_GPT4O,)),
 }
 
@@ -88,4 +86,4 @@ def _build_model(metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) 
         if left not in ids or right not in ids or left + right not in ids:
             raise damaged_tokenizer(metadata, f"the merge {merge[:40]!r} does not join two tokens into a third")
         merges.append((left, right))
-    return models.BPE(ids, merges, ignore_merges=pre.keeps_whole_tokens)
+    return models.BPE(ids, merges, ignore_merges=pre.ignore_merges)

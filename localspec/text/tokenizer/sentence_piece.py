@@ -38,7 +38,7 @@ class SentencePieceEncoder:
     def _encode_word(self, word: str) -> list[int]:
         ids = []
         for symbol in self._merge(word):
-            ids += [self._ids[symbol]] if symbol in self._ids else self._spell_in_bytes(symbol)
+            ids += [self._ids[symbol]] if symbol in self._ids else self._byte_fallback(symbol)
         return ids
 
     def _merge(self, word: str) -> list[str]:
@@ -65,7 +65,7 @@ class SentencePieceEncoder:
                 offer_pair_at(end)
         return [word[start:end] for start, end in end_of.items()]
 
-    def _spell_in_bytes(self, character: str) -> list[int]:
+    def _byte_fallback(self, character: str) -> list[int]:
         encoded = character.encode()
         if all(byte in self._byte_ids for byte in encoded):
             return [self._byte_ids[byte] for byte in encoded]

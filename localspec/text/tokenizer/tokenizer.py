@@ -18,7 +18,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class _Literals:
-    """Tokens that are found in text by their spelling, before any merging."""
+    """Special tokens, which are matched literally before BPE runs."""
 
     def __init__(self, ids: Mapping[str, int]) -> None:
         self._ids = ids
@@ -48,8 +48,8 @@ class Tokenizer:
     def encode(self, text: str, *, add_special: bool, parse_special: bool, continues: bool = False) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for, unless the text already has them there.
 
-        `parse_special` reads the spelling of a control token as that token. User-defined tokens are always read.
-        `continues`: the ids must spell exactly this text, so it gets no space prefix.
+        `parse_special` matches control tokens in the text. User-defined tokens are always matched.
+        `continues`: the ids must decode to exactly this text, so it gets no space prefix.
         """
         text = _SURROGATE.sub("\ufffd", text)
         ids: list[int] = []

@@ -1,4 +1,4 @@
-"""What each token id stands for, and which ids end a reply."""
+"""The vocabulary: each token's text and type, and the end-of-generation tokens."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ _STOP_TEXTS = frozenset(
         "<|end|>",
     }
 )
-# Separators of code completion stop a reply too. They are found by text when the file has no key for them.
+# Fill-in-the-middle separators stop a reply too. They are found by text when the file has no key for them.
 _SEPARATOR_TEXTS = {"fim_pad": "<|fim_pad|>", "fim_rep": "<|repo_name|>", "fim_sep": "<|file_sep|>"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _PADDING_TEXT = re.compile(r"\[PAD\d+\]")
@@ -87,7 +87,7 @@ class Vocabulary:
                 return b""
 
     def first_difference(self, other: "Vocabulary") -> str | None:
-        """A phrase that names the first id with two meanings. Padding, and ids that one side lacks, have none."""
+        """Describes the first id whose text differs. Padding, and ids that one side lacks, are ignored."""
         for token_id, (ours, theirs) in enumerate(zip(self.tokens, other.tokens, strict=False)):
             if ours != theirs and TokenType.UNUSED not in (self.types[token_id], other.types[token_id]):
                 return f"token {token_id} is {ours!r} in one and {theirs!r} in the other"

@@ -14,7 +14,7 @@ _EMPTY = {"string": '""', "null": "null", "array": "[]", "object": "{}"}
 
 
 class Parameter:
-    """One that the schema does not describe is a string."""
+    """A parameter that the schema does not describe is a string."""
 
     def __init__(self, reader: SchemaReader, key: str) -> None:
         self._root = reader.root
@@ -29,7 +29,7 @@ class Parameter:
         self.is_text = self._types == _STRING
 
     def as_json(self, text: str, *, strict: bool) -> str | None:
-        """None leaves the parameter out.
+        """The value as JSON, or None to omit the parameter.
 
         Text that fits none of the types stays a string, so that the tool's own check can tell the model what is wrong.
         """
@@ -45,16 +45,16 @@ class Parameter:
                 kind = type_of(value)
                 fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
                 is_open = "string" in types and (strict or kind != "null")  # validation knows no `nullable`
-                if fits and not (is_open and self._prefers(text, value)):
+                if fits and not (is_open and self._fits_only_as_text(text, value)):
                     written = json.dumps(value, ensure_ascii=False, allow_nan=False)
-                    written.encode()  # an escape may have spelled half a surrogate pair
+                    written.encode()  # raises if an escape gave a lone surrogate
                     return written
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
         return json.dumps(text, ensure_ascii=False)
 
-    def _prefers(self, text: str, value: object) -> bool:
-        """Whether the schema takes the text as a string, but not what it spells."""
+    def _fits_only_as_text(self, text: str, value: object) -> bool:
+        """Whether the schema accepts the text as a string, but rejects the value parsed from it."""
         from localspec.text.validation import violation  # slow to import, and most replies have no such parameter
 
         as_text, as_value = (any(not violation(self._root, each, way) for way in self._ways) for each in (text, value))
@@ -62,7 +62,7 @@ class Parameter:
 
 
 def _read_loosely(text: str) -> object:
-    """Models also write Python's spellings."""
+    """Models also write Python literals."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if re.fullmatch(r"[+-]?[0-9]+", text):

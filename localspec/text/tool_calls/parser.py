@@ -17,7 +17,7 @@ from localspec.text.parts import (
     Tool,
 )
 from localspec.text.schema import SchemaReader
-from localspec.text.stop_strings import find_first, start_of_unfinished
+from localspec.text.stop_strings import find_first, partial_match_start
 from localspec.text.tool_calls.parameters import Parameter
 from localspec.text.tool_calls.scanning import NO, UNDECIDED, JsonScanner, match, read_tag
 from localspec.text.tool_calls.untagged_call import UntaggedCall
@@ -38,10 +38,10 @@ class CallParser:
         self._text = ""
         self._pushed = 0  # characters
         self._parts: list[Part] = []
-        self._space = ""  # held back, because white space around a call is framing
+        self._space = ""  # held back, because white space around a call is dropped
         self._in_call = False
         self.whole_calls = 0
-        self.violation: str | None = None  # how a strict call broke its schema. That call stays open, and is the last
+        self.violation: str | None = None  # a strict call's schema error. That call stays open, and is the last
 
         self._opening = ""  # the tag, unless the call lacks it
         self._untagged = UntaggedCall(form, self.tools)
@@ -68,9 +68,9 @@ class CallParser:
             self._advance()
         if not self._in_call:
             if self._state == self._content:
-                self._say(self._take(len(self._text)))
+                self._emit_content(self._take(len(self._text)))
             elif self._state != self._closing_tag:
-                self._say(self._opening + self._value + self._take(len(self._text)))
+                self._emit_content(self._opening + self._value + self._take(len(self._text)))
             if self._space and not self.whole_calls:
                 self._parts.append(Part("content", self._space, self._pushed - len(self._space)))
         elif not cut_off and not self.violation and self._lacks_only_tags:
@@ -95,17 +95,17 @@ class CallParser:
         taken, self._text = self._text[:count], self._text[count:]
         return taken
 
-    def _say(self, text: str) -> None:
+    def _emit_content(self, text: str) -> None:
         """`text` ends where `_text` begins."""
-        if solid := text.rstrip():
+        if stripped := text.rstrip():
             start = self._pushed - len(self._text) - len(text) - len(self._space)
-            self._parts.append(Part("content", self._space + solid, start))
+            self._parts.append(Part("content", self._space + stripped, start))
             self._space = ""
-        self._space += text[len(solid) :]
+        self._space += text[len(stripped) :]
 
     def _content(self) -> bool:
         start, opening = find_first(self.openings, self._text)
-        self._say(self._take(start))
+        self._emit_content(self._take(start))
         self._value, self._opening = "", self._take(len(CALL_OPEN) if opening == CALL_OPEN else 0)
         if self._opening:
             self._state = self._call_state
@@ -114,7 +114,7 @@ class CallParser:
         return bool(opening)
 
     def _untagged_call(self) -> bool:
-        is_call = self._untagged.judge(self._text)
+        is_call = self._untagged.is_call(self._text)
         return is_call is not None and self._decide_untagged(is_call)
 
     def _decide_untagged(self, is_call: bool) -> bool:
@@ -122,7 +122,7 @@ class CallParser:
         return is_call or self._not_a_call()
 
     def _not_a_call(self) -> bool:
-        self._say(self._opening or self._take(1))
+        self._emit_content(self._opening or self._take(1))
         self._state = self._content
         return True
 
@@ -141,7 +141,7 @@ class CallParser:
         self._parts += (Part("arguments", text) for _, text in held)
 
     def _end_call(self) -> None:
-        """The last brace is written only now, so that the arguments of a call that is not whole are never JSON."""
+        """The last brace is written only now, so that an incomplete call's arguments are never valid JSON."""
         if self._checked:
             self._release(self._checked.conclude("}"))
             self.violation = self._checked.violation
@@ -206,7 +206,7 @@ class CallParser:
             if end >= 0 and not self._parameter.is_text and "\n" not in text[start:end]:
                 end = NO if _INSIDE_A_JSON_STRING.fullmatch(self._value + text[:start]) else end
         if start < 0:
-            start = start_of_unfinished(PARAMETER_END, text)
+            start = partial_match_start(PARAMETER_END, text)
         piece = self._take(start - text.endswith("\n", 0, start))
         if self._parameter.is_text:
             self._arguments(json.dumps(piece, ensure_ascii=False)[1:-1])
@@ -234,7 +234,7 @@ class CallParser:
     def _json_head(self) -> bool:
         """Streams a call whose name comes first. Any other is read whole."""
         for index, character in enumerate(self._text):
-            self._scanner.take(character)
+            self._scanner.feed(character)
             opens_arguments = character == "{" and self._scanner.depth == 2
             if opens_arguments or not self._scanner.depth:
                 self._value += self._take(index + 1)
@@ -266,7 +266,7 @@ class CallParser:
     def _json_arguments(self) -> bool:
         taken = []
         for character in self._text:
-            taken.append(self._scanner.take(character))
+            taken.append(self._scanner.feed(character))
             if self._scanner.depth == 1:
                 break
         self._take(len(taken))

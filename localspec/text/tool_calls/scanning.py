@@ -1,4 +1,4 @@
-"""Small steps in reading a call whose text is still arriving."""
+"""Matches tags and JSON nesting in text that is still streaming in."""
 
 import json
 import re
@@ -37,8 +37,8 @@ class JsonScanner:
         self.depth = 0
         self._in_string = self._escaped = False
 
-    def take(self, character: str) -> str:
-        """The character, escaped if it is one that models leave bare in a string."""
+    def feed(self, character: str) -> str:
+        """The character, escaped if it is a control character in a string: models often leave those raw."""
         if self._escaped:
             self._escaped = False
         elif character == '"':

@@ -11,7 +11,7 @@ _DECIDING_TAG = re.compile(f"{FUNCTION_END}|{CALL_OPEN}")
 
 
 class UntaggedCall:
-    """`judge` takes the whole text so far each time, and scans only what is new."""
+    """`is_call` takes the whole text so far each time, and scans only what is new."""
 
     def __init__(self, form: CallForm, names: Collection[str]) -> None:
         self._form, self._names = form, names
@@ -19,7 +19,7 @@ class UntaggedCall:
         self._ended = False  # `_read` is where </tool_call> should be
         self._scanner = JsonScanner()
 
-    def judge(self, text: str) -> bool | None:
+    def is_call(self, text: str) -> bool | None:
         """None while it depends on what follows."""
         if not self._ended and not (self._read_xml(text) if self._form == "xml" else self._read_json(text)):
             return False
@@ -55,7 +55,7 @@ class UntaggedCall:
         if (at := openings[1]) >= 0 and all(match(text, at, f'{name}"') == NO for name in self._names):
             return False
         for character in text[self._read :]:
-            self._scanner.take(character)
+            self._scanner.feed(character)
             self._read += 1
             if not self._scanner.depth:
                 self._ended = True

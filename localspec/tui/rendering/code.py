@@ -19,7 +19,7 @@ _MARGIN = Text(" ")
 
 
 class Lexers:
-    """Loading one can take a tenth of a second, so a thread does it. Until then its code has no colours."""
+    """Loading a lexer can take a tenth of a second, so a thread does it. Until then its code has no colours."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
@@ -41,8 +41,8 @@ class Lexers:
 LEXERS = Lexers()
 
 
-def code_lines(code: str, info: str, width: int, palette: Palette, *, goes_on: bool = False) -> list[Text]:
-    """`info` is what follows the fence. In a block that goes on, it and the first line are only for the lexer."""
+def code_lines(code: str, info: str, width: int, palette: Palette, *, continued: bool = False) -> list[Text]:
+    """`info` is what follows the fence. In a continued block, it and the first line are only for the lexer."""
     lines: list[list[tuple[str, Style]]] = [[]]  # runs of one style: the fewer, the quicker they are drawn
     for kind, value in _tokens(code.expandtabs(4), info.split()[0].lower() if info else ""):
         style = _style(kind, palette.code_style)
@@ -54,7 +54,7 @@ def code_lines(code: str, info: str, width: int, palette: Palette, *, goes_on: b
             else:
                 runs.append((text, style))
     label = [[(info.expandtabs(4), Style.parse(f"italic {palette.muted}"))]] if info else []
-    shown = (lines[1:-1] if goes_on else label + lines[:-1]) or [[]]
+    shown = (lines[1:-1] if continued else label + lines[:-1]) or [[]]
     return [line for runs in shown for line in _boxed(tuple(runs), width, f"on {palette.surface}")]
 
 

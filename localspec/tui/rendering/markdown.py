@@ -20,7 +20,7 @@ from localspec.tui.wording import printable
 
 
 class _Parser(MarkdownIt):
-    """Addresses are only shown, so they stay as they were written."""
+    """URLs are only shown, so they stay as they were written."""
 
     def __init__(self, depth: int) -> None:
         super().__init__("gfm-like", {"html": False, "linkify": False, "maxNesting": depth})
@@ -38,7 +38,7 @@ _SPAN_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "a": "underline
 _NARROWEST = 12  # columns beside the indentation
 _MOST_MARKS = 500  # the parser is slow on more, and they are hardly meant as Markdown
 _SYNTAX = set("*_~`#>|-+=[]()<!\\:\"'")
-# An entity is drawn as its character, and an address that is its own text is drawn once.
+# An entity is drawn as its character, and a link whose text is its URL is drawn once.
 _RESPELLED = re.compile(r"&#?\w+;|\[([^\[\]]+)\](?=\(\1\))")
 
 
@@ -102,10 +102,10 @@ class _Renderer:
         return lines or [BLANK]
 
     def _block(self, node: Node, width: int) -> list[Text]:
-        palette, goes_on = self._palette, _start(node) < self._lead_lines
+        palette, continued = self._palette, _start(node) < self._lead_lines
         match node.type:
             case "fence" | "code_block":
-                return code_lines(node.content, node.info.strip(), width, palette, goes_on=goes_on)
+                return code_lines(node.content, node.info.strip(), width, palette, continued=continued)
             case "list_item":
                 marker = Text.assemble((f"{node.info}{node.markup} " if node.info else "• ", palette.accent))
                 return indented(self._children(node, width - marker.cell_len), marker)
@@ -115,11 +115,11 @@ class _Renderer:
             case "hr":
                 return [Text("─" * width, palette.faint)]
             case "table":
-                return self._table(node, width, goes_on=goes_on)
+                return self._table(node, width, continued=continued)
         style = f"bold {palette.accent}" if node.type == "heading" else ""
         return wrap(_spans(node.children[0].content, style, palette), width)
 
-    def _table(self, node: Node, width: int, *, goes_on: bool) -> list[Text]:
+    def _table(self, node: Node, width: int, *, continued: bool) -> list[Text]:
         head, *body = (row for part in node.children for row in part.children)
         if any(any(cells(self._source[_start(row)])[len(head.children) :]) for row in body):
             raise _UnfitError  # the parser drops the cells that have no heading
@@ -127,7 +127,7 @@ class _Renderer:
             [_spans(cell.children[0].content, "bold" if row is head else "", self._palette) for cell in row.children]
             for row in (head, *body)
         ]
-        if (lines := table_lines(rows, width, self._palette, goes_on=goes_on)) is None:
+        if (lines := table_lines(rows, width, self._palette, continued=continued)) is None:
             raise _UnfitError
         return lines
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 _LONGEST_LINE = 2000  # characters; a longer one is cut too
 _PLAIN_LINES = re.compile(r"(?:.*\n){1,32}")
 _MARKS = b"*_~`[]<>|&\\"
-# The work of drawing, in characters of prose.
+# Rendering cost, in units of one character of prose.
 _LINE_WEIGHT, _MARK_WEIGHT, _FULL_WEIGHT = 50, 8, 3200
 _WIDEST_CELL = 300
 
@@ -69,7 +69,7 @@ class Piece(NamedTuple):
     start: int = 0
     end: int = 0
     margin: str = ""  # the indentation and quote marks of the blocks that it lies in
-    inside: Fence | Table | None = None  # the block that it goes on with
+    inside: Fence | Table | None = None  # the block that it continues
     gap: str | None = None  # the quote marks of the blank line before it, if there is one
 
 
@@ -96,11 +96,11 @@ def markdown_pieces(text: str, first: Piece) -> Iterator[Piece]:
         added = len(line) + _LINE_WEIGHT + _MARK_WEIGHT * count_marks(line)
         if at > piece.start:
             gap = None if inside or previous.strip("> \t\r\n") else previous.rstrip()
-            clings = closes or rule or line.isspace()  # to the line before it
+            belongs_above = closes or rule or line.isspace()
             if (
                 not (whole and (piece.start == 0 or text[piece.start - 1] == "\n") and within(line, piece.margin))
                 or (gap == "" and not line[0].isspace())
-                or weight + added > _FULL_WEIGHT * (2 if clings else 1)
+                or weight + added > _FULL_WEIGHT * (2 if belongs_above else 1)
             ):
                 yield piece._replace(end=at)
                 if whole:
@@ -123,7 +123,7 @@ def markdown_pieces(text: str, first: Piece) -> Iterator[Piece]:
 
 
 def count_marks(text: str) -> int:
-    """The characters at which the parser of Markdown has work to do."""
+    """Counts the characters that may start inline Markdown, which cost the parser time."""
     data = text.encode(errors="ignore")
     return len(data) - len(data.translate(None, _MARKS))
 

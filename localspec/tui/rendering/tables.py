@@ -13,12 +13,12 @@ _GAP = 3
 _WORD = re.compile(r"[^\s\u2e80-\U0010ffff]{1,24}")  # a longer one may be folded, and so may East Asian text
 
 
-def table_lines(rows: list[list[Text]], width: int, palette: Palette, *, goes_on: bool) -> list[Text] | None:
-    """None if the columns cannot hold their words. In a table that goes on, the head only sets the widths."""
+def table_lines(rows: list[list[Text]], width: int, palette: Palette, *, continued: bool) -> list[Text] | None:
+    """None if the columns cannot hold their words. In a continued table, the head only sets the widths."""
     if not (widths := _widths(list(zip(*rows, strict=True)), width - _GAP * (len(rows[0]) - 1))):
         return None
     rule = Text("─" * (sum(widths) + _GAP * (len(widths) - 1)), palette.muted)
-    lines = [] if goes_on else [*_row(rows[0], widths), rule]
+    lines = [] if continued else [*_row(rows[0], widths), rule]
     return lines + [line for row in rows[1:] for line in _row(row, widths)]
 
 

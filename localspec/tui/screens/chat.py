@@ -258,7 +258,7 @@ class ChatScreen(Screen[None]):
 
     def _adopt(self, info: ModelSummary, shown_before: Collection[str] = ()) -> None:
         self.session.info = info
-        self._pace.frugal = engine_takes_every_core(info)
+        self._pace.throttled = engine_takes_every_core(info)
         self.transcript.restyle(drafters=info.drafters)
         for warning in info.warnings:
             if warning not in shown_before:

@@ -30,7 +30,7 @@ class Section:
         return len(self._text.split())
 
     def lines(self, look: Look) -> list[Text]:
-        """At least one."""
+        """Never empty."""
         state = look.palette, look.width, look.drafters, LEXERS.loaded
         if look.origins not in self._drawn or self._drawn[look.origins][0] != state:
             self._drawn[look.origins] = state, self._draw(look) or [BLANK]
@@ -69,7 +69,7 @@ class Block(ABC):
     _sections: list[Section]
 
     def sections(self, look: Look) -> list[Section]:
-        """At least one."""
+        """Never empty."""
         if (state := (look.thinking, self._state())) != self._made_for:
             self._made_for, self._sections = state, [*self._make(look), _GAP]
         return self._sections

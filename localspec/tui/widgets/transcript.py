@@ -1,4 +1,4 @@
-"""The conversation on screen. Only sections in view are drawn, so its cost grows with no text's length."""
+"""The conversation on screen. Only sections in view are drawn, so long texts cost no more per frame."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ from localspec.tui.widgets.blocks import Block
 
 Place = tuple[int, int, int]  # a block, a section of it, and a line of that
 
-_BASE = 1 << 24  # a selection names a place by one number
+_BASE = 1 << 24  # packs a Place into the row number that Textual's selection uses
 _LEXER_WAIT_SECONDS = 0.05
 _WHEEL_LINES = 3
 
