@@ -141,7 +141,7 @@ def test_a_template_without_tools_gets_them_as_text(render):
 def test_a_follow_up_tokenizes_only_what_is_new(tokenizer, monkeypatch):
     template = ChatTemplate(metadata_of(chat_template=TEMPLATE), tokenizer)
     longer = turns("user", "assistant", "user", "assistant", "user")
-    expected = ChatTemplate(metadata_of(chat_template=TEMPLATE), tokenizer).encode(longer)
+    expected = ChatTemplate(metadata_of(chat_template=TEMPLATE), tokenizer).encode(longer)[0]
     template.encode(longer[:-1])
     seen, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **options: seen.append(text) or encode(text, **options))

@@ -109,7 +109,7 @@ def test_sentencepiece_text_gets_a_space_prefix_only_after_real_control_tokens()
     trained = trained_sentencepiece()
     source = "{{ bos_token }}Q: {{ messages[0].content }}{{ eos_token }}A:"
     metadata = metadata_of(**sentencepiece_keys(trained, chat_template=source))
-    ids = ChatTemplate(metadata, Tokenizer(metadata)).encode([{"role": "user", "content": "a</s>b"}])
+    ids, _ = ChatTemplate(metadata, Tokenizer(metadata)).encode([{"role": "user", "content": "a</s>b"}])
     assert ids == trained.encode("Q: a</s>b", add_bos=True, add_eos=True) + trained.encode("A:")
 
 
