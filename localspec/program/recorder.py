@@ -21,6 +21,7 @@ from localspec.program.operands import (
     Tensor,
     Vector,
 )
+from localspec.program.ops import Collective
 from localspec.program.parallel.sharding import Sharding
 from localspec.program.step_buffers import StepBuffers
 
@@ -46,8 +47,8 @@ class Program:
         return BatchLimits.of(self.ops, self.max_rows)
 
     @property
-    def collectives(self) -> list[ops.Collective]:
-        return [op for op in self.ops if isinstance(op, ops.Collective)]
+    def collectives(self) -> list[Collective]:
+        return [op for op in self.ops if isinstance(op, Collective)]
 
     @property
     def verifies(self) -> bool:
