@@ -148,7 +148,7 @@ def test_llama_cpp_runs_a_filled_synthetic_model(llama_cpp, tmp_path):
 
 def test_only_a_synthetic_model_is_replaced(tiny_llama, tmp_path):
     path = tmp_path / "model.gguf"
-    for content, message in [(b"notes", "not a GGUF file"), (tiny_llama.read_bytes(), "not a synthetic model")]:
+    for content, message in [(b"notes", "not a GGUF file"), (tiny_llama.read_bytes(), "not a synthetic one")]:
         path.write_bytes(content)
         with pytest.raises(LocalspecError, match=message):
             write_synthetic_model(path, TINY)
