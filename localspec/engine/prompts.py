@@ -128,7 +128,7 @@ class Prompter:
         variables = self._dialect.variables(chat.tools, effort, chat.variables)
         variables |= {"add_generation_prompt": chat.generation_prompt}
         variables |= {} if thought is None else {"enable_thinking": True}
-        ids, rendered = self.template.encode(self._dialect.messages(chat.messages, chat.tools), **variables)
+        ids, rendered = self.template.render(self._dialect.messages(chat.messages, chat.tools), **variables)
         bound = _needs_grammar(chat, schema)
         tail = b"".join(self._pieces(ids[-_TAIL_TOKENS:])).decode(errors="replace").rstrip()
         is_open = self._dialect.thinks and tail.endswith(THINK_OPEN)

@@ -3,6 +3,7 @@
 from importlib import metadata
 
 from localspec.engine.events import ModelInfo
+from localspec.hub.installed import installed_models
 from localspec.server.models import Models
 from localspec.server.protocols.content import Json
 
@@ -11,7 +12,7 @@ def model_list(models: Models, current: ModelInfo) -> list[Json]:
     """The current model first. A context is known only for a model that has been loaded."""
     known = {info.name: info for info in [current, *models.known.values()]}
     entries = []
-    for name in dict.fromkeys([*known, *models.installed()]):
+    for name in dict.fromkeys([*known, *installed_models()]):
         status = "unloaded" if name != current.name else "loaded" if models.pid else "sleeping"
         entry: Json = {"id": name, "object": "model", "created": 0, "owned_by": "localspec"}
         if info := known.get(name):

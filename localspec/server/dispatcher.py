@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from localspec.engine.events import Event, Finished, ModelInfo, Round, TokenizedText
 from localspec.engine.requests import Query, Request, Tokenize
@@ -20,8 +20,8 @@ from localspec.server.settings import MAX_WAITING
 
 log = logging.getLogger(__name__)
 
-# First the model that serves a request, and then its events or its answer. An error may end that at any point.
-Update = ModelInfo | Queued | Event | TokenizedText | ApiError
+Update = Queued | Event | ModelInfo | TokenizedText | ApiError
+Result = TypeVar("Result", Finished, TokenizedText)
 
 _LOAD_ONLY = Tokenize("")  # its sender reports a failure
 
@@ -32,6 +32,7 @@ class Ticket:
     def __init__(self, model: str | None, body: Request | Query, route: Callable[["Ticket", Output | Dropped], None]):
         self.model, self.generates = model, isinstance(body, Request)
         self.call = Call(body, partial(route, self))
+        self.served_by = ""  # the name of the model that has it, or else of the one that it asks for
         self.rounds: list[Round] = []
         self._updates: list[Update] = []
         self._arrived = asyncio.Event()
@@ -48,6 +49,14 @@ class Ticket:
         self._arrived.clear()
         updates, self._updates = self._updates, []
         return updates
+
+    async def result(self, kind: type[Result]) -> Result:
+        while True:
+            for update in await self.receive():
+                if isinstance(update, ApiError):
+                    raise update
+                if isinstance(update, kind):
+                    return update
 
 
 class Dispatcher:
@@ -69,6 +78,7 @@ class Dispatcher:
         if (ticket.generates or not self.models.ready_worker(model)) and self._waiting() >= MAX_WAITING:
             self._metrics.requests.labels("queue_full").inc()
             raise ApiError(429, f"{MAX_WAITING} requests are already waiting. Try again later.", code="queue_full")
+        ticket.served_by = self.models.name_of(model)
         self._tickets.append(ticket)
         self._dispatch()
         self._changed.set()
@@ -84,12 +94,7 @@ class Dispatcher:
     async def ask(self, model: str | None, query: Query) -> TokenizedText:
         ticket = self.submit(model, query)
         try:
-            while True:
-                for update in await ticket.receive():
-                    if isinstance(update, ApiError):
-                        raise update
-                    if isinstance(update, TokenizedText):
-                        return update
+            return await ticket.result(TokenizedText)
         finally:
             self.cancel(ticket)
 
@@ -102,7 +107,8 @@ class Dispatcher:
             self._changed.clear()
             self._dispatch()
             oldest = self._tickets[0] if self._tickets else None
-            if oldest.call.state == "unsent" if oldest else self.models.hung:
+            ended_by_watchdog = self.models.stall and not self.models.pid
+            if oldest.call.state == "unsent" if oldest else ended_by_watchdog:
                 await self._load_for(oldest)
                 continue
             idle_unload = self._idle_unload if self.models.pid and not oldest else None
@@ -133,8 +139,8 @@ class Dispatcher:
         for ticket in self._tickets:
             if ticket.call.state == "unsent":
                 worker = self.models.ready_worker(ticket.model)
-                if worker and worker.info and not (blocked and ticket.generates):
-                    ticket.send(worker.info)
+                if worker and not (blocked and ticket.generates):
+                    ticket.served_by = self.models.name_of(None)
                     worker.submit(ticket.call)
                 else:
                     blocked = True
@@ -167,7 +173,7 @@ class Dispatcher:
                 ticket.rounds.append(output)
             elif isinstance(output, Finished):
                 self._metrics.add_reply(ticket.rounds, output.timings)
-                _log_reply(self.models.name_of(None), output)
+                _log_reply(ticket.served_by, output)
                 self._end(ticket, output.finish_reason)
             elif isinstance(output, TokenizedText):
                 self._end(ticket, None)

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started
-from localspec.engine.worker.messages import Queued
+from localspec.engine.events import Finished, Progress, Round, Started
 from localspec.server.body import JsonAnswer
 from localspec.server.dispatcher import Dispatcher, Ticket, Update
 from localspec.server.errors import ApiError
@@ -32,8 +31,7 @@ class Exchange(Response):
     def __init__(self, dispatcher: Dispatcher, ticket: Ticket, writer: Writer, *, stream: bool) -> None:
         super().__init__()
         self._dispatcher, self._ticket, self._writer, self._stream = dispatcher, ticket, writer, stream
-        self._checked = self._opened = self._over = False
-        writer.model = dispatcher.models.name_of(ticket.model)
+        self._opened = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         relay = asyncio.create_task(self._relay(scope, receive, send))
@@ -56,22 +54,18 @@ class Exchange(Response):
             await answer(scope, receive, send)
 
     async def _gather(self) -> Response:
-        while True:
-            for update in await self._ticket.receive():
-                if isinstance(update, ApiError):
-                    raise update
-                if isinstance(update, ModelInfo):
-                    self._writer.model = update.name
-                elif isinstance(update, Finished):
-                    return JsonAnswer(self._writer.whole(self._ticket.rounds, update))
+        reply = await self._ticket.result(Finished)
+        self._writer.model = self._ticket.served_by
+        return JsonAnswer(self._writer.whole(self._ticket.rounds, reply))
 
     async def _send_stream(self, scope: Scope, send: Send) -> None:
         began = wrote = time.monotonic()
-        headers_sent = False
-        while not self._over:
+        headers_sent = over = False
+        while not over:
             frames: list[str] = []
             for update in await self._ticket.receive(wrote + KEEP_ALIVE_SECONDS - time.monotonic()):
-                if isinstance(update, ApiError) and not self._over:
+                over = isinstance(update, Finished | ApiError)
+                if isinstance(update, ApiError):
                     if not headers_sent and not frames:
                         raise update
                     log_refusal(scope, update)
@@ -80,28 +74,22 @@ class Exchange(Response):
                 wrote = time.monotonic()
                 if self._opened:
                     frames = [self._writer.keep_alive()]
-                elif self._checked or wrote >= began + PATIENCE_SECONDS:
+                elif self._ticket.call.state == "queued" or wrote >= began + PATIENCE_SECONDS:
                     frames = list(self._open(None))
             if frames:
                 if not headers_sent:
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 body = "".join(frames).encode()
-                await send({"type": "http.response.body", "body": body, "more_body": not self._over})
+                await send({"type": "http.response.body", "body": body, "more_body": not over})
                 headers_sent, wrote = True, time.monotonic()
 
     def _open(self, started: Started | None) -> Iterable[str]:
+        self._writer.model = self._ticket.served_by
         opened, self._opened = self._opened, True
         return () if opened else self._writer.opening(started)
 
     def _frames(self, update: Update) -> Iterable[str]:
-        if self._over:
-            return ()
-        self._over = isinstance(update, Finished | ApiError)
         match update:
-            case ModelInfo():
-                self._writer.model = update.name
-            case Queued():
-                self._checked = True
             case Started():
                 return [*self._open(update), *self._writer.prefill(update)]
             case Progress():

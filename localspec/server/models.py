@@ -12,7 +12,7 @@ from localspec.engine.requests import EngineOptions
 from localspec.engine.worker.client import EngineWorker
 from localspec.engine.worker.messages import Check
 from localspec.hub.catalogue import load_catalogue
-from localspec.hub.installed import installed_models, is_drafter, is_installed
+from localspec.hub.installed import is_drafter, is_installed
 from localspec.hub.side_files import model_words
 from localspec.server.errors import ApiError
 from localspec.server.metrics import Metrics
@@ -52,14 +52,6 @@ class Models:
     @property
     def stall(self) -> str | None:
         return self.worker.stall if self.worker else None
-
-    @property
-    def hung(self) -> bool:
-        """The watchdog has ended the worker, and no other has been started."""
-        return self.pid is None and self.stall is not None
-
-    def installed(self) -> list[str]:
-        return installed_models()
 
     def key_for(self, name: str | None) -> str | None:
         """None for a name that is not the catalogue's. A client never causes a download, nor names a path."""

@@ -28,17 +28,15 @@ class Client(Protocol):
 
 class LocalClient:
     def __init__(self, options: EngineOptions) -> None:
-        self.model = options.model
-        self.options = options
-        self.worker = EngineWorker(options, lambda progress: self._report(progress))
-        self._report: Callable[[Progress], None] = lambda _: None
+        self.model, self.options = options.model, options
+        self.worker = EngineWorker(options)
 
     @property
     def stall(self) -> str | None:
         return self.worker.stall if self.worker.pid else None
 
     async def load(self, report: Callable[[Progress], None]) -> ModelSummary:
-        self._report = report
+        self.worker.progress = report
         return await self.worker.load()
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:

@@ -34,7 +34,7 @@ def render(tokenizer):
     def call(messages, source=TEMPLATE, tools=(), effort=None, **variables):
         template = made.setdefault(source, ChatTemplate(metadata_of(chat_template=source), tokenizer))
         dialect = ChatDialect(template)
-        return template.render(dialect.messages(messages, tools), **dialect.variables(tools, effort, variables))
+        return template.render(dialect.messages(messages, tools), **dialect.variables(tools, effort, variables))[1]
 
     return call
 
@@ -141,11 +141,11 @@ def test_a_template_without_tools_gets_them_as_text(render):
 def test_a_follow_up_tokenizes_only_what_is_new(tokenizer, monkeypatch):
     template = ChatTemplate(metadata_of(chat_template=TEMPLATE), tokenizer)
     longer = turns("user", "assistant", "user", "assistant", "user")
-    expected = ChatTemplate(metadata_of(chat_template=TEMPLATE), tokenizer).encode(longer)[0]
-    template.encode(longer[:-1])
+    expected = ChatTemplate(metadata_of(chat_template=TEMPLATE), tokenizer).render(longer)[0]
+    template.render(longer[:-1])
     seen, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **options: seen.append(text) or encode(text, **options))
-    assert template.encode(longer)[0] == expected
+    assert template.render(longer)[0] == expected
     assert seen == ["user\nm4"]
 
 

@@ -3,10 +3,10 @@
 import asyncio
 import itertools
 import signal
-import threading
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Literal
 
 from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
@@ -42,7 +42,7 @@ class Call:
 
 
 class EngineWorker:
-    """The async client of the server and the chat. It belongs to one event loop, but any thread may close it."""
+    """The async client of the server and the chat. It belongs to one event loop."""
 
     engine_factory: str = "localspec.engine.engine:Engine"  # the worker imports it, and calls it as it would Engine
 
@@ -62,7 +62,7 @@ class EngineWorker:
         watchdog has ended a process.
         """
         self._load = Load(options, check, self.engine_factory, batch_seconds)
-        self._progress, self._on_hang = progress, on_hang
+        self.progress, self._on_hang = progress, on_hang
         self.info: ModelInfo | None = None  # of the latest load, which a request may have caused
         self._child: ChildProcess | None = None
         self._channel: AsyncChannel | None = None  # while the child takes messages
@@ -72,13 +72,6 @@ class EngineWorker:
         self._hang: str | None = None
         self._closed = False
         self._loading = asyncio.Lock()
-        self._spawning = threading.Lock()  # a close cannot slip between the check of _closed and the spawn
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def pid(self) -> int | None:
@@ -108,7 +101,7 @@ class EngineWorker:
 
     def load_once(self) -> ModelInfo:
         """For a command without an event loop. The process ends as soon as it has loaded the model."""
-        with self:
+        with closing(self):
             return asyncio.run(self.load())
 
     def submit(self, call: Call) -> None:
@@ -147,19 +140,17 @@ class EngineWorker:
             stopped.cancel()
 
     def close(self) -> None:
-        """Ends the process for good, whatever it is doing, and blocks until it is gone."""
-        with self._spawning:
-            self._closed = True
+        """Ends the process for good, whatever it is doing, and blocks. Outside a load, another thread may call it."""
+        self._closed = True
         if self._child:
             self._child.stop()
 
     async def _start(self) -> ModelInfo:
         if self._receiving and not self._receiving.done():
             await asyncio.wait([self._receiving])  # the card must be free first
-        with self._spawning:
-            if self._closed:
-                raise WorkerCrashError("The engine has been shut down.")
-            child = self._child = ChildProcess("localspec.engine.worker.main:serve")
+        if self._closed:
+            raise WorkerCrashError("The engine has been shut down.")
+        child = self._child = ChildProcess("localspec.engine.worker.main:serve")
         self.info, self._hang, self._watchdog = None, None, Watchdog()
         try:
             self._channel = AsyncChannel(*await asyncio.open_unix_connection(sock=child.channel.socket.dup()))
@@ -167,7 +158,7 @@ class EngineWorker:
             outputs: asyncio.Queue[Output | Dropped] = asyncio.Queue()
             self.submit(Call(self._load, outputs.put_nowait))
             while isinstance(output := await outputs.get(), Progress):
-                self._progress(output)
+                self.progress(output)
             if isinstance(output, Exception):
                 raise output
             assert isinstance(output, ModelInfo)

@@ -126,7 +126,7 @@ class ChatDialect:
         """Whether the template takes these roles in this order, and shows every message in its place."""
         messages = [{"role": role, "content": f"trial-{index}"} for index, role in enumerate(roles)]
         try:
-            text = self._template.render(messages, **variables)
+            _, text = self._template.render(messages, **variables)
         except TemplateRefusalError:
             return False
         return re.findall(r"trial-\d", text) == [message["content"] for message in messages]

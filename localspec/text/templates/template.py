@@ -28,13 +28,18 @@ class ChatTemplate:
         spellings = {name: vocabulary.tokens[token_id] for name, token_id in ids.items() if token_id is not None}
         self._defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **spellings}
 
-    def render(self, messages: Messages, /, **variables: object) -> str:
-        """The prompt, for reading. Tokenize with `encode`: this text no longer shows who wrote a control token."""
-        return self._mask.reveal(self._render_masked(messages, variables))
+    def render(self, messages: Messages, /, **variables: object) -> tuple[list[int], str]:
+        """The prompt's ids, and its text for reading: that no longer shows who wrote a control token.
 
-    def encode(self, messages: Messages, /, **variables: object) -> tuple[list[int], str]:
-        """The prompt's ids and its text. As in transformers, there is a BOS only if the template writes one."""
-        masked = self._render_masked(messages, variables)
+        As in transformers, there is a BOS only if the template writes one.
+        """
+        if not self.source:
+            raise LocalspecError(
+                f"{self._path} has no chat template. "
+                "Use an instruction-tuned model, or continue plain text with `localspec run --raw`."
+            )
+        given = {"messages": messages, **variables}
+        masked = self._sandbox.render(self._defaults | {name: self._mask.hide(value) for name, value in given.items()})
         ids: list[int] = []
         for part in self._tokenizer.split_at_special(masked):
             ids += [part] if isinstance(part, int) else self._ids.of(part)
@@ -42,12 +47,3 @@ class ChatTemplate:
 
     def _encode_text(self, masked: str) -> list[int]:
         return self._tokenizer.encode(self._mask.reveal(masked), add_special=False, parse_special=False)
-
-    def _render_masked(self, messages: Messages, variables: Mapping[str, object]) -> str:
-        if not self.source:
-            raise LocalspecError(
-                f"{self._path} has no chat template. "
-                "Use an instruction-tuned model, or continue plain text with `localspec run --raw`."
-            )
-        given = {"messages": messages, **variables}
-        return self._sandbox.render(self._defaults | {name: self._mask.hide(value) for name, value in given.items()})
