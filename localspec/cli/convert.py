@@ -24,7 +24,7 @@ def convert(
     force: Annotated[bool, Option("--force", help="Replace the output file if it exists.")] = False,
 ) -> None:
     """Turn a safetensors checkpoint into a GGUF file."""
-    from localspec.gguf.convert import convert_checkpoint
+    from localspec.gguf.convert.writer import convert_checkpoint
 
     weight_type = conversion_type(outtype)
     output = (outfile or Path(f"{checkpoint.resolve().name}-{weight_type}.gguf")).expanduser()

@@ -8,7 +8,7 @@ from localspec.backends.gpu.capacity import PREFILL_ROWS
 from localspec.engine.loading.planning import record_model
 from localspec.engine.loading.sources import open_files
 from localspec.engine.requests import EngineOptions
-from localspec.gguf.synthetic import write_synthetic_model
+from localspec.gguf.synthetic.writer import write_synthetic_model
 from localspec.program.recorder import Program
 
 

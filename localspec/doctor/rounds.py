@@ -25,8 +25,8 @@ from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.gguf.reader import GgufTensor
-from localspec.gguf.synthetic import KINDS
 from localspec.gguf.synthetic.filling import Filler
+from localspec.gguf.synthetic.kinds import KINDS
 from localspec.program.batch import Batch, Span
 from localspec.program.draft_head import DraftHead
 from localspec.program.operands import Matrix

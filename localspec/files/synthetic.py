@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from localspec.errors import LocalspecError
-from localspec.gguf.synthetic import KINDS, write_synthetic_model
+from localspec.gguf.synthetic.kinds import KINDS
+from localspec.gguf.synthetic.writer import write_synthetic_model
 
 
 def main() -> None:

@@ -60,9 +60,8 @@ class Header:
     data_start: int
 
 
-def parse_header(content: bytes, file_bytes: int | None = None) -> Header:
-    """`content` is a file, or the start of one of `file_bytes`. The tensors are aligned, disjoint and inside it."""
-    file_bytes = file_bytes or len(content)
+def parse_header(content: bytes, file_bytes: int) -> Header:
+    """`content` is the start of a file of `file_bytes`. The tensors are aligned, disjoint and inside the file."""
     _check_magic(content[:512])
     reader = _Reader(content, file_bytes)
     _check_version(reader.integer("I"))

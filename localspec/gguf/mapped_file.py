@@ -30,7 +30,8 @@ class MappedFile:
 
     def read(self, view: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Copies a slice of `content`, as it was when the file was opened. Any other array is returned as it is."""
-        if (offset := self._offset_of(view)) is None:
+        offset = int(view.ctypes.data - self.content.ctypes.data)
+        if not (view.size and 0 <= offset < self.content.size):
             return view
         copy, done = np.empty(view.size, np.uint8), 0
         try:
@@ -57,10 +58,6 @@ class MappedFile:
             return os.path.samestat(self.path.stat(), self._opened)
         except OSError:
             return False
-
-    def _offset_of(self, view: NDArray[np.uint8]) -> int | None:
-        offset = int(view.ctypes.data - self.content.ctypes.data)
-        return offset if view.size and 0 <= offset < self.content.size else None
 
     def _changed(self) -> LocalspecError:
         return LocalspecError(f"{self.path} changed while it was being read. Try again once it is fully written.")

@@ -74,7 +74,7 @@ def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
     if output.exists():
         return output
 
-    from localspec.gguf.convert import convert_checkpoint
+    from localspec.gguf.convert.writer import convert_checkpoint
 
     folder = _cached_checkpoint(source.repo) or _download_checkpoint(source.repo, report)
     with exclusive_lock(output.with_name(f".{output.name}.lock")):

@@ -13,7 +13,7 @@ from localspec.engine.loading.fitting import fit
 from localspec.engine.loading.memory import RESERVED_BYTES
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
-from localspec.gguf.synthetic import write_synthetic_model
+from localspec.gguf.synthetic.writer import write_synthetic_model
 
 
 @pytest.fixture(scope="module")

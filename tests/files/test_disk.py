@@ -13,7 +13,7 @@ import pytest
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output, exclusive_lock
-from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.writer import convert_checkpoint
 from localspec.gguf.reader import open_gguf
 
 EARLIER = b"GGUF from an earlier run"
@@ -21,7 +21,7 @@ CONVERT = """
 import os, resource, signal, sys
 from pathlib import Path
 from localspec.errors import LocalspecError
-from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.writer import convert_checkpoint
 try:
     convert_checkpoint(Path(sys.argv[1]), Path(sys.argv[2]), "F16", lambda done, total: {each_chunk})
 except LocalspecError as error:

@@ -55,20 +55,20 @@ def test_reads_back_whatever_the_gguf_package_writes(tmp_path_factory, values, t
     writer.close()
 
     content = path.read_bytes()
-    header = parse_header(content)
+    header = parse_header(content, len(content))
     data = content[header.data_start :]
     assert header.values == {"general.architecture": "test"} | {name: value for name, (_, value) in values.items()}
     assert {t.name: (t.type, t.shape, data[t.offset : t.offset + t.size_bytes]) for t in header.tensors} == expected
 
 
 def test_reads_nested_and_empty_arrays():
-    assert parse_header(SAMPLE).values["nested"] == [[7], []]
+    assert parse_header(SAMPLE, len(SAMPLE)).values["nested"] == [[7], []]
 
 
 def test_refuses_a_file_cut_at_any_byte():
     for length in range(1, len(SAMPLE)):
         with pytest.raises(HeaderError, match="cut short"):
-            parse_header(SAMPLE[:length])
+            parse_header(SAMPLE[:length], length)
 
 
 @settings(max_examples=600)
@@ -87,7 +87,7 @@ def test_a_corrupted_header_is_refused_in_one_line_or_is_still_safe(edits):
     for position, replacement in edits:
         content[position : position + len(replacement)] = replacement
     try:
-        header = parse_header(bytes(content))
+        header = parse_header(bytes(content), len(content))
     except HeaderError as error:
         assert str(error).isprintable()
     else:

@@ -12,7 +12,8 @@ from support.llama_cpp import next_token_logprobs
 from localspec.errors import LocalspecError
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.reader import open_gguf
-from localspec.gguf.synthetic import KINDS, write_synthetic_model
+from localspec.gguf.synthetic.kinds import KINDS
+from localspec.gguf.synthetic.writer import write_synthetic_model
 from localspec.text.tokenizer.vocabulary import Vocabulary
 
 TINY = "tiny-MXFP4-native"

@@ -5,7 +5,7 @@ from support.passes import ModelRunner, mean_kl
 from support.replies import open_engine, reply
 
 from localspec.gguf.reader import open_gguf
-from localspec.gguf.synthetic import write_synthetic_model
+from localspec.gguf.synthetic.writer import write_synthetic_model
 
 
 def test_mxfp4_linears_with_a_bf16_embedding_head_and_mtp_block(tmp_path):

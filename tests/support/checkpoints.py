@@ -4,7 +4,7 @@ import json
 
 from safetensors.numpy import load_file, save_file
 
-from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.writer import convert_checkpoint
 from localspec.gguf.reader import open_gguf
 
 

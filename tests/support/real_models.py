@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.writer import convert_checkpoint
 from localspec.gguf.reader import open_gguf
 from localspec.text.tokenizer.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.writer import convert_checkpoint
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 VOCABULARY_SIZE = 448

@@ -62,10 +62,6 @@ def _llama(config: Settings, weights: Weights) -> Network:
     return _plain("llama", config, weights, biased=attention + feed_forward, pair_neighbours=True)
 
 
-def _qwen2(config: Settings, weights: Weights) -> Network:
-    return _plain("qwen2", config, weights, biased=_QKV)
-
-
 def _qwen3(config: Settings, weights: Weights, experts: Experts | None = None) -> Network:
     if config.get("attention_bias", bool, False):
         raise unsupported(config.path, "attention_bias in a qwen3 model")
@@ -76,19 +72,6 @@ def _qwen3_moe(config: Settings, weights: Weights) -> Network:
     if not config.get("norm_topk_prob", bool, False):  # a GGUF cannot say so
         raise unsupported(config.path, "expert weights that are not renormalised (norm_topk_prob off)")
     return _qwen3(config, weights, Experts.of(config))
-
-
-_FAMILIES: dict[str, Callable[[Settings, Weights], Network]] = {
-    "llama": _llama,
-    "mistral": _llama,
-    "qwen2": _qwen2,
-    "qwen3": _qwen3,
-    "qwen3_moe": _qwen3_moe,
-    "qwen3_5": partial(convert_hybrid, with_experts=False),
-    "qwen3_5_text": partial(convert_hybrid, with_experts=False),
-    "qwen3_5_moe": partial(convert_hybrid, with_experts=True),
-    "qwen3_5_moe_text": partial(convert_hybrid, with_experts=True),
-}
 
 
 def _plain(
@@ -150,3 +133,16 @@ def _interleave_halves(tensor: PlannedTensor, head_size: int) -> PlannedTensor:
         return rows.reshape(-1, 2, head_size // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
     return replace(tensor, read=read, row_group=head_size)
+
+
+_FAMILIES: dict[str, Callable[[Settings, Weights], Network]] = {
+    "llama": _llama,
+    "mistral": _llama,
+    "qwen2": partial(_plain, "qwen2", biased=_QKV),
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_5": partial(convert_hybrid, with_experts=False),
+    "qwen3_5_text": partial(convert_hybrid, with_experts=False),
+    "qwen3_5_moe": partial(convert_hybrid, with_experts=True),
+    "qwen3_5_moe_text": partial(convert_hybrid, with_experts=True),
+}

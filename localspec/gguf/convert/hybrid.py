@@ -19,8 +19,9 @@ def convert_hybrid(config: Settings, weights: Weights, *, with_experts: bool) ->
         raise unsupported(config.path, "attention_bias in a qwen35 model")
     weights.leave_out("model.visual.")
     prefix = "model.language_model" if "model.language_model.embed_tokens.weight" in weights else "model"
-    attention, delta_net = Attention.of(config), _DeltaNet.of(config)
-    feed_forward = _FeedForward.of(config, with_experts)
+    attention, delta_net = Attention.of(config), DeltaNet.of(config)
+    hidden = config.size("shared_expert_intermediate_size" if with_experts else "intermediate_size")
+    experts = Experts.of(config) if with_experts else None
     norms: Table = {
         "attn_norm": ("input_layernorm", (attention.width,)),
         "post_attention_norm": ("post_attention_layernorm", (attention.width,)),
@@ -28,10 +29,16 @@ def convert_hybrid(config: Settings, weights: Weights, *, with_experts: bool) ->
 
     def layer(block: Block, recurrent: bool) -> list[PlannedTensor]:
         mixer = delta_net.take(block) if recurrent else block.take_weights(attention.table(head_norms=True, gated=True))
-        return block.take_weights(norms) + mixer + feed_forward.take(block)
+        tensors = block.take_weights(norms) + mixer
+        if experts:
+            return tensors + experts.take(block) + _shared_expert(block, attention.width, hidden)
+        return tensors + block.take_weights(swiglu_table(attention.width, hidden))
 
     rope_keys, tensors = convert_partial_rope(config, attention.head_size)
-    keys = rope_keys | delta_net.keys() | feed_forward.keys()
+    keys = rope_keys | delta_net.keys()
+    if experts:
+        keys |= experts.keys()
+    keys["expert_shared_feed_forward_length" if experts else "feed_forward_length"] = hidden
     tensors += embedding_and_head(config, weights, prefix)
     recurrent_layers = _recurrent_layers(config)
     depth = len(recurrent_layers)
@@ -86,35 +93,14 @@ def _with_plain_norm(tensor: PlannedTensor) -> PlannedTensor:
     return tensor
 
 
-@dataclass(frozen=True)
-class _FeedForward:
-    width: int
-    hidden: int  # with experts, of the shared one
-    experts: Experts | None
-
-    @classmethod
-    def of(cls, config: Settings, with_experts: bool) -> Self:
-        hidden = config.size("shared_expert_intermediate_size" if with_experts else "intermediate_size")
-        return cls(config.size("hidden_size"), hidden, Experts.of(config) if with_experts else None)
-
-    def keys(self) -> Keys:
-        if self.experts is None:
-            return {"feed_forward_length": self.hidden}
-        return self.experts.keys() | {"expert_shared_feed_forward_length": self.hidden}
-
-    def take(self, block: Block) -> list[PlannedTensor]:
-        if self.experts is None:
-            return block.take_weights(swiglu_table(self.width, self.hidden))
-        gate = block.take("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", (1, self.width))
-        return [
-            *self.experts.take(block),
-            *block.take_weights(swiglu_table(self.width, self.hidden, "mlp.shared_expert", "_shexp")),
-            PlannedTensor(gate.name, (self.width,), lambda start, stop: gate.read(0, 1)[0, start:stop]),
-        ]
+def _shared_expert(block: Block, width: int, hidden: int) -> list[PlannedTensor]:
+    gate = block.take("ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", (1, width))
+    gate_vector = PlannedTensor(gate.name, (width,), lambda start, stop: gate.read(0, 1)[0, start:stop])
+    return [*block.take_weights(swiglu_table(width, hidden, "mlp.shared_expert", "_shexp")), gate_vector]
 
 
 @dataclass(frozen=True)
-class _DeltaNet:
+class DeltaNet:
     width: int
     key_heads: int
     value_heads: int
@@ -151,7 +137,7 @@ class _DeltaNet:
         convolution = take("ssm_conv1d.weight", "conv1d.weight", channels, 1, self.taps)
         convolution = replace(convolution.mapped(lambda rows: rows[:, 0], (channels, self.taps)), keep_f32=True)
         output = take("ssm_out.weight", "out_proj.weight", width, inner)
-        one_row_a_head = [
+        per_head = [
             take("ssm_alpha.weight", "in_proj_a.weight", heads, width),
             take("ssm_beta.weight", "in_proj_b.weight", heads, width),
             take("ssm_a", "A_log", heads).mapped(lambda logarithms: -np.exp(logarithms)),
@@ -164,7 +150,7 @@ class _DeltaNet:
             qkv.reordered(qkv_order),
             take("attn_gate.weight", "in_proj_z.weight", inner, width).reordered(value_order),
             convolution.reordered(qkv_order),
-            *(tensor.reordered(value_order) for tensor in one_row_a_head),
+            *(tensor.reordered(value_order) for tensor in per_head),
             take("ssm_norm.weight", "norm.weight", size),
             output.mapped(lambda rows: rows.reshape(-1, heads, size)[:, value_order].reshape(rows.shape)),
         ]

@@ -1,6 +1,6 @@
 """What the families have in common: the outer tensors, attention, SwiGLU and experts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -28,13 +28,10 @@ class Block:
     stored_prefix: str
     index: int
 
-    def holds(self, stored_name: str) -> bool:
-        return f"{self.stored_prefix}.{stored_name}" in self.weights
-
     def take(self, name: str, stored_name: str, shape: Shape) -> PlannedTensor:
         return self.weights.take(f"{self.stored_prefix}.{stored_name}", f"blk.{self.index}.{name}", shape)
 
-    def take_weights(self, table: Mapping[str, tuple[str, Shape]]) -> list[PlannedTensor]:
+    def take_weights(self, table: Table) -> list[PlannedTensor]:
         return [self.take(f"{name}.weight", f"{stored}.weight", shape) for name, (stored, shape) in table.items()]
 
 
@@ -94,8 +91,8 @@ class Experts:
     def take(self, block: Block) -> list[PlannedTensor]:
         """A checkpoint may store one layer's experts fused and another's one by one."""
         router = block.take("ffn_gate_inp.weight", "mlp.gate.weight", (self.count, self.width))
-        matrices = self._fused(block) if block.holds("mlp.experts.gate_up_proj") else self._one_by_one(block)
-        return [replace(router, keep_f32=True), *matrices]
+        fused = f"{block.stored_prefix}.mlp.experts.gate_up_proj" in block.weights
+        return [replace(router, keep_f32=True), *(self._fused(block) if fused else self._one_by_one(block))]
 
     def _fused(self, block: Block) -> list[PlannedTensor]:
         def half(role: str, rows: slice) -> PlannedTensor:

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from gguf import TokenType
 
-from localspec.gguf.convert.settings import Settings, damaged, read_bytes, unsupported
+from localspec.gguf.convert.settings import Keys, Settings, damaged, read_bytes, unsupported
 from localspec.gguf.convert.vocabulary import Vocabulary, read_merges, read_tokens, steps
 
+_KEYS: Keys = {"model": "llama", "pre": "default"}
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
@@ -31,7 +32,7 @@ def read_sentencepiece_model(path: Path) -> Vocabulary:
     _require_byte_tokens(path, tokens)
     types = {index: TokenType(piece.type) for index, piece in pieces.items()}  # GGUF took over its numbering
     scores = {index: piece.score for index, piece in pieces.items()}
-    return _vocabulary(tokens, types, scores, space_prefix=normalizer.add_dummy_prefix)
+    return Vocabulary(_KEYS | {"add_space_prefix": normalizer.add_dummy_prefix}, tokens, types, scores)
 
 
 def read_sentencepiece_json(tokenizer: Settings) -> Vocabulary:
@@ -49,13 +50,7 @@ def read_sentencepiece_json(tokenizer: Settings) -> Vocabulary:
     for left, right in read_merges(model):
         ranks.setdefault(left + right, len(ranks))
     scores = {index: -float(ranks.get(token, len(ranks))) for index, token in tokens.items()}
-    return _vocabulary(tokens, types, scores, space_prefix=_adds_space_prefix(tokenizer))
-
-
-def _vocabulary(
-    tokens: dict[int, str], types: dict[int, TokenType], scores: dict[int, float], *, space_prefix: bool
-) -> Vocabulary:
-    return Vocabulary({"model": "llama", "pre": "default", "add_space_prefix": space_prefix}, tokens, types, scores)
+    return Vocabulary(_KEYS | {"add_space_prefix": _adds_space_prefix(tokenizer)}, tokens, types, scores)
 
 
 def _require_byte_tokens(path: Path, tokens: dict[int, str]) -> None:

@@ -1,7 +1,6 @@
 """What both kinds of tokenizer share: the token list, and the steps of a tokenizer.json."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from gguf import TokenType
 
@@ -32,9 +31,8 @@ def read_tokens(model: Settings) -> dict[int, str]:
 
 def read_merges(model: Settings) -> list[tuple[str, str]]:
     """In order of rank. Older files write a merge as "left right", newer ones as a pair."""
-    merges: list[Any] = model.get("merges", list)
     pairs = []
-    for merge in merges:
+    for merge in model.get("merges", list):
         match merge.split(" ") if isinstance(merge, str) else merge:
             case [str(left), str(right)]:
                 pairs.append((left, right))

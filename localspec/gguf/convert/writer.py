@@ -24,11 +24,9 @@ _MAX_THREADS = 4  # beyond this they queue for the interpreter lock
 _CHUNKS_AHEAD = 32  # bounds the memory in use
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
-_Typed = list[tuple[PlannedTensor, GGMLQuantizationType]]
-
 
 def convert_checkpoint(
-    checkpoint: Path, output: Path, weight_type: str, progress: Callable[[int, int], None] | None = None
+    checkpoint: Path, output: Path, weight_type: str, progress: Callable[[int, int], None] = lambda *_: None
 ) -> None:
     """`output` appears whole or not at all. `progress` gets the bytes of weights written, and their total."""
     weight_type = conversion_type(weight_type)
@@ -41,7 +39,8 @@ def convert_checkpoint(
     keys = _general_keys(checkpoint, weight_type, generation)
     keys |= {f"{network.architecture}.{key}": value for key, value in network.keys.items()}
     keys |= convert_tokenizer(checkpoint, config, generation)
-    tensors = _choose_types(network.tensors, GGMLQuantizationType[weight_type])
+    head = "output.weight" if any(each.name == "output.weight" for each in network.tensors) else "token_embd.weight"
+    tensors = [(each, _stored_type(each, GGMLQuantizationType[weight_type], head)) for each in network.tensors]
     table = [(tensor.name, tensor.shape, tensor_type) for tensor, tensor_type in tensors]
     total = sum(stored_bytes(shape, tensor_type) for _, shape, tensor_type in table)
 
@@ -58,8 +57,7 @@ def convert_checkpoint(
                 file.write(padding(file.tell()))
                 for chunk in _encoded_chunks(pool, tensor, tensor_type, checkpoint):
                     done += file.write(chunk.data)
-                    if progress:
-                        progress(done, total)
+                    progress(done, total)
             file.write(padding(file.tell()))
 
 
@@ -81,19 +79,14 @@ def _general_keys(checkpoint: Path, weight_type: str, generation: Settings) -> K
     return keys
 
 
-def _choose_types(tensors: list[PlannedTensor], wanted: GGMLQuantizationType) -> _Typed:
-    head = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
-
-    def choose(tensor: PlannedTensor) -> GGMLQuantizationType:
-        if len(tensor.shape) == 1 or tensor.keep_f32:
-            return GGMLQuantizationType.F32
-        if tensor.shape[-1] % GGML_QUANT_SIZES[wanted][0]:
-            return GGMLQuantizationType.F16
-        if tensor.name == head and wanted == GGMLQuantizationType.Q4_0:
-            return GGMLQuantizationType.Q8_0  # the head's errors go straight into the logits
-        return wanted
-
-    return [(tensor, choose(tensor)) for tensor in tensors]
+def _stored_type(tensor: PlannedTensor, wanted: GGMLQuantizationType, head: str) -> GGMLQuantizationType:
+    if len(tensor.shape) == 1 or tensor.keep_f32:
+        return GGMLQuantizationType.F32
+    if tensor.shape[-1] % GGML_QUANT_SIZES[wanted][0]:
+        return GGMLQuantizationType.F16
+    if tensor.name == head and wanted == GGMLQuantizationType.Q4_0:
+        return GGMLQuantizationType.Q8_0  # the head's errors go straight into the logits
+    return wanted
 
 
 def _encoded_chunks(

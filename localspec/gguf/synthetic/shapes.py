@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from localspec.gguf.convert.hybrid import DeltaNet
+from localspec.gguf.convert.parts import Attention, Table, swiglu_table
+
 Shapes = dict[str, tuple[int, ...]]
 
 _ATTENTION_INTERVAL = 4
@@ -31,11 +34,7 @@ class Hybrid:
             "full_attention_interval": _ATTENTION_INTERVAL,
             "rope.dimension_count": 64,
             "rope.dimension_sections": [11, 11, 10, 0],
-            "ssm.group_count": self.key_heads,
-            "ssm.time_step_rank": self.value_heads,
-            "ssm.state_size": _DELTA_HEAD_SIZE,
-            "ssm.inner_size": self.value_heads * _DELTA_HEAD_SIZE,
-            "ssm.conv_kernel": _CONV_KERNEL,
+            **DeltaNet(self.width, self.key_heads, self.value_heads, _DELTA_HEAD_SIZE, _CONV_KERNEL).keys(),
         }
         return keys | {"nextn_predict_layers": 1} if self.mtp else keys
 
@@ -44,8 +43,9 @@ class Hybrid:
         shapes: Shapes = {"token_embd.weight": (self.vocabulary, width), "output_norm.weight": (width,)}
         if not self.tied:
             shapes["output.weight"] = (self.vocabulary, width)
-        attention = _attention(width, self.heads, self.kv_heads, _HEAD_SIZE, gated=True)
-        rest = {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,), **_swiglu(width, self.hidden)}
+        attention = _shapes(Attention(width, self.heads, self.kv_heads, _HEAD_SIZE).table(head_norms=True, gated=True))
+        rest: Shapes = {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,)}
+        rest |= _shapes(swiglu_table(width, self.hidden))
         for index in range(self.layers):
             shapes |= _block(index, (self._delta_net() if (index + 1) % _ATTENTION_INTERVAL else attention) | rest)
         if self.mtp:
@@ -103,8 +103,8 @@ class DFlash2:
 
     def shapes(self) -> Shapes:
         width = self.target.width
-        layer = _attention(width, self.heads, self.kv_heads, self.head_size, gated=False)
-        layer |= _swiglu(width, self.target.hidden)
+        layer = _shapes(Attention(width, self.heads, self.kv_heads, self.head_size).table(head_norms=True))
+        layer |= _shapes(swiglu_table(width, self.target.hidden))
         for sublayer in ("attn", "ffn"):
             layer[f"{sublayer}_norm.weight"] = (width,)
             layer[f"{sublayer}_conv_base"] = (2, self.taps, width)
@@ -141,16 +141,5 @@ def _block(index: int, shapes: Shapes) -> Shapes:
     return {f"blk.{index}.{name}": shape for name, shape in shapes.items()}
 
 
-def _attention(width: int, heads: int, kv_heads: int, head_size: int, *, gated: bool) -> Shapes:
-    return {
-        "attn_q.weight": ((2 if gated else 1) * heads * head_size, width),
-        "attn_k.weight": (kv_heads * head_size, width),
-        "attn_v.weight": (kv_heads * head_size, width),
-        "attn_output.weight": (width, heads * head_size),
-        "attn_q_norm.weight": (head_size,),
-        "attn_k_norm.weight": (head_size,),
-    }
-
-
-def _swiglu(width: int, hidden: int) -> Shapes:
-    return {"ffn_gate.weight": (hidden, width), "ffn_up.weight": (hidden, width), "ffn_down.weight": (width, hidden)}
+def _shapes(table: Table) -> Shapes:
+    return {f"{name}.weight": shape for name, (_, shape) in table.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gguf import TokenType
+from gguf.vocab import bytes_to_unicode
 
 # The vocabulary ends with special and filler tokens. Of 248,320 tokens, the first of those has the id 248044.
 _TAIL_LENGTH = 276
@@ -31,7 +32,7 @@ _CHAT_TEMPLATE = (
 
 def tokenizer_keys(size: int, *, with_mask: bool) -> dict[str, Any]:
     """The same for every model of one vocabulary size, so that one can draft for another."""
-    tail_start, single_bytes = size - _TAIL_LENGTH, _single_bytes()
+    tail_start, single_bytes = size - _TAIL_LENGTH, [*bytes_to_unicode().values()]
     merges = dict(itertools.islice(_merges(), tail_start - len(single_bytes)))
     tail = [(f"[PAD{token}]", TokenType.UNUSED) for token in range(tail_start, size)]
     for texts, token_type in ((_CONTROL, TokenType.CONTROL), (_LITERAL, TokenType.USER_DEFINED)):
@@ -51,11 +52,6 @@ def tokenizer_keys(size: int, *, with_mask: bool) -> dict[str, Any]:
     if with_mask:
         keys["mask_token_id"] = tail_start + _MASK_PLACE
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": _CHAT_TEMPLATE}
-
-
-def _single_bytes() -> list[str]:
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    return [chr(code) for code in (*printable, *range(256, 512 - len(printable)))]
 
 
 def _merges() -> Iterator[tuple[str, str]]:

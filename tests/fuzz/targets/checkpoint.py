@@ -6,10 +6,10 @@ import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from localspec.gguf.convert import convert_checkpoint
 from localspec.gguf.convert.families import convert_network, language_model_config
 from localspec.gguf.convert.plan import PlannedTensor
 from localspec.gguf.convert.settings import Settings
+from localspec.gguf.convert.writer import convert_checkpoint
 from localspec.gguf.reader import open_gguf
 
 IS_JSON = True

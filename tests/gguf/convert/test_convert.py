@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from localspec.errors import LocalspecError
 from localspec.gguf.conversion_types import CONVERSION_TYPES, CONVERSION_VERSION
-from localspec.gguf.convert import convert_checkpoint
 from localspec.gguf.convert.encode import encode
+from localspec.gguf.convert.writer import convert_checkpoint
 
 NORM = "model.norm.weight"
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -239,7 +239,7 @@ def test_converting_imports_no_torch(checkpoint, tmp_path):
     program = """
 import sys
 from pathlib import Path
-from localspec.gguf.convert import convert_checkpoint
+from localspec.gguf.convert.writer import convert_checkpoint
 convert_checkpoint(Path(sys.argv[1]), Path(sys.argv[2]), "F16")
 print(sorted({"torch", "transformers", "safetensors"} & set(sys.modules)))
 """
