@@ -28,11 +28,11 @@ class _Log(logging.Handler):
 @option_group("settings", server_options)
 def serve(model: ServedModel = None, *, settings: Settings, options_for: OptionsFor) -> None:
     """Serve OpenAI's and Anthropic's APIs to agents and other programs."""
-    from localspec.hub.catalogue import default_model
+    from localspec.hub.catalogue import load_catalogue
     from localspec.server import lifetime
     from localspec.service.card import require_card
 
-    options = options_for(default_model() if model is None else model)
+    options = options_for(load_catalogue().default if model is None else model)
     with ProgressDisplay() as display:
         logging.basicConfig(format="%(message)s", handlers=[_Log(display)])
         logging.getLogger("localspec").setLevel(logging.INFO)

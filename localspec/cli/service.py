@@ -24,7 +24,7 @@ service = typer.Typer(name="service", help="Run the server as a systemd user uni
 def install(model: ServedModel = None, *, settings: Settings, options_for: OptionsFor) -> None:
     """Install or replace the units. It takes the options of `serve`."""
     from localspec.engine.worker.client import EngineWorker
-    from localspec.hub.catalogue import default_model
+    from localspec.hub.catalogue import load_catalogue
     from localspec.service import manager
     from localspec.service.card import card_record, require_card
 
@@ -32,7 +32,7 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     if address is None or not settings.port:
         raise LocalspecError("The service needs a fixed place: an IP address as --host, and a --port above 0.")
     settings.require_key_for(settings.host)
-    options = options_for(_absolute(default_model() if model is None else model))
+    options = options_for(_absolute(load_catalogue().default if model is None else model))
     options = replace(options, draft=",".join(_absolute(name.strip()) for name in options.draft.split(",")))
     manager.check_manager()
     # A download is better watched here, and a wrong option better refused here, than in the journal.

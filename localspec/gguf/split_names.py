@@ -18,3 +18,8 @@ def parse_split_name(name: str) -> SplitName | None:
         return None
     stem, _, count, suffix = match.groups()
     return SplitName(stem, [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)])
+
+
+def all_parts(name: str) -> list[str]:
+    """A file that is not split is its own only part."""
+    return split.parts if (split := parse_split_name(name)) else [name]

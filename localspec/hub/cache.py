@@ -1,6 +1,7 @@
 """The layout of huggingface-hub's cache, read without the time that importing the library takes."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from localspec.hub.repo_files import gguf_parts
@@ -30,26 +31,21 @@ def ref_path(repo: Repo) -> Path:
     return repo_folder(repo) / "refs" / (repo.revision or "main")
 
 
-def cached_snapshots(repo: Repo) -> list[Path]:
-    """Folders of files, best first.
+def cached_snapshots(repo: Repo) -> Iterator[tuple[Path, set[str]]]:
+    """Each snapshot's folder and file names, best first. A file is linked into a snapshot only once it is complete.
 
     Without a revision older snapshots count too, so that fetching one file does not outdate another.
     """
     ref = ref_path(repo)
     commit = ref.read_text(errors="replace").strip() if ref.is_file() else repo.revision
     snapshots = [path for path in repo_folder(repo).glob("snapshots/*") if repo.revision is None or path.name == commit]
-    return sorted(snapshots, key=lambda path: (path.name == commit, path.stat().st_mtime), reverse=True)
+    for snapshot in sorted(snapshots, key=lambda path: (path.name == commit, path.stat().st_mtime), reverse=True):
+        yield snapshot, {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
 
 
 def cached_gguf(source: HubGguf) -> Path | None:
     """The first part of the model, if one snapshot has them all."""
-    for snapshot in cached_snapshots(source.repo):
-        names = cached_names(snapshot)
+    for snapshot, names in cached_snapshots(source.repo):
         if (parts := gguf_parts(source, names)) and names.issuperset(parts):
             return snapshot / parts[0]
     return None
-
-
-def cached_names(snapshot: Path) -> set[str]:
-    """A file is linked into a snapshot only once it is whole."""
-    return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}

@@ -35,10 +35,10 @@ _DOCUMENT = table({"version": _COUNT, "default": _TEXT, "models": cs.dict_schema
 @dataclass(frozen=True)
 class Entry:
     source: Source
-    drafts: tuple[str, ...] = ()
+    drafts: tuple[str, ...] = ()  # names, not yet resolved
     context: int | None = None
     sampling: Mapping[str, float | int] = field(default_factory=dict)
-    sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)
+    sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)  # overrides of `sampling`
     # For an estimate of what fits, before the file is on disk:
     size_bytes: int | None = None
     cache_bytes_per_token: int | None = None  # in f16
@@ -50,22 +50,14 @@ class Catalogue:
     entries: Mapping[str, Entry]  # by lower-case name
 
 
-def user_catalogue_path() -> Path:
-    return platformdirs.user_config_path("localspec") / "models.toml"
-
-
 def packaged_catalogue() -> Catalogue:
     return _overlay(Catalogue("", {}), PACKAGED_CATALOGUE)
 
 
 def load_catalogue() -> Catalogue:
     catalogue = packaged_catalogue()
-    user_path = user_catalogue_path()
+    user_path = platformdirs.user_config_path("localspec") / "models.toml"
     return _overlay(catalogue, user_path) if user_path.exists() or user_path.is_symlink() else catalogue
-
-
-def default_model() -> str:
-    return load_catalogue().default
 
 
 def _overlay(base: Catalogue, path: Path) -> Catalogue:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from functools import partial
 from time import sleep
 
 import httpx2
@@ -27,9 +28,6 @@ _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _LATER = "Try again later; the download will resume."
 _INTERFERENCE = "Sign in to the network if it asks for that, or check HF_ENDPOINT and any proxy."
 
-# Takes a status, such as "retry 1 of 5 in 2 s".
-Waiting = Callable[[str], None]
-
 
 @dataclass
 class HubError(Exception):
@@ -38,14 +36,12 @@ class HubError(Exception):
     retryable: bool = True
     asked_wait: int = 0  # seconds
     unreachable: bool = False
-
-
-class RefusalError(HubError):
-    """The hub itself was reached, and said no."""
+    refused: bool = False  # by the hub itself, and not by something in between
 
 
 class Retries:
-    def __init__(self, repo: Repo, waiting: Waiting, *, first_contact: bool = False) -> None:
+    def __init__(self, repo: Repo, waiting: Callable[[str], None], *, first_contact: bool = False) -> None:
+        """`waiting` takes a status, such as "retry 1 of 5 in 2 s"."""
         self._repo, self._waiting, self._first_contact = repo, waiting, first_contact
         self.failures = 0  # in a row
 
@@ -87,9 +83,7 @@ def _diagnose_status(response: httpx2.Response, repo: Repo) -> HubError:
     if said := " ".join(response.headers.get("X-Error-Message", "").split())[:200].rstrip("."):
         answered += f" ({said})"
 
-    def refusal(cause: str, cure: str) -> HubError:
-        return RefusalError(cause, cure, retryable=False)
-
+    refusal = partial(HubError, retryable=False, refused=True)
     if status == 407:
         return HubError(
             "a proxy wants a valid user name and password (HTTP 407)",

@@ -16,7 +16,7 @@ import platformdirs
 from localspec.errors import LocalspecError
 from localspec.files.disk import exclusive_lock
 from localspec.gguf.conversion_types import CONVERSION_TYPES, CONVERSION_VERSION, conversion_type
-from localspec.hub.cache import cached_gguf, cached_names, cached_snapshots
+from localspec.hub.cache import cached_gguf, cached_snapshots
 from localspec.hub.repo_files import (
     CHECKPOINT_SETTINGS,
     SINGLE_WEIGHTS,
@@ -28,7 +28,7 @@ from localspec.hub.repo_files import (
 from localspec.hub.sources import HubCheckpoint, HubGguf, Repo, is_gguf_name
 
 Stage = Literal["download", "convert"]
-Report = Callable[[Stage, int, int, str], None]  # bytes done, their total, and a remark, which is mostly empty
+Report = Callable[[Stage, int, int, str], None]  # bytes done, their total, and a status, which is usually empty
 
 
 def converted_folder() -> Path:
@@ -87,8 +87,7 @@ def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
 
 def _cached_checkpoint(repo: Repo) -> Path | None:
     """The weights are downloaded last, so a snapshot with all of them lacks no optional file either."""
-    for snapshot in cached_snapshots(repo):
-        names = cached_names(snapshot)
+    for snapshot, names in cached_snapshots(repo):
         has_tokenizer = "tokenizer_config.json" in names and names & {"tokenizer.json", "tokenizer.model"}
         if is_checkpoint(names) and has_tokenizer and names.issuperset(_weight_files(snapshot, names)):
             return snapshot
@@ -105,9 +104,8 @@ def _download_checkpoint(repo: Repo, report: Report) -> Path:
     listing = list_repo(repo, downloading)
     if not is_checkpoint(listing.names):
         raise LocalspecError(f"{repo} holds no safetensors checkpoint. For GGUF files, give it as repo instead.")
-    download(
-        listing, ["config.json"] if SINGLE_WEIGHTS in listing.names else ["config.json", WEIGHTS_INDEX], downloading
-    )
+    index = [] if SINGLE_WEIGHTS in listing.names else [WEIGHTS_INDEX]
+    download(listing, ["config.json", *index], downloading)
     require_known_family(Settings.load(listing.snapshot / "config.json"))
     names = [name for name in CHECKPOINT_SETTINGS if name in listing.names]
     names += _weight_files(listing.snapshot, listing.names)

@@ -1,13 +1,13 @@
 """Whether a model is on this disk. It uses no network, and converts nothing."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from localspec.errors import LocalspecError
 from localspec.hub.cache import cached_gguf
 from localspec.hub.catalogue import load_catalogue
 from localspec.hub.fetch import converted_path
 from localspec.hub.resolve import look_up
-from localspec.hub.side_files import is_drafter_name
+from localspec.hub.side_files import is_drafter
 from localspec.hub.sources import HubCheckpoint, HubGguf, Source
 
 BUILT_IN_DRAFTERS = ("lookup", "mtp")
@@ -47,11 +47,6 @@ def source_of(name: str) -> Source | None:
 def is_on_disk(name: str) -> bool:
     source = source_of(name)
     return bool(source and file_on_disk(source))
-
-
-def is_drafter(source: Source) -> bool:
-    name = source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
-    return is_drafter_name(PurePosixPath(name).name)
 
 
 def _is_ready(source: Source) -> bool:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.gguf.split_names import parse_split_name
+from localspec.gguf.split_names import all_parts
 from localspec.hub.catalogue import load_catalogue
 from localspec.hub.fetch import converted_folder
-from localspec.hub.installed import file_on_disk, is_drafter, source_of
+from localspec.hub.installed import file_on_disk, source_of
 from localspec.hub.receipts import fetched_files
+from localspec.hub.side_files import is_drafter
 from localspec.hub.sources import HubCheckpoint, Source, is_gguf_name
 
 
@@ -40,6 +41,5 @@ def list_models() -> list[Listed]:
 def _listed(name: str, source: Source) -> Listed:
     if (path := file_on_disk(source)) is None:
         return Listed(name, None, None, is_drafter(source))
-    split = parse_split_name(path.name)
-    parts = [path.with_name(part) for part in split.parts] if split else [path]
+    parts = map(path.with_name, all_parts(path.name))
     return Listed(name, path, sum(part.stat().st_size for part in parts if part.exists()), is_drafter(source))

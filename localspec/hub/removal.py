@@ -8,7 +8,7 @@ from pathlib import Path
 
 from localspec.errors import LocalspecError
 from localspec.gguf.conversion_types import CONVERSION_TYPES
-from localspec.hub.cache import PARTIAL_SUFFIX, cached_names, cached_snapshots, download_lock, repo_folder
+from localspec.hub.cache import PARTIAL_SUFFIX, cached_snapshots, download_lock, repo_folder
 from localspec.hub.fetch import converted_path
 from localspec.hub.receipts import receipt_path, was_fetched
 from localspec.hub.repo_files import CHECKPOINT_SETTINGS, WEIGHTS_INDEX, gguf_parts
@@ -49,8 +49,7 @@ def files_of(name: str) -> list[ModelFile]:
 
 
 def _ggufs(source: HubGguf) -> Iterator[ModelFile]:
-    for snapshot in cached_snapshots(source.repo):
-        names = cached_names(snapshot)
+    for snapshot, names in cached_snapshots(source.repo):
         yield from (_cached(source.repo, snapshot, part) for part in gguf_parts(source, names) if part in names)
 
 
@@ -61,8 +60,8 @@ def _converted(source: HubCheckpoint) -> Iterator[ModelFile]:
         yield ModelFile(path, path.stat().st_size, () if path.is_symlink() else (path,))
     others = (converted_path(HubCheckpoint(source.repo, each)) for each in CONVERSION_TYPES)
     if not any(other.exists() for other in others if other != path):
-        for snapshot in cached_snapshots(source.repo):
-            for name in sorted(cached_names(snapshot)):
+        for snapshot, names in cached_snapshots(source.repo):
+            for name in sorted(names):
                 if name in (*CHECKPOINT_SETTINGS, WEIGHTS_INDEX) or name.endswith(".safetensors"):
                     yield _cached(source.repo, snapshot, name)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from localspec.errors import LocalspecError
-from localspec.gguf.split_names import parse_split_name
+from localspec.gguf.split_names import all_parts
 from localspec.hub.sources import HubGguf, is_gguf_name
 
 SINGLE_WEIGHTS = "model.safetensors"
@@ -34,7 +34,7 @@ def gguf_parts(source: HubGguf, names: Collection[str]) -> list[str]:
         matches = [name for name in names if name == source.wanted]
     else:
         matches = [name for name in names if weight_type_of(name) == source.wanted.upper()]
-    models = {parts[0]: parts for parts in map(_all_parts, matches)}
+    models = {parts[0]: parts for parts in map(all_parts, matches)}
     if len(models) > 1:
         raise LocalspecError(
             f"{source.repo} has several {source.wanted} models: {', '.join(sorted(models))}. "
@@ -53,8 +53,3 @@ def weight_type_of(name: str) -> str | None:
 
 def is_checkpoint(names: Collection[str]) -> bool:
     return "config.json" in names and (SINGLE_WEIGHTS in names or WEIGHTS_INDEX in names)
-
-
-def _all_parts(name: str) -> list[str]:
-    split = parse_split_name(name)
-    return split.parts if split else [name]

@@ -1,8 +1,8 @@
 """From what a user calls a model to a GGUF file on disk."""
 
 import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from localspec.errors import LocalspecError
@@ -18,24 +18,20 @@ from localspec.hub.sources import HubCheckpoint, HubGguf, Repo, is_repo_id, look
 Progress = Callable[[Stage, str, int, int], None]  # the model's name with any remark, bytes done, and their total
 
 
-@dataclass(frozen=True)
-class ResolvedModel:
+@dataclass(frozen=True, kw_only=True)
+class ResolvedModel(Entry):
+    """An entry whose file is on disk."""
+
     name: str
     path: Path
-    drafts: tuple[str, ...] = ()  # names, not yet resolved
-    context: int | None = None
-    sampling: Mapping[str, float | int] = field(default_factory=dict)
-    # Only what differs when thinking is off: it is laid over `sampling`.
-    sampling_without_thinking: Mapping[str, float | int] = field(default_factory=dict)
 
 
-def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
+def resolve_model(name: str, progress: Progress = lambda *_: None) -> ResolvedModel:
     """Takes NAME, NAME:TYPE, a path, OWNER/REPO:TYPE or OWNER/REPO:FILE. Downloads and converts what is missing."""
     name, entry = look_up(name)
 
     def report(stage: Stage, done: int, total: int, remark: str) -> None:
-        if progress:
-            progress(stage, f"{name} ({remark})" if remark else name, done, total)
+        progress(stage, f"{name} ({remark})" if remark else name, done, total)
 
     try:
         match entry.source:
@@ -47,7 +43,7 @@ def resolve_model(name: str, progress: Progress | None = None) -> ResolvedModel:
                 path = _existing_file(entry.source)
     except (PermissionError, NotADirectoryError) as error:
         raise read_error(error.filename, error) from None
-    return ResolvedModel(name, path, entry.drafts, entry.context, entry.sampling, entry.sampling_without_thinking)
+    return ResolvedModel(**vars(entry), name=name, path=path)
 
 
 def look_up(name: str) -> tuple[str, Entry]:

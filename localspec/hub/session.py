@@ -11,7 +11,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from localspec.errors import LocalspecError
 from localspec.files.disk import write_error
 from localspec.hub.cache import repo_folder
-from localspec.hub.faults import HubError, RefusalError
+from localspec.hub.faults import HubError
 from localspec.hub.proxies import RoutedTransport, parse_address
 from localspec.hub.sources import Repo
 
@@ -39,7 +39,7 @@ def hub_session(repo: Repo) -> Iterator[None]:
         _check_token()
         yield
     except HubError as error:
-        kind = RefusedError if isinstance(error, RefusalError) else LocalspecError
+        kind = RefusedError if error.refused else LocalspecError
         raise kind(f"Cannot download {repo}: {error.cause}. {error.cure}") from None
     except errors.HFValidationError:
         raise LocalspecError(f"{repo.id} is not a valid name for a repository. Check its spelling.") from None

@@ -223,11 +223,8 @@ def _is_intact(file: RemoteFile, partial: Path) -> bool:
         if not _CONTENT_HASH.fullmatch(file.blob.name):
             return True
         # Git hashes a header with the content; a mirror may hash the content alone.
-        hashes = (
-            [hashlib.sha256()]
-            if len(file.blob.name) == 64
-            else [hashlib.sha1(b"blob %d\0" % file.size), hashlib.sha1()]
-        )
+        is_sha256 = len(file.blob.name) == 64
+        hashes = [hashlib.sha256()] if is_sha256 else [hashlib.sha1(b"blob %d\0" % file.size), hashlib.sha1()]
         while chunk := content.read(_CHUNK_BYTES):
             for each in hashes:
                 each.update(chunk)

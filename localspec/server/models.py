@@ -12,8 +12,8 @@ from localspec.engine.requests import EngineOptions
 from localspec.engine.worker.client import EngineWorker
 from localspec.engine.worker.messages import Check
 from localspec.hub.catalogue import load_catalogue
-from localspec.hub.installed import is_drafter, is_installed
-from localspec.hub.side_files import model_words
+from localspec.hub.installed import is_installed
+from localspec.hub.side_files import is_drafter, model_words
 from localspec.server.errors import ApiError
 from localspec.server.metrics import Metrics
 

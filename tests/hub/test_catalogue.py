@@ -6,7 +6,7 @@ import pytest
 
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
-from localspec.hub.catalogue import Entry, default_model, load_catalogue
+from localspec.hub.catalogue import Entry, load_catalogue
 from localspec.hub.resolve import ResolvedModel, resolve_model
 from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 from localspec.hub.sources import HubCheckpoint, HubGguf, Repo
@@ -28,7 +28,7 @@ top_k = 20
 
 def test_the_default_is_packaged_and_every_draft_is_an_entry():
     entries = load_catalogue().entries
-    assert entries[default_model()].drafts == ("smollm2-135m",)
+    assert entries[load_catalogue().default].drafts == ("smollm2-135m",)
     assert {draft for entry in entries.values() for draft in entry.drafts} <= entries.keys()
 
 
@@ -67,7 +67,8 @@ def test_a_users_file_as_editors_save_it(user_catalogue, tmp_path, monkeypatch, 
     model.touch()
     user_catalogue.write_text(USER_FILE, encoding, newline=newline)
     drafts = (str(user_catalogue.parent / "drafts/small one.gguf"), "smollm2-135m", "owner/repo:small.gguf")
-    assert resolve_model(default_model()) == ResolvedModel("mine", model, drafts, 4096, {"temperature": 1, "top_k": 20})
+    expected = ResolvedModel(model, drafts, 4096, {"temperature": 1, "top_k": 20}, name="mine", path=model)
+    assert resolve_model(load_catalogue().default) == expected
 
 
 def test_an_override_keeps_the_keys_that_it_leaves_out(user_catalogue):
@@ -139,7 +140,7 @@ def test_a_path_is_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for written, name in [("a b.gguf", "a b"), ("no-suffix", "no-suffix"), ("big-00002-of-00003.gguf", "big")]:
         Path(written).touch()
-        assert resolve_model(written) == ResolvedModel(name, tmp_path / written)
+        assert resolve_model(written) == ResolvedModel(tmp_path / written, name=name, path=tmp_path / written)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from textual.widgets import OptionList
 from localspec.engine.requests import EngineOptions
 from localspec.errors import USER_ERRORS
 from localspec.hub.catalogue import load_catalogue
-from localspec.hub.installed import is_drafter
+from localspec.hub.side_files import is_drafter
 from localspec.tui.screens.dialogs import Dialog, confirmed, plain
 from localspec.tui.wording import describe_error, describe_size, printable
 
