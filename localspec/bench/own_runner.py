@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from localspec.bench.figures import Decoded
 from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, PLAIN
@@ -13,6 +13,10 @@ from localspec.engine.events import Finished
 from localspec.engine.requests import Chat, Request, Sampling
 
 ALL_DRAFTERS = "all drafters"
+
+_greedy = partial(Request, sampling=Sampling(temperature=0), drafters=())
+_prefill = partial(_greedy, max_tokens=1)
+_decode = partial(_greedy, max_tokens=DECODE_TOKENS, ignore_eos=True)
 
 
 class OwnRunner:
@@ -31,34 +35,33 @@ class OwnRunner:
 
     def prompt_ids(self, text: str) -> tuple[int, ...]:
         """The ids of a user's message in the chat template. Both runners get these, and so the very same prompt."""
-        return self._finish(Chat([{"role": "user", "content": text}]), Sampling(temperature=0), 1).prompt_ids
+        return self._finish(_prefill(Chat([{"role": "user", "content": text}]))).prompt_ids
 
     def prefill_per_second(self, tokens: int) -> float:
         # The prompt's last token belongs to the first round.
-        return self._finish(self._filling(tokens + 1), Sampling(temperature=0), 1).timings.prompt_per_second
+        return self._finish(_prefill(self._filling(tokens + 1))).timings.prompt_per_second
 
     def decode_per_second(self) -> float:
-        reply = self._finish(self._filler[:1], Sampling(temperature=0), DECODE_TOKENS, ignore_eos=True)
+        reply = self._finish(_decode(self._filler[:1]))
         if bandwidth := self._engine.device.read_bandwidth():
             self.bandwidths.append(bandwidth)
         return reply.timings.predicted_per_second
 
     def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
-        greedy, context = Sampling(temperature=0), self._filling(depth + 1)
-        self._finish(context, greedy, 1)
+        context = self._filling(depth + 1)
+        self._finish(_prefill(context))
         prefill, decode = [], []
         for run in range(DEEP_RUNS):  # each has tokens of its own, which the cache cannot hold already
             prompt = context + self._filling(run + prefill_tokens)[run:]
-            prefill.append(self._finish(prompt, greedy, 1, cached=True).timings.prompt_per_second)
-            reply = self._finish(context, greedy, DECODE_TOKENS, ignore_eos=True, cached=True)
-            decode.append(reply.timings.predicted_per_second)
+            prefill.append(self._finish(_prefill(prompt), cached=True).timings.prompt_per_second)
+            decode.append(self._finish(_decode(context), cached=True).timings.predicted_per_second)
         return Deep(depth, statistics.median(prefill), statistics.median(decode))
 
     def pass_seconds(self) -> dict[int, float]:
         return {rows: statistics.mean(self._engine.time_pass(rows) for _ in range(3)) for rows in PASS_ROWS}
 
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded:
-        timings = self._finish(prompt, sampling, tokens, self.settings[setting]).timings
+        timings = self._finish(Request(prompt, sampling, tokens, drafters=self.settings[setting])).timings
         seconds = timings.predicted_ms / 1000
         return Decoded(timings.predicted_n, seconds, timings.rounds, timings.draft_n, timings.draft_n_accepted)
 
@@ -69,18 +72,9 @@ class OwnRunner:
     def _filling(self, count: int) -> list[int]:
         return list(itertools.islice(itertools.cycle(self._filler), count))
 
-    def _finish(
-        self,
-        prompt: Chat | Sequence[int],
-        sampling: Sampling,
-        tokens: int,
-        drafters: Sequence[str] = (),
-        ignore_eos: bool = False,
-        cached: bool = False,
-    ) -> Finished:
+    def _finish(self, request: Request, *, cached: bool = False) -> Finished:
         if not cached:  # or lookup would copy the reply that an earlier setting gave to the same prompt
             self._engine.reset_cache()
-        request = Request(prompt, sampling, tokens, ignore_eos=ignore_eos, drafters=drafters)
         *_, last = self._engine.generate(request)
         assert isinstance(last, Finished)
         self.most_tokens = max(self.most_tokens, len(last.prompt_ids) + len(last.ids))

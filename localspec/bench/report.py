@@ -22,7 +22,7 @@ def format_report(results: Results) -> str:
     sections.append(
         ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in results.method)]
     )
-    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+    return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def _heading(results: Results) -> list[str]:

@@ -30,22 +30,19 @@ def rejection_acceptance(target: Distribution, draft: Distribution) -> float:
 
 def seeded_acceptance(target: Distribution, draft: Distribution) -> float:
     """The probability that shared Gumbel noise picks the same token from both (Daliri et al., arXiv 2408.07978)."""
-    return sum(
-        1
-        / sum(
-            max(target.get(rival, 0) / target[token], draft.get(rival, 0) / draft[token]) for rival in {*target, *draft}
-        )
-        for token in target.keys() & draft.keys()
-    )
+    total = 0.0
+    for token in target.keys() & draft.keys():
+        ratios = (max(target.get(t, 0) / target[token], draft.get(t, 0) / draft[token]) for t in {*target, *draft})
+        total += 1 / sum(ratios)
+    return total
 
 
 def _sampled_from(token: Token) -> Distribution:
     """Its candidates are the top-k already. Top-p and the temperature remain."""
     assert _SAMPLING.temperature and _SAMPLING.top_p
     probabilities = np.exp([candidate.logprob for candidate in token.top])
-    weights = probabilities[probabilities.cumsum() - probabilities < _SAMPLING.top_p * probabilities.sum()] ** (
-        1 / _SAMPLING.temperature
-    )
+    in_top_p = probabilities.cumsum() - probabilities < _SAMPLING.top_p * probabilities.sum()
+    weights = probabilities[in_top_p] ** (1 / _SAMPLING.temperature)
     return {candidate.id: share for candidate, share in zip(token.top, weights / weights.sum(), strict=False)}
 
 

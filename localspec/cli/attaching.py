@@ -3,23 +3,19 @@
 import os
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from localspec.cli.options import engine_flags
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, base_url
-
-if TYPE_CHECKING:
-    from localspec.tui.server_client import Server
+from localspec.service import manager
+from localspec.tui.server_client import Server
 
 _CHECKED_AGAINST_THE_SERVER = ("--draft", "--ctx-size")
 
 
-def find_server(url: str | None, key: str | None) -> "Server | None":
+def find_server(url: str | None, key: str | None) -> Server | None:
     """The one that `url` names. Else one that runs at LOCALSPEC_URL, else the service, else one on the default port."""
-    from localspec.tui.server_client import Server
-
     if url is not None:
         return Server(base_url(url), key)
     if place := os.environ.get("LOCALSPEC_URL"):
@@ -31,7 +27,7 @@ def find_server(url: str | None, key: str | None) -> "Server | None":
     return server if server.is_running() else None
 
 
-def refuse_load_options(options: EngineOptions, server: "Server") -> None:
+def refuse_load_options(options: EngineOptions, server: Server) -> None:
     defaults = engine_flags(EngineOptions(""))
     given = [flag.partition("=")[0] for flag in engine_flags(options) if flag not in defaults]
     if refused := [flag for flag in given if flag not in _CHECKED_AGAINST_THE_SERVER]:
@@ -41,10 +37,7 @@ def refuse_load_options(options: EngineOptions, server: "Server") -> None:
         )
 
 
-def _service(key: str | None) -> "Server | None":
-    from localspec.service import manager
-    from localspec.tui.server_client import Server
-
+def _service(key: str | None) -> Server | None:
     with suppress(LocalspecError):  # there is no systemd session to ask
         if (state := manager.status()) and state.listening:
             address = re.sub(r"^0\.0\.0\.0:", "127.0.0.1:", state.address).replace("[::]:", "[::1]:")

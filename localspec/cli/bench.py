@@ -4,20 +4,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from localspec.cli.completion import any_model
-from localspec.cli.options import (
-    MODEL_HELP,
-    Json,
-    OptionsFor,
-    Seed,
-    engine_flags,
-    engine_options,
-    option_group,
-    unless_minus_one,
-)
-from localspec.cli.output import note, write, write_json
+from localspec.cli.completion import model_argument
+from localspec.cli.options import Json, OptionsFor, Seed, engine_flags, engine_options, option_group, unless_minus_one
+from localspec.cli.output import note, write_result
 from localspec.cli.progress import ProgressDisplay
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
@@ -25,7 +16,7 @@ from localspec.errors import LocalspecError
 
 @option_group("options_for", engine_options)
 def bench(
-    model: Annotated[str | None, Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=any_model)] = None,
+    model: Annotated[str | None, model_argument()] = None,
     *,
     project: Annotated[
         bool, Option("--project", help="In place of measuring, work out bounds for the 27B on an R9700. Needs no card.")
@@ -73,10 +64,7 @@ def bench(
             note(step)
 
         results = run_benchmark(options, engine_flags(options), plan, against, display, announce)
-    if json:
-        write_json(asdict(results))
-    else:
-        write(format_report(results))
+    write_result(asdict(results), format_report(results), json)
 
 
 def _project(json: bool) -> None:
@@ -85,7 +73,4 @@ def _project(json: bool) -> None:
     from localspec.cost_model.two_cards import two_card_budget
 
     budget, pair = one_card_budget(), two_card_budget()
-    if json:
-        write_json(asdict(budget) | {"two_cards": asdict(pair)})
-    else:
-        write(format_budget(budget, pair))
+    write_result(asdict(budget) | {"two_cards": asdict(pair)}, format_budget(budget, pair), json)

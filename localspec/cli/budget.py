@@ -21,7 +21,7 @@ def format_budget(budget: Budget, pair: two_cards.PairBudget) -> str:
     sections = [textwrap.wrap(_METHOD, 100), table(targets, text_columns=2), _loops(budget)]
     sections += [section for model in budget.models for section in (_rounds(model), _prefill(model), _waves(model))]
     sections.append(_pair_rounds(pair))
-    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+    return "\n\n".join("\n".join(lines) for lines in sections)
 
 
 def _target(target: Target) -> tuple[str, ...]:
@@ -30,11 +30,11 @@ def _target(target: Target) -> tuple[str, ...]:
 
 
 def _loops(budget: Budget) -> list[str]:
-    rows = [("Types", "Bytes", "Their cycles", "Loop's cycles", "Share", "Rarely, more", "For 64 rows")]
+    rows = [["Types", "Bytes", "Their cycles", "Loop's cycles", "Share", "Rarely, more", "For 64 rows"]]
     for loop in budget.inner_loops:
         counts = (f"{count:,.0f}" for count in (loop.packed_bytes, loop.byte_cycles, loop.cycles))
         rest = f"{loop.share:.1%}", str(loop.rare_cycles), f"{loop.prefill_cycles:,}"
-        rows.append((" ".join(loop.types), next(counts), next(counts), next(counts), *rest))
+        rows.append([" ".join(loop.types), *counts, *rest])
     return ["The matmul's inner loop, for 64 by 64 weights and up to 16 rows", *table(rows)]
 
 

@@ -9,11 +9,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from localspec.cli.attaching import find_server, refuse_load_options
-from localspec.cli.completion import any_model
-from localspec.cli.options import MODEL_HELP, OptionsFor, System, engine_options, option_group, reply_options
+from localspec.cli.completion import model_argument
+from localspec.cli.options import OptionsFor, System, engine_options, option_group, reply_options
 from localspec.cli.output import note
 from localspec.cli.server_options import key_option
 from localspec.engine.requests import Request
@@ -23,14 +22,14 @@ if TYPE_CHECKING:
     from localspec.conversations.store import Saved
     from localspec.tui.session import Session
 
-_MODEL_HELP = f"{MODEL_HELP} If absent: the server's, else the last one used, else one that you pick."
+_IF_ABSENT = "If absent: the server's, else the last one used, else one that you pick."
 
 
 @option_group("options_for", engine_options)
 @option_group("settings", reply_options)
 @option_group("key", key_option)
 def chat(
-    model: Annotated[str | None, Argument(metavar="MODEL", help=_MODEL_HELP, autocompletion=any_model)] = None,
+    model: Annotated[str | None, model_argument(_IF_ABSENT)] = None,
     *,
     resume: Annotated[bool, Option("--resume", "-r", help="Go on with the latest conversation.")] = False,
     system: System = None,
@@ -50,6 +49,9 @@ def chat(
         raise LocalspecError("The chat needs a terminal. In a pipe or a script, use 'localspec run'.")
     if not all(termios.tcgetwinsize(sys.stdout)):  # Textual would lay the screen out again without end
         termios.tcsetwinsize(sys.stdout, shutil.get_terminal_size()[::-1])
+
+    from localspec.cli.attaching import find_server, refuse_load_options
+
     options = options_for(model or "")
     if server := None if local else find_server(url, key):
         refuse_load_options(options, server)

@@ -1,10 +1,9 @@
 """Names for the shell to complete."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument
 
-from localspec.cli.options import MODEL_HELP
 from localspec.errors import LocalspecError
 
 
@@ -27,4 +26,9 @@ def model_on_disk(incomplete: str) -> list[str]:
     return model_names(incomplete, on_disk=True)
 
 
-Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=any_model)]
+def model_argument(if_absent: str = "") -> Any:
+    text = f"A name in models.toml, the path of a GGUF file, or owner/repo:QUANT. {if_absent}"
+    return Argument(metavar="MODEL", help=text.rstrip(), autocompletion=any_model)
+
+
+Model = Annotated[str, model_argument()]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from localspec.cli.options import Json
-from localspec.cli.output import note, write, write_json
+from localspec.cli.output import note, write_result
+from localspec.files.replace import replace_file
 
 if TYPE_CHECKING:
     from localspec.doctor.diagnosis import CardReport, Diagnosis
@@ -35,18 +36,13 @@ def doctor(
     found = diagnose(device, kernels, lambda found: _save(found, report), note, profiled=report is not None)
     if report:
         note(f"Wrote {report}.")
-    if as_json:
-        write_json(found.for_bug_report())
-    else:
-        write("".join(f"{line}\n" for line in _describe(found)))
+    write_result(found.for_bug_report(), "\n".join(_describe(found)), as_json)
     if found.problems:
         raise typer.Exit(1)
 
 
 def _save(found: "Diagnosis", path: Path | None) -> None:
     """Whole and on the disk each time, since the next step may hang the machine."""
-    from localspec.files.replace import replace_file
-
     if path:
         replace_file(path, json.dumps(found.for_bug_report(), indent=1).encode() + b"\n")
 

@@ -8,7 +8,7 @@ import typer
 
 from localspec.cli.completion import Model
 from localspec.cli.options import Json, OptionsFor, engine_options, option_group
-from localspec.cli.output import note, write, write_json
+from localspec.cli.output import note, write_result
 
 if TYPE_CHECKING:
     from localspec.engine.loading.fitting import Fit
@@ -40,10 +40,7 @@ def fit(
     found = fitting.fit(options_for(model), cards)
     for warning in found.warnings:
         note(f"Warning: {warning}")
-    if json:
-        write_json(asdict(found))
-    else:
-        write("".join(f"{line}\n" for line in _describe(found)))
+    write_result(asdict(found), "\n".join(_describe(found)), json)
     if not found.fits:
         raise typer.Exit(1)
 

@@ -12,8 +12,6 @@ from typer import BadParameter, Option
 from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 
-MODEL_HELP = "A name in models.toml, the path of a GGUF file, or owner/repo:QUANT."
-
 Json = Annotated[bool, Option("--json", help="Print one JSON value on standard output.")]
 System = Annotated[str | None, Option("--system", metavar="TEXT", help="The system prompt.")]
 Seed = Annotated[

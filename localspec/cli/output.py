@@ -32,6 +32,13 @@ def write_json(value: object) -> None:
     write(json.dumps(_finite(value), allow_nan=False) + "\n")
 
 
+def write_result(value: object, text: str, as_json: bool) -> None:
+    if as_json:
+        write_json(value)
+    else:
+        write(text + "\n")
+
+
 def note(text: str, end: str = "\n") -> None:
     print(printable(text), end=end, file=sys.stderr, flush=True)
 

@@ -3,7 +3,8 @@
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Self
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from localspec.cli.output import note
 from localspec.engine.events import Progress
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _REDRAW_SECONDS = 0.1
 
 
-class ProgressDisplay:
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     """On a terminal, one bar that leaves no trace. Elsewhere, a line for each download and conversion.
 
     It draws only when called: a refresh thread would take a core from the engine.
@@ -26,9 +27,6 @@ class ProgressDisplay:
         self._activity = ""
         self._drawn_at = 0.0
         self._lock = threading.Lock()  # a download reports from several threads
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.clear()

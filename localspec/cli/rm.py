@@ -32,7 +32,7 @@ def rm(
         note(f"{describe_size(file.size_bytes):>8}  {file.path}{remark}")
     amount = f"{counted(len(own), 'file')}, {describe_size(sum(file.size_bytes for file in own))}"
     if not yes:
-        print(f"Delete {amount}? [y/N] ", end="", file=sys.stderr, flush=True)
+        note(f"Delete {amount}? [y/N] ", end="")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise LocalspecError("Nothing was deleted.")
     for file in own:

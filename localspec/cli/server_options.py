@@ -5,17 +5,13 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
-from localspec.cli.completion import any_model
-from localspec.cli.options import MODEL_HELP
+from localspec.cli.completion import model_argument
 from localspec.files.text import decode_text
 from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, Settings
 
-ServedModel = Annotated[
-    str | None,
-    Argument(metavar="MODEL", help=f"{MODEL_HELP} The catalogue's default if absent.", autocompletion=any_model),
-]
+ServedModel = Annotated[str | None, model_argument("The catalogue's default if absent.")]
 ApiKey = Annotated[str | None, Option("--api-key", metavar="KEY", help="The key that clients must send.")]
 ApiKeyFile = Annotated[
     Path | None, Option("--api-key-file", metavar="FILE", help="The same from a file, unseen in the process list.")

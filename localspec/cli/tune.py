@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from localspec.cli.options import Json
-from localspec.cli.output import note, write, write_json
+from localspec.cli.output import note, write_result
 
 
 def tune(
@@ -26,19 +26,17 @@ def tune(
             raise typer.BadParameter("it is for every card, so it takes no --device.", param_hint="--reset")
         if removed := path.exists():
             path.unlink()
-        if as_json:
-            write_json({"path": str(path), "removed": removed})
-        else:
-            write(f"Removed {path}.\n" if removed else "No tuning is saved.\n")
+        text = f"Removed {path}." if removed else "No tuning is saved."
+        write_result({"path": str(path), "removed": removed}, text, as_json)
         return
     card = one_card(device, note)
     contests = tuning.tune(card, lambda step: note(f"{step} on {card}..."))
-    if as_json:
-        write_json({"path": str(path), "card": asdict(card), "contests": [asdict(each) for each in contests]})
-        return
+    lines = []
     for contest in contests:
-        write(f"{contest.variant}\n")
+        lines.append(contest.variant)
         for timing in contest.timings:
-            write(f"{json.dumps(timing.value):>7}{timing.milliseconds:10.3f} ms")
-            write("  chosen\n" if timing.value == contest.winner else "\n")
-    write(f"Saved in {path}. A server that is running takes it up when it next loads a model.\n")
+            mark = "  chosen" if timing.value == contest.winner else ""
+            lines.append(f"{json.dumps(timing.value):>7}{timing.milliseconds:10.3f} ms{mark}")
+    lines.append(f"Saved in {path}. A server that is running takes it up when it next loads a model.")
+    result = {"path": str(path), "card": asdict(card), "contests": [asdict(each) for each in contests]}
+    write_result(result, "\n".join(lines), as_json)

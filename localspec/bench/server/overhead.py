@@ -1,11 +1,11 @@
 """The server's speed against that of `localspec run`."""
 
 import json
-import statistics
 import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import mean, median
 
 from localspec.bench.server.process import COMMAND, chunks_of, running_server
 from localspec.errors import LocalspecError
@@ -34,20 +34,16 @@ class Overhead:
 
 def measure_overhead(arguments: Sequence[str], pairs: int) -> Overhead:
     """Each figure comes from a new process, and they take turns to go first."""
-    runs, serves, loads = [], [], []
+    runs, measured = [], []
     for pair in range(pairs):
         if pair % 2:
             runs.append(_run_speed(arguments))
-        speed, load = _server_speed(arguments)
-        serves.append(speed)
-        loads.append(load)
+        measured.append(_server_speed(arguments))
         if not pair % 2:
             runs.append(_run_speed(arguments))
+    serves, loads = zip(*measured, strict=True)
     costs = [1 - served / ran for ran, served in zip(runs, serves, strict=True)]
-    median = statistics.median
-    return Overhead(
-        median(runs), median(serves), median(costs), (min(costs), max(costs)), pairs, statistics.mean(loads)
-    )
+    return Overhead(median(runs), median(serves), median(costs), (min(costs), max(costs)), pairs, mean(loads))
 
 
 def _run_speed(arguments: Sequence[str]) -> float:

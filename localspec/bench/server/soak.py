@@ -55,7 +55,7 @@ class Soak:
 
 def measure_soak(arguments: Sequence[str], requests: int) -> Soak:
     outcomes: Counter[str] = Counter()
-    kills, readings = 0, []
+    readings = []
     with running_server([_SMALL_CACHE, *arguments]) as server, ThreadPoolExecutor(_CLIENTS) as clients:
         for stage in range(_STAGES):
             numbers = range(requests * stage // _STAGES, requests * (stage + 1) // _STAGES)
@@ -63,14 +63,13 @@ def measure_soak(arguments: Sequence[str], requests: int) -> Soak:
             if stage < KILLS:
                 futures[len(futures) // 2].result()
                 os.kill(_worker(server), signal.SIGKILL)
-                kills += 1
             outcomes.update(future.result() for future in futures)
             worker = _worker(server)
             time.sleep(_SETTLE_SECONDS)
             readings.append((_resident_mib(server.pid), _descriptors(server.pid), _resident_mib(worker)))
         left = server.metric("localspec_requests_waiting") + server.metric("localspec_requests_running")
     early, later, last = readings[_STAGES // 10 - 1], readings[_STAGES * 3 // 5 - 1], readings[-1]
-    return Soak(dict(outcomes), kills, int(left), (early[0], last[0]), (early[1], last[1]), (later[2], last[2]))
+    return Soak(dict(outcomes), KILLS, int(left), (early[0], last[0]), (early[1], last[1]), (later[2], last[2]))
 
 
 def _worker(server: ServerProcess) -> int:
