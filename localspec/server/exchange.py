@@ -11,7 +11,7 @@ from localspec.engine.events import Finished, Progress, Round, Started
 from localspec.server.body import JsonAnswer
 from localspec.server.dispatcher import Dispatcher, Ticket, Update
 from localspec.server.errors import ApiError
-from localspec.server.protocols.common import Writer
+from localspec.server.protocols.writer import Writer
 from localspec.server.refusals import log_refusal, refuse
 
 KEEP_ALIVE_SECONDS = 5.0

@@ -11,19 +11,10 @@ from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.chunks import ChunkFields, ChunkWriter
 from localspec.server.protocols.client_tools import custom_input, custom_tool
-from localspec.server.protocols.common import (
-    Conversation,
-    Function,
-    Reasoning,
-    ToolChoice,
-    ToolName,
-    Writer,
-    first,
-    logprob_entries,
-    new_id,
-)
+from localspec.server.protocols.common import Conversation, Function, Reasoning, ToolChoice, ToolName, first
 from localspec.server.protocols.content import Content, Json, Omissions, text_of
 from localspec.server.protocols.unsupported import Unsupported, empty_or
+from localspec.server.protocols.writer import Writer, logprob_entries, new_id
 
 _TEXT_FIELDS = {"thinking": "reasoning_content", "content": "content"}
 

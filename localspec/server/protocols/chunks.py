@@ -8,8 +8,9 @@ from typing import ClassVar
 from localspec.engine.events import Finished, Part, Progress, Round, Started
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError
-from localspec.server.protocols.common import Format, Writer, frame, new_id, outcome, timings
+from localspec.server.protocols.common import Format
 from localspec.server.protocols.content import Json
+from localspec.server.protocols.writer import Writer, frame, new_id, outcome, timings
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls"}
 

@@ -1,59 +1,23 @@
-"""What the APIs share: the sampler's fields, tools, log-probabilities, and the duties of a writer."""
+"""The request fields that the APIs share: sampling, tools and the answer's format."""
 
-import codecs
-import json
 import math
-import secrets
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from localspec.engine.events import Candidate, Finished, Part, Progress, Round, Started
 from localspec.engine.requests import Chat, Request, Sampling, Tool
+from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.content import Json
 from localspec.server.protocols.unsupported import EVERY_API, Unsupported
+from localspec.server.protocols.writer import Writer
 from localspec.server.settings import MAX_STOP_STRINGS
 
 ToolChoice = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$')]
-
-_LOWEST_LOGPROB = -9999.0  # as OpenAI writes minus infinity
-
-
-class Writer(ABC):
-    """Writes one reply, either as frames of server-sent events or whole."""
-
-    def __init__(self) -> None:
-        self.model = ""
-        self.created = int(time.time())
-
-    @abstractmethod
-    def opening(self, started: Started | None) -> Iterable[str]:
-        """`started` is None if the request is still waiting."""
-
-    def prefill(self, event: Started | Progress) -> Iterable[str]:
-        return ()
-
-    def keep_alive(self) -> str:
-        return ": keep-alive\n\n"
-
-    @abstractmethod
-    def round(self, done: Round) -> Iterable[str]: ...
-
-    @abstractmethod
-    def closing(self, reply: Finished) -> Iterable[str]: ...
-
-    @abstractmethod
-    def failure(self, error: ApiError) -> Iterable[str]: ...
-
-    @abstractmethod
-    def whole(self, rounds: Sequence[Round], reply: Finished) -> Json: ...
 
 
 class Generation(Fields, ABC):
@@ -100,22 +64,15 @@ class Generation(Fields, ABC):
         if len(stops) > MAX_STOP_STRINGS:
             raise ApiError(400, f"A request takes at most {MAX_STOP_STRINGS} stop strings.", "stop")
         cap = first(cap, self.max_tokens, self.n_predict)
-        biases = dict(self.logit_bias or {})
-        sampling = Sampling(
-            temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repeat_penalty=self.repetition_penalty if self.repeat_penalty is None else self.repeat_penalty,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repeat_last_n=self.repeat_last_n,
-            seed=self.seed,
-            logit_bias={token: -math.inf if bias is False else bias for token, bias in biases.items()},
-        )
+        settings = {name: getattr(self, name) for name in SAMPLER_SETTINGS}
+        if self.top_k == -1:  # vLLM's spelling of "off"
+            settings["top_k"] = 0
+        if self.repeat_penalty is None:
+            settings["repeat_penalty"] = self.repetition_penalty
+        biases = {token: -math.inf if bias is False else bias for token, bias in dict(self.logit_bias or {}).items()}
         return Request(
             prompt,
-            sampling,
+            Sampling(**settings, logit_bias=biases),
             max_tokens=None if cap == -1 else cap,
             stop=stops,
             ignore_eos=bool(self.ignore_eos),
@@ -175,45 +132,3 @@ class Format(Fields):
 
 def first(*values: int | None) -> int | None:
     return next((value for value in values if value is not None), None)
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
-
-
-def frame(data: Mapping[str, object], event: str | None = None) -> str:
-    """ASCII only, as some clients split lines at U+2028 too."""
-    line = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-    return f"event: {event}\n{line}" if event else line
-
-
-def outcome(reply: Finished) -> Literal["stop", "length", "calls"]:
-    """A call that was left open counts as cut off, whatever ended the reply, so that no client runs half of it."""
-    kinds = [part.kind for part in reply.parts]
-    if reply.finish_reason != "stop" or kinds.count("call") > kinds.count("call_end"):
-        return "length"
-    return "calls" if "call" in kinds else "stop"
-
-
-def timings(reply: Finished) -> Json:
-    return asdict(reply.timings)
-
-
-def logprob_entries(parts: Iterable[Part]) -> list[Json]:
-    """Their tokens join to the content, as do their bytes. A character goes to the token that completes it."""
-    entries = []
-    for part in parts:
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        for count, token in enumerate(part.tokens, 1):
-            text = decoder.decode(token.piece, final=count == len(part.tokens))
-            entries.append(_entry(token) | {"token": text, "top_logprobs": list(map(_entry, token.top))})
-    return entries
-
-
-def _entry(token: Candidate) -> Json:
-    return {
-        "id": token.id,
-        "token": token.piece.decode(errors="replace"),
-        "bytes": list(token.piece),
-        "logprob": max(token.logprob, _LOWEST_LOGPROB),
-    }

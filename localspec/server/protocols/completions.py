@@ -9,9 +9,10 @@ from localspec.engine.events import Finished, Part, Started
 from localspec.engine.requests import Request
 from localspec.server.errors import unsupported
 from localspec.server.protocols.chunks import ChunkFields, ChunkWriter
-from localspec.server.protocols.common import Generation, Writer, logprob_entries
+from localspec.server.protocols.common import Generation
 from localspec.server.protocols.content import Json
 from localspec.server.protocols.unsupported import Unsupported, empty_or
+from localspec.server.protocols.writer import Writer, logprob_entries
 
 
 class Completion(Generation, ChunkFields):

@@ -12,19 +12,9 @@ from localspec.engine.requests import Chat, Request, Tool
 from localspec.server.body import Fields, finite
 from localspec.server.errors import ApiError
 from localspec.server.protocols.client_tools import MESSAGES_TOOLS
-from localspec.server.protocols.common import (
-    Conversation,
-    Format,
-    ToolChoice,
-    ToolName,
-    Writer,
-    first,
-    frame,
-    new_id,
-    outcome,
-    timings,
-)
+from localspec.server.protocols.common import Conversation, Format, ToolChoice, ToolName, first
 from localspec.server.protocols.content import Content, Json, Omissions, text_of
+from localspec.server.protocols.writer import Writer, frame, new_id, outcome, timings
 
 # Claude Code opens its system prompt with this and a value that changes, which would defeat the cache.
 _ATTRIBUTION = "x-anthropic-billing-header:"
@@ -199,11 +189,9 @@ def _turns(message: _Message, param: str, omissions: Omissions, *, is_new: bool)
 def _empty_block(part: Part) -> Json:
     if part.kind == "call":
         return {"type": "tool_use", "id": new_id("toolu_"), "name": part.text, "input": {}}
-    return (
-        {"type": "thinking", "thinking": "", "signature": ""}
-        if part.kind == "thinking"
-        else {"type": "text", "text": ""}
-    )
+    if part.kind == "thinking":
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
 
 
 class _MessageWriter(Writer):

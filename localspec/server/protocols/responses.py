@@ -10,10 +10,11 @@ from localspec.engine.requests import Chat, Request, Tool
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.client_tools import RESPONSES_TOOLS, custom_tool
-from localspec.server.protocols.common import Conversation, Format, Function, Reasoning, ToolChoice, Writer, first
+from localspec.server.protocols.common import Conversation, Format, Function, Reasoning, ToolChoice, first
 from localspec.server.protocols.content import Json, Omissions, text_of
 from localspec.server.protocols.responses_writer import Offer, ResponseWriter
 from localspec.server.protocols.unsupported import Unsupported, empty_or
+from localspec.server.protocols.writer import Writer
 
 _CALLS = {"function_call", "custom_tool_call", *(f"{kind}_call" for kind in RESPONSES_TOOLS)}
 
@@ -105,12 +106,8 @@ class Responses(Conversation):
             schema=self.text.format.wanted() if self.text and self.text.format else None,
             top_logprobs=first(self.top_logprobs, 0) if logprobs else None,
         )
-        echoed = self.model_dump(include={"tools", "tool_choice", "instructions"}, exclude_none=True)
-        echoed = {
-            "tools": [],
-            "tool_choice": "auto",
-            "parallel_tool_calls": self.parallel_tool_calls is not False,
-        } | echoed
+        echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": self.parallel_tool_calls is not False}
+        echoed |= self.model_dump(include={"tools", "tool_choice", "instructions"}, exclude_none=True)
         return request, ResponseWriter({tool.name: offer for tool, offer in self._offers(Omissions())}, echoed)
 
     def _offers(self, omissions: Omissions) -> Iterator[tuple[Tool, Offer]]:
@@ -124,11 +121,10 @@ class Responses(Conversation):
                     function = _as_function(tool, f"tools.{index}")
                     name = _flat_name(namespace, function.name)
                     offer = Offer(tool.type, {"name": function.name} | ({"namespace": namespace} if namespace else {}))
-                    is_custom = tool.type == "custom"
-                    yield (
-                        custom_tool(name, function.description, tool.format) if is_custom else function.tool(name),
-                        offer,
-                    )
+                    if tool.type == "custom":
+                        yield custom_tool(name, function.description, tool.format), offer
+                    else:
+                        yield function.tool(name), offer
                 else:
                     omissions.tool(tool.type)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from localspec.engine.events import Finished, Part, Round, Started
 from localspec.server.errors import ApiError
 from localspec.server.protocols.client_tools import RESPONSES_TOOLS, custom_input
-from localspec.server.protocols.common import Writer, frame, logprob_entries, new_id, outcome, timings
 from localspec.server.protocols.content import Json
+from localspec.server.protocols.writer import Writer, frame, logprob_entries, new_id, outcome, timings
 
 _TEXT_KINDS = {"thinking": "reasoning_text", "content": "output_text"}
 
