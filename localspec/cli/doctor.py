@@ -9,7 +9,6 @@ import typer
 
 from localspec.cli.options import Json
 from localspec.cli.output import note, write_result
-from localspec.files.replace import replace_file
 
 if TYPE_CHECKING:
     from localspec.doctor.diagnosis import CardReport, Diagnosis
@@ -43,6 +42,8 @@ def doctor(
 
 def _save(found: "Diagnosis", path: Path | None) -> None:
     """Whole and on the disk each time, since the next step may hang the machine."""
+    from localspec.files.replace import replace_file
+
     if path:
         replace_file(path, json.dumps(found.for_bug_report(), indent=1).encode() + b"\n")
 

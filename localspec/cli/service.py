@@ -12,7 +12,6 @@ from localspec.cli.progress import ProgressDisplay
 from localspec.cli.server_options import ServedModel, server_flags, server_options
 from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST, Settings, ip_address
-from localspec.service import manager
 
 _NOT_RUNNING = 3  # as systemctl status has it
 
@@ -26,6 +25,7 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     """Install or replace the units. It takes the options of `serve`."""
     from localspec.engine.worker.client import EngineWorker
     from localspec.hub.catalogue import load_catalogue
+    from localspec.service import manager
     from localspec.service.card import card_record, require_card
 
     address = ip_address(DEFAULT_HOST if settings.host == "localhost" else settings.host)
@@ -49,6 +49,8 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
 @service.command()
 def status() -> None:
     """Show whether it listens and runs, without starting it."""
+    from localspec.service import manager
+
     state = manager.status()
     if state is None:
         write("The service is not installed. To install it, run: localspec service install\n")
@@ -64,6 +66,8 @@ def status() -> None:
 @service.command()
 def uninstall() -> None:
     """Stop the service and remove its units. Models stay."""
+    from localspec.service import manager
+
     write("Removed the service.\n" if manager.uninstall() else "The service is not installed.\n")
 
 

@@ -11,11 +11,8 @@ _BLOCK = 32
 _JUST_UNDER_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
 
-class NotFiniteError(Exception):
-    """A value is NaN, infinite, or too large for the type."""
-
-
 def encode(values: NDArray[np.float32], weight_type: GGMLQuantizationType) -> NDArray[np.uint8]:
+    """Raises FloatingPointError for a value that is NaN, infinite, or too large for the type."""
     with np.errstate(all="ignore"):
         if weight_type == GGMLQuantizationType.Q8_0:
             return _encode_q8_0(values.reshape(-1, _BLOCK))
@@ -24,14 +21,14 @@ def encode(values: NDArray[np.float32], weight_type: GGMLQuantizationType) -> ND
         if weight_type == GGMLQuantizationType.F16:
             return _encode_f16(values)
     if not np.isfinite(values).all():
-        raise NotFiniteError
+        raise FloatingPointError
     return quantize(values, weight_type).view(np.uint8)
 
 
 def _encode_f16(values: NDArray[np.float32]) -> NDArray[np.uint8]:
     bits = values.astype(np.float16).view(np.uint16)
     if (bits & 0x7FFF).max() >= 0x7C00:
-        raise NotFiniteError
+        raise FloatingPointError
     return bits.view(np.uint8)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
 from localspec.gguf.conversion_types import CONVERSION_VERSION, conversion_type
-from localspec.gguf.convert.encode import NotFiniteError, encode
+from localspec.gguf.convert.encode import encode
 from localspec.gguf.convert.families import convert_network, language_model_config, require_known_family
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.settings import Keys, Settings, damaged
@@ -95,7 +95,7 @@ def _encoded_chunks(
     def encode_rows(start: int, stop: int) -> NDArray[np.uint8]:
         try:
             return encode(tensor.read(start, stop), tensor_type)
-        except NotFiniteError:
+        except FloatingPointError:
             raise LocalspecError(
                 f"{checkpoint}: {tensor.name} holds values that are NaN, infinite or too large for "
                 f"{tensor_type.name}. Convert to BF16; if that fails too, the checkpoint is damaged."
