@@ -1,4 +1,4 @@
-"""One whole benchmark."""
+"""Runs `localspec bench`: start-up time, prefill and decode speed, and speculative replies."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ def run_benchmark(
     progress: Callable[[Progress], None],
     announce: Announce,
 ) -> Results:
-    """`engine_flags` spell the options for `localspec run`."""
+    """`engine_flags` are `options` as flags of `localspec run`."""
     commands = find_commands(against) if against else None
     # Another process downloads and converts, so that neither counts in the start-up time or in the peak memory.
     EngineWorker(options, progress).load_once()
@@ -60,7 +60,7 @@ def run_benchmark(
             if peer:
                 entrants += [(peer, setting) for setting in (PLAIN, *screening.ranking(temperature)[:1])]
             replies += time_replies(entrants, prompts, plan.sampling(temperature), plan.reply_tokens, announce)
-        memory = Memory(peak_resident_bytes(), info.file_bytes, own.most_tokens * info.cache_bytes_per_token)
+        memory = Memory(peak_resident_bytes(), info.file_bytes, own.longest_sequence * info.cache_bytes_per_token)
 
     return Results(
         model=info.name,

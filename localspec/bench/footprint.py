@@ -30,7 +30,7 @@ def seconds_to_first_token(model: str, engine_flags: Sequence[str]) -> float:
 
 
 def peak_resident_bytes() -> int:
-    """Of this process, with the pages of mapped files."""
+    """This process's peak RSS, which includes mapped files."""
     if sys.platform == "linux":
         # There getrusage counts the peak of the parent too, from before the exec.
         if match := re.search(r"^VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):

@@ -24,8 +24,8 @@ class OwnRunner:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.most_tokens = 0  # that the cache has held
-        self.bandwidths: list[float] = []  # of the memory, straight after each timing of decode
+        self.longest_sequence = 0  # in tokens
+        self.bandwidths: list[float] = []  # memory bandwidth, measured after each decode timing
         loaded = engine.info.drafters
         self.settings: dict[str, tuple[str, ...]] = {PLAIN: ()}
         if loaded:
@@ -51,7 +51,7 @@ class OwnRunner:
         context = self._filling(depth + 1)
         self._finish(_prefill(context))
         prefill, decode = [], []
-        for run in range(DEEP_RUNS):  # each has tokens of its own, which the cache cannot hold already
+        for run in range(DEEP_RUNS):  # each suffix differs, so that it misses the prompt cache
             prompt = context + self._filling(run + prefill_tokens)[run:]
             prefill.append(self._finish(_prefill(prompt), cached=True).timings.prompt_per_second)
             decode.append(self._finish(_decode(context), cached=True).timings.predicted_per_second)
@@ -77,5 +77,5 @@ class OwnRunner:
             self._engine.reset_cache()
         *_, last = self._engine.generate(request)
         assert isinstance(last, Finished)
-        self.most_tokens = max(self.most_tokens, len(last.prompt_ids) + len(last.ids))
+        self.longest_sequence = max(self.longest_sequence, len(last.prompt_ids) + len(last.ids))
         return last

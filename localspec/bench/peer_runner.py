@@ -32,7 +32,7 @@ class PeerSetting:
 
     @property
     def drafter(self) -> str | None:
-        """The kind of file that it drafts with."""
+        """The kind of draft model that it needs, if any."""
         return next((kind for mode, kind in _DRAFTER_KINDS.items() if mode in self.arguments), None)
 
 
@@ -91,7 +91,7 @@ class PeerRunner:
         self.settings = {
             name: setting for name, setting in SETTINGS.items() if setting.drafter in (None, *self._drafters)
         }
-        self.model_type = ""  # in llama.cpp's words, once llama-bench has run
+        self.model_type = ""  # as llama.cpp names it, once llama-bench has run
 
     def build(self) -> PeerBuild:
         with self._server(PLAIN, _DRAFT_ROOM, "-lv", "4") as server:

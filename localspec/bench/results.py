@@ -61,8 +61,8 @@ class Ratios:
 class Comparison:
     peer: PeerBuild
     speeds: Speeds
-    settings: dict[str, str]  # the arguments of each that was tried
-    skipped: dict[str, str]  # why, for each that llama-server would not start with
+    settings: dict[str, str]  # llama-server's arguments, by setting
+    skipped: dict[str, str]  # llama-server's start-up error, by setting
     screening: list[Row]
     ratios: Ratios
 
@@ -76,7 +76,7 @@ class Results:
     method: list[str]
     first_token_seconds: float
     memory: Memory
-    memory_gb_per_second: float | None  # of only reading the weights; None on a card
+    memory_gb_per_second: float | None  # memory bandwidth, from only reading the weights; None on a GPU
     speeds: Speeds
     replies: list[Row]
     over_plain: list[Speedup]

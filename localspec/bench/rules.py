@@ -38,7 +38,7 @@ def seeded_acceptance(target: Distribution, draft: Distribution) -> float:
 
 
 def _sampled_from(token: Token) -> Distribution:
-    """Its candidates are the top-k already. Top-p and the temperature remain."""
+    """Applies top-p and the temperature to the token's candidates, which are already the top-k."""
     assert _SAMPLING.temperature and _SAMPLING.top_p
     probabilities = np.exp([candidate.logprob for candidate in token.top])
     in_top_p = probabilities.cumsum() - probabilities < _SAMPLING.top_p * probabilities.sum()
@@ -53,7 +53,7 @@ def _reply(engine: Engine, prompt: Chat | Sequence[int], most: int) -> tuple[Fin
 
 
 def acceptances(target: Engine, draft: Engine, text: str) -> Iterator[tuple[float, float]]:
-    """Of rejection sampling and of the seeded rule, at each position of a reply."""
+    """The acceptance probability under rejection sampling and under the seeded rule, at each position of a reply."""
     reply, distributions = _reply(target, Chat([{"role": "user", "content": text}]), _PLAN.reply_tokens)
     for count, own in enumerate(distributions):
         [guess] = _reply(draft, (*reply.prompt_ids, *reply.ids[:count]), 1)[1]

@@ -7,7 +7,7 @@ from localspec.bench.peer_runner import PeerRunner
 from localspec.bench.plan import TEMPERATURES, Plan
 from localspec.bench.turns import Announce, PromptIds, time_replies
 
-SURVIVORS = 3  # of temperature 0, which go on to the next
+SURVIVORS = 3  # the best settings at temperature 0, which are tried at the next temperature too
 
 
 @dataclass

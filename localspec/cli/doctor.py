@@ -41,7 +41,7 @@ def doctor(
 
 
 def _save(found: "Diagnosis", path: Path | None) -> None:
-    """Whole and on the disk each time, since the next step may hang the machine."""
+    """Written atomically and synced after each step, since the next step may hang the machine."""
     from localspec.files.replace import replace_file
 
     if path:

@@ -61,13 +61,13 @@ def _version() -> str:
 def main() -> NoReturn:
     # Unwinding, where the default is to die at once, removes half-written files and ends child processes.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+        if signal.getsignal(number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     sys.exit(execute(sys.argv[1:]))
 
 
 def execute(arguments: list[str]) -> int:
-    """Runs one command line and gives its exit status. What a user can cure is reported without a traceback."""
+    """Runs one command line and gives its exit status. User errors are reported without a traceback."""
     try:
         status = typer.main.get_command(app).main(arguments, prog_name="localspec", standalone_mode=False)
     except typer.TyperException as error:

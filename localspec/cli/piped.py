@@ -14,7 +14,7 @@ from localspec.cli.output import note
 from localspec.errors import LocalspecError
 
 MAX_BYTES = 16 << 20  # several times the longest context
-PATIENCE_SECONDS = 6.0  # for an input that has no producer to be seen
+PATIENCE_SECONDS = 6.0  # the timeout for an input with no visible producer
 _QUIET_SECONDS = 2.0  # a longer wait is announced
 
 
@@ -44,11 +44,11 @@ class PipedInput:
         return self._ready(max(0, self._deadline - time.monotonic()))
 
     def has_text(self) -> bool:
-        """It uses up a byte, so it is for an input that was given up on."""
+        """Consumes a byte, so it is only for an input that will not be read."""
         return self._ready(0) and bool(self._read(1))
 
     def read(self) -> str:
-        """To its end, however long that takes."""
+        """Reads to EOF, with no timeout."""
         data = bytearray()
         while len(data) <= MAX_BYTES:
             if self._wait():
@@ -111,5 +111,5 @@ def _ancestors() -> Iterator[int]:
 
 
 def _status(process: Path) -> list[str]:
-    """The state, the parent, the process group and so on."""
+    """The fields of /proc/PID/stat after the name: state, ppid, pgrp and so on."""
     return (process / "stat").read_text(errors="replace").rpartition(")")[2].split()

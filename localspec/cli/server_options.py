@@ -62,7 +62,7 @@ def server_options(
 
 
 def server_flags(settings: Settings) -> list[str]:
-    """The inverse of server_options, but for the key."""
+    """The inverse of server_options, except for the key."""
     return [
         f"--host={settings.host}",
         f"--port={settings.port}",

@@ -1,4 +1,4 @@
-"""Where values stand in a JSON text, so that it can be edited without being written anew."""
+"""The spans of the values in a JSON text, for editing it in place."""
 
 import json
 import re

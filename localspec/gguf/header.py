@@ -34,14 +34,14 @@ _SCALAR_FORMATS: dict[int, str] = {
 
 
 class HeaderError(Exception):
-    """The cause, worded to follow the file's name, and the cure."""
+    """A message that follows the file's name."""
 
     def __init__(self, cause: str, cure: str = "Download or convert it again") -> None:
         super().__init__(f"{cause}. {cure}.")
 
 
 class LongerHeaderError(Exception):
-    """The header goes on past the start of the file that was given."""
+    """The header extends past the bytes that were read."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from localspec.gguf.reader import GgufTensor
 
 FLOAT_TYPES = [Type.F32, Type.F16, Type.BF16]
 # Where a block keeps its f16 scales. Every other byte may hold anything.
-_HALVES_AT = {
+_F16_SCALE_OFFSETS = {
     Type.Q8_0: [0],
     Type.Q4_0: [0],
     Type.Q4_1: [0, 2],
@@ -31,7 +31,7 @@ _HALVES_AT = {
     Type.IQ2_S: [0],
     Type.IQ1_S: [0],
 }
-WEIGHT_TYPES = [*FLOAT_TYPES, *_HALVES_AT, Type.IQ1_M, Type.MXFP4, Type.NVFP4]
+WEIGHT_TYPES = [*FLOAT_TYPES, *_F16_SCALE_OFFSETS, Type.IQ1_M, Type.MXFP4, Type.NVFP4]
 
 _CALIBRATION_VALUES = 1 << 16
 
@@ -75,7 +75,7 @@ def _scaled_blocks(
     def magnitudes(columns: int) -> NDArray[np.float64]:
         return scale * rng.uniform(0.4, 1.6, (count, columns))
 
-    def halves() -> NDArray[np.float16]:
+    def f16_scales() -> NDArray[np.float16]:
         return np.array(magnitudes(1) * rng.choice([-1, 1], (count, 1)), np.float16)
 
     if kind == Type.MXFP4:
@@ -83,11 +83,11 @@ def _scaled_blocks(
     elif kind == Type.NVFP4:
         blocks[:, :4] = _nearest_e4m3(magnitudes(4))
     elif kind == Type.IQ1_M:  # its f16 is spread over the top nibbles of the last four 16-bit words, lowest first
-        nibbles = halves().view(np.uint16) >> np.array([0, 4, 8, 12], np.uint16) & 15
+        nibbles = f16_scales().view(np.uint16) >> np.array([0, 4, 8, 12], np.uint16) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
     else:
-        for at in _HALVES_AT[kind]:
-            blocks[:, at : at + 2] = halves().view(np.uint8)
+        for at in _F16_SCALE_OFFSETS[kind]:
+            blocks[:, at : at + 2] = f16_scales().view(np.uint8)
     return blocks
 
 

@@ -1,4 +1,4 @@
-"""Models known by name: the packaged models.toml, with the user's own laid over it."""
+"""Models known by name: the packaged models.toml, overridden by the user's own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

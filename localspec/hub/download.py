@@ -29,7 +29,7 @@ from localspec.hub.session import RefusedError, hub_session
 from localspec.hub.sources import HubGguf, Repo
 from localspec.hub.transfer import RemoteFile, ask_size, fetch_blob
 
-# Takes the bytes on disk, their total, and a status such as "retry 1 of 5", which is mostly empty.
+# Takes the bytes on disk, their total, and a status such as "retry 1 of 5", which is usually empty.
 Report = Callable[[int, int, str], None]
 _Answer = TypeVar("_Answer")
 
@@ -55,7 +55,7 @@ def list_repo(repo: Repo, report: Report = lambda *_: None) -> Listing:
 
 
 def list_known_revision(source: HubGguf, report: Report = lambda *_: None) -> Listing | None:
-    """None unless the source has one, the hub still has it, and it holds the whole model."""
+    """The listing at the source's known revision, if the hub still has it and it holds the whole model."""
     if source.repo.revision or not source.known_revision:
         return None
     try:

@@ -1,4 +1,4 @@
-"""What went wrong with a request to the hub, in words, and whether to try it again.
+"""Error messages and the retry policy for requests to the hub.
 
 The policy is huggingface-hub's. Its own loop is of no use here: it covers neither a listing nor a response's body,
 and does not report its waits.
@@ -31,7 +31,7 @@ _INTERFERENCE = "Sign in to the network if it asks for that, or check HF_ENDPOIN
 
 @dataclass
 class HubError(Exception):
-    cause: str  # a clause
+    cause: str  # follows "Cannot download REPO: "
     cure: str = _INTERFERENCE
     retryable: bool = True
     asked_wait: int = 0  # seconds
@@ -46,7 +46,7 @@ class Retries:
         self.failures = 0  # in a row
 
     def wait_after(self, error: HubError | httpx2.HTTPError) -> None:
-        """Raises a HubError when there is to be no other try."""
+        """Raises a HubError when no retry is left."""
         fault = error if isinstance(error, HubError) else diagnose(error, self._repo)
         allowed = _FIRST_CONTACT_RETRIES if self._first_contact and fault.unreachable else len(RETRY_DELAYS)
         if not fault.retryable or self.failures >= allowed:

@@ -14,12 +14,12 @@ BUILT_IN_DRAFTERS = ("lookup", "mtp")
 
 
 def installed_models() -> list[str]:
-    """Those that can run by themselves."""
+    """The catalogue's models that are on disk, without drafters."""
     return [name for name, entry in load_catalogue().entries.items() if _is_ready(entry.source)]
 
 
 def is_installed(name: str) -> bool:
-    """Of a catalogue name, with or without its :TYPE."""
+    """Takes a catalogue name, with or without its :TYPE."""
     source = source_of(name) if name.partition(":")[0] in load_catalogue().entries else None
     return source is not None and _is_ready(source)
 
@@ -37,7 +37,7 @@ def file_on_disk(source: Source) -> Path | None:
 
 
 def source_of(name: str) -> Source | None:
-    """None for what names no model."""
+    """None if `name` names no model."""
     try:
         return look_up(name)[1].source
     except LocalspecError:

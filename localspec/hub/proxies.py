@@ -62,7 +62,7 @@ def proxy_for(url: httpx2.URL) -> Proxy | None:
 
 
 def parse_address(text: str, schemes: tuple[str, ...]) -> httpx2.URL | None:
-    """None unless a connection to it could be tried."""
+    """None unless it is a valid URL with one of these schemes."""
     with suppress(httpx2.InvalidURL, UnicodeError):
         url = httpx2.URL(text)
         host = url.raw_host.decode().encode("idna")  # as the resolver will, which refuses an empty label
@@ -72,7 +72,7 @@ def parse_address(text: str, schemes: tuple[str, ...]) -> httpx2.URL | None:
 
 
 def host_of(url: httpx2.URL) -> str:
-    """With its port, and without a password or a signature."""
+    """host:port, without credentials or a signed query."""
     return url.netloc.decode()
 
 

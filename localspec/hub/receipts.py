@@ -29,7 +29,7 @@ def was_fetched(blob: Path) -> bool:
 
 
 def fetched_files() -> list[tuple[Repo, str]]:
-    """Some may be gone since."""
+    """Some may have been deleted since."""
     receipts = filter(None, map(_read, sorted(_folder().glob("*/*.json"))))
     return [(Repo(receipt["repo"]), receipt["file"]) for receipt in receipts]
 
@@ -46,5 +46,5 @@ def _stamp(path: Path) -> list[int]:
 def _read(path: Path) -> Any:
     try:
         return read_versioned(path, _VERSION, _RECEIPT)
-    except (OSError, ValueError):  # it vouches for nothing, so the file is left alone
+    except (OSError, ValueError):  # without a valid receipt, the blob is never deleted
         return {}

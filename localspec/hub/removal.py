@@ -18,7 +18,7 @@ from localspec.hub.sources import HubCheckpoint, HubGguf, Repo
 
 @dataclass(frozen=True)
 class ModelFile:
-    path: Path  # as a person knows it
+    path: Path  # in the snapshot, not among the blobs
     size_bytes: int
     to_delete: tuple[Path, ...] = ()  # with its links and its receipt; empty if it is not localspec's
 
@@ -28,7 +28,7 @@ class ModelFile:
 
 
 def files_of(name: str) -> list[ModelFile]:
-    """Not its drafters, which other models may share. At least one of the files is localspec's."""
+    """The model's files, without drafters, which other models may share. At least one of the files is localspec's."""
     name, entry = look_up(name)
     source = entry.source
     if isinstance(source, Path):
@@ -54,7 +54,7 @@ def _ggufs(source: HubGguf) -> Iterator[ModelFile]:
 
 
 def _converted(source: HubCheckpoint) -> Iterator[ModelFile]:
-    """The checkpoint goes with the last type that was made from it."""
+    """The checkpoint is deleted with the last GGUF that was converted from it."""
     path = converted_path(source)
     if path.is_file():
         yield ModelFile(path, path.stat().st_size, () if path.is_symlink() else (path,))

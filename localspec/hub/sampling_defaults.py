@@ -22,7 +22,7 @@ class SamplingDefaults(NamedTuple):
 
 
 def sampling_defaults(model: ResolvedModel, metadata: Metadata) -> SamplingDefaults:
-    """From the weakest: the family's settings, the file's, and the entry's. What none sets is llama.cpp's default."""
+    """In rising priority: the family's settings, the file's, and the entry's. What none sets is llama.cpp's default."""
     family_name = _FAMILY_ENTRIES.get(metadata.string("general.architecture"))
     family = packaged_catalogue().entries[family_name] if family_name else Entry(model.path)
     has_own = model.sampling or model.sampling_without_thinking

@@ -1,4 +1,4 @@
-"""Sets huggingface-hub up for a download, and turns all that can go wrong with one into a line."""
+"""Configures huggingface-hub for a download, and turns its failures into one-line errors."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ from localspec.hub.sources import Repo
 
 
 class RefusedError(LocalspecError):
-    """The hub itself was reached, and said no."""
+    """The hub itself refused the request."""
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def _check_response(response: httpx2.Response) -> None:
 
 
 def _check_token() -> None:
-    """A message never shows it."""
+    """No message includes the token."""
     try:
         header = build_hf_headers().get("authorization", "")
     except (OSError, UnicodeError) as error:

@@ -28,7 +28,7 @@ _CHUNK_BYTES = 1 << 18
 _PAGE_START = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|head>|\?xml )", re.IGNORECASE)
 _CONTENT_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
-# Takes the file's bytes on disk, and a status, which is mostly empty.
+# Takes the file's bytes on disk, and a status, which is usually empty.
 Report = Callable[[int, str], None]
 
 
@@ -46,7 +46,7 @@ class RemoteFile:
 
     @property
     def second_partial(self) -> Path:
-        """Where it is fetched afresh, if `partial` has proved damaged but may hold good bytes."""
+        """The target of a second download, if `partial` has proved damaged but may hold good bytes."""
         return self.blob.with_name(f"{self.blob.name}.again{PARTIAL_SUFFIX}")
 
     def bytes_on_disk(self) -> int:
@@ -69,7 +69,7 @@ def fetch_blob(file: RemoteFile, report: Report) -> None:
 
 
 def ask_size(url: str) -> int | None:
-    """For a file whose description lacks it."""
+    """The size from a one-byte range request, for a file whose metadata lacks it."""
     with _get(url, range(1)) as answer:
         if answer.status_code == httpx2.codes.OK:
             return None if is_web_page(answer) else _stated_length(answer)
@@ -96,7 +96,7 @@ def _fetch_intact(file: RemoteFile, report: Report) -> Path:
             raise damaged
         os.truncate(file.partial, resumed_at)
         require_space(file.blob.parent, file.size, f"another copy of {file.name}, as {file.partial} may be damaged")
-    _complete(file, file.second_partial, lambda done, awaited: report(done, awaited or "again: it arrived damaged"))
+    _complete(file, file.second_partial, lambda done, status: report(done, status or "again: it arrived damaged"))
     if _is_intact(file, file.second_partial):
         return file.second_partial
     file.second_partial.unlink()
@@ -107,7 +107,7 @@ def _complete(file: RemoteFile, partial: Path, report: Report) -> int:
     """Returns the first offset at which it resumed, or 0 if one response held everything."""
     partial.touch()
     resumed_at = _size(partial)
-    retries = Retries(file.repo, lambda awaited: report(_size(partial), awaited))
+    retries = Retries(file.repo, lambda status: report(_size(partial), status))
     while (start := _size(partial)) < file.size:
         resumed_at = resumed_at or start
         try:

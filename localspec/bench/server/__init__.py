@@ -1,1 +1,1 @@
-"""Measures what the server adds to the engine, and whether it lasts."""
+"""The server's overhead over the engine, and its soak test."""

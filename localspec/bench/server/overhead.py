@@ -21,7 +21,7 @@ class Overhead:
     cost: float  # the median over the pairs of 1 - server / run
     cost_range: tuple[float, float]
     pairs: int
-    server_load: float  # cores that the server's own process uses while it streams: what it can take from the model
+    server_load: float  # cores that the server's process uses while streaming, and so may take from the model
 
     def describe(self) -> str:
         low, high = self.cost_range

@@ -1,4 +1,4 @@
-"""A `localspec serve` process of the benchmark's own, and a client that costs little."""
+"""The benchmark's own `localspec serve` process, and a low-overhead client for it."""
 
 import http.client
 import json

@@ -22,7 +22,7 @@ _STUCK_SECONDS = 300
 _SETTLE_SECONDS = 0.2  # for the server to close its ends of the connections
 # The prompt cache grows up to its limit by design, which would hide a leak. The options may name another size.
 _SMALL_CACHE = "--cache-ram=64"
-_STAGES = 2 * KILLS  # a kill in each of the first half; the second half shows what one worker gathers
+_STAGES = 2 * KILLS  # a kill in each of the first half; the second half shows whether one worker leaks
 _TOOL = {"name": "count", "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}}}
 _LAST_FRAMES = re.compile(rb"\[DONE\]|event: (message_stop|response\.completed|response\.incomplete)")
 _EXPECTED = ("answered", "hung up", "refused", "failed with its worker")

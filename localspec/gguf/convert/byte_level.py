@@ -1,4 +1,4 @@
-"""Byte-level BPE from tokenizer.json. A GGUF stores only the name of the rule that splits text into words."""
+"""Byte-level BPE from tokenizer.json. A GGUF stores only the name of the pre-tokenizer."""
 
 from localspec.gguf.convert.settings import Settings, unsupported
 from localspec.gguf.convert.vocabulary import Vocabulary, read_merges, read_tokens, steps
@@ -20,7 +20,7 @@ def read_byte_level(tokenizer: Settings) -> Vocabulary:
     model = tokenizer.section("model")
     if (kind := model.get("type", str, "BPE")) != "BPE":
         raise unsupported(tokenizer.path, f"a {kind!r} tokenizer")
-    rule = _splitting_rule(tokenizer)
+    rule = _pre_tokenizer_name(tokenizer)
     for option in ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges"):
         if model.values.get(option) and (option, rule) != ("ignore_merges", "llama-bpe"):
             raise unsupported(tokenizer.path, f"{option} with the {rule} pre-tokenizer")
@@ -41,7 +41,7 @@ def _pre_tokenizers(tokenizer: Settings) -> list[Settings]:
     return steps(tokenizer.section("pre_tokenizer"), "pretokenizers")
 
 
-def _splitting_rule(tokenizer: Settings) -> str:
+def _pre_tokenizer_name(tokenizer: Settings) -> str:
     *splitters, last = [step.values for step in _pre_tokenizers(tokenizer)]
     if last["type"] == "ByteLevel" and not last.get("add_prefix_space"):
         match splitters, last.get("use_regex", True):

@@ -59,7 +59,7 @@ def _common_keys(config: Settings, attention: Attention) -> Keys:
 def _llama(config: Settings, weights: Weights) -> Network:
     attention = (*_QKV, "attn_output") if config.get("attention_bias", bool, False) else ()
     feed_forward = _FEED_FORWARD if config.get("mlp_bias", bool, False) else ()
-    return _plain("llama", config, weights, biased=attention + feed_forward, pair_neighbours=True)
+    return _plain("llama", config, weights, biased=attention + feed_forward, interleaved_rope=True)
 
 
 def _qwen3(config: Settings, weights: Weights, experts: Experts | None = None) -> Network:
@@ -81,7 +81,7 @@ def _plain(
     *,
     biased: tuple[str, ...] = (),
     head_norms: bool = False,
-    pair_neighbours: bool = False,
+    interleaved_rope: bool = False,
     experts: Experts | None = None,
 ) -> Network:
     """Attention in every layer, and then SwiGLU or experts."""
@@ -102,7 +102,7 @@ def _plain(
             parts = [block.take(f"{name}.weight", f"{stored_name}.weight", shape)]
             if name in biased:
                 parts.append(block.take(f"{name}.bias", f"{stored_name}.bias", shape[:1]))
-            if pair_neighbours and name in ("attn_q", "attn_k"):
+            if interleaved_rope and name in ("attn_q", "attn_k"):
                 parts = [_interleave_halves(part, attention.head_size) for part in parts]
             tensors += parts
         if experts:

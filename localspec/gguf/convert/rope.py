@@ -85,6 +85,6 @@ def _llama3_divisors(rope: Settings, base: float, head_size: int) -> NDArray[np.
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if high <= low:
         raise damaged(rope.path, "high_freq_factor is not above low_freq_factor")
-    turns = _original_context(rope) * base ** (-np.arange(0, head_size, 2) / head_size) / (2 * np.pi)
-    unscaled_share = np.clip((turns - low) / (high - low), 0, 1)
+    rotations = _original_context(rope) * base ** (-np.arange(0, head_size, 2) / head_size) / (2 * np.pi)
+    unscaled_share = np.clip((rotations - low) / (high - low), 0, 1)
     return np.asarray(1 / (unscaled_share + (1 - unscaled_share) / rope.positive("factor")), np.float32)

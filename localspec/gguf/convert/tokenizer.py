@@ -28,7 +28,7 @@ def convert_tokenizer(folder: Path, config: Settings, generation: Settings) -> K
             "Use the tokenizer that belongs to these weights."
         )
     keys = vocabulary.keys | _special_ids(vocabulary, options, config, generation)
-    keys |= _framing(vocabulary, tokenizer, options)
+    keys |= _bos_eos_keys(vocabulary, tokenizer, options)
     for token_id in range(size):  # embeddings often have spare rows
         if token_id not in vocabulary.tokens:
             vocabulary.tokens[token_id], vocabulary.types[token_id] = f"[PAD{token_id}]", TokenType.UNUSED
@@ -91,8 +91,8 @@ def _special_ids(vocabulary: Vocabulary, options: Settings, config: Settings, ge
     return keys | dict(zip(("eot_token_id", "eom_token_id"), ids("eos")[1:], strict=False))
 
 
-def _framing(vocabulary: Vocabulary, tokenizer: Settings, options: Settings) -> Keys:
-    """Whether encoding puts a special token before and after the text."""
+def _bos_eos_keys(vocabulary: Vocabulary, tokenizer: Settings, options: Settings) -> Keys:
+    """Whether encoding adds BOS and EOS."""
     before, after = not tokenizer.values and vocabulary.scores is not None, False
     for step in steps(tokenizer.section("post_processor"), "processors"):
         if pieces := step.sections("single"):

@@ -20,7 +20,7 @@ from localspec.gguf.convert.settings import Keys, Settings, damaged
 from localspec.gguf.convert.tokenizer import convert_tokenizer
 from localspec.gguf.writer import padding, require_replaceable, stored_bytes, write_header
 
-_MAX_THREADS = 4  # beyond this they queue for the interpreter lock
+_MAX_THREADS = 4  # beyond this they contend for the GIL
 _CHUNKS_AHEAD = 32  # bounds the memory in use
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 

@@ -74,7 +74,7 @@ class ChunkWriter(Writer, ABC):
             yield self.chunk(self.empty_choice(), prompt_progress=progress)
 
     def round(self, done: Round) -> Iterator[str]:
-        """A round's statistics ride on its last chunk."""
+        """A round's statistics are attached to its last chunk."""
         choices = [
             choice | {"logprobs": self.logprobs_of([part]) if self.logprobs else None}
             for part in done.parts

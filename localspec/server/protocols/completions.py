@@ -60,7 +60,7 @@ class _CompletionWriter(ChunkWriter):
         columns = {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
-            # Reversed, so that of two tokens that show as the same text the likelier stands.
+            # Reversed, so that the likelier wins when two tokens have the same text.
             "top_logprobs": [{top["token"]: top["logprob"] for top in each["top_logprobs"][::-1]} for each in entries],
             "text_offset": offsets,
         }

@@ -12,7 +12,7 @@ from localspec.server.refusals import Repeats
 Json = dict[str, Any]
 Content = str | list[Json] | None
 
-# At these words Claude Code takes the file out of its history.
+# Claude Code drops the file from its history when an error has these words.
 _MEDIA_HINTS = {"image": " Could not process image.", "document": " Could not process PDF."}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _TEXT_FILE = re.compile(r"data:(?:text/[^,]*|application/json[^,]*);base64,(.*)", re.DOTALL)
@@ -23,7 +23,7 @@ log.addFilter(Repeats())
 
 
 class Omissions:
-    """What one request holds that localspec lacks. The model is told in each place, and the log once."""
+    """Unsupported content and tools in one request. Each gets a note in the prompt; the log gets a summary."""
 
     def __init__(self) -> None:
         self._kinds: dict[str, None] = {}

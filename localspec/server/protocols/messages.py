@@ -199,7 +199,7 @@ class _MessageWriter(Writer):
         super().__init__()
         self._id = new_id("msg_")
         self._index = -1
-        self._open: str | None = None  # the kind of part that the last block still takes
+        self._open: str | None = None  # the kind of part that extends the last block
 
     def opening(self, started: Started | None) -> Iterable[str]:
         usage = _usage(started.prompt_n, started.cache_n, 0) if started else _usage(0, 0, 0)

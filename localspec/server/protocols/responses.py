@@ -168,7 +168,7 @@ def _add_item(messages: list[Json], item: _Item, param: str, omissions: Omission
     elif item.type == "message":
         messages.append({"role": item.role or "user", "content": text_of(item.content, param, omissions)})
     else:
-        # Among the results, as in the assistant's own words the model would copy it, and a user's would end the turn.
+        # As a tool result: the model would copy an assistant's note, and a user's would end the turn.
         messages.append({"role": "tool", "content": text_of([{"type": item.type}], param, omissions)})
 
 

@@ -14,7 +14,7 @@ _TEXT_KINDS = {"thinking": "reasoning_text", "content": "output_text"}
 
 
 class Offer(NamedTuple):
-    """How the client knows a tool."""
+    """A tool's type and name fields, as the client declared them."""
 
     type: str
     naming: Json
@@ -29,7 +29,7 @@ class ResponseWriter(Writer):
         self._id = new_id("resp_")
         self._sequence = -1
         self._items: list[Json] = []
-        self._open: str | None = None  # the kind of part that the last item still takes
+        self._open: str | None = None  # the kind of part that extends the last item
         self._texts: list[str] = []
         self._logprobs: list[Json] = []  # of the open item
         self._held_call: list[str] = []  # the name and arguments of a call that is not of a function

@@ -1,25 +1,25 @@
-"""Fields that localspec cannot honour. Each has a test of whether it changes nothing in its request, and may pass."""
+"""Fields that localspec cannot honour. Each has a test of whether its value is a no-op, and so is accepted."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-IsIdle = Callable[[Any, Any], bool]  # of the field's value and the request
-Unsupported = Mapping[str, IsIdle]
+IsNoOp = Callable[[Any, Any], bool]  # of the field's value and the request
+Unsupported = Mapping[str, IsNoOp]
 
 _SAMPLER_ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]
 
 
-def empty_or(*values: object) -> IsIdle:
+def empty_or(*values: object) -> IsNoOp:
     return lambda value, _: not value or value in values
 
 
-def _at_most(limit: float) -> IsIdle:
+def _at_most(limit: float) -> IsNoOp:
     return lambda value, _: isinstance(value, int | float) and value <= limit
 
 
-def _unless_drawing(is_idle: IsIdle) -> IsIdle:
-    """For a sampler that always keeps the likeliest token."""
-    return lambda value, request: request.temperature == 0 or is_idle(value, request)
+def _unless_sampling(is_no_op: IsNoOp) -> IsNoOp:
+    """For a sampler that keeps the top token, and so is a no-op in greedy decoding."""
+    return lambda value, request: request.temperature == 0 or is_no_op(value, request)
 
 
 def _has_our_order(samplers: object, _: object) -> bool:
@@ -39,9 +39,9 @@ EVERY_API: Unsupported = {
     "grammar": empty_or(),
     "lora": _no_adapter,
     "samplers": _has_our_order,
-    "mirostat": _unless_drawing(empty_or()),
+    "mirostat": _unless_sampling(empty_or()),
     "typical_p": lambda value, _: isinstance(value, int | float) and value >= 1,
-    "top_n_sigma": _unless_drawing(_at_most(0)),
+    "top_n_sigma": _unless_sampling(_at_most(0)),
     "dry_multiplier": empty_or(),
     "xtc_probability": _at_most(0),
     "dynatemp_range": _at_most(0),
