@@ -1,4 +1,4 @@
-"""How a back end tells the worker's watchdog that its work goes on."""
+"""Progress reports from a back end to the worker's watchdog."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What the engine tells a front end. Cheap to import, and safe to send from the worker process."""
+"""The events that the engine sends to a front end. Cheap to import, and safe to send from the worker process."""
 
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path

@@ -134,9 +134,10 @@ class Actions:
     async def editor(self, _: str) -> None:
         app, box = self._screen.app, self._screen.box
         failure = None
-        with nullcontext() if app.is_headless else app.suspend():
+        # A load or a reply goes on meanwhile, so the loop must keep running, with nothing drawn.
+        with app.batch_update(), nullcontext() if app.is_headless else app.suspend():
             try:
-                box.set_text(edit_text(box.message))
+                box.set_text(await asyncio.to_thread(edit_text, box.message))
             except (LocalspecError, OSError) as error:
                 failure = error  # raised in here, it would leave the screen suspended
         if failure:

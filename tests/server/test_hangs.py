@@ -15,8 +15,8 @@ import os, signal, sys
 if sys.argv[0] == "-m":
     from localspec.engine.worker import watchdog as module
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits SIG_IGN
-    module.Watchdog.stall = property(lambda self: self._fault(1))
-    module.Watchdog.hang = property(lambda self: self._fault(1 if os.path.exists(os.environ["IMPATIENT"]) else 600))
+    module.Watchdog.stall = property(lambda self: self.fault(1))
+    module.Watchdog.hang = property(lambda self: self.fault(1 if os.path.exists(os.environ["IMPATIENT"]) else 600))
 """
 
 

@@ -103,7 +103,9 @@ async def test_a_file_a_system_prompt_the_editor_and_history(tiny_llama, monkeyp
         append = "import sys; open(sys.argv[1], 'a').write(' it\\n')"
         monkeypatch.setenv("EDITOR", shlex.join([sys.executable, "-c", append]))
         await user.paste("Read")
-        await user.press("ctrl+g", "enter")
+        await user.press("ctrl+g")
+        await until(lambda: user.box.text == "Read it")
+        await user.press("enter")
         await user.settle()
         assert user.turns[-1].question.content() == "my notes.txt:\n```\n[bold]a[/]\n\x1b[2Jb\n```\n\nRead it"
         assert not user.chat.attachments
@@ -111,7 +113,7 @@ async def test_a_file_a_system_prompt_the_editor_and_history(tiny_llama, monkeyp
         monkeypatch.setenv("EDITOR", "no-such-editor")
         await user.paste("unsent")
         await user.press("ctrl+g")
-        assert "Set EDITOR" in user.notice
+        await until(lambda: "Set EDITOR" in user.notice)
         await user.press("up")
         assert user.box.text == "Read it"
         await user.press("down")

@@ -72,6 +72,28 @@ def test_it_resumes_and_a_signal_ends_it_cleanly(tiny_llama, terminal):
     assert conversation.setup.system == "Be brief."
 
 
+@pytest.mark.parametrize("ending", ["the editor", "SIGTERM"])
+def test_a_reply_goes_on_while_the_editor_is_open(tiny_llama, terminal, tmp_path, monkeypatch, ending):
+    monkeypatch.setenv(
+        "VISUAL", f"sh -c 'echo Editing; until [ -e {tmp_path}/done ]; do sleep 0.1; done; echo Next >$0'"
+    )
+    with terminal.chat(tiny_llama, "-n", "2000", "--ignore-eos", "--draft=none") as process:
+        terminal.sees(b"cpu (")
+        os.write(terminal.ours, b"Hi\r")
+        wait_until(lambda: terminal.screen() and saved_conversations())
+        os.write(terminal.ours, b"\x07")
+        terminal.sees(b"Editing")
+        wait_until(lambda: [turn.reply.totals.tokens for turn in saved_conversations()[0].turns] == [2000])
+        assert terminal.screen().endswith(b"Editing\r\n")
+        if ending == "SIGTERM":
+            process.terminate()
+        (tmp_path / "done").touch()
+        if ending == "the editor":
+            terminal.sees(b"Next")
+            process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+
+
 @pytest.mark.parametrize(("how", "status"), [("Ctrl+Q", 1), ("SIGTERM", 143), ("hanging up", 129)])
 def test_quitting_in_mid_reply_on_a_disk_that_cannot_be_written_loses_nothing(tiny_llama, terminal, how, status):
     folder().parent.mkdir(parents=True)

@@ -40,13 +40,13 @@ class Watchdog:
 
     @property
     def stall(self) -> str | None:
-        return self._fault(STALL_SECONDS)
+        return self.fault(STALL_SECONDS)
 
     @property
     def hang(self) -> str | None:
-        return self._fault(HANG_SECONDS)
+        return self.fault(HANG_SECONDS)
 
-    def _fault(self, seconds: float) -> str | None:
+    def fault(self, seconds: float) -> str | None:
         """What the worker has done wrong for at least that long, as words that follow "The engine has"."""
         ignored = [since for each, since in self._aborted.items() if self._reports[each] > _REPORTS_AFTER_ABORT]
         starts = {

@@ -155,7 +155,7 @@ async def test_help_the_list_of_conversations_and_mistakes():
         await user.sees("3 conversations")
         check_snapshot(user, "conversations")
         await user.press("enter")
-        assert "is not a saved conversation" in user.notice
+        await until(lambda: "is not a saved conversation" in user.notice)
 
         for typed, advice in {
             "/retyr": "Did you mean /retry?",
@@ -166,7 +166,7 @@ async def test_help_the_list_of_conversations_and_mistakes():
             "/copy 1": "no reply yet",
         }.items():
             await user.enter(typed)
-            assert advice in user.notice
+            await until(lambda advice=advice: advice in user.notice)
             assert user.box.text == typed
             await user.press("ctrl+c")
         await user.paste("/usr/bin is a folder")
