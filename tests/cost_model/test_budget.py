@@ -129,9 +129,9 @@ def test_a_gemm_of_few_waves_takes_as_long_as_one_wave_with_its_waits():
 
 
 def test_the_command_shows_each_target(budget, monkeypatch, capfd):
-    missed = report.at_least("Something", 3, 4)
+    unmet = report.at_least("Something", 3, 4)
     monkeypatch.setattr(
-        report, "one_card_budget", lambda: report.Budget(1, [*budget.targets, missed], [], budget.models)
+        report, "one_card_budget", lambda: report.Budget(1, [*budget.targets, unmet], [], budget.models)
     )
     pair = two_cards.PairBudget([], [two_cards.PairRound(1024, "mtp", 3, 138, 18_000_000, 19.0, 21.25, 24.0)])
     monkeypatch.setattr(two_cards, "two_card_budget", lambda: pair)
