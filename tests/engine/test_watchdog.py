@@ -201,6 +201,7 @@ def test_one_long_pass_is_no_hang_even_after_a_cancel(worker, limit):
     worker.run(asyncio.sleep(TICK_SECONDS))  # into the pass
     worker.client.abort(call)
     finished = worker.last_output(call)
+    assert not isinstance(finished, Exception), finished
     assert (finished.finish_reason, worker.pid) == ("cancelled", pid)
     assert finished.timings.prompt_ms > 1000 * faults.LIMIT_SECONDS
 

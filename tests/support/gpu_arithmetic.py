@@ -31,7 +31,7 @@ def in_halves(rows):
     return (rows * scale).half().float() / scale
 
 
-def in_bytes(rows):
+def in_int8(rows):
     """The mixed rows, as they are once rounded."""
     rows = pad(torch.as_tensor(rows).float(), (0, -rows.shape[1] % 64))
     rows = (rows.reshape(-1, 64) @ _MIXER).reshape(rows.shape)
@@ -44,14 +44,14 @@ class _Frame(Frame):
     weights: object = None
     eight_bits: bool = False
 
-    def normalise(self, x, norm):
+    def rms_norm(self, x, norm):
         self._factors = torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) if norm else 1
-        return super().normalise(x, norm)
+        return super().rms_norm(x, norm)
 
     def multiply(self, matrix, x, expert=0):
         """The kernels apply the norm's factor to the sums, so rows are rounded without it."""
         self.decoded = {(matrix.source, expert): self.weights(matrix.source, expert, self.eight_bits)}
-        rounded = in_bytes(x) if self.eight_bits else in_halves(x / self._factors) * self._factors
+        rounded = in_int8(x) if self.eight_bits else in_halves(x / self._factors) * self._factors
         return super().multiply(matrix, rounded, expert)
 
 
@@ -76,7 +76,7 @@ class GpuArithmetic(ReferenceDevice):
     def _rounded(self, source, expert, eight_bits):
         weights = self._decoded.get((source, expert))
         weights = decode(source, expert).half().float() if weights is None else weights
-        return in_bytes(weights) if eight_bits else weights
+        return in_int8(weights) if eight_bits else weights
 
     def _execute(self, program, batch):
         arithmetic, [span] = Arithmetic.of(program, self.variants), batch.spans
@@ -97,12 +97,12 @@ def _attend(op, frame, splits):
     assert op.causal and not op.window and cache.key_type.name == cache.value_type.name == "F16"
     head_width = cache.head_size * (1 + op.gated)
     heads = frame.tensors[op.x][:, : op.heads * head_width].reshape(-1, op.heads, head_width)
-    queries = attention._turn(frame.normalise(heads[..., : cache.head_size], op.norm), op.rope, frame)
+    queries = attention._rope(frame.rms_norm(heads[..., : cache.head_size], op.norm), op.rope, frame)
     queries = (queries * (math.log2(math.e) * cache.head_size**-0.5)).half().float()
     queries = torch.unflatten(queries, 1, (cache.heads, -1))
     places, stride = attention._places(cache, np.arange(frame.positions[-1] + 1), frame), splits * _CHUNK
     keys, values = (
-        frame.upload(attention._slots(buffer, cache, frame)[places].view(np.float16)).float().transpose(0, 1)
+        frame.upload(attention._pages(buffer, cache, frame)[places].view(np.float16)).float().transpose(0, 1)
         for buffer in (cache.keys, cache.values)
     )
     keys, values = (pad(each, (0, 0, 0, stride)) for each in (keys, values))

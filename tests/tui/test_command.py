@@ -74,9 +74,8 @@ def test_it_resumes_and_a_signal_ends_it_cleanly(tiny_llama, terminal):
 
 @pytest.mark.parametrize("ending", ["the editor", "SIGTERM"])
 def test_a_reply_goes_on_while_the_editor_is_open(tiny_llama, terminal, tmp_path, monkeypatch, ending):
-    monkeypatch.setenv(
-        "VISUAL", f"sh -c 'echo Editing; until [ -e {tmp_path}/done ]; do sleep 0.1; done; echo Next >$0'"
-    )
+    wait = f"until [ -e {tmp_path}/done ]; do sleep 0.1; kill -0 $PPID || exit; done"
+    monkeypatch.setenv("VISUAL", f"sh -c 'echo Editing; {wait}; echo Next >$0'")
     with terminal.chat(tiny_llama, "-n", "2000", "--ignore-eos", "--draft=none") as process:
         terminal.sees(b"cpu (")
         os.write(terminal.ours, b"Hi\r")

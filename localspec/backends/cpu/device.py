@@ -83,7 +83,8 @@ class CpuDevice(HostDevice):
         self._ffi.release(self._pool)
 
     def _execute(self, program: Program, batch: Batch) -> None:
-        self._run_ops(self._programs[program], len(program.ops), batch.table(program.limits))
+        ops = self._programs[program]
+        self._run_ops(ops, len(ops), batch.table(program.limits))
 
     def _run_ops(self, ops: Any, count: int, table: NDArray[np.int32]) -> None:
         self._calls.ls_run(self._pool, ops, count, self._ffi.from_buffer("ls_batch*", table), self._workspace)

@@ -99,7 +99,7 @@ def test_pages_and_checkpoints_come_back_from_the_host(new_gpu, trained):
 
 def test_weights_stream_through_a_bounded_buffer_with_progress(emulator, new_gpu, small_model, monkeypatch):
     expected, reports = ModelRunner(small_model("qwen35moe"), new_gpu()).logits(TOKENS[:3]), []
-    for module in ("staging", "device"):
+    for module in ("runtime.staging", "device"):
         monkeypatch.setattr(f"localspec.backends.gpu.{module}.HALF_BYTES", 20_480)
     gc.collect()  # which frees the pinned memory of earlier tests' cards
     pinned, device = emulator.counters.pinned_bytes, new_gpu()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from support.gpu_arithmetic import GpuArithmetic, in_bytes
+from support.gpu_arithmetic import GpuArithmetic, in_int8
 from support.long_prompts import LongRunner
 from support.passes import ModelRunner, Rows, loaded, mean_kl, relative_error
 from support.replies import open_engine, reply
@@ -33,7 +33,7 @@ def test_the_kernels_round_as_defined(new_gpu, kinds, width, safe):
     rng = np.random.default_rng(0)
     weights, x = [random_weight(kind, 70, width, rng) for kind in kinds], rng.standard_normal((67, width))
     for ours, weight in zip(np.split(product(new_gpu, x, weights, safe), len(kinds), axis=1), weights, strict=True):
-        assert relative_error(ours, (in_bytes(x) @ in_bytes(decode_rows(weight)).T).numpy()) < 0.005
+        assert relative_error(ours, (in_int8(x) @ in_int8(decode_rows(weight)).T).numpy()) < 0.005
         assert 0.006 < relative_error(ours, x @ decode_rows(weight).T) < 0.015
 
 
