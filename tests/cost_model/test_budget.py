@@ -76,6 +76,19 @@ def test_each_large_launch_of_the_target_gives_every_simd_four_waves(programs):
     assert min(waves for _, waves in large) >= report.LEAST_WAVES
 
 
+@pytest.mark.parametrize("context", [1024, 65_536, 131_072])
+def test_a_short_follow_up_costs_less_than_two_verify_passes(programs, context):
+    """Prefill's arithmetic is made for long passes, and must not leave the card idle in a short one."""
+
+    def ms(program, span):
+        return 1000 * sum(cost.seconds for _, cost in report.price(program, span))
+
+    verify = ms(programs.verify, report.verifying(context, 8))
+    prefill = {rows: ms(programs.prefill, Span(context - rows, rows)) for rows in (8, 32, 64, 128, 256, 1024)}
+    print(f"\nAt {context}: verify {verify:.0f} ms, prefill", {rows: round(each) for rows, each in prefill.items()})
+    assert verify < prefill[8] < 2 * verify
+
+
 def test_a_round_counts_every_part(model):
     rounds = {(each.context, each.cache_type, each.drafter, each.drafts): each for each in model.rounds}
     for each in model.rounds:

@@ -7,6 +7,7 @@ import pytest
 from support.gguf_edit import with_noisy_output
 from support.replies import GREEDY, ScriptedDrafter, acceptance, fix_length, generate, open_engine, reply
 from support.tiny_models import make_gguf
+from text.vocabularies import decode
 
 from localspec.engine.requests import Sampling
 from localspec.gguf.reader import open_gguf
@@ -56,7 +57,7 @@ def test_the_state_ends_at_the_last_kept_token(model):
     text = [*PROMPT[:20], *plain.ids]
     ScriptedDrafter(engine, text.__getitem__)
     fix_length(engine, 15)
-    words = [Tokenizer(open_gguf(model).metadata).decode([token]) for token in plain.ids[:12]]
+    words = [decode(Tokenizer(open_gguf(model).metadata), [token]) for token in plain.ids[:12]]
     stop = next(word for word in words[2:] if word.isascii() and word and word not in "".join(words[:2]))
     stopped = reply(engine, PROMPT[:20], sampling, 30, stop=[stop])
     assert stopped.timings.rounds == 1 and len(stopped.ids) < 13

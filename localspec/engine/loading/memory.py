@@ -16,7 +16,7 @@ RESERVED_BYTES = 1 << 30  # of each memory, for the desktop and the GPU's runtim
 DEFAULT_CACHE_RAM = 8 << 30
 CACHE_CHOICES = (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q5_1"), ("q4_0", "q4_0"))
 _CONTEXT_STEP = 1024
-_TOKEN_BYTES = 5  # its id, and its share of the page table and of rounding
+_TOKEN_BYTES = 5  # its id, and its share of the block table and of rounding
 _PACKED_GROWTH = 1.02  # of a file's weights, as a device packs them
 
 
