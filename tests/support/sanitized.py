@@ -6,6 +6,7 @@ the heap, of its exact size, so that one byte too many is a fault.
 
 import ctypes
 import os
+import traceback
 import weakref
 
 import numpy as np
@@ -79,16 +80,19 @@ def _copied(array):
 def _separate_operands():
     bind, address_of = CpuDevice._bind, CpuDevice._address_of
 
-    def allocate_buffers(device, buffers):
-        for buffer in buffers:
+    def allocate_buffers(device, plan):
+        for table in plan.tables:
+            table.tensor.keep_in_memory()
+        for buffer in plan.buffers:
             device.arrays[buffer] = _on_heap(buffer.size_bytes).view(buffer.dtype).reshape(buffer.shape)
         device.blocks = {}
 
     def bind_apart(device, program):
         if not device.blocks:
-            device._packed = {source: _on_heap(device._packed_bytes(source)) for source in device._packed}
+            device._packed = {source: _on_heap(size) for source, size in device._weight_bytes(device._plan).items()}
         tensors = {tensor for op in program.ops for tensor in op.operands(Tensor)}
         device.blocks |= {id(tensor): _on_heap(4 * tensor.width * program.max_rows) for tensor in tensors}
+        device.blocks[program] = [device.blocks[id(tensor)] for tensor in tensors]  # programs may share a tensor
         return bind(device, program)
 
     def own_address(device, operand):
@@ -101,7 +105,7 @@ def _separate_operands():
         return device.blocks[id(operand)].ctypes.data if isinstance(operand, Tensor) else shared
 
     cpu_device.allocate = _on_heap
-    CpuDevice._allocate_buffers, CpuDevice._bind, CpuDevice._address_of = allocate_buffers, bind_apart, own_address
+    CpuDevice._allocate, CpuDevice._bind, CpuDevice._address_of = allocate_buffers, bind_apart, own_address
 
 
 def _require_that_an_overrun_is_caught():
@@ -115,11 +119,13 @@ def _require_that_an_overrun_is_caught():
             device = CpuDevice.for_instruction_set(None, 1)
             device.load_programs([program])
             device.run(program, Batch(Span(0, 1)))
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(0)
     os.close(errors)
     with os.fdopen(report) as written:
-        caught = "heap-buffer-overflow" in written.read()
+        output = written.read()
     os.waitpid(child, 0)
-    if not caught:
-        raise pytest.UsageError("The sanitizer missed an overrun that was planted for it.")
+    if "heap-buffer-overflow" not in output:
+        raise pytest.UsageError(f"The sanitizer missed an overrun that was planted for it.\n{output}")
