@@ -11,11 +11,10 @@ from localspec.backends.capacity import Capacities
 from localspec.backends.placement import Placement, SplitOptions, plan
 from localspec.errors import LocalspecError
 from localspec.program.batch import Batch
-from localspec.program.operands import Buffer
+from localspec.program.operands import Buffer, Region
 from localspec.program.recorder import Program
 
 LoadProgress = Callable[[int, int], None]  # bytes done, and bytes in all
-Region = tuple[Buffer, int, int | None]  # buffer[start : start + count]; a count of None goes to the end
 
 
 @dataclass

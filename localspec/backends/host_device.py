@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from localspec.backends import host
 from localspec.backends.capacity import HOST, Capacities, Capacity, Usage
-from localspec.backends.device import Device, Region, Stopwatch
+from localspec.backends.device import Device, Stopwatch
 from localspec.program.batch import Batch
-from localspec.program.operands import Buffer, WeightRows
+from localspec.program.operands import Buffer, Region, WeightRows
 from localspec.program.planner import MemoryPlan, aligned, plan_memory
 from localspec.program.recorder import Program
 

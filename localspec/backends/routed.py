@@ -7,10 +7,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, LoadProgress, Region, Stopwatch
+from localspec.backends.device import Device, LoadProgress, Stopwatch
 from localspec.backends.placement import Placement
 from localspec.program.batch import Batch
-from localspec.program.operands import Buffer
+from localspec.program.operands import Buffer, Region
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import Program
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from localspec.program.cache_layout import Region
+from localspec.program.operands import Region
 
 
 @dataclass(eq=False)

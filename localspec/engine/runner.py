@@ -16,8 +16,7 @@ from localspec.engine.sampling import SamplingParams
 from localspec.engine.sequence import Sequence
 from localspec.errors import LocalspecError
 from localspec.program.batch import Batch, Span
-from localspec.program.cache_layout import Region
-from localspec.program.operands import Buffer
+from localspec.program.operands import Buffer, Region
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Fault
 from localspec.speculation.drafter import VerifyResult

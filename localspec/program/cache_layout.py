@@ -6,11 +6,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
-from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS, Buffer, KVLayer, Ring, row_bytes
+from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS, Buffer, KVLayer, Region, Ring, row_bytes
 
 CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
-
-Region = tuple[Buffer, int, int]  # a buffer, its first row, and a number of rows
 
 
 class CacheLayout:
@@ -38,7 +36,7 @@ class CacheLayout:
 
     def state_regions(self, slot: int, position: int) -> list[Region]:
         """What a checkpoint of a slot at this position holds. A ring's tail may wrap round."""
-        regions = [(state, slot * state.slot_rows, state.slot_rows) for state in self.states]
+        regions: list[Region] = [(state, slot * state.slot_rows, state.slot_rows) for state in self.states]
         for ring, rows in self.tails:
             first = (position - rows) % ring.rows
             before_wrap = min(rows, ring.rows - first)

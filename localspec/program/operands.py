@@ -56,6 +56,9 @@ class Buffer:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+Region = tuple[Buffer, int, int | None]  # buffer[start : start + count]; a count of None goes to the end
+
+
 @dataclass(frozen=True, eq=False)
 class RMSNorm:
     """weight * x / sqrt(mean(x^2) + epsilon)"""

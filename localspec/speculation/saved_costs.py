@@ -9,9 +9,8 @@ import platformdirs
 from pydantic_core import core_schema as cs
 
 from localspec.errors import LocalspecError
-from localspec.files.disk import atomic_output
 from localspec.files.validation import number, table
-from localspec.files.versioned import read_versioned
+from localspec.files.versioned import read_versioned, write_versioned
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.speculation.estimates import Cost, PassCosts
 
@@ -40,7 +39,6 @@ class SavedCosts:
         return PassCosts({each["rows"]: Cost(**each) for each in costs}.values())
 
     def write(self, costs: PassCosts) -> None:
-        saved = {"version": VERSION, "setup": self._setup, "costs": [cost._asdict() for cost in costs.known()]}
-        text = json.dumps(saved) + "\n"
-        with contextlib.suppress(LocalspecError), atomic_output(self.path, len(text)) as temporary:
-            temporary.write_text(text)
+        saved = {"setup": self._setup, "costs": [cost._asdict() for cost in costs.known()]}
+        with contextlib.suppress(LocalspecError, OSError):
+            write_versioned(self.path, VERSION, saved)

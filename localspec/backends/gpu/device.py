@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, LoadProgress, Region, Stopwatch
+from localspec.backends.device import Device, LoadProgress, Stopwatch
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.capacity import card_capacity
@@ -21,7 +21,7 @@ from localspec.backends.gpu.variants import Variants
 from localspec.backends.placement import Placement
 from localspec.gguf.reader import GgufTensor
 from localspec.program.batch import Batch
-from localspec.program.operands import Buffer, WeightRows
+from localspec.program.operands import Buffer, Region, WeightRows
 from localspec.program.recorder import Program
 
 _MOST_QUEUED_PASSES = 64

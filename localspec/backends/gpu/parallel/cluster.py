@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Region, Stopwatch
+from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Stopwatch
 from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.parallel.link import FastLink, Link, Replay, SafeLink
 from localspec.backends.placement import Placement, SplitOptions
 from localspec.program.batch import Batch
-from localspec.program.operands import Buffer
+from localspec.program.operands import Buffer, Region
 from localspec.program.recorder import Program
 
 
