@@ -50,6 +50,16 @@ class Device(ABC):
     @abstractmethod
     def run(self, program: Program, batch: Batch) -> Stopwatch: ...
 
+    def run_masked(
+        self, program: Program, batch: Batch, drafts: Sequence[Region], write_masks: Callable[[list[NDArray[Any]]], None]
+    ) -> Stopwatch:
+        """A verify pass under a grammar. `write_masks` is given the `drafts`, and writes what only the last op reads.
+
+        So a device that queues its work may run the rest of the pass meanwhile.
+        """
+        write_masks(self.read_many(drafts) if drafts else [])
+        return self.run(program, batch)
+
     @abstractmethod
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         """buffer[start : start + len(values)] = values"""

@@ -31,6 +31,7 @@ class ModelSummary:
     context: int
     drafters: tuple[str, ...]  # "lookup", "mtp", and the name of each other drafter
     _: KW_ONLY
+    parallel: int = 1  # slots
     warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
     chat_template: str = ""
     memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
@@ -52,6 +53,14 @@ class Started:
     prompt_n: int  # the whole prompt
     cache_n: int
     seconds: float  # to find and restore what was cached
+    slot: int = 0  # which it keeps until it ends
+
+
+@dataclass(frozen=True)
+class Swapped:
+    """The KV cache was full, so the reply is paused and its pages go to host memory; or it has resumed."""
+
+    out: bool
 
 
 @dataclass(frozen=True)
@@ -66,7 +75,7 @@ class Round:
     seconds: float
     parts: tuple[Part, ...] = ()  # the text as thinking, content and tool calls, which may lag behind it
     tokens: tuple[Token, ...] = ()  # one for each id, if the request gave top_logprobs
-    plain_seconds: float | None = None  # what a pass without drafts would take, judging by recent passes
+    plain_seconds: float | None = None  # what it would take without its own drafts, in the same company
 
 
 @dataclass(frozen=True)
@@ -103,7 +112,7 @@ class Finished:
     violation: str | None = None  # how the answer or its last call broke its schema. The reason is then "length"
 
 
-Event = Progress | Started | Round | Finished
+Event = Progress | Started | Swapped | Round | Finished
 
 
 @dataclass(frozen=True)

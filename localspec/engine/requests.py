@@ -19,6 +19,8 @@ class EngineOptions:
     draft_max: int | None = None  # a cap for the policy
     draft_len: int | None = None  # a fixed length, which turns the policy off
     context: int | None = None
+    parallel: int = 1  # slots: the requests that are decoded together. They share the context
+    shrink_parallel: bool = False  # True takes fewer slots, with a warning, if that many do not fit
     threads: int | None = None
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
