@@ -51,7 +51,11 @@ class Device(ABC):
     def run(self, program: Program, batch: Batch) -> Stopwatch: ...
 
     def run_masked(
-        self, program: Program, batch: Batch, drafts: Sequence[Region], write_masks: Callable[[list[NDArray[Any]]], None]
+        self,
+        program: Program,
+        batch: Batch,
+        drafts: Sequence[Region],
+        write_masks: Callable[[list[NDArray[Any]]], None],
     ) -> Stopwatch:
         """A verify pass under a grammar. `write_masks` is given the `drafts`, and writes what only the last op reads.
 

@@ -24,12 +24,12 @@ class Checkpoints:
         self.latest: dict[int, Checkpoint | None] = {}  # of the sequence in each slot
         self._clock = 0
 
-    def add(self, slot: int, position: int, page: Page, *, after_system_prompt: bool) -> HostCopy:
+    def add(self, slot: int, position: int, page: Page, *, after_system_prompt: bool) -> Checkpoint:
         self._clock += 1
         added = Checkpoint(position, page, self.latest.get(slot), HostCopy(), after_system_prompt, self._clock)
         self.kept.append(added)
         self.latest[slot] = added
-        return added.host
+        return added
 
     def resume(self, slot: int, checkpoint: Checkpoint | None) -> None:
         self.latest[slot] = earlier = checkpoint

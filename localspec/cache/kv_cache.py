@@ -5,7 +5,7 @@ It touches no device. A method that moves data returns copy orders, which must r
 
 from typing import NamedTuple
 
-from localspec.cache.checkpoints import Checkpoints
+from localspec.cache.checkpoints import Checkpoint, Checkpoints
 from localspec.cache.copies import CopyOrder
 from localspec.cache.pages import Page, PageTree
 from localspec.cache.sequence import CachedSequence, Cursor
@@ -18,6 +18,14 @@ class _Prefix(NamedTuple):
     length: int
 
 
+class _Match(NamedTuple):
+    length: int  # of the longest match with an earlier prompt
+    prefix: _Prefix  # from which the sequence can resume, which for a recurrent model may be shorter
+    slot: int
+    checkpoint: Checkpoint | None  # the last before that
+    in_slot: bool  # the slot has the state already
+
+
 class KVCache:
     """A transformer resumes at any cached position. A recurrent model needs a checkpoint, or a slot's own state."""
 
@@ -25,6 +33,7 @@ class KVCache:
         self.layout, self.host_budget = layout, host_budget
         self._checkpoint_bytes = layout.checkpoint_bytes
         self.has_state = self._checkpoint_bytes > 0
+        self.shares_prefixes = self._checkpoint_bytes <= host_budget  # between sequences that run together
         self.reset()
 
     def reset(self) -> None:
@@ -38,30 +47,26 @@ class KVCache:
     def host_bytes(self) -> int:
         return self.pages.host_bytes + len(self._checkpoints.kept) * self._checkpoint_bytes
 
+    def lookup(self, sequence: CachedSequence) -> tuple[int, int]:
+        """The positions that a waiting or swapped sequence would resume with, and its pages that running ones hold."""
+        if sequence.swapped:
+            length, pages = sequence.cursor.num_computed, sequence.pages
+        else:
+            page, length = self._match(sequence).prefix
+            pages = page.path()
+        return length, sum(page.references > 0 for page in pages[: length // PAGE_TOKENS])
+
     def allocate(self, sequence: CachedSequence) -> tuple[int, list[CopyOrder]]:
         """Gives the sequence a free slot, and the longest cached prefix of its prompt that it can resume from.
 
         The number is how far the prompt matches an earlier one. A recurrent model may have to resume sooner.
         """
-        ends = dict(self.pages.matches(sequence.tokens[:-1] if sequence.cache_prompt else []))
-
-        def usable(prefix: _Prefix) -> int:
-            return prefix.length * (prefix.length <= ends.get(prefix.page, 0))
-
-        sequence.slot = slot = max(self._free_slots, key=lambda each: usable(self._free_slots[each]))
-        self._save_state(slot, resident := self._free_slots.pop(slot))
-        page = max(ends, key=lambda each: (ends[each], each.last_used), default=self.pages.root)
-        matched = ends.get(page, 0)
-        prefix = _Prefix(page, matched)
-        if self.has_state:
-            found = [each for each in self._checkpoints.kept if usable(_Prefix(each.page, each.position))]
-            best = max(found, key=lambda each: (each.position, each.page.last_used), default=None)
-            prefix = _Prefix(best.page, best.position) if best else _Prefix(self.pages.root, 0)
-            if usable(resident) >= max(prefix.length, 1):
-                prefix = resident
-            elif best:
-                self._orders.append(CopyOrder("load", self.layout.state_regions(slot, best.position), best.host))
-            self._checkpoints.resume(slot, best)
+        matched, prefix, slot, best, in_slot = self._match(sequence)
+        sequence.slot = slot
+        saved = self._save_state(slot, self._free_slots.pop(slot))
+        if best and not in_slot:
+            self._orders.append(CopyOrder("load", self.layout.state_regions(slot, best.position), best.host))
+        self._checkpoints.resume(slot, saved if in_slot and saved else best)
         last = self.pages.fork(*prefix)
         for checkpoint in self._checkpoints.kept:  # those within a copy go with it, as it will outlive the original
             if checkpoint.page is prefix.page and checkpoint.position <= prefix.length:
@@ -76,7 +81,7 @@ class KVCache:
         return next((page.start + page.drafted.get(drafter, 0) for page in short), sequence.cursor.num_computed)
 
     def reserve(self, sequence: CachedSequence, end: int) -> list[CopyOrder]:
-        """Gives the sequence pages for the positions before `end`."""
+        """Gives the sequence pages for the positions before `end`. As many must be available."""
         pages = sequence.pages
         if len(pages) * PAGE_TOKENS >= end:
             return []
@@ -86,16 +91,50 @@ class KVCache:
             sequence.block_table.append(block)
         return self._take_orders()
 
+    def publish(self, sequence: CachedSequence) -> None:
+        """Lets later sequences share the pages that this one has computed."""
+        self._publish(sequence)
+
     def checkpoint(self, sequence: CachedSequence, *, after_system_prompt: bool = False) -> list[CopyOrder]:
-        """Makes what the sequence has computed available to later ones. Its states must all be committed."""
+        """Publishes the sequence with its states, which must all be committed."""
         self._save_state(sequence.slot, self._publish(sequence), after_system_prompt=after_system_prompt)
         return self._take_orders()
 
-    def free(self, sequence: CachedSequence) -> None:
-        """What it computed stays cached. Its states must all be committed."""
-        self._free_slots[sequence.slot] = self._publish(sequence)
+    def swap_out(self, sequence: CachedSequence) -> None:
+        """Its pages move to the host as others need their blocks, and stay there whatever the budget."""
+        filled = self._publish(sequence).page.path()
+        self.pages.pin(filled)
         self.pages.release(sequence.pages)
-        sequence.pages, sequence.block_table = [], []
+        sequence.pages, sequence.block_table, sequence.swapped = filled, [], True
+
+    def swap_in(self, sequence: CachedSequence) -> list[CopyOrder]:
+        sequence.block_table, sequence.swapped = self.pages.acquire(sequence.pages), False
+        self.pages.unpin(sequence.pages)
+        return self._take_orders()
+
+    def free(self, sequence: CachedSequence) -> None:
+        """What it computed stays cached, as far as the budget goes. Its states must all be committed."""
+        self._free_slots[sequence.slot] = self._publish(sequence)
+        (self.pages.unpin if sequence.swapped else self.pages.release)(sequence.pages)
+        sequence.pages, sequence.block_table, sequence.swapped = [], [], False
+        self._evict()
+
+    def _match(self, sequence: CachedSequence) -> _Match:
+        ends = dict(self.pages.matches(sequence.tokens[:-1] if sequence.cache_prompt else []))
+
+        def usable(prefix: _Prefix) -> int:
+            return prefix.length * (prefix.length <= ends.get(prefix.page, 0))
+
+        slot = max(self._free_slots, key=lambda each: usable(self._free_slots[each]))
+        page = max(ends, key=lambda each: (ends[each], each.last_used), default=self.pages.root)
+        matched, resident = ends.get(page, 0), self._free_slots[slot]
+        if not self.has_state:
+            return _Match(matched, _Prefix(page, matched), slot, None, False)
+        found = [each for each in self._checkpoints.kept if usable(_Prefix(each.page, each.position))]
+        best = max(found, key=lambda each: (each.position, each.page.last_used), default=None)
+        prefix = _Prefix(best.page, best.position) if best else _Prefix(self.pages.root, 0)
+        in_slot = usable(resident) >= max(prefix.length, 1)
+        return _Match(matched, resident if in_slot else prefix, slot, best, in_slot)
 
     def _publish(self, sequence: CachedSequence) -> _Prefix:
         """Writes the cursors into the pages, backwards, as far as the first page that was already full."""
@@ -112,14 +151,22 @@ class KVCache:
                 page.drafted[name] = max(held, min(cursor.num_computed - page.start, len(page.tokens)))
         return _Prefix(pages[-1] if pages else self.pages.root, end)
 
-    def _save_state(self, slot: int, prefix: _Prefix, *, after_system_prompt: bool = False) -> None:
+    def _save_state(self, slot: int, prefix: _Prefix, *, after_system_prompt: bool = False) -> Checkpoint | None:
         latest = self._checkpoints.latest.get(slot)
-        if 0 < self._checkpoint_bytes <= self.host_budget and prefix.length > (latest.position if latest else 0):
-            host = self._checkpoints.add(slot, prefix.length, prefix.page, after_system_prompt=after_system_prompt)
-            self._orders.append(CopyOrder("save", self.layout.state_regions(slot, prefix.length), host))
+        if not (self.has_state and self.shares_prefixes and prefix.length > (latest.position if latest else 0)):
+            return None
+        added = self._checkpoints.add(slot, prefix.length, prefix.page, after_system_prompt=after_system_prompt)
+        self._orders.append(CopyOrder("save", self.layout.state_regions(slot, prefix.length), added.host))
+        return added
 
     def _take_orders(self) -> list[CopyOrder]:
-        """Evicts down to the budget first: checkpoints while they take over half of it, and then pages, with theirs."""
+        self._evict()
+        orders = [order for order in self._orders if order.direction == "load" or not order.host.dropped]
+        self._orders.clear()
+        return orders
+
+    def _evict(self) -> None:
+        """Down to the budget: checkpoints while they take over half of it, and then pages, with theirs."""
         checkpoints = self._checkpoints
         while self.host_bytes > self.host_budget:
             if len(checkpoints.kept) * self._checkpoint_bytes > self.host_budget // 2:
@@ -130,6 +177,3 @@ class KVCache:
                 checkpoints.drop(checkpoint)
             lost = [slot for slot, resident in self._free_slots.items() if resident.page is page]
             self._free_slots |= dict.fromkeys(lost, _Prefix(self.pages.root, 0))
-        orders = [order for order in self._orders if order.direction == "load" or not order.host.dropped]
-        self._orders.clear()
-        return orders

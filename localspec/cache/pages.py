@@ -22,6 +22,7 @@ class Page:
     block: int | None = None
     host: HostCopy | None = None
     references: int = 0  # running sequences. A page that has any is never evicted
+    pins: int = 0  # swapped sequences. A page that has any may leave the device, but is never dropped
     last_used: int = 0  # decides between pages that match a prompt equally far
 
     def path(self) -> list["Page"]:
@@ -40,6 +41,7 @@ class PageTree:
         self._layout, self._orders = layout, orders
         self.root = Page(None, -PAGE_TOKENS)
         # Unreferenced pages in LRU order. A child comes before its parent, so the oldest is always a leaf of its tier.
+        # A pinned page on the host is in neither, and so outside the host's budget.
         self._on_device, self._on_host = OrderedDict[Page, None](), OrderedDict[Page, None]()
         self._free_blocks = list(reversed(range(layout.pages)))
         self._clock = 0
@@ -48,12 +50,17 @@ class PageTree:
     def host_bytes(self) -> int:
         return len(self._on_host) * self._layout.page_bytes
 
+    @property
+    def num_available(self) -> int:
+        """The blocks that no running sequence holds."""
+        return len(self._free_blocks) + len(self._on_device)
+
     def matches(self, tokens: list[int]) -> Iterator[tuple[Page, int]]:
         """Every page that holds part of a prefix of the tokens, with the position at which the match ends."""
         waiting = list(self.root.children)
         while waiting:
             page = waiting.pop()
-            if length := _common_prefix(page.tokens, tokens[page.start : page.start + PAGE_TOKENS]):
+            if length := common_prefix(page.tokens, tokens[page.start : page.start + PAGE_TOKENS]):
                 yield page, page.start + length
             if length == PAGE_TOKENS:
                 waiting += page.children
@@ -61,7 +68,8 @@ class PageTree:
     def fork(self, page: Page, end: int) -> Page:
         """Copy on write: the page, if writing from position `end` on harms nobody, else a copy that ends there."""
         length = end - page.start
-        if page.parent is None or length == PAGE_TOKENS or (length == len(page.tokens) and not page.references):
+        is_spare = length == len(page.tokens) and not (page.references or page.pins)
+        if page.parent is None or length == PAGE_TOKENS or is_spare:
             return page
         drafted = {name: min(count, length) for name, count in page.drafted.items()}
         copy = Page(page.parent, page.start, page.tokens[:length], drafted, host=page.host or self._save(page))
@@ -85,6 +93,17 @@ class PageTree:
             elif not page.references:
                 self._on_device[page] = None
 
+    def pin(self, pages: Sequence[Page]) -> None:
+        """Of pages that are on the device."""
+        for page in pages:
+            page.pins += 1
+
+    def unpin(self, pages: Sequence[Page]) -> None:
+        for page in reversed(pages):
+            page.pins -= 1
+            if page.block is None and not page.pins:
+                self._on_host[page] = None
+
     def append(self, parent: Page) -> tuple[Page, int]:
         """A new, referenced page after `parent`, and its block."""
         parent.children.append(page := Page(parent, parent.start + PAGE_TOKENS, references=1, last_used=self._clock))
@@ -101,7 +120,9 @@ class PageTree:
     def _swap_in(self, page: Page) -> int:
         if not self._free_blocks:
             oldest, _ = self._on_device.popitem(last=False)
-            oldest.host, self._on_host[oldest] = self._save(oldest), None
+            oldest.host = self._save(oldest)
+            if not oldest.pins:
+                self._on_host[oldest] = None
             self._free_block(oldest)
         page.block = self._free_blocks.pop()
         if page.host:
@@ -125,8 +146,10 @@ class PageTree:
         page.parent.children.remove(page)
 
 
-def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix(first: list[int], second: list[int]) -> int:
     length = min(len(first), len(second))
-    if first[:length] == second[:length]:
-        return length
-    return next((index for index in range(length) if first[index] != second[index]), length)
+    for start in range(0, length, PAGE_TOKENS):
+        end = min(length, start + PAGE_TOKENS)
+        if first[start:end] != second[start:end]:
+            return next(index for index in range(start, end) if first[index] != second[index])
+    return length

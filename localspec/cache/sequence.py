@@ -38,6 +38,7 @@ class CachedSequence:
     slot: int = 0  # of its recurrent state and sampler
     pages: list[Page] = field(default_factory=list)
     block_table: list[int] = field(default_factory=list)  # the block of each of the pages
+    swapped: bool = False  # it keeps its slot and its pages, but not their blocks
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.tokens)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from localspec.backends.device import Device, DeviceFaultError
+from localspec.backends.device import Device
 from localspec.cache.kv_cache import KVCache
-from localspec.engine.events import Event, Finished, TokenizedText
+from localspec.engine.events import Event, Finished, Round, Swapped, TokenizedText
 from localspec.engine.loading.devices import open_devices
 from localspec.engine.loading.loader import load_model
 from localspec.engine.loading.sources import Report, make_policy, open_files
@@ -25,12 +25,16 @@ from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 from localspec.hub.sampling_defaults import sampling_defaults
 from localspec.program.batch import Span
 from localspec.program.operands import MAX_DECODE_ROWS
-from localspec.speculation.policy import Choice, Policy
+from localspec.speculation.drafter import VerifyResult
+from localspec.speculation.pass_costs import Load
+from localspec.speculation.policy import Choice, Outcome, Policy
 from localspec.speculation.saved_costs import SavedCosts
 
-StepEvent = tuple[int, Event | LocalspecError | OSError | MemoryError]  # with its request's id
+Failure = LocalspecError | OSError | MemoryError
+StepEvent = tuple[int, Event | Failure]  # with its request's id
 
 _SAVE_COSTS_SECONDS = 60.0
+_SCORE_SHARE = 0.15  # a prior: what a row's attention costs, as a share of reading its keys and values
 
 
 class Engine:
@@ -85,7 +89,10 @@ class Engine:
         )
 
     def add_request(self, request_id: int, sequence: Sequence) -> None:
-        """Its events are Started, prefill's Progress, the Rounds and Finished. An error ends them at any point."""
+        """Its events are Started, prefill's Progress, the Rounds and Finished, and perhaps Swapped in between.
+
+        An error ends them at any point.
+        """
         self.scheduler.add(request_id, sequence)
 
     def abort(self, request_id: int) -> None:
@@ -94,54 +101,86 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_requests or self.scheduler.finished is not None
+        return self.scheduler.has_requests or bool(self.scheduler.finished)
 
     def step(self) -> list[StepEvent]:
-        began = time.perf_counter()
-        self._free_finished()
-        if (work := self.scheduler.schedule()) is None:
-            return []
-        sequence = work.sequence
+        began, scheduler = time.perf_counter(), self.scheduler
         try:
+            self._free_finished()
+            if (work := scheduler.schedule()) is None:
+                return []
             self.runner.copy(work.copies)
             events = self._execute(work, began)
         except DeviceLostError:
             raise
         except USER_ERRORS as error:
-            sequence.commit([])  # rolls back the round that failed
-            self.scheduler.finish(sequence)
-            if isinstance(error, DeviceFaultError | OSError | MemoryError):  # a pass or a copy is half done
-                self.scheduler.reset()
-            return [(sequence.request_id, error)]
-        if work.task is Task.ABORT or sequence.output.finish_reason:
-            self.scheduler.finish(sequence)
-            events.append(sequence.output.finished(sequence))
-        return [(sequence.request_id, event) for event in events]
+            return self._fail(error)
+        failed = {request_id for request_id, event in events if isinstance(event, Exception)}
+        for sequence in work.sequences:
+            if sequence.request_id in failed:
+                scheduler.finish(sequence)
+            elif work.task is Task.ABORT or sequence.output.finish_reason:
+                scheduler.finish(sequence)
+                events.append((sequence.request_id, sequence.output.finished(sequence)))
+        scheduler.spent(work, seconds := time.perf_counter() - began)
+        for sequence in scheduler.admitted:
+            sequence.output.waited += seconds * (sequence not in work.sequences)
+        return events
 
-    def _execute(self, work: Work, began: float) -> list[Event]:
-        sequence, output = work.sequence, work.sequence.output
+    def _execute(self, work: Work, began: float) -> list[StepEvent]:
+        sequence, events = work.sequences[0], list[Event]()
         match work.task:
             case Task.ADMIT:
                 self.runner.start(sequence, sequence.sampling)
-                return output.started(sequence, self.info.name, began)
+                events = sequence.output.started(sequence, self.info.name, began)
             case Task.PREFILL:
                 self.runner.prefill(sequence, work.rows)
+                self.scheduler.cache.publish(sequence)
                 self._checkpoint_if_due(sequence)
-                return [output.prefilled(sequence, self.info.name)]
+                events = [sequence.output.prefilled(sequence, self.info.name)]
             case Task.CATCH_UP:
-                self.runner.catch_up(sequence, work.choice)
+                self.runner.catch_up(sequence, work.choices[0])
             case Task.DECODE:
-                return [self._decode(sequence, work.choice)]
-        return []
+                return self._decode(dict(zip(work.sequences, work.choices, strict=True)))
+            case Task.SWAP_OUT:
+                self.runner.flush(sequence)
+                self.scheduler.swap_out(sequence)
+                events = [Swapped(out=True)]
+            case Task.SWAP_IN:
+                events = [Swapped(out=False)]
+        return [(sequence.request_id, event) for event in events]
 
-    def _decode(self, sequence: Sequence, choice: Choice) -> Event:
-        policy, room = self.scheduler.policy, sequence.max_tokens - sequence.num_generated
-        taken, result = sequence.output.take(self.runner.decode(sequence, choice), sequence.constraints, room)
-        sequence.commit(tokens := list(taken.ids), len(result.buckets))
-        self.runner.commit(sequence, tokens)
-        policy.observe(sequence, self.runner.programs.drafters, choice, result, tokens)
-        self._checkpoint_if_due(sequence)
-        return sequence.output.record(taken, choice.drafter.name if choice.drafter else None, policy.plain_seconds())
+    def _decode(self, choices: dict[Sequence, Choice]) -> list[StepEvent]:
+        events: list[StepEvent] = []
+        taken: dict[Sequence, tuple[Round, Outcome]] = {}
+        for (sequence, choice), result in zip(choices.items(), self.runner.decode(choices), strict=True):
+            try:
+                taken[sequence] = self._take(sequence, choice, result)
+            except LocalspecError as error:
+                sequence.commit([])  # rolls the round back
+                events.append((sequence.request_id, error))
+        if not taken:
+            return events
+        self.runner.commit({sequence: outcome.ids for sequence, (_, outcome) in taken.items()})
+        plain = self.scheduler.policy.observe(self.runner.programs.drafters, [each for _, each in taken.values()])
+        for (sequence, (round_, _)), seconds in zip(taken.items(), plain, strict=True):
+            self._checkpoint_if_due(sequence)
+            name = drafter.name if (drafter := choices[sequence].drafter) else None
+            events.append((sequence.request_id, sequence.output.record(round_, name, seconds)))
+        return events
+
+    def _take(self, sequence: Sequence, choice: Choice, result: VerifyResult | LocalspecError) -> tuple[Round, Outcome]:
+        if isinstance(result, LocalspecError):
+            raise result
+        round_, result = sequence.output.take(result, sequence.constraints, sequence.remaining)
+        sequence.commit(tokens := list(round_.ids), len(result.buckets))
+        return round_, Outcome(sequence, choice, result, tokens)
+
+    def _fail(self, error: Failure) -> list[StepEvent]:
+        """A pass or a copy is half done, so nothing that the device holds can be trusted."""
+        failed = self.scheduler.admitted
+        self.scheduler.reset()
+        return [(sequence.request_id, error) for sequence in failed]
 
     def _checkpoint_if_due(self, sequence: Sequence) -> None:
         if self.scheduler.checkpoint_due(sequence):
@@ -150,8 +189,9 @@ class Engine:
 
     def _free_finished(self) -> None:
         """A step after the reply's last event, so that the client waits for neither the flush nor the disk."""
-        if sequence := self.scheduler.finished:
-            self.runner.flush(sequence)
+        if self.scheduler.finished:
+            for sequence in self.scheduler.finished:
+                self.runner.flush(sequence)
             self.scheduler.free()
             if not self.scheduler.has_requests and time.monotonic() > self._costs_saved_at + _SAVE_COSTS_SECONDS:
                 self._save_costs()
@@ -186,7 +226,10 @@ class Engine:
         self.reset_cache()
         scratch, vocabulary = self.runner.start_scratch([0] * (position + 1)), self.runner.vocabulary
         self.runner.write_tokens(scratch, [row % vocabulary for row in range(rows)], position)
-        return self.runner.verify(scratch, Span(position, rows)).seconds
+        [result] = self.runner.verify([(scratch, Span(position, rows))])
+        if isinstance(result, LocalspecError):
+            raise result
+        return result.seconds
 
     def _save_costs(self) -> None:
         if self.info.drafters and self.scheduler.policy.costs.passes:
@@ -213,4 +256,7 @@ class Engine:
         self.info = replace(info, warnings=warnings, chat_template=self._prompter.template.source)
         setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
         self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
-        policy.costs = self._saved_costs.read()
+        state, position = 2 * programs.layout.checkpoint_bytes, info.cache_bytes_per_token  # the bytes that they move
+        policy.costs = self._saved_costs.read(
+            Load(*(each / info.pass_bytes for each in (state, position, _SCORE_SHARE * position)))
+        )

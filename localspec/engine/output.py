@@ -28,16 +28,18 @@ class Output:
         self._aligner = TokenAligner()
         self._cached = self._prefilled = self._thinking_n = 0
         self._admitted_at = self._prefilled_at = self._last_event_at = 0.0
+        self.waited = 0.0  # seconds since its last event, of steps that served only others
 
     def started(self, sequence: CachedSequence, model: str, admitted_at: float) -> list[Event]:
         self._cached, self._admitted_at = sequence.cursor.num_computed, admitted_at
         progress = self.prefilled(sequence, model)
-        started = Started(len(sequence.tokens), self._cached, self._prefilled_at - admitted_at)
+        started = Started(len(sequence.tokens), self._cached, self._prefilled_at - admitted_at, sequence.slot)
         return [started, progress] if progress.total else [started]
 
     def prefilled(self, sequence: CachedSequence, model: str) -> Progress:
         self._prefilled = sequence.cursor.num_computed - self._cached
         self._prefilled_at = self._last_event_at = time.perf_counter()
+        self.waited = 0.0
         return Progress("prefill", model, self._prefilled, len(sequence.tokens) - 1 - self._cached)
 
     def take(self, result: VerifyResult, constraints: Constraints, room: int) -> tuple[Round, VerifyResult]:
@@ -74,7 +76,8 @@ class Output:
     def record(self, taken: Round, drafter: str | None, plain_seconds: float | None) -> Round:
         """Completes a round once it is committed. Its time includes any catching up that came before it."""
         start, self._last_event_at = self._last_event_at, time.perf_counter()
-        seconds = self._last_event_at - start
+        seconds, waited, self.waited = self._last_event_at - start, self.waited, 0.0
+        plain_seconds = None if plain_seconds is None else plain_seconds + waited
         self._rounds.append(replace(taken, drafter=drafter, seconds=seconds, plain_seconds=plain_seconds))
         return self._rounds[-1]
 

@@ -19,7 +19,7 @@ from localspec.program.batch import Batch, Span
 from localspec.program.operands import Buffer, Region
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Fault
-from localspec.speculation.drafter import VerifyResult
+from localspec.speculation.drafter import Drafter, HostDrafter, Part, VerifyResult
 from localspec.speculation.policy import Choice
 
 _COPIES_AT_ONCE = 16  # a swap holds this many pages on the host beyond the budget, until their loads free as many
@@ -64,78 +64,130 @@ class ModelRunner:
 
     def prefill(self, sequence: CachedSequence, rows: int) -> None:
         end = sequence.cursor.num_computed + rows
-        self.run(self.programs.prefill, sequence, sequence.cursor.advance(end, real=end))
-        self._level_drafters(sequence)
+        self.run(self.programs.prefill, (sequence, sequence.cursor.advance(end, real=end)))
+        for drafter in self.programs.drafters:
+            drafter.follow_prefill(self, sequence)
         self.device.wait()  # so that progress is true, and an abort finds nothing queued
 
     def catch_up(self, sequence: CachedSequence, choice: Choice) -> None:
         assert choice.drafter
-        choice.drafter.prefill(self, sequence, whole=False)
+        choice.drafter.catch_up(self, [sequence], whole=False)
         self.device.wait()  # the next choice needs this pass's time
 
-    def decode(self, sequence: Sequence, choice: Choice) -> VerifyResult:
-        """Drafts and verifies. It waits for the device once, and once more if a grammar must see the drafts."""
-        anchor, grammar, drafter = len(sequence.tokens) - 1, sequence.constraints.grammar, choice.drafter
-        control = sequence.sampling.control(sequence, choice, sequence.constraints.forced, masked=grammar is not None)
-        self._write(sequence, self._buffers.sampler.control, control)
-        if drafter:
-            drafter.propose(self, [(sequence, choice.length)])
+    def decode(self, choices: abc.Mapping[Sequence, Choice]) -> list[VerifyResult | LocalspecError]:
+        """A round of each sequence: the passes of each drafter, and one verify pass. It drains the device once.
+
+        An error in a sequence's own grammar or sampling is its result, and spares the others.
+        """
+        by_drafter: dict[Drafter, list[tuple[Sequence, int]]] = {}
+        for sequence, choice in choices.items():
+            forced, masked = sequence.constraints.forced, sequence.constraints.grammar is not None
+            control = sequence.sampling.control(sequence, choice, forced, masked=masked)
+            self._write(sequence, self._buffers.sampler.control, control)
+            if choice.drafter:
+                by_drafter.setdefault(choice.drafter, []).append((sequence, choice.length))
+        for drafter, batch in by_drafter.items():
+            drafter.propose(self, batch)
             if drafter.standalone:
-                sampler = self._buffers.sampler
-                regions = [(sampler.tokens, anchor + 1, choice.length), (sampler.control, 0, 1)]
-                if not control[0]["seeded"] and control[0]["temperature"] > 0:  # rejection sampling needs q
-                    regions.append((sampler.proposals, 0, choice.length))
-                self.device.receive_drafts([_in_slot(sequence, *region) for region in regions])
-        if grammar:
-            self._write(sequence, self._buffers.masks, grammar.masks(self.read_drafts(sequence, choice.length)))
-        return self.verify(sequence, sequence.cursor.advance(anchor + 1 + choice.length, real=anchor))
+                self.device.receive_drafts([region for each in batch for region in self._draft_regions(*each)])
+        parts = [
+            (sequence, sequence.cursor.advance(len(sequence.tokens) + choice.length, real=len(sequence.tokens) - 1))
+            for sequence, choice in choices.items()
+        ]
+        return self.verify(parts, {each: choice for each, choice in choices.items() if each.constraints.grammar})
 
-    def verify(self, sequence: CachedSequence, span: Span) -> VerifyResult:
-        stopwatch = self.run(self.programs.verify, sequence, span)
-        result = self.device.read(*_in_slot(sequence, self._buffers.result, 0, 1))[0]
-        if result["fault"]:
-            raise LocalspecError(_FAULTS[Fault(result["fault"])])
-        tokens, logprobs, top_tokens, top_logprobs = (
-            result[field][: result["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
-        )
-        drafts = result["drafts"]
-        submitted = int(drafts["submitted"]) if drafts["stopped"] else span.rows - 1
-        buckets = drafts["buckets"][: drafts["scored"]].tolist()
-        return VerifyResult(
-            tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds, submitted, buckets
-        )
+    def verify(
+        self, parts: abc.Sequence[Part], masked: abc.Mapping[Sequence, Choice] | None = None
+    ) -> list[VerifyResult | LocalspecError]:
+        """`masked` are the sequences that are under a grammar."""
+        errors: dict[CachedSequence, LocalspecError] = {}
+        stopwatch = self._run_masked(parts, masked, errors) if masked else self.run(self.programs.verify, *parts)
+        results = self.device.read_many([_in_slot(sequence, self._buffers.result, 0, 1) for sequence, _ in parts])
+        return [
+            errors.get(sequence) or _unpack(result[0], span, stopwatch)
+            for (sequence, span), result in zip(parts, results, strict=True)
+        ]
 
-    def commit(self, sequence: CachedSequence, tokens: list[int]) -> None:
-        """After the sequence has committed these tokens."""
-        self.write_tokens(sequence, tokens, len(sequence.tokens) - len(tokens))
+    def commit(self, committed: abc.Mapping[Sequence, list[int]]) -> None:
+        """After each sequence has committed these tokens."""
+        for sequence, tokens in committed.items():
+            self.write_tokens(sequence, tokens, len(sequence.tokens) - len(tokens))
         for drafter in self.programs.drafters:
-            if drafter.backlog(sequence) > drafter.max_backlog:
-                drafter.prefill(self, sequence, whole=True)
+            if behind := [each for each in committed if drafter.backlog(each) > drafter.max_backlog]:
+                drafter.catch_up(self, behind, whole=True)
 
     def flush(self, sequence: CachedSequence) -> None:
         """Brings every recurrent state to the target's position, as a checkpoint needs."""
         end = sequence.cursor.num_computed
         if (span := sequence.cursor.advance(end, real=end)).replayed and self.programs.commit_state.ops:
-            self.run(self.programs.commit_state, sequence, span)
-        self._level_drafters(sequence)
+            self.run(self.programs.commit_state, (sequence, span))
+        for drafter in self.programs.drafters:
+            if drafter.eager:
+                drafter.catch_up(self, [sequence], whole=True)
 
-    def run(self, program: Program, sequence: CachedSequence, span: Span) -> Stopwatch:
-        """Every pass of the target and the drafters goes through here."""
-        return self.device.run(program, Batch(replace(span, slot=sequence.slot, blocks=sequence.block_table)))
+    def run(self, program: Program, *parts: Part) -> Stopwatch:
+        return self.device.run(program, _batch(parts))
 
     def write_tokens(self, sequence: CachedSequence, tokens: abc.Sequence[int], position: int) -> None:
         self._write(sequence, self._buffers.tokens, np.array(tokens, np.int32), position)
 
-    def read_drafts(self, sequence: CachedSequence, count: int) -> list[int]:
-        return list(self.device.read(*_in_slot(sequence, self._buffers.tokens, len(sequence.tokens), count)).tolist())
-
     def _write(self, sequence: CachedSequence, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         self.device.write(buffer, values, sequence.slot * buffer.slot_rows + start)
 
-    def _level_drafters(self, sequence: CachedSequence) -> None:
-        for drafter in self.programs.drafters:
-            if drafter.eager:
-                drafter.prefill(self, sequence, whole=True)
+    def _draft_regions(self, sequence: Sequence, count: int) -> list[Region]:
+        """Its drafts, the control that tells where they stopped, and q if rejection sampling needs that."""
+        sampler = self._buffers.sampler
+        regions = [(sampler.tokens, len(sequence.tokens), count), (sampler.control, 0, 1)]
+        regions += [(sampler.proposals, 0, count)] * sequence.sampling.by_rejection
+        return [_in_slot(sequence, *region) for region in regions]
+
+    def _run_masked(
+        self,
+        parts: abc.Sequence[Part],
+        masked: abc.Mapping[Sequence, Choice],
+        errors: dict[CachedSequence, LocalspecError],
+    ) -> Stopwatch:
+        """Only drafts that were drawn on the device are read from it."""
+        drawn = [each for each, choice in masked.items() if not isinstance(choice.drafter, HostDrafter | None)]
+
+        def write_masks(arrays: list[NDArray[Any]]) -> None:
+            read = dict(zip(drawn, zip(arrays[::2], arrays[1::2], strict=True), strict=True))
+            for sequence, choice in masked.items():
+                drafts: list[int] = []
+                if isinstance(choice.drafter, HostDrafter):
+                    drafts = choice.drafter.drafts(sequence, choice.length)
+                elif choice.drafter:
+                    tokens, [control] = read[sequence]
+                    drafts = tokens[: _submitted(control["drafts"], choice.length)].tolist()
+                assert sequence.constraints.grammar
+                try:
+                    self._write(sequence, self._buffers.masks, sequence.constraints.grammar.masks(drafts))
+                except LocalspecError as error:
+                    errors[sequence] = error
+
+        regions = [region for each in drawn for region in self._draft_regions(each, masked[each].length)[:2]]
+        return self.device.run_masked(self.programs.verify, _batch(parts), regions, write_masks)
+
+
+def _batch(parts: abc.Sequence[Part]) -> Batch:
+    return Batch(*(replace(span, slot=sequence.slot, blocks=sequence.block_table) for sequence, span in parts))
+
+
+def _submitted(drafts: np.void, asked: int) -> int:
+    return int(drafts["submitted"]) if drafts["stopped"] else asked
+
+
+def _unpack(result: np.void, span: Span, stopwatch: Stopwatch) -> VerifyResult | LocalspecError:
+    if result["fault"]:
+        return LocalspecError(_FAULTS[Fault(result["fault"])])
+    tokens, logprobs, top_tokens, top_logprobs = (
+        result[field][: result["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
+    )
+    drafts = result["drafts"]
+    submitted, buckets = _submitted(drafts, span.rows - 1), drafts["buckets"][: drafts["scored"]].tolist()
+    return VerifyResult(
+        tokens.tolist(), logprobs.tolist(), top_tokens, top_logprobs, stopwatch.seconds, submitted, buckets
+    )
 
 
 def _in_slot(sequence: CachedSequence, buffer: Buffer, start: int, count: int) -> Region:

@@ -54,6 +54,7 @@ class SamplingParams:
             )
         control["seeded"], control["biased"], control["forced"] = self._seed is not None, bool(self._bias), -1
         control["top_logprobs"] = top_logprobs
+        self.by_rejection = self._seed is None and bool(control["temperature"][0] > 0)  # the rule that accepts drafts
 
     def dense_bias(self) -> NDArray[np.float32] | None:
         if not self._bias:

@@ -1,6 +1,5 @@
 """The one queue of requests, and the choice of each step's work. It knows no device and no tensor."""
 
-from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,68 +7,93 @@ from enum import Enum, auto
 from localspec.cache.checkpoint_positions import LONGEST_GAP, checkpoint_positions, system_prompt_end
 from localspec.cache.copies import CopyOrder
 from localspec.cache.kv_cache import KVCache
+from localspec.engine.admission import next_to_run
 from localspec.engine.sequence import Sequence
-from localspec.program.operands import MAX_DECODE_ROWS
+from localspec.engine.time_sharing import ChunkSize, FairShares, Lane
+from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS
 from localspec.speculation.drafter import Drafter
-from localspec.speculation.policy import Choice, Policy
+from localspec.speculation.policy import Candidate, Choice, Policy
 
 
 class Task(Enum):
     ADMIT = auto()  # restore what is cached of the prompt
     PREFILL = auto()  # one chunk of it
     CATCH_UP = auto()  # one pass of the chosen drafter's backlog. Each shows what the rest would cost
-    DECODE = auto()  # one round: draft and verify
+    DECODE = auto()  # one round of each sequence: draft and verify
+    SWAP_OUT = auto()  # the pool has run out. The runner flushes the sequence, and then `swap_out` takes its blocks
+    SWAP_IN = auto()
     ABORT = auto()
 
 
 @dataclass(frozen=True)
 class Work:
     task: Task
-    sequence: Sequence
+    sequences: list[Sequence]  # only DECODE has several
     copies: list[CopyOrder] = field(default_factory=list)  # to be run first
     rows: int = 0  # of a chunk of prefill
-    choice: Choice = field(default_factory=Choice)
+    choices: list[Choice] = field(default_factory=list)  # for each sequence
 
 
 class Scheduler:
-    """Runs one sequence at a time, first come, first served. Any thread may call `add` and `abort`."""
+    """Continuous batching of the oldest requests, one for each slot. Any thread may call `add` and `abort`.
+
+    When the pool runs out the youngest is preempted, so the oldest always runs.
+    """
 
     def __init__(
         self, cache: KVCache, policy: Policy, drafters: list[Drafter], prefill_rows: int, end_ids: Collection[int]
     ) -> None:
-        self.cache, self.policy, self._drafters = cache, policy, drafters
-        self._prefill_rows, self._end_ids = prefill_rows, end_ids
-        self._requests: dict[int, Sequence] = {}  # waiting and running, in order of arrival
-        self.running: Sequence | None = None
-        self.finished: Sequence | None = None  # it holds its slot until `free`, which its last event need not wait for
+        self.cache, self.policy, self._drafters, self._end_ids = cache, policy, drafters, end_ids
+        self._requests: dict[int, Sequence] = {}  # waiting, running and swapped, in order of arrival
+        self.finished: list[Sequence] = []  # they hold their slots until `free`, which no last event waits for
+        self._shares, self._chunk = FairShares(), ChunkSize(prefill_rows, cache.layout.slots)
+        self._may_admit = False  # something has changed since the waiting were last looked at
+        self._caught_up_last = False
 
     @property
     def has_requests(self) -> bool:
         return bool(self._requests)
 
+    @property
+    def admitted(self) -> list[Sequence]:
+        """The running and the swapped, oldest first."""
+        return [each for each in list(self._requests.values()) if each.admitted]
+
     def add(self, request_id: int, sequence: Sequence) -> None:
         sequence.request_id = request_id
         self._requests[request_id] = sequence
+        self._may_admit = True
 
     def abort(self, request_id: int) -> None:
         if sequence := self._requests.get(request_id):
             sequence.aborted = True
 
     def schedule(self) -> Work | None:
+        """The finished must have been freed."""
+        if self._may_admit and (work := self._admit_next()):
+            return work
         requests = list(self._requests.values())  # in one go, as another thread may add
         if aborted := next((each for each in requests if each.aborted), None):
-            return Work(Task.ABORT, aborted)
-        if (sequence := self.running) is None:
-            return self._admit(requests[0]) if requests else None
-        computed, anchor = sequence.cursor.num_computed, len(sequence.tokens) - 1
-        if computed < anchor:
-            rows = min(self._prefill_rows, sequence.checkpoints_ahead[0] - computed)
-            return Work(Task.PREFILL, sequence, self.cache.reserve(sequence, computed + rows), rows)
-        allowed = [each for each in self._drafters if sequence.drafters is None or each.name in sequence.drafters]
-        choice = self.policy.choose(sequence, allowed, sequence.max_tokens - sequence.num_generated)
-        if choice.drafter and choice.drafter.backlog(sequence) > choice.drafter.max_backlog_to_propose:
-            return Work(Task.CATCH_UP, sequence, choice=choice)
-        return Work(Task.DECODE, sequence, self.cache.reserve(sequence, anchor + 1 + choice.length), choice=choice)
+            return Work(Task.ABORT, [aborted])
+        running = [each for each in requests if each.admitted and not each.swapped]
+        if not running:
+            return None
+        prefilling = [each for each in running if each.num_to_prefill]
+        shortest = min(prefilling, key=lambda each: each.num_to_prefill, default=None)
+        lanes = {
+            Lane.SHORTEST_PREFILL: [each for each in prefilling[1:] if each is shortest],
+            Lane.DECODE: [each for each in running if not each.num_to_prefill],
+            Lane.OLDEST_PREFILL: prefilling[:1],
+        }
+        lane = self._shares.pick([lane for lane, sequences in lanes.items() if sequences])
+        work = self._decode(lanes[lane]) if lane is Lane.DECODE else self._prefill(lanes[lane][0])
+        return work or Work(Task.SWAP_OUT, running[-1:])
+
+    def spent(self, work: Work, seconds: float) -> None:
+        if work.task in (Task.PREFILL, Task.CATCH_UP, Task.DECODE):
+            self._shares.charge(seconds)
+        if work.task is Task.PREFILL:
+            self._chunk.observe(work.rows, seconds)
 
     def checkpoint_due(self, sequence: Sequence) -> bool:
         computed, ahead = sequence.cursor.num_computed, sequence.checkpoints_ahead
@@ -79,44 +103,86 @@ class Scheduler:
 
     def checkpoint(self, sequence: Sequence) -> list[CopyOrder]:
         """The runner must have flushed the sequence."""
-        sequence.last_checkpoint, after_system_prompt = sequence.cursor.num_computed, False
-        if sequence.checkpoints_ahead:
-            after_system_prompt = sequence.checkpoints_ahead.popleft() == system_prompt_end(
-                sequence.tokens, self._end_ids
-            )
+        ahead, self._may_admit = sequence.checkpoints_ahead, True
+        sequence.last_checkpoint = sequence.cursor.num_computed
+        after_system_prompt = bool(ahead) and ahead.pop(0) == system_prompt_end(sequence.tokens, self._end_ids)
         return self.cache.checkpoint(sequence, after_system_prompt=after_system_prompt)
+
+    def swap_out(self, sequence: Sequence) -> None:
+        self.cache.swap_out(sequence)
+        self._may_admit = True
 
     def finish(self, sequence: Sequence) -> None:
         del self._requests[sequence.request_id]
-        if sequence is self.running:
-            self.running, self.finished = None, sequence
+        self.finished += [sequence] * sequence.admitted
+        self._may_admit = True
 
     def free(self) -> None:
-        """The finished sequence's slot and pages. The runner must have flushed it."""
-        if sequence := self.finished:
+        """The slots and pages of the finished. The runner must have flushed them."""
+        for sequence in self.finished:
             self.cache.free(sequence)
             for drafter in self._drafters:
                 drafter.remember(sequence)
-        self.finished = None
+        self.finished = []
 
     def reset(self) -> None:
-        """Forgets every earlier request: its cache, its reply, and how its drafts fared. A running one is dropped."""
-        if self.running:
-            self.finish(self.running)
-        self.finished = None
+        """Forgets every earlier request: its cache, its reply, and how its drafts fared. The admitted are dropped."""
+        for sequence in self.admitted:
+            self.finish(sequence)
+        self.finished, self._may_admit = [], True
         self.cache.reset()
         self.policy.reset()
         for drafter in self._drafters:
             drafter.remember(None)
 
-    def _admit(self, sequence: Sequence) -> Work:
-        self.running, (matched, copies) = sequence, self.cache.allocate(sequence)
+    def _admit_next(self) -> Work | None:
+        self._may_admit = False
+        served = list(self._requests.values())[: self.cache.layout.slots]
+        # An abort comes first, and will bring us back here.
+        if any(each.aborted for each in served) or (sequence := next_to_run(self.cache, served)) is None:
+            return None
+        self._may_admit = True
+        if sequence.swapped:
+            return Work(Task.SWAP_IN, [sequence], self.cache.swap_in(sequence))
+        sequence.admitted, (matched, copies) = True, self.cache.allocate(sequence)
         sequence.last_checkpoint = start = sequence.cursor.num_computed
         for drafter in self._drafters:
             cached = self.cache.num_drafted(sequence, drafter.name)
             sequence.draft_cursors[drafter.name] = drafter.new_cursor(sequence, cached)
         if self.cache.has_state:
-            sequence.checkpoints_ahead = deque(checkpoint_positions(sequence.tokens, start, matched, self._end_ids))
-        elif start < len(sequence.tokens) - 1:  # with no state to save, a checkpoint only publishes the pages
-            sequence.checkpoints_ahead.append(len(sequence.tokens) - 1)
-        return Work(Task.ADMIT, sequence, copies)
+            sequence.checkpoints_ahead = checkpoint_positions(sequence.tokens, start, matched, self._end_ids)
+        elif sequence.num_to_prefill:  # with no state to save, a checkpoint only publishes the pages
+            sequence.checkpoints_ahead = [len(sequence.tokens) - 1]
+        return Work(Task.ADMIT, [sequence], copies)
+
+    def _prefill(self, sequence: Sequence) -> Work | None:
+        computed = sequence.cursor.num_computed
+        rows = min(self._chunk.rows, sequence.checkpoints_ahead[0] - computed)
+        copies = self._reserve({sequence: computed + rows})
+        return None if copies is None else Work(Task.PREFILL, [sequence], copies, rows)
+
+    def _decode(self, sequences: list[Sequence]) -> Work | None:
+        """A sequence whose drafter must catch up sits out. Its passes take turns with the others' rounds."""
+        choices = dict(zip(sequences, self.policy.choose(list(map(self._candidate, sequences))), strict=True))
+        behind = [
+            sequence
+            for sequence, choice in choices.items()
+            if choice.drafter and choice.drafter.backlog(sequence) > choice.drafter.max_backlog_to_propose
+        ]
+        self._caught_up_last = bool(behind) and (len(behind) == len(sequences) or not self._caught_up_last)
+        if self._caught_up_last:
+            return Work(Task.CATCH_UP, behind[:1], choices=[choices[behind[0]]])
+        choices = {sequence: choice for sequence, choice in choices.items() if sequence not in behind}
+        copies = self._reserve({sequence: len(sequence.tokens) + each.length for sequence, each in choices.items()})
+        return None if copies is None else Work(Task.DECODE, list(choices), copies, choices=list(choices.values()))
+
+    def _candidate(self, sequence: Sequence) -> Candidate:
+        allowed = [each for each in self._drafters if sequence.drafters is None or each.name in sequence.drafters]
+        return Candidate(sequence, allowed, sequence.remaining)
+
+    def _reserve(self, ends: dict[Sequence, int]) -> list[CopyOrder] | None:
+        """None, with nothing reserved, if the pool lacks the pages."""
+        needed = sum(max(0, -(-end // PAGE_TOKENS) - len(sequence.pages)) for sequence, end in ends.items())
+        if needed > self.cache.pages.num_available:
+            return None
+        return [order for sequence, end in ends.items() for order in self.cache.reserve(sequence, end)]

@@ -1,6 +1,5 @@
 """One request, from its arrival to its last token. Plain data: it knows no device."""
 
-from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -19,8 +18,18 @@ class Sequence(CachedSequence):
     drafters: Collection[str] | None = None  # that it may use; None is all
     request_id: int = 0
     aborted: bool = False  # the only field that another thread sets
-    checkpoints_ahead: deque[int] = field(default_factory=deque)  # positions in the prompt
+    admitted: bool = False  # it has a slot
+    checkpoints_ahead: list[int] = field(default_factory=list)  # positions in the prompt, in order
     last_checkpoint: int = 0
+
+    @property
+    def num_to_prefill(self) -> int:
+        return len(self.tokens) - 1 - self.cursor.num_computed
+
+    @property
+    def remaining(self) -> int:
+        """The most tokens that the reply may still take."""
+        return self.max_tokens - self.num_generated
 
     def commit(self, tokens: list[int], drafts_scored: int = 0) -> None:
         """Makes a round's tokens real, and rolls the target and every drafter back to what they got right.

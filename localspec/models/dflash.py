@@ -63,9 +63,7 @@ class DraftLayer:
 
 
 class DFlash:
-    """It reads the target's features from a ring of `ring_rows`."""
-
-    def __init__(self, weights: Weights, target: Decoder, layout: CacheLayout, ring_rows: int) -> None:
+    def __init__(self, weights: Weights, target: Decoder, layout: CacheLayout) -> None:
         _refuse_variants(weights)
         sizes, vocabulary = Sizes.read(weights), target.vocabulary
         taps = weights.metadata.integers(weights.key("target_layers"))
@@ -98,12 +96,15 @@ class DFlash:
             self.head = weights.matrix("output", vocabulary, sizes.width)
         self.draft_head = target.draft_head if self.head is target.head else draft_head_of(self.head)
         self.selector = _SelectorWeights(weights, vocabulary, sizes.width) if second_version else None
-        self.features = Ring.of("features", ring_rows, len(taps) * sizes.width, layout.slots)
-        self.taps = [Tap(self.features, layer, place * sizes.width) for place, layer in enumerate(taps)]
+        self._tapped, self.tapped_width = taps, len(taps) * sizes.width
 
-    def read(self, p: Recorder) -> None:
+    def taps(self, features: Ring) -> list[Tap]:
+        width = self.tapped_width // len(self._tapped)
+        return [Tap(features, layer, place * width) for place, layer in enumerate(self._tapped)]
+
+    def read(self, p: Recorder, features: Ring) -> None:
         """Caches real positions."""
-        merged, rope = p.project(p.load_hidden(self.features), self.merge), self.rotary.record(p)
+        merged, rope = p.project(p.load_hidden(features), self.merge), self.rotary.record(p)
         for layer in self.layers:
             layer.attention.write_kv_only(p, merged, self.feature_norm, rope)
 

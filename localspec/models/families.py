@@ -12,7 +12,6 @@ from localspec.models.mtp import MtpHead, has_mtp_head
 from localspec.models.transformer import transformer
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Ring
 
 FAMILIES: dict[str, Callable[[Weights, CacheLayout], Decoder]] = {
     "llama": partial(transformer, neighbours=True),
@@ -65,23 +64,23 @@ def read_model(file: GgufFile, layout: CacheLayout) -> Decoder:
     weights = model_weights(file)
     model = FAMILIES[weights.architecture](weights, layout)
     if embeds_mtp(file):  # checked even if it will not be used
-        MtpHead(weights, model, CacheLayout(1), Ring.of("unused", 1, model.width))
+        MtpHead(weights, model, CacheLayout(1))
     weights.refuse_unused()
     return model
 
 
-def read_mtp(file: GgufFile, target: Decoder, layout: CacheLayout, ring_rows: int) -> MtpHead:
-    """From a side file or the target's own. It reads the target's output from a ring of `ring_rows`."""
+def read_mtp(file: GgufFile, target: Decoder, layout: CacheLayout) -> MtpHead:
+    """From a side file or the target's own."""
     weights = Weights(file)
-    head = MtpHead(weights, target, layout, layout.add_ring("outputs", ring_rows, target.width, tail=1))
+    head = MtpHead(weights, target, layout)
     if kind_of(file) == Kind.MTP:
         weights.skip("token_embd", "output", "output_norm")  # copies of the target's, which are loaded already
         weights.refuse_unused()
     return head
 
 
-def read_dflash(file: GgufFile, target: Decoder, layout: CacheLayout, ring_rows: int) -> DFlash:
+def read_dflash(file: GgufFile, target: Decoder, layout: CacheLayout) -> DFlash:
     weights = Weights(file)
-    drafter = DFlash(weights, target, layout, ring_rows)
+    drafter = DFlash(weights, target, layout)
     weights.refuse_unused()
     return drafter

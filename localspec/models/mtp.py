@@ -15,14 +15,14 @@ def has_mtp_head(weights: Weights) -> bool:
 
 
 class MtpHead:
-    """`states` holds the target's output at each real position, and this head's own at each drafted one."""
+    """A ring of `states` holds the target's output at each real position, and this head's own at each drafted one."""
 
-    def __init__(self, weights: Weights, target: Decoder, layout: CacheLayout, states: Ring) -> None:
+    def __init__(self, weights: Weights, target: Decoder, layout: CacheLayout) -> None:
         block, width, vocabulary = f"blk.{trunk_depth(weights)}", target.width, target.vocabulary
         if (weights.architecture, weights.size("embedding_length")) != (target.architecture, width):
             raise weights.refusal(f"is the MTP head of another model than this {target.architecture} of width {width}")
         own = f"{block}.nextn"
-        self.states, self.taps = states, [Tap(states)]
+        self.tapped_width = width
         self.token_norm = weights.norm(f"{own}.enorm", width)
         self.state_norm = weights.norm(f"{own}.hnorm", width)
         self.merge = weights.matrix(f"{own}.eh_proj", width, 2 * width)
@@ -37,15 +37,18 @@ class MtpHead:
             self.head = weights.matrix(f"{own}.shared_head_head", vocabulary, width)
         self.draft_head = target.draft_head if self.head is target.head else draft_head_of(self.head)
 
-    def read(self, p: Recorder) -> None:
-        """Caches real positions."""
-        self.attention.write_kv_only(p, self._input(p), self.attention.norm, self.rotary.record(p))
+    def taps(self, states: Ring) -> list[Tap]:
+        return [Tap(states)]
 
-    def draft_logits(self, p: Recorder) -> Tensor:
-        x = self.feed_forward(p, self.attention(p, self._input(p), self.rotary.record(p)))
-        p.save_hidden(x, self.states, norm=self.norm)
+    def read(self, p: Recorder, states: Ring) -> None:
+        """Caches real positions."""
+        self.attention.write_kv_only(p, self._input(p, states), self.attention.norm, self.rotary.record(p))
+
+    def draft_logits(self, p: Recorder, states: Ring) -> Tensor:
+        x = self.feed_forward(p, self.attention(p, self._input(p, states), self.rotary.record(p)))
+        p.save_hidden(x, states, norm=self.norm)
         return p.lm_head(x, self.head, self.norm, last_row=True, draft_head=self.draft_head)
 
-    def _input(self, p: Recorder) -> Tensor:
-        both = p.concat(p.embed(self.embedding), self.token_norm, p.load_hidden(self.states, lag=1), self.state_norm)
+    def _input(self, p: Recorder, states: Ring) -> Tensor:
+        both = p.concat(p.embed(self.embedding), self.token_norm, p.load_hidden(states, lag=1), self.state_norm)
         return p.project(both, self.merge)

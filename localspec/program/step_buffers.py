@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from localspec.program.abi import CONSTANTS, dtype
-from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS, Buffer
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS, MAX_STEP_ROWS, Buffer
 
 TOP_LOGPROBS, CONFIDENCE_BUCKETS = CONSTANTS["TOP_LOGPROBS"], CONSTANTS["CONFIDENCE_BUCKETS"]
 DRAFTS, CONTROL, VERIFY_RESULT = dtype("ls_drafts"), dtype("ls_control"), dtype("ls_verify_result")
@@ -55,6 +55,8 @@ class Sampler:
 
 class StepBuffers:
     def __init__(self, vocabulary: int, context: int, slots: int = 1) -> None:
+        self.slots = slots
+        self.step_rows = min(slots * MAX_DECODE_ROWS, MAX_STEP_ROWS)  # the most in a verify pass
         self.tokens = Buffer.per_slot("tokens", np.int32, slots, context)
         self.sampler = Sampler(
             control=Buffer.per_slot("control", CONTROL, slots, 1),

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from localspec.program.batch import Span
 from localspec.program.recorder import Program
 
 DraftBatch = Sequence[tuple[CachedSequence, int]]  # each sequence, with its number of drafts
+Part = tuple[CachedSequence, Span]  # of a pass
 
 
 class DamagedDrafterError(LocalspecError):
@@ -28,7 +29,7 @@ class Runner(Protocol):
 
     device: Device
 
-    def run(self, program: Program, sequence: CachedSequence, span: Span) -> Stopwatch: ...
+    def run(self, program: Program, *parts: Part) -> Stopwatch: ...
 
     def write_tokens(self, sequence: CachedSequence, tokens: Sequence[int], position: int) -> None: ...
 
@@ -41,7 +42,7 @@ class VerifyResult:
     logprobs: list[float]
     top_tokens: NDArray[np.int32]  # [token, TOP_LOGPROBS], filled as far as the request asks
     top_logprobs: NDArray[np.float32]
-    seconds: float  # of the target's pass
+    seconds: float  # of the target's pass, which the sequences of a step share
     submitted: int  # drafts, which are fewer than were asked for if the draft stopped early
     buckets: list[int]  # of confidence, for each draft that was scored: those submitted, and perhaps one more
 
@@ -60,16 +61,24 @@ class Offer:
     probs_by_bucket: Sequence[float] = ()  # of a drafter whose confidence can stop a draft; see StopRule
     stepwise: bool = False  # stopping saves the time of the later drafts
     doubted: bool = False  # it has only ever missed, so one draft is test enough
+    row_seconds: float = 0.0  # that a draft adds to a pass of the drafter that runs for another sequence anyway
 
 
 class Estimator(ABC):
-    """The policy's running statistics of one drafter."""
+    """The policy's running statistics of one drafter on one sequence."""
 
     @abstractmethod
     def offer(self, sequence: CachedSequence, most: int) -> Offer: ...
 
     def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None) -> None:  # noqa: B027
         """A round has committed these tokens. `own` is its result, if this drafter drafted it."""
+
+    def observe_step(self, results: Sequence[VerifyResult]) -> None:  # noqa: B027
+        """Called once a step, with the result of each sequence that this drafter drafted for."""
+
+    def fork(self) -> Self:
+        """For a new sequence: a copy of the acceptance rates. What has been measured of this machine is shared."""
+        return self
 
     def reset(self) -> None:  # noqa: B027
         """Forgets acceptance rates. What it has measured of this machine stays."""
@@ -85,6 +94,7 @@ class Drafter(ABC):
     certain = False  # its drafts are a function of the history, not draws
     programs: Sequence[Program] = ()
     taps: Sequence[Tap] = ()  # the target's hidden states that it reads
+    prefill_taps: Sequence[Tap] = ()  # the same in prefill
     standalone = False  # it reads nothing of the target's, so it may run on another device
     eager = False  # it can have no backlog after a chunk of prefill, or at a checkpoint
     max_backlog = math.inf  # after a round. Beyond it, the tapped states would be overwritten
@@ -103,11 +113,29 @@ class Drafter(ABC):
     def propose(self, runner: Runner, batch: DraftBatch) -> None:
         """Puts drafts after each sequence's last token, in the device's token buffer. A StopRule may leave fewer."""
 
-    def prefill(self, runner: Runner, sequence: CachedSequence, *, whole: bool) -> None:  # noqa: B027
-        """Computes one pass of its backlog, or else the `whole` of it, and commits its recurrent state."""
+    def catch_up(self, runner: Runner, sequences: Sequence[CachedSequence], *, whole: bool) -> None:  # noqa: B027
+        """Computes one pass of their backlog, or else the `whole` of it, and commits its recurrent states."""
+
+    def follow_prefill(self, runner: Runner, sequence: CachedSequence) -> None:
+        """The target has just prefilled a chunk."""
+        if self.eager:
+            self.catch_up(runner, [sequence], whole=True)
 
     def warm_up(self, runner: Runner, scratch: CachedSequence, context: int) -> None:  # noqa: B027
         """Called once, after loading, with a sequence that may overwrite the whole KV cache."""
 
     def remember(self, finished: CachedSequence | None) -> None:  # noqa: B027
         """For a drafter that draws on earlier replies. None forgets them all."""
+
+
+class HostDrafter(Drafter):
+    """It drafts on the host, so a grammar sees its drafts without waiting for the device."""
+
+    certain = True
+
+    @abstractmethod
+    def drafts(self, sequence: CachedSequence, count: int) -> list[int]: ...
+
+    def propose(self, runner: Runner, batch: DraftBatch) -> None:
+        for sequence, count in batch:
+            runner.write_tokens(sequence, self.drafts(sequence, count), len(sequence.tokens))

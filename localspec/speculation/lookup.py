@@ -1,13 +1,15 @@
 """Prompt lookup: finds the latest n-gram earlier in the sequence or in an earlier reply, and drafts what followed."""
 
 import bisect
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from localspec.cache.sequence import CachedSequence, Cursor
-from localspec.speculation.drafter import DraftBatch, Drafter, Estimator, Offer, Runner, VerifyResult
+from localspec.speculation.drafter import Estimator, HostDrafter, Offer, VerifyResult
 from localspec.speculation.estimates import AcceptanceRate
 
 # Matches are classed by length. For each class: the shortest in it, and a prior that the next token matches too.
@@ -26,33 +28,31 @@ class _Search(Cursor):
     proposal: str = ""
 
 
-class Lookup(Drafter):
+class Lookup(HostDrafter):
     name = "lookup"
-    certain = True
 
     def __init__(self) -> None:
-        self._archive = self._last_reply = ""
+        self._archive = ""
+        self._latest: list[str] = []  # the replies that have ended since a sequence last began
 
     def new_estimator(self) -> Estimator:
         return _LookupEstimator()
 
     def new_cursor(self, sequence: CachedSequence, cached: int) -> Cursor:
         prompt = _characters(sequence.tokens)
-        if self._last_reply not in prompt:  # one that the prompt does not continue, as after a retry
-            self._archive = (self._archive + self._last_reply + _SEPARATOR)[-_ARCHIVE_TOKENS:]
-        self._last_reply = ""
+        # Those that the prompt does not continue, as after a retry.
+        others = "".join(reply + _SEPARATOR for reply in self._latest if reply not in prompt)
+        self._archive, self._latest = (self._archive + others)[-_ARCHIVE_TOKENS:], []
         return _Search(text=self._archive + prompt if sequence.cache_prompt else prompt)
 
-    def propose(self, runner: Runner, batch: DraftBatch) -> None:
-        for sequence, count in batch:
-            drafts = [ord(character) - 1 for character in _search_of(sequence).proposal[:count]]
-            runner.write_tokens(sequence, drafts, len(sequence.tokens))
+    def drafts(self, sequence: CachedSequence, count: int) -> list[int]:
+        return [ord(character) - 1 for character in _search_of(sequence).proposal[:count]]
 
     def remember(self, finished: CachedSequence | None) -> None:
         if finished is None:
-            self._archive = self._last_reply = ""
+            self._archive, self._latest = "", []
         elif finished.num_generated:  # with the prompt's end, from which a retry finds its start
-            self._last_reply = _characters(finished.tokens[max(0, finished.num_prompt_tokens - _LENGTHS[-1]) :])
+            self._latest.append(_characters(finished.tokens[max(0, finished.num_prompt_tokens - _LENGTHS[-1]) :]))
 
 
 class _LookupEstimator(Estimator):
@@ -60,6 +60,9 @@ class _LookupEstimator(Estimator):
 
     def __init__(self) -> None:
         self.reset()
+
+    def fork(self) -> Self:
+        return copy.deepcopy(self)
 
     def reset(self) -> None:
         self._rates = [AcceptanceRate() for _ in _LENGTHS]

@@ -1,6 +1,9 @@
 """The acceptance rates and the costs of a drafter that runs a network."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from localspec.backends.device import Stopwatch
 from localspec.cache.sequence import CachedSequence
@@ -8,23 +11,32 @@ from localspec.program.batch import Span
 from localspec.program.operands import MAX_DRAFTS
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS
 from localspec.speculation.drafter import Drafter, Estimator, Offer, VerifyResult
-from localspec.speculation.estimates import AcceptanceRate, PassCosts, Trust
+from localspec.speculation.estimates import AcceptanceRate, Trust
+from localspec.speculation.pass_costs import PassCosts
 
 # The prior probability of a first draft. It rises while the drafter is idle, so that even a good rival is challenged.
 _PRIOR, _HIGHEST_PRIOR = 0.75, 0.99
 _DOUBT_KEPT_PER_IDLE_TOKEN, _HOPE_KEPT_PER_ROUND = 0.997, 0.85
 # An idle drafter's measured costs shrink, so that a slow moment cannot bar it for good.
 _COST_KEPT_PER_IDLE_TOKEN = 0.999
+_SLOPE_ROWS = 4  # the fewest over which the cost of a further row is judged
 # A little above each bucket's confidence: sampling accepts more than the likeliest token.
 _BUCKET_PRIORS = [0.98 - 0.75 * (1 - (bucket + 0.5) / CONFIDENCE_BUCKETS) ** 2 for bucket in range(CONFIDENCE_BUCKETS)]
 
 
+class DraftStep(NamedTuple):
+    rows: list[int]  # of each sequence
+    stopwatch: Stopwatch
+
+
 @dataclass
 class DraftTimings:
-    """A drafter's latest passes. It writes them, and its estimator takes them."""
+    """A drafter's latest passes, and the costs that its estimators make of them."""
 
     prefill: tuple[Span, Stopwatch] | None = None
-    steps: list[tuple[Span, Stopwatch]] = field(default_factory=list)
+    steps: list[DraftStep] = field(default_factory=list)
+    step_costs: PassCosts = field(default_factory=PassCosts)
+    seconds_per_token: float = 0.0  # of prefill, at position 0
     growth: float = 0.0  # what each earlier position adds to the cost of prefilling a token, as a share of it
 
     def prefill_work(self, position: int, rows: int) -> float:
@@ -36,11 +48,15 @@ class NeuralEstimator(Estimator):
     def __init__(self, drafter: Drafter, timings: DraftTimings, block_size: int | None) -> None:
         self._drafter, self._timings, self._stepwise = drafter, timings, block_size is None
         self._longest = block_size - 1 if block_size else MAX_DRAFTS
-        self._step_costs = PassCosts()
-        self._seconds_per_token = 0.0  # of prefill, at position 0
         self._idle_tokens = 0
-        self._take_steps(len(timings.steps))  # the warm-up's
+        self._take_steps([len(timings.steps)])  # the warm-up's
         self.reset()
+
+    def fork(self) -> Self:
+        forked = copy.copy(self)
+        forked._trust = copy.copy(self._trust)
+        forked._by_index, forked._by_bucket = (list(map(copy.copy, each)) for each in (self._by_index, self._by_bucket))
+        return forked
 
     def reset(self) -> None:
         self._prior, self._trust = _PRIOR, Trust()
@@ -51,22 +67,19 @@ class NeuralEstimator(Estimator):
         timings, most = self._timings, min(most, self._longest)
         if timings.prefill and (seconds := timings.prefill[1].seconds):  # 0 while it is still queued
             span, timings.prefill = timings.prefill[0], None
-            self._seconds_per_token = seconds / timings.prefill_work(span.position, span.rows)
+            timings.seconds_per_token = seconds / timings.prefill_work(span.position, span.rows)
         probs = [self._prior]
         for rate in self._by_index[:most]:  # with little evidence, a draft is taken to be like the one before
             probs.append(rate.estimate(probs[-1]))
         probs[1] *= self._trust.estimate()
-        if self._stepwise:
-            step = self._step_costs.up_to(1)[0]
-            costs = [step * (index + 1) for index in range(most)]
-        else:
-            costs = self._step_costs.up_to(most + 1)[1:]
+        steps = timings.step_costs.up_to(_SLOPE_ROWS if self._stepwise else max(most + 1, _SLOPE_ROWS))
+        costs = [steps[0] * (index + 1) for index in range(most)] if self._stepwise else steps[1 : most + 1]
+        row = (steps[-1] - steps[0]) / (len(steps) - 1)
         hope, backlog = _COST_KEPT_PER_IDLE_TOKEN**self._idle_tokens, self._drafter.backlog(sequence)
-        catch_up = timings.prefill_work(sequence.cursor.num_computed - backlog, backlog) * self._seconds_per_token
+        catch_up = timings.prefill_work(sequence.cursor.num_computed - backlog, backlog) * timings.seconds_per_token
         by_bucket = list(map(self._probability_of, range(CONFIDENCE_BUCKETS)))
-        return Offer(
-            probs[1:], [hope * each for each in costs], catch_up, by_bucket, self._stepwise, self._trust.doubted
-        )
+        costs = [hope * each for each in costs]
+        return Offer(probs[1:], costs, catch_up, by_bucket, self._stepwise, self._trust.doubted, hope * row)
 
     def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None) -> None:
         for rate in (*self._by_index[len(own.buckets) if own else 0 :], *self._by_bucket):
@@ -77,7 +90,7 @@ class NeuralEstimator(Estimator):
             self._trust.fade(len(tokens))
         if own is None:
             self._idle_tokens += len(tokens)
-            self._seconds_per_token *= _COST_KEPT_PER_IDLE_TOKEN ** len(tokens)
+            self._timings.seconds_per_token *= _COST_KEPT_PER_IDLE_TOKEN ** len(tokens)
             self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN ** len(tokens)
             return
         for index, bucket in enumerate(own.buckets[: own.accepted + 1]):
@@ -87,14 +100,17 @@ class NeuralEstimator(Estimator):
             else:  # leaving out the drafts that were held back would flatter the rate
                 self._by_index[index].observe(self._probability_of(bucket))
         self._idle_tokens, self._prior = 0, _PRIOR + (self._prior - _PRIOR) * _HOPE_KEPT_PER_ROUND
-        self._take_steps(len(own.buckets))  # those after the draft had stopped did nothing
+
+    def observe_step(self, results: Sequence[VerifyResult]) -> None:
+        self._take_steps([len(result.buckets) for result in results])
 
     def _probability_of(self, bucket: int) -> float:
         return self._by_bucket[bucket].estimate(_BUCKET_PRIORS[bucket])
 
-    def _take_steps(self, count: int) -> None:
-        for span, stopwatch in self._timings.steps[:count]:
+    def _take_steps(self, scored: Sequence[int]) -> None:
+        """A step did nothing for a sequence whose draft had stopped, after it had `scored` that many."""
+        for index, (rows, stopwatch) in enumerate(self._timings.steps[: max(scored)]):
             if not self._stepwise:
-                self._step_costs.observe(span.rows, stopwatch.seconds)
-            elif span.rows <= 2:  # a longer one worked off a backlog too
-                self._step_costs.observe(1, stopwatch.seconds)
+                self._timings.step_costs.observe(sum(rows), stopwatch.seconds)
+            elif max(rows) <= 2:  # a longer one worked off a backlog too
+                self._timings.step_costs.observe(sum(index < count for count in scored), stopwatch.seconds)

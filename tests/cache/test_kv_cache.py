@@ -101,6 +101,18 @@ def test_a_recurrent_model_resumes_only_at_a_checkpoint_or_from_its_slot():
     assert memory.serve(text(0, 800)) == 300
 
 
+def test_a_swapped_sequence_keeps_its_pages_whatever_the_budget_and_nobody_writes_in_them():
+    memory = Memory(3, 0, slots=2)
+    memory.compute(swapped := memory.admit(text(0, 700)), 300)
+    memory.cache.swap_out(swapped)
+    assert memory.serve([*text(0, 300), 1, 1, 1]) == 300 and memory.serve(text(1, 768)) == 0
+    memory.obey(memory.cache.swap_in(swapped))
+    memory.compute(swapped, 400)
+    memory.check(swapped)
+    memory.cache.free(swapped)
+    assert memory.serve(text(0, 700)) == 400
+
+
 def test_skipping_the_cache_erases_nothing():
     memory = Memory(8, 8)
     assert [memory.serve(text(0, 600), cache_prompt=each) for each in (True, False, True)] == [0, 0, 599]
@@ -111,7 +123,7 @@ def test_skipping_the_cache_erases_nothing():
 def test_no_sequence_ever_sees_anothers_pages_or_state(slots, host_pages, recurrent):
     rng, memory = random.Random(slots + host_pages), Memory(4 * slots, host_pages, slots, recurrent=recurrent)
     running, texts, hits = [], [[]], 0
-    for number in range(1500):
+    for number in range(4000):
         if len(running) < slots and (not running or rng.random() < 0.3):
             earlier = rng.choice(texts[-6:])
             kept = min(800, rng.choice([len(earlier), len(earlier), rng.randint(0, len(earlier)), 256]))
@@ -121,13 +133,17 @@ def test_no_sequence_ever_sees_anothers_pages_or_state(slots, host_pages, recurr
             continue
         sequence = rng.choice(running)
         left = len(sequence.tokens) - 1 - sequence.cursor.num_computed
-        if left and rng.random() < 0.9:
+        if rng.random() < (0.1 if sequence.swapped else 0.2):
+            memory.obey((memory.cache.swap_in if sequence.swapped else memory.cache.swap_out)(sequence) or [])
+        elif sequence.swapped and rng.random() < 0.95:
+            continue
+        elif left and not sequence.swapped and rng.random() < 0.9:
             memory.compute(sequence, sequence.cursor.num_computed + min(left, rng.choice([7, 128, 500])))
             if rng.random() < 0.4:
                 memory.obey(memory.cache.checkpoint(sequence))
         else:
             running.remove(sequence)
             memory.cache.free(sequence)
-        for each in running:
+        for each in (each for each in running if not each.swapped):
             memory.check(each)
     assert hits > 15

@@ -55,6 +55,6 @@ class ScriptedEngine(Engine):
         return sequence
 
     def step(self):
-        if self.scheduler.running and self.scheduler.running.constraints.slow:
+        if any(sequence.constraints.slow for sequence in self.scheduler.admitted):
             time.sleep(0.05)
         return super().step()

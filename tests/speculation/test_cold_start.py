@@ -6,8 +6,8 @@ from support.replies import acceptance, open_engine, reply
 
 from localspec.backends.device import Stopwatch
 from localspec.cache.sequence import CachedSequence
-from localspec.speculation.drafter import Offer
-from localspec.speculation.policy import Policy
+from localspec.speculation.drafter import Estimator, Offer
+from localspec.speculation.policy import Candidate, Policy
 
 
 @pytest.fixture(params=["mtp", "dflash2", "target"])
@@ -43,7 +43,7 @@ def test_a_device_whose_timer_fails(cold_engine, trained, seconds):
 
 
 def test_a_draft_whose_probability_has_fallen_to_nothing():
-    class Drafter:
+    class Drafter(Estimator):
         def new_estimator(self):
             return self
 
@@ -52,4 +52,4 @@ def test_a_draft_whose_probability_has_fallen_to_nothing():
 
     policy = Policy()
     policy.costs.observe(1, 1.0)
-    assert min(policy.choose(CachedSequence([0]), [Drafter()], 100).rule.go_on_floors) > 1
+    assert min(policy.choose([Candidate(CachedSequence([0]), [Drafter()], 100)])[0].rule.go_on_floors) > 1

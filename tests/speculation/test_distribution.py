@@ -9,6 +9,7 @@ from scipy.special import softmax
 from scipy.stats import chisquare
 from support import passes
 from support.devices import ModelledDevice
+from support.drafts import read_drafts
 from support.gguf_edit import edited
 from support.replies import fix_rules, generate, open_engine
 
@@ -94,10 +95,11 @@ def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, se
     """Deciding by the token that was drawn is the slip that the contract forbids."""
 
     class LikelyDraftsOnly(ModelRunner):
-        def verify(self, sequence, span):
-            drafts = self.read_drafts(sequence, span.rows - 1)
+        def verify(self, parts, masked):
+            [(sequence, span)] = parts
+            drafts = read_drafts(self, sequence, span)
             proposals = self.device.read(self.programs.buffers.sampler.proposals)
             likely = proposals[np.arange(len(drafts)), np.array(drafts, int)] >= 0.3
-            return super().verify(sequence, Span(span.position, 1 + int(likely.cumprod().sum()), span.replayed))
+            return super().verify([(sequence, Span(span.position, 1 + int(likely.cumprod().sum()), span.replayed))])
 
     assert sample(tiny_llama, useless_draft, exact, seeded=False, runner=LikelyDraftsOnly)[0] < SIGNIFICANCE**2

@@ -7,7 +7,7 @@ from support.replies import GREEDY, ScriptedDrafter, acceptance, generate, open_
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.engine.requests import Request
-from localspec.speculation.estimates import PassCosts
+from localspec.speculation.pass_costs import PassCosts
 
 PROMPT = np.random.default_rng(0).integers(3, 400, 900).tolist()
 
@@ -57,8 +57,9 @@ def test_the_cost_of_catching_up_counts_the_depth(tiny_llama, tiny_draft, doubli
     while sequence.cursor.num_computed < len(PROMPT) - 1:
         engine.step()
     [drafter] = engine.runner.programs.drafters
-    expected, device.seconds = engine.scheduler.policy.estimator(drafter).offer(sequence, 1).catch_up_seconds, 0
-    drafter.prefill(engine.runner, sequence, whole=True)
+    expected = engine.scheduler.policy.estimator(drafter, sequence).offer(sequence, 1).catch_up_seconds
+    device.seconds = 0
+    drafter.catch_up(engine.runner, [sequence], whole=True)
     assert expected == pytest.approx(device.seconds, rel=0.15)
 
 

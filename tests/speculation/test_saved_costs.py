@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.devices import ModelledDevice
 from support.replies import generate, open_engine
 
-from localspec.program.operands import MAX_DECODE_ROWS
-from localspec.speculation.estimates import Cost, PassCosts
+from localspec.program.operands import MAX_STEP_ROWS
+from localspec.speculation.pass_costs import Cost, PassCosts
 from localspec.speculation.saved_costs import SavedCosts
 
 VERSION_1 = Path(__file__).with_name("pass-costs-1.json").read_text()
@@ -82,7 +82,7 @@ def test_a_wrong_cost_does_not_live_on_through_short_runs():
     assert costs.up_to(2)[1] < 1.1
 
 
-ROWS = st.integers(1, MAX_DECODE_ROWS)
+ROWS = st.integers(1, MAX_STEP_ROWS)
 SAVED = st.builds(Cost, ROWS, st.floats(PassCosts.SHORTEST, PassCosts.LONGEST), st.integers(0, PassCosts.LIFETIME))
 
 

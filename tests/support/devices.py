@@ -118,11 +118,11 @@ class ModelledDevice(CpuDevice):
         self._is_target = {program: first is target for program, first in firsts.items()}
 
     def run(self, program, batch):
-        [span] = batch.spans
-        rows = self._rows_evaluated(program, span)
+        rows = [self._rows_evaluated(program, span) for span in batch.spans]
         super().run(program, batch)
-        seconds = self.pass_seconds(rows) * (1 if self._is_target[program] else self.draft_share)
-        seconds *= (rows > 0 or span.rows == 0) * (1 + (span.position + rows / 2) / self._doubling_depth)
+        seconds = self.pass_seconds(sum(rows)) * (1 if self._is_target[program] else self.draft_share)
+        depth = sum(span.position + count / 2 for span, count in zip(batch.spans, rows, strict=True))
+        seconds *= (any(rows) or batch.rows == 0) * (1 + depth / self._doubling_depth)
         self.seconds += seconds
         return Stopwatch(seconds)
 
@@ -132,7 +132,7 @@ class ModelledDevice(CpuDevice):
 
     def _rows_evaluated(self, program, span):
         if program.ops and isinstance(trim := program.ops[0], Trim):
-            drafts = self.read(trim.control)[0]["drafts"]
+            drafts = self.read(trim.control)[span.slot]["drafts"]
             if drafts["stopped"]:
                 return 0 if trim.drafting else 1 + int(drafts["submitted"])
         return span.rows

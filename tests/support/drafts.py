@@ -29,17 +29,23 @@ def export_draft_logits(monkeypatch):
     return ring
 
 
+def read_drafts(runner, sequence, span):
+    tokens = runner.programs.buffers.tokens
+    return runner.device.read(tokens, sequence.slot * tokens.slot_rows + span.position + 1, span.rows - 1).tolist()
+
+
 def drafted_rounds(engine, ring, prompt, tokens):
     """For each round of a greedy reply: the text so far, the drafts, and their logits."""
     runner, found = engine.runner, []
     block = any(isinstance(op, ops.Propose) and op.block for each in runner.programs.all for op in each.ops)
 
     class Watching(ModelRunner):
-        def verify(self, sequence, span):
+        def verify(self, parts, masked):
+            [(sequence, span)] = parts
             positions = span.position + block + np.arange(span.rows - 1)
             logits = self.device.read(ring.buffer)[positions % ring.rows]
-            found.append((list(sequence.tokens), self.read_drafts(sequence, span.rows - 1), logits))
-            return super().verify(sequence, span)
+            found.append((list(sequence.tokens), read_drafts(self, sequence, span), logits))
+            return super().verify(parts, masked)
 
     engine.runner = Watching(engine.device, runner.programs)
     finished = reply(engine, prompt, Sampling(temperature=0), tokens, ignore_eos=False)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from localspec.engine.engine import Engine
 from localspec.engine.events import Round
 from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
-from localspec.speculation.drafter import Drafter, Estimator, Offer
+from localspec.speculation.drafter import Estimator, HostDrafter, Offer
 from localspec.speculation.policy import Policy
 
 GREEDY = Sampling(temperature=0)
@@ -44,11 +45,12 @@ class _RulesInTurn(Policy):
         self._turns = deque(rules)
 
     def choose(self, *arguments):
-        return replace(super().choose(*arguments), rule=self._turns[0])
+        turns = zip(super().choose(*arguments), cycle(self._turns))
+        return [replace(choice, rule=rule) for choice, rule in turns]
 
     def observe(self, *arguments):
-        super().observe(*arguments)
-        self._turns.rotate(-1)  # once a round
+        self._turns.rotate(-1)  # once a step
+        return super().observe(*arguments)
 
 
 def fix_rules(engine, length, rules):
@@ -68,10 +70,10 @@ def check_early_stops(engine, prompt, sampling, plain, drafter):
     return stopped
 
 
-class ScriptedDrafter(Drafter, Estimator):
+class ScriptedDrafter(HostDrafter, Estimator):
     """Proposes script(position) for each position. Making one adds it to the engine, if there is one."""
 
-    name, certain, probability = "scripted", True, 0.9
+    name, probability = "scripted", 0.9
 
     def __init__(self, engine, script):
         self.script = script
@@ -83,10 +85,6 @@ class ScriptedDrafter(Drafter, Estimator):
 
     def offer(self, sequence, most):
         return Offer([self.probability] * most, [0.0] * most)
-
-    def propose(self, runner, batch):
-        for sequence, count in batch:
-            runner.write_tokens(sequence, self.drafts(sequence, count), len(sequence.tokens))
 
     def drafts(self, sequence, count):
         return [self.script(len(sequence.tokens) + index) for index in range(count)]

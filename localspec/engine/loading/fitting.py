@@ -1,7 +1,7 @@
 """What fits where, without loading or downloading anything."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from localspec.backends.capacity import HOST, Capacities
@@ -19,6 +19,7 @@ from localspec.hub.sources import HubCheckpoint
 from localspec.speculation.lookup import Lookup
 
 _OTHER_BYTES = 1_000_000_000  # state, scratch and the draft head on a card: the 27B's, so generous for others
+_SLOT_BYTES = 300_000_000  # likewise, of each further slot
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Fit:
     estimated: bool  # some file is not on disk, so its size in the catalogue is used in place of its header
     download_bytes: int
     context: int
+    parallel: int  # slots
     total_bytes: int
     places: list[MemoryBreakdown]
     reserved_bytes: int  # of each place, left out of the longest contexts
@@ -84,6 +86,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         estimated=bool(absent),
         download_bytes=sum(map(_download_bytes, absent)),
         context=memory.context,
+        parallel=memory.parallel,
         total_bytes=memory.total_bytes,
         places=list(memory.places),
         reserved_bytes=RESERVED_BYTES,
@@ -108,11 +111,14 @@ def _estimate(
         raise LocalspecError(f"The context must be at least 2 tokens, not {options.context}.")
     longest = entry.context or SHORTEST_DEFAULT_CONTEXT
     target = FileEstimate(_file_bytes(name, entry), 0, entry.cache_bytes_per_token or 0)
-    other_bytes = _OTHER_BYTES // 4 if capacities.ranks[0].memory == HOST else _OTHER_BYTES
-    places = [MemoryBreakdown(each.memory, each.free_bytes, 0, 0, 0, 0, other_bytes) for each in capacities.ranks]
+    on_host = capacities.ranks[0].memory == HOST
 
-    def memory_at(names: Names, context: int) -> MemoryUse:
-        return MemoryUse.of(options, places, context, longest, [target, *(drafters[each] for each in names)])
+    def memory_at(names: Names, context: int, parallel: int) -> MemoryUse:
+        states = (parallel - 1) * _SLOT_BYTES // len(capacities.ranks)
+        others = (states // 4, _OTHER_BYTES // 4) if on_host else (states, _OTHER_BYTES)
+        places = [MemoryBreakdown(each.memory, each.free_bytes, 0, 0, 0, *others) for each in capacities.ranks]
+        estimates = [target, *(drafters[each] for each in names)]
+        return MemoryUse.of(replace(options, parallel=parallel), places, context, longest, estimates)
 
     context = default_context(None, longest, capacities)
     return memory_at(*choose_sizes(options, tuple(drafters), context, memory_at, warn))

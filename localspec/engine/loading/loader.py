@@ -63,5 +63,6 @@ def _warmed_up(plan: ModelPlan, device: Device, optional: bool) -> tuple[ModelPl
         pass_bytes=weight_bytes_read(programs.verify),
         cache_bytes_per_token=programs.layout.page_bytes // PAGE_TOKENS,
         memory_bytes=plan.memory.total_bytes,
+        parallel=programs.layout.slots,
         warnings=files.warnings,
     )

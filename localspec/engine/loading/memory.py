@@ -16,7 +16,8 @@ RESERVED_BYTES = 1 << 30  # of each memory, for the desktop and the GPU's runtim
 DEFAULT_CACHE_RAM = 8 << 30
 CACHE_CHOICES = (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q5_1"), ("q4_0", "q4_0"))
 _CONTEXT_STEP = 1024
-_TOKEN_BYTES = 5  # its id, and its share of the block table and of rounding
+_ID_BYTES = 4  # of a token, in each slot
+_TOKEN_BYTES = 1  # its share of the block tables and of rounding
 _PACKED_GROWTH = 1.02  # of a file's weights, as a device packs them
 
 
@@ -74,6 +75,7 @@ class MemoryUse:
     cache_types: tuple[str, str]
     longest: int  # that the model allows
     host_budget: int  # of the prefix cache
+    parallel: int
 
     @classmethod
     def of(
@@ -88,7 +90,7 @@ class MemoryUse:
         types, free = (options.cache_type_k, options.cache_type_v), max(1, sum(place.free_bytes for place in places))
         for file in estimates:
             places = [place.plus(file, place.free_bytes / free, context * _size_over_f16(types)) for place in places]
-        return cls(places, context, types, longest, _host_budget(options.cache_ram, places))
+        return cls(places, context, types, longest, _host_budget(options.cache_ram, places), options.parallel)
 
     @property
     def total_bytes(self) -> int:
@@ -101,13 +103,13 @@ class MemoryUse:
     def longest_fitting(self, cache_types: tuple[str, str] | None = None) -> int:
         """0 if nothing fits."""
         growth = _size_over_f16(cache_types or self.cache_types) / _size_over_f16(self.cache_types)
-        slots = -(-self.context // PAGE_TOKENS) * PAGE_TOKENS
+        positions, ids = -(-self.context // PAGE_TOKENS) * PAGE_TOKENS, _ID_BYTES * self.parallel
 
         def tokens(place: MemoryBreakdown) -> float:
-            room = place.free_bytes - RESERVED_BYTES - (place.total_bytes - place.cache_bytes - 4 * self.context)
+            room = place.free_bytes - RESERVED_BYTES - (place.total_bytes - place.cache_bytes - ids * self.context)
             if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
                 room -= min(self.host_budget, max(0, room) // 2)
-            return room / (growth * place.cache_bytes / slots + _TOKEN_BYTES)
+            return room / (growth * place.cache_bytes / positions + ids + _TOKEN_BYTES)
 
         fitting = min(map(tokens, self.places))
         return self.longest if fitting >= self.longest else max(0, int(fitting) // _CONTEXT_STEP * _CONTEXT_STEP)
@@ -127,6 +129,9 @@ class MemoryUse:
             if self.longest_fitting((keys, values)) >= self.context:
                 yield f"-ctk {keys} -ctv {values}"
                 break
+        spared = 1 - 1 / self.parallel
+        if all(place.total_bytes - spared * place.state_bytes <= place.free_bytes for place in self.places):
+            yield "-np 1"
         if all(place.total_bytes - place.drafter_bytes <= place.free_bytes for place in self.places):
             yield "--draft lookup"
         if len(self.places) == 1 and self.places[0].name != HOST:

@@ -18,7 +18,7 @@ from localspec.models.rotary import longest_context
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.planner import plan_memory
 from localspec.program.step_buffers import StepBuffers
-from localspec.speculation.attached import DFlashDrafter, MtpDrafter, ring_rows
+from localspec.speculation.attached import DFlashDrafter, MtpDrafter
 from localspec.speculation.draft_model import DraftModel
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.lookup import Lookup
@@ -43,18 +43,19 @@ def plan_model(
     absent, longest = absent_drafters or {}, longest_context(model_weights(files.target.file))
 
     @functools.lru_cache(1)
-    def planned(names: tuple[str, ...], context: int) -> ModelPlan:
+    def planned(names: tuple[str, ...], context: int, parallel: int) -> ModelPlan:
         if not 2 <= context <= longest:
             name = files.target.entry.name
             raise LocalspecError(f"The context of {name} must be from 2 to {longest:,} tokens, not {context:,}.")
         kept = replace(files, drafts=[source for source in files.drafts if source.name in names])
-        programs = record_model(options, kept, context, capacities.ranks[0].prefill_rows)
+        sized = replace(options, parallel=parallel)
+        programs = record_model(sized, kept, context, capacities.ranks[0].prefill_rows)
         drafting = [program for drafter in programs.drafters if drafter.standalone for program in drafter.programs]
         placement, target = plan(programs.all, capacities, split_options, drafting), plan_memory([programs.verify])
         weights = {each.tensor for each in target.matrices} | {each.tensor for each in target.tables}
         places = [MemoryBreakdown.of(*memory, programs.layout, weights) for memory in placement.memories()]
         estimates = [absent[name] for name in names if name in absent]
-        return ModelPlan(kept, programs, placement, MemoryUse.of(options, places, context, longest, estimates))
+        return ModelPlan(kept, programs, placement, MemoryUse.of(sized, places, context, longest, estimates))
 
     names = (*(source.name for source in files.drafts), *absent)
     context = default_context(files.target.entry.context, longest, capacities)
@@ -67,9 +68,9 @@ def plan_model(
 
 
 def record_model(options: EngineOptions, files: ModelFiles, context: int, prefill_rows: int) -> ModelPrograms:
-    layout = CacheLayout(context, options.cache_type_k, options.cache_type_v)
+    layout = CacheLayout(context, options.cache_type_k, options.cache_type_v, options.parallel)
     model = read_model(files.target.file, layout)
-    buffers = StepBuffers(model.vocabulary, context)
+    buffers = StepBuffers(model.vocabulary, context, options.parallel)
     drafters = [_drafter(source, model, buffers, layout, prefill_rows) for source in files.drafts]
     return ModelPrograms(model, [*drafters, Lookup()] if files.lookup else drafters, buffers, layout, prefill_rows)
 
@@ -77,8 +78,8 @@ def record_model(options: EngineOptions, files: ModelFiles, context: int, prefil
 def _drafter(source: DraftSource, target: Decoder, buffers: StepBuffers, layout: CacheLayout, rows: int) -> Drafter:
     match source.kind:
         case Kind.MTP:
-            return MtpDrafter(source.name, read_mtp(source.file, target, layout, ring_rows(rows)), buffers, rows)
+            return MtpDrafter(source.name, read_mtp(source.file, target, layout), buffers, layout, rows)
         case Kind.DFLASH:
-            return DFlashDrafter(source.name, read_dflash(source.file, target, layout, ring_rows(rows)), buffers, rows)
+            return DFlashDrafter(source.name, read_dflash(source.file, target, layout), buffers, rows)
         case Kind.MODEL:
             return DraftModel(source.name, read_model(source.file, layout), buffers, rows)

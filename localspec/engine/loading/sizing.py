@@ -1,4 +1,4 @@
-"""Chooses the context and the optional drafters by what fits."""
+"""Chooses the context, the slots and the optional drafters by what fits."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from localspec.backends.capacity import HOST, Capacities
 from localspec.engine.loading.memory import MemoryUse
 from localspec.engine.loading.sources import drafter_warning, drafters_are_optional
 from localspec.engine.requests import EngineOptions
-from localspec.errors import USER_ERRORS
+from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.program.batch import MAX_SEQUENCES
 
 SHORTEST_DEFAULT_CONTEXT = 4096
 HOST_CONTEXT = 65536  # the most that a CPU gets unasked: it would take hours to prefill more
@@ -26,11 +27,48 @@ def choose_sizes(
     options: EngineOptions,
     drafters: Names,
     context: int,
+    memory_at: Callable[[Names, int, int], MemoryUse],
+    warn: Callable[[str], None],
+) -> tuple[Names, int, int]:
+    """The drafters to keep, the context and the slots. Without -c, the context is `context`, shortened until it fits.
+
+    Slots that the user did not ask for give way first, so what fits with one loads, and with the same drafters.
+    """
+    if not 1 <= options.parallel <= MAX_SEQUENCES:
+        raise LocalspecError(f"-np must be from 1 to {MAX_SEQUENCES}, not {options.parallel}.")
+
+    @functools.cache
+    def chosen(parallel: int) -> tuple[Names, MemoryUse, list[str]]:
+        warnings: list[str] = []
+        names, memory = _drafters_and_memory(
+            options, drafters, context, lambda names, context: memory_at(names, context, parallel), warnings.append
+        )
+        return names, memory, warnings
+
+    def serves(parallel: int) -> bool:
+        names, memory, _ = chosen(parallel)
+        return memory.fits and (names == drafters or names == chosen(1)[0])
+
+    fewest = 1 if options.shrink_parallel else options.parallel
+    parallel = next(filter(serves, range(options.parallel, fewest, -1)), fewest)
+    names, memory, warnings = chosen(parallel)
+    if parallel < options.parallel and memory.fits:
+        warn(
+            f"There is memory to serve {parallel} request{'s' * (parallel > 1)} at a time, not {options.parallel}. "
+            f"Use a shorter -c for more, or -np {parallel} to accept this."
+        )
+    for warning in warnings:
+        warn(warning)
+    return names, memory.context, parallel
+
+
+def _drafters_and_memory(
+    options: EngineOptions,
+    drafters: Names,
+    context: int,
     memory_at: Callable[[Names, int], MemoryUse],
     warn: Callable[[str], None],
-) -> tuple[Names, int]:
-    """The drafters to keep, and the context. Without -c, that is `context`, shortened until it fits."""
-
+) -> tuple[Names, MemoryUse]:
     @functools.cache
     def sized(names: Names) -> MemoryUse:
         if options.context is not None:
@@ -56,4 +94,4 @@ def choose_sizes(
                 warn(drafter_warning(name, cause))
             else:
                 drafters += (name,)
-    return drafters, sized(drafters).context
+    return drafters, sized(drafters)
