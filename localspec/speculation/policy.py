@@ -1,6 +1,6 @@
 """The draft policy: allots a step's rows, as a drafter and a draft length for each sequence, by measured gain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -83,7 +83,7 @@ class Policy:
         most = min(self._longest, MAX_STEP_ROWS // len(batch) - 1) if self._fixed else self._longest
         offers = [self._offers(*each, most) for each in batch]
         if self._fixed:
-            best = [max(own, key=lambda pair: max(_expected_tokens(pair[1])), default=None) for own in offers]
+            best = [max(own.items(), key=lambda pair: max(_expected_tokens(pair[1])), default=None) for own in offers]
             return [Choice(pair[0], len(pair[1].accept_probs)) if pair else Choice() for pair in best]
         if not (any(offers) and self.costs):
             return [Choice()] * len(batch)
@@ -91,10 +91,10 @@ class Policy:
 
     def _offers(
         self, sequence: CachedSequence, drafters: Sequence[Drafter], remaining: int, longest: int
-    ) -> list[tuple[Drafter, Offer]]:
+    ) -> dict[Drafter, Offer]:
         most = min(longest, remaining - 1)
         offers = ((each, self.estimator(each, sequence).offer(sequence, most)) for each in drafters if most)
-        return [(drafter, offer) for drafter, offer in offers if offer.accept_probs]
+        return {drafter: offer for drafter, offer in offers if offer.accept_probs}
 
 
 class _Draft(NamedTuple):
@@ -104,30 +104,31 @@ class _Draft(NamedTuple):
     offer: Offer
     length: int
     gain: float  # the tokens that it is expected to add
-    amortized: float  # the seconds that its catching up adds to each token of the step
 
 
 class _Allotment:
     """One step's search. Sequences that use the same drafter share its passes, so a draft may pay only in company.
 
-    So each sequence first chooses as if all the others would do the same, and then again, given what they chose.
+    So it starts from each drafter's best length for all of them. Then each in turn chooses, given the others' drafts.
     """
 
-    def __init__(
-        self, batch: Sequence[Candidate], offers: Sequence[list[tuple[Drafter, Offer]]], costs: PassCosts
-    ) -> None:
-        self._offers, self._count = offers, len(batch)
+    def __init__(self, batch: Sequence[Candidate], offers: Sequence[dict[Drafter, Offer]], costs: PassCosts) -> None:
+        self._offers, self._count = offers, (count := len(batch))
         contexts = [len(each.sequence.tokens) for each in batch]
-        self._longest = [max((len(offer.accept_probs) for _, offer in own), default=0) for own in offers]
-        self._verify = costs.up_to(min(MAX_STEP_ROWS, self._count * (1 + max(self._longest))), contexts)
+        self._longest = [max((len(offer.accept_probs) for offer in own.values()), default=0) for own in offers]
+        self._verify = costs.up_to(min(MAX_STEP_ROWS, count + sum(self._longest)), contexts)
         # What a row of each sequence costs beyond one at the mean context.
-        self._dearer = [costs.score_seconds * (context - sum(contexts) / self._count) for context in contexts]
-        # Catching up pays back over the rest of the reply, taken to be as long again as the reply so far.
-        self._horizons = [min(each.remaining, max(each.sequence.num_generated, _SHORTEST_HORIZON)) for each in batch]
+        self._dearer = [costs.score_seconds * (context - sum(contexts) / count) for context in contexts]
+        # Catching up pays back over the tokens of all, until this reply is as long again as it is so far.
+        self._horizons = [
+            count * min(each.remaining, max(each.sequence.num_generated, _SHORTEST_HORIZON)) for each in batch
+        ]
 
     def choices(self) -> list[Choice]:
-        count = self._count
-        drafts = [self._if_all_did(index) if count > 1 else None for index in range(count)]
+        count, drafts = self._count, list[_Draft | None]([None] * self._count)
+        for drafter in dict.fromkeys(drafter for own in self._offers for drafter in own) if count > 1 else ():
+            for index, draft in self._at_one_length(drafter).items():
+                drafts[index] = max(drafts[index] or draft, draft, key=lambda each: each.gain)
         choices = [Choice(each.drafter, each.length) if each else Choice() for each in drafts]
         for index in range(count):
             drafts[index], choices[index] = None, Choice()
@@ -135,69 +136,64 @@ class _Allotment:
             drafts[index], choices[index], seconds = self._beside(drafts, index, min(spare, self._longest[index]))
         return choices if seconds < self._verify[count - 1] / count else [Choice()] * count
 
-    def _if_all_did(self, index: int) -> _Draft | None:
-        count = self._count
-        verify = self._own_rows(index, self._verify[count - 1 :: count], count)
-        offers = [(drafter, _sharing(offer, copies=count)) for drafter, offer in self._offers[index]]
-        best, _ = self._best(index, offers, verify, count, 0.0, copies=count)
-        return best and best._replace(offer=dict(self._offers[index])[best.drafter])
+    def _at_one_length(self, drafter: Drafter) -> dict[int, _Draft]:
+        """Lengthens the drafts for as long as that pays. None is longer than an equal share of the rows."""
+        users = {index: own[drafter] for index, own in enumerate(self._offers) if drafter in own}
+        expected = {index: list(_expected_tokens(offer)) for index, offer in users.items()}
+        best, best_seconds = {}, self._verify[self._count - 1] / self._count
+        for length in range(1, min(MAX_STEP_ROWS // self._count, 1 + max(map(len, expected.values())))):
+            own = {index: tokens[:length] for index, tokens in expected.items()}
+            drafts = {index: _Draft(drafter, users[index], len(each), each[-1] - 1) for index, each in own.items()}
+            rows, tokens, seconds, amortized, _ = self._totals(drafts.items())
+            if (token_seconds := (seconds + self._verify[rows - 1]) / tokens + amortized) < best_seconds:
+                best, best_seconds = drafts, token_seconds
+            elif best:
+                break
+        return best
 
     def _beside(self, drafts: Sequence[_Draft | None], index: int, most: int) -> tuple[_Draft | None, Choice, float]:
-        """With the seconds that a token of the step then takes."""
+        """The best for one sequence, and the seconds that a token of the step then takes."""
+        rows, tokens, seconds, amortized, longest = self._totals(enumerate(drafts))
+        # The step's seconds with 0, 1, ... rows of drafts from this sequence, of which none can save time.
+        passes = enumerate(self._verify[rows - 1 : rows + most])
+        verify = list(accumulate((seconds + each + self._dearer[index] * extra for extra, each in passes), max))
+        best, best_seconds = None, verify[0] / tokens + amortized
+        for drafter, offer in self._offers[index].items():
+            catching_up = amortized + offer.catch_up_seconds / self._horizons[index]
+            added = _added_seconds(offer, longest.get(drafter))
+            for length, expected, drafting in zip(range(1, most + 1), _expected_tokens(offer), added, strict=False):
+                token_seconds = (drafting + verify[length]) / (tokens + expected - 1) + catching_up
+                if token_seconds < best_seconds:
+                    best, best_seconds = _Draft(drafter, offer, length, expected - 1), token_seconds
+        if best is None:
+            return None, Choice(), best_seconds
+        added = _added_seconds(best.offer, longest.get(best.drafter))
+        offer = replace(best.offer, accept_probs=best.offer.accept_probs[:most], seconds=added)
+        return best, _with_stops(best.drafter, offer, best.length, verify, best_seconds), best_seconds
+
+    def _totals(
+        self, drafts: Iterable[tuple[int, _Draft | None]]
+    ) -> tuple[int, float, float, float, dict[Drafter, _Draft]]:
+        """The step's rows, its tokens, its seconds beyond a verify pass at the mean context, what catching up adds to
+        each token, and each drafter's longest draft."""
         rows, tokens, seconds, amortized = self._count, float(self._count), 0.0, 0.0
         longest: dict[Drafter, _Draft] = {}
-        for other, draft in enumerate(drafts):
+        for index, draft in drafts:
             if draft:
-                rival = longest.get(draft.drafter)
-                seconds += _sharing(draft.offer, rival).seconds[draft.length - 1] + self._dearer[other] * draft.length
-                rows, tokens, amortized = rows + draft.length, tokens + draft.gain, amortized + draft.amortized
-                longest[draft.drafter] = rival if rival and rival.length >= draft.length else draft
-        verify = self._own_rows(index, [seconds + each for each in self._verify[rows - 1 : rows + most]])
-        offers = [(drafter, _sharing(offer, longest.get(drafter))) for drafter, offer in self._offers[index]]
-        best, token_seconds = self._best(index, offers, verify, tokens, amortized)
-        if best is None:
-            return None, Choice(), token_seconds
-        offer = replace(best.offer, accept_probs=best.offer.accept_probs[: len(verify) - 1])
-        choice = _with_stops(best.drafter, offer, best.length, verify, token_seconds)
-        return best._replace(offer=dict(self._offers[index])[best.drafter]), choice, token_seconds
-
-    def _own_rows(self, index: int, seconds: list[float], copies: int = 1) -> list[float]:
-        """The step's `seconds` with 0, 1, ... of this sequence's drafts, at its own context. No row saves time."""
-        if dearer := copies * self._dearer[index]:
-            return list(accumulate((each + dearer * drafts for drafts, each in enumerate(seconds)), max))
-        return seconds
-
-    def _best(
-        self,
-        index: int,
-        offers: Sequence[tuple[Drafter, Offer]],
-        verify: Sequence[float],
-        tokens: float,
-        amortized: float,
-        copies: int = 1,
-    ) -> tuple[_Draft | None, float]:
-        """`tokens` and `amortized` are the step's without this draft. Returns the seconds of a token too."""
-        best, best_seconds = None, verify[0] / tokens + amortized
-        for drafter, offer in offers:
-            own = offer.catch_up_seconds / (self._horizons[index] * self._count)
-            lengths = zip(range(1, len(verify)), _expected_tokens(offer), offer.seconds, strict=False)
-            for length, expected, drafting in lengths:
-                seconds = (drafting + verify[length]) / (tokens + copies * (expected - 1)) + amortized + copies * own
-                if seconds < best_seconds:
-                    best, best_seconds = _Draft(drafter, offer, length, expected - 1, own), seconds
-        return best, best_seconds
+                rival, length = longest.get(draft.drafter), draft.length
+                rows, tokens = rows + length, tokens + draft.gain
+                seconds += _added_seconds(draft.offer, rival, length)[-1] + self._dearer[index] * length
+                amortized += draft.offer.catch_up_seconds / self._horizons[index]
+                longest[draft.drafter] = rival if rival and rival.length >= length else draft
+        return rows, tokens, seconds, amortized, longest
 
 
-def _sharing(offer: Offer, rival: _Draft | None = None, copies: int = 1) -> Offer:
-    """With the seconds that it adds to the passes that draft for `rival`, or that it takes for several sequences."""
-    if rival is None and copies == 1:
-        return offer
-    paid, shared = (rival.offer.seconds[rival.length - 1], rival.length) if rival else (0.0, 0)
-    seconds = [
-        max(0.0, alone - paid) + offer.row_seconds * (min(length, shared) + (copies - 1) * length)
-        for length, alone in enumerate(offer.seconds, 1)
-    ]
-    return replace(offer, seconds=seconds)
+def _added_seconds(offer: Offer, rival: _Draft | None, most: int = MAX_DRAFTS) -> Sequence[float]:
+    """What 1, 2, ... drafts add to the passes that their drafter runs for `rival` anyway."""
+    if rival is None:
+        return offer.seconds[:most]
+    paid, alone = rival.offer.seconds[rival.length - 1], enumerate(offer.seconds[:most], 1)
+    return [max(0.0, seconds - paid) + offer.row_seconds * min(length, rival.length) for length, seconds in alone]
 
 
 def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[float], token_seconds: float) -> Choice:

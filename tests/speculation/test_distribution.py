@@ -2,25 +2,27 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 from support import passes
+from support.crowds import serve
 from support.devices import ModelledDevice
 from support.drafts import read_drafts
 from support.gguf_edit import edited
-from support.replies import fix_rules, generate, open_engine
+from support.replies import fix_rules, open_engine
 
-from localspec.engine.requests import Sampling
+from localspec.engine.requests import Request, Sampling
 from localspec.engine.runner import ModelRunner
 from localspec.program.batch import Span
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
 PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]
-REPLIES = 2500
+REPLIES, AT_ONCE = 2500, 20
 SIGNIFICANCE = 1e-3
 
 
@@ -36,29 +38,31 @@ def exact(tiny_llama):
     return accept_probs
 
 
-def sample(target, draft, exact, *, seeded, rules=None, runner=ModelRunner):
+def sample(target, draft, exact, *, seeded, rules=None, runner=ModelRunner, parallel=1):
     """The p-value of the replies under the exact distribution, and the rounds that made them."""
-    engine = open_engine(target, draft, on=ModelledDevice(draft_share=0.03))
+    engine = open_engine(target, draft, on=ModelledDevice(draft_share=0.03), parallel=parallel)
     engine.runner = runner(engine.device, engine.runner.programs)
     if rules:
         fix_rules(engine, LENGTH - 1, rules)
+    sampling = Sampling(
+        temperature=TEMPERATURE,
+        top_k=len(TOKENS),
+        top_p=1,
+        min_p=0,
+        presence_penalty=PRESENCE,
+        repeat_last_n=1,
+        logit_bias=dict.fromkeys(TOKENS, 50.0),
+    )
     counts, rounds = Counter(), []
-    for index in range(REPLIES):
-        sampling = Sampling(
-            temperature=TEMPERATURE,
-            top_k=len(TOKENS),
-            top_p=1,
-            min_p=0,
-            presence_penalty=PRESENCE,
-            repeat_last_n=1,
-            logit_bias=dict.fromkeys(TOKENS, 50.0),
-            seed=index if seeded else None,
+    for first in range(0, REPLIES, AT_ONCE):
+        engine.reset_cache()
+        seeds = range(first, first + AT_ONCE) if seeded else [None] * AT_ONCE
+        served = serve(
+            engine, [Request(PROMPT, replace(sampling, seed=each), LENGTH, ignore_eos=True) for each in seeds]
         )
-        if index % 20 == 0:
-            engine.reset_cache()
-        new_rounds, finished = generate(engine, PROMPT, sampling, LENGTH)
-        counts[finished.ids] += 1
-        rounds += new_rounds
+        counts.update(served.finished(number).ids for number in range(AT_ONCE))
+        rounds += [each for step in served.steps for each in step]
+        assert max(map(len, served.steps)) == parallel
     observed, expected = np.array([[counts[ids], probability * REPLIES] for ids, probability in exact.items()]).T
     # The rarest replies share one cell, as the test needs about five expected in each.
     cells = np.maximum(np.argsort(np.argsort(expected)), max(1, (expected < 5).sum()))
@@ -75,6 +79,15 @@ def test_replies_follow_the_target(tiny_llama, useless_draft, exact, seeded, dra
     assert sum(each.accepted > 0 for each in rounds) > REPLIES / 4
     assert sum(each.accepted < each.drafted for each in rounds) > REPLIES / 4
     assert len({each.drafted for each in rounds}) > 2
+
+
+def test_replies_in_company_follow_the_target(tiny_llama, useless_draft, exact, seeded_keys):
+    """Neighbours draft to other lengths, and each is judged against its own drafter's distribution."""
+    sure = [1] * CONFIDENCE_BUCKETS
+    rules = [StopRule(), StopRule(sure, [0, 2]), StopRule(sure, [2])]
+    p_value, rounds = sample(tiny_llama, useless_draft, exact, seeded=False, rules=rules, parallel=4)
+    assert p_value > SIGNIFICANCE
+    assert min(Counter(each.accepted < each.drafted for each in rounds if each.drafted).values()) > REPLIES / 4
 
 
 def test_stopping_on_confidence_keeps_the_distribution(tiny_llama, useless_draft, exact, tmp_path, seeded_keys):

@@ -1,0 +1,131 @@
+"""The policy divides a step's rows among its sequences. Times here are modelled, never measured."""
+
+import itertools
+import random
+
+import pytest
+from support.crowds import serve, use_clock
+from support.devices import ModelledDevice
+from support.replies import GREEDY, open_engine
+
+from localspec.cache.sequence import CachedSequence
+from localspec.engine.requests import Request
+from localspec.program.operands import MAX_STEP_ROWS
+from localspec.speculation.drafter import Estimator, Offer
+from localspec.speculation.pass_costs import Load, PassCosts
+from localspec.speculation.policy import Candidate, Policy
+
+
+class Steady(Estimator):
+    """A drafter whose drafts are accepted with the probability that is a sequence's first token."""
+
+    def __init__(self, step_seconds=0.0, **fields):
+        self.step_seconds, self._fields = step_seconds, fields
+
+    def new_estimator(self):
+        return self
+
+    def offer(self, sequence, most):
+        return Offer([sequence.tokens[0]] * most, [self.step_seconds * (i + 1) for i in range(most)], **self._fields)
+
+
+def policy_for(row_seconds):
+    policy = Policy()
+    for rows in (1, MAX_STEP_ROWS):
+        policy.costs.observe(rows, 1 + row_seconds * (rows - 1))
+    return policy
+
+
+def lengths(policy, drafter, probabilities, contexts=None):
+    sequences = [CachedSequence([p] * n) for p, n in zip(probabilities, contexts or itertools.repeat(1), strict=False)]
+    return [each.length for each in policy.choose([Candidate(sequence, [drafter], 999) for sequence in sequences])]
+
+
+def test_under_load_it_drafts_less():
+    found = [max(lengths(policy_for(0.1), Steady(), [0.7] * count)) for count in (1, 4, 16)]
+    assert found[0] > found[1] > found[2]
+
+
+def test_rows_go_where_they_gain():
+    sure, likely, hopeless = lengths(policy_for(0.1), Steady(), [0.95, 0.7, 0.1])
+    assert sure > likely > hopeless == 0
+
+
+@pytest.mark.parametrize("count", [4, 5, 16])
+def test_free_rows_are_all_used_and_no_more(count):
+    drafter = Steady(probs_by_bucket=[0.9], stepwise=True)
+    assert count + sum(lengths(policy_for(0), drafter, [0.99] * count)) == MAX_STEP_ROWS
+
+
+def test_the_allotment_is_near_the_best():
+    rng = random.Random(0)
+    for _ in range(60):
+        row, drafter = rng.choice([0.01, 0.05, 0.2]), Steady(rng.choice([0, 0.05, 0.3]))
+        probabilities = [rng.uniform(0.05, 0.9) for _ in range(3)]
+        tokens = [list(itertools.accumulate(p**n for n in range(16))) for p in probabilities]
+
+        def speed(counts, row=row, drafter=drafter, tokens=tokens):
+            seconds = 1 + row * (2 + sum(counts)) + drafter.step_seconds * max(counts)
+            return sum(own[count] for own, count in zip(tokens, counts, strict=True)) / seconds
+
+        best = max(map(speed, itertools.product(range(16), repeat=3)))
+        assert speed(lengths(policy_for(row), drafter, probabilities)) > 0.97 * best
+
+
+TRUE_SHARES = Load(0.02, 2e-5, 4e-6)
+
+
+def true_seconds(contexts, rows):
+    return 1 + 0.01 * sum(rows) + TRUE_SHARES.times(Load.of(contexts, rows))
+
+
+def trained_costs(prior):
+    rng, costs = random.Random(0), PassCosts(shares=prior)
+    for _ in range(40):
+        contexts = [rng.choice([1000, 20_000, 100_000]) for _ in range(rng.randint(1, 4))]
+        for _ in range(10):
+            rows = [rng.randint(1, 6) for _ in contexts]
+            costs.observe(
+                sum(rows), true_seconds(contexts, rows) * rng.lognormvariate(0, 0.03), Load.of(contexts, rows)
+            )
+    return costs
+
+
+@pytest.mark.parametrize("wrong_by", [0.3, 1, 3])
+def test_costs_follow_the_contexts_from_a_wrong_prior(wrong_by):
+    costs = trained_costs(Load(0.02, 2e-5 / wrong_by, 4e-6 * wrong_by))
+    for contexts in ([20_000], [150_000], [20_000] * 4):
+        for rows in (2, 4):
+            expected = true_seconds(contexts, [rows] * len(contexts))
+            assert costs.up_to(rows * len(contexts), contexts)[-1] == pytest.approx(expected, rel=0.15)
+
+
+def test_a_long_context_gets_fewer_rows_than_its_short_neighbour():
+    policy = Policy()
+    policy.costs = trained_costs(TRUE_SHARES)
+    short, long = lengths(policy, Steady(), [0.7, 0.7], [1000, 150_000])
+    assert short > long + 2
+
+
+def test_speculation_does_not_lose_in_company(tiny_llama, tiny_draft, useless_draft, monkeypatch):
+    def seconds(draft):
+        engine = open_engine(tiny_llama, draft, on=(device := ModelledDevice()), parallel=4, context=2048)
+        use_clock(monkeypatch, lambda: device.seconds)
+        device.seconds = 0
+        serve(engine, [Request([3 + number, 9], GREEDY, 200, ignore_eos=True) for number in range(4)])
+        return device.seconds
+
+    plain = seconds("none")
+    assert plain / seconds(tiny_draft) > 0.99 and plain / seconds(useless_draft) > 0.97
+
+
+def test_each_sequence_has_its_own_acceptance_rates(tiny_llama, tiny_draft):
+    engine = open_engine(tiny_llama, tiny_draft, draft_len=3, parallel=2)
+    sequences = [engine.prepare(Request([3, 4], GREEDY, 99, ignore_eos=True, drafters=each)) for each in (None, [])]
+    for number, sequence in enumerate(sequences):
+        engine.add_request(number, sequence)
+    while sequences[0].num_generated < 60:
+        engine.step()
+    [drafter], policy = engine.runner.programs.drafters, engine.scheduler.policy
+    tried, idle = (policy.estimator(drafter, each).offer(each, 3).accept_probs for each in sequences)
+    assert len(set(tried)) == 3 and idle == pytest.approx([idle[0]] * 3)
