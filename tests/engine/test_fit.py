@@ -97,3 +97,24 @@ def test_an_entry_that_is_not_downloaded_is_a_labelled_estimate_close_to_the_pla
     assert "This is an estimate" in capsys.readouterr().out
     with pytest.raises(LocalspecError, match="size is not known"):
         fit(EngineOptions("qwen3.8-27b:Q8_0"), 1)
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+def test_four_slots_shorten_the_context_by_no_more_than_their_states_need(headline, cache_type):
+    options = replace(headline, cache_type_k=cache_type, cache_type_v=cache_type, context=100_000)
+    [one], [four] = (fit(replace(options, parallel=each), cards=1).places for each in (1, 4))
+    assert (four.state_bytes, four.cache_bytes) == (4 * one.state_bytes, one.cache_bytes)
+    # A slot's sampler holds q for 15 drafts, its bias and masks, and its tokens; its DFlash ring has 65 rows.
+    own = 4 * (248_320 * (15 + 1 + 0.5) + options.context + 65 * 5 * 5120)
+    assert 3 * own <= four.scratch_bytes - one.scratch_bytes < 3 * own + (4 << 20)
+
+
+def test_slots_that_were_not_asked_for_give_way_to_a_context_that_fitted_with_one(headline):
+    [place], longest = (found := fit(headline, cards=1)).places, found.context
+    tokens_in_reserve = RESERVED_BYTES * longest // place.cache_bytes
+    options = replace(headline, context=longest + tokens_in_reserve * 2 // 3, parallel=4)
+    refused, shrunk = fit(options, cards=1), fit(replace(options, shrink_parallel=True), cards=1)
+    assert not refused.fits and "-np 1" in refused.cures
+    assert (shrunk.fits, shrunk.parallel, shrunk.context) == (True, 2, options.context)
+    assert "2 requests at a time, not 4" in shrunk.warnings[0]
+    assert fit(replace(headline, parallel=4, shrink_parallel=True), cards=1).parallel == 4
