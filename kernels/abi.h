@@ -31,8 +31,8 @@ typedef struct {
 } ls_sequence;
 
 typedef struct {
-  int32_t sequence;  // -1 once Trim has dropped the row
-  int32_t token;     // an index into its slot's token buffer, where drafts are written by the device
+  int32_t sequence;
+  int32_t token;  // an index into its slot's token buffer, where drafts are written by the device
   int32_t rope_position;
   int32_t cache_slot;  // in paged layers: page * LS_PAGE_TOKENS + the offset in the page
 } ls_row;
@@ -123,6 +123,7 @@ typedef struct {
   float* buffer;  // [slot][rows][width]
   int32_t rows;
   int32_t width;
+  int32_t slot_stride;  // in rows: 0 if the slots share the ring
 } ls_ring;
 
 typedef struct {

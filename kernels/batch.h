@@ -9,9 +9,16 @@ LS_ANYWHERE const ls_row& row_at(const ls_batch& batch, int row) {
   return reinterpret_cast<const ls_row*>(&batch + 1)[row];
 }
 
-// A row that Trim has dropped still goes through the matmuls, but nothing keeps or reads what comes of it.
-LS_ANYWHERE bool is_live(const ls_batch& batch, int row) {
-  return row < batch.rows && row_at(batch, row).sequence >= 0;
+// With `last_row`, an op's output has a row for each sequence, not for each row of the pass.
+LS_ANYWHERE int output_rows(const ls_batch& batch, bool last_row) {
+  return last_row && batch.rows ? batch.sequence_count : batch.rows;
+}
+
+LS_ANYWHERE int last_row_of(const ls_sequence& sequence) { return sequence.first_row + sequence.rows - 1; }
+
+// The row of the pass that such an output's row is made from.
+LS_ANYWHERE int input_row(const ls_batch& batch, bool last_row, int output_row) {
+  return last_row ? last_row_of(batch.sequences[output_row]) : output_row;
 }
 
 LS_ANYWHERE const ls_sequence& sequence_of(const ls_batch& batch, int row) {
@@ -40,7 +47,7 @@ LS_ANYWHERE int cache_slot_of(const ls_kv_layer& cache, const ls_batch& batch, i
 }
 
 LS_ANYWHERE float* ring_row(const ls_ring& ring, int slot, int position) {
-  return ring.buffer + size_t(slot * ring.rows + position % ring.rows) * ring.width;
+  return ring.buffer + size_t(slot * ring.slot_stride + position % ring.rows) * ring.width;
 }
 
 // The token that Embed gives a row. `tokens` is [slot][context].

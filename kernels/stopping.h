@@ -35,23 +35,30 @@ struct Decision {
   }
 };
 
-// Rows never move, so those that are dropped leave a gap unless they are the last of the pass.
+// What is kept moves up, so the table becomes that of a smaller pass. If nothing is, its first sequence is left
+// with no rows, since attention reads that one without asking how many there are.
 LS_ANYWHERE void trim(const ls_trim& op, ls_batch& batch) {
-  int end = 0;
+  int rows = 0, count = 0;
   for (int i = 0; i < batch.sequence_count; i++) {
-    ls_sequence& sequence = batch.sequences[i];
+    ls_sequence sequence = batch.sequences[i];
     const ls_drafts& drafts = op.control[sequence.slot].drafts;
     const int kept = op.drafting ? 0 : 1 + drafts.submitted;
     if (const int cut = sequence.rows - kept; drafts.stopped && cut > 0) {
-      for (int row = kept; row < sequence.rows; row++)
-        const_cast<ls_row&>(row_at(batch, sequence.first_row + row)).sequence = -1;
       sequence.rows = kept;
-      sequence.pending = kept && sequence.pending > cut ? sequence.pending - cut : 0;
-      if (!kept) sequence.replayed = 0;
+      sequence.pending = sequence.pending > cut ? sequence.pending - cut : 0;
     }
-    if (sequence.rows) end = sequence.first_row + sequence.rows;
+    for (int row = 0; rows < sequence.first_row && row < sequence.rows; row++) {
+      ls_row moved = row_at(batch, sequence.first_row + row);
+      moved.sequence = count;
+      const_cast<ls_row&>(row_at(batch, rows + row)) = moved;
+    }
+    sequence.first_row = rows;
+    batch.sequences[count] = sequence;
+    rows += sequence.rows;
+    count += sequence.rows > 0;
   }
-  batch.rows = end;
+  batch.rows = rows;
+  batch.sequence_count = count;
 }
 
 }  // namespace stopping

@@ -181,7 +181,6 @@ void run(const ls_write_kv& op, const Pass& pass) {
   const int heads = op.cache.heads, size = op.cache.head_size;
   pass.pool.for_each(heads, [&](int head) {
     for (int row = 0; row < pass.rows; row++) {
-      if (!is_live(pass.batch, row)) continue;
       const int cache_slot = cache_slot_of(op.cache, pass.batch, row);
       const float* row_end = op.x + size_t(row + 1) * op.width;
       float key[LS_MAX_HEAD_SIZE], value[LS_MAX_HEAD_SIZE];

@@ -5,8 +5,10 @@
 namespace {
 
 void fill(const Activations& input, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers,
-          ls_pool& pool) {
-  pool.for_each(input.rows, [&](int row) { input.set_row(row, x + size_t(row) * input.width, norm, readers); });
+          const Pass& pass, bool last_row = false) {
+  pass.pool.for_each(input.rows, [&](int row) {
+    input.set_row(row, x + size_t(input_row(pass.batch, last_row, row)) * input.width, norm, readers);
+  });
 }
 
 int terms_of(const ls_project& op) { return op.precise ? 2 : 1; }
@@ -82,15 +84,13 @@ void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, int panel, const A
 size_t workspace_bytes(const ls_project& op, int rows) { return Activations::bytes(rows, op.width, terms_of(op)); }
 
 void run(const ls_project& op, const Pass& pass) {
-  const int rows = op.last_row ? 1 : pass.rows;
   const std::span segments(op.segments, op.segment_count);
-  const Activations input(pass.workspace, rows, op.width, terms_of(op));
-  const float* const x = op.x + size_t(pass.rows - rows) * op.width;
+  const Activations input(pass.workspace, output_rows(pass.batch, op.last_row), op.width, terms_of(op));
   if (op.draft_head.packed) {
-    fill(input, x, op.norm, std::array{op.draft_head, op.segments[0]}, pass.pool);
+    fill(input, op.x, op.norm, std::array{op.draft_head, op.segments[0]}, pass, op.last_row);
     return project_through_draft_head(op, input, pass.pool);
   }
-  fill(input, x, op.norm, segments, pass.pool);
+  fill(input, op.x, op.norm, segments, pass, op.last_row);
   int panels = 0, out_width = 0;
   for (const ls_matrix& matrix : segments) {
     panels += ceil_div(matrix.outputs, kPanelRows);
@@ -111,7 +111,7 @@ size_t workspace_bytes(const ls_swiglu& op, int rows) { return Activations::byte
 
 void run(const ls_swiglu& op, const Pass& pass) {
   const Activations input(pass.workspace, pass.rows, op.width, 1);
-  fill(input, op.x, op.norm, std::array{op.gate, op.up}, pass.pool);
+  fill(input, op.x, op.norm, std::array{op.gate, op.up}, pass);
   pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows),
                      [&](int panel) { swiglu_panel(op.gate, op.up, panel, input, op.out); });
 }

@@ -16,7 +16,6 @@ void read_entry(const ls_table& table, int32_t entry, float* values) {
 
 void run(const ls_embed& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
-    if (!is_live(pass.batch, row)) return;
     const int32_t token = token_at(pass.batch, row, op.tokens, op.context, op.filler);
     read_entry(op.table, token, op.out + size_t(row) * op.table.width);
   });
@@ -57,7 +56,6 @@ void run(const ls_convolve& op, const Pass& pass) {
   pass.pool.for_each(pass.rows,
                      [&](int row) { rms_norm(op.x + row * width, op.width, op.norm, normed + row * width); });
   pass.pool.for_each(pass.rows, [&](int row) {
-    if (!is_live(pass.batch, row)) return;
     const int taps = std::min(op.taps, row - sequence_of(pass.batch, row).first_row + 1);
     float* out = op.out + row * width;
     for (size_t i = 0; i < width; i++) out[i] = op.add_to ? op.add_to[row * width + i] : 0;

@@ -108,18 +108,24 @@ size_t workspace_bytes(const ls_propose& op, int) {
   return ChainMemory::bytes(op.sampler.vocabulary) + sizeof(float) * op.sampler.vocabulary;
 }
 
-// The pass has one sequence.
 void run(const ls_propose& op, const Pass& pass) {
-  const ls_sampler sampler = in_slot(op.sampler, pass.batch.sequences[0].slot);
   float* const scores = static_cast<float*>(pass.workspace);
-  const ChainMemory memory(scores + sampler.vocabulary, sampler.vocabulary);
-  const size_t width = std::min(op.width, sampler.vocabulary);
-  if (!op.block) return propose(sampler, {op.logits, width}, token_after(pass.batch, pass.rows - 1), memory);
-  for (int row = 1; row < pass.rows && !sampler.control->drafts.stopped; row++) {
-    const NextToken next = token_after(pass.batch, row - 1);
-    const float* logits = op.logits + size_t(row) * op.width;
-    if (op.selector.hidden) select(op.selector, row, sampler.tokens[next.index - 1], {logits, width}, memory, scores);
-    propose(sampler, {op.selector.hidden ? scores : logits, width}, next, memory);
+  const ChainMemory memory(scores + op.sampler.vocabulary, op.sampler.vocabulary);
+  const size_t width = std::min(op.width, op.sampler.vocabulary);
+  for (int index = 0; index < pass.batch.sequence_count; index++) {
+    const ls_sequence& sequence = pass.batch.sequences[index];
+    const ls_sampler sampler = in_slot(op.sampler, sequence.slot);
+    const int last = last_row_of(sequence);
+    if (!op.block) {
+      propose(sampler, {op.logits + size_t(index) * op.width, width}, token_after(pass.batch, last), memory);
+      continue;
+    }
+    for (int row = sequence.first_row + 1; row <= last && !sampler.control->drafts.stopped; row++) {
+      const NextToken next = token_after(pass.batch, row - 1);
+      const float* logits = op.logits + size_t(row) * op.width;
+      if (op.selector.hidden) select(op.selector, row, sampler.tokens[next.index - 1], {logits, width}, memory, scores);
+      propose(sampler, {op.selector.hidden ? scores : logits, width}, next, memory);
+    }
   }
 }
 

@@ -45,6 +45,7 @@ typedef struct {
   const ls_batch* batch;
   const float* estimates;  // [row][panel][64]
   int32_t panels;
+  int32_t last_row;
   expert_tile* tiles;  // [row][pick]
 } pick_panels_arguments;
 
@@ -171,6 +172,7 @@ typedef struct {
   int32_t reduce;  // else the ranks' rows are gathered side by side
   int32_t rank;
   int32_t last_row;
+  int32_t whole_buffer;  // there is one row, whatever the pass
   float* out;
 } collective_op;
 
@@ -196,12 +198,12 @@ typedef struct {
   int32_t threads;
 } chain_memory;
 
-// Row 0 has the anchor as its first token. -1 stands for no token.
+// A block's first row has the anchor as its first token. -1 stands for no token.
 typedef struct {
   int32_t* tokens;  // [row][candidate]
   float* predecessors;
   float* successors;  // [row][candidate][rank]
-  float* scores;      // [vocabulary]
+  float* scores;      // [sequence][logit]
 } shortlist;
 
 typedef struct {

@@ -39,7 +39,8 @@ LS_KERNEL(kCollectiveThreads) void collective(const collective_arguments args) {
   const collective_op& op = args.op;
   const u32 number = args.batch->first_exchange + args.index, box = number % 2 * args.box_packets;
   // A pass that was trimmed to nothing still sends a row, which nothing reads: the boxes rely on every collective.
-  const int rows = op.last_row ? 1 : greater(args.batch->rows, 1), out_width = op.width + op.peer_width;
+  const int rows = op.whole_buffer ? 1 : greater(output_rows(*args.batch, op.last_row), 1);
+  const int out_width = op.width + op.peer_width;
   const int own = group_x() * kCollectiveThreads + thread_id(), threads = groups_x() * kCollectiveThreads;
 
   for (int place = own; args.outbox && place * kPacketValues < rows * op.width; place += threads) {

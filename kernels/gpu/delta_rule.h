@@ -59,7 +59,7 @@ class DeltaPosition {
   // Saves the inputs for replay. Each value head saves its own channels, and the first key_heads also q and k.
   LS_DEVICE void record() const {
     const float* inputs = inputs_at(position_);
-    float* record = ring_row(layer_.records, slot_, position_);
+    float* record = record_at(position_);
     const int own = head_ * size_, keys_at = layer_.key_heads * size_;
     const int gate = lane_ % 2 * layer_.value_heads + head_;
     const Floats4 query = read(inputs + own), key = read(inputs + keys_at + own),
@@ -77,8 +77,14 @@ class DeltaPosition {
   LS_DEVICE bool inside() const { return 4 * lane_ < size_; }
   LS_DEVICE bool has_tap(int tap) const { return tap < taps_ && position_ + tap >= taps_ - 1; }
 
+  // Each slot has its own records, as it has its own state, so the ring's stride need not take a register.
+  LS_DEVICE float* record_at(int position) const {
+    const ls_ring& ring = layer_.records;
+    return ring_row({ring.buffer, ring.rows, ring.width, ring.rows}, slot_, position);
+  }
+
   LS_DEVICE const float* inputs_at(int position) const {
-    if (position < sequence_.context) return ring_row(layer_.records, slot_, position);
+    if (position < sequence_.context) return record_at(position);
     return op_.x + u64(row_of(position)) * op_.width;
   }
 

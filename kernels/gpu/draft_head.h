@@ -11,7 +11,7 @@ LS_KERNEL(LS_PICK_THREADS) void pick_panels(const pick_panels_arguments args) {
   const int row = group_x(), own_class = thread_id() / kClassLanes, part = thread_id() % kClassLanes;
   expert_tile* const tiles = args.tiles + row * LS_DRAFT_HEAD_PICKS;
   if (args.batch->rows == 0) return;
-  if (row >= args.batch->rows) {
+  if (row >= output_rows(*args.batch, args.last_row)) {
     if (thread_id() < LS_DRAFT_HEAD_PICKS) tiles[thread_id()].count = 0;
     return;
   }

@@ -100,7 +100,7 @@ struct GemvRows {
   int count, expert = 0;
 
   LS_DEVICE explicit GemvRows(const gemv_arguments& args) : args(args) {
-    count = args.last_row ? 1 : lesser(LS_TILE_ROWS, args.batch->rows - group_y() * LS_TILE_ROWS);
+    count = lesser(LS_TILE_ROWS, output_rows(*args.batch, args.last_row) - group_y() * LS_TILE_ROWS);
     if (args.tiles) count = args.tiles[group_y()].count, expert = args.tiles[group_y()].expert;
     if (args.batch->rows == 0) count = 0;
   }
@@ -111,7 +111,7 @@ struct GemvRows {
 
   // Lanes without a row of their own repeat the last.
   LS_DEVICE int input(int index) const {
-    return args.last_row ? args.batch->rows - 1 : output(lesser(index, count - 1)) / args.pairs_per_input;
+    return input_row(*args.batch, args.last_row, output(lesser(index, count - 1)) / args.pairs_per_input);
   }
 };
 

@@ -127,7 +127,7 @@ LS_DEVICE void prepare_query(const attend_arguments& args, int head, int row, fl
 LS_KERNEL(32) void prepare_heads(const prepare_heads_arguments args) {
   LS_SHARED float values[2 * LS_MAX_HEAD_SIZE];
   const int query_head = group_x() - args.write_kv.cache.heads, row = group_y();
-  if (!is_live(*args.batch, row)) return;
+  if (row >= args.batch->rows) return;
   if (query_head < 0)
     write_kv(args.write_kv, *args.batch, group_x(), row, values);
   else
@@ -140,7 +140,7 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   LS_SHARED float shares[32];
   const ls_attend& op = args.op;
   const int head = group_x(), row = group_y(), size = op.cache.head_size;
-  if (!is_live(*args.batch, row)) return;
+  if (row >= args.batch->rows) return;
   const u64 first = query_index(args, row, head) * args.splits;
   const float* own = args.weights + 2 * (first + lesser(lane_id(), args.splits - 1));
   const float peak = fold(own[0], [](float a, float b) { return maximum(a, b); });

@@ -14,7 +14,7 @@ LS_KERNEL(32) void get_rows(const get_rows_arguments args) {
   LS_SHARED formats::Block blocks[LS_GET_ROWS_VALUES / 32];
   const ls_table& table = args.table;
   const int index = group_y(), first = group_x() * LS_GET_ROWS_VALUES;
-  if (args.per_row ? index >= args.batch->rows * args.per_row : !is_live(*args.batch, index)) return;
+  if (index >= args.batch->rows * greater(args.per_row, 1)) return;
   const int count = lesser(LS_GET_ROWS_VALUES, table.width - first);
   const int token =
       args.per_row ? args.tokens[index] : token_at(*args.batch, index, args.tokens, args.context, args.filler);
@@ -53,7 +53,7 @@ LS_DEVICE void copy_normed(const float* x, int width, const ls_rms_norm& norm, f
 // Grid: rows.
 LS_KERNEL(kRowThreads) void save_hidden(const save_hidden_arguments args) {
   const ls_save_hidden& op = args.op;
-  if (!is_live(*args.batch, group_x())) return;
+  if (group_x() >= args.batch->rows) return;
   const ls_sequence& sequence = sequence_of(*args.batch, group_x());
   copy_normed(op.x + u64(group_x()) * op.width, op.width, op.norm,
               ring_row(op.ring, sequence.slot, position_of(sequence, group_x())) + op.column);
@@ -63,7 +63,7 @@ LS_KERNEL(kRowThreads) void save_hidden(const save_hidden_arguments args) {
 LS_KERNEL(kRowThreads) void load_hidden(const load_hidden_arguments args) {
   const ls_load_hidden& op = args.op;
   const int row = group_y(), column = group_x() * kRowThreads + thread_id();
-  if (!is_live(*args.batch, row) || column >= op.ring.width) return;
+  if (row >= args.batch->rows || column >= op.ring.width) return;
   const ls_sequence& sequence = sequence_of(*args.batch, row);
   const int position = position_of(sequence, row) - op.lag;
   op.out[u64(row) * op.ring.width + column] = position < 0 ? 0 : ring_row(op.ring, sequence.slot, position)[column];
@@ -84,7 +84,7 @@ LS_KERNEL(kRowThreads) void concat(const concat_arguments args) {
 LS_KERNEL(kRowThreads) void convolve_rows(const convolve_rows_arguments args) {
   const ls_convolve& op = args.op;
   const int row = group_y(), own = group_x() * kRowThreads + thread_id(), column = lesser(own, op.width - 1);
-  if (!is_live(*args.batch, row)) return;
+  if (row >= args.batch->rows) return;
   const int taps = lesser(op.taps, row - sequence_of(*args.batch, row).first_row + 1);
   const float* adjustments = op.adjustments + u64(row) * op.adjustment_width + op.first_adjustment;
   float sum = op.add_to ? op.add_to[u64(row) * op.width + column] : 0;

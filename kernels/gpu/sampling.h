@@ -45,16 +45,18 @@ LS_KERNEL(32) void trim(const trim_arguments args) {
   if (thread_id() == 0) stopping::trim(args.op, *args.batch);
 }
 
-// Grid: the rows of a block. The pass has one sequence, here and in propose.
+// Grid: the rows of the blocks.
 LS_KERNEL(kMostChainThreads) void list_candidates(const list_candidates_arguments args) {
   const ls_propose& op = args.op;
   const int row = group_x(), count = op.selector.candidates;
   if (row >= args.batch->rows) return;
   int32_t* tokens = args.candidates.tokens + row * count;
-  const ls_sampler sampler = in_slot(op.sampler, args.batch->sequences[0].slot);
-  const int anchor = sampler.tokens[row_at(*args.batch, 0).token];
-  if (thread_id() < count) tokens[thread_id()] = row + thread_id() == 0 ? anchor : -1;
-  if (row == 0) return;
+  const ls_sequence& sequence = sequence_of(*args.batch, row);
+  const ls_sampler sampler = in_slot(op.sampler, sequence.slot);
+  const bool first = row == sequence.first_row;
+  const int anchor = sampler.tokens[row_at(*args.batch, sequence.first_row).token];
+  if (thread_id() < count) tokens[thread_id()] = first && thread_id() == 0 ? anchor : -1;
+  if (first) return;
   Chain chain(sampler, args.memory, row);
   chain.keep_best(op.logits + u64(row) * op.width, lesser(op.width, op.sampler.vocabulary), count);
   chain.for_each([&](u64 key) { tokens[chain.rank_of(key)] = token_of(key); });
@@ -65,6 +67,7 @@ LS_DEVICE const float* select(const propose_arguments& args, int row, int previo
   const ls_propose& op = args.op;
   const shortlist& list = args.candidates;
   const int count = op.selector.candidates, rank = op.selector.successors.width;
+  float* const scores = list.scores + u64(group_x()) * op.width;
   int before = (row - 1) * count;
   for (int i = (row - 1) * count; i < row * count; i++)
     if (list.tokens[i] == previous) before = i;
@@ -75,24 +78,28 @@ LS_DEVICE const float* select(const propose_arguments& args, int row, int previo
                          list.successors[own * rank + i], sum);
     sum = wave_sum(sum);
     const int token = list.tokens[own];
-    if (lane_id() == 0 && token >= 0) list.scores[token] = op.logits[u64(row) * op.width + token] + sum;
+    if (lane_id() == 0 && token >= 0) scores[token] = op.logits[u64(row) * op.width + token] + sum;
   }
   barrier();
-  return list.scores;
+  return scores;
 }
 
-// Grid: one workgroup. A block's drafts are sampled in order, since each conditions the next.
+// Grid: sequences. A block's drafts are sampled in order, since each conditions the next.
 LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
   const ls_propose& op = args.op;
-  const int slot = args.batch->sequences[0].slot;
+  if (group_x() >= output_rows(*args.batch, true)) return;
+  const ls_sequence& sequence = args.batch->sequences[group_x()];
+  const int slot = sequence.slot, last = last_row_of(sequence);
   ls_sampler sampler = in_slot(op.sampler, here(slot));  // in vector registers, since the scalar ones are full
   sampler.control = op.sampler.control + slot;           // but what steers branches stays scalar
   ls_control& control = *sampler.control;
   const int width = lesser(op.width, op.sampler.vocabulary);
   float survival = control.drafts.survival;  // every thread follows it, so none reads what another has written
-  LS_ROLLED for (int row = op.block; row < (op.block ? args.batch->rows : lesser(args.batch->rows, 1)); row++) {
-    const NextToken next = token_after(*args.batch, (op.block ? row : args.batch->rows) - 1);
-    Chain chain(sampler, args.memory, 0);
+  // Each draft follows a row: in a block every row but the last, and else the last alone.
+  LS_ROLLED for (int before = op.block ? sequence.first_row : last; before <= last - op.block; before++) {
+    const NextToken next = token_after(*args.batch, before);
+    const int row = op.block ? before + 1 : group_x();  // of the logits
+    Chain chain(sampler, args.memory, group_x());
     const float* logits =
         op.selector.hidden ? select(args, row, sampler.tokens[next.index - 1]) : op.logits + u64(row) * op.width;
     const int count = op.selector.candidates;
@@ -144,7 +151,7 @@ LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, NextToken ne
 
 // Grid: rows. Each is sampled as if every draft before it had been accepted.
 LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) {
-  if (!is_live(*args.batch, group_x())) return;
+  if (group_x() >= args.batch->rows) return;
   const ls_sequence sequence = sequence_of(*args.batch, group_x());
   const ls_sampler sampler = in_slot(args.op.sampler, sequence.slot);
   const ls_control& control = *sampler.control;

@@ -89,7 +89,8 @@ def _bounds(shards: Shards, passes: Sequence[tuple[Program, Span]]) -> tuple[int
     for program, span in passes:
         stretches = zip(*(_stretches(own[program], span) for own in shards.programs), strict=True)
         computing += sum(max(sum(cost.seconds for cost in costs) for costs in both) for both in stretches)
-        payloads += [payload_bytes(op, span.rows) for op in shards.programs[0][program].collectives]
+        own = shards.programs[0][program]
+        payloads += [payload_bytes(op, own.rows_of(op, span.rows)) for op in own.collectives]
     crossing = len(payloads) * (LAUNCH_SECONDS + BUS_SECONDS) + sum(payloads) / BUS_BYTES_A_SECOND
     fast, safe = computing + crossing, computing + 2 * crossing + len(payloads) * EVENT_SECONDS
     return len(payloads), sum(payloads), 1000 * computing, 1000 * fast, 1000 * safe

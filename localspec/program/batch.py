@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.program import ops
 from localspec.program.abi import CONSTANTS, dtype
-from localspec.program.operands import MAX_DECODE_ROWS, MAX_REPLAY, PAGE_TOKENS, Buffer, KVLayer
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_REPLAY, PAGE_TOKENS, Buffer, KVLayer, Ring
 
 MAX_SEQUENCES = CONSTANTS["MAX_SEQUENCES"]
 _HEADER_WORDS, _ROW_WORDS = dtype("ls_batch").itemsize // 4, dtype("ls_row").itemsize // 4
@@ -49,20 +49,25 @@ class BatchLimits:
     span_rows: int
     slots: int
     pages: int  # 0 if no layer is paged
-    one_sequence: bool  # it has an op that cannot take several
+    shared_rings: tuple[str, ...]  # by name
 
     @classmethod
     def of(cls, program_ops: Sequence[ops.Op], rows: int) -> Self:
         paged = [cache for op in program_ops for cache in op.operands(KVLayer) if cache.paged]
-        shared = {buffer for cache in paged for buffer in (cache.keys, cache.values)}
+        rings = {ring.buffer for op in program_ops for ring in op.operands(Ring) if ring.shared}
+        shared = rings | {buffer for cache in paged for buffer in (cache.keys, cache.values)}
         slotted = {buffer for op in program_ops for buffer in op.operands(Buffer)} - shared
         return cls(
             rows,
             span_rows=MAX_DECODE_ROWS if any(isinstance(op, ops.Verify) for op in program_ops) else rows,
-            slots=min([cache.slots for cache in paged] + [buffer.slots for buffer in slotted], default=1),
+            slots=min([cache.slots for cache in paged] + [buffer.slots for buffer in slotted], default=MAX_SEQUENCES),
             pages=min((cache.pages for cache in paged), default=0),
-            one_sequence=any(isinstance(op, ops.Propose) or getattr(op, "last_row", False) for op in program_ops),
+            shared_rings=tuple(sorted({ring.name for ring in rings})),
         )
+
+    @property
+    def sequences(self) -> int:
+        return 1 if self.shared_rings else min(self.slots, MAX_SEQUENCES)
 
     @property
     def table_words(self) -> int:
@@ -90,8 +95,8 @@ class Batch:
                 raise ValueError(f"{span} is outside {limits}")
         if len(self.spans) == 1:
             return
-        if limits.one_sequence:
-            raise ValueError("A pass that samples drafts, or projects only its last row, takes one sequence")
+        if limits.shared_rings:
+            raise ValueError(f"A pass takes one sequence if the slots share a ring: {', '.join(limits.shared_rings)}")
         if len({span.slot for span in self.spans}) < len(self.spans):
             raise ValueError("Each sequence of a pass needs a slot of its own")
         if limits.pages and any(span.blocks is None for span in self.spans):

@@ -159,7 +159,10 @@ class Table:
 
 @dataclass(frozen=True, eq=False)
 class Ring:
-    """Keeps an fp32 row for each of a slot's latest positions, at position % rows."""
+    """Keeps an fp32 row for each of a slot's latest positions, at position % rows.
+
+    A ring of one slot is shared by all the slots, so a pass that uses it has one sequence.
+    """
 
     buffer: Buffer
 
@@ -174,6 +177,14 @@ class Ring:
     @property
     def width(self) -> int:
         return self.buffer.shape[1]
+
+    @property
+    def shared(self) -> bool:
+        return self.buffer.slots == 1
+
+    @property
+    def slot_stride(self) -> int:
+        return 0 if self.shared else self.rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,6 +35,11 @@ class Op:
     def operands(self, kind: type[Operand]) -> Iterator[Operand]:
         return _find(self, kind)
 
+    @property
+    def per_sequence(self) -> bool:
+        """Whether it works on one row for each sequence of the pass, in their order."""
+        return False
+
 
 @dataclass(frozen=True, eq=False)
 class RowOp(Op):
@@ -61,7 +66,7 @@ class Embed(Op):
 
 @dataclass(frozen=True, eq=False)
 class Project(RowOp):
-    """Each segment times norm(x), side by side, plus add_to. With last_row, only that row, which becomes row 0.
+    """Each segment times norm(x), side by side, plus add_to. With last_row, only of each sequence's last row.
 
     A `draft_head` is a low-bit copy of the only segment, from which a device estimates every logit. Panel p (64
     outputs) is in class p mod DRAFT_HEAD_CLASSES. Each class nominates the panel with the row's best estimate, and the
@@ -79,6 +84,10 @@ class Project(RowOp):
     @property
     def segment_count(self) -> int:
         return len(self.segments)
+
+    @property
+    def per_sequence(self) -> bool:
+        return self.last_row
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,9 +237,9 @@ class Concat(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Trim(Op):
-    """Drops rows of each sequence whose draft has stopped, from the rest of the pass.
+    """Drops rows of each sequence whose draft has stopped, from the rest of the pass. Later rows close the gap.
 
-    A `drafting` pass keeps none of them. Any other keeps the anchor and the drafts that were submitted.
+    A `drafting` pass drops the whole sequence. Any other keeps the anchor and the drafts that were submitted.
     """
 
     control: Buffer
@@ -241,8 +250,8 @@ class Trim(Op):
 class Propose(Op):
     """Samples drafts through the sampler chain, and records each and its distribution, until the StopRule ends them.
 
-    Row 0 of the logits gives the draft that follows the pass. In a `block`, instead, each later row in turn gives the
-    draft at its own position.
+    The logits have a row for each sequence, which gives the draft that follows its part of the pass. In a `block`,
+    instead, they have the rows of the pass, and each but a sequence's first gives the draft at its own position.
     """
 
     logits: Tensor
@@ -253,6 +262,10 @@ class Propose(Op):
     @property
     def width(self) -> int:
         return self.logits.width
+
+    @property
+    def per_sequence(self) -> bool:
+        return not self.block
 
 
 @dataclass(frozen=True, eq=False)
@@ -286,20 +299,24 @@ class AllGather(Collective):
 
     x: Tensor
     widths: tuple[int, ...]  # by rank
-    last_row: bool  # x has only row 0
+    last_row: bool  # x has a row for each sequence
     out: Tensor
+
+    @property
+    def per_sequence(self) -> bool:
+        return self.last_row
 
 
 @dataclass(frozen=True, eq=False)
 class Send(Collective):
-    x: Tensor
+    x: Tensor | Buffer  # a buffer is sent whole
     destination: int
 
 
 @dataclass(frozen=True, eq=False)
 class Receive(Collective):
     source: int
-    out: Tensor
+    out: Tensor | Buffer
 
 
 def _find(value: object, kind: type[Operand]) -> Iterator[Operand]:

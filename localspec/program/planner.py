@@ -48,13 +48,14 @@ def _place_tensors(program: Program, offsets: dict[Tensor, int]) -> int:
     """Gives each tensor the first gap that fits. The tensors of one op never overlap. Returns the bytes used."""
     uses = [list(op.operands(Tensor)) for op in program.ops]
     last_use = {tensor: index for index, tensors in enumerate(uses) for tensor in tensors}
+    sizes = program.tensor_bytes()
     live: dict[Tensor, tuple[int, int]] = {}
     high_water = 0
     for index, tensors in enumerate(uses):
         for tensor in tensors:
             if tensor in live:
                 continue
-            size, start = aligned(4 * tensor.width * program.max_rows), 0
+            size, start = aligned(sizes[tensor]), 0
             for taken_start, taken_end in sorted(live.values()):
                 if start + size <= taken_start:
                     break

@@ -21,7 +21,7 @@ from localspec.program.operands import (
     Tensor,
     Vector,
 )
-from localspec.program.ops import Collective
+from localspec.program.ops import Collective, Op
 from localspec.program.parallel.sharding import Sharding
 from localspec.program.step_buffers import StepBuffers
 
@@ -45,6 +45,18 @@ class Program:
     @cached_property
     def limits(self) -> BatchLimits:
         return BatchLimits.of(self.ops, self.max_rows)
+
+    def rows_of(self, op: Op, rows: int) -> int:
+        """The most rows that one of its ops works on, in a pass of that many."""
+        return min(rows, self.limits.sequences) if op.per_sequence else rows
+
+    def tensor_bytes(self) -> dict[Tensor, int]:
+        """Room for the most rows that any op reads or writes."""
+        sizes: dict[Tensor, int] = {}
+        for op in self.ops:
+            for tensor in op.operands(Tensor):
+                sizes[tensor] = max(sizes.get(tensor, 0), 4 * tensor.width * self.rows_of(op, self.max_rows))
+        return sizes
 
     @property
     def collectives(self) -> list[Collective]:

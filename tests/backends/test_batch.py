@@ -12,7 +12,7 @@ from localspec.gguf.reader import open_gguf
 from localspec.models.families import read_model
 from localspec.program.batch import Batch, Span
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Matrix, Ring, Rope, Table
+from localspec.program.operands import Ring, Rope, Table
 from localspec.program.recorder import PassKind, record, state_committing
 from localspec.program.step_buffers import CONTROL, StepBuffers
 
@@ -103,7 +103,7 @@ SCRIPT = [
     ("prefill", {0: Span(0, 245), 1: Span(0, 5)}, {}),
     ("prefill", {1: Span(5, 19), 2: Span(0, 1), 0: Span(245, 5)}, {}),
     ("decode", {0: Span(250, 16, 0, 16), 1: Span(24, 7, 0, 7), 2: Span(1, 3, 0, 3)}, {}),
-    ("decode", {2: Span(2, 4, 1, 4), 0: Span(259, 6, 9, 6), 1: Span(31, 2, 7, 2)}, {0: 1}),  # leaves a gap
+    ("decode", {2: Span(2, 4, 1, 4), 0: Span(259, 6, 9, 6), 1: Span(31, 2, 7, 2)}, {0: 1}),  # rows move up
     ("commit", {0: Span(261, 0, 2), 2: Span(5, 0, 3)}, {}),
     ("decode", {1: Span(32, 1, 1, 1), 2: Span(5, 2, 0, 2), 0: Span(261, 5, 0, 5)}, {0: 0}),
 ]
@@ -239,19 +239,15 @@ def attending(p, layout):
     return p.attend(x, 2, cache, rope)
 
 
-ENDINGS = {
-    "verify": lambda p, x: p.verify(x),
-    "propose": lambda p, x: p.propose(x, block=True),
-    "last row": lambda p, x: p.verify(p.project(x, Matrix(as_tensor(np.ones((VOCABULARY, 64)))), last_row=True)),
-}
+ENDINGS = {"verify": lambda p, x: p.verify(x), "save": lambda p, x: p.save_hidden(x, Ring.of("taps", 4, 64))}
 FIRST, SECOND = Span(0, 2, blocks=[0]), Span(0, 2, slot=1, blocks=[1])
 
 
 @pytest.mark.parametrize(
     ("ending", "spans", "message"),
     [
-        ("propose", [FIRST, SECOND], "takes one sequence"),
-        ("last row", [FIRST, SECOND], "takes one sequence"),
+        ("save", [FIRST, SECOND], "one sequence if the slots share a ring: taps"),
+        ("save", [replace(FIRST, slot=2)], "outside"),
         ("verify", [], "0 sequences"),
         ("verify", [FIRST, replace(SECOND, slot=0)], "slot of its own"),
         ("verify", [FIRST, replace(SECOND, blocks=None)], "need a block table"),

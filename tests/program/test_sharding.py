@@ -20,6 +20,7 @@ from localspec.engine.loading.planning import record_model
 from localspec.engine.loading.sources import open_files
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.program import ops
+from localspec.program.operands import Buffer
 from localspec.program.parallel.sharding import IndivisibleError, Shard, Sharding
 from localspec.program.parallel.tensor_parallel import split_tensors
 from localspec.program.planner import plan_memory
@@ -61,10 +62,15 @@ def collectives(monkeypatch):
         frame.tensors[op.out] = torch.cat(parts, dim=1)
 
     def send(op, frame):
-        queues[op.shard.rank, op.destination].put(frame.tensors[op.x])
+        sent = frame.buffers[op.x].copy() if isinstance(op.x, Buffer) else frame.tensors[op.x]
+        queues[op.shard.rank, op.destination].put(sent)
 
     def receive(op, frame):
-        frame.tensors[op.out] = queues[op.source, op.shard.rank].get(timeout=60)
+        sent = queues[op.source, op.shard.rank].get(timeout=60)
+        if isinstance(op.out, Buffer):
+            frame.buffers[op.out][:] = sent
+        else:
+            frame.tensors[op.out] = sent
 
     for op, function in {ops.AllReduce: all_reduce, ops.AllGather: all_gather, ops.Send: send}.items():
         monkeypatch.setitem(reference._FUNCTIONS, op, function)

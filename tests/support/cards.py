@@ -44,8 +44,8 @@ class GuardedLayout(Layout):
     def __init__(self, programs, variants, pool_type):
         super().__init__(programs, variants)
         for program in programs:
-            for tensor in (tensor for op in program.ops for tensor in op.operands(Tensor)):
-                self.scratch.need(tensor, 4 * tensor.width * program.max_rows)
+            for tensor, size in program.tensor_bytes().items():
+                self.scratch.need(tensor, size)
         for pool in (self.weights, self.buffers, self.scratch):
             pool.__class__ = pool_type
 

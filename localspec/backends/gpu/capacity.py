@@ -40,4 +40,5 @@ def empty_r9700s(count: int) -> Capacities:
 
 def box_bytes(programs: Sequence[Program]) -> int:
     """Of one of a mailbox's two boxes."""
-    return max((payload_bytes(op, each.max_rows) for each in programs for op in each.collectives), default=0)
+    payloads = (payload_bytes(op, each.rows_of(op, each.max_rows)) for each in programs for op in each.collectives)
+    return max(payloads, default=0)

@@ -50,19 +50,24 @@ def _target_blocks(programs: Sequence[Program]) -> Iterator[set[Anchor]]:
                 block = set()
 
 
-def _trimming_last(program: Program) -> Sequence[ops.Op]:
-    """Only the last rank knows where a draft stopped, so the layers take every row, and the verifier fewer."""
-    match program.ops:
-        case (ops.Trim() as trim, *layers, ops.Verify() as verify):
-            return *layers, trim, verify
-    return program.ops
+def _trim_on_every_rank(trim: ops.Trim, stages: Sequence[list[ops.Op]]) -> None:
+    """Only the last rank knows where each draft stopped, so it tells the others."""
+    world, last = len(stages), len(stages) - 1
+    for rank in range(last):
+        stages[last].append(ops.Send(Shard(last, world), trim.control, rank))
+        stages[rank].append(ops.Receive(Shard(rank, world), last, trim.control))
+    for stage in stages:
+        stage.append(trim)
 
 
 def _stages(program: Program, ranks: Mapping[Anchor, int], world: int) -> list[Program]:
     """Each op runs on the rank of its weights. RoPE's angles are cheaper to compute on every rank than to send."""
     stages: list[list[ops.Op]] = [[] for _ in range(world)]
     holders: dict[Tensor, list[int]] = {}
-    for op in _trimming_last(program):
+    for op in program.ops:
+        if isinstance(op, ops.Trim) and program.verifies:
+            _trim_on_every_rank(op, stages)
+            continue
         owner = next((ranks[anchor] for anchor in _anchors(op) if anchor in ranks), world - 1)
         for rank in range(world) if isinstance(op, ops.RopeAngles) else [owner]:
             for tensor in op.operands(Tensor):

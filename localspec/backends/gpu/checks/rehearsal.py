@@ -72,7 +72,7 @@ def _ending(card: GpuDevice, program: Program, rows: int) -> bytes:
     parts = []
     for op in program.ops[-1:]:
         for tensor in op.operands(Tensor):
-            parts.append(np.empty((rows, tensor.width), np.float32))
+            parts.append(np.empty((1 if op.per_sequence else rows, tensor.width), np.float32))
             card.staging.queue_read(card.layout.address_of(tensor), parts[-1])
         parts += card.read_many(
             [(buffer, 0, None) for buffer in op.operands(Buffer) if buffer.size_bytes <= _MOST_COMPARED_BYTES]

@@ -20,4 +20,5 @@ def row_caps(program: Program) -> list[int]:
 
 def lower(program: Program, most_rows: int, variants: Variants) -> list[Call]:
     arithmetic = Arithmetic.of(program, variants)
-    return attention.joining_heads(call for op in program.ops for call in calls_for(op, most_rows, arithmetic))
+    calls = (call for op in program.ops for call in calls_for(op, program.rows_of(op, most_rows), arithmetic))
+    return attention.joining_heads(calls)

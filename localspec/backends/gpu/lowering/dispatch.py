@@ -32,5 +32,5 @@ class Arithmetic:
 
 @singledispatch
 def calls_for(op: ops.Op, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    """`rows` sizes grids and workspaces. It may choose only among launches that give the same bits."""
+    """`rows`, the op's own, sizes grids and workspaces. It may choose only among launches that give the same bits."""
     raise TypeError(f"{type(op).__name__} has no GPU kernel")

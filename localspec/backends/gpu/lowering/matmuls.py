@@ -75,20 +75,19 @@ def _project(op: ops.Project, rows: int, arithmetic: Arithmetic) -> Iterator[Cal
     inputs = _inputs(op.x, op.segments[0], op.norm)
     outputs = _outputs((op.draft_head,) if op.draft_head else op.segments, op.out, add_to=op.add_to)
     if op.last_row:
-        yield _gemv(inputs, outputs, 1, last_row=True)
+        yield _gemv(inputs, outputs, ceil_div(rows, TILE_ROWS), last_row=True)
     else:
         yield from _multiply(inputs, outputs, rows, arithmetic, precise=op.precise)
     if op.draft_head:
-        yield from _replace_best_estimates(op, inputs, 1 if op.last_row else rows)
+        yield from _replace_best_estimates(op, inputs, rows)
 
 
 def _replace_best_estimates(op: ops.Project, inputs: dict[str, Any], rows: int) -> Iterator[Call]:
     """The GEMV treats each picked panel of the head as an expert, whose logits overwrite the draft head's."""
     [head], panels, tile_count = op.segments, op.out.width // PANEL_ROWS, rows * DRAFT_HEAD_PICKS
     tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))
-    yield Call(
-        "pick_panels", (rows,), constant("PICK_THREADS"), {"estimates": op.out, "panels": panels, "tiles": tiles}
-    )
+    picking = {"estimates": op.out, "panels": panels, "last_row": op.last_row, "tiles": tiles}
+    yield Call("pick_panels", (rows,), constant("PICK_THREADS"), picking)
     experts = {"packed": head.source, "type": head.type, "outputs": PANEL_ROWS}
     experts["expert_bytes"] = panel_bytes(head.type, head.source.inputs)
     experts["scales"] = None if head.scales is None else np.resize(head.scales, panels)

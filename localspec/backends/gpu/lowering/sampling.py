@@ -8,6 +8,7 @@ from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
 from localspec.backends.gpu.lowering.rows import get_rows
 from localspec.errors import LocalspecError
 from localspec.program import ops
+from localspec.program.batch import MAX_SEQUENCES
 
 _MOST_TOKENS = 1 << 24  # a sort key has 24 bits for the token
 
@@ -27,18 +28,20 @@ def _trim(op: ops.Trim, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
 
 @calls_for.register
 def _propose(op: ops.Propose, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    memory = _chain_memory(op.sampler.vocabulary, rows if op.selector else 1)
+    sequences = min(rows, op.sampler.control.slots, MAX_SEQUENCES)
+    memory = _chain_memory(op.sampler.vocabulary, rows if op.selector else sequences)
     arguments: dict[str, Any] = {"op": op, "memory": memory}
     if selector := op.selector:
         count, tables = rows * selector.candidates, ("predecessors", "successors")
         listed = {name: Workspace(name, 4 * count * selector.successors.width) for name in tables}
-        listed |= {"tokens": Workspace("candidates", 4 * count), "scores": Workspace("scores", 4 * op.width)}
+        listed["tokens"] = Workspace("candidates", 4 * count)
+        listed["scores"] = Workspace("scores", 4 * sequences * op.width)
         arguments["candidates"] = listed
         yield Call("list_candidates", (rows,), memory["threads"], arguments)
         for name in tables:
             table, tokens = getattr(selector, name), listed["tokens"]
             yield get_rows(table, count, tokens=tokens, per_row=selector.candidates, filler=-1, out=listed[name])
-    yield Call("propose", (1,), memory["threads"], arguments)
+    yield Call("propose", (sequences,), memory["threads"], arguments)
 
 
 @calls_for.register

@@ -57,15 +57,20 @@ def fused_matmuls(weights: Weights = random_weight, rows: int = GEMM_ROWS) -> Ro
     return Rows(x, lambda p, x: p.swiglu(p.project(x, segments, norm=norm, add_to=x), gate, up, norm=norm))
 
 
-def low_bit_head(panels: int = 40, last_row: bool = False) -> Rows:
-    """DRAFT_HEAD_PICKS of the panels are so much the largest that they are picked, and the others' error is lost."""
-    rng, width = np.random.default_rng(7), 256
+def heads(rng: np.random.Generator, panels: int = 40) -> tuple[Matrix, Matrix]:
+    """An output head and its draft head.
+
+    DRAFT_HEAD_PICKS of the panels are so much the largest that they are picked, and the others' error is lost.
+    """
     sizes = np.where(rng.permutation(panels) < DRAFT_HEAD_PICKS, 1, 1e-3).repeat(64)
-    head = Matrix(as_tensor(rng.standard_normal((sizes.size, width)) * sizes[:, None]))
-    draft_head = replace(head, weight=DraftHead.of(head.weight))
-    return Rows(
-        rng.standard_normal((3, width)), lambda p, x: p.project(x, head, last_row=last_row, draft_head=draft_head)
-    )
+    head = Matrix(as_tensor(rng.standard_normal((sizes.size, 256)) * sizes[:, None]))
+    return head, replace(head, weight=DraftHead.of(head.weight))
+
+
+def low_bit_head(panels: int = 40, last_row: bool = False) -> Rows:
+    head, draft_head = heads(rng := np.random.default_rng(7), panels)
+    x = rng.standard_normal((3, head.source.inputs))
+    return Rows(x, lambda p, x: p.project(x, head, last_row=last_row, draft_head=draft_head))
 
 
 def experts(

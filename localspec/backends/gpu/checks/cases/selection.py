@@ -1,7 +1,7 @@
 """The cases of a self-test. Between them they launch every kernel, with every weight type and cache type."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,9 +14,9 @@ from localspec.backends.gpu.checks.cases.rows import Array, Rows, as_tensor, sam
 from localspec.gguf.random_blocks import WEIGHT_TYPES
 from localspec.gguf.reader import GgufTensor
 from localspec.program.batch import Batch, Span
-from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Selector, Table, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Ring, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
-from localspec.program.recorder import Program
+from localspec.program.recorder import Program, Recorder, record
 from localspec.program.step_buffers import CONTROL, StepBuffers
 
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
@@ -72,22 +72,23 @@ class RowsCase(Case):
 
 
 class SamplingCase(Case):
-    """Rounds of drafting a block through a selector, or two single tokens, and verifying them."""
+    """A round of several sequences. Each drafts a block through a selector, or two single tokens, and is verified."""
 
     group, limit = "sampling", _FP32
     _ROWS, _RANK = 4, 32
-    _SETTINGS = (
-        {"temperature": 0},
+    _SETTINGS: Sequence[dict[str, float]] = (
+        {"temperature": 0, "accept_probs": 0.5, "go_on_floors": 0.6},  # the second step is skipped
         {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "reply_window": 8},
         {"temperature": 1.2, "top_p": 0.7, "seeded": 1},
         {"temperature": 0, "accept_probs": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
-        {"temperature": 0, "accept_probs": 0.5, "go_on_floors": 0.6},  # the second step is skipped
+        {"temperature": 0},
     )
 
     def __init__(self, vocabulary: int) -> None:
         self.name = f"{vocabulary:,} tokens"
-        self._state = state = StepBuffers(vocabulary, self._ROWS)
-        self._positions = Buffer("positions", np.dtype(np.int32), (self._ROWS,))
+        slots = len(self._SETTINGS)
+        self._state = state = StepBuffers(vocabulary, self._ROWS, slots)
+        self._positions = Buffer.per_slot("positions", np.int32, slots, self._ROWS)
         rng = np.random.default_rng(6)
 
         def table(values: Array) -> Table:
@@ -104,35 +105,59 @@ class SamplingCase(Case):
         selector = Selector(hidden.out, tables[0], tables[1], 5)
         control = state.sampler.control
         self.programs = [
-            Program((Trim(control, True), step, Propose(step.out, state.sampler, False, None)), 1),
-            Program((block, hidden, Propose(block.out, state.sampler, True, selector)), self._ROWS),
+            Program((Trim(control, True), step, Propose(step.out, state.sampler, False, None)), slots),
+            Program((block, hidden, Propose(block.out, state.sampler, True, selector)), slots * self._ROWS),
             Program(
                 (Trim(control, False), target, Verify(target.out, state.sampler, state.masks, state.result)),
-                self._ROWS,
+                slots * self._ROWS,
             ),
         ]
 
     def results(self, device: Device) -> list[Array]:
-        device.write(self._positions, np.arange(self._ROWS))
-        return [result for key in range(len(self._SETTINGS)) for result in self._round(device, key)]
-
-    def _round(self, device: Device, key: int) -> Iterator[Array]:
-        (step, block, verify), state, control = self.programs, self._state, np.zeros(1, CONTROL)
-        usual = {"key": key, "top_p": 1, "repeat_penalty": 1, "top_logprobs": 3, "forced": -1}
-        for field, value in {**usual, **self._SETTINGS[key]}.items():
-            control[field] = value
+        (step, block, verify), state, slots = self.programs, self._state, range(len(self._SETTINGS))
+        control, usual = (
+            np.zeros(len(slots), CONTROL),
+            {"top_p": 1, "repeat_penalty": 1, "top_logprobs": 3, "forced": -1},
+        )
+        for slot, settings in enumerate(self._SETTINGS):
+            for field, value in {**usual, **settings, "key": slot}.items():
+                control[field][slot] = value
         device.write(state.sampler.control, control)
-        device.write(state.tokens, np.full(self._ROWS, 7))
-        if key % 2:
-            device.run(block, Batch(Span(0, self._ROWS)))
-        else:
-            for position in range(2):
-                device.run(step, Batch(Span(position, 1)))
-        device.run(verify, Batch(Span(0, self._ROWS)))
-        yield device.read(state.tokens)
-        result = device.read(state.result)[0]
-        kept = slice(0, result["accepted"] + 1)
-        yield from (result["tokens"][kept], result["top_tokens"][kept, :3], result["top_logprobs"][kept, :3])
+        device.write(self._positions, np.tile(np.arange(self._ROWS), len(slots)))
+        device.write(state.tokens, np.full(state.tokens.shape, 7))
+        device.run(block, Batch(*(Span(0, self._ROWS, slot=slot) for slot in slots[1::2])))
+        for position in range(2):
+            device.run(step, Batch(*(Span(position, 1, slot=slot) for slot in slots[::2])))
+        device.run(verify, Batch(*(Span(0, self._ROWS, slot=slot) for slot in slots)))
+        found = [device.read(state.tokens)]
+        for result in device.read(state.result):
+            kept = slice(0, result["accepted"] + 1)
+            found += result["tokens"][kept], result["top_tokens"][kept, :3], result["top_logprobs"][kept, :3]
+        return found
+
+
+class LastRowsCase(Case):
+    """The last row of each of several sequences goes through a draft head."""
+
+    group, name, limit = "drafters' ops", "each sequence's last row", _F16
+    _SPANS = (Span(0, 3, slot=2), Span(1, 1, slot=0), Span(0, 2, slot=1))
+
+    def __init__(self) -> None:
+        rng, slots = np.random.default_rng(8), len(self._SPANS)
+        head, draft_head = ops.heads(rng)
+        table = Table(as_tensor(rng.standard_normal((3 * slots, head.source.inputs))))
+        self._state, self._out = StepBuffers(table.entries, 3, slots), Ring.of("outputs", 3, head.outputs, slots)
+
+        def recorded(p: Recorder) -> None:
+            p.save_hidden(p.project(p.embed(table), head, last_row=True, draft_head=draft_head), self._out)
+
+        self.programs = [record(self._state, table.entries, recorded)]
+
+    def results(self, device: Device) -> list[Array]:
+        device.write(self._state.tokens, np.arange(self._state.tokens.shape[0]))
+        device.run(self.programs[0], Batch(*self._SPANS))
+        # The output has a row for each sequence, and as many are saved for the first.
+        return [device.read(self._out.buffer, self._SPANS[0].slot * self._out.rows, len(self._SPANS))]
 
 
 def every_case(
@@ -173,4 +198,4 @@ def every_case(
     for name in ("load_hidden", "concat", "convolve"):
         cases.append(RowsCase("drafters' ops", name, _FP32, ops.row_ops(name), (8, 1, 5), steady_from=None))
     cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.low_bit_head(), (2, 1), steady_from=None))
-    return [*cases, SamplingCase(301), SamplingCase(8300)]
+    return [*cases, LastRowsCase(), SamplingCase(301), SamplingCase(8300)]
