@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 
-from localspec.cli.options import engine_flags
+from localspec.cli.options import engine_flags, engine_options
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, base_url
@@ -28,7 +28,7 @@ def find_server(url: str | None, key: str | None) -> Server | None:
 
 
 def refuse_load_options(options: EngineOptions, server: Server) -> None:
-    defaults = engine_flags(EngineOptions(""))
+    defaults = engine_flags(engine_options()(""))
     given = [flag.partition("=")[0] for flag in engine_flags(options) if flag not in defaults]
     if refused := [flag for flag in given if flag not in _CHECKED_AGAINST_THE_SERVER]:
         raise LocalspecError(

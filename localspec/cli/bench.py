@@ -10,7 +10,6 @@ from localspec.cli.completion import model_argument
 from localspec.cli.options import Json, OptionsFor, Seed, engine_flags, engine_options, option_group, unless_minus_one
 from localspec.cli.output import note, write_result
 from localspec.cli.progress import ProgressDisplay
-from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 
 
@@ -42,7 +41,7 @@ def bench(
     """Measure speed, acceptance, memory and start-up time."""
     if project:
         given = {model, against, prompts, reply_tokens, depth, seed} - {None}
-        if quick or given or options_for("") != EngineOptions(""):
+        if quick or given or options_for("") != engine_options()(""):
             raise LocalspecError(
                 "--project has its own models and settings. Give it no MODEL, and no option but --json."
             )

@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
@@ -17,6 +18,8 @@ System = Annotated[str | None, Option("--system", metavar="TEXT", help="The syst
 Seed = Annotated[
     int | None, Option("--seed", "-s", metavar="N", help="Gives the same reply each time, whatever the drafter.")
 ]
+
+SERVE_PARALLEL = 4
 
 Command = Callable[..., None]
 OptionsFor = Callable[[str], EngineOptions]  # completes the options with a model's name
@@ -56,6 +59,16 @@ def engine_options(
         int | None, Option("--draft-len", metavar="N", help="Draft this many tokens each round, with the policy off.")
     ] = None,
     context: Annotated[int | None, Option("--ctx-size", "-c", metavar="N", help="The context, in tokens.")] = None,
+    parallel: Annotated[
+        int | None,
+        Option(
+            "--parallel",
+            "-np",
+            metavar="N",
+            min=1,
+            help=f"Slots: requests decoded together, which share the context. {SERVE_PARALLEL} for a server, else 1.",
+        ),
+    ] = None,
     threads: Annotated[int | None, Option("--threads", "-t", metavar="N", help="CPU threads.")] = None,
     cache_type_k: Annotated[str, Option("--cache-type-k", "-ctk", metavar="TYPE", help="Type of cached keys.")] = "f16",
     cache_type_v: Annotated[
@@ -78,13 +91,21 @@ def engine_options(
     ] = None,
 ) -> OptionsFor:
     """Each parameter has the name of its field in EngineOptions."""
+    shrink_parallel, parallel = parallel is None, parallel or 1
     return functools.partial(EngineOptions, **locals())
+
+
+def for_serving(options: EngineOptions) -> EngineOptions:
+    """With a server's number of slots, unless -np was given."""
+    return replace(options, parallel=SERVE_PARALLEL) if options.shrink_parallel else options
 
 
 def engine_flags(options: EngineOptions) -> list[str]:
     """The inverse of engine_options, for starting another localspec with the same settings."""
     values = {name: getattr(options, name) for name in inspect.signature(engine_options).parameters}
     values["ctx_size"] = values.pop("context")  # the other flags are spelled like their fields
+    if options.shrink_parallel:  # -np was not given, and each command has its own default
+        del values["parallel"]
     return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
 
 

@@ -2,7 +2,7 @@
 
 import logging
 
-from localspec.cli.options import OptionsFor, engine_options, option_group
+from localspec.cli.options import OptionsFor, engine_options, for_serving, option_group
 from localspec.cli.output import note
 from localspec.cli.progress import ProgressDisplay
 from localspec.cli.server_options import ServedModel, server_options
@@ -32,7 +32,7 @@ def serve(model: ServedModel = None, *, settings: Settings, options_for: Options
     from localspec.server import lifetime
     from localspec.service.card import require_card
 
-    options = options_for(load_catalogue().default if model is None else model)
+    options = for_serving(options_for(load_catalogue().default if model is None else model))
     with ProgressDisplay() as display:
         logging.basicConfig(format="%(message)s", handlers=[_Log(display)])
         logging.getLogger("localspec").setLevel(logging.INFO)

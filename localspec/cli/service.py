@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer
 
-from localspec.cli.options import OptionsFor, engine_flags, engine_options, option_group
+from localspec.cli.options import OptionsFor, engine_flags, engine_options, for_serving, option_group
 from localspec.cli.output import note, write
 from localspec.cli.progress import ProgressDisplay
 from localspec.cli.server_options import ServedModel, server_flags, server_options
@@ -32,7 +32,7 @@ def install(model: ServedModel = None, *, settings: Settings, options_for: Optio
     if address is None or not settings.port:
         raise LocalspecError("The service needs a fixed place: an IP address as --host, and a --port above 0.")
     settings.require_key_for(settings.host)
-    options = options_for(_absolute(load_catalogue().default if model is None else model))
+    options = for_serving(options_for(_absolute(load_catalogue().default if model is None else model)))
     options = replace(options, draft=",".join(_absolute(name.strip()) for name in options.draft.split(",")))
     manager.check_manager()
     # A download is better watched here, and a wrong option better refused here, than in the journal.

@@ -50,6 +50,7 @@ class Sampling:
     repeat_last_n: int | None = None  # tokens that the penalties look back over; -1 is all
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+    seed_offset: int = 0  # added to any seed, the catalogue's too, so that a request's n choices differ
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class SamplingParams:
             if bound := missed_bound(value, setting.low, setting.high):
                 raise LocalspecError(f"The sampler setting {name} must be {bound}, not {value}.")
             if name == "seed":
-                self._seed = None if value == NO_SEED else int(value)
+                self._seed = None if value == NO_SEED else (int(value) + asked.seed_offset) % 2**64
             elif name == "repeat_last_n":
                 control["repeat_window"] = window = LARGEST_COUNT if value < 0 else value
                 # llama.cpp's default is for the repeat penalty. OpenAI's two count the whole reply unless told not to.

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fastapi import Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import StrictInt
 from starlette.requests import ClientDisconnect
 
@@ -61,7 +61,7 @@ class _Routes:
     def generating(self, api: type[Generation]) -> Callable[[Request], Awaitable[Response]]:
         async def generate(request: Request) -> Response:
             body, (asked, writer) = await read_body_and(request, api, lambda body: (body, body.translate()))
-            ticket = self._dispatcher.submit(self._models.key_for(body.model), asked)
+            ticket = self._dispatcher.submit(self._models.key_for(body.model), body.each_choice(asked))
             return Exchange(self._dispatcher, ticket, writer, stream=bool(body.stream))
 
         return generate
@@ -93,11 +93,17 @@ class _Routes:
     async def props(self) -> Response:
         return JsonAnswer(discovery.properties(self._models, await self._current()))
 
+    async def slots(self, request: Request) -> Response:
+        slots = discovery.slots(await self._current(), self._dispatcher.replies())
+        must_have_one = request.query_params.get("fail_on_no_slot", "") not in ("", "0", "false")
+        if must_have_one and all(slot["is_processing"] for slot in slots):
+            return _unavailable(ApiError(503, "Every slot is taken.", code="no_slot"))
+        return JsonAnswer(slots)
+
     async def metrics(self) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def health(self) -> Response:
-        """Its 503 is not a refusal, so it stays out of the log."""
         if self._models.loading or not self._first_load.is_set():
             error = ApiError(503, "Loading model", code="loading")
         elif stall := self._models.stall:
@@ -107,7 +113,7 @@ class _Routes:
             error = ApiError(503, message, code="model_not_loaded")
         else:
             return JsonAnswer({"status": "ok"})
-        return JsonAnswer(error.body(), error.status, {"retry-after": "1"})
+        return _unavailable(error)
 
     async def _current(self) -> ModelInfo:
         await self._first_load.wait()
@@ -125,6 +131,11 @@ class _Routes:
 
     async def _ask(self, model: str | None, query: Query) -> TokenizedText:
         return await self._dispatcher.ask(self._models.key_for(model), query)
+
+
+def _unavailable(error: ApiError) -> Response:
+    """The answer to a probe is not a refusal, so it stays out of the log."""
+    return JsonAnswer(error.body(), error.status, {"retry-after": "1"})
 
 
 def _tokens_json(answer: TokenizedText, with_pieces: bool) -> bytes:
@@ -167,6 +178,7 @@ def build_app(settings: Settings, dispatcher: Dispatcher, metrics: Metrics, firs
         "/models": routes.models,
         "/v1/models/{name:path}": routes.model,
         "/props": routes.props,
+        "/slots": routes.slots,
         "/metrics": routes.metrics,
         "/health": routes.health,
     }

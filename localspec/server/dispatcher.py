@@ -3,60 +3,23 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import NoReturn, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
-from localspec.engine.events import Event, Finished, ModelInfo, Round, TokenizedText
+from localspec.engine.events import Finished, ModelInfo, TokenizedText
 from localspec.engine.requests import Query, Request, Tokenize
-from localspec.engine.worker.client import Call, Dropped, WorkerHangError
+from localspec.engine.worker.client import Dropped, WorkerHangError
 from localspec.engine.worker.messages import Output, Queued
 from localspec.errors import USER_ERRORS
 from localspec.server.errors import ApiError, api_error
 from localspec.server.metrics import Metrics
 from localspec.server.models import Models
 from localspec.server.settings import MAX_WAITING
+from localspec.server.tickets import Job, Ticket
 
 log = logging.getLogger(__name__)
 
-Update = Queued | Event | ModelInfo | TokenizedText | ApiError
-Result = TypeVar("Result", Finished, TokenizedText)
-
 _LOAD_ONLY = Tokenize("")  # its sender reports a failure
-
-
-class Ticket:
-    """One client's request or query. A slow client never holds up the engine: what waits here is one reply at most."""
-
-    def __init__(self, model: str | None, body: Request | Query, route: Callable[["Ticket", Output | Dropped], None]):
-        self.model, self.generates = model, isinstance(body, Request)
-        self.call = Call(body, partial(route, self))
-        self.served_by = ""  # the name of the model that has it, or else of the one that it asks for
-        self.rounds: list[Round] = []
-        self._updates: list[Update] = []
-        self._arrived = asyncio.Event()
-
-    def send(self, update: Update) -> None:
-        self._updates.append(update)
-        self._arrived.set()
-
-    async def receive(self, seconds: float | None = None) -> list[Update]:
-        """All that has come, which is nothing if the time ran out."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._arrived.wait()
-        self._arrived.clear()
-        updates, self._updates = self._updates, []
-        return updates
-
-    async def result(self, kind: type[Result]) -> Result:
-        while True:
-            for update in await self.receive():
-                if isinstance(update, ApiError):
-                    raise update
-                if isinstance(update, kind):
-                    return update
 
 
 class Dispatcher:
@@ -65,36 +28,44 @@ class Dispatcher:
         self._tickets: list[Ticket] = []  # all that are not over, the oldest first
         self._changed = asyncio.Event()
         self._last_used = time.monotonic()
+        self._last_failure: Exception | None = None
         self._closed = False
         models.on_hang = self._note_hang
-        metrics.waiting.set_function(self._waiting)
-        metrics.running.set_function(lambda: self._in_line() > 0)
         metrics.loaded.set_function(lambda: models.ready_worker(None) is not None)
+        metrics.slots.set_function(lambda: models.slots)
 
-    def submit(self, model: str | None, body: Request | Query) -> Ticket:
+    def replies(self) -> Iterator[Job]:
+        """All that are under way or wait."""
+        return (job for ticket in self._tickets if ticket.generates for job in ticket.jobs)
+
+    def submit(self, model: str | None, bodies: Sequence[Request] | Sequence[Query]) -> Ticket:
+        """`bodies` are a request's choices, or one query."""
         if self._closed:
             raise _shutting_down()
-        ticket = Ticket(model, body, self._route)
-        if (ticket.generates or not self.models.ready_worker(model)) and self._waiting() >= MAX_WAITING:
-            self._metrics.requests.labels("queue_full").inc()
-            raise ApiError(429, f"{MAX_WAITING} requests are already waiting. Try again later.", code="queue_full")
+        ticket = Ticket(model, bodies, self._route)
+        waits = ticket.generates or not self.models.ready_worker(model)
+        if waits and self._in_line() + len(bodies) > self.models.slots + MAX_WAITING:
+            self._metrics.requests.labels("queue_full").inc(len(bodies))
+            raise ApiError(429, f"At most {MAX_WAITING} requests may wait. Try again later.", code="queue_full")
         ticket.served_by = self.models.name_of(model)
         self._tickets.append(ticket)
         self._dispatch()
+        self._count_states()
         self._changed.set()
         return ticket
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: Ticket, outcome: str = "cancelled") -> None:
         """Harmless once the ticket is over. A running reply is over when its Finished has come."""
-        if ticket.call.state != "running":
-            self._end(ticket, "cancelled")
-        if self.models.worker:
-            self.models.worker.abort(ticket.call)
+        for job in list(ticket.jobs):
+            if job.call.state != "running":
+                self._end(job, outcome)
+            if self.models.worker:
+                self.models.worker.abort(job.call)
 
     async def ask(self, model: str | None, query: Query) -> TokenizedText:
-        ticket = self.submit(model, query)
+        ticket = self.submit(model, [query])
         try:
-            return await ticket.result(TokenizedText)
+            return (await ticket.results(TokenizedText))[0]
         finally:
             self.cancel(ticket)
 
@@ -102,13 +73,14 @@ class Dispatcher:
         await self.ask(None, _LOAD_ONLY)
 
     async def run(self) -> NoReturn:
-        """Loads and unloads. A model is switched when the oldest ticket needs another, so no reply is cut off."""
+        """Loads and unloads. A model is switched when the oldest ticket needs another, and no reply is under way."""
         while True:
             self._changed.clear()
             self._dispatch()
             oldest = self._tickets[0] if self._tickets else None
+            busy = any(ticket.in_worker for ticket in self._tickets if ticket.generates or ticket is oldest)
             ended_by_watchdog = self.models.stall and not self.models.pid
-            if oldest.call.state == "unsent" if oldest else ended_by_watchdog:
+            if not busy and (oldest or ended_by_watchdog):
                 await self._load_for(oldest)
                 continue
             idle_unload = self._idle_unload if self.models.pid and not oldest else None
@@ -124,68 +96,96 @@ class Dispatcher:
         """Fails every request."""
         self._closed = True
         while self._tickets:
-            self._tickets.pop().send(_shutting_down())
+            ticket = self._tickets.pop()
+            ticket.jobs.clear()
+            ticket.send(_shutting_down())
 
     def _in_line(self) -> int:
         """A query that the worker has is not in line, as it waits for no reply."""
-        return sum(ticket.generates or ticket.call.state == "unsent" for ticket in self._tickets)
+        return sum(len(ticket.jobs) for ticket in self._tickets if ticket.generates or not ticket.in_worker)
 
-    def _waiting(self) -> int:
-        return max(self._in_line() - 1, 0)
+    def _count_states(self) -> None:
+        self._metrics.set_states(job.state for job in self.replies())
 
     def _dispatch(self) -> None:
-        """Sends what the loaded model can serve. Only a query may overtake a ticket that waits for another model."""
+        """Sends what the loaded model can serve. A ticket that waits for another model holds back later requests."""
         blocked = False
         for ticket in self._tickets:
-            if ticket.call.state == "unsent":
+            if job := ticket.next_job:
                 worker = self.models.ready_worker(ticket.model)
-                if worker and not (blocked and ticket.generates):
+                if worker and (ticket.has_turn or not (blocked and ticket.generates)):
+                    if ticket.generates:  # all its choices come from this model, even after a crash
+                        ticket.model, ticket.has_turn = self.models.key, True
                     ticket.served_by = self.models.name_of(None)
-                    worker.submit(ticket.call)
+                    worker.submit(job.call)
                 else:
                     blocked = True
 
     async def _load_for(self, ticket: Ticket | None) -> None:
         """A failure costs that ticket alone, and the next tries again."""
+        only_loads = bool(ticket and ticket.jobs[0].call.body is _LOAD_ONLY)
         try:
             await self.models.load(ticket.model if ticket else None)
         except Exception as error:
-            if not (ticket and ticket.call.body is _LOAD_ONLY and isinstance(error, USER_ERRORS)):
+            if not (only_loads and isinstance(error, USER_ERRORS)):
                 _log_failure(error)
             if ticket:
-                self._end(ticket, "failed")
+                self.cancel(ticket, "failed")
                 ticket.send(ApiError(api_error(error).status, str(error), code="model_not_loaded"))
+        else:  # all that wait for it go together, or clients of two models would cause a load for each request
+            for waiting in self._tickets:
+                waiting.has_turn |= waiting.model == self.models.key
         self._last_used = time.monotonic()
 
-    def _route(self, ticket: Ticket, output: Output | Dropped) -> None:
-        if ticket not in self._tickets:
+    def _route(self, job: Job, output: Output | Dropped) -> None:
+        ticket = job.ticket
+        if job not in ticket.jobs:
             return
+        assert not isinstance(output, ModelInfo)
         if isinstance(output, Dropped):
             self._changed.set()
         elif isinstance(output, Exception):
-            failure = api_error(output)
-            if failure.status != 400:  # why a request was refused may quote it, so that stays out of the log
-                _log_failure(output)
-            self._end(ticket, "refused" if failure.status == 400 else "failed")
-            ticket.send(failure)
-        else:
-            if isinstance(output, Round):
-                ticket.rounds.append(output)
-            elif isinstance(output, Finished):
-                self._metrics.add_reply(ticket.rounds, output.timings)
-                _log_reply(ticket.served_by, output)
-                self._end(ticket, output.finish_reason)
-            elif isinstance(output, TokenizedText):
-                self._end(ticket, None)
+            self._fail(job, output)
+        elif isinstance(output, Finished):
+            self._metrics.add_drafts(reply := job.reply(output))
+            _log_reply(ticket.served_by, output)
+            self._end(job, output.finish_reason)
+            ticket.send(reply, job.index)
+        elif isinstance(output, TokenizedText):
+            self._end(job, None)
             ticket.send(output)
+        else:
+            state = job.state
+            self._metrics.follow(job, output)
+            if job.state != state:
+                self._count_states()
+            if isinstance(output, Queued):
+                ticket.checked = True
+                self._dispatch()
+            ticket.send(output, job.index)
 
-    def _end(self, ticket: Ticket, outcome: str | None) -> None:
-        if ticket in self._tickets:
-            if outcome and (ticket.generates or ticket.call.state == "unsent"):
-                self._metrics.requests.labels(outcome).inc()
+    def _fail(self, job: Job, error: Exception) -> None:
+        """One choice's error ends the others."""
+        failure = api_error(error)
+        # Why a request was refused may quote it, so that stays out of the log. A crash fails several with one error.
+        if failure.status != 400 and error is not self._last_failure:
+            _log_failure(error)
+            self._last_failure = error
+        outcome = "refused" if failure.status == 400 else "failed"
+        self._end(job, outcome)
+        self.cancel(job.ticket, outcome)
+        job.ticket.send(failure)
+
+    def _end(self, job: Job, outcome: str | None) -> None:
+        ticket = job.ticket
+        if outcome and (ticket.generates or job.call.state == "unsent"):
+            self._metrics.requests.labels(outcome).inc()
+        ticket.jobs.remove(job)
+        if not ticket.jobs:
             self._tickets.remove(ticket)
-            self._last_used = time.monotonic()
-            self._changed.set()
+        self._count_states()
+        self._last_used = time.monotonic()
+        self._changed.set()
 
     def _note_hang(self, error: Exception) -> None:
         log.error("%s", error)

@@ -1,4 +1,4 @@
-"""Carries one reply from the dispatcher to its client, whatever the API."""
+"""Carries a request's replies from the dispatcher to its client, whatever the API."""
 
 import asyncio
 import time
@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from localspec.engine.events import Finished, Progress, Round, Started
+from localspec.engine.events import Progress, Round, Started, Swapped
+from localspec.engine.worker.messages import Queued
 from localspec.server.body import JsonAnswer
-from localspec.server.dispatcher import Dispatcher, Ticket, Update
+from localspec.server.dispatcher import Dispatcher
 from localspec.server.errors import ApiError
 from localspec.server.protocols.writer import Writer
 from localspec.server.refusals import log_refusal, refuse
+from localspec.server.tickets import Reply, Ticket, Update
 
 KEEP_ALIVE_SECONDS = 5.0
 # How long a stream may stay unopened while it waits for a load. Harnesses hang up after 300 s of silence.
@@ -54,33 +56,35 @@ class Exchange(Response):
             await answer(scope, receive, send)
 
     async def _gather(self) -> Response:
-        reply = await self._ticket.result(Finished)
+        replies = await self._ticket.results(Reply)
         self._writer.model = self._ticket.served_by
-        return JsonAnswer(self._writer.whole(self._ticket.rounds, reply))
+        return JsonAnswer(self._writer.whole(replies))
 
     async def _send_stream(self, scope: Scope, send: Send) -> None:
         began = wrote = time.monotonic()
-        headers_sent = over = False
-        while not over:
+        headers_sent, unfinished = False, self._ticket.choices
+        while unfinished:
             frames: list[str] = []
-            for update in await self._ticket.receive(wrote + KEEP_ALIVE_SECONDS - time.monotonic()):
-                over = isinstance(update, Finished | ApiError)
+            for index, update in await self._ticket.receive(wrote + KEEP_ALIVE_SECONDS - time.monotonic()):
                 if isinstance(update, ApiError):
                     if not headers_sent and not frames:
                         raise update
                     log_refusal(scope, update)
-                frames += self._frames(update)
+                frames += self._frames(index, update)
+                unfinished = 0 if isinstance(update, ApiError) else unfinished - isinstance(update, Reply)
+                if not unfinished:
+                    break
             if not frames and time.monotonic() >= wrote + KEEP_ALIVE_SECONDS:
                 wrote = time.monotonic()
                 if self._opened:
                     frames = [self._writer.keep_alive()]
-                elif self._ticket.call.state == "queued" or wrote >= began + PATIENCE_SECONDS:
+                elif self._ticket.checked or wrote >= began + PATIENCE_SECONDS:
                     frames = list(self._open(None))
             if frames:
                 if not headers_sent:
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 body = "".join(frames).encode()
-                await send({"type": "http.response.body", "body": body, "more_body": not over})
+                await send({"type": "http.response.body", "body": body, "more_body": bool(unfinished)})
                 headers_sent, wrote = True, time.monotonic()
 
     def _open(self, started: Started | None) -> Iterable[str]:
@@ -88,15 +92,17 @@ class Exchange(Response):
         opened, self._opened = self._opened, True
         return () if opened else self._writer.opening(started)
 
-    def _frames(self, update: Update) -> Iterable[str]:
+    def _frames(self, index: int, update: Update) -> Iterable[str]:
         match update:
+            case Queued() | Swapped() if self._writer.tells_of_waits:
+                return [*self._open(None), *self._writer.wait(index, update)]
             case Started():
-                return [*self._open(update), *self._writer.prefill(update)]
+                return [*self._open(update), *self._writer.prefill(index, update)]
             case Progress():
-                return self._writer.prefill(update)
+                return self._writer.prefill(index, update)
             case Round():
-                return self._writer.round(update)
-            case Finished():
+                return self._writer.round(index, update)
+            case Reply():
                 return self._writer.closing(update)
             case ApiError():
                 return self._writer.failure(update)

@@ -1,45 +1,85 @@
 """The figures at /metrics."""
 
 from collections import Counter as Tally
-from collections.abc import Sequence
+from collections.abc import Iterable
+from time import monotonic
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
-from localspec.engine.events import Round, Timings
-
-_TIMINGS = {
-    "prompt_n": ("prompt_tokens", "Prompt tokens evaluated.", 1),
-    "cache_n": ("cached_tokens", "Prompt tokens taken from the cache.", 1),
-    "prompt_ms": ("prompt_seconds", "Time spent on prompts.", 1000),
-    "predicted_n": ("predicted_tokens", "Tokens generated.", 1),
-    "predicted_ms": ("predicted_seconds", "Time spent generating.", 1000),
-    "rounds": ("rounds", "Passes of the target while generating.", 1),
-}
+from localspec.engine.events import Progress, Round, Started, Swapped
+from localspec.engine.worker.messages import Queued
+from localspec.server.tickets import Job, Reply, State
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
         self.requests = self._counter("requests", "Queued requests, by how they ended.", "outcome")
         self.loads = self._counter("loads", "Times that a model was loaded.")
-        self._timings = {field: self._counter(name, about) for field, (name, about, _) in _TIMINGS.items()}
+        self.loaded = self._gauge("model_loaded", "1 while a worker holds a model.")
+        self.slots = self._gauge("slots", "Requests that can be decoded together.")
+        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens evaluated.")
+        self._cached_tokens = self._counter("cached_tokens", "Prompt tokens taken from the cache.")
+        self._predicted_tokens = self._counter("predicted_tokens", "Tokens generated.")
+        self._rounds = self._counter("rounds", "Rounds, summed over the requests that shared a pass.")
+        self._preemptions = self._counter("preemptions", "Times that a request was swapped out of the KV cache.")
         self._drafted = self._counter("draft_tokens", "Tokens drafted.", "drafter", "position")
         self._accepted = self._counter("draft_tokens_accepted", "Drafted tokens kept.", "drafter", "position")
-        self.waiting = self._gauge("requests_waiting", "Requests in the queue.")
-        self.running = self._gauge("requests_running", "1 while a request is being served.")
-        self.loaded = self._gauge("model_loaded", "1 while a worker holds a model.")
+        self._prompt_seconds = self._counter("prompt_seconds", "Wall time with any request in prefill.")
+        self._predicted_seconds = self._counter("predicted_seconds", "Wall time with any request decoding.")
+        self._request_seconds = self._counter("request_seconds", "Time in each state, summed over requests.", "state")
+        self._waiting = self._gauge("requests_waiting", "Requests that have not started.")
+        self._running = self._gauge("requests_running", "Requests in prefill or decoding.")
+        self._swapped = self._gauge("requests_swapped", "Requests that are paused until the KV cache has room.")
+        self._states: Tally[State] = Tally()
+        self._states_since = monotonic()
 
-    def add_reply(self, rounds: Sequence[Round], timings: Timings) -> None:
-        for field, counter in self._timings.items():
-            counter.inc(getattr(timings, field) / _TIMINGS[field][2])
-        for (drafter, drafted, accepted), count in Tally((r.drafter, r.drafted, r.accepted) for r in rounds).items():
+    def render(self) -> bytes:
+        self._count_time()
+        return generate_latest(self._registry)
+
+    def set_states(self, states: Iterable[State]) -> None:
+        """Of all requests, whenever one's has changed."""
+        self._count_time()
+        self._states = Tally(states)
+        self._waiting.set(self._states["waiting"])
+        self._running.set(self._states["prefill"] + self._states["decode"])
+        self._swapped.set(self._states["swapped"])
+
+    def follow(self, job: Job, event: Queued | Started | Progress | Swapped | Round) -> None:
+        """Passes the event to the job. Tokens count as they come, so that rates are right during long replies too."""
+        evaluated = job.evaluated
+        job.follow(event)
+        if job.evaluated > evaluated:
+            self._prompt_tokens.inc(job.evaluated - evaluated)
+        match event:
+            case Started():
+                self._cached_tokens.inc(event.cache_n)
+            case Swapped(out=True):
+                self._preemptions.inc()
+            case Round():
+                self._rounds.inc()
+                self._predicted_tokens.inc(len(event.ids))
+
+    def add_drafts(self, reply: Reply) -> None:
+        for (drafter, drafted, accepted), count in Tally(
+            (r.drafter, r.drafted, r.accepted) for r in reply.rounds
+        ).items():
             for position in range(1, drafted + 1):
                 self._drafted.labels(drafter, position).inc(count)
                 self._accepted.labels(drafter, position).inc(count if position <= accepted else 0)
 
+    def _count_time(self) -> None:
+        since, self._states_since = self._states_since, monotonic()
+        seconds = self._states_since - since
+        self._prompt_seconds.inc(seconds * bool(self._states["prefill"]))
+        self._predicted_seconds.inc(seconds * bool(self._states["decode"]))
+        for state, count in self._states.items():
+            self._request_seconds.labels(state).inc(seconds * count)
+
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
-        return Counter(name, about, labels, namespace="localspec", registry=self.registry)
+        return Counter(name, about, labels, namespace="localspec", registry=self._registry)
 
     def _gauge(self, name: str, about: str) -> Gauge:
-        return Gauge(name, about, namespace="localspec", registry=self.registry)
+        return Gauge(name, about, namespace="localspec", registry=self._registry)

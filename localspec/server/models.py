@@ -36,14 +36,18 @@ class Models:
         self._others = replace(options.for_another_model(), fetch_drafters=False)
         self.known: dict[str, ModelInfo] = {}  # those that were loaded at some time
         self._unknown_names: set[str] = set()
-        self._key = options.model
+        self.key = options.model  # of the model that is loaded, or else of the server's own
         self.worker: EngineWorker | None = None
         self.loading = False
 
     @property
     def current(self) -> ModelInfo | None:
         """What a request that names no model gets. None until the first load is over."""
-        return self.known.get(self._key) or self.known.get(self._default.model)
+        return self.known.get(self.key) or self.known.get(self._default.model)
+
+    @property
+    def slots(self) -> int:
+        return (self.current or self._default).parallel
 
     @property
     def pid(self) -> int | None:
@@ -60,7 +64,7 @@ class Models:
         key = next((key for key, info in self.known.items() if info.name.lower() == name.lower()), None)
         if self._default.model.lower() in (name.lower(), (key or "").lower()):
             return self._default.model
-        if key == self._key:
+        if key == self.key:
             return key
         base, _, weight_type = name.partition(":")
         base, weight_type = base.lower(), "" if weight_type == "latest" else weight_type  # as ollama's clients write
@@ -81,15 +85,15 @@ class Models:
         return info.name if info else key or ""
 
     def ready_worker(self, key: str | None) -> EngineWorker | None:
-        return self.worker if key in (None, self._key) and self.worker and self.worker.ready else None
+        return self.worker if key in (None, self.key) and self.worker and self.worker.ready else None
 
     async def load(self, key: str | None) -> None:
-        key = key or self._key
+        key = key or self.key
         options = self._default if key == self._default.model else replace(self._others, model=key)
         self.loading = True
         try:
             await self.unload()  # first, as two models seldom fit
-            self._key = key
+            self.key = key
             self.worker = EngineWorker(
                 options, self._progress, batch_seconds=_BATCH_SECONDS, check=self._check, on_hang=self.on_hang
             )
@@ -105,12 +109,13 @@ class Models:
             self.on_load()
         self._metrics.loads.inc()
         drafters = ", ".join(info.drafters) or "none"
-        log.info("Loaded %s on %s: context %d, drafters %s", info.name, info.device, info.context, drafters)
+        sizes = f"context {info.context}, slots {info.parallel}"
+        log.info("Loaded %s on %s: %s, drafters %s", info.name, info.device, sizes, drafters)
         for warning in info.warnings:
             log.warning("Warning: %s", warning)
 
     async def unload(self) -> None:
-        worker, self.worker, self._key = self.worker, None, self._default.model
+        worker, self.worker, self.key = self.worker, None, self._default.model
         if worker:
             await asyncio.to_thread(worker.close)
 

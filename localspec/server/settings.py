@@ -15,7 +15,8 @@ MAX_NESTING = 64
 MAX_VALUES = 1_200_000  # in a body: room for the ids of a context of 2**20 tokens
 MAX_CONTAINERS = 100_000
 MAX_CONNECTIONS = 512
-MAX_WAITING = 64
+MAX_WAITING = 64  # beyond those that the slots hold. Each choice counts
+MAX_CHOICES = 32
 MAX_STOP_STRINGS = 256
 
 

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from localspec.engine.events import ModelSummary, Progress, Round, Started
+from localspec.engine.events import ModelSummary, Progress, Round, Started, Swapped
 from localspec.engine.requests import EngineOptions, Request
 from localspec.engine.worker.client import EngineWorker
+from localspec.engine.worker.messages import Queued
 
-Receive = Callable[[Started | Progress | Round], None]
+Update = Queued | Started | Progress | Swapped | Round
+Receive = Callable[[Update], None]
 FinishReason = Literal["stop", "length", "cancelled"]
 
 

@@ -8,8 +8,8 @@ from localspec.engine.worker.client import WorkerCrashError
 from localspec.errors import ContextOverflowError
 from localspec.tui.commands import COMMANDS, completions
 from localspec.tui.rendering.look import Palette
-from localspec.tui.reply import LiveReply
-from localspec.tui.server_client import ServerLostError
+from localspec.tui.reply import LiveReply, Wait
+from localspec.tui.server_client import ServerClient, ServerLostError
 from localspec.tui.session import Session
 from localspec.tui.widgets.blocks import Notice
 from localspec.tui.widgets.status import fitted
@@ -21,6 +21,11 @@ WELCOME = (
 )
 
 _MORE_ROOM = "/trim hides the older half from the model, Ctrl+N starts afresh, and a larger -c makes more room."
+_WAITS: dict[Wait, str] = {
+    "unanswered": "Waiting for the server to take the request…",
+    "queued": "Queued: the server is busy with other requests.",
+    "swapped": "Paused until other requests leave room in the server's context.",
+}
 _KEYS = (("F1", "help"), ("^P", "commands"), ("^O", "origins"), ("^L", "chats"), ("^Q", "quit"), ("^J", "new line"))
 _KEYS_WITH_ROOM = (("^N", "new"), ("^R", "retry"), ("^Y", "copy"), ("^G", "editor"), ("F2", "panel"))
 
@@ -43,6 +48,12 @@ def for_command(typed: str, palette: Palette) -> Text | None:
     if not (command := COMMANDS.get((found[0].strip() if found else name)[1:])):
         return None
     return Text.assemble((command.usage, palette.accent), (f"  {command.described}", palette.muted))
+
+
+def for_wait(session: Session) -> str | None:
+    """Only a server has other clients."""
+    wait = session.live and session.live.wait
+    return _WAITS[wait] if wait and isinstance(session.client, ServerClient) and not session.is_loading else None
 
 
 def closing_notice(live: LiveReply, error: Exception | None, session: Session) -> Notice | None:

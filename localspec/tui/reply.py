@@ -2,14 +2,22 @@
 
 import asyncio
 import codecs
+import time
 from collections import deque
+from dataclasses import replace
 from itertools import groupby
+from typing import Literal
 
 from localspec.conversations.records import Origins, Question, Reply
-from localspec.engine.events import Part, Progress, Round, Started
+from localspec.engine.events import Part, Progress, Round, Started, Swapped
+from localspec.engine.worker.messages import Queued
 from localspec.text.parts import THINK_CLOSE, THINK_OPEN
-from localspec.tui.client import FinishReason
+from localspec.tui.client import FinishReason, Update
 from localspec.tui.figures import Figures
+
+Wait = Literal["unanswered", "queued", "swapped"]
+
+_NOTICEABLE_SECONDS = 0.5  # every request is queued for a moment
 
 
 class LiveReply:
@@ -19,10 +27,13 @@ class LiveReply:
         self.question, self.retry = question, retry
         self.reply = Reply()
         self.figures = Figures(self.reply.totals)
-        self.inbox: deque[Started | Progress | Round] = deque()
+        self.inbox: deque[Update] = deque()
         self.stop = asyncio.Event()
         self.progress: Progress | None = None
         self.finish_reason: FinishReason = "cancelled"  # unless the reply gets to its end
+        self._wait: Wait | None = "unanswered"
+        self._was_swapped = False  # just before this event
+        self._began = time.monotonic()
         # Parts lag behind tokens and leave out the tags, so the tokens' text waits here until a part claims it.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unclaimed = ""
@@ -33,16 +44,27 @@ class LiveReply:
     def has_text(self) -> bool:
         return bool(self.reply.answer or self.reply.thinking)
 
+    @property
+    def wait(self) -> Wait | None:
+        """Why nothing comes."""
+        return self._wait if time.monotonic() >= self._began + _NOTICEABLE_SECONDS else None
+
     def catch_up(self) -> None:
         while self.inbox:
             event = self.inbox.popleft()
-            self.progress = event if isinstance(event, Progress) else None
+            self._wait = "queued" if isinstance(event, Queued) else "swapped" if event == Swapped(out=True) else None
             if isinstance(event, Started):
                 self.reply.totals.prompt, self.reply.totals.cached = event.prompt_n, event.cache_n
             elif isinstance(event, Round):
                 self._add_round(event)
+            self._was_swapped = isinstance(event, Swapped)
+            if not self._was_swapped:
+                self.progress = event if isinstance(event, Progress) else None
 
     def _add_round(self, done: Round) -> None:
+        if self._was_swapped:  # its time holds the whole pause, which is no part of the speed
+            totals = self.reply.totals
+            done = replace(done, seconds=totals.seconds / max(totals.rounds, 1), plain_seconds=None)
         self.figures.add(done)
         for index, token in enumerate(done.tokens):
             text = "" if token.place == "end" else self._decoder.decode(token.piece)

@@ -12,11 +12,12 @@ from typing import Any
 
 import httpx2
 
-from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Token
+from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Swapped, Token
 from localspec.engine.requests import Chat, Request
+from localspec.engine.worker.messages import Queued
 from localspec.errors import ContextOverflowError, LocalspecError
 from localspec.files.suggestions import suggest
-from localspec.tui.client import FinishReason, Receive
+from localspec.tui.client import FinishReason, Receive, Update
 
 Json = dict[str, Any]
 
@@ -85,6 +86,7 @@ class ServerClient:
             threads=properties.get("threads", 0),
             context=properties["default_generation_settings"]["n_ctx"],
             drafters=tuple(properties["drafters"]),
+            parallel=properties["total_slots"],
             warnings=tuple(properties["warnings"]),
             chat_template=properties["chat_template"],
             memory_bytes=properties.get("memory_bytes", 0),
@@ -156,7 +158,9 @@ class _ChunkReader:
         self._parts: list[Part] = []  # a round's statistics come with its last chunk
         self._started = False
 
-    def events(self, chunk: Json) -> Iterator[Started | Progress | Round]:
+    def events(self, chunk: Json) -> Iterator[Update]:
+        if wait := chunk.get("wait"):
+            yield Queued() if wait == "queued" else Swapped(out=wait == "swapped")
         if progress := chunk.get("prompt_progress"):
             total, cached = progress["total"], progress["cache"]
             if not self._started:
@@ -194,7 +198,7 @@ def _body(request: Request) -> Json:
         "stop": request.stop,
         "ignore_eos": request.ignore_eos,
         "drafters": request.drafters,
-        **dict.fromkeys(("stream", "return_progress", "return_rounds"), True),
+        **dict.fromkeys(("stream", "return_progress", "return_rounds", "return_waits"), True),
     }
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import typer
 
-from localspec.cli.options import engine_flags, engine_options, option_group, reply_options
+from localspec.cli.options import engine_flags, engine_options, for_serving, option_group, reply_options
 from localspec.cli.output import write_json
 from localspec.engine.requests import EngineOptions, Request, Sampling
 
@@ -27,7 +27,7 @@ def parse(build, arguments):
 
 
 def test_llama_cpp_spellings_reach_the_engine():
-    arguments = "-c 512 -ctk q8_0 -ctv f32 -t 3 -md lookup --device cpu --draft-max 5 --draft-len 2"
+    arguments = "-c 512 -ctk q8_0 -ctv f32 -t 3 -md lookup --device cpu --draft-max 5 --draft-len 2 -np 3"
     options = parse(engine_options, arguments.split())("m")
     assert options == EngineOptions(
         "m",
@@ -36,12 +36,22 @@ def test_llama_cpp_spellings_reach_the_engine():
         draft_max=5,
         draft_len=2,
         context=512,
+        parallel=3,
         threads=3,
         cache_type_k="q8_0",
         cache_type_v="f32",
     )
     assert parse(engine_options, engine_flags(options))("m") == options
-    assert parse(engine_options, [])("m") == EngineOptions("m")
+    assert parse(engine_options, [])("m") == EngineOptions("m", shrink_parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "served"), [([], (4, True)), (["-np", "1"], (1, False)), (["--parallel=8"], (8, False))]
+)
+def test_a_server_has_four_slots_as_memory_allows_unless_it_is_told(given, served):
+    options = for_serving(parse(engine_options, given)("m"))
+    assert (options.parallel, options.shrink_parallel) == served
+    assert for_serving(parse(engine_options, engine_flags(options))("m")) == options
 
 
 def test_every_engine_option_reaches_another_process():

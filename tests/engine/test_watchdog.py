@@ -167,13 +167,32 @@ def test_a_query_that_hangs_ends_the_worker_and_gets_one_more_try(worker, limit)
     limit.lower()
     hanging, innocent = worker.submit(Tokenize("unanswerable")), worker.submit(Tokenize("Hello"))
     assert isinstance(worker.last_output(hanging), Dropped)
+    assert worker.last_output(innocent).ids
     worker.load()
     limit.lower()
-    for call in (hanging, innocent):
-        worker.client.submit(call)
+    worker.client.submit(hanging)
     error = worker.last_output(hanging)
     assert isinstance(error, WorkerHangError) and "left a query unanswered" in str(error)
-    assert isinstance(worker.last_output(innocent), Dropped)
+
+
+def test_a_request_that_is_slow_to_prepare_holds_up_no_other(worker):
+    worker.load()
+    slow = worker.submit(replace(SHORT, prompt="unpreparable"))
+    assert len(reply(worker).ids) == 8 and slow.state == "sent"
+
+
+def test_a_request_that_waits_for_longer_than_the_limit_is_no_hang(worker, limit):
+    worker.load()
+    pid = worker.pid
+    limit.lower()
+    running, waiting = (
+        worker.submit(replace(SHORT, prompt="slowly", max_tokens=None, drafters=())),
+        worker.submit(SHORT),
+    )
+    worker.run(asyncio.sleep(faults.LONG_SECONDS))
+    assert (running.state, waiting.state) == ("running", "queued")
+    worker.client.abort(running)
+    assert len(worker.last_output(waiting).ids) == 8 and worker.pid == pid
 
 
 def test_a_hang_in_loading_gets_one_more_try(worker, tmp_path):

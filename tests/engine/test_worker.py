@@ -9,8 +9,9 @@ from server.running import is_running, wait_until
 from support.workers import Driver
 
 from localspec.engine.engine import Engine
-from localspec.engine.events import PromptTooLongError, Round, Started
+from localspec.engine.events import Progress, PromptTooLongError, Round, Started, Swapped
 from localspec.engine.requests import EngineOptions, Request, Sampling, Tokenize
+from localspec.engine.worker import outbox
 from localspec.engine.worker.client import Dropped, EngineWorker, WorkerCrashError
 from localspec.engine.worker.messages import Queued
 from localspec.errors import ContextOverflowError, LocalspecError
@@ -164,3 +165,33 @@ def test_batches_hold_back_only_rounds_after_the_first_and_lose_none(options):
         assert sum(isinstance(output, Round) for output in call.outputs) == 1 or call.state == "over"
         finished = worker.last_output(call)
     assert tuple(token for each in call.outputs if isinstance(each, Round) for token in each.ids) == finished.ids
+
+
+def test_no_first_round_is_held_back_nor_any_round_during_a_prefill(monkeypatch):
+    now, sent, done = 0.0, [], Round("", (1,), None, 0, 0, 0.0)
+    monkeypatch.setattr(outbox, "monotonic", lambda: now)
+    box = outbox.Outbox(sent.append, 10)
+
+    def step(outputs):
+        sent.clear()
+        box.add(list(outputs.items()))
+        return "".join(name for batch in sent for name, _ in batch)
+
+    assert [step({"a": each}) for each in (Started(9, 8, 0), done, done)] == ["a", "a", ""]
+    assert step({"b": Started(99, 0, 0)}) == "ab"
+    assert [step({"a": done}), step({"b": Progress("prefill", "", 98, 98)}), step({"a": done})] == ["a", "b", "a"]
+    assert [step({"b": done, "a": done}), step({"a": done, "b": done})] == ["ba", ""]
+    assert [step({"b": Swapped(out=True)}), step({"a": done}), step({})] == ["abb", "", ""]
+    now = 10
+    assert [step({}), step({"a": done, "c": OSError()})] == ["a", "ac"]
+
+
+def test_of_several_running_replies_an_abort_ends_one_and_a_crash_all(tiny_llama):
+    with Driver(EngineWorker(EngineOptions(str(tiny_llama), threads=1, context=2048, parallel=3))) as worker:
+        worker.load()
+        aborted, *others = calls = [worker.submit(LONG) for _ in range(3)]
+        worker.until(lambda: all(call.state == "running" for call in calls))
+        worker.client.abort(aborted)
+        assert worker.last_output(aborted).finish_reason == "cancelled"
+        os.kill(worker.pid, signal.SIGSEGV)
+        assert [type(worker.last_output(call)) for call in others] == [WorkerCrashError] * 2

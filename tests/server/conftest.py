@@ -12,9 +12,9 @@ def synthetic_model(smollm_gguf, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def scripted(synthetic_model):
-    with running_server(
-        synthetic_model, "-c", 8192, "--allow-host=desk.test", "--allow-origin=http://ui.test", scripted=True
-    ) as server:
+    """It has one slot, so that a test can make requests wait."""
+    allowed = ("--allow-host=desk.test", "--allow-origin=http://ui.test")
+    with running_server(synthetic_model, "-c", 8192, "-np", 1, *allowed, scripted=True) as server:
         yield server
 
 

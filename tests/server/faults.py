@@ -106,7 +106,7 @@ def _lengthen_next_pass(device):
 
 
 class FaultyEngine(Engine):
-    _words, _stage = "", None
+    _words, _stage, _slow = "", None, False
 
     def __init__(self, options, progress):
         super().__init__(options, progress)
@@ -120,7 +120,10 @@ class FaultyEngine(Engine):
             (HANGS | SLOW_STEPS)[names[0]]()
 
     def prepare(self, request):
+        if request.prompt == "unpreparable":
+            HANGS["deadlock"]()
         self._words = str(request.prompt)
+        self._slow = self._slow or self._words in ("deaf", "slowly")
         if "long-pass" in self._words:
             _lengthen_next_pass(self.device)
         return super().prepare(request)
@@ -133,7 +136,7 @@ class FaultyEngine(Engine):
         for name, hang in HANGS.items():
             if f"{name} in {self._stage}" in self._words:
                 hang()
-        time.sleep(0.05 * ("deaf" in self._words))
+        time.sleep(0.05 * self._slow)
         events = super().step()
         for _, event in events:
             self._stage = {Started: "prefill", Progress: self._stage, Round: "decode"}.get(type(event))

@@ -106,10 +106,11 @@ class Server:
 
 
 def read_until(connection, text):
-    data = b""
-    while text.encode() not in data:
+    data, searched = bytearray(), 0
+    while data.find(text.encode(), searched) < 0:
         more = connection.recv(65536)
         assert more, data
+        searched = max(len(data) - len(text.encode()), 0)
         data += more
     return data.decode()
 

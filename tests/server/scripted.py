@@ -11,6 +11,7 @@ _TO_LETTERS = str.maketrans("0123456789abcdef", "abcdefghijklmnop")
 _FROM_LETTERS = str.maketrans("abcdefghijklmnop", "0123456789abcdef")
 SCRIPTED_ENGINE = "server.scripted_engine:ScriptedEngine"
 END = "<|im_end|>"
+FILLER = 100  # the token that is drafted where there is no script. A bias for it makes a reply grow fast
 SLOWLY = "SLOWLY"  # in a prompt: each round and each chunk of prefill takes a while
 
 

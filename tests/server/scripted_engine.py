@@ -2,7 +2,7 @@
 
 import time
 
-from server.scripted import SLOWLY, script_of
+from server.scripted import FILLER, SLOWLY, script_of
 from support.replies import ScriptedDrafter
 
 from localspec.engine.engine import Engine
@@ -39,7 +39,7 @@ class _Script:
 
 class _ScriptDrafter(ScriptedDrafter):
     def drafts(self, sequence, count):
-        return [*sequence.constraints.upcoming, *[100] * count][:count]
+        return [*sequence.constraints.upcoming, *[FILLER] * count][:count]
 
 
 class ScriptedEngine(Engine):

@@ -40,7 +40,7 @@ def test_a_stopped_worker_shows_in_health_and_is_replaced_unasked(server, tmp_pa
     with ExitStack() as stack:
         if asked:
             running = stack.enter_context(server.send(CHAT, messages=user(HUGE)))
-            server.wait_for_queue(1, 0)
+            server.wait_for_queue(0, 1)
         wait_until(lambda: health(server) == (503, "engine_stalled"))
         (tmp_path / "impatient").touch()
         wait_until(lambda: not is_running(first))

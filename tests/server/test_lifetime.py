@@ -117,7 +117,8 @@ def test_a_crashed_worker_fails_its_own_request_and_is_replaced(scripted):
 
 def test_sleeping_and_waking_leave_nothing_behind_and_polling_disturbs_neither(tiny_llama):
     def poll():
-        assert {server.http.get(path).status_code for path in ("/health", "/v1/models", "/props", "/metrics")} == {200}
+        paths = ("/health", "/v1/models", "/props", "/slots", "/metrics")
+        assert {server.http.get(path).status_code for path in paths} == {200}
 
     readings = []
     with running_server(tiny_llama, "-c", 256, "--idle-unload=0.1") as server:
@@ -196,7 +197,7 @@ def test_health_is_503_while_loading_and_requests_wait(tiny_llama):
         try:
             assert server.http.get("/health").status_code == 503
             waiting = server.send(CHAT, messages=user("Hello"), max_tokens=1)
-            server.wait_for_queue(1, 1)
+            server.wait_for_queue(0, 1)
         finally:
             os.kill(worker, signal.SIGCONT)
         with waiting:
@@ -205,7 +206,10 @@ def test_health_is_503_while_loading_and_requests_wait(tiny_llama):
 
 
 def test_sigterm_in_mid_stream_tells_the_clients_and_frees_the_port(synthetic_model, tiny_llama):
-    with running_server(synthetic_model, "-c", 8192, scripted=True) as server, endless_reply(server) as running:
+    with (
+        running_server(synthetic_model, "-c", 8192, "-np", 1, scripted=True) as server,
+        endless_reply(server) as running,
+    ):
         worker = server.worker_pid()
         with server.send(CHAT, **QUICK) as waiting:
             server.wait_for_queue(1, 1)
@@ -255,7 +259,7 @@ def test_a_switch_keeps_its_place_in_the_queue_and_cuts_off_no_reply(synthetic_m
     (tmp_path / "localspec/models.toml").write_text(f'[models.other]\npath = "{tiny_llama}"\ncontext = 256\n')
     folders, own = {"XDG_CONFIG_HOME": str(tmp_path)}, synthetic_model.stem
     with (
-        running_server(synthetic_model, "-c", 8192, scripted=True, environment=folders) as server,
+        running_server(synthetic_model, "-c", 8192, "-np", 1, scripted=True, environment=folders) as server,
         ExitStack() as stack,
     ):
         running, waiting = stack.enter_context(endless_reply(server)), []

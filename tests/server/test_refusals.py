@@ -28,7 +28,12 @@ def schema(value):
 @pytest.mark.parametrize(
     ("path", "fields", "named"),
     [
-        (CHAT, {"n": 2}, "n is not supported"),
+        (CHAT, {"n": 33}, "less than or equal to 32"),
+        (CHAT, {"n": 0}, "n is not valid"),
+        (CHAT, {"n": 2, "n_cmpl": 3}, "cannot differ"),
+        (CHAT, {"n": 2, "best_of": 3}, "best_of is not supported"),
+        (CHAT, {"n": 2, "seed": -2}, "seed must be at least -1"),
+        ("/v1/messages", {"n": 2}, "n is not supported"),
         (CHAT, {"messages": user([IMAGE])}, "image_url"),
         (CHAT, {"messages": user([{"type": "text", "text": 5}])}, "must be a string"),
         (CHAT, {"messages": []}, "messages"),
@@ -222,7 +227,9 @@ def test_a_key_guards_all_but_health_and_a_looping_template_fails_one_request(sm
     with running_server(model, "-c", 256, "--api-key-file", tmp_path / "key") as server:
         assert [server.http.get(path).status_code for path in ("/health", "/api/tags")] == [200, 404]
         for headers in ({}, {"authorization": "Bearer wrong"}, {"x-api-key": "sésame".encode()}):
-            responses = [server.http.get(path, headers=headers) for path in ("/props", "/v1/models", "/metrics")]
+            responses = [
+                server.http.get(path, headers=headers) for path in ("/props", "/v1/models", "/slots", "/metrics")
+            ]
             responses += [server.http.post(path, json=HELLO, headers=headers) for path in (CHAT, "/tokenize")]
             assert {response.status_code for response in responses} == {401}
         body = HELLO | {"chat_template_kwargs": {"loops": True}}

@@ -4,14 +4,18 @@ import math
 from dataclasses import replace
 
 import pytest
-from server.running import running_server
-from server.scripted import SLOWLY, say
+from server.running import read_until, running_server
+from server.scripted import FILLER, SLOWLY, say
 from tui.driving import chat, in_event_loop, until
 
 from localspec.cli.attaching import find_server, refuse_load_options
-from localspec.engine.requests import EngineOptions, Sampling
+from localspec.cli.options import engine_options
+from localspec.conversations.records import Question
+from localspec.engine.events import Round, Swapped
+from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 from localspec.service import manager
+from localspec.tui.reply import LiveReply
 from localspec.tui.server_client import Server, ServerClient
 
 
@@ -62,9 +66,9 @@ async def test_what_a_server_cannot_honour_is_an_error(served, key, options, cur
 
 
 def test_options_for_loading_are_refused(served):
-    refuse_load_options(EngineOptions("m", draft="none", context=1024), served)
-    with pytest.raises(LocalspecError, match="--device, --threads"):
-        refuse_load_options(EngineOptions("m", device="cpu", threads=2), served)
+    refuse_load_options(engine_options(draft="none", context=1024)("m"), served)
+    with pytest.raises(LocalspecError, match="--device, --parallel, --threads"):
+        refuse_load_options(engine_options(device="cpu", parallel=1, threads=2)("m"), served)
 
 
 def test_a_running_server_is_found(served, monkeypatch):
@@ -111,3 +115,32 @@ async def test_a_lost_server_leaves_the_conversation_and_a_way_forward(tiny_llam
             await user.send("/set n 2")
             await user.send("Hello?")
             assert [turn.reply.ending for turn in user.turns] == ["cancelled", "error", "length"]
+
+
+@in_event_loop
+async def test_on_a_busy_server_it_says_why_it_waits_and_shows_its_own_figures(tiny_llama):
+    neighbour = {"prompt": SLOWLY, "ignore_eos": True, "stream": True, "drafters": []}
+    with running_server(tiny_llama, "-c", 1024, "-np", 2, "--draft-len=15", scripted=True) as server:
+        async with chat(max_tokens=900, client=ServerClient(Server(server.url)), size=(120, 40)) as user:
+            await user.settle()
+            user.session.settings = replace(user.session.settings, sampling=Sampling(logit_bias={FILLER: 100}))
+            with server.send("/v1/completions", **neighbour) as first:
+                read_until(first, '"text"')
+                with server.send("/v1/completions", **neighbour):
+                    server.wait_for_queue(2, 0)
+                    await user.enter("Hi")
+                    await user.sees("Queued: the server is busy")
+                await user.sees("Paused until other requests")
+            await user.settle()
+            totals = user.reply.totals
+            assert (totals.tokens, totals.rounds, totals.accepted) == (900, 57, totals.drafted)
+            assert server.metric("localspec_predicted_tokens_total") > 900
+            await user.sees(f"{totals.prompt + 900:,} of 1,024")
+            assert "Paused" not in user.screen()
+
+
+def test_a_pause_is_no_part_of_the_speed():
+    live, done = LiveReply(Question("")), Round("", (1, 2), "mtp", 1, 1, 0.5, plain_seconds=0.5)
+    live.inbox += [done, Swapped(out=True), Swapped(out=False), replace(done, seconds=60.5, plain_seconds=60.5), done]
+    live.catch_up()
+    assert (live.reply.totals.tokens / live.reply.totals.seconds, live.figures.speed_up) == (4, 2)

@@ -1,4 +1,4 @@
-"""The engine in a process of its own, so that a native crash or a hang costs one reply and not the front end."""
+"""The engine in a process of its own, so that a native crash or a hang costs replies and not the front end."""
 
 import asyncio
 import itertools
@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started, TokenizedText
+from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started, Swapped, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.worker.heartbeat import TICK_SECONDS
 from localspec.engine.worker.messages import Abort, Check, Load, Output, Pulse, Queued
@@ -57,9 +57,8 @@ class EngineWorker:
     ) -> None:
         """Starts nothing yet. `progress` is called in every load, a reload after a crash included.
 
-        Rounds cross in batches at least `batch_seconds` apart, as each waking of this process takes a core from a model
-        on the CPU. `check` runs in the worker before each load, so it must pickle. `on_hang` is called once the
-        watchdog has ended a process.
+        Rounds cross in batches that are `batch_seconds` apart. `check` runs in the worker before each load, so it must
+        pickle. `on_hang` is called once the watchdog has ended a process.
         """
         self._load = Load(options, check, self.engine_factory, batch_seconds)
         self.progress, self._on_hang = progress, on_hang
@@ -117,7 +116,7 @@ class EngineWorker:
             self._send_abort(call)
 
     async def generate(
-        self, request: Request, receive: Callable[[Started | Progress | Round], None], stop: asyncio.Event
+        self, request: Request, receive: Callable[[Started | Progress | Swapped | Round], None], stop: asyncio.Event
     ) -> Finished:
         """One reply, from a new process if need be. Setting `stop` aborts it, and so does cancelling the task."""
         outputs: asyncio.Queue[Output | Dropped] = asyncio.Queue()
@@ -130,7 +129,7 @@ class EngineWorker:
                 if isinstance(output, Dropped):
                     await self.load()
                     self.submit(call)
-                elif isinstance(output, Started | Progress | Round):
+                elif isinstance(output, Started | Progress | Swapped | Round):
                     receive(output)
                 elif isinstance(output, Exception):
                     raise output
@@ -201,7 +200,7 @@ class EngineWorker:
 
     @property
     def _preparing(self) -> Call | None:
-        """The worker prepares requests and answers queries one at a time, in order."""
+        """The oldest request or query that is still to be prepared or answered. The worker begins them in order."""
         return next((call for call in self._calls.values() if not _needs_steps(call)), None)
 
     def _deliver(self, batch: list[tuple[int, Output]]) -> None:

@@ -1,4 +1,4 @@
-"""The worker process. Its main thread steps the engine; three others receive, prepare prompts and send pulses."""
+"""The worker process. Its main thread steps the engine; others receive, prepare prompts and send pulses."""
 
 import ctypes
 import gc
@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from localspec.backends.liveness import note_progress
-from localspec.engine.events import Round
 from localspec.engine.requests import Query, Request
 from localspec.engine.worker.heartbeat import send_pulses
 from localspec.engine.worker.messages import Abort, Load, Output, Queued
+from localspec.engine.worker.outbox import Outbox
 from localspec.errors import USER_ERRORS, DeviceLostError
 from localspec.process import CLEAN_UP_SECONDS, Channel, ChannelClosedError, exit_after
 
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from localspec.engine.engine import Engine
 
 _PR_SET_PDEATHSIG = 1
+_PREPARERS = 3  # each may hold a huge prompt's tokens
+_HEAD_START_SECONDS = 0.1  # after which a request that is slow to prepare may be overtaken
+# A step takes the GIL back after each call into the kernels, and waits this long if a preparer has it.
+_SWITCH_SECONDS = 0.0002
 
 
 def serve(channel: Channel) -> None:
@@ -42,6 +46,9 @@ class _Worker:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._arrivals: queue.SimpleQueue[tuple[int, Request | Query]] = queue.SimpleQueue()
+        self._next_in_line = threading.Lock()
+        self._latest_prepared = threading.Event()
+        self._latest_prepared.set()
         self._adding = threading.Lock()
         self._wake = threading.Event()
 
@@ -60,36 +67,33 @@ class _Worker:
             report(_portable(error))
             return
         gc.freeze()  # the collector need not walk the vocabulary and the programs during a request
-        _start_thread(self._prepare)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        for _ in range(_PREPARERS):
+            _start_thread(self._prepare)
         with self._engine:
             report(self._engine.info)
             while self._wake.wait():
                 self._wake.clear()
-                self._step_until_idle(load.batch_seconds)
+                self._step_until_idle(Outbox(self._channel.send, load.batch_seconds))
 
-    def _step_until_idle(self, batch_seconds: float) -> None:
-        """Only rounds that closely follow another are held back."""
-        batch: list[tuple[int, Output]] = []
-        due = 0.0
+    def _step_until_idle(self, outbox: Outbox) -> None:
         while self._engine.has_work:
             try:
                 outputs = self._engine.step()
             except DeviceLostError as error:  # to the parent it is a crash, so the next request gets a new process
                 print("", " ".join(str(error).splitlines()), sep="\n", file=sys.stderr, flush=True)
                 os._exit(1)
-            if not outputs:
-                continue
-            note_progress()
-            batch += [(request_id, _portable(output)) for request_id, output in outputs]
-            only_rounds = all(isinstance(output, Round) for _, output in outputs)
-            if not only_rounds or time.monotonic() >= due:
-                self._channel.send(batch)
-                batch, due = [], time.monotonic() + batch_seconds if isinstance(outputs[-1][1], Round) else 0.0
+            if outputs:
+                note_progress()
+            outbox.add([(request_id, _portable(output)) for request_id, output in outputs])
 
     def _prepare(self) -> NoReturn:
-        """One thread, so that requests reach the scheduler in the order in which they came."""
+        """Requests reach the scheduler in the order in which they came, unless one is slow to prepare."""
         while True:
-            request_id, body = self._arrivals.get()
+            with self._next_in_line:
+                request_id, body = self._arrivals.get()
+                self._latest_prepared.wait(_HEAD_START_SECONDS)
+                prepared = self._latest_prepared = threading.Event()
             try:
                 if isinstance(body, Request):
                     self._add_request(request_id, body)
@@ -97,6 +101,8 @@ class _Worker:
                     self._channel.send([(request_id, self._engine.answer(body))])
             except USER_ERRORS as error:
                 self._channel.send([(request_id, _portable(error))])
+            del body  # an idle thread would keep it
+            prepared.set()
 
     def _add_request(self, request_id: int, request: Request) -> None:
         sequence = self._engine.prepare(request)

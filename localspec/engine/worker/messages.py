@@ -4,7 +4,7 @@ The parent sends (request id, Load), and once that is answered, (request id, Req
 The worker sends lists of (request id, output), and a Pulse each tick. An exception is a request's last output.
 
     Load      Progress..., ModelInfo
-    Request   Queued, Started, Progress..., Round..., Finished
+    Request   Queued, Started, Progress..., Round..., Finished; after Started, Swapped at any point
     Query     TokenizedText
 """
 

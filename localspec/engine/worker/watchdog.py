@@ -18,7 +18,7 @@ class Watchdog:
         self._reports: Counter[int] = Counter()  # since the abort
 
     def tick(self, preparing: int | None = None) -> None:
-        """`preparing` is the id of the request or query that the worker must answer next."""
+        """`preparing` is the id of the request or query that has waited longest to be prepared or answered."""
         self._now += TICK_SECONDS
         if preparing != self._preparing:
             self._preparing, self._preparing_since = preparing, self._now

@@ -1,15 +1,15 @@
 """/v1/chat/completions"""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from localspec.engine.events import Finished, Part, Started
+from localspec.engine.events import Finished, Part
 from localspec.engine.requests import Chat, Request, Tool
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
-from localspec.server.protocols.chunks import ChunkFields, ChunkWriter
+from localspec.server.protocols.chunks import ChoiceFormat, ChunkFields, ChunkWriter
 from localspec.server.protocols.client_tools import custom_input, custom_tool
 from localspec.server.protocols.common import Conversation, Function, Reasoning, ToolChoice, ToolName, first
 from localspec.server.protocols.content import Content, Json, Omissions, text_of
@@ -67,7 +67,7 @@ class _Tool(Fields):
         return None
 
 
-class ChatCompletion(Conversation, ChunkFields):
+class ChatCompletion(ChunkFields, Conversation):
     UNSUPPORTED: ClassVar[Unsupported] = {
         **Conversation.UNSUPPORTED,
         "modalities": empty_or(["text"]),
@@ -153,25 +153,24 @@ class ChatCompletion(Conversation, ChunkFields):
             top_logprobs=self.token_detail(top),
         )
         custom = {tool.custom.name for tool in self.tools or () if tool.type == "custom" and tool.custom}
-        return request, _ChatWriter(self, top is not None, custom)
+        return request, ChunkWriter(self, top is not None, lambda: _ChatChoice(custom))
 
 
-class _ChatWriter(ChunkWriter):
+class _ChatChoice(ChoiceFormat):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, fields: ChunkFields, logprobs: bool, custom_tools: Collection[str]) -> None:
-        super().__init__(fields, logprobs)
+    def __init__(self, custom_tools: Collection[str]) -> None:
         self._custom_tools = custom_tools
         self._calls = 0
         self._custom_call: list[str] = []  # its name and its arguments. It is sent only once it is whole
 
-    def opening(self, started: Started | None) -> Iterable[str]:
-        return [self.chunk({"delta": {"role": "assistant", "content": ""}})]
+    def opening(self) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
 
-    def empty_choice(self) -> Json:
+    def empty(self) -> Json:
         return {"delta": {}}
 
-    def part_choice(self, part: Part) -> Json | None:
+    def part(self, part: Part) -> Json | None:
         if part.kind in _TEXT_FIELDS:
             return {"delta": {_TEXT_FIELDS[part.kind]: part.text}}
         if not (call := self._call_delta(part)):
@@ -179,7 +178,7 @@ class _ChatWriter(ChunkWriter):
         self._calls += "id" in call
         return {"delta": {"tool_calls": [{"index": self._calls - 1, **call}]}}
 
-    def whole_choice(self, reply: Finished) -> Json:
+    def whole(self, reply: Finished) -> Json:
         message: Json = {"role": "assistant", "content": ""}
         for part in reply.parts:
             if field := _TEXT_FIELDS.get(part.kind):
@@ -192,7 +191,7 @@ class _ChatWriter(ChunkWriter):
             message["content"] = message["content"] or None
         return {"message": message}
 
-    def logprobs_of(self, parts: Sequence[Part]) -> Json | None:
+    def logprobs(self, parts: Sequence[Part]) -> Json | None:
         entries = logprob_entries(parts)
         return {"content": entries} if entries else None
 

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
@@ -45,8 +46,15 @@ class Generation(Fields, ABC):
     cache_prompt: bool | None = None
     drafters: list[str] | None = None
 
+    @property
+    def choices(self) -> int:
+        return 1
+
     @abstractmethod
     def translate(self) -> tuple[Request, Writer]: ...
+
+    def each_choice(self, request: Request) -> list[Request]:
+        return [replace(request, sampling=replace(request.sampling, seed_offset=i)) for i in range(self.choices)]
 
     def request(
         self,

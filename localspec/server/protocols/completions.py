@@ -1,21 +1,21 @@
 """/v1/completions"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import StrictBool, StrictInt
 
-from localspec.engine.events import Finished, Part, Started
+from localspec.engine.events import Finished, Part
 from localspec.engine.requests import Request
 from localspec.server.errors import unsupported
-from localspec.server.protocols.chunks import ChunkFields, ChunkWriter
+from localspec.server.protocols.chunks import ChoiceFormat, ChunkFields, ChunkWriter
 from localspec.server.protocols.common import Generation
 from localspec.server.protocols.content import Json
 from localspec.server.protocols.unsupported import Unsupported, empty_or
 from localspec.server.protocols.writer import Writer, logprob_entries
 
 
-class Completion(Generation, ChunkFields):
+class Completion(ChunkFields, Generation):
     UNSUPPORTED: ClassVar[Unsupported] = {**Generation.UNSUPPORTED, "echo": empty_or(), "suffix": empty_or()}
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
@@ -24,7 +24,7 @@ class Completion(Generation, ChunkFields):
     def translate(self) -> tuple[Request, Writer]:
         top = None if self.logprobs is False else self.logprobs  # some clients send the chat route's flag
         request = self.request(self._prompt(), schema=self.wanted_schema(), top_logprobs=self.token_detail(top))
-        return request, _CompletionWriter(self, top is not None)
+        return request, ChunkWriter(self, top is not None, _TextChoice)
 
     def _prompt(self) -> str | list[int]:
         if isinstance(self.prompt, str):
@@ -35,23 +35,20 @@ class Completion(Generation, ChunkFields):
         return batch[0] if batch else [each for each in self.prompt if isinstance(each, int)]
 
 
-class _CompletionWriter(ChunkWriter):
+class _TextChoice(ChoiceFormat):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
     _offset = 0
 
-    def opening(self, started: Started | None) -> Iterable[str]:
-        return [self.keep_alive()]
-
-    def empty_choice(self) -> Json:
+    def empty(self) -> Json:
         return {"text": ""}
 
-    def part_choice(self, part: Part) -> Json:
+    def part(self, part: Part) -> Json:
         return {"text": part.text}
 
-    def whole_choice(self, reply: Finished) -> Json:
+    def whole(self, reply: Finished) -> Json:
         return {"text": "".join(part.text for part in reply.parts)}
 
-    def logprobs_of(self, parts: Sequence[Part]) -> Json | None:
+    def logprobs(self, parts: Sequence[Part]) -> Json | None:
         entries = logprob_entries(parts)
         offsets = []
         for entry in entries:

@@ -15,6 +15,7 @@ from localspec.server.protocols.client_tools import MESSAGES_TOOLS
 from localspec.server.protocols.common import Conversation, Format, ToolChoice, ToolName, first
 from localspec.server.protocols.content import Content, Json, Omissions, text_of
 from localspec.server.protocols.writer import Writer, frame, new_id, outcome, timings
+from localspec.server.tickets import Reply
 
 # Claude Code opens its system prompt with this and a value that changes, which would defeat the cache.
 _ATTRIBUTION = "x-anthropic-billing-header:"
@@ -208,7 +209,7 @@ class _MessageWriter(Writer):
     def keep_alive(self) -> str:
         return _event("ping")
 
-    def round(self, done: Round) -> Iterator[str]:
+    def round(self, index: int, done: Round) -> Iterator[str]:
         for part in done.parts:
             if part.kind != self._open:
                 yield from self._close_block()
@@ -219,17 +220,18 @@ class _MessageWriter(Writer):
             if part.kind in _DELTAS:
                 yield self._delta(*_DELTAS[part.kind], part.text)
 
-    def closing(self, reply: Finished) -> Iterator[str]:
+    def closing(self, reply: Reply) -> Iterator[str]:
         yield from self._close_block()
-        yield _event("message_delta", delta=_ending(reply), **_totals(reply))
+        yield _event("message_delta", delta=_ending(reply.finished), **_totals(reply.finished))
         yield _event("message_stop")
 
     def failure(self, error: ApiError) -> Iterable[str]:
         return [frame(error.body(), "error")]
 
-    def whole(self, rounds: Sequence[Round], reply: Finished) -> Json:
+    def whole(self, replies: Sequence[Reply]) -> Json:
         """A call's input must be an object, so one that was cut off, or is not valid JSON, is left out."""
         blocks, call, arguments = [], {}, ""
+        reply = replies[0].finished
         ending = _ending(reply)
         for part in reply.parts:
             if part.kind == "call":

@@ -9,6 +9,7 @@ from localspec.server.errors import ApiError
 from localspec.server.protocols.client_tools import RESPONSES_TOOLS, custom_input
 from localspec.server.protocols.content import Json
 from localspec.server.protocols.writer import Writer, frame, logprob_entries, new_id, outcome, timings
+from localspec.server.tickets import Reply
 
 _TEXT_KINDS = {"thinking": "reasoning_text", "content": "output_text"}
 
@@ -41,23 +42,24 @@ class ResponseWriter(Writer):
         """Codex does not count an SSE comment as a keep-alive."""
         return self._event("response.in_progress", response=self._response("in_progress"))
 
-    def round(self, done: Round) -> Iterator[str]:
+    def round(self, index: int, done: Round) -> Iterator[str]:
         for part in done.parts:
             yield from self._part(part)
 
-    def closing(self, reply: Finished) -> Iterator[str]:
-        status = "incomplete" if outcome(reply) == "length" else "completed"
+    def closing(self, reply: Reply) -> Iterator[str]:
+        status = "incomplete" if outcome(reply.finished) == "length" else "completed"
         yield from self._close_item(status)
-        yield self._event(f"response.{status}", response=self._finished(reply))
+        yield self._event(f"response.{status}", response=self._finished(reply.finished))
 
     def failure(self, error: ApiError) -> Iterable[str]:
         failed = self._response("failed") | {"error": {"code": error.code or "server_error", "message": error.message}}
         return [self._event("response.failed", response=failed)]
 
-    def whole(self, rounds: Sequence[Round], reply: Finished) -> Json:
-        for frames in (*map(self.round, rounds), self.closing(reply)):
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        [reply] = replies
+        for frames in (*(self.round(0, done) for done in reply.rounds), self.closing(reply)):
             list(frames)
-        return self._finished(reply)
+        return self._finished(reply.finished)
 
     def _event(self, kind: str, **fields: object) -> str:
         self._sequence += 1

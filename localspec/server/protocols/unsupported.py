@@ -33,8 +33,9 @@ def _no_adapter(adapters: object, _: object) -> bool:
 
 
 EVERY_API: Unsupported = {
-    "n": empty_or(1),
-    "best_of": empty_or(1),
+    "n": empty_or(1),  # where it is no field of the API
+    "n_cmpl": empty_or(1),
+    "best_of": lambda value, request: not value or value in (1, request.choices),
     "n_probs": empty_or(),
     "grammar": empty_or(),
     "lora": _no_adapter,

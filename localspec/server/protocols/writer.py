@@ -9,15 +9,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Literal
 
-from localspec.engine.events import Candidate, Finished, Part, Progress, Round, Started
+from localspec.engine.events import Candidate, Finished, Part, Progress, Round, Started, Swapped
+from localspec.engine.worker.messages import Queued
 from localspec.server.errors import ApiError
 from localspec.server.protocols.content import Json
+from localspec.server.tickets import Reply
 
 _LOWEST_LOGPROB = -9999.0  # as OpenAI writes minus infinity
 
 
 class Writer(ABC):
-    """Writes one reply, either as frames of server-sent events or whole."""
+    """Writes the answer to one request, either as frames of server-sent events or whole. `index` is a choice's."""
+
+    tells_of_waits = False
 
     def __init__(self) -> None:
         self.model = ""
@@ -27,23 +31,26 @@ class Writer(ABC):
     def opening(self, started: Started | None) -> Iterable[str]:
         """`started` is None if the request is still waiting."""
 
-    def prefill(self, event: Started | Progress) -> Iterable[str]:
+    def wait(self, index: int, event: Queued | Swapped) -> Iterable[str]:
+        return ()
+
+    def prefill(self, index: int, event: Started | Progress) -> Iterable[str]:
         return ()
 
     def keep_alive(self) -> str:
         return ": keep-alive\n\n"
 
     @abstractmethod
-    def round(self, done: Round) -> Iterable[str]: ...
+    def round(self, index: int, done: Round) -> Iterable[str]: ...
 
     @abstractmethod
-    def closing(self, reply: Finished) -> Iterable[str]: ...
+    def closing(self, reply: Reply) -> Iterable[str]: ...
 
     @abstractmethod
     def failure(self, error: ApiError) -> Iterable[str]: ...
 
     @abstractmethod
-    def whole(self, rounds: Sequence[Round], reply: Finished) -> Json: ...
+    def whole(self, replies: Sequence[Reply]) -> Json: ...
 
 
 def new_id(prefix: str) -> str:

@@ -1,5 +1,6 @@
 """Byte-level BPE (tokenizer model `gpt2`) on the `tokenizers` library."""
 
+import os
 from dataclasses import dataclass
 
 import tokenizers
@@ -11,6 +12,8 @@ from localspec.text.tokenizer.vocabulary import Vocabulary, damaged_tokenizer
 
 # The library's regex engine panics on a longer run of one kind of character. No context holds this much text.
 MAX_CHARACTERS = 3_000_000
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a batch is one text, so a pool would only take cores
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ class ByteLevelEncoder:
             raise ContextOverflowError(
                 f"The text has {len(text):,} characters, and the tokenizer takes {MAX_CHARACTERS:,}. Shorten it."
             )
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        # Unlike encode(), this releases the GIL, so replies go on while a long prompt is tokenized.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
 

@@ -22,8 +22,11 @@ class IdCache:
             if text in self._ids:
                 self._ids.move_to_end(text)
                 return self._ids[text]
-            ids = self._ids[text] = tuple(self._encode(text))
-            self._room -= len(text) + _ENTRY_COST
+        ids = tuple(self._encode(text))  # outside the lock, so that a huge text holds up no other
+        with self._lock:
+            if text not in self._ids:
+                self._ids[text] = ids
+                self._room -= len(text) + _ENTRY_COST
             while self._room < 0:
                 self._room += len(self._ids.popitem(last=False)[0]) + _ENTRY_COST
             return ids

@@ -320,6 +320,8 @@ class ChatScreen(Screen[None]):
         session = self.session
         if (session.live or session.is_loading) and session.client and (stall := session.client.stall):
             return Text(f"{stall} It is ended if that lasts.", look.palette.accent)
+        if wait := hints.for_wait(session):
+            return Text(wait, look.palette.accent)
         if progress := self.session.progress:
             return progress_line(progress, look)
         notes = ["Not saved"] * bool(session.unsaved) + ["Loading the model…"] * session.is_loading

@@ -13,6 +13,7 @@ from fuzz.invented import Invention, family_keys, talking_vocabulary_keys
 from fuzz.mutation import Choices
 from localspec.engine.engine import Engine
 from localspec.engine.requests import EngineOptions, Request
+from localspec.engine.worker.messages import Queued
 from localspec.errors import LocalspecError
 from localspec.server.app import build_app
 from localspec.server.dispatcher import Dispatcher
@@ -36,7 +37,7 @@ _SCHEMA = {
 _FUNCTION = {"name": "write", "description": "Writes.", "parameters": _SCHEMA, "strict": True}
 _CALL = {"name": "write", "arguments": '{"path": "a"}'}
 _TEXT = [{"type": "text", "text": "a"}]
-_SAMPLING = {"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "seed": 1, "repeat_last_n": 8, "n": 1}
+_SAMPLING = {"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "seed": 1, "repeat_last_n": 8, "n": 2}
 _SAMPLING |= {"presence_penalty": 1, "logit_bias": {"5": -1}, "stop": ["x"], "drafters": ["lookup"], "max_tokens": 2}
 _CHAT = {
     "messages": [
@@ -72,6 +73,7 @@ _RESPONSES = {
     "top_logprobs": 2,
 }
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True, "return_rounds": True}
+_STREAM |= {"return_waits": True, "n_cmpl": 2}
 _BODIES = {
     "/v1/chat/completions": [_CHAT, {"messages": [{"role": "user", "content": "a"}], "logprobs": True} | _STREAM],
     "/v1/completions": [
@@ -116,7 +118,7 @@ class _Worker:
         try:
             if isinstance(body, Request):
                 short = replace(body, max_tokens=3 if body.max_tokens is None else min(body.max_tokens, 3))
-                outputs = list(self._engine.generate(short))
+                outputs = [Queued(), *self._engine.generate(short)]
             else:
                 outputs = [self._engine.answer(body)]
         except LocalspecError as error:
@@ -124,6 +126,7 @@ class _Worker:
         except BaseException as fault:
             self.faults.append(fault)
             outputs = [LocalspecError("The engine would have crashed.")]
+        call.state = "queued"
         for output in outputs:
             call.receive(output)
 
