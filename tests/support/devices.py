@@ -49,13 +49,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """A test that steers or counts through the emulator cannot run on a real card."""
+    """A test that steers or counts through the emulator cannot run on a real card, and the goldens are its bits."""
 
     def suits_a_card(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         by_fixture = not {"card", "new_gpu"}.isdisjoint(item.fixturenames)
         takes_a_gpu = by_fixture or any(isinstance(v, str) and v.endswith("gpu") for v in values)
-        return takes_a_gpu and "emulator" not in item.fixturenames
+        return takes_a_gpu and "emulator" not in item.fixturenames and item.path.parent.name != "goldens"
 
     if config.getoption("device"):
         config.hook.pytest_deselected(items=[item for item in items if not suits_a_card(item)])
