@@ -15,6 +15,7 @@ from localspec.program.operands import Buffer, Region
 from localspec.program.recorder import Program
 
 LoadProgress = Callable[[int, int], None]  # bytes done, and bytes in all
+WriteMasks = Callable[[list[NDArray[Any]]], None]
 
 
 @dataclass
@@ -51,15 +52,11 @@ class Device(ABC):
     def run(self, program: Program, batch: Batch) -> Stopwatch: ...
 
     def run_masked(
-        self,
-        program: Program,
-        batch: Batch,
-        drafts: Sequence[Region],
-        write_masks: Callable[[list[NDArray[Any]]], None],
+        self, program: Program, batch: Batch, drafts: Sequence[Region], write_masks: WriteMasks
     ) -> Stopwatch:
         """A verify pass under a grammar. `write_masks` is given the `drafts`, and writes what only the last op reads.
 
-        So a device that queues its work may run the rest of the pass meanwhile.
+        So a device that queues its work may run the rest of the pass meanwhile. The time leaves `write_masks` out.
         """
         write_masks(self.read_many(drafts) if drafts else [])
         return self.run(program, batch)

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, LoadProgress, Stopwatch
+from localspec.backends.device import Device, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.placement import Placement
 from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, Region
@@ -37,6 +37,11 @@ class RoutedDevice(Device):
 
     def run(self, program: Program, batch: Batch) -> Stopwatch:
         return (self._draft if program in self._drafting else self._main).run(program, batch)
+
+    def run_masked(
+        self, program: Program, batch: Batch, drafts: Sequence[Region], write_masks: WriteMasks
+    ) -> Stopwatch:
+        return self._main.run_masked(program, batch, drafts, write_masks)
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         for device in self._holders[buffer]:

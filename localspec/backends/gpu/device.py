@@ -1,4 +1,4 @@
-"""Runs each pass as one replay of a prepared list of launches."""
+"""Runs each pass as one replay of a prepared list of launches, or as two under a grammar."""
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, LoadProgress, Stopwatch
+from localspec.backends.device import Device, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.capacity import card_capacity
 from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.lowering import cut_at_verify
 from localspec.backends.gpu.runtime.driver import Driver, Event, Prepared
 from localspec.backends.gpu.runtime.staging import HALF_BYTES, Staging
 from localspec.backends.gpu.variants import Variants
@@ -42,6 +43,7 @@ class GpuDevice(Device):
         self.driver, self.variants, self.safe, self._graphs = driver, variants, safe, variants.graphs and not safe
         self.stepped_down: Collection[str] = ()  # kernels that loading is to take from the safe build
         self._prepared: dict[Program, dict[int, Prepared]] = {}
+        self._masked: dict[Program, dict[int, list[Prepared]]] = {}  # the same lists, cut at Verify
         self._queued: list[Stopwatch] = []
         self._events: list[tuple[Event, Event]] = []  # before and after each queued pass
 
@@ -54,11 +56,27 @@ class GpuDevice(Device):
         self.upload(placement.programs, progress)
         for program, lists in self.layout.calls.items():
             self._prepared[program] = {rows: self.prepare(calls) for rows, calls in lists.items() if calls}
+            if program.verifies:
+                self._masked[program] = {
+                    rows: [self.prepare(part) for part in cut_at_verify(calls)] for rows, calls in lists.items()
+                }
         self.wait()
 
     def run(self, program: Program, batch: Batch) -> Stopwatch:
         with self.passing(program, batch) as stopwatch:
             self.driver.replay(for_rows(self._prepared[program], batch.rows))
+        return stopwatch
+
+    def run_masked(
+        self, program: Program, batch: Batch, drafts: Sequence[Region], write_masks: WriteMasks
+    ) -> Stopwatch:
+        forward, verify = for_rows(self._masked[program], batch.rows)
+        arrays = [self.queue_read(*region) for region in drafts]
+        with self.staging.reading_ahead(), self.passing(program, batch) as stopwatch:
+            self.driver.replay(forward)
+        write_masks(arrays)
+        with self.timing(stopwatch):
+            self.driver.replay(verify)
         return stopwatch
 
     def lay_out(self, programs: Sequence[Program]) -> Layout:
@@ -84,13 +102,19 @@ class GpuDevice(Device):
     def passing(self, program: Program, batch: Batch, first_exchange: int = 0) -> Iterator[Stopwatch]:
         """Uploads the batch's table, and times the launches that are queued meanwhile."""
         batch.check(program.limits)
+        # A rank that holds no paged layer has no room for the block tables, which come last.
+        self.write(self.layout.batch, batch.table(program.limits, first_exchange)[: self.layout.batch.shape[0]])
+        with self.timing(stopwatch := Stopwatch()):
+            yield stopwatch
+
+    @contextmanager
+    def timing(self, stopwatch: Stopwatch) -> Iterator[None]:
+        """Adds the time of the launches that are queued meanwhile."""
         if len(self._queued) == _MOST_QUEUED_PASSES:
             self.wait()
         before, after = self._events[len(self._queued)]
-        # A rank that holds no paged layer has no room for the block tables, which come last.
-        self.write(self.layout.batch, batch.table(program.limits, first_exchange)[: self.layout.batch.shape[0]])
         self.driver.record(before)
-        yield (stopwatch := Stopwatch())
+        yield
         self.driver.record(after)
         self._queued.append(stopwatch)
 
@@ -122,7 +146,7 @@ class GpuDevice(Device):
 
     def _take_times(self) -> None:
         for stopwatch, events in zip(self._queued, self._events, strict=False):
-            stopwatch.seconds = self.driver.seconds_between(*events)
+            stopwatch.seconds += self.driver.seconds_between(*events)
         self._queued.clear()
 
     def _upload_weights(self, progress: LoadProgress) -> None:

@@ -1,5 +1,7 @@
 """From ops to launches. Grids depend on the most rows of a pass, and on nothing that changes while generating."""
 
+from collections.abc import Sequence
+
 from localspec.backends.gpu.calls import Call, constant
 from localspec.backends.gpu.lowering import attention, collectives, delta_rule, matmuls, rows, sampling
 from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
@@ -8,7 +10,18 @@ from localspec.program import ops
 from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.program.recorder import Program
 
-__all__ = ["attention", "calls_for", "collectives", "delta_rule", "lower", "matmuls", "row_caps", "rows", "sampling"]
+__all__ = [
+    "attention",
+    "calls_for",
+    "collectives",
+    "cut_at_verify",
+    "delta_rule",
+    "lower",
+    "matmuls",
+    "row_caps",
+    "rows",
+    "sampling",
+]
 
 
 def row_caps(program: Program) -> list[int]:
@@ -16,6 +29,13 @@ def row_caps(program: Program) -> list[int]:
     has_experts = any(isinstance(op, ops.Experts) for op in program.ops)  # whose grids grow with the rows
     caps = (*((1, 4, 8) if has_experts else ()), MAX_DECODE_ROWS, constant("GEMM_ROWS"))
     return [*(cap for cap in sorted(set(caps)) if cap < program.max_rows), program.max_rows]
+
+
+def cut_at_verify(calls: Sequence[Call]) -> tuple[Sequence[Call], Sequence[Call]]:
+    """The forward pass, and the launches that read a grammar's masks. A rank that does not sample has none of those."""
+    verifying = (index for index, call in enumerate(calls) if isinstance(call.arguments.get("op"), ops.Verify))
+    first = next(verifying, len(calls))
+    return calls[:first], calls[first:]
 
 
 def lower(program: Program, most_rows: int, variants: Variants) -> list[Call]:

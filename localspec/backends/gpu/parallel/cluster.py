@@ -1,6 +1,7 @@
 """One or more cards as one device."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, permutations
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Stopwatch
+from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.gpu.device import GpuDevice, for_rows
+from localspec.backends.gpu.lowering import cut_at_verify
 from localspec.backends.gpu.parallel.link import FastLink, Link, Replay, SafeLink
 from localspec.backends.placement import Placement, SplitOptions
 from localspec.program.batch import Batch
@@ -72,20 +74,37 @@ class Cluster(Device):
 
     def connect(self, link: Link) -> None:
         self._link = link
-        self._replays: dict[Program, dict[int, Replay]] = {}
+        self._replays: dict[Program, dict[int, Replay]] = defaultdict(dict)
+        self._masked: dict[Program, dict[int, list[Replay]]] = defaultdict(dict)  # the same lists, cut at Verify
         for whole in self._collectives:
             lists = [card.layout.calls[own[whole]] for card, own in zip(self.cards, self._shards.programs, strict=True)]
-            caps = {rows for calls in lists for rows in calls}
-            self._replays[whole] = {rows: link.prepare([for_rows(calls, rows) for calls in lists]) for rows in caps}
+            for rows in {rows for calls in lists for rows in calls}:
+                by_rank = [for_rows(calls, rows) for calls in lists]
+                self._replays[whole][rows] = link.prepare(by_rank)
+                if whole.verifies:
+                    parts = zip(*map(cut_at_verify, by_rank), strict=True)
+                    self._masked[whole][rows] = [link.prepare(part) for part in parts]
 
     def run(self, program: Program, batch: Batch) -> Stopwatch:
         if not self._link:
             return self.cards[0].run(program, batch)
+        return self._queue(program, batch, for_rows(self._replays[program], batch.rows))
+
+    def run_masked(
+        self, program: Program, batch: Batch, drafts: Sequence[Region], write_masks: WriteMasks
+    ) -> Stopwatch:
+        if not self._link:
+            return self.cards[0].run_masked(program, batch, drafts, write_masks)
+        forward, verify = for_rows(self._masked[program], batch.rows)
+        queued = self._queue_reads(drafts)
         with ExitStack() as stack:
-            times = [stack.enter_context(card.passing(program, batch, self._collectives_run)) for card in self.cards]
-            for_rows(self._replays[program], batch.rows)()
-        self._collectives_run = (self._collectives_run + self._collectives[program]) % 2**31
-        return times[-1]
+            for card in self.cards:
+                stack.enter_context(card.staging.reading_ahead())
+            stopwatch = self._queue(program, batch, forward)
+        write_masks(_joined(queued))
+        with self.cards[-1].timing(stopwatch):
+            verify()
+        return stopwatch
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         for rank, (part, own) in enumerate(self._shards.scatter(buffer, values)):
@@ -93,12 +112,9 @@ class Cluster(Device):
                 self.cards[rank].write(part, own, start)
 
     def read_many(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        queued = [
-            [card.queue_read(part, start, count) for card, part in self._sources(buffer)]
-            for buffer, start, count in regions
-        ]
+        queued = self._queue_reads(regions)
         self.wait()
-        return [np.hstack(parts) if len(parts) > 1 else parts[0] for parts in queued]
+        return _joined(queued)
 
     def wait(self) -> None:
         *others, last = self.cards
@@ -120,8 +136,26 @@ class Cluster(Device):
             for card in self.cards:  # one may still be writing into another's memory
                 card.driver.drain()
 
+    def _queue(self, program: Program, batch: Batch, replay: Replay) -> Stopwatch:
+        """`replay` has all the program's collectives."""
+        with ExitStack() as stack:
+            times = [stack.enter_context(card.passing(program, batch, self._collectives_run)) for card in self.cards]
+            replay()
+        self._collectives_run = (self._collectives_run + self._collectives[program]) % 2**31
+        return times[-1]
+
+    def _queue_reads(self, regions: Sequence[Region]) -> list[list[NDArray[Any]]]:
+        return [
+            [card.queue_read(part, start, count) for card, part in self._sources(buffer)]
+            for buffer, start, count in regions
+        ]
+
     def _sources(self, buffer: Buffer) -> list[tuple[GpuDevice, Buffer]]:
         """Every part of a sharded buffer, or the last copy of a replicated one."""
         if parts := self._shards.parts.get(buffer):
             return list(zip(self.cards, parts, strict=True))
         return [[(card, buffer) for card in self.cards if buffer in card.layout.buffers.sizes][-1]]
+
+
+def _joined(regions: Sequence[Sequence[NDArray[Any]]]) -> list[NDArray[Any]]:
+    return [np.hstack(parts) if len(parts) > 1 else parts[0] for parts in regions]

@@ -1,6 +1,7 @@
 """Copies between the host and a card, through a bounded area of pinned memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class Staging:
         self._driver, self._on_idle = driver, on_idle
         self._halves = np.split(driver.allocate_pinned(2 * HALF_BYTES), 2)
         self._events = [driver.new_event(), driver.new_event()]  # after the last copy from each half
+        self._reads_done = driver.new_event()
         self._in_flight = [False, False]
         self._half = self._used = 0
         self._downloads: list[tuple[NDArray[np.uint8], NDArray[np.uint8]]] = []  # destination, and pinned source
@@ -38,7 +40,7 @@ class Staging:
             self._driver.upload(address + start, room)
 
     def queue_read(self, address: int, out: NDArray[Any]) -> None:
-        """`out` is filled by the next wait."""
+        """`out` is filled by the next wait, or by the end of `reading_ahead`."""
         data = out.reshape(-1).view(np.uint8)
         for start in range(0, data.size, HALF_BYTES):
             part = data[start : start + HALF_BYTES]
@@ -46,16 +48,29 @@ class Staging:
             self._driver.download(room, address + start)
             self._downloads.append((part, room))
 
+    @contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """Ends by waiting for the reads that were queued before it, but not for the work that is queued within it."""
+        if self._downloads:
+            self._driver.record(self._reads_done)
+        yield
+        if self._downloads:
+            self._driver.wait(self._reads_done)
+            self._copy_out()
+
     def wait(self) -> None:
         self._driver.synchronize()
         self.note_idle()
 
     def note_idle(self) -> None:
         """The host has waited for all that the card was asked to do."""
-        while self._downloads:
-            np.copyto(*self._downloads.pop())
+        self._copy_out()
         self._in_flight, self._used = [False, False], 0
         self._on_idle()
+
+    def _copy_out(self) -> None:
+        while self._downloads:
+            np.copyto(*self._downloads.pop())
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         if self._used + size > HALF_BYTES:
