@@ -77,7 +77,7 @@ class PassCosts:
 
     SAMPLES = 5
     LIFETIME = 200  # in passes. One slow pass must not bar its row count for good
-    EXTRA_ROW = 0.04  # a hopeful guess, as a share of a pass, so that row counts not yet measured get tried
+    EXTRA_ROW = 0.04  # of a pass, for a row more of each sequence: hopeful, so that unmeasured row counts get tried
     SHORTEST, LONGEST = 1e-9, 1e6  # seconds. Anything else is a timer's failure
     LEAST_KEPT = 0.05  # of a pass's time, however much of its load is taken away
 
@@ -92,6 +92,10 @@ class PassCosts:
 
     def __bool__(self) -> bool:
         return bool(self._medians or self._earlier)
+
+    def has(self, rows: int) -> bool:
+        """Whether a recent pass had that many."""
+        return rows in self._medians
 
     @property
     def score_seconds(self) -> float:
@@ -134,12 +138,13 @@ class PassCosts:
         for index in reversed(range(len(costs) - 1)):  # fewer rows are never slower: such a measurement is noise
             costs[index] = min(costs[index], costs[index + 1])
         mean_slope = (costs[-1] - costs[0]) / max(1, counts[-1] - counts[0])
+        extra_row = self.EXTRA_ROW / len(contexts or [0])
 
         def cost(rows: int) -> float:
             if rows <= counts[0]:
-                return costs[0] / (1 + self.EXTRA_ROW * (counts[0] - rows))
+                return costs[0] / (1 + extra_row * (counts[0] - rows))
             if rows > counts[-1]:
-                return costs[-1] + max(mean_slope, self.EXTRA_ROW * costs[0]) * (rows - counts[-1])
+                return costs[-1] + max(mean_slope, extra_row * costs[0]) * (rows - counts[-1])
             above = bisect.bisect_left(counts, rows)
             share = (rows - counts[above - 1]) / (counts[above] - counts[above - 1])
             return costs[above - 1] + share * (costs[above] - costs[above - 1])

@@ -85,7 +85,8 @@ class Policy:
         if self._fixed:
             best = [max(own.items(), key=lambda pair: max(_expected_tokens(pair[1])), default=None) for own in offers]
             return [Choice(pair[0], len(pair[1].accept_probs)) if pair else Choice() for pair in best]
-        if not (any(offers) and self.costs):
+        # Where rows are dear, a guess at the step without drafts would hide their cost. One row is never dear.
+        if not (any(offers) and (self.costs.has(len(batch)) if len(batch) > 1 else self.costs)):
             return [Choice()] * len(batch)
         return _Allotment(batch, offers, self.costs).choices()
 

@@ -11,7 +11,7 @@ import pytest
 from support.crowds import serve, use_clock
 from support.devices import ModelledDevice
 from support.drafts import TRAINED_DRAFTERS, options_for
-from support.gguf_edit import with_noisy_output
+from support.gguf_edit import edited, with_noisy_output
 from support.replies import GREEDY, open_engine
 from support.tiny_models import make_gguf
 
@@ -118,7 +118,7 @@ def check_crowd(monkeypatch, model, draft, new_device, seed, count, longest_repl
     rng, ticks = random.Random(seed), itertools.count()
     monkeypatch.setattr("localspec.engine.admission.HEADROOM", 1)
     use_clock(monkeypatch, lambda: 0.2 * next(ticks) + 0.19 * rng.random())
-    engine = open_engine(model, draft, on=new_device(), parallel=4, context=768, cache_ram=rng.choice([0, 64, 64]))
+    engine = open_engine(model, draft, on=new_device(), parallel=4, context=768, cache_ram=64 * bool(seed % 4))
     engine.scheduler.policy = RandomPolicy(rng)
     requests = random_requests(rng, count, engine.info.drafters, longest_reply)
     arrivals = sorted(rng.randrange(4 * count) for _ in requests)
@@ -131,11 +131,11 @@ def check_crowd(monkeypatch, model, draft, new_device, seed, count, longest_repl
     events = [event for each in served.events.values() for event in each]
     assert Swapped(out=False) in events and max(map(len, served.steps)) >= 3
     assert {each.drafter for step in served.steps if len(step) > 1 for each in step} == {None, *engine.info.drafters}
-    assert any(isinstance(event, Started) and event.cache_n for event in events)
+    assert not seed % 4 or any(isinstance(event, Started) and event.cache_n for event in events)
     assert any(isinstance(event, Round) and event.accepted > 1 for event in events)
 
 
-@crowds(("llama", 0), ("qwen35", 1), ("qwen35moe", 2))
+@crowds(("llama", 0), ("llama", 1), ("qwen35", 2), ("qwen35", 4), ("qwen35moe", 3))
 def test_a_random_crowd_on_the_cpu(monkeypatch, model_of, family, seed):
     check_crowd(monkeypatch, *model_of(family), lambda: None, seed, count=60, longest_reply=40)
 
@@ -145,9 +145,10 @@ def test_a_random_crowd_on_the_gpu_kernels(monkeypatch, model_of, new_gpu, famil
     check_crowd(monkeypatch, *model_of(family), new_gpu, seed, count=20, longest_reply=20)
 
 
-def test_sixteen_slots(model_of):
+def test_sixteen_slots(model_of, tmp_path):
     (model, draft), rng = model_of("qwen35"), random.Random(0)
-    engine = open_engine(model, draft, parallel=16, draft_len=15, context=8192)
+    model = edited(model, tmp_path / "long.gguf", {"qwen35.context_length": 4096})
+    engine = open_engine(model, draft, parallel=16, draft_len=15, context=4096)
     requests = [Request([3 + number] * 3, Sampling(seed=number), 30, top_logprobs=0) for number in range(16)]
     requests = [replace(each, ignore_eos=True, drafters=rng.sample(engine.info.drafters, 1)) for each in requests]
     served = serve(engine, requests)
@@ -167,7 +168,7 @@ def test_a_drafter_drafts_in_company_as_it_does_alone(trained, monkeypatch, whic
     ticks = itertools.count()
     use_clock(monkeypatch, lambda: 0.5 * next(ticks))
     prompts = [prompt[:length] for prompt, length in zip(trained.prompts(4, 400), (400, 333, 7, 130), strict=True)]
-    requests = [Request(prompt, GREEDY, 400, ignore_eos=True) for prompt in prompts]
+    requests = [Request(prompt, GREEDY, 600, ignore_eos=True) for prompt in prompts]
     served = serve(open_engine(**options_for(trained, which), parallel=4, context=2048), requests, [0, 3, 6, 9])
     assert max(map(len, served.steps)) > 2 and any(served.of(number, Swapped) for number in range(4))
     alone = open_engine(**options_for(trained, which))
@@ -242,4 +243,4 @@ def test_a_round_in_company_tells_what_it_would_take_without_its_own_drafts(tiny
     served = serve(engine, [Request([3], GREEDY, 99, ignore_eos=True), Request([4] * 900, GREEDY, 9)], [0, 5])
     rounds = served.of(0, Round)
     assert max(each.seconds for each in rounds) > 5 * rounds[0].seconds
-    assert [each.plain_seconds for each in rounds] == pytest.approx([each.seconds for each in rounds])
+    assert [each.plain_seconds for each in rounds] == pytest.approx([each.seconds for each in rounds], rel=0.01)

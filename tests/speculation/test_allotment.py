@@ -31,7 +31,7 @@ class Steady(Estimator):
 
 def policy_for(row_seconds):
     policy = Policy()
-    for rows in (1, MAX_STEP_ROWS):
+    for rows in range(1, MAX_STEP_ROWS + 1):
         policy.costs.observe(rows, 1 + row_seconds * (rows - 1))
     return policy
 
@@ -119,13 +119,14 @@ def test_speculation_does_not_lose_in_company(tiny_llama, tiny_draft, useless_dr
     assert plain / seconds(tiny_draft) > 0.99 and plain / seconds(useless_draft) > 0.97
 
 
-def test_each_sequence_has_its_own_acceptance_rates(tiny_llama, tiny_draft):
-    engine = open_engine(tiny_llama, tiny_draft, draft_len=3, parallel=2)
+def test_each_sequence_has_its_own_acceptance_rates(tiny_llama, useless_draft):
+    engine = open_engine(tiny_llama, useless_draft, draft_len=3, parallel=2)
     sequences = [engine.prepare(Request([3, 4], GREEDY, 99, ignore_eos=True, drafters=each)) for each in (None, [])]
     for number, sequence in enumerate(sequences):
         engine.add_request(number, sequence)
+    [drafter], policy = engine.runner.programs.drafters, engine.scheduler.policy
+    policy.estimator(drafter, sequences[1])  # before its neighbour has any rates to inherit
     while sequences[0].num_generated < 60:
         engine.step()
-    [drafter], policy = engine.runner.programs.drafters, engine.scheduler.policy
     tried, idle = (policy.estimator(drafter, each).offer(each, 3).accept_probs for each in sequences)
-    assert len(set(tried)) == 3 and idle == pytest.approx([idle[0]] * 3)
+    assert tried[0] < 0.1 and min(idle) > 0.75
