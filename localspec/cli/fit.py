@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from localspec.cli.completion import Model
-from localspec.cli.options import Json, OptionsFor, engine_options, option_group
+from localspec.cli.options import Json, OptionsFor, engine_options, for_serving, option_group
 from localspec.cli.output import note, write_result
+from localspec.tui.wording import counted
 
 if TYPE_CHECKING:
     from localspec.engine.loading.fitting import Fit
@@ -37,17 +38,23 @@ def fit(
     """Say what fits where, without loading or downloading. The exit status is 1 if it does not fit."""
     from localspec.engine.loading import fitting
 
-    found = fitting.fit(options_for(model), cards)
+    options = options_for(model)
+    found = fitting.fit(options, cards)
+    served = found if for_serving(options) == options else fitting.fit(for_serving(options), cards)
     for warning in found.warnings:
         note(f"Warning: {warning}")
-    write_result(asdict(found), "\n".join(_describe(found)), json)
+    serve = {field: getattr(served, field) for field in ("fits", "parallel", "context", "total_bytes")}
+    write_result(asdict(found) | {"serve": serve}, "\n".join(_describe(found, served)), json)
     if not found.fits:
         raise typer.Exit(1)
 
 
-def _describe(found: "Fit") -> Iterator[str]:
+def _describe(found: "Fit", served: "Fit") -> Iterator[str]:
     verdict = "fits" if found.fits else "does not fit"
-    yield f"{found.model} {verdict} on {found.device} with a context of {found.context:,}."
+    yield f"{found.model} {verdict} on {found.device} with a context of {found.context:,} and {_slots(found)}."
+    if served is not found and served.fits:
+        gigabytes = f"{served.total_bytes / 1e9:.2f} GB"
+        yield f"Without -np, serve takes {_slots(served)} and a context of {served.context:,}, in {gigabytes}."
     if found.cures:
         yield f"Try {', or '.join(found.cures)}."
     if found.estimated:
@@ -64,3 +71,7 @@ def _describe(found: "Fit") -> Iterator[str]:
     yield ""
     checkpoints = f", and checkpoints of {found.checkpoint_bytes / 1e6:,.0f} MB each" if found.checkpoint_bytes else ""
     yield f"The host keeps up to {found.cache_ram_bytes / 1e9:.2f} GB of other conversations{checkpoints}."
+
+
+def _slots(found: "Fit") -> str:
+    return counted(found.parallel, "slot")

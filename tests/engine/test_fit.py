@@ -99,6 +99,18 @@ def test_an_entry_that_is_not_downloaded_is_a_labelled_estimate_close_to_the_pla
         fit(EngineOptions("qwen3.8-27b:Q8_0"), 1)
 
 
+def test_the_command_also_says_what_a_server_would_take(capsys):
+    def printed(*arguments):
+        assert execute(["fit", "qwen3.8-27b", "--cards", "1", *arguments]) == 0
+        return capsys.readouterr().out
+
+    default, four = json.loads(printed("--json")), json.loads(printed("-np", "4", "--json"))
+    assert default["serve"] == four["serve"] == {field: four[field] for field in default["serve"]}
+    assert (default["parallel"], four["parallel"]) == (1, 4) and four["context"] < default["context"]
+    assert f"serve takes 4 slots and a context of {four['context']:,}" in printed()
+    assert "serve" not in printed("-np", "1")
+
+
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
 def test_four_slots_shorten_the_context_by_no_more_than_their_states_need(headline, cache_type):
     options = replace(headline, cache_type_k=cache_type, cache_type_v=cache_type, context=100_000)

@@ -43,6 +43,11 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+def post_of(path, **body):
+    data = json.dumps(body).encode()
+    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+
+
 def events_of(response):
     assert response.status_code == 200, response.read()
     return [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
@@ -85,11 +90,8 @@ class Server:
 
     def send(self, path, **body):
         """A connection with a request on it, for the test to hang up."""
-        data = json.dumps(body).encode()
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
-        connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
-        )
+        connection.sendall(post_of(path, **body))
         return connection
 
     def metric(self, name, **labels):

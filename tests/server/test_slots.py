@@ -10,13 +10,13 @@ from contextlib import ExitStack
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from server.running import CHAT, read_until, running_server, user, wait_until
+from server.running import CHAT, post_of, read_until, running_server, user, wait_until
 from server.scripted import FILLER, SLOWLY, say
 
 from localspec.server import metrics
 
 TEXT = "/v1/completions"
-CONTEXT = 8192
+CONTEXT = 32768
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_four_are_served_together_and_the_fifth_takes_the_slot_that_is_left(serv
 
 
 def test_a_prefill_shows_its_progress_and_a_short_request_passes_it(server):
-    with endless(server, "long prompt " * 3900):
+    with endless(server, "long prompt " * 14_000):
         [slot] = wait_until(lambda: [each for each in slots(server) if each.get("n_prompt_tokens_processed")])
         assert slot["state"] == "prefill" and slot["n_prompt_tokens_processed"] < slot["n_prompt_tokens"]
         assert server.post(TEXT, prompt=say("b"))["choices"][0]["text"] == "b"
@@ -115,12 +115,16 @@ def test_a_swapped_reply_is_shown_kept_alive_and_resumed(cramped, path, keep_ali
 
 def test_a_client_that_stops_reading_holds_up_nobody(server):
     done = server.metric("localspec_requests_total", outcome="length")
-    with server.send(TEXT, prompt="a", ignore_eos=True, stream=True, logprobs=20, max_tokens=3000) as stalled:
-        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)  # else the kernel would buffer megabytes
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        stalled.settimeout(120)
+        stalled.connect(("127.0.0.1", server.port))
+        stalled.sendall(post_of(TEXT, prompt="a", ignore_eos=True, stream=True, logprobs=20, max_tokens=600))
         assert server.post(TEXT, prompt=say("b"))["choices"][0]["text"] == "b"
         wait_until(lambda: server.metric("localspec_requests_total", outcome="length") > done)
         assert states(server) == ["idle"] * 4
-        assert '"completion_tokens":3000' in read_until(stalled, "[DONE]")
+        assert '"completion_tokens":600' in read_until(stalled, "[DONE]")
 
 
 def test_a_crash_costs_the_replies_in_flight_and_not_the_one_that_waits(server):
