@@ -18,6 +18,7 @@ from support.tiny_models import make_gguf
 from localspec.backends.device import DeviceFaultError
 from localspec.engine.events import Progress, Round, Started, Swapped
 from localspec.engine.requests import Request, Sampling
+from localspec.engine.runner import ModelRunner
 from localspec.errors import LocalspecError
 from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
 from localspec.speculation.policy import Choice, Policy
@@ -70,10 +71,10 @@ def model_of(tmp_path_factory):
 
 def random_requests(rng, count, drafters, longest_reply):
     """Prompts end just short of a page, and often share their start. None is the start of another, for a GPU's sake."""
-    stems = [[*rng.choices(range(3, 9), k=40), END, *rng.choices(range(3, 9), k=215)] for _ in range(2)]
+    stems = [[*rng.choices(range(3, 9), k=40), END, *rng.choices(range(3, 9), k=470)] for _ in range(2)]
     requests = []
     for number in range(count):
-        prompt = [*rng.choice(stems)[: rng.choice([0, 45, 245, 250, 252, 252])], 20 + number, 3]
+        prompt = [*rng.choice(stems)[: rng.choice([0, 45, 250, 252, 252, 506, 508])], 20 + number, 3]
         prompt = requests[-1].prompt if requests and rng.random() < 0.2 else prompt
         bias = dict.fromkeys(range(3, 9), rng.choice([4.0, 9.0]))
         seeded = Sampling(1.0, rng.choice([0, 5]), seed=rng.randrange(99), presence_penalty=0.3, logit_bias=bias)
@@ -114,19 +115,19 @@ def crowds(*usual):
 
 
 def check_crowd(monkeypatch, model, draft, new_device, seed, count, longest_reply):
-    """Four slots in a pool of three pages, which a sequence may enter with no room to grow."""
+    """Four slots in a pool of five pages, which a sequence may enter with no room to grow."""
     rng, ticks = random.Random(seed), itertools.count()
     monkeypatch.setattr("localspec.engine.admission.HEADROOM", 1)
-    use_clock(monkeypatch, lambda: 0.2 * next(ticks) + 0.19 * rng.random())
-    engine = open_engine(model, draft, on=new_device(), parallel=4, context=768, cache_ram=64 * bool(seed % 4))
+    use_clock(monkeypatch, lambda: 0.1 * next(ticks) + 0.09 * rng.random())
+    engine = open_engine(model, draft, on=new_device(), parallel=4, context=1280, cache_ram=64 * bool(seed % 4))
     engine.scheduler.policy = RandomPolicy(rng)
     requests = random_requests(rng, count, engine.info.drafters, longest_reply)
     arrivals = sorted(rng.randrange(4 * count) for _ in requests)
     served = serve(
         engine, requests, arrivals, {number: rng.randrange(9) for number in rng.sample(range(count), count // 5)}
     )
-    assert engine.scheduler.cache.pages.num_available == 3
-    check_alone(open_engine(model, on=new_device(), context=768), served, requests)
+    assert engine.scheduler.cache.pages.num_available == 5
+    check_alone(open_engine(model, on=new_device()), served, requests)
 
     events = [event for each in served.events.values() for event in each]
     assert Swapped(out=False) in events and max(map(len, served.steps)) >= 3
@@ -165,17 +166,26 @@ def test_other_numbers_of_slots_are_refused(tiny_llama, parallel):
 @pytest.mark.parametrize("which", TRAINED_DRAFTERS)
 def test_a_drafter_drafts_in_company_as_it_does_alone(trained, monkeypatch, which):
     """A drafter that read another's hidden states would change no answer, and only be wrong more often."""
-    ticks = itertools.count()
-    use_clock(monkeypatch, lambda: 0.5 * next(ticks))
+
+    class Watching(ModelRunner):
+        def verify(self, parts, masked):
+            q = self.programs.buffers.sampler.proposals
+            for sequence, span in parts:
+                drafted = self.device.read(q, sequence.slot * q.slot_rows, span.rows - 1).tobytes()
+                proposals.setdefault(sequence.num_prompt_tokens, []).append(drafted)
+            return super().verify(parts, masked)
+
+    ticks, runs = itertools.count(), []
+    use_clock(monkeypatch, lambda: 0.1 * next(ticks))
     prompts = [prompt[:length] for prompt, length in zip(trained.prompts(4, 400), (400, 333, 7, 130), strict=True)]
-    requests = [Request(prompt, GREEDY, 600, ignore_eos=True) for prompt in prompts]
-    served = serve(open_engine(**options_for(trained, which), parallel=4, context=2048), requests, [0, 3, 6, 9])
+    requests = [Request(prompt, Sampling(1.0, 0, 1, 0, seed=1), 600, ignore_eos=True) for prompt in prompts]
+    for parallel in (1, 4):
+        engine = open_engine(**options_for(trained, which), parallel=parallel, context=2048)
+        engine.runner = Watching(engine.device, engine.runner.programs)
+        runs.append(proposals := {})
+        served = serve(engine, [replace(each, cache_prompt=False) for each in requests])
     assert max(map(len, served.steps)) > 2 and any(served.of(number, Swapped) for number in range(4))
-    alone = open_engine(**options_for(trained, which))
-    for number, request in enumerate(requests):
-        assert [each.ids for each in served.of(number, Round)] == [
-            each.ids for each in serve(alone, [request]).of(0, Round)
-        ]
+    assert runs[0] == runs[1]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35"])
