@@ -176,16 +176,17 @@ def test_a_drafter_drafts_in_company_as_it_does_alone(trained, monkeypatch, whic
             return super().verify(parts, masked)
 
     ticks, runs = itertools.count(), []
+    monkeypatch.setattr("secrets.randbits", lambda _: 7)  # with a seed, q would not be kept
     use_clock(monkeypatch, lambda: 0.1 * next(ticks))
     prompts = [prompt[:length] for prompt, length in zip(trained.prompts(4, 400), (400, 333, 7, 130), strict=True)]
-    requests = [Request(prompt, Sampling(1.0, 0, 1, 0, seed=1), 600, ignore_eos=True) for prompt in prompts]
+    requests = [Request(prompt, Sampling(1.0, 0, 1, 0), 600, ignore_eos=True) for prompt in prompts]
     for parallel in (1, 4):
         engine = open_engine(**options_for(trained, which), parallel=parallel, context=2048)
         engine.runner = Watching(engine.device, engine.runner.programs)
         runs.append(proposals := {})
         served = serve(engine, [replace(each, cache_prompt=False) for each in requests])
     assert max(map(len, served.steps)) > 2 and any(served.of(number, Swapped) for number in range(4))
-    assert runs[0] == runs[1]
+    assert runs[0] == runs[1] and len(set(runs[0][7])) > 20
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35"])
