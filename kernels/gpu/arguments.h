@@ -4,7 +4,7 @@
 #pragma once
 #include "../abi.h"
 
-enum { LS_GEMM_ROWS = 64, LS_GEMM_PANELS = 4, LS_GEMV_WAVES = 8, LS_PICK_THREADS = 1024 };
+enum { LS_GEMM_ROWS = 64, LS_GEMM_PANELS = 4, LS_GEMV_ROWS = 64, LS_GEMV_WAVES = 8, LS_PICK_THREADS = 1024 };
 enum { LS_CHUNK_TOKENS = 32, LS_ATTEND_WAVES = 16, LS_WAVE_DIMENSIONS = 128, LS_GET_ROWS_VALUES = 256 };
 
 // ---- Matmuls ----
@@ -40,6 +40,22 @@ typedef struct {
   const expert_tile* tiles;  // if given, outputs have a row for each pair
   int32_t pairs_per_input;
 } gemv_arguments;
+
+// A block is LS_GEMV_ROWS rows, as four tiles. Each array of floats ends in [row of a tile][tile].
+typedef struct {
+  const ls_batch* batch;
+  matmul_inputs inputs;
+  uint32_t* fragments;    // [block][unit][tile][step][lane] of 8 halves
+  float* shrinks;         // [block][unit]: the factor that a row's sums take before that unit
+  float* inverse_scales;  // [block][wave]: after the wave's last unit
+  float* squares;         // [block][wave]
+} prepare_gemv_64_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  prepare_gemv_64_arguments rows;
+  matmul_outputs outputs;
+} gemv_64_arguments;
 
 typedef struct {
   const ls_batch* batch;

@@ -34,13 +34,6 @@ LS_KERNEL(kConvertThreads) void convert_rows(const convert_rows_arguments args) 
   }
 }
 
-// Each step's rows are prefetched a step ahead, so a unit waits for memory only at its start.
-#ifdef LS_SAFE
-constexpr int kAhead = 0;  // the portable product needs those registers
-#else
-constexpr int kAhead = 1;
-#endif
-
 template <class Format>
 LS_DEVICE void multiply_tiles(const u8* panel, const LevelTable& table, const Words4* fragments, int width,
                               Floats8 (&sums)[kRowTiles][kPanelTiles]) {

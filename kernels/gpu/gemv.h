@@ -1,4 +1,4 @@
-// GEMV, the matmul of decode passes: 16 rows at a time, bound by memory bandwidth.
+// GEMV, the matmul of decode passes of up to 16 rows, and of experts. It is bound by memory bandwidth.
 //
 // A workgroup takes one panel, and its waves take its units in turn. A row is a column of WMMA, so
 // nothing about it depends on the others. Each wave converts the fp32 activations that it needs, and RMSNorm's factor
@@ -6,16 +6,80 @@
 #pragma once
 #include "matmul.h"
 
+// The power of two that fits a row's activations to f16, over the units that one wave has taken so far.
+class RowScale {
+ public:
+  // It starts with room for the root of the first limit.
+  LS_DEVICE explicit RowScale(float norm_bound) : scale_(scale_to_fit(0x1p-63f * norm_bound)) {}
+
+  LS_DEVICE float value() const { return scale_; }
+  LS_DEVICE float inverse() const { return inverse_of_power(scale_); }
+  LS_DEVICE bool fits(float unit_squares) const { return !(unit_squares > limit_); }
+
+  // With room to grow 16 times over, so that this is rare after a row's first unit. Returns the factor for its sums.
+  LS_DEVICE float make_room(float unit_squares, float norm_bound) {
+    limit_ = 256 * unit_squares;
+    const float scale = scale_to_fit(limit_ * fast_rsqrt(limit_) * norm_bound), shrink = scale * inverse();
+    scale_ = scale;
+    return shrink;
+  }
+
+ private:
+  float scale_;
+  float limit_ = 0x1p-126f;  // on a unit's sum of squares
+};
+
+// A lane's 32 activations of a unit, times the norm's weights. Lanes i and i + 16 have the two slices of one unit.
+class InputSlice {
+ public:
+  float unit_squares;  // of both slices, before the norm's weights
+
+  // A slice past the end of the row repeats the last one, adds no squares, and meets weights of zero.
+  LS_DEVICE InputSlice(const matmul_inputs& source, int width, u32 row_bytes, int unit) {
+    const int wanted = 4 * (unit * formats::kUnitValues + lane_id() / 16 * 32),
+              offset = lesser(wanted, 4 * (width - 32));
+    float weights[32], even = 0, odd = 0;
+    read(source.x, row_bytes + offset, values_);
+    if (source.norm.weight) read(source.norm.weight, here(offset), weights);
+    keep_order();
+    LS_UNROLL for (int i = 0; i < 32; i += 2) {
+      even = multiply_add(values_[i], values_[i], even);
+      odd = multiply_add(values_[i + 1], values_[i + 1], odd);
+    }
+    const float own = wanted == offset ? even + odd : 0;
+    unit_squares = own + lane_xor<16>(own);
+    if (source.norm.weight) {
+      LS_UNROLL for (int i = 0; i < 32; i++) values_[i] *= weights[i];
+    }
+  }
+
+  LS_DEVICE void to_halves(float scale, Words4 (&inputs)[kUnitSteps]) const {
+    LS_UNROLL for (int i = 0; i < 16; i++) {
+      inputs[i / 4][i % 4] =
+          pack_halves(multiply_add(values_[2 * i], scale, 0), multiply_add(values_[2 * i + 1], scale, 0));
+    }
+  }
+
+ private:
+  static LS_DEVICE void read(const float* array, u32 offset, float (&values)[32]) {
+    LS_UNROLL for (int i = 0; i < 8; i++) {
+      const Floats4 four = at_byte<Floats4>(array, offset)[i];
+      LS_UNROLL for (int j = 0; j < 4; j++) values[4 * i + j] = four[j];
+    }
+  }
+
+  float values_[32];
+};
+
 // One row's activations, scaled to fit f16 as a lane reads them, and its sums. When the scale falls, so do the sums.
 class NarrowRow {
  public:
   Floats8 sums[kPanelTiles] = {};
   float squares = 0;
+  RowScale scale;
 
   LS_DEVICE NarrowRow(const matmul_inputs& source, int width, int row)
-      : source_(source), width_(width), row_bytes_(4 * u32(row * width)), scale_(scale_to_fit(0)) {}
-
-  LS_DEVICE float inverse_scale() const { return inverse_of_power(scale_); }
+      : scale(source.norm_bound), source_(source), width_(width), row_bytes_(4 * u32(row * width)) {}
 
   // Loads return in order. So the next unit's weights are prefetched once this one's activations are here, and nothing
   // waits for them until the activations after that. Unscaled weights fill too many registers to be held twice.
@@ -46,52 +110,59 @@ class NarrowRow {
   }
 
  private:
-  static LS_DEVICE void read_slice(const float* array, u32 offset, float (&values)[32]) {
-    LS_UNROLL for (int i = 0; i < 8; i++) {
-      const Floats4 four = at_byte<Floats4>(array, offset)[i];
-      LS_UNROLL for (int j = 0; j < 4; j++) values[4 * i + j] = four[j];
-    }
-  }
-
-  // A slice past the end of the row repeats the last one, and meets weights of zero.
   LS_DEVICE void convert(int unit, Words4 (&inputs)[kUnitSteps]) {
-    const int wanted = 4 * (unit * formats::kUnitValues + lane_id() / 16 * 32),
-              offset = lesser(wanted, 4 * (width_ - 32));
-    float values[32], weights[32], even = 0, odd = 0;
-    read_slice(source_.x, row_bytes_ + offset, values);
-    if (source_.norm.weight) read_slice(source_.norm.weight, here(offset), weights);
-    keep_order();
-    LS_UNROLL for (int i = 0; i < 32; i += 2) {
-      even = multiply_add(values[i], values[i], even);
-      odd = multiply_add(values[i + 1], values[i + 1], odd);
+    const InputSlice slice(source_, width_, row_bytes_, unit);
+    squares += slice.unit_squares;
+    if (!scale.fits(slice.unit_squares)) {
+      LS_MARK("rare", 0);
+      const float shrink = scale.make_room(slice.unit_squares, source_.norm_bound);
+      LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) sums[i / 8][i % 8] *= shrink;
     }
-    const float own = wanted == offset ? even + odd : 0, both = own + lane_xor<16>(own);
-    squares += both;
-    if (source_.norm.weight) {
-      LS_UNROLL for (int i = 0; i < 32; i++) values[i] *= weights[i];
-    }
-    if (both > limit_) make_room(both);
-    LS_UNROLL for (int i = 0; i < 16; i++) {
-      inputs[i / 4][i % 4] =
-          pack_halves(multiply_add(values[2 * i], scale_, 0), multiply_add(values[2 * i + 1], scale_, 0));
-    }
-  }
-
-  // With room to grow 16 times over, so that this is rare after a row's first unit.
-  LS_DEVICE void make_room(float unit_squares) {
-    LS_MARK("rare", 0);
-    limit_ = 256 * unit_squares;
-    const float scale = scale_to_fit(limit_ * fast_rsqrt(limit_) * source_.norm_bound);
-    const float shrink = scale * inverse_scale();
-    scale_ = scale;
-    LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) sums[i / 8][i % 8] *= shrink;
+    slice.to_halves(scale.value(), inputs);
   }
 
   const matmul_inputs& source_;
   const int width_;
   const u32 row_bytes_;  // from the first row to this one
-  float scale_;
-  float limit_ = 0x1p-126f;  // on a unit's sum of squares
+};
+
+// In LDS: each wave's sums for 16 rows, each followed by its sum of squares. Until a wave has those, its table is
+// there.
+class PartialSums {
+ public:
+  static constexpr int kStride = kPanelRows + 4;  // which avoids bank conflicts
+  static constexpr int kWaveWords = LS_TILE_ROWS * kStride, kWords = LS_GEMV_WAVES * kWaveWords;
+
+  u32* lds;
+
+  LS_DEVICE LevelTable table() const { return LevelTable(lds, wave_id() * kWaveWords); }
+
+  LS_DEVICE void put(const Floats8 (&sums)[kPanelTiles], float inverse_scale, float squares) const {
+    u32* const mine = lds + wave_id() * kWaveWords + lane_id() % 16 * kStride;
+    LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) {
+      mine[i / 8 * 16 + lane_id() / 16 * 8 + i % 8] = bits_of(sums[i / 8][i % 8] * inverse_scale);
+    }
+    if (lane_id() < 16) mine[kPanelRows] = bits_of(squares);
+  }
+
+  // Sixteen threads take each row. They add the waves' sums in order, and apply RMSNorm's factor and the matrix's.
+  LS_DEVICE void add_up(const matmul_inputs& inputs, float scale, int output_row,
+                        Result (&results)[kPanelTiles]) const {
+    const float factor = norm_factor(inputs.norm, total(kPanelRows), inputs.width) * scale;
+    LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
+      const int offset = 16 * tile + thread_id() % 16;
+      results[tile] = {output_row, offset, true, total(offset) * factor};
+    }
+  }
+
+ private:
+  LS_DEVICE float total(int offset) const {
+    float sum = 0;
+    LS_UNROLL for (int wave = 0; wave < LS_GEMV_WAVES; wave++) {
+      sum += float_of(lds[wave * kWaveWords + thread_id() / 16 * kStride + offset]);
+    }
+    return sum;
+  }
 };
 
 // The rows of one workgroup: consecutive ones, or those that chose an expert.
@@ -117,17 +188,14 @@ struct GemvRows {
 
 // Grid: panels, tiles of rows.
 LS_KERNEL(32 * LS_GEMV_WAVES) void gemv(const gemv_arguments args) {
-  // Each wave's sums and then its sum of squares, as [row]; until it has those, its table. The stride avoids
-  // bank conflicts.
-  constexpr int kStride = kPanelRows + 4, kWaveWords = LS_TILE_ROWS * kStride;
-  LS_SHARED u32 partial[LS_GEMV_WAVES * kWaveWords];
+  LS_SHARED u32 shared[PartialSums::kWords];
+  const PartialSums partial{shared};
   const GemvRows rows(args);
   if (rows.count <= 0) return;
-  u32* const own = partial + wave_id() * kWaveWords;
 
   LS_ROLLED for (int part = 0; part <= args.outputs.gated; part++) {
     const Panel panel(args.outputs, group_x(), part);
-    const LevelTable table(partial, wave_id() * kWaveWords);
+    const LevelTable table = partial.table();
     const Decoding decoding = prepare_decoding(panel.matrix, rows.expert, table);
     const int width = here_uniform(args.inputs.width);
     NarrowRow row(args.inputs, width, rows.input(lane_id() % 16));
@@ -135,28 +203,12 @@ LS_KERNEL(32 * LS_GEMV_WAVES) void gemv(const gemv_arguments args) {
       row.multiply<Format>(panel.weights<Format>(rows.expert, width), table);
     });
     wave_barrier();
-    u32* const mine = own + lane_id() % 16 * kStride;
-    LS_UNROLL for (int i = 0; i < 8 * kPanelTiles; i++) {
-      mine[i / 8 * 16 + lane_id() / 16 * 8 + i % 8] = bits_of(row.sums[i / 8][i % 8] * row.inverse_scale());
-    }
-    if (lane_id() < 16) mine[kPanelRows] = bits_of(row.squares);
+    partial.put(row.sums, row.scale.inverse(), row.squares);
     lds_barrier();
 
     if (const int index = thread_id() / 16; index < rows.count) {
-      const auto total = [&](int offset) {
-        float sum = 0;
-        LS_UNROLL for (int wave = 0; wave < LS_GEMV_WAVES; wave++) {
-          sum += float_of(partial[wave * kWaveWords + index * kStride + offset]);
-        }
-        return sum;
-      };
-      const float factor = norm_factor(args.inputs.norm, total(kPanelRows), args.inputs.width) * decoding.scale;
-      const int output_row = rows.output(index);
       Result results[kPanelTiles];
-      LS_UNROLL for (int tile = 0; tile < kPanelTiles; tile++) {
-        const int offset = 16 * tile + thread_id() % 16;
-        results[tile] = {output_row, offset, true, total(offset) * factor};
-      }
+      partial.add_up(args.inputs, decoding.scale, rows.output(index), results);
       panel.finish(args.outputs, part, results);
     }
     lds_barrier();

@@ -11,6 +11,7 @@
 #include "gemm_f16.h"
 #include "gemm_int8.h"
 #include "gemv.h"
+#include "gemv_64.h"
 #include "probe.h"
 #include "rows.h"
 #include "sampling.h"

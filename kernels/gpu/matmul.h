@@ -4,6 +4,13 @@
 
 constexpr int kPanelRows = formats::kLanePanelRows, kPanelTiles = 4, kUnitSteps = 4;
 
+// Rows that are already in f16 are prefetched a step ahead, so a unit waits for memory only at its start.
+#ifdef LS_SAFE
+constexpr int kAhead = 0;  // the portable product needs those registers
+#else
+constexpr int kAhead = 1;
+#endif
+
 // The largest power of two that keeps `bound` under 2^15. Only exponents change, so the scale is undone exactly.
 LS_DEVICE float scale_to_fit(float bound) {
   constexpr int kLowest = 127 - 64;  // smaller rows, such as those of zeros, are all scaled alike

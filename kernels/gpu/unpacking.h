@@ -119,6 +119,15 @@ class LaneWeights {
     halves_ = load_words<Unit::kHalfWords, false>(halves, lane % 16);
   }
 
+  // Of unscaled weights: only what one step unpacks.
+  LS_DEVICE void read_step(const u8* panel, int unit, int step) {
+    static_assert(Unit::kScales == Scales::kNone);
+    const u8* start = panel + u32(unit) * Unit::kBytes;
+    LS_UNROLL for (int plane = 4 * step; plane < 4 * step + 4; plane++) {
+      codes_[plane] = load_words<4, true>(start + plane * formats::kPlaneBytes, fresh_lane());
+    }
+  }
+
   // In other registers, which frees these for the next read.
   LS_DEVICE LaneWeights copy() const {
     LaneWeights other = *this;

@@ -33,7 +33,10 @@ MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
 LARGE_BYTES = 10_000_000  # that a large launch reads
 
 _PARTS = {
-    "matmul": ("gemv", "gemm_f16", "convert_rows", "gemm_int8", "quantize_rows", "quantize_weights"),
+    "matmul": (
+        *("gemv", "gemv_64", "prepare_gemv_64"),
+        *("gemm_f16", "convert_rows", "gemm_int8", "quantize_rows", "quantize_weights"),
+    ),
     "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),
     "deltanet": ("delta_rule", "record_inputs"),
     "sampler": ("verify_rows", "accept_drafts"),

@@ -66,13 +66,16 @@ def marked_cycles(kernel: str, name: str, number: int = 0) -> int:
 
 
 @cache
-def marked_loop(kernel: str, name: str, number: int = 0) -> Loop:
-    """The innermost loop around a mark. Where that code is inlined in several places, the cheapest."""
+def marked_loop(kernel: str, name: str, number: int = 0, skipping: tuple[Mark, ...] = ()) -> Loop:
+    """The innermost loop around a mark. Where that code is inlined in several places, the cheapest.
+
+    `skipping` are the marks of blocks in it that are not entered.
+    """
     loops = []
     for header in dict.fromkeys(block.loop for block in _marked(kernel, (name, number))):
         if header is None:
             raise LookupError(f"the mark {name} {number} of {kernel} is in no loop")
-        blocks = [block for block in _kernels()[kernel] if block.loop == header]
+        blocks = [block for block in _kernels()[kernel] if block.loop == header and block.marks.isdisjoint(skipping)]
         usual = [block for block in blocks if RARE not in block.marks]
         lines = [line for block in usual for line in block.instructions]
         loops.append(Loop(lines, _cycles(usual), _cycles(blocks) - _cycles(usual)))

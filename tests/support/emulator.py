@@ -24,7 +24,7 @@ class Counters(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("allocations", "device_bytes", "pinned_bytes", "handles"),
-            *("launches", "graph_launches", "waits", "uploaded", "downloaded", "owner"),
+            *("launches", "graph_launches", "waits", "uploaded", "downloaded", "streamed", "owner"),
         )
     )
 

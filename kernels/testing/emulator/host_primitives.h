@@ -148,6 +148,7 @@ inline T* global(T* pointer) {
 template <class T>
 inline T load_streaming(const T* pointer) {
   if (uintptr_t(pointer) % sizeof(T)) emulator::fault("a load of %zu bytes is misaligned", sizeof(T));
+  emulator::machine.streamed_bytes += sizeof(T);
   return *pointer;
 }
 

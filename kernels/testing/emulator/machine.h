@@ -42,6 +42,7 @@ struct Machine {
   float float_products[kLanes][8];
   int32_t int_products[kLanes][8];
   uint32_t votes;
+  uint64_t streamed_bytes;  // by load_streaming, in this launch
 };
 
 extern EMULATOR_EXPORT Machine machine;

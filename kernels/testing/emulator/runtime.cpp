@@ -50,7 +50,8 @@ enum Status {
 
 struct Counters {
   int64_t allocations, device_bytes, pinned_bytes, handles, launches, graph_launches, waits, uploaded, downloaded;
-  int64_t owner;  // the process that made the file
+  int64_t streamed;  // the bytes that kernels have read with load_streaming
+  int64_t owner;     // the process that made the file
 };
 
 struct Card {
@@ -209,7 +210,10 @@ bool execute(Stream* stream, Launch launch, size_t graph_nodes) {
   const uint64_t seed = strtoull(setting("EMULATOR_SEED", "0").c_str(), nullptr, 10);
   stream->fault = begin_launch(stream->card, launch.arguments, stream->patient);
   if (stream->fault.empty()) stream->fault = apply_defects(launch, graph_nodes);
-  if (stream->fault.empty()) stream->fault = run(launch, seed << 32 | stream->done);
+  if (stream->fault.empty()) {
+    stream->fault = run(launch, seed << 32 | stream->done);
+    counters->streamed += machine.streamed_bytes;
+  }
   return !gave_way();
 }
 

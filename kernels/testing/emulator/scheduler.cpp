@@ -225,6 +225,7 @@ std::string run(const Launch& launch, uint64_t seed) {
   random.fill_shuffled(order.data(), order.size());
   current = &launch;
   machine.groups_x = launch.grid[0];
+  machine.streamed_bytes = 0;
   if (sigsetjmp(on_fault, 0)) {
     for (Lane& lane : lanes) lane.uniforms = 0;
     uniform_count = 0;

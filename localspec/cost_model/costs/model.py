@@ -1,14 +1,15 @@
 """What a launch costs, given its work. Each family of kernels registers its measures here."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
 from functools import cache
+from typing import Self
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.backends.placement import CARD_BYTES_A_SECOND
 from localspec.cost_model.machine_code import read_metadata
-from localspec.program.batch import Span
+from localspec.program.batch import Batch, Span
 
 BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS = CARD_BYTES_A_SECOND, 2.5e9, 4.5e-6
 SIMDS = 128
@@ -41,14 +42,21 @@ class Work:
     cycles: float = 0  # of all their waves together
     wave_cycles: float = 0  # of one wave, waits included. It bounds a launch with too few waves to hide them
 
+    @classmethod
+    def of_all(cls, parts: Iterable[Self]) -> Self:
+        """Of sequences that each have workgroups of their own."""
+        read, written, groups, cycles, wave_cycles = zip(*map(astuple, parts), strict=True)
+        return cls(sum(read), sum(written), sum(groups), sum(cycles), max(wave_cycles))
 
-Measure = Callable[[Call, Span], Work]
+
+Measure = Callable[[Call, Batch], Work]
 
 _MEASURES: dict[str, Measure] = {}
 
 
-def cost_of(call: Call, span: Span) -> Cost:
-    work = _MEASURES[call.kernel](call, span)
+def cost_of(call: Call, *spans: Span) -> Cost:
+    """In a pass of these sequences."""
+    work = _MEASURES[call.kernel](call, Batch(*spans))
     waves = call.threads // 32
     busiest_pair = work.cycles / work.groups * ceil_div(work.groups, _PAIRS)
     resident = min(work.groups, _PAIRS * groups_a_pair(call.kernel, waves)) * waves

@@ -3,7 +3,7 @@
 from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.cost_model.costs.model import Work, measures
 from localspec.cost_model.machine_code import marked_loop
-from localspec.program.batch import Span
+from localspec.program.batch import Batch
 
 _LOGITS_AN_ITERATION = 8  # for each thread
 
@@ -19,32 +19,33 @@ def _logit_bytes(call: Call) -> int:
 
 
 @measures("trim")
-def _trim(_: Call, span: Span) -> Work:
-    return Work(24, 12, 1)
+def _trim(_: Call, batch: Batch) -> Work:
+    return Work(24 * len(batch.spans), 12 * len(batch.spans), 1)
 
 
 @measures("list_candidates")
-def _list_candidates(call: Call, span: Span) -> Work:
-    drafts = span.rows - 1
+def _list_candidates(call: Call, batch: Batch) -> Work:
+    drafts = batch.rows - len(batch.spans)
     return Work(drafts * _logit_bytes(call), 0, max(1, drafts), drafts * _sweeps(call, "best", "list"))
 
 
 @measures("propose")
-def _propose(call: Call, span: Span) -> Work:
+def _propose(call: Call, batch: Batch) -> Work:
     op = call.arguments["op"]
-    drafts, listed = span.rows - 1 if op.block else 1, op.selector.candidates if op.selector else 0
+    sequences = len(batch.spans)
+    drafts, listed = batch.rows - sequences if op.block else sequences, op.selector.candidates if op.selector else 0
     read = 4 * listed * (2 * op.selector.successors.width + 1) if op.selector else _logit_bytes(call)
     cycles = _sweeps(call, "peak", "total", "best", "list", logits=listed)
-    return Work(drafts * read, drafts * _logit_bytes(call), 1, drafts * cycles)
+    return Work(drafts * read, drafts * _logit_bytes(call), sequences, drafts * cycles)
 
 
 @measures("verify_rows")
-def _verify_rows(call: Call, span: Span) -> Work:
+def _verify_rows(call: Call, batch: Batch) -> Work:
     return Work(
-        span.rows * _logit_bytes(call), 0, span.rows, span.rows * _sweeps(call, "peak", "total", "best", "list")
+        batch.rows * _logit_bytes(call), 0, batch.rows, batch.rows * _sweeps(call, "peak", "total", "best", "list")
     )
 
 
 @measures("accept_drafts")
-def _accept_drafts(_: Call, span: Span) -> Work:
-    return Work(12 * span.rows, 8, 1)
+def _accept_drafts(_: Call, batch: Batch) -> Work:
+    return Work(12 * batch.rows, 8 * len(batch.spans), len(batch.spans))

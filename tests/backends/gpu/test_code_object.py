@@ -53,15 +53,16 @@ def test_no_access_is_flat_and_nothing_is_called(assembly):
 
 def test_the_matrix_instruction_is_where_it_should_be(assembly):
     users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
-    assert users == {"gemv", "gemm_f16", "gemm_int8", "quantize_weights", "attend", "probe"}
+    assert users == {"gemv", "gemv_64", "gemm_f16", "gemm_int8", "quantize_weights", "attend", "probe"}
 
 
 @each_layout
-def test_the_gemv_loop_streams_its_codes_in_128_bit_loads(layout):
-    lines = marked_loop("gemv", "unit", layout).instructions
+@pytest.mark.parametrize(("kernel", "tiles"), [("gemv", 1), ("gemv_64", 4)])
+def test_the_gemv_loop_streams_its_codes_once_in_128_bit_loads(layout, kernel, tiles):
+    lines = marked_loop(kernel, "unit", layout).instructions
     widths = [int(re.match(r"global_load_[bu](\d+)", line)[1]) for line in lines if "TH_LOAD_NT" in line]
     unit_bytes = packing.panel_bytes(layout, 64)
-    assert count(lines, "v_wmma_f32_16x16x16_f16") == 16
+    assert count(lines, "v_wmma_f32_16x16x16_f16") == 16 * tiles
     assert 32 * sum(widths) // 8 == unit_bytes
     assert sum(width < 128 for width in widths) <= 2  # the scales, in two parts if they have six bits
 
@@ -73,6 +74,13 @@ def test_a_units_activations_are_asked_for_together(layout):
     between = (lines[start:end] for start, end in pairwise(loads))
     assert len(loads) >= 16
     assert sum(count(gap, "s_wait_loadcnt") > 0 for gap in between) <= 1  # the halves of two-level scales come later
+
+
+@each_layout
+def test_a_tile_with_no_rows_costs_no_matrix_instruction(layout):
+    for tiles in range(1, 5):
+        loop = marked_loop("gemv_64", "unit", layout, skipping=tuple(("tile", each) for each in range(tiles, 4)))
+        assert count(loop.instructions, "v_wmma") == 16 * tiles
 
 
 @each_layout
@@ -89,9 +97,14 @@ def test_the_8_bit_loop_is_little_but_matrix_instructions():
     assert 0.9 < 64 * 8 / loop.cycles < 1
 
 
-@pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("delta_rule", 16), ("gemv", 8)])
+@pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("delta_rule", 16)])
 def test_two_workgroups_fit_on_a_pair_of_compute_units(kernel, waves):
     assert groups_a_pair(kernel, waves) >= 2
+
+
+@pytest.mark.parametrize("kernel", ["gemv", "gemv_64"])
+def test_three_of_a_gemv_fit_so_that_a_matrix_of_5120_rows_is_all_under_way_at_once(kernel):
+    assert groups_a_pair(kernel, 8) == 3
 
 
 def test_cycles_are_counted_by_kind_of_instruction_and_rare_blocks_are_known():

@@ -78,6 +78,17 @@ def test_the_wide_matmul_reads_each_steps_rows_during_the_step_before(flows, lay
     assert sum(flow.cover(load, WMMA) >= 16 for load in flow.places(loop, LOAD)) == 3 * 4
 
 
+@each(LAYOUTS)
+def test_the_gemv_of_64_rows_does_too_and_asks_for_a_units_weights_at_once(flows, layout):
+    """The path with the least arithmetic is that of one tile. F16's weights come with each step's rows."""
+    flow = flows["gemv_64"]
+    loop = only_loop(flow, "unit", layout)
+    covered = sum(flow.cover(load, WMMA) >= 4 for load in flow.places(loop, LOAD))
+    assert covered >= 3 * (8 if layout == Type.F16 else 4)
+    weights = flow.places(loop, STREAMING)[: 4 if layout == Type.F16 else None]
+    assert flow.cover(weights[0], "global_load") >= len(weights) - 1
+
+
 def test_the_8_bit_matmul_reads_half_a_unit_while_it_multiplies_the_other(flows):
     flow = flows["gemm_int8"]
     loop = only_loop(flow, "unit")
@@ -97,6 +108,7 @@ def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
     marks = {
         "attend": [("score", 0)],
         "gemv": [("unit", layout) for layout in LAYOUTS],
+        "gemv_64": [("unit", layout) for layout in LAYOUTS],
         "gemm_f16": [("unit", layout) for layout in LAYOUTS],
         "gemm_int8": [("unit", 0)],
         "quantize_weights": [("mix", 0)],  # which prefetches nothing

@@ -88,14 +88,19 @@ def test_one_wrong_bit_in_each_word_of_weights_is_caught(fault_of, monkeypatch):
 
 @pytest.mark.parametrize(
     ("kernel", "case", "fault"),
-    [("verify_rows", "301 tokens", "gives other tokens"), ("save_hidden", "heads of 96", "error of nan")],
+    [
+        ("verify_rows", "301 tokens", "gives other tokens"),
+        ("save_hidden", "heads of 96", "error of nan"),
+        ("prepare_gemv_64", "growing rows", "other bits at 50 rows"),
+        ("gemv_64", "mixed types", "other bits at 50 rows"),
+    ],
 )
 def test_a_kernel_that_leaves_work_undone_is_caught(fault_of, emulator, kernel, case, fault):
     emulator.set_defects(f"{kernel}:partial")
     assert fault in fault_of(case)
 
 
-@pytest.mark.parametrize(("rows", "counts"), [(16, QUICK_COUNTS), (5, EVERY_COUNT)])
+@pytest.mark.parametrize(("rows", "counts"), [(16, QUICK_COUNTS), (50, QUICK_COUNTS), (5, EVERY_COUNT), (33, EVERY_COUNT)])
 def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, rows, counts):
     afresh = selection.Rows.afresh
 

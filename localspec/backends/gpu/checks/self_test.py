@@ -26,13 +26,14 @@ from localspec.gguf.random_blocks import WEIGHT_TYPES, random_weight
 from localspec.program.operands import MAX_DECODE_ROWS, KVLayer, Matrix, Table
 from localspec.program.recorder import Program
 
-QUICK_COUNTS, EVERY_COUNT = (MAX_DECODE_ROWS,), range(2, MAX_DECODE_ROWS + 1)
+# Of rows. Beyond those of one sequence, they are the fewest and the most for each number of tiles.
+QUICK_COUNTS, EVERY_COUNT = (MAX_DECODE_ROWS, 50), (*range(2, MAX_DECODE_ROWS + 1), 17, 32, 33, 48, 49, 64)
 _KERNEL_FAULTS = (ChildEndedError, DeviceLostError, LaunchError)
 
 # The kernels that step down to the safe build together, since they pass their results to each other.
 FAMILIES = {
     "embedding": ("get_rows", "save_hidden"),  # every case starts and ends with these
-    "decode matmul": ("gemv",),
+    "decode matmul": ("gemv", "prepare_gemv_64", "gemv_64"),
     "f16 prefill matmul": ("convert_rows", "gemm_f16"),
     "8-bit prefill matmul": ("quantize_rows", "quantize_weights", "gemm_int8"),
     "attention": ("rope_angles", "prepare_heads", "attend", "merge_splits"),

@@ -36,6 +36,21 @@ def _gemv(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], tile_coun
     return Call("gemv", (outputs[1], tile_count), 32 * constant("GEMV_WAVES"), arguments)
 
 
+def _gemv_64(inputs: dict[str, Any], outputs: tuple[dict[str, Any], int], rows: int) -> Iterator[Call]:
+    """A row gets the bits that _gemv gives it."""
+    block_rows, waves, units = constant("GEMV_ROWS"), constant("GEMV_WAVES"), ceil_div(inputs["width"], 64)
+    blocks = ceil_div(rows, block_rows)
+    prepared = {
+        "inputs": inputs,
+        "fragments": Workspace("fragments", 2 * blocks * block_rows * units * 64),
+        "shrinks": Workspace("shrinks", 4 * blocks * units * block_rows),
+        "inverse_scales": Workspace("inverse scales", 4 * blocks * waves * block_rows),
+        "squares": Workspace("squares", 4 * blocks * waves * block_rows),
+    }
+    yield Call("prepare_gemv_64", (rows,), 32 * waves, prepared)
+    yield Call("gemv_64", (outputs[1], blocks), 32 * waves, {"rows": prepared, "outputs": outputs[0]})
+
+
 def _takes_int8(segments: Sequence[Matrix]) -> bool:
     """Rounding to 8 bits costs little beside what weights of 5 bits or fewer have lost. Finer ones are kept in f16."""
     return any(8 * matrix.source.row_bytes <= 6 * matrix.source.inputs for matrix in segments)
@@ -50,7 +65,7 @@ def _multiply(
     precise: bool = False,
 ) -> Iterator[Call]:
     if arithmetic.matmul == "gemv":
-        yield _gemv(inputs, outputs, ceil_div(rows, TILE_ROWS))
+        yield from [_gemv(inputs, outputs, 1)] if rows <= TILE_ROWS else _gemv_64(inputs, outputs, rows)
         return
     (fields, panels), panels_a_group = outputs, constant("GEMM_PANELS")
     runs, columns = ceil_div(rows, constant("GEMM_ROWS")), ceil_div(inputs["width"], 64) * 64

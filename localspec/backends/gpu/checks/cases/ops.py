@@ -36,6 +36,15 @@ def matmul(kind: Type, weights: Weights = random_weight) -> Rows:
     return Rows(weights(kind, GEMM_ROWS, width, rng), lambda p, x: p.project(x, matrix))
 
 
+def growing_rows(weights: Weights = random_weight) -> Rows:
+    """Their scales fall at many units, up to one past the 8,192 columns that prepare_gemv_64 takes at once."""
+    rng, rows, width = np.random.default_rng(9), 50, 8448
+    matrix, norm = Matrix(weights(Type.Q8_0, 16, width, rng)), RMSNorm(_near_one(rng, width), 1e-5)
+    x = rng.standard_normal((rows, width)) * np.geomspace(np.geomspace(1e-9, 1, rows), 1, width, axis=1)
+    x[::2, -256:] *= 100
+    return Rows(x, lambda p, x: p.project(x, matrix, norm=norm))
+
+
 def side_by_side(kinds: Sequence[Type], weights: Weights = random_weight) -> Rows:
     """For the 8-bit matmul. Without the mixing of columns, the rows' outlier would take most of the range."""
     rng, width = np.random.default_rng(8), 768

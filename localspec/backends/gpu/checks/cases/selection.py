@@ -16,7 +16,7 @@ from localspec.gguf.reader import GgufTensor
 from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Ring, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
-from localspec.program.recorder import Program, Recorder, record
+from localspec.program.recorder import PassKind, Program, Recorder, record
 from localspec.program.step_buffers import CONTROL, StepBuffers
 
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
@@ -51,6 +51,7 @@ class RowsCase(Case):
     rows: Rows
     sizes: Sequence[int] = (1000,)  # of the passes that go through all the rows
     steady_from: int | None = 0  # where to compare bits; None if the op looks along its pass
+    batched: bool = False  # its rows are independent, so a long decode pass stands for one of several sequences
 
     def __post_init__(self) -> None:
         self.programs = self.rows.programs
@@ -65,10 +66,22 @@ class RowsCase(Case):
     def unsteady_counts(self, counts: Sequence[int]) -> list[int]:
         if (start := self.steady_from) is None:
             return []
+        few = [count for count in counts if count <= MAX_DECODE_ROWS]
         # As in decoding, each pass replays the row before it.
-        alone = self.rows.afresh([Span(start + i, 1, min(i, 1), 1) for i in range(len(counts) + 1)])
-        blocks = {count: self.rows.afresh([Span(start, count)])[: len(alone)] for count in counts}
-        return [count for count, block in blocks.items() if not same_bits(block, alone[: len(block)])]
+        alone = self.rows.afresh([Span(start + i, 1, min(i, 1), 1) for i in range(len(few) + 1)])
+        blocks = {count: self.rows.afresh([Span(start, count)])[: len(alone)] for count in few}
+        unsteady = [count for count, block in blocks.items() if not same_bits(block, alone[: len(block)])]
+        many = sorted({min(count, self.rows.count) for count in counts if count not in few})
+        return unsteady + (self._unsteady_batches(many) if self.batched and many else [])
+
+    def _unsteady_batches(self, counts: Sequence[int]) -> list[int]:
+        """Every row is compared, with what it gets in a pass of 16."""
+        apart = self.rows.afresh(list(spans(counts[-1], MAX_DECODE_ROWS)))
+        self.rows.kind = PassKind.DECODE
+        try:
+            return [count for count in counts if not same_bits(self.rows.afresh([Span(0, count)]), apart[:count])]
+        finally:
+            self.rows.kind = None
 
 
 class SamplingCase(Case):
@@ -172,9 +185,10 @@ def every_case(
         return any_weights(kind, outputs, inputs, rng)
 
     cases: list[Case] = [
-        *(RowsCase("embedding and matmul", kind.name, _F16, ops.matmul(kind, weights)) for kind in kinds),
-        RowsCase("fused matmuls", "mixed types", _F16, ops.fused_matmuls(weights)),
-        RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19)),
+        *(RowsCase("embedding and matmul", kind.name, _F16, ops.matmul(kind, weights), batched=True) for kind in kinds),
+        RowsCase("fused matmuls", "mixed types", _F16, ops.fused_matmuls(weights), batched=True),
+        RowsCase("fused matmuls", "growing rows", _F16, ops.growing_rows(weights), (MAX_DECODE_ROWS,), batched=True),
+        RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19), batched=True),
     ]
     launches = -(-len(kinds) // _MOST_SEGMENTS)
     for together in (kinds[first::launches] for first in range(launches)):
