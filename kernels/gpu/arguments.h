@@ -143,7 +143,7 @@ typedef struct {
 typedef struct {
   const ls_batch* batch;
   ls_delta_rule op;
-  int32_t records;  // a pass of more than 16 rows would overwrite records in use, and needs a launch for that
+  int32_t records;  // a sequence of more than 16 rows would overwrite records in use, and needs a launch for that
 } delta_rule_arguments;
 typedef delta_rule_arguments record_inputs_arguments;
 
@@ -208,9 +208,8 @@ typedef struct {
 
 // Each array is [workgroup][vocabulary].
 typedef struct {
-  uint64_t* keys;
+  uint64_t* keys;  // and before there are any, the penalties' counts
   float* logits;
-  uint32_t* counts;
   int32_t threads;
 } chain_memory;
 
@@ -239,6 +238,7 @@ typedef struct {
   const ls_batch* batch;
   ls_verify op;
   chain_memory memory;
-  int32_t* faults;  // [row]
+  int32_t* faults;    // [row]
+  int32_t first_row;  // of this launch of verify_rows
 } verify_rows_arguments;
 typedef verify_rows_arguments accept_drafts_arguments;

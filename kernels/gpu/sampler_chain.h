@@ -20,8 +20,7 @@ class Chain {
         control_(*sampler.control),
         threads_(memory.threads),
         keys_(reinterpret_cast<u64*>(memory.keys) + u64(workgroup) * sampler.vocabulary),
-        adjusted_(memory.logits + u64(workgroup) * sampler.vocabulary),
-        counts_(memory.counts + u64(workgroup) * sampler.vocabulary) {}
+        adjusted_(memory.logits + u64(workgroup) * sampler.vocabulary) {}
 
   // From now on, every other token's logit counts as minus infinity, and is not read. A token of -1 is left out.
   LS_DEVICE void consider_only(const int32_t* tokens, int count) { considered_ = tokens, considered_count_ = count; }
@@ -215,15 +214,16 @@ class Chain {
   // Once for each token among the `length` before `position`, with its adjusted logit and its count.
   template <typename Change>
   LS_DEVICE void for_each_seen(int length, int position, int width, Change change) const {
+    u32* const counts = reinterpret_cast<u32*>(keys_);  // no candidate is listed until the logits are adjusted
     const auto for_history = [&](auto visit) {
       for (int i = position - length + thread_id(); i < position; i += threads_)
         if (const int token = sampler_.tokens[i]; u32(token) < u32(width)) visit(token);
       barrier();
     };
-    for_history([&](int token) { counts_[token] = 0; });
-    for_history([&](int token) { atomic_add(counts_ + token, 1u); });
+    for_history([&](int token) { counts[token] = 0; });
+    for_history([&](int token) { atomic_add(counts + token, 1u); });
     for_history([&](int token) {
-      const u32 count = atomic_max(counts_ + token, ~0u);  // only the first thread to come sees the count
+      const u32 count = atomic_max(counts + token, ~0u);  // only the first thread to come sees the count
       if (count != ~0u) change(adjusted_[token], float(count));
     });
   }
@@ -233,7 +233,6 @@ class Chain {
   const int threads_;
   u64* const keys_;
   float* const adjusted_;
-  u32* const counts_;
   const int32_t* considered_ = nullptr;
   int considered_count_ = 0, listed_ = 0;
   u64 floor_ = 0;  // listed keys below this are no candidates

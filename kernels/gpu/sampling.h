@@ -149,15 +149,16 @@ LS_DEVICE int choose(const Chain& chain, const ls_sampler& sampler, NextToken ne
               [&](u64 key) { return chain.probability(key) - (finding == kExcess ? q(key) : 0); });
 }
 
-// Grid: rows. Each is sampled as if every draft before it had been accepted.
+// Grid: rows, from first_row on. Each is sampled as if every draft before it had been accepted.
 LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) {
-  if (group_x() >= args.batch->rows) return;
-  const ls_sequence sequence = sequence_of(*args.batch, group_x());
+  const int own = args.first_row + group_x();
+  if (own >= args.batch->rows) return;
+  const ls_sequence sequence = sequence_of(*args.batch, own);
   const ls_sampler sampler = in_slot(args.op.sampler, sequence.slot);
   const ls_control& control = *sampler.control;
-  const NextToken next = token_after(*args.batch, group_x());
-  const int row = group_x() - sequence.first_row, width = sampler.vocabulary;
-  const float* logits = args.op.logits + u64(group_x()) * width;
+  const NextToken next = token_after(*args.batch, own);
+  const int row = own - sequence.first_row, width = sampler.vocabulary;
+  const float* logits = args.op.logits + u64(own) * width;
   ls_verify_result& result = args.op.result[sequence.slot];
   Chain chain(sampler, args.memory, group_x());
   const Chain::Softmax softmax = chain.softmax_of(logits, width);
@@ -170,7 +171,7 @@ LS_KERNEL(kMostChainThreads) void verify_rows(const verify_rows_arguments args) 
     token = choose(chain, sampler, next, row + 1 < sequence.rows);
   }
   if (thread_id() == 0) {
-    args.faults[group_x()] = !finite ? LS_FAULT_NOT_FINITE : token < 0 ? LS_FAULT_ALL_BANNED : LS_FAULT_NONE;
+    args.faults[own] = !finite ? LS_FAULT_NOT_FINITE : token < 0 ? LS_FAULT_ALL_BANNED : LS_FAULT_NONE;
     result.tokens[row] = token;
     result.logprobs[row] = logits[greater(token, 0)] - log_total;
   }

@@ -4,7 +4,7 @@ import textwrap
 
 from localspec.bench.report import table
 from localspec.cost_model import two_cards
-from localspec.cost_model.budget import LARGE_BYTES, PREFILL_TOKENS, Budget, ModelBudget, Target
+from localspec.cost_model.budget import CONTEXTS, LARGE_BYTES, PREFILL_TOKENS, Budget, ModelBudget, Target
 from localspec.cost_model.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, LAUNCH_SECONDS, SIMDS
 
 _METHOD = (
@@ -19,7 +19,7 @@ _METHOD = (
 def format_budget(budget: Budget, pair: two_cards.PairBudget) -> str:
     targets = [("Target", "", "Count", "Limit"), *map(_target, budget.targets + pair.targets)]
     sections = [textwrap.wrap(_METHOD, 100), table(targets, text_columns=2), _loops(budget)]
-    sections += [section for model in budget.models for section in (_rounds(model), _prefill(model), _waves(model))]
+    sections += [section(model) for model in budget.models for section in (_rounds, _batches, _prefill, _waves)]
     sections.append(_pair_rounds(pair))
     return "\n\n".join("\n".join(lines) for lines in sections)
 
@@ -30,12 +30,16 @@ def _target(target: Target) -> tuple[str, ...]:
 
 
 def _loops(budget: Budget) -> list[str]:
-    rows = [["Types", "Bytes", "Their cycles", "Loop's cycles", "Share", "Rarely, more", "For 64 rows"]]
+    rows = [["Types", "Bytes", "Their cycles", "Loop's cycles", "Share", "Rarely, more", "32 rows", "48", "64", "GEMM"]]
     for loop in budget.inner_loops:
         counts = (f"{count:,.0f}" for count in (loop.packed_bytes, loop.byte_cycles, loop.cycles))
-        rest = f"{loop.share:.1%}", str(loop.rare_cycles), f"{loop.prefill_cycles:,}"
-        rows.append([" ".join(loop.types), *counts, *rest])
-    return ["The matmul's inner loop, for 64 by 64 weights and up to 16 rows", *table(rows)]
+        rest = f"{loop.share:.1%}", str(loop.rare_cycles)
+        longer = (f"{cycles:,}" for cycles in (*loop.batch_cycles.values(), loop.prefill_cycles))
+        rows.append([" ".join(loop.types), *counts, *rest, *longer])
+    return [
+        "The matmul's inner loop, for 64 by 64 weights: with up to 16 rows, in a batch, and in prefill",
+        *table(rows),
+    ]
 
 
 def _rounds(model: ModelBudget) -> list[str]:
@@ -44,6 +48,14 @@ def _rounds(model: ModelBudget) -> list[str]:
         times = (f"{ms:.2f}" for ms in (each.least_ms, *each.parts_ms.values()))
         rows.append([each.cache_type, each.drafter, str(each.drafts), f"{each.context:,}", *times])
     return [f"{model.name}: lower bounds on a round, in ms", *table(rows, text_columns=2)]
+
+
+def _batches(model: ModelBudget) -> list[str]:
+    rows = [["Drafter", "Drafts", "Requests", "Round", "Over one's", *model.batches[0].parts_ms]]
+    for each in model.batches:
+        amounts = (f"{amount:.2f}" for amount in (each.least_ms, each.slowdown, *each.parts_ms.values()))
+        rows.append([each.drafter, str(each.drafts), str(each.requests), *amounts])
+    return [f"{model.name}: the same for several requests, at {CONTEXTS[0]:,} with an f16 cache", *table(rows)]
 
 
 def _pair_rounds(pair: two_cards.PairBudget) -> list[str]:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,12 +14,12 @@ from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.lowering import lower, row_caps
 from localspec.backends.gpu.variants import Variants
 from localspec.cost_model.costs import Cost, cost_of
-from localspec.cost_model.costs.matmuls import UNIT_COLUMNS
+from localspec.cost_model.costs.matmuls import UNIT_COLUMNS, unit_loop
 from localspec.cost_model.costs.model import BYTES_A_SECOND, CYCLES_A_SECOND, SIMDS
 from localspec.cost_model.machine_code import marked_loop
 from localspec.cost_model.synthetic_models import Programs, record_programs
 from localspec.gguf.random_blocks import WEIGHT_TYPES
-from localspec.program.batch import Span
+from localspec.program.batch import Batch, Span
 from localspec.program.planner import weight_bytes_read
 from localspec.program.recorder import Program
 
@@ -27,6 +27,7 @@ VERSION = 1
 MODELS, CACHE_TYPES, CONTEXTS = ("UD-Q4_K_XL", "UD-Q4_K_M", "MXFP4"), ("f16", "q8_0"), (1 << 10, 128 << 10)
 DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3), ("mtp", 7))
 VERIFIED_ROWS, PREFILL_TOKENS = 8, 2048
+REQUESTS, SLOTS, MOST_SLOWDOWN = (1, 2, 4, 8), 4, 1.3  # a batch of SLOTS requests, against one on a single slot
 MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 420, 1.05, 0.7, 4
 MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "UD-Q4_K_M": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
 MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
@@ -65,6 +66,7 @@ class InnerLoop:
     rare_cycles: int  # more, in an iteration that has to rescale a row
     share: float
     prefill_cycles: int  # for 64 rows
+    batch_cycles: dict[int, int]  # of the GEMV, by its rows
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,18 @@ class Round:
     drafter: str
     drafts: int
     least_ms: float
+    parts_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class BatchRound:
+    """A round of several requests, each with that many drafts, at the shorter context and with an f16 cache."""
+
+    requests: int
+    drafter: str
+    drafts: int
+    least_ms: float
+    slowdown: float  # against the round of one request on a single slot
     parts_ms: dict[str, float]
 
 
@@ -95,6 +109,7 @@ class ModelBudget:
     weight_bytes: int
     kernels: list[KernelWaves]
     rounds: list[Round]
+    batches: list[BatchRound]
     most_prefill_per_second: float
     prefill_parts_ms: dict[str, float]
     most_int8_prefill_per_second: float  # with LOCALSPEC_PREFILL=int8
@@ -136,17 +151,18 @@ def inner_loops() -> list[InnerLoop]:
         byte_cycles = size / (BYTES_A_SECOND / SIMDS) * CYCLES_A_SECOND
         gemv, gemm = (marked_loop(kernel, "unit", layout) for kernel in ("gemv", "gemm_f16"))
         share = gemv.cycles / byte_cycles
-        loops.append(InnerLoop(types, size, byte_cycles, gemv.cycles, gemv.rare_cycles, share, gemm.cycles))
+        batch = {rows: unit_loop("gemv_64", layout, rows).cycles for rows in (32, 48, 64)}
+        loops.append(InnerLoop(types, size, byte_cycles, gemv.cycles, gemv.rare_cycles, share, gemm.cycles, batch))
     return loops
 
 
-def launches(program: Program, span: Span, int8: bool = False) -> list[Call]:
+def launches(program: Program, *spans: Span, int8: bool = False) -> list[Call]:
     """Those that an untuned card replays for this pass."""
-    return _lowered(program, next(rows for rows in row_caps(program) if rows >= span.rows), int8)
+    return _lowered(program, next(rows for rows in row_caps(program) if rows >= Batch(*spans).rows), int8)
 
 
-def price(program: Program, span: Span, int8: bool = False) -> Priced:
-    return [(call, cost_of(call, span)) for call in launches(program, span, int8)]
+def price(program: Program, *spans: Span, int8: bool = False) -> Priced:
+    return [(call, cost_of(call, *spans)) for call in launches(program, *spans, int8=int8)]
 
 
 def verifying(position: int, rows: int) -> Span:
@@ -162,6 +178,15 @@ def drafting(programs: Programs, drafter: str, drafts: int, position: int) -> li
     return [(read, Span(position - 1, 1)), *((step, span) for span in steps)]
 
 
+def price_round(
+    programs: Programs, drafter: str, drafts: int, context: int, requests: int = 1
+) -> tuple[Priced, Priced]:
+    """The drafting and the verify pass, of requests that are all alike."""
+    drafted = [price(program, *[span] * requests) for program, span in drafting(programs, drafter, drafts, context)]
+    verified = price(programs.verify, *[verifying(context, drafts + 1)] * requests)
+    return [each for priced in drafted for each in priced], verified
+
+
 @lru_cache(maxsize=8)
 def _lowered(program: Program, rows: int, int8: bool) -> list[Call]:
     return lower(program, rows, Variants(int8_prefill=int8))
@@ -173,8 +198,7 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
     for cache_type, programs in recorded.items():
         for context in CONTEXTS:
             for drafter, drafts in DRAFTINGS:
-                drafted = [each for run in drafting(programs, drafter, drafts, context) for each in price(*run)]
-                verified = price(programs.verify, verifying(context, drafts + 1))
+                drafted, verified = price_round(programs, drafter, drafts, context)
                 parts = _parts_ms(verified) | {"drafter": _milliseconds(drafted)}
                 rounds.append(Round(context, cache_type, drafter, drafts, sum(parts.values()), parts))
                 every += drafted + verified
@@ -183,7 +207,7 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
     rows = programs.prefill.max_rows
     spans = [Span(at, rows) for at in range(0, PREFILL_TOKENS, rows)]
     prefill, in_int8 = (
-        [each for span in spans for each in price(programs.prefill, span, int8)] for int8 in (False, True)
+        [each for span in spans for each in price(programs.prefill, span, int8=int8)] for int8 in (False, True)
     )
     verify = price(programs.verify, verifying(CONTEXTS[0], VERIFIED_ROWS))
     return ModelBudget(
@@ -193,10 +217,25 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
         weight_bytes=weight_bytes_read(programs.verify),
         kernels=_kernel_waves(every + prefill + in_int8),
         rounds=rounds,
+        batches=list(_batches(folder, name, rounds)),
         most_prefill_per_second=1000 * PREFILL_TOKENS / _milliseconds(prefill),
         prefill_parts_ms=_parts_ms(prefill),
         most_int8_prefill_per_second=1000 * PREFILL_TOKENS / _milliseconds(in_int8),
     )
+
+
+def _batches(folder: Path, name: str, rounds: Sequence[Round]) -> Iterator[BatchRound]:
+    """On SLOTS slots, or on one for each request if they are more."""
+    context, cache_type = CONTEXTS[0], CACHE_TYPES[0]
+    slots = {max(SLOTS, requests) for requests in REQUESTS}
+    recorded = {count: record_programs(folder, name, cache_type, max(CONTEXTS) + 256, count) for count in slots}
+    for alone in (each for each in rounds if (each.context, each.cache_type) == (context, cache_type)):
+        for requests in REQUESTS:
+            drafter, drafts = alone.drafter, alone.drafts
+            drafted, verified = price_round(recorded[max(SLOTS, requests)], drafter, drafts, context, requests)
+            parts = _parts_ms(verified) | {"drafter": _milliseconds(drafted)}
+            total = sum(parts.values())
+            yield BatchRound(requests, drafter, drafts, total, total / alone.least_ms, parts)
 
 
 def _targets(model: ModelBudget) -> Iterable[Target]:
@@ -209,6 +248,8 @@ def _targets(model: ModelBudget) -> Iterable[Target]:
     short, long = drafted[CONTEXTS[0], "f16"], drafted[CONTEXTS[1], "q8_0"]
     yield at_most(f"{model.name}, a round with DFlash2 at 1k: ms", short, MOST_ROUND_MS[model.name])
     yield at_most(f"{model.name}, that round at 128k with a q8_0 cache: more ms", long - short, MOST_ADDED_MS)
+    [batch] = (each for each in model.batches if (each.drafter, each.requests) == ("dflash2", SLOTS))
+    yield at_most(f"{model.name}, that round at 1k for {SLOTS} requests, over one's", batch.slowdown, MOST_SLOWDOWN)
     yield at_least(f"{model.name}, prefill: tok/s", model.most_prefill_per_second, LEAST_PREFILL_PER_SECOND)
 
 

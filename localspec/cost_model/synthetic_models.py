@@ -20,10 +20,12 @@ class Programs:
     dflash: Sequence[Program]  # reading real positions, and one block
 
 
-def record_programs(folder: Path, kind: str, cache_type: str, context: int) -> Programs:
+def record_programs(folder: Path, kind: str, cache_type: str, context: int, parallel: int = 1) -> Programs:
     """With both drafters loaded, so the target exports its states for both."""
     model, drafter = (str(synthetic_model(folder, each)) for each in (kind, "DFlash2"))
-    options = EngineOptions(model, draft=f"mtp,{drafter}", cache_type_k=cache_type, cache_type_v=cache_type)
+    options = EngineOptions(
+        model, draft=f"mtp,{drafter}", parallel=parallel, cache_type_k=cache_type, cache_type_v=cache_type
+    )
     programs = record_model(options, open_files(options), context, PREFILL_ROWS)
     mtp, dflash = (each.programs[:2] for each in programs.drafters)
     return Programs(programs.prefill, programs.verify, mtp, dflash)

@@ -115,11 +115,9 @@ def time_kernels(job: Job, part: str) -> list[Timing]:
         groups: dict[str, list[Call]] = defaultdict(list)
         for call in device.calls_of(run):
             groups[_describe(call)].append(call)
-        device.run(run.program, Batch(run.span))
-        # Backwards, so that the sampler, whose time depends on its inputs, meets them before they are overwritten.
-        timings = [_time_group(device, run, name, calls) for name, calls in reversed(groups.items())]
+        timings = [_time_group(device, run, name, calls) for name, calls in groups.items()]
         prefix = f"{part}, pass {number} of {len(passes)} ({run.span.rows} rows)"
-        found += [replace(each, name=f"{prefix}: {each.name}") for each in reversed(timings)]
+        found += [replace(each, name=f"{prefix}: {each.name}") for each in timings]
     return found
 
 
@@ -162,12 +160,17 @@ def _measure(job: Job) -> _Measured:
 
 
 def _time_group(device: _RecordingGpu, run: Pass, name: str, calls: list[Call]) -> Timing:
-    repeats = -(-_FEWEST_LAUNCHES // len(calls))
+    """The pass first runs up to these launches, whose inputs lie in scratch memory that other ops overwrite."""
+    repeats, every = -(-_FEWEST_LAUNCHES // len(calls)), device.calls_of(run)
+    lead_in = device.prepare(every[: every.index(calls[0]) + 1])
+    with device.passing(run.program, Batch(run.span)):
+        device.driver.replay(lead_in)
     prepared, stopwatches = device.prepare(calls * repeats), []
     for _ in range(TRIES):
         with device.passing(run.program, Batch(run.span)) as stopwatch:
             device.driver.replay(prepared)
         stopwatches.append(stopwatch)
+    device.driver.release(lead_in)
     device.driver.release(prepared)
     device.wait()
     seconds = (each.seconds / repeats for each in stopwatches)

@@ -92,13 +92,18 @@ def time_ceilings(card: Card, safe: bool, mebibytes: int, launches: int) -> list
 
 
 def time_matmul(card: Card, safe: bool, kind: Type, shape: speeds.Shape, counts: Sequence[int]) -> list[Timing]:
-    """The GEMV at the row counts of decoding, and the GEMM at the others."""
+    """The GEMV at one sequence's row counts and the GEMM at the others, and then the GEMV at those of a batch."""
     decode = speeds.rotation(kind, shape, max(counts), 1)
-    programs = {rows: decode if rows <= MAX_DECODE_ROWS else replace(decode, kind=PassKind.PREFILL) for rows in counts}
+    prefill = replace(decode, kind=PassKind.PREFILL)
+    passes = [(decode if rows <= MAX_DECODE_ROWS else prefill, rows, "") for rows in counts]
+    passes += [(decode, rows, " of a batch") for rows in counts if MAX_DECODE_ROWS < rows <= constant("GEMV_ROWS")]
     name, matmuls = f"{kind.name} matmul, {shape.role} ({shape.outputs} x {shape.inputs})", len(decode.ops) - 1
     with open_card(card, safe) as device:
-        device.load_programs(list(programs.values()))
-        return [_time_pass(f"{name}, {rows} rows", device, programs[rows], Span(0, rows), matmuls) for rows in counts]
+        device.load_programs([decode, prefill])
+        return [
+            _time_pass(f"{name}, {rows} rows{label}", device, program, Span(0, rows), matmuls)
+            for program, rows, label in passes
+        ]
 
 
 def time_attention(card: Card, safe: bool, cache_type: str, contexts: Sequence[int]) -> list[Timing]:

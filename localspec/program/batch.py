@@ -59,7 +59,7 @@ class BatchLimits:
         slotted = {buffer for op in program_ops for buffer in op.operands(Buffer)} - shared
         return cls(
             rows,
-            span_rows=MAX_DECODE_ROWS if any(isinstance(op, ops.Verify) for op in program_ops) else rows,
+            span_rows=MAX_DECODE_ROWS if any(isinstance(op, ops.Verify | ops.Propose) for op in program_ops) else rows,
             slots=min([cache.slots for cache in paged] + [buffer.slots for buffer in slotted], default=MAX_SEQUENCES),
             pages=min((cache.pages for cache in paged), default=0),
             shared_rings=tuple(sorted({ring.name for ring in rings})),

@@ -1,13 +1,16 @@
 """Decides, once, what memory a set of programs needs and where each tensor lies in it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from localspec.program.operands import Buffer, Matrix, Table, Tensor, WeightRows
 from localspec.program.ops import Experts
 from localspec.program.recorder import Program
 
 ALIGNMENT = 256
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -44,24 +47,29 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _place_tensors(program: Program, offsets: dict[Tensor, int]) -> int:
-    """Gives each tensor the first gap that fits. The tensors of one op never overlap. Returns the bytes used."""
-    uses = [list(op.operands(Tensor)) for op in program.ops]
-    last_use = {tensor: index for index, tensors in enumerate(uses) for tensor in tensors}
-    sizes = program.tensor_bytes()
-    live: dict[Tensor, tuple[int, int]] = {}
+def place_by_lifetime(uses: Sequence[Sequence[Item]], sizes: Mapping[Item, int], offsets: dict[Item, int]) -> int:
+    """`uses` has the items of each step in turn. Each gets the first gap that fits, from its first use to its last.
+
+    The items of one step never overlap. Returns the bytes used.
+    """
+    last_use = {item: index for index, items in enumerate(uses) for item in items}
+    live: dict[Item, tuple[int, int]] = {}
     high_water = 0
-    for index, tensors in enumerate(uses):
-        for tensor in tensors:
-            if tensor in live:
+    for index, items in enumerate(uses):
+        for item in items:
+            if item in live:
                 continue
-            size, start = aligned(sizes[tensor]), 0
+            size, start = aligned(sizes[item]), 0
             for taken_start, taken_end in sorted(live.values()):
                 if start + size <= taken_start:
                     break
                 start = taken_end
-            live[tensor] = (start, start + size)
-            offsets[tensor] = start
+            live[item] = (start, start + size)
+            offsets[item] = start
             high_water = max(high_water, start + size)
-        live = {tensor: place for tensor, place in live.items() if last_use[tensor] > index}
+        live = {item: place for item, place in live.items() if last_use[item] > index}
     return high_water
+
+
+def _place_tensors(program: Program, offsets: dict[Tensor, int]) -> int:
+    return place_by_lifetime([list(op.operands(Tensor)) for op in program.ops], program.tensor_bytes(), offsets)

@@ -1,6 +1,8 @@
 """The budget report. Tests guard its counts of bytes and launches, and set no limit on its forecasts of time."""
 
 import json
+from collections import Counter
+from itertools import chain, pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from localspec.cli.main import execute
 from localspec.cost_model import budget as report
 from localspec.cost_model import two_cards
 from localspec.cost_model.costs import Cost, cost_of
+from localspec.cost_model.costs.matmuls import unit_loop
 from localspec.cost_model.costs.model import BYTES_A_SECOND, LATENCY_CYCLES
 from localspec.cost_model.machine_code import marked_loop
 from localspec.cost_model.synthetic_models import record_programs
@@ -55,6 +58,46 @@ def test_the_drafting_of_a_round_has_few_launches_and_bytes(programs, drafter, d
     assert len(costs) <= launches and sum(cost.read_bytes for cost in costs) < gigabytes * 1e9
 
 
+@pytest.fixture(scope="module")
+def four_slots(tmp_path_factory):
+    return record_programs(tmp_path_factory.mktemp("models"), "UD-Q4_K_XL", "f16", 132_000, parallel=4)
+
+
+@pytest.mark.parametrize(("drafter", "drafts"), report.DRAFTINGS)
+def test_a_lone_request_has_the_same_work_on_four_slots_as_on_one(programs, four_slots, drafter, drafts):
+    """But for the workgroups of the idle slots, which exit at once."""
+    one, four = ([*chain(*report.price_round(each, drafter, drafts, 1024))] for each in (programs, four_slots))
+    assert [(call.kernel, cost) for call, cost in four] == [(call.kernel, cost) for call, cost in one]
+
+
+@pytest.mark.parametrize("rows", [8, 16])
+def test_four_requests_read_the_weights_once_and_add_only_the_launches_that_convert_their_rows(four_slots, rows):
+    alone, together = (report.price(four_slots.verify, *[report.verifying(1024, rows)] * count) for count in (1, 4))
+    launches = Counter(call.kernel for call, _ in alone)
+    matmuls = launches.pop("gemv")
+    expected = launches + Counter(gemv_64=matmuls, prepare_gemv_64=matmuls, verify_rows=1)
+    assert Counter(call.kernel for call, _ in together) == expected
+    assert {call.grid[1] for call, _ in together if call.kernel == "gemv_64"} == {1}
+
+
+def test_each_sequence_of_a_batch_pays_for_its_own_context_and_state(four_slots):
+    def read_bytes(kernel, *spans):
+        return sum(cost.read_bytes for call, cost in report.price(four_slots.verify, *spans) if call.kernel == kernel)
+
+    short, long = report.verifying(1024, 16), report.verifying(100_000, 3)
+    assert read_bytes("attend", short, long) == read_bytes("attend", short) + read_bytes("attend", long)
+    states = 48 * 48 * 128 * 128 * 4
+    assert states < read_bytes("delta_rule", short, long) - read_bytes("delta_rule", short) < 1.2 * states
+
+
+def test_the_batches_are_of_1_2_4_and_8_requests_and_each_costs_more(model):
+    for alone in (each for each in model.rounds if (each.context, each.cache_type) == (1024, "f16")):
+        batches = [each for each in model.batches if (each.drafter, each.drafts) == (alone.drafter, alone.drafts)]
+        assert [each.requests for each in batches] == [1, 2, 4, 8] and batches[0].parts_ms == alone.parts_ms
+        assert all(fewer.least_ms < more.least_ms for fewer, more in pairwise(batches))
+        assert [each.slowdown for each in batches] == [each.least_ms / alone.least_ms for each in batches]
+
+
 def test_a_short_follow_up_on_a_long_context_reads_everything_once_and_spreads_attention_over_the_card(programs):
     priced = report.price(programs.prefill, Span(131_072, 8))
     cache_bytes = 16 * 4 * 256 * 2 * 2 * 131_072
@@ -70,7 +113,7 @@ def test_each_large_launch_gives_every_simd_four_waves(model, request):
 
 def test_each_large_launch_of_the_target_gives_every_simd_four_waves(programs):
     priced = report.price(programs.verify, report.verifying(131_072, 8))
-    priced += [each for int8 in (False, True) for each in report.price(programs.prefill, Span(1024, 1024), int8)]
+    priced += [each for int8 in (False, True) for each in report.price(programs.prefill, Span(1024, 1024), int8=int8)]
     large = [(call.kernel, cost.waves) for call, cost in priced if cost.read_bytes >= report.LARGE_BYTES]
     assert {"gemv", "gemm_f16", "gemm_int8", "quantize_weights", "attend", "delta_rule"} <= set(dict(large))
     assert min(waves for _, waves in large) >= report.LEAST_WAVES
@@ -115,7 +158,7 @@ def test_prefill_meets_its_target(model):
 
 
 def test_every_target_is_reported_with_its_true_verdict(budget):
-    assert len(budget.targets) == 19
+    assert len(budget.targets) == 22
     for target in budget.targets:
         assert target.met == (target.value <= target.limit if target.at_most else target.value >= target.limit)
 
@@ -132,6 +175,17 @@ def test_the_cost_of_one_matmul_by_hand():
     )
     assert Cost(620_000, 620_000, 2500, 4).seconds == pytest.approx(6.5e-6)
     assert Cost(620_000, 0, 25_000, 4).seconds == pytest.approx(14.5e-6)
+
+
+def test_the_cost_of_a_batchs_matmul_by_hand():
+    matrix = Matrix(random_weight(Type.Q4_0, 64, 1024, np.random.default_rng(0)))
+    op = ops.Project(Tensor(1024), None, (matrix,), None, False, False, Tensor(64))
+    prepare, multiply = (cost_of(call, Span(0, 16), Span(0, 4)) for call in calls_for(op, 64, Arithmetic("gemv", 64)))
+    prepared, turn = 20 * (2 * 1024 + 4 * 16 + 8 * 8), unit_loop("gemv_64", Type.Q4_0, 20).cycles
+    assert 2 * 16 * 16 < turn == marked_loop("gemv_64", "unit", Type.Q4_0).cycles - 2 * 16 * 16
+    assert (prepare.read_bytes, prepare.written_bytes) == (20 * 1024 * 4, prepared)
+    # One pair of compute units shares the 16 units among four SIMDs.
+    assert multiply == Cost(matrix.source.size_bytes + prepared, 20 * 64 * 4, 4 * turn, 8 / 128)
 
 
 def test_a_gemm_of_few_waves_takes_as_long_as_one_wave_with_its_waits():

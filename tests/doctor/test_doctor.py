@@ -30,7 +30,7 @@ SMALL = Sizes(
     empty_launches=3,
     matmul_types=[Type.Q4_K],
     matmul_shapes=[SHAPE],
-    matmul_rows=(1, 65),
+    matmul_rows=(1, 17, 65),
     contexts=(40,),
     workload=rounds.Workload("tiny-MXFP4-native", "mtp", drafts=1, prefill_rows=4, rounds=3),
 )
@@ -144,6 +144,7 @@ def test_the_report_has_the_hardware_and_each_time_beside_its_projection(doctor,
     assert all(each["microseconds"] > 0 and each["projected_microseconds"] > 0 for each in timings.values())
     for part in ("plain read", "empty launch, in a graph", "256), 65 rows", "q8_0 cache, 8 rows at 40", "a round of"):
         assert any(part in name for name in timings), part
+    assert [name.split(", ")[-1] for name in timings if "17 rows" in name] == ["17 rows", "17 rows of a batch"]
     in_rounds = {name.partition(": ")[2].partition(",")[0] for name in timings if name.startswith("round, ")}
     assert {"gemv", "attend", "delta_rule", "propose", "verify_rows"} <= in_rounds
     assert in_rounds <= set(read_kernels(modules.code_object_path("gfx1201", False)))

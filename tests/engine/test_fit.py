@@ -8,6 +8,7 @@ from support.drafts import options_for
 from support.replies import open_engine, reply
 
 from localspec.backends.gpu.parallel import link_test
+from localspec.backends.gpu.runtime.driver import ALIGNMENT
 from localspec.cli.main import execute
 from localspec.engine.loading.fitting import fit
 from localspec.engine.loading.memory import RESERVED_BYTES
@@ -118,7 +119,8 @@ def test_four_slots_shorten_the_context_by_no_more_than_their_states_need(headli
     assert (four.state_bytes, four.cache_bytes) == (4 * one.state_bytes, one.cache_bytes)
     # A slot's sampler holds q for 15 drafts, its bias and masks, and its tokens; its DFlash ring has 65 rows.
     own = 4 * (248_320 * (15 + 1 + 0.5) + options.context + 65 * 5 * 5120)
-    assert 3 * own <= four.scratch_bytes - one.scratch_bytes < 3 * own + (4 << 20)
+    # Scratch includes what the two other allocations are rounded up by.
+    assert -2 * ALIGNMENT < four.scratch_bytes - one.scratch_bytes - 3 * own < 4 << 20
 
 
 def test_slots_that_were_not_asked_for_give_way_to_a_context_that_fitted_with_one(headline):

@@ -4,8 +4,9 @@ import ctypes
 import os
 
 from localspec.backends.choice import one_card
+from localspec.backends.gpu.calls import Workspace
 from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.layout import Layout, Pool
+from localspec.backends.gpu.layout import WORKSPACES, Layout, Pool
 from localspec.backends.gpu.runtime.cards import open_driver
 from localspec.backends.gpu.variants import Variants
 from localspec.program.operands import Tensor
@@ -39,17 +40,22 @@ class ExactPool(Pool):
 
 
 class GuardedLayout(Layout):
-    """Tensors share no memory, so each starts out poisoned and has a guard of its own."""
+    """Tensors share no memory, and workspaces only with those of their name. Each starts out poisoned and guarded."""
 
     def __init__(self, programs, variants, pool_type):
         super().__init__(programs, variants)
         for program in programs:
             for tensor, size in program.tensor_bytes().items():
                 self.scratch.need(tensor, size)
+        self.scratch.sizes.pop(WORKSPACES, None)
+        for workspace in self.workspaces:
+            self.scratch.need(workspace.name, workspace.size_bytes)
         for pool in (self.weights, self.buffers, self.scratch):
             pool.__class__ = pool_type
 
     def address_of(self, operand):
+        if isinstance(operand, Workspace):
+            return self.scratch.addresses[operand.name]
         return self.scratch.addresses[operand] if isinstance(operand, Tensor) else super().address_of(operand)
 
 

@@ -9,9 +9,9 @@ from cffi import FFI
 from localspec.backends.gpu.modules import declarations
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workspace:
-    """Memory that the launches of one op pass to each other. Ops share the largest that has its name."""
+    """Memory that the launches of one op pass to each other. It starts with any bits, and the next op overwrites it."""
 
     name: str
     size_bytes: int

@@ -17,10 +17,10 @@ from localspec.backends.gpu.variants import Variants
 from localspec.backends.weight_types import require_supported
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, Tensor, WeightRows
-from localspec.program.planner import aligned, plan_memory
+from localspec.program.planner import aligned, place_by_lifetime, plan_memory
 from localspec.program.recorder import Program
 
-_SCRATCH = "scratch"
+TENSORS, WORKSPACES = "tensors", "workspaces"  # the two regions of scratch, which all launch lists share
 
 
 class Pool:
@@ -57,14 +57,16 @@ class Layout:
         }
         self.weights, self.buffers, self.scratch = Pool(), Pool(), Pool()
         self.constants: dict[int, NDArray[Any]] = {}  # by id, which is their key among the weights
-        self.scratch.need(_SCRATCH, self._plan.scratch_bytes)
+        self.scratch.need(TENSORS, self._plan.scratch_bytes)
         words = max((program.limits.table_words for program in programs), default=0)
         self.batch = Buffer("batch", np.dtype(np.int32), (words,))  # the table of the pass that is running
         for buffer in (self.batch, *self._plan.buffers):
             self.buffers.need(buffer, buffer.size_bytes)
-        finder = Binder(interface(), self._find, packing.expert_bytes)
-        for call in (call for lists in self.calls.values() for calls in lists.values() for call in calls):
-            finder.bind(call.arguments, interface().typeof(call.struct))
+        self.workspaces: dict[Workspace, int] = {}  # the offset of each
+        for calls in (calls for lists in self.calls.values() for calls in lists.values()):
+            uses = [self._find_operands(call) for call in calls]
+            sizes = {workspace: workspace.size_bytes for workspaces in uses for workspace in workspaces}
+            self.scratch.need(WORKSPACES, place_by_lifetime(uses, sizes, self.workspaces))
 
     def usage(self) -> Usage:
         weights: Counter[GgufTensor] = Counter()
@@ -81,9 +83,9 @@ class Layout:
     def address_of(self, operand: object) -> int:
         match operand:
             case Tensor():
-                return self.scratch.addresses[_SCRATCH] + self._plan.offsets[operand]
+                return self.scratch.addresses[TENSORS] + self._plan.offsets[operand]
             case Workspace():
-                return self.scratch.addresses[operand.name]
+                return self.scratch.addresses[WORKSPACES] + self.workspaces[operand]
             case Buffer():
                 return self.buffers.addresses[operand]
         return self.weights.addresses[id(operand) if isinstance(operand, np.ndarray) else operand]
@@ -97,15 +99,22 @@ class Layout:
         x, y, z = (*call.grid, 1, 1)[:3]
         return Launch(call.kernel, (x, y, z), call.threads, bytes(ffi.buffer(struct)))
 
-    def _find(self, operand: object) -> int:
-        match operand:
-            case Workspace():
-                self.scratch.need(operand.name, operand.size_bytes)
-            case WeightRows():
-                self.weights.need(operand, packing.packed_bytes(operand))
-            case GgufTensor():
-                self.weights.need(operand, operand.data.size)
-            case np.ndarray():
-                self.constants[id(operand)] = operand
-                self.weights.need(id(operand), operand.nbytes)
-        return 0
+    def _find_operands(self, call: Call) -> list[Workspace]:
+        """Makes room for the launch's weights, and returns its workspaces."""
+        workspaces = []
+
+        def find(operand: object) -> int:
+            match operand:
+                case Workspace():
+                    workspaces.append(operand)
+                case WeightRows():
+                    self.weights.need(operand, packing.packed_bytes(operand))
+                case GgufTensor():
+                    self.weights.need(operand, operand.data.size)
+                case np.ndarray():
+                    self.constants[id(operand)] = operand
+                    self.weights.need(id(operand), operand.nbytes)
+            return 0
+
+        Binder(interface(), find, packing.expert_bytes).bind(call.arguments, interface().typeof(call.struct))
+        return workspaces

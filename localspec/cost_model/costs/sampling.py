@@ -41,9 +41,8 @@ def _propose(call: Call, batch: Batch) -> Work:
 
 @measures("verify_rows")
 def _verify_rows(call: Call, batch: Batch) -> Work:
-    return Work(
-        batch.rows * _logit_bytes(call), 0, batch.rows, batch.rows * _sweeps(call, "peak", "total", "best", "list")
-    )
+    rows = min(call.grid[0], max(0, batch.rows - call.arguments["first_row"]))
+    return Work(rows * _logit_bytes(call), 0, max(1, rows), rows * _sweeps(call, "peak", "total", "best", "list"))
 
 
 @measures("accept_drafts")

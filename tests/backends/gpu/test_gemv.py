@@ -42,7 +42,9 @@ class Sequences:
         """The output for each row of the pass."""
         self._device.write(self._out.buffer, np.full(self._out.buffer.shape, np.nan))
         self._device.run(self._program, Batch(*spans))
-        return self._device.read(self._out.buffer)[[span.slot * self.count + at for span in spans for at in span_of(span)]]
+        return self._device.read(self._out.buffer)[
+            [span.slot * self.count + at for span in spans for at in span_of(span)]
+        ]
 
     def alone(self):
         return np.vstack([self.run(Span(at, 1)) for at in range(self.count)])

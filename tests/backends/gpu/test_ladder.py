@@ -69,6 +69,22 @@ def test_a_sound_card_is_tested_once_on_what_the_model_uses(load, records, emula
     assert load() == () and emulator.counters.launches - first < first / 2
 
 
+@pytest.mark.usefixtures("passed_before")
+@pytest.mark.parametrize(("parallel", "device"), [(2, "hip:0"), (16, "hip:0"), (4, "hip:0,1")])
+def test_the_lists_of_several_slots_are_rehearsed_too(load, emulator, small_model, parallel, device):
+    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
+    options = {"draft": f"mtp,{small_model('qwen35')}", "parallel": parallel, "device": device}
+    assert load("qwen35moe", **options) == ()
+
+
+@pytest.mark.usefixtures("passed_before")
+def test_a_batchs_list_that_is_wrong_only_as_a_graph_is_found(load, emulator):
+    emulator.set_defects("gemv_64:partial:graph")
+    assert load() == ()
+    [warning] = load(parallel=4)
+    assert "for up to 64 rows gives other bits as a graph" in warning
+
+
 def test_another_card_runtime_build_or_type_is_tested_again(emulator, monkeypatch, tmp_path):
     emulator.set_cards("gfx1201:32624", "gfx1201:32624")
     rebuilt = tmp_path / "kernels_gfx1201_fast.hsaco"

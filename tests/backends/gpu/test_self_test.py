@@ -100,7 +100,9 @@ def test_a_kernel_that_leaves_work_undone_is_caught(fault_of, emulator, kernel, 
     assert fault in fault_of(case)
 
 
-@pytest.mark.parametrize(("rows", "counts"), [(16, QUICK_COUNTS), (50, QUICK_COUNTS), (5, EVERY_COUNT), (33, EVERY_COUNT)])
+@pytest.mark.parametrize(
+    ("rows", "counts"), [(16, QUICK_COUNTS), (50, QUICK_COUNTS), (5, EVERY_COUNT), (33, EVERY_COUNT)]
+)
 def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, rows, counts):
     afresh = selection.Rows.afresh
 

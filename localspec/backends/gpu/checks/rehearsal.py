@@ -1,10 +1,12 @@
 """Runs every launch list of a loaded model from a known state, so that graphs can be compared with plain launches."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
 from localspec.backends.device import Device
+from localspec.backends.gpu.calls import ceil_div
 from localspec.backends.gpu.device import GpuDevice
 from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Tensor
@@ -26,11 +28,11 @@ def rehearse(device: Device, cards: Sequence[GpuDevice], programs: Sequence[Prog
         lists = [card.layout.calls[own] for card, own in zip(cards, own_programs, strict=True)]
         position, fewest = 0, min(1, program.max_rows)
         for cap in sorted(lists[0]) if program.ops else ():
-            # The lists of decoding run twice, with no wait between, as in a round. Prefill's take their fewest rows.
+            # One sequence's lists run twice, with no wait between, as in a round. Longer ones take their fewest rows.
             counts = [rows for rows in ((cap, fewest) if cap <= MAX_DECODE_ROWS else (fewest,)) if rows < positions]
             for rows in counts:
                 position = position if position + rows < positions else 0
-                _run(device, program, Span(position, rows))
+                _run(device, program, _spans(program, position, rows))
                 position += rows
             if counts:
                 device.wait()
@@ -57,15 +59,28 @@ def _set_inputs(device: Device, cards: Sequence[GpuDevice], programs: Sequence[P
     return min((op.context for op in embeds), default=0)
 
 
-def _run(device: Device, program: Program, span: Span) -> None:
+def _spans(program: Program, position: int, rows: int) -> list[Span]:
+    """A program that samples has an equal share of its rows for each slot, and they take as many slots as they need.
+
+    The sequences have consecutive positions of one block table, which fits in any context. No two write the same place.
+    """
+    sampler, blocks = next(program.ops[-1].operands(Sampler), None), range(program.limits.pages)
+    if not sampler:
+        return [Span(position, rows)]
+    share = ceil_div(program.max_rows, sampler.control.slots)
+    firsts = enumerate(range(0, rows, share))
+    return [Span(position + first, min(share, rows - first), slot=slot, blocks=blocks) for slot, first in firsts]
+
+
+def _run(device: Device, program: Program, spans: Sequence[Span]) -> None:
     last = program.ops[-1]
-    for sampler in last.operands(Sampler):
+    for sampler, span in product(last.operands(Sampler), spans):
         control = np.zeros(1, CONTROL)
         for name, value in _SAMPLING.items():
             control[name] = value
         control["anchor"] = span.position + (span.rows - 1 if isinstance(last, Propose) and not last.block else 0)
-        device.write(sampler.control, control)
-    device.run(program, Batch(span))
+        device.write(sampler.control, control, span.slot)
+    device.run(program, Batch(*spans))
 
 
 def _ending(card: GpuDevice, program: Program, rows: int) -> bytes:

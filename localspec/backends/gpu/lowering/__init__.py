@@ -27,7 +27,7 @@ __all__ = [
 def row_caps(program: Program) -> list[int]:
     """The row counts for which a program gets a list of launches. A pass takes the first that holds it."""
     has_experts = any(isinstance(op, ops.Experts) for op in program.ops)  # whose grids grow with the rows
-    caps = (*((1, 4, 8) if has_experts else ()), MAX_DECODE_ROWS, constant("GEMM_ROWS"))
+    caps = (*((1, 4, 8, 32) if has_experts else ()), MAX_DECODE_ROWS, constant("GEMV_ROWS"), constant("GEMM_ROWS"))
     return [*(cap for cap in sorted(set(caps)) if cap < program.max_rows), program.max_rows]
 
 
@@ -40,5 +40,10 @@ def cut_at_verify(calls: Sequence[Call]) -> tuple[Sequence[Call], Sequence[Call]
 
 def lower(program: Program, most_rows: int, variants: Variants) -> list[Call]:
     arithmetic = Arithmetic.of(program, variants)
-    calls = (call for op in program.ops for call in calls_for(op, program.rows_of(op, most_rows), arithmetic))
+    calls = (call for op in program.ops for call in calls_for(op, _rows_of(program, op, most_rows), arithmetic))
     return attention.joining_heads(calls)
+
+
+def _rows_of(program: Program, op: ops.Op, rows: int) -> int:
+    """DeltaNet gives each sequence workgroups of its own, so its launches depend on the most rows of one."""
+    return min(rows, program.limits.span_rows) if isinstance(op, ops.DeltaRule) else program.rows_of(op, rows)

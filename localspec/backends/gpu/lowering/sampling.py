@@ -11,12 +11,14 @@ from localspec.program import ops
 from localspec.program.batch import MAX_SEQUENCES
 
 _MOST_TOKENS = 1 << 24  # a sort key has 24 bits for the token
+# Rows that one launch verifies, each with memory for a whole vocabulary. An R9700 has as many pairs of compute units.
+_VERIFIED_AT_ONCE = 32
 
 
 def _chain_memory(vocabulary: int, groups: int) -> dict[str, Any]:
     if vocabulary > _MOST_TOKENS:
         raise LocalspecError(f"A GPU samples from at most {_MOST_TOKENS:,} tokens. Use --device cpu.")
-    sizes = {"keys": 8, "logits": 4, "counts": 4}
+    sizes = {"keys": 8, "logits": 4}
     memory = {name: Workspace(f"sampler {name}", size * groups * vocabulary) for name, size in sizes.items()}
     return memory | {"threads": 1024 if vocabulary > 8192 else 256}
 
@@ -46,7 +48,9 @@ def _propose(op: ops.Propose, rows: int, arithmetic: Arithmetic) -> Iterator[Cal
 
 @calls_for.register
 def _verify(op: ops.Verify, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    memory = _chain_memory(op.sampler.vocabulary, rows)
+    memory = _chain_memory(op.sampler.vocabulary, min(rows, _VERIFIED_AT_ONCE))
     arguments = {"op": op, "memory": memory, "faults": Workspace("faults", 4 * rows)}
-    yield Call("verify_rows", (rows,), memory["threads"], arguments)
+    for first in range(0, rows, _VERIFIED_AT_ONCE):
+        grid = (min(rows - first, _VERIFIED_AT_ONCE),)
+        yield Call("verify_rows", grid, memory["threads"], arguments | {"first_row": first})
     yield Call("accept_drafts", (op.result.slots,), 32, arguments)

@@ -115,6 +115,7 @@ def attention(
     neighbours: bool = False,
     cache: tuple[str, str] = ("f16", "f16"),
     spoil: Sequence[int] = (),
+    slots: int = 1,
     **kind: Any,
 ) -> Rows:
     """`kind` goes to Recorder.attend."""
@@ -122,7 +123,7 @@ def attention(
     x = rng.standard_normal((ATTENTION_POSITIONS, (heads * (1 + kind.get("gated", 0)) + 2 * kv_heads) * size))
     x[list(spoil)] = np.nan
     q_norm, k_norm = (RMSNorm((1.5 + 0.2 * rng.standard_normal(size)).astype(np.float32), 1e-6) for _ in range(2))
-    layout = CacheLayout(ATTENTION_POSITIONS, *cache)
+    layout = CacheLayout(slots * ATTENTION_POSITIONS, *cache, slots)
     layer = layout.add_layer(kv_heads, size, kind.get("window", 0))
 
     def function(p: Recorder, x: Tensor) -> Tensor:
@@ -133,8 +134,10 @@ def attention(
     return Rows(x, function, layout)
 
 
-def delta_rule(key_heads: int = 2, heads: int = 4, size: int = 32, taps: int = 4, spoil: Sequence[int] = ()) -> Rows:
-    rng, layout, channels = np.random.default_rng(2), CacheLayout(1), (2 * key_heads + heads) * size
+def delta_rule(
+    key_heads: int = 2, heads: int = 4, size: int = 32, taps: int = 4, spoil: Sequence[int] = (), slots: int = 1
+) -> Rows:
+    rng, layout, channels = np.random.default_rng(2), CacheLayout(1, slots=slots), (2 * key_heads + heads) * size
 
     def noise(*shape: int) -> Vector:
         return rng.standard_normal(shape, np.float32)
@@ -145,7 +148,7 @@ def delta_rule(key_heads: int = 2, heads: int = 4, size: int = 32, taps: int = 4
     layer = Recurrence(key_heads, heads, size, noise(taps, channels), rates, noise(heads), norm, state, records)
     x = noise(DELTA_POSITIONS, channels + heads * size + 2 * heads)
     x[5, -1], x[list(spoil)] = 100, np.nan  # softplus must not overflow
-    return Rows(x, lambda p, x: p.delta_rule(x, layer))
+    return Rows(x, lambda p, x: p.delta_rule(x, layer), layout)
 
 
 def row_ops(name: str) -> Rows:

@@ -1,6 +1,6 @@
 """Runs a function of rows on a device, below the engine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,12 +33,13 @@ class Rows:
         function: Callable[[Recorder, Tensor], Tensor],
         layout: CacheLayout | None = None,
     ) -> None:
+        slots = layout.slots if layout else 1
         table = Table(rows if isinstance(rows, GgufTensor) else as_tensor(rows))
-        self.count, state = table.entries, StepBuffers(table.entries, table.entries)
+        self.count, state = table.entries, StepBuffers(table.entries, table.entries, slots)
 
         def recorded(p: Recorder) -> None:
             out = function(p, p.embed(table))
-            self._out = Ring.of("outputs", self.count, out.width)
+            self._out = Ring.of("outputs", self.count, out.width, slots)
             p.save_hidden(out, self._out)
 
         self._program = record(state, self.count, recorded)
@@ -47,9 +48,9 @@ class Rows:
         self.programs = [self._program, self._prefill, self._commit_state]
 
     def attach(self, device: Device) -> None:
-        """To a device that has loaded the programs."""
+        """To a device that has loaded the programs. Each slot starts at another of the rows."""
         self.device = device
-        device.write(self.tokens, np.arange(self.count))
+        device.write(self.tokens, np.hstack([np.roll(range(self.count), slot) for slot in range(self.tokens.slots)]))
 
     def run(self, span: Span) -> Array:
         """The rows outside the span are as earlier passes left them."""
@@ -62,6 +63,13 @@ class Rows:
         for span in passes:
             self.device.run(self._program_for(span), shuffled(span, self._layout))
         return self.device.read(self._out.buffer)[passes[0].position : passes[-1].position + passes[-1].rows]
+
+    def decode(self, batches: Iterable[Batch]) -> Array:
+        """Every slot's rows, which are zeros but for those of these passes."""
+        self.device.write(self._out.buffer, np.zeros(self._out.buffer.shape))
+        for batch in batches:
+            self.device.run(self._program, batch)
+        return self.device.read(self._out.buffer)
 
     def _program_for(self, span: Span) -> Program:
         prefill = self.kind is PassKind.PREFILL if self.kind else span.rows > MAX_DECODE_ROWS

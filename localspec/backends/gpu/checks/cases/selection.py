@@ -84,6 +84,33 @@ class RowsCase(Case):
             self.rows.kind = None
 
 
+@dataclass
+class SequencesCase(Case):
+    """Three sequences share two decode passes, the second of which replays a part of the first."""
+
+    group: str
+    name: str
+    limit: float
+    rows: Rows
+
+    _PASSES = (
+        (Span(0, 16, 0, 16, slot=2, blocks=[1]), Span(0, 7, 0, 7, blocks=[2]), Span(0, 13, 0, 13, slot=1, blocks=[0])),
+        (Span(13, 2, 13, 2, slot=1, blocks=[0]), Span(9, 16, 9, 16, slot=2, blocks=[1]), Span(1, 5, 1, 5, blocks=[2])),
+    )
+
+    def __post_init__(self) -> None:
+        self.programs = self.rows.programs[:1]
+
+    def results(self, device: Device) -> list[Array]:
+        self.rows.attach(device)
+        self._together = self.rows.decode(Batch(*each) for each in self._PASSES)
+        return [self._together]
+
+    def unsteady_counts(self, counts: Sequence[int]) -> list[int]:
+        alone = self.rows.decode(Batch(span) for each in self._PASSES for span in each)
+        return [] if same_bits(self._together, alone) else [Batch(*self._PASSES[0]).rows]
+
+
 class SamplingCase(Case):
     """A round of several sequences. Each drafts a block through a selector, or two single tokens, and is verified."""
 
@@ -97,9 +124,10 @@ class SamplingCase(Case):
         {"temperature": 0},
     )
 
-    def __init__(self, vocabulary: int) -> None:
-        self.name = f"{vocabulary:,} tokens"
-        slots = len(self._SETTINGS)
+    def __init__(self, vocabulary: int, copies: int = 1) -> None:
+        """With three copies of each sequence, the rows take two launches to verify."""
+        self.name, self._settings = f"{vocabulary:,} tokens", [*self._SETTINGS] * copies
+        slots = len(self._settings)
         self._state = state = StepBuffers(vocabulary, self._ROWS, slots)
         self._positions = Buffer.per_slot("positions", np.int32, slots, self._ROWS)
         rng = np.random.default_rng(6)
@@ -127,12 +155,12 @@ class SamplingCase(Case):
         ]
 
     def results(self, device: Device) -> list[Array]:
-        (step, block, verify), state, slots = self.programs, self._state, range(len(self._SETTINGS))
+        (step, block, verify), state, slots = self.programs, self._state, range(len(self._settings))
         control, usual = (
             np.zeros(len(slots), CONTROL),
             {"top_p": 1, "repeat_penalty": 1, "top_logprobs": 3, "forced": -1},
         )
-        for slot, settings in enumerate(self._SETTINGS):
+        for slot, settings in enumerate(self._settings):
             for field, value in {**usual, **settings, "key": slot}.items():
                 control[field][slot] = value
         device.write(state.sampler.control, control)
@@ -202,14 +230,18 @@ def every_case(
         many, gated = ops.attention(32, 32, 32, cache=cache), ops.attention(2, 1, 256, cache=cache, gated=True)
         cases.append(RowsCase("attention", name, limit, many, (200, 7), steady_from=250))
         cases.append(RowsCase("attention", f"{name}, gated", limit, gated, (200, 7), steady_from=250))
+        if cache == caches[-1]:
+            several = ops.attention(20, 1, 32, cache=cache, slots=3)
+            cases.append(SequencesCase("attention", f"{name}, three sequences", limit, several))
     if ("f16", "f16") in caches:
         windowed = ops.attention(3, 1, 80, 40, True, window=40, causal=False)
         cases.append(RowsCase("attention", "f16, in a window", _F16, windowed, (200, 7), steady_from=None))
     cases += [
         RowsCase("DeltaNet", "heads of 128", _FP32, ops.delta_rule(1, 2, 128), (1, 50, 7)),
         RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2), (1, 50, 7)),
+        SequencesCase("DeltaNet", "three sequences", _FP32, ops.delta_rule(1, 2, slots=3)),
     ]
     for name in ("load_hidden", "concat", "convolve"):
         cases.append(RowsCase("drafters' ops", name, _FP32, ops.row_ops(name), (8, 1, 5), steady_from=None))
     cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.low_bit_head(), (2, 1), steady_from=None))
-    return [*cases, LastRowsCase(), SamplingCase(301), SamplingCase(8300)]
+    return [*cases, LastRowsCase(), SamplingCase(301, copies=3), SamplingCase(8300)]
