@@ -1,26 +1,59 @@
 #include "activations.h"
 
+#include <utility>
+
 #include "vector_math.h"
 
 namespace {
 
-// As an integer, so that the largest of many is found in any order, and NaN wins and reaches the result.
-LS_INLINE int32_t size_bits(float value) { return std::bit_cast<int32_t>(value) & INT32_MAX; }
+constexpr int kSliceVectors = kSliceValues / kLanes;
+
+// As integers, so that the largest of many is found in any order, and NaN wins and reaches the result.
+LS_INLINE Ints larger_sizes(Ints largest, Floats values) {
+  const Ints sizes = Ints(values) & INT32_MAX;
+  return largest > sizes ? largest : sizes;
+}
+
+// Lane i gets lane i ^ Distance.
+template <int Distance, class Vector>
+LS_INLINE Vector swap_lanes(Vector vector) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(vector, vector, (Lane ^ Distance)...);
+#else
+    return __builtin_shuffle(vector, Ints{(Lane ^ Distance)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int Distance = kLanes / 2, class Combine>
+LS_INLINE int32_t fold_ints(Ints vector, Combine combine) {
+  if constexpr (Distance == 0)
+    return vector[0];
+  else
+    return fold_ints<Distance / 2>(combine(vector, swap_lanes<Distance>(vector)), combine);
+}
 
 LS_INLINE void quantize_slice(const float* __restrict x, ActivationSlice* __restrict slice) {
-  int32_t largest = 0;
-  for (int i = 0; i < kSliceValues; i++) largest = std::max(largest, size_bits(x[i]));
-  // Scaled to 127, a pair's sum stays within kPairLimit after both its members are rounded.
-  if constexpr (kSumsInShorts)
-    for (int i = 0; i < kSliceValues; i += 2) largest = std::max(largest, size_bits(x[i] + x[i + 1]));
-  const float limit = std::bit_cast<float>(largest), to_steps = limit > 1e-30f ? 127 / limit : 0;
+  Ints largest{};
+  LS_UNROLL for (int i = 0; i < kSliceVectors; i++) {
+    const Floats values = load<Floats>(x + i * kLanes);
+    largest = larger_sizes(largest, values);
+    // Scaled to 127, a pair's sum stays within kPairLimit after both its members are rounded.
+    if constexpr (kSumsInShorts) largest = larger_sizes(largest, values + swap_lanes<1>(values));
+  }
+  const float limit = std::bit_cast<float>(fold_ints(largest, [](Ints a, Ints b) { return a > b ? a : b; }));
+  const float to_steps = limit > 1e-30f ? 127 / limit : 0;
   int32_t rounded[kSliceValues];
-  for (int i = 0; i < kSliceValues; i++) rounded[i] = std::bit_cast<int32_t>(x[i] * to_steps + 0x1.8p23f) << 24 >> 24;
-  for (int i = 0; i < kSliceValues; i++) slice->values[i] = int8_t(rounded[i]);
-  for (int half = 0; half < 2; half++) {
-    int32_t sum = 0;
-    for (int i = 0; i < kSliceValues / 2; i++) sum += rounded[half * kSliceValues / 2 + i];
-    slice->half_sums[half] = float(sum);
+  Ints sums[2] = {};
+  LS_UNROLL for (int i = 0; i < kSliceVectors; i++) {
+    const Ints steps = Ints(Words(load<Floats>(x + i * kLanes) * to_steps + 0x1.8p23f) << 24) >> 24;
+    store(rounded + i * kLanes, steps);
+    sums[2 * i / kSliceVectors] += steps;
+  }
+  LS_ROLLED for (int i = 0; i < kSliceValues; i++) slice->values[i] = int8_t(rounded[i]);
+  LS_UNROLL for (int half = 0; half < 2; half++) {
+    slice->half_sums[half] = float(fold_ints(sums[half], [](Ints a, Ints b) { return a + b; }));
   }
   slice->sum = slice->half_sums[0] + slice->half_sums[1];
   slice->scale = limit / 127;
@@ -48,8 +81,11 @@ Activations::Activations(void* memory, int rows, int width, int terms)
       slices(reinterpret_cast<ActivationSlice*>(static_cast<char*>(memory) + float_bytes(rows, width))) {}
 
 void Activations::set_row(int row, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers) const {
-  float* normalised = floats + size_t(row) * width;
-  rms_norm(x, width, norm, normalised);
+  const float* normalised = x;
+  if (norm.weight || !std::all_of(readers.begin(), readers.end(), is_quantized)) {
+    rms_norm(x, width, norm, floats + size_t(row) * width);
+    normalised = floats + size_t(row) * width;
+  }
   if (std::none_of(readers.begin(), readers.end(), is_quantized)) return;
   for (int slice = 0; slice < width / kSliceValues; slice++) {
     const float* values = normalised + slice * kSliceValues;

@@ -16,7 +16,7 @@ struct Activations {
   int rows;
   int width;
   int terms;                // 2 also quantizes the rounding error, as if it were another row
-  float* floats;            // [rows][width], normalised
+  float* floats;            // [rows][width], normalised; filled at least if a matrix is not quantized
   ActivationSlice* slices;  // [width / 32][rows][terms], filled only if a matrix is quantized
 
   static size_t bytes(int rows, int width, int terms);

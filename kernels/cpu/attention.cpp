@@ -1,4 +1,6 @@
 // RoPE, KV cache writes, and attention over the paged KV cache.
+#include <utility>
+
 #include "kv_cache.h"
 #include "vector_math.h"
 
@@ -70,11 +72,17 @@ class QueryBlock {
 
   void attend() {
     const int first_chunk = states_[0].start / kChunkTokens * kChunkTokens;
-    for (int chunk = first_chunk; chunk < states_[count_ - 1].end; chunk += kChunkTokens) {
-      score(chunk);
+    const int end = states_[count_ - 1].end;
+    for (int chunk = first_chunk; chunk < end; chunk += kChunkTokens) {
+      // After its last chunk a thread mostly goes on to the next head.
+      const bool last = chunk + kChunkTokens >= end;
+      const int next_head = last ? (kv_head_ + 1) % op_.cache.heads : kv_head_;
+      const int next_slot = cache_slot(last ? first_chunk : chunk + kChunkTokens);
+      score(chunk,
+            upcoming_chunk<Side::kValues>(op_.cache, kv_head_, cache_slot(chunk), std::min(kChunkTokens, end - chunk)));
       for (int i = 0; i < count_; i++)
         if (visible(i, chunk).count() > 0) weigh(i, visible(i, chunk));
-      add_values(chunk);
+      add_values(chunk, upcoming_chunk<Side::kKeys>(op_.cache, next_head, next_slot, kChunkTokens));
     }
     for (int i = 0; i < count_; i++) finish(states_[i], sums_ + i * size_);
   }
@@ -92,6 +100,7 @@ class QueryBlock {
     int start, end;
 
     int count() const { return end - start; }
+    Slots within(Slots bounds) const { return {std::max(start, bounds.start), std::min(end, bounds.end)}; }
     bool operator==(const Slots&) const = default;
   };
 
@@ -114,10 +123,11 @@ class QueryBlock {
         store(state.out + j, load<Floats>(state.out + j) * sigmoid(load<Floats>(state.gates + j)));
   }
 
-  void score(int chunk) {
+  void score(int chunk, Upcoming upcoming) {
     std::memset(scores_, 0, count_ * sizeof scores_[0]);
     read_cached<Side::kKeys>(op_.cache, kv_head_, cache_slot(chunk), [&]<class Format>(Format, auto keys) {
-      float_gemm<Format>({queries_, size_t(size_)}, keys, {scores_[0], kChunkTokens}, count_, kChunkTokens, size_);
+      float_gemm<Format>({queries_, size_t(size_)}, keys, {scores_[0], kChunkTokens}, count_, kChunkTokens, size_,
+                         upcoming);
     });
   }
 
@@ -143,15 +153,26 @@ class QueryBlock {
     }
   }
 
-  void add_values(int chunk) {
+  // The slots that all queries see are taken together. Each query's others come before and after, in their order.
+  void add_values(int chunk, Upcoming upcoming) {
     read_cached<Side::kValues>(op_.cache, kv_head_, cache_slot(chunk), [&]<class Format>(Format, auto values) {
-      for (int first = 0, last; first < count_; first = last) {
-        const Slots slots = visible(first, chunk);
-        for (last = first + 1; last < count_ && visible(last, chunk) == slots;) last++;
-        if (slots.count() > 0)
-          float_gemm<Format>({scores_[first] + slots.start, kChunkTokens}, values.from(slots.start, 0),
-                             {sums_ + first * size_, size_t(size_)}, last - first, size_, slots.count());
-      }
+      const auto add_within = [&](Slots bounds, Upcoming upcoming) {
+        if (bounds.count() <= 0) return;
+        const auto part = [&](int query) { return visible(query, chunk).within(bounds); };
+        for (int first = 0, last; first < count_; first = last) {
+          const Slots slots = part(first);
+          for (last = first + 1; last < count_ && part(last) == slots;) last++;
+          if (slots.count() > 0)
+            float_gemm<Format>({scores_[first] + slots.start, kChunkTokens}, values.from(slots.start, 0),
+                               {sums_ + first * size_, size_t(size_)}, last - first, size_, slots.count(),
+                               std::exchange(upcoming, {}));
+        }
+      };
+      const Slots first = visible(0, chunk), last = visible(count_ - 1, chunk);
+      const Slots shared{last.start, std::max(last.start, first.end)};
+      add_within({first.start, shared.start}, {});
+      add_within(shared, upcoming);
+      add_within({shared.end, last.end}, {});
     });
   }
 
@@ -194,15 +215,27 @@ void run(const ls_write_kv& op, const Pass& pass) {
   });
 }
 
+// One loop for all the sequences, so that the threads wait for each other once.
 void run(const ls_attend& op, const Pass& pass) {
-  for (const ls_sequence& sequence : pass.sequences()) {
-    const int queries = sequence.rows * (op.heads / op.cache.heads);
-    if (queries == 0) continue;
-    const int wanted = std::max(ceil_div(queries, kBlockQueries), ceil_div(pass.pool.threads(), op.cache.heads));
-    const int block_size = ceil_div(queries, wanted), blocks = ceil_div(queries, block_size);
-    pass.pool.for_each(op.cache.heads * blocks, [&](int task) {
-      const int first = task % blocks * block_size;
-      QueryBlock(op, pass.batch, sequence, task / blocks, first, std::min(block_size, queries - first)).attend();
-    });
+  struct Split {
+    int queries, block_size, blocks;  // of one KV head
+  };
+  Split splits[LS_MAX_SEQUENCES];
+  const std::span sequences = pass.sequences();
+  const int heads = op.cache.heads;
+  int tasks = 0;
+  for (size_t i = 0; i < sequences.size(); i++) {
+    const int queries = sequences[i].rows * (op.heads / heads);
+    const int wanted = std::max(ceil_div(queries, kBlockQueries), ceil_div(pass.pool.threads(), heads));
+    const int block_size = std::max(1, ceil_div(queries, wanted));
+    splits[i] = {queries, block_size, ceil_div(queries, block_size)};
+    tasks += heads * splits[i].blocks;
   }
+  pass.pool.for_each(tasks, [&](int task) {
+    int i = 0;
+    for (; task >= heads * splits[i].blocks; i++) task -= heads * splits[i].blocks;
+    const auto [queries, block_size, blocks] = splits[i];
+    const int first = task % blocks * block_size;
+    QueryBlock(op, pass.batch, sequences[i], task / blocks, first, std::min(block_size, queries - first)).attend();
+  });
 }

@@ -1,6 +1,7 @@
 // C += A B, for fp32 A and C and a B of any float format. Every element adds its products in the order of k, whatever
 // the shape, which is what makes float matmuls and attention row-invariant.
 #pragma once
+#include <algorithm>
 #include <cstddef>
 
 #include "simd.h"
@@ -14,22 +15,49 @@ struct Strided {
   Strided from(size_t row_index, size_t column) const { return {row(row_index) + column, stride}; }
 };
 
+// Memory that will be read next. It is only prefetched, so it need not exist.
+struct Upcoming {
+  const void* start = nullptr;
+  size_t bytes = 0;
+};
+
+// Walks through both halves of the upcoming memory at once, since two streams draw more from memory than one does.
+class Prefetcher {
+ public:
+  static constexpr int kMostBytes = 128;  // for one advance
+
+  // Paced to end with the work, so that the memory is busy all the while.
+  Prefetcher(Upcoming upcoming, size_t advances)
+      : address_(uintptr_t(upcoming.start)), half_(upcoming.bytes / 2), step_((half_ + advances - 1) / advances) {}
+
+  LS_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_));
+    __builtin_prefetch(reinterpret_cast<const void*>(address_ + half_));
+    address_ += step_;
+  }
+
+ private:
+  uintptr_t address_;
+  size_t half_, step_;
+};
+
 template <class Format, int Rows, int Vectors>
 LS_INLINE void gemm_registers(Strided<const float> a, Strided<const typename Format::Stored> b, Strided<float> c,
-                              int depth) {
-  constexpr int kPrefetchBytes = 4096;
+                              int depth, Prefetcher& prefetcher) {
   Floats sums[Rows][Vectors];
   LS_UNROLL for (int i = 0; i < Rows * Vectors; i++) {
     sums[i / Vectors][i % Vectors] = load<Floats>(c.row(i / Vectors) + i % Vectors * kLanes);
   }
   for (int k = 0; k < depth; k++) {
-    LS_UNROLL for (int byte = 0; byte < Vectors * kLanes * Format::kBytes; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(b.row(k)) + kPrefetchBytes + byte);
+    LS_UNROLL for (int byte = 0; byte < Vectors * kLanes * Format::kBytes; byte += Prefetcher::kMostBytes) {
+      prefetcher.advance();
     }
+    Floats lefts[Rows];
+    LS_UNROLL for (int row = 0; row < Rows; row++) lefts[row] = splat(a.row(row)[k]);
     LS_UNROLL for (int vector = 0; vector < Vectors; vector++) {
       const Floats right = load_floats<Format>(b.row(k) + vector * kLanes);
       LS_UNROLL for (int row = 0; row < Rows; row++) {
-        sums[row][vector] = multiply_add(splat(a.row(row)[k]), right, sums[row][vector]);
+        sums[row][vector] = multiply_add(lefts[row], right, sums[row][vector]);
       }
     }
   }
@@ -38,23 +66,36 @@ LS_INLINE void gemm_registers(Strided<const float> a, Strided<const typename For
   }
 }
 
+constexpr int kGemmRows = 3;
+
+// The width of a tile: enough sums to hide the latency of a multiply-add, and no more than the registers hold.
+constexpr int gemm_vectors(int rows) { return rows == 1 && kLanes < 16 ? 8 : 4; }
+
+// Never inlined: a tile needs every register, and in a larger function its sums are spilled.
 template <class Format, int Rows>
-LS_INLINE void gemm_rows(Strided<const float> a, Strided<const typename Format::Stored> b, Strided<float> c,
-                         int columns, int depth) {
-  constexpr int kWide = Rows == 1 && kLanes < 16 ? 8 : 4;
+__attribute__((noinline)) void gemm_rows(Strided<const float> a, Strided<const typename Format::Stored> b,
+                                         Strided<float> c, int columns, int depth, Prefetcher& shared) {
+  Prefetcher prefetcher = shared;
+  constexpr int kWide = gemm_vectors(Rows);
   int column = 0;
   for (; column + kWide * kLanes <= columns; column += kWide * kLanes)
-    gemm_registers<Format, Rows, kWide>(a, b.from(0, column), c.from(0, column), depth);
+    gemm_registers<Format, Rows, kWide>(a, b.from(0, column), c.from(0, column), depth, prefetcher);
   for (; column < columns; column += kLanes)
-    gemm_registers<Format, Rows, 1>(a, b.from(0, column), c.from(0, column), depth);
+    gemm_registers<Format, Rows, 1>(a, b.from(0, column), c.from(0, column), depth, prefetcher);
+  shared = prefetcher;
 }
 
 // A is [rows][depth], B [depth][columns] and C [rows][columns]; columns is a multiple of 16.
 template <class Format>
 void float_gemm(Strided<const float> a, Strided<const typename Format::Stored> b, Strided<float> c, int rows,
-                int columns, int depth) {
-  int row = 0;
-  for (; row + 3 <= rows; row += 3) gemm_rows<Format, 3>(a.from(row, 0), b, c.from(row, 0), columns, depth);
-  if (rows - row == 2) gemm_rows<Format, 2>(a.from(row, 0), b, c.from(row, 0), columns, depth);
-  if (rows - row == 1) gemm_rows<Format, 1>(a.from(row, 0), b, c.from(row, 0), columns, depth);
+                int columns, int depth, Upcoming upcoming = {}) {
+  int blocks = (rows + kGemmRows - 1) / kGemmRows;  // of even sizes, since a lone row is the slowest
+  const size_t tile_bytes = std::min(Prefetcher::kMostBytes, gemm_vectors(rows / blocks) * kLanes * Format::kBytes);
+  const size_t advances = size_t(blocks) * depth * columns * Format::kBytes / tile_bytes;
+  Prefetcher prefetcher(upcoming.bytes ? upcoming : Upcoming{b.data, 0}, std::max<size_t>(1, advances));
+  for (int row = 0, count; row < rows; row += count, blocks--) {
+    count = (rows - row) / blocks;
+    const auto multiply = count == 3 ? gemm_rows<Format, 3> : count == 2 ? gemm_rows<Format, 2> : gemm_rows<Format, 1>;
+    multiply(a.from(row, 0), b, c.from(row, 0), columns, depth, prefetcher);
+  }
 }

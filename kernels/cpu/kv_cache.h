@@ -17,6 +17,18 @@ uint8_t* chunk_at(const ls_kv_layer& cache, uint8_t* pages, int head, int cache_
 
 enum class Side { kKeys, kValues };
 
+// The first tokens of the chunk that starts at `cache_slot`. Keys are transposed, so they take the whole chunk.
+template <Side side>
+Upcoming upcoming_chunk(const ls_kv_layer& cache, int head, int cache_slot, int tokens) {
+  constexpr bool keys = side == Side::kKeys;
+  Upcoming chunk;
+  formats::Cached::with(keys ? cache.key_type : cache.value_type, [&]<class Format>(Format) {
+    chunk = {chunk_at<Format>(cache, keys ? cache.keys : cache.values, head, cache_slot),
+             tokens * formats::row_bytes<Format>(cache.head_size)};
+  });
+  return chunk;
+}
+
 template <Side side>
 void write_cached(const ls_kv_layer& cache, int head, int cache_slot, const float* vector) {
   constexpr bool keys = side == Side::kKeys;
@@ -26,7 +38,11 @@ void write_cached(const ls_kv_layer& cache, int head, int cache_slot, const floa
     const int slot = cache_slot % kChunkTokens;
     if constexpr (formats::kIsFloat<Format>) {
       auto* stored = reinterpret_cast<typename Format::Stored*>(chunk) + (keys ? slot : slot * cache.head_size);
-      for (int i = 0; i < cache.head_size; i++) stored[i * stride] = Format::narrow(vector[i]);
+      for (int first = 0; first < cache.head_size; first += kLanes) {
+        typename Format::Stored narrowed[kLanes];
+        store_floats<Format>(narrowed, load<Floats>(vector + first));
+        LS_UNROLL for (int i = 0; i < kLanes; i++) stored[(first + i) * stride] = narrowed[i];
+      }
     } else {
       uint8_t* stored = chunk + (keys ? slot : slot * formats::row_bytes<Format>(cache.head_size));
       for (int i = 0; i < cache.head_size; i += Format::kValues)

@@ -10,8 +10,8 @@ namespace {
 std::atomic<ls_reading> one_row_reading{{kPanelTiles, 768}}, several_rows_reading{{kPanelTiles, 768}};
 
 constexpr int kTileVectors = kTileRows / kLanes;
-constexpr int kRegisterRows = 4;  // activation rows whose sums are in registers at once
-constexpr int kRowsWorthUnpacking = 12;
+// Activation rows whose sums are in registers at once: the most that fit, and a block of a larger batch.
+constexpr int kFewRows = kTileVectors <= 2 ? 6 : 1, kBlockRows = 4;
 
 // One slice of a tile, as it lies in memory: weight = scale * code + offset.
 template <class Format>
@@ -19,17 +19,25 @@ struct PackedSlice {
   using Tile = TileBlock<Format>;
   static constexpr int kGroups = kSliceValues / Format::kGroup;
 
-  const uint8_t* block;
-  int slice;
-  Words table;  // of level + kZero
+  const uint8_t *halves, *smalls, *lines;  // its block, and its own part of the block's scales and of its codes
+  Words table;                             // of level + kZero
+
+  LS_INLINE PackedSlice(const uint8_t* block, int slice, Words table)
+      : halves(block),
+        smalls(block + slice * kGroups * kTileRows),
+        lines(block + Tile::kCodesAt + slice * Tile::kSliceBytes),
+        table(table) {
+    keep_as_base(halves);
+    if constexpr (Tile::kSmalls > 0) keep_as_base(smalls);
+    keep_as_base(lines);
+  }
 
   LS_INLINE Words codes(int step, int vector) const {
-    const uint8_t* lines = block + Tile::kCodesAt + slice * Tile::kSliceBytes + vector * sizeof(Words);
     Words codes{};
     LS_UNROLL for (int i = 0; i < Tile::kPieces.count; i++) {
       const formats::Piece piece = Tile::kPieces.list[i];
       if (piece.step != step) continue;
-      const Words line = load<Words>(lines + piece.line * kLineBytes);
+      const Words line = load<Words>(lines + piece.line * kLineBytes + vector * sizeof(Words));
       const int shift = piece.line_bit - piece.code_bit;
       codes |= (shift >= 0 ? line >> shift : line << -shift) & mask_in_each_byte(piece.code_bit, piece.bits);
     }
@@ -47,15 +55,15 @@ struct PackedSlice {
 
  private:
   LS_INLINE Floats factor(int halves_at, int smalls_at, int group, int vector) const {
-    const int lane = vector * kLanes, at = (slice * kGroups + group) * kTileRows + lane;
+    const int lane = vector * kLanes, at = group * kTileRows + lane;
     using enum formats::Scales;
-    if constexpr (Format::kScales == kHalf) return load_halves(block + halves_at + 2 * lane);
-    const Ints smalls = load_widened_i8(block + smalls_at + at);
-    if constexpr (Format::kScales == kPowerOfTwo) return Floats((Words(smalls) & 255) << 23);
+    if constexpr (Format::kScales == kHalf) return load_halves(halves + halves_at + 2 * lane);
+    const Ints small = load_widened_i8(smalls + smalls_at + at);
+    if constexpr (Format::kScales == kPowerOfTwo) return Floats((Words(small) & 255) << 23);
     // An f16 has its exponent 112 lower than an fp32, and its subnormals lack the leading one.
     if constexpr (Format::kScales == kByteFloat)
-      return smalls < 8 ? to_floats(smalls) * 0x1p-17f : Floats((smalls << 20) + (112 << 23));
-    return load_halves(block + halves_at + 2 * lane) * to_floats(smalls);
+      return small < 8 ? to_floats(small) * 0x1p-17f : Floats((small << 20) + (112 << 23));
+    return load_halves(halves + halves_at + 2 * lane) * to_floats(small);
   }
 };
 
@@ -130,28 +138,38 @@ __attribute__((noinline)) void for_each_slice(const ls_matrix& matrix, Words tab
   const auto [streams, prefetch_bytes] = reading;
   const size_t input_stride = input.rows * input.terms;
   for (int first_tile = 0; first_tile < kPanelTiles; first_tile += streams) {
-    const uint8_t* blocks = matrix.packed + places.offset(panel, 0);
+    const uint8_t* blocks = matrix.packed + places.offset(panel, first_tile);
     const ActivationSlice* inputs = input.slices + first * input.terms;
+    float *const first_sums = sums.rows[0] + first_tile * kTileRows, *const end_sums = first_sums + streams * kTileRows;
     for (const uint8_t* const end = blocks + places.tile_bytes; blocks < end; blocks += Tile::kBytes) {
       LS_ROLLED for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
-        LS_ROLLED for (int tile = first_tile; tile < first_tile + streams; tile++) {
-          const PackedSlice<Format> packed{blocks + tile * places.quarter_bytes, slice, table};
-          LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) {
-            __builtin_prefetch(packed.block + Tile::kCodesAt + slice * bytes_per_slice + prefetch_bytes + byte);
-          }
-          use(packed, inputs, sums.rows[0] + tile * kTileRows);
+        const uint8_t* block = blocks;
+        LS_ROLLED for (float* out = first_sums; out < end_sums; out += kTileRows, block += places.quarter_bytes) {
+          const uint8_t* ahead = block + Tile::kCodesAt + slice * bytes_per_slice + prefetch_bytes;
+          keep_as_base(ahead);
+          LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) __builtin_prefetch(ahead + byte);
+          use(PackedSlice<Format>(block, slice, table), inputs, out);
         }
       }
     }
   }
 }
 
+// Each code goes from its line straight into the products of all the rows.
+template <class Format, int Rows>
+struct FewRows {
+  LS_INLINE void operator()(const PackedSlice<Format>& packed, const ActivationSlice* inputs, float* sums) const {
+    add_products<Format, Rows>(packed, inputs, sums);
+  }
+};
+
 template <class Format>
-struct AnyRows {
+struct ManyRows {
+  static constexpr int kRowsWorthUnpacking = Format::kBits > 4 ? 8 : 12;
   int count;
 
   LS_INLINE void operator()(const PackedSlice<Format>& packed, const ActivationSlice* inputs, float* sums) const {
-    const int odd = count % kRegisterRows;
+    const int odd = count % kBlockRows;
     if (odd == 1)
       add_products<Format, 1>(packed, inputs, sums);
     else if (odd == 2)
@@ -159,8 +177,8 @@ struct AnyRows {
     else if (odd == 3)
       add_products<Format, 3>(packed, inputs, sums);
     const auto add_rest = [&](const auto& weights) __attribute__((always_inline)) {
-      LS_ROLLED for (int row = odd; row < count; row += kRegisterRows)
-          add_products<Format, kRegisterRows>(weights, inputs + row, sums + row * kPanelRows);
+      LS_ROLLED for (int row = odd; row < count; row += kBlockRows)
+          add_products<Format, kBlockRows>(weights, inputs + row, sums + row * kPanelRows);
     };
     if (Format::kBits < 8 && count >= kRowsWorthUnpacking)
       add_rest(UnpackedSlice<Format>(packed));
@@ -169,20 +187,23 @@ struct AnyRows {
   }
 };
 
-template <class Format>
-struct OneRow {
-  LS_INLINE void operator()(const PackedSlice<Format>& packed, const ActivationSlice* inputs, float* sums) const {
-    add_products<Format, 1>(packed, inputs, sums);
-  }
-};
+// Calls visit(the way to multiply this many rows).
+template <class Format, int Rows = 1, class Visit>
+LS_INLINE void with_rows(int count, Visit visit) {
+  if constexpr (Rows > kFewRows)
+    visit(ManyRows<Format>{count});
+  else if (count == Rows)
+    visit(FewRows<Format, Rows>{});
+  else
+    with_rows<Format, Rows + 1>(count, visit);
+}
 
 template <class Format>
 void multiply_quantized(const ls_matrix& matrix, Words table, int panel, const Activations& input, int first, int count,
                         PanelSums& sums) {
   const ls_reading reading = (count == 1 ? one_row_reading : several_rows_reading).load(std::memory_order_relaxed);
-  if (count * input.terms == 1)
-    return for_each_slice<Format>(matrix, table, panel, input, first, reading, sums, OneRow<Format>{});
-  for_each_slice<Format>(matrix, table, panel, input, first, reading, sums, AnyRows<Format>{count * input.terms});
+  with_rows<Format>(count * input.terms,
+                    [&](auto use) { for_each_slice<Format>(matrix, table, panel, input, first, reading, sums, use); });
   if (input.terms == 2)
     for (int row = 0; row < count; row++)
       for (int i = 0; i < kPanelRows; i++) sums.rows[row][i] = sums.rows[2 * row][i] + sums.rows[2 * row + 1][i];
@@ -202,9 +223,11 @@ void multiply_floats(const ls_matrix& matrix, int panel, const Activations& inpu
   const auto* panels = reinterpret_cast<const typename Format::Stored*>(matrix.packed);
   const Strided<const typename Format::Stored> weights{panels + size_t(panel) * kPanelRows * input.width, kPanelRows};
   const Strided<const float> rows{input.floats, size_t(input.width)};
-  for (int k = 0; k < input.width; k += kDepth)
-    float_gemm<Format>(rows.from(first, k), weights.from(k, 0), {sums.rows[0], kPanelRows}, count, kPanelRows,
-                       std::min(kDepth, input.width - k));
+  for (int k = 0; k < input.width; k += kDepth) {
+    const int depth = std::min(kDepth, input.width - k);
+    float_gemm<Format>(rows.from(first, k), weights.from(k, 0), {sums.rows[0], kPanelRows}, count, kPanelRows, depth,
+                       {weights.row(k + depth), size_t(depth) * kPanelRows * Format::kBytes});
+  }
 }
 
 }  // namespace

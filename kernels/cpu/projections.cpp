@@ -13,6 +13,12 @@ void fill(const Activations& input, const float* x, const ls_rms_norm& norm, std
 
 int terms_of(const ls_project& op) { return op.precise ? 2 : 1; }
 
+// A panel's columns are a few lines in each row, which no processor sees coming. They arrive during the matmul.
+void prefetch_columns(const float* first, size_t stride, int rows) {
+  for (int row = 0; row < rows; row++)
+    for (int i = 0; i < kPanelRows; i += 64 / sizeof(float)) __builtin_prefetch(first + row * stride + i);
+}
+
 struct Pick {
   float peak;
   int panel;
@@ -56,12 +62,16 @@ void project_panel(const ls_matrix& matrix, int panel, const Activations& input,
   PanelSums sums;
   for (int first = 0; first < input.rows; first += batch) {
     const int count = std::min(batch, input.rows - first);
+    const size_t corner = first * stride + panel * kPanelRows;
+    prefetch_columns(out + corner, stride, count);
+    if (add_to) prefetch_columns(add_to + corner, stride, count);
     multiply_panel(matrix, panel, input, first, count, sums);
     for (int row = 0; row < count; row++) {
-      const size_t at = (first + row) * stride + panel * kPanelRows;
-      if (add_to)
-        for (int i = 0; i < outputs; i++) sums.rows[row][i] += add_to[at + i];
-      std::copy_n(sums.rows[row], outputs, out + at);
+      for (int i = 0; i < outputs; i += kLanes) {
+        const size_t at = corner + row * stride + i;
+        const Floats sum = load<Floats>(sums.rows[row] + i);
+        store_some(out + at, outputs - i, add_to ? sum + load_some(add_to + at, outputs - i) : sum);
+      }
     }
   }
 }
@@ -72,6 +82,7 @@ void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, int panel, const A
   for (int first = 0; first < input.rows; first += kBatchRows) {
     const int count = std::min(kBatchRows, input.rows - first);
     multiply_panel(gate, panel, input, first, count, gates);
+    prefetch_columns(out + size_t(first) * gate.outputs + panel * kPanelRows, gate.outputs, count);
     multiply_panel(up, panel, input, first, count, ups);
     for (int row = 0; row < count; row++) {
       float* columns = out + size_t(first + row) * gate.outputs + panel * kPanelRows;

@@ -113,6 +113,15 @@ LS_INLINE Floats load_floats(const typename Format::Stored* address) {
   return Floats(load_widened_u16(address) << 16);
 }
 
+// Rounds to nearest, ties to even.
+template <class Format>
+LS_INLINE void store_floats(typename Format::Stored* address, Floats values) {
+#ifdef LS_X86
+  if constexpr (Format::kId == formats::F16::kId) return store(address, LS_X86(cvtps_ph)(values, 0));
+#endif
+  for (int i = 0; i < kLanes; i++) address[i] = Format::narrow(values[i]);
+}
+
 LS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
 // Stops the compiler from regrouping an integer sum, which it does at the price of spilling every product.
@@ -121,6 +130,12 @@ LS_INLINE void keep_in_register([[maybe_unused]] Vector& value) {
 #if defined(LS_X86) && !defined(LS_EMULATED_INTRINSICS)
   asm("" : "+v"(value));
 #endif
+}
+
+// Makes the compiler address by constant offsets from this pointer. Otherwise it keeps each offset on the stack.
+template <class Element>
+LS_INLINE void keep_as_base(Element*& pointer) {
+  asm("" : "+r"(pointer));
 }
 
 // Without VNNI, products are summed in 16 bits for as long as they cannot overflow. That needs activations whose

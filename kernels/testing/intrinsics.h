@@ -38,6 +38,9 @@ struct X86 {
   static Singles cvtph_ps(Half a) {
     return from_lanes<float, Bytes>([&](int i) { return formats::half_to_float(as<uint16_t>(a)[i]); });
   }
+  static Half cvtps_ph(Singles a, int /* to nearest */) {
+    return Half(from_lanes<uint16_t, Bytes / 2>([&](int i) { return formats::float_to_half(a[i]); }));
+  }
   static Register cvtepu16_epi32(Half a) {
     return Register(from_lanes<int32_t, Bytes>([&](int i) { return as<uint16_t>(a)[i]; }));
   }
