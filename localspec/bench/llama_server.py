@@ -35,7 +35,7 @@ def cause_in(log: str) -> str:
 
 class LlamaServer:
     def __init__(self, port: int, log: IO[bytes]) -> None:
-        self._port = port
+        self.port = port
         self._log = log
 
     def log(self) -> str:
@@ -59,7 +59,7 @@ class LlamaServer:
 
     def _exchange(self, method: str, path: str, body: str | None, timeout: float | None) -> tuple[int, str]:
         # http.client, unlike urllib, never sends a loopback request to the user's proxy.
-        with closing(http.client.HTTPConnection(_HOST, self._port, timeout=timeout)) as connection:
+        with closing(http.client.HTTPConnection(_HOST, self.port, timeout=timeout)) as connection:
             connection.request(method, path, body, {"Content-Type": "application/json"})
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")

@@ -72,6 +72,20 @@ def find_commands(folder: Path) -> Path:
     raise LocalspecError(f"{folder} has no llama-bench and llama-server. Give --against the folder that holds them.")
 
 
+def is_on_cpu(info: ModelInfo) -> bool:
+    return not info.device.startswith(("hip", "cuda"))
+
+
+def model_arguments(info: ModelInfo, options: EngineOptions) -> list[str]:
+    """llama.cpp's options for the file, threads, cache types and kind of device that the engine has."""
+    arguments = ["-m", str(info.path), "-t", str(info.threads)]
+    return arguments + ["-ctk", options.cache_type_k, "-ctv", options.cache_type_v] + ["-dev", "none"] * is_on_cpu(info)
+
+
+def sampler_fields(sampling: Sampling) -> dict[str, Any]:
+    return {name: value for name in SAMPLER_SETTINGS if (value := getattr(sampling, name)) is not None}
+
+
 class PeerRunner:
     """Each measurement has a process to itself. So llama.cpp takes no CPU time during localspec's turn, and its n-gram
     tables, which outlive a request, never hold an earlier reply to the same prompt.
@@ -82,12 +96,8 @@ class PeerRunner:
     def __init__(self, commands: Path, info: ModelInfo, options: EngineOptions) -> None:
         self._commands = commands
         self._target, self._drafters = info.path, dict(info.drafter_files)
-        self._model = ["-m", str(info.path), "-t", str(info.threads)]
-        self._model += ["-ctk", options.cache_type_k, "-ctv", options.cache_type_v]
+        self._model, self._on_cpu = model_arguments(info, options), is_on_cpu(info)
         self._values_are_floats = options.cache_type_v.lower() in ("f16", "f32")  # others need flash attention
-        self._on_cpu = not info.device.startswith(("hip", "cuda"))
-        if self._on_cpu:
-            self._model += ["-dev", "none"]
         self.settings = {
             name: setting for name, setting in SETTINGS.items() if setting.drafter in (None, *self._drafters)
         }
@@ -123,8 +133,7 @@ class PeerRunner:
         return {test["n_prompt"]: test["avg_ns"] / 1e9 for test in tests}
 
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded:
-        body = {name: value for name in SAMPLER_SETTINGS if (value := getattr(sampling, name)) is not None}
-        body |= {"prompt": list(prompt), "n_predict": tokens}
+        body = sampler_fields(sampling) | {"prompt": list(prompt), "n_predict": tokens}
         with self._server(setting, len(prompt) + tokens + _DRAFT_ROOM) as server:
             timings = server.ask("/completion", body)["timings"]
         # llama-server's first token comes from the prefill, before the clock of predicted_ms starts.

@@ -1,12 +1,14 @@
 """The prompts that a benchmark sends, by category."""
 
 import json
+import random
 from pathlib import Path
 
 from localspec.errors import LocalspecError
 
 PACKAGED = Path(__file__).with_name("prompts.json")
 _SHAPE = 'Write it as {"category": ["prompt", ...], ...} or as ["prompt", ...].'
+_WORDS = "the file holds a list of rivers and their lengths, so that each one can be found by name again".split()  # noqa: SIM905
 
 Prompts = dict[str, list[str]]
 
@@ -47,6 +49,11 @@ def read_prompts(path: Path = PACKAGED) -> Prompts:
                 raise LocalspecError(f"{path}: entry {number} of {category!r} is empty or not text.\n{_SHAPE}")
         prompts[category] = texts
     return prompts
+
+
+def filler(generator: random.Random, words: int) -> str:
+    """Text whose length alone matters. Each word takes at least one token."""
+    return " ".join(generator.choices(_WORDS, k=words))
 
 
 def _is_text(value: object) -> bool:

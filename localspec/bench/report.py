@@ -19,10 +19,12 @@ def format_report(results: Results) -> str:
         sections.append(_speedups("Speed over plain decoding", results.over_plain))
     if peer := results.against:
         sections += [_screening(peer), _speedups("Speed over llama.cpp's best setting", peer.ratios.speculative)]
-    sections.append(
-        ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in results.method)]
-    )
+    sections.append(method_section(results.method))
     return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def method_section(method: Sequence[str]) -> list[str]:
+    return ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in method)]
 
 
 def _heading(results: Results) -> list[str]:

@@ -1,1 +1,1 @@
-"""The server's overhead over the engine, and its soak test."""
+"""The server's speed with several clients, its overhead over the engine, and its soak test."""

@@ -6,14 +6,15 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from localspec.bench.prompts import filler
 from localspec.bench.server.process import chunks_of, running_server
 from localspec.errors import LocalspecError
 
 _FOLLOW_UPS = 9
 _SPARE_TOKENS = 2000
-_WORDS = "the file holds a list of rivers and their lengths, so that each one can be found by name again".split()  # noqa: SIM905
 _TOOL = {"name": "read", "parameters": {"type": "object", "properties": {"path": {"type": "string"}}}}
 
 
@@ -72,10 +73,7 @@ def measure_follow_up(arguments: Sequence[str], tokens: int) -> FollowUp:
 
 def _turn(generator: random.Random, words: int) -> list[dict[str, Any]]:
     """From the last answer to a tool's result, which is what an agent's request ends with."""
-
-    def text(count: int) -> str:
-        return " ".join(generator.choices(_WORDS, k=count))
-
+    text = partial(filler, generator)
     call = {"id": "call", "function": {"name": "read", "arguments": json.dumps({"path": text(2)})}}
     return [
         {"role": "assistant", "content": text(words // 5)},

@@ -40,6 +40,11 @@ class ServerProcess:
     def properties(self) -> dict[str, Any]:
         return dict(json.loads(self.ask("/props")))
 
+    def prompt_ids(self, text: str) -> list[int]:
+        """The ids of a user's message in the chat template."""
+        prompt = json.loads(self.ask("/apply-template", {"messages": [{"role": "user", "content": text}]}))["prompt"]
+        return list(json.loads(self.ask("/tokenize", {"content": prompt}))["tokens"])
+
     def metric(self, name: str) -> float:
         line = re.search(rf"(?m)^{name} (\S+)$", self.ask("/metrics").decode())
         assert line
