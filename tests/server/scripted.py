@@ -12,6 +12,7 @@ _FROM_LETTERS = str.maketrans("abcdefghijklmnop", "0123456789abcdef")
 SCRIPTED_ENGINE = "server.scripted_engine:ScriptedEngine"
 END = "<|im_end|>"
 FILLER = 100  # the token that is drafted where there is no script. A bias for it makes a reply grow fast
+FAIL_THIRD = "FAILTHIRD"  # in a prompt: the third of n choices is refused
 SLOWLY = "SLOWLY"  # in a prompt: each round and each chunk of prefill takes a while
 
 

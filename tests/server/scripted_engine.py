@@ -2,11 +2,12 @@
 
 import time
 
-from server.scripted import FILLER, SLOWLY, script_of
+from server.scripted import FAIL_THIRD, FILLER, SLOWLY, script_of
 from support.replies import ScriptedDrafter
 
 from localspec.engine.engine import Engine
 from localspec.engine.requests import Detokenize, Tokenize
+from localspec.errors import LocalspecError
 
 
 class _Script:
@@ -50,6 +51,11 @@ class ScriptedEngine(Engine):
     def prepare(self, request):
         sequence = super().prepare(request)
         prompt = self.answer(Detokenize(sequence.tokens)).text
+        if FAIL_THIRD in prompt and request.sampling.seed_offset == 2:
+            while len(self.scheduler.admitted) < 2:
+                time.sleep(0.01)
+            time.sleep(0.2)  # the second's Started is on its way
+            raise LocalspecError("The third choice fails.")
         rest = list(self.answer(Tokenize(text)).ids) if (text := script_of(prompt)) else []
         sequence.constraints = _Script(sequence.constraints, rest, SLOWLY in prompt)
         return sequence

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 
 import pytest
 from server.running import CHAT, events_of, read_until, running_server, user
-from server.scripted import SLOWLY, say, xml_call
+from server.scripted import FAIL_THIRD, SLOWLY, say, xml_call
 
 from localspec.engine.events import Finished, Timings
 from localspec.server.protocols.chunks import joint_timings
@@ -124,6 +124,17 @@ def test_each_choice_takes_a_place_in_the_queue(server):
         with server.send(CHAT, **ENDLESS | {"n": 2}):
             server.wait_for_queue(2, 64)
     server.wait_for_queue(0, 0)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_in_one_choice_ends_those_that_run(server, stream):
+    before = server.log
+    answer = server.http.post(CHAT, json=ENDLESS | {"messages": user(SLOWLY + FAIL_THIRD), "n": 4, "stream": stream})
+    error = events_of(answer)[-1] if stream else answer.json()
+    assert error["error"]["message"] == "The third choice fails." and "[DONE]" not in answer.text
+    server.wait_for_queue(0, 0)
+    assert server.log.removeprefix(before).count("cancelled") == 2
+    assert server.chat(say("a</think>b"), n=2)["choices"][1]["message"]["content"] == "b"
 
 
 def test_the_failure_of_running_choices_ends_the_one_that_waits(server):

@@ -1,5 +1,7 @@
 """What clients send, through templates that are strict in different ways."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from server.synthetic import TEMPLATE
 from text.vocabularies import byte_level_keys, metadata_of
@@ -154,3 +156,9 @@ def test_the_id_cache_forgets_what_was_used_longest_ago():
     cache = IdCache(lambda text: seen.append(text[0]) or [len(text)], capacity=2500)
     assert [list(cache.of(letter * 1000)) for letter in "abacab"] == [[1000]] * 6
     assert seen == ["a", "b", "c", "b"]
+
+
+def test_a_span_that_is_slow_to_encode_holds_up_no_other():
+    with ThreadPoolExecutor(1) as pool:
+        cache = IdCache(lambda text: pool.submit(cache.of, "short").result(60) if text == "long" else [5])
+        assert cache.of("long") == (5,)

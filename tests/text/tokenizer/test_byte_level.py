@@ -1,3 +1,5 @@
+import sys
+import threading
 import unicodedata
 
 import pytest
@@ -112,6 +114,18 @@ def test_long_runs_survive(pre, unit):
     tokenizer = small_tokenizer(pre=pre)
     text = unit * 100_000 + "!"
     assert decode(tokenizer, plain(tokenizer, text)) == text
+
+
+def test_other_threads_run_while_a_text_is_tokenized(tokenizer):
+    encoding = threading.Thread(target=plain, args=(tokenizer, "many words " * 30_000))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that this thread goes on only when the other gives up the GIL
+    try:
+        encoding.start()
+        assert encoding.is_alive()
+    finally:
+        sys.setswitchinterval(interval)
+        encoding.join()
 
 
 def test_text_beyond_any_context_is_refused(tokenizer):
