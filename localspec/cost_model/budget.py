@@ -27,7 +27,7 @@ VERSION = 1
 MODELS, CACHE_TYPES, CONTEXTS = ("UD-Q4_K_XL", "UD-Q4_K_M", "MXFP4"), ("f16", "q8_0"), (1 << 10, 128 << 10)
 DRAFTINGS = (("none", 0), ("dflash2", 7), ("mtp", 3), ("mtp", 7))
 VERIFIED_ROWS, PREFILL_TOKENS = 8, 2048
-REQUESTS, SLOTS, MOST_SLOWDOWN = (1, 2, 4, 8), 4, 1.3  # a batch of SLOTS requests, against one on a single slot
+REQUESTS, TARGET_REQUESTS, MOST_SLOWDOWN = (1, 2, 4, 8), 4, 1.3
 MOST_LAUNCHES, MOST_BYTES_SHARE, MOST_CYCLES_SHARE, LEAST_WAVES = 420, 1.05, 0.7, 4
 MOST_ROUND_MS = {"UD-Q4_K_XL": 33, "UD-Q4_K_M": 33, "MXFP4": 29}  # with DFlash2, at the shorter context
 MOST_ADDED_MS, LEAST_PREFILL_PER_SECOND = 9, 3500
@@ -225,14 +225,13 @@ def _model_budget(folder: Path, name: str) -> ModelBudget:
 
 
 def _batches(folder: Path, name: str, rounds: Sequence[Round]) -> Iterator[BatchRound]:
-    """On SLOTS slots, or on one for each request if they are more."""
+    """On a server with a slot for each of the most requests."""
     context, cache_type = CONTEXTS[0], CACHE_TYPES[0]
-    slots = {max(SLOTS, requests) for requests in REQUESTS}
-    recorded = {count: record_programs(folder, name, cache_type, max(CONTEXTS) + 256, count) for count in slots}
+    programs = record_programs(folder, name, cache_type, max(CONTEXTS) + 256, parallel=max(REQUESTS))
     for alone in (each for each in rounds if (each.context, each.cache_type) == (context, cache_type)):
         for requests in REQUESTS:
             drafter, drafts = alone.drafter, alone.drafts
-            drafted, verified = price_round(recorded[max(SLOTS, requests)], drafter, drafts, context, requests)
+            drafted, verified = price_round(programs, drafter, drafts, context, requests)
             parts = _parts_ms(verified) | {"drafter": _milliseconds(drafted)}
             total = sum(parts.values())
             yield BatchRound(requests, drafter, drafts, total, total / alone.least_ms, parts)
@@ -248,8 +247,10 @@ def _targets(model: ModelBudget) -> Iterable[Target]:
     short, long = drafted[CONTEXTS[0], "f16"], drafted[CONTEXTS[1], "q8_0"]
     yield at_most(f"{model.name}, a round with DFlash2 at 1k: ms", short, MOST_ROUND_MS[model.name])
     yield at_most(f"{model.name}, that round at 128k with a q8_0 cache: more ms", long - short, MOST_ADDED_MS)
-    [batch] = (each for each in model.batches if (each.drafter, each.requests) == ("dflash2", SLOTS))
-    yield at_most(f"{model.name}, that round at 1k for {SLOTS} requests, over one's", batch.slowdown, MOST_SLOWDOWN)
+    [batch] = (each for each in model.batches if (each.drafter, each.requests) == ("dflash2", TARGET_REQUESTS))
+    yield at_most(
+        f"{model.name}, that round at 1k for {batch.requests} requests, over one's", batch.slowdown, MOST_SLOWDOWN
+    )
     yield at_least(f"{model.name}, prefill: tok/s", model.most_prefill_per_second, LEAST_PREFILL_PER_SECOND)
 
 

@@ -61,7 +61,8 @@ def test_rows_of_any_size_keep_their_precision_and_a_bad_one_spoils_only_itself(
 def test_only_a_prefill_of_coarse_weights_takes_int8_and_only_if_asked(weights, kind, precise, int8, kernel):
     matrix, x = Matrix(random_weight(weights, 8, 256, np.random.default_rng(0))), Tensor(256)
     program = Program((ops.Project(x, None, (matrix,), None, False, precise, Tensor(8)),), 1024, kind)
-    assert {lower(program, rows, Variants(int8_prefill=int8))[-1].kernel for rows in (1, 16, 64, 1024)} == {kernel}
+    last = [lower(program, rows, Variants(int8_prefill=int8))[-1].kernel for rows in (1, 16, 64, 1024)]
+    assert last == [kernel] * 2 + ["gemv_64" if kernel == "gemv" else kernel] * 2
 
 
 def test_a_hybrid_after_a_long_prompt_is_close_to_the_reference_and_drafts_change_nothing(new_gpu, small_model):

@@ -1,13 +1,16 @@
 """Two emulator cards, which take turns at random and cannot read each other's memory."""
 
+import itertools
 import re
 from contextlib import closing
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.cards import GuardedGpu
+from support.crowds import serve, use_clock
 from support.drafts import TRAINED_DRAFTERS, drafted_rounds, expected_draft, export_draft_logits, options_for
 from support.gguf_edit import with_noisy_output
 from support.passes import SIXTEEN_BIT_LIMIT, Rows, relative_error
@@ -94,6 +97,29 @@ def test_the_trained_drafters_before_and_after_a_trip_through_the_host(new_pair,
     again, resumed = drafted_rounds(engine, ring, prompt, 30)
     assert resumed.timings.cache_n == 39 and resumed.logprobs == finished.logprobs
     assert [each[2].tobytes() for each in again] == [each[2].tobytes() for each in rounds]
+
+
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=() if way == "tensor, fast" else pytest.mark.full) for way in WAYS]
+)
+def test_a_pass_of_64_rows_gives_each_request_its_own_answer(new_pair, small_model, monkeypatch, way):
+    model, pair, sizes, ticks = small_model("qwen35moe"), new_pair(way), [], itertools.count()
+    engine, run = open_engine(model, "mtp", on=pair, parallel=4, draft_len=15), pair.run
+    use_clock(monkeypatch, lambda: len(sizes) + 1e-6 * next(ticks))  # prefill seems free, so all four start together
+
+    def noting(program, batch):
+        sizes.extend([batch.rows] * program.verifies)
+        return run(program, batch)
+
+    monkeypatch.setattr(pair, "run", noting)
+    requests = [
+        Request(PROMPT[i : i + 4], replace(SEEDED, seed=i), 19, top_logprobs=0, ignore_eos=True) for i in range(4)
+    ]
+    served = serve(engine, requests)
+    assert max(sizes) == 64
+    for number, request in enumerate(requests):
+        alone, together = serve(engine, [replace(request, drafters=[])]).finished(0), served.finished(number)
+        assert (together.ids, together.logprobs) == (alone.ids, alone.logprobs)
 
 
 @each_way
