@@ -104,7 +104,7 @@ def test_a_short_soak_swaps_and_finds_a_wrong_reply(localspec, synthetic_model, 
 
 def test_a_soak_names_what_should_not_happen():
     outcomes = {"answered": 900, "hung up": 60, "failed with its worker": 40}
-    sound = soak.Soak(outcomes, 10, 4, 5, True, 100, 0, (50, 53), (9, 9), (500, 490))
+    sound = soak.Soak(outcomes, 10, 4, 5, True, 100, 0, (50, 53), (9, 9), (500, 512), 1)
     assert sound.findings == replace(sound, swaps=0, must_swap=False).findings == []
     for change, words in [
         ({"outcomes": {"cut short": 2}}, "2 cut short"),
@@ -113,10 +113,15 @@ def test_a_soak_names_what_should_not_happen():
         ({"swaps": 0}, "nothing was swapped"),
         ({"server_mib": (50, 55)}, "server's memory"),
         ({"server_descriptors": (9, 10)}, "descriptors"),
-        ({"worker_mib": (500, 505)}, "worker's memory"),
+        ({"worker_growth_mib": 5}, "worker's memory"),
     ]:
         [finding] = replace(sound, **change).findings
         assert words in finding and finding in replace(sound, **change).describe()
+
+
+def test_a_leak_is_steady_and_a_new_peak_is_not():
+    assert soak.steady_growth([380, 386, 392, 392, 392, 392]) == 0
+    assert soak.steady_growth([380, 381, 382, 376, 377, 378]) == 5
 
 
 def test_a_reply_is_compared_by_what_the_model_said():

@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 from localspec.bench.server.process import ServerProcess, running_server
 from localspec.bench.server.soak_requests import SMALL_CONTEXT, Case, answer_in, is_whole, long_case, short_case
@@ -25,7 +27,7 @@ _SETTLE_SECONDS = 0.2  # for the server to close its ends of the connections
 # The prompt cache grows up to its limit by design, which would hide a leak. The options may name other sizes.
 _SMALL_CACHES = ("--cache-ram=64", f"--ctx-size={SMALL_CONTEXT}")
 _STAGES = 2 * KILLS  # a kill in each of the first half; the second half shows whether one worker leaks
-_WINDOW = 3  # stages. Memory has grown if the last window's least is above an early window's most
+_WINDOW = 3  # stages. The server has grown if the last window's least is above an early window's most
 _REPEATS = 8  # of each short case, on average
 _LONG_CASES = 3  # which open every stage, and outgrow the small context together
 _EXPECTED = ("answered", "hung up", "refused", "failed with its worker")
@@ -44,6 +46,7 @@ class Soak:
     server_mib: tuple[float, float]
     server_descriptors: tuple[int, int]
     worker_mib: tuple[float, float]
+    worker_growth_mib: float  # the steady part
 
     @property
     def findings(self) -> list[str]:
@@ -56,7 +59,7 @@ class Soak:
             "nothing was swapped, so swapping went untested": self.must_swap and not self.swaps,
             "the server's memory grew": self.server_mib[1] - self.server_mib[0] > MOST_GROWTH_MIB,
             "the server's descriptors grew": self.server_descriptors[1] > self.server_descriptors[0],
-            "the worker's memory grew": self.worker_mib[1] - self.worker_mib[0] > MOST_GROWTH_MIB,
+            "the worker's memory grew": self.worker_growth_mib > MOST_GROWTH_MIB,
         }
         return found + [finding for finding, failed in checks.items() if failed]
 
@@ -72,7 +75,7 @@ class Soak:
             f"  {self.swaps} swaps, and {self.cached_tokens:,} prompt tokens from the prefix cache.\n"
             f"  Server {self.server_mib[0]:.1f} to {self.server_mib[1]:.1f} MiB and {self.server_descriptors[0]} to "
             f"{self.server_descriptors[1]} descriptors; last worker {self.worker_mib[0]:.1f} to "
-            f"{self.worker_mib[1]:.1f} MiB.\n  {verdict}."
+            f"{self.worker_mib[1]:.1f} MiB, growing steadily by {self.worker_growth_mib:.1f}.\n  {verdict}."
         )
 
 
@@ -122,8 +125,17 @@ def measure_soak(arguments: Sequence[str], requests: int) -> Soak:
         left_in_queue=left,
         server_mib=(max(server_mib[1 : 1 + _WINDOW]), min(server_mib[-_WINDOW:])),
         server_descriptors=(max(descriptors[1 : 1 + _WINDOW]), min(descriptors[-_WINDOW:])),
-        worker_mib=(max(worker_mib[KILLS + 1 : KILLS + 1 + _WINDOW]), min(worker_mib[-_WINDOW:])),
+        worker_mib=(worker_mib[KILLS], worker_mib[-1]),
+        worker_growth_mib=steady_growth(worker_mib[KILLS:]),
     )
+
+
+def steady_growth(readings: Sequence[float]) -> float:
+    """The median step, times the steps. A leak shows in most of them.
+
+    A worker's heap also rises now and then by a whole KV page, when more are in host memory than ever before.
+    """
+    return median(after - before for before, after in pairwise(readings)) * (len(readings) - 1)
 
 
 def _worker(server: ServerProcess) -> int:
