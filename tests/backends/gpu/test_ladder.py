@@ -17,6 +17,7 @@ from localspec.backends.gpu.checks.self_test import Scope
 from localspec.backends.gpu.checks.self_test_record import Record, take_faults
 from localspec.backends.gpu.runtime import deadlines
 from localspec.backends.gpu.runtime.hip import HipApi
+from localspec.backends.gpu.runtime.native_driver import NativeDriver
 from localspec.backends.gpu.variants import Variants
 from localspec.engine.requests import EngineOptions, Request
 from localspec.engine.worker.client import EngineWorker
@@ -78,6 +79,18 @@ def test_the_lists_of_several_slots_are_rehearsed_too(load, emulator, small_mode
 
 
 @pytest.mark.usefixtures("passed_before")
+def test_a_list_that_is_wrong_only_as_a_graph_under_a_grammar_is_found(load, monkeypatch):
+    replay = NativeDriver.replay
+
+    def losing_the_samplers_graph(driver, prepared):
+        if not (driver._in_graph(prepared) and prepared.launches[0].kernel == "verify_rows"):
+            replay(driver, prepared)
+
+    monkeypatch.setattr(NativeDriver, "replay", losing_the_samplers_graph)
+    [warning] = load()
+    assert "for up to 16 rows under a grammar gives other bits as a graph" in warning
+
+
 def test_a_batchs_list_that_is_wrong_only_as_a_graph_is_found(load, emulator):
     emulator.set_defects("gemv_64:partial:graph")
     assert load() == ()

@@ -30,14 +30,15 @@ def rehearse(device: Device, cards: Sequence[GpuDevice], programs: Sequence[Prog
         for cap in sorted(lists[0]) if program.ops else ():
             # One sequence's lists run twice, with no wait between, as in a round. Longer ones take their fewest rows.
             counts = [rows for rows in ((cap, fewest) if cap <= MAX_DECODE_ROWS else (fewest,)) if rows < positions]
-            for rows in counts:
-                position = position if position + rows < positions else 0
-                _run(device, program, _spans(program, position, rows))
-                position += rows
-            if counts:
+            # A verify pass under a grammar has graphs of its own.
+            for masked in (False, True)[: 1 + program.verifies] if counts else ():
+                for rows in counts[-1:] if masked else counts:
+                    position = position if position + rows < positions else 0
+                    _run(device, program, _spans(program, position, rows), masked=masked)
+                    position += rows
                 device.wait()
                 ends = (_ending(card, own, counts[-1]) for card, own in zip(cards, own_programs, strict=True))
-                yield f"{len(lists[0][cap])} launches for up to {cap} rows", b"".join(ends)
+                yield f"{len(lists[0][cap])} launches for up to {cap} rows{' under a grammar' * masked}", b"".join(ends)
             fewest = cap + 1
 
 
@@ -72,7 +73,7 @@ def _spans(program: Program, position: int, rows: int) -> list[Span]:
     return [Span(position + first, min(share, rows - first), slot=slot, blocks=blocks) for slot, first in firsts]
 
 
-def _run(device: Device, program: Program, spans: Sequence[Span]) -> None:
+def _run(device: Device, program: Program, spans: Sequence[Span], *, masked: bool) -> None:
     last = program.ops[-1]
     for sampler, span in product(last.operands(Sampler), spans):
         control = np.zeros(1, CONTROL)
@@ -80,7 +81,10 @@ def _run(device: Device, program: Program, spans: Sequence[Span]) -> None:
             control[name] = value
         control["anchor"] = span.position + (span.rows - 1 if isinstance(last, Propose) and not last.block else 0)
         device.write(sampler.control, control, span.slot)
-    device.run(program, Batch(*spans))
+    if masked:
+        device.run_masked(program, Batch(*spans), [], lambda _: None)
+    else:
+        device.run(program, Batch(*spans))
 
 
 def _ending(card: GpuDevice, program: Program, rows: int) -> bytes:
