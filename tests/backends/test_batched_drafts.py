@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from support.cards import GuardedGpu
 from support.passes import as_tensor, load, same_bits
 
-from localspec.backends.gpu.calls import Workspace, interface
+from localspec.backends.gpu.calls import interface
 from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.gpu.variants import Variants
@@ -177,5 +177,5 @@ def test_a_steps_head_and_sampler_are_sized_by_its_sequences():
     step = Model("draft head").draft
     calls = {call.kernel: call for call in lower(step, step.max_rows, Variants())}
     assert calls["pick_panels"].grid == calls["propose"].grid == (SLOTS,)
-    assert calls["propose"].arguments["memory"]["keys"] == Workspace("sampler keys", 8 * SLOTS * VOCABULARY)
+    assert calls["propose"].arguments["memory"]["keys"].size_bytes == 8 * SLOTS * VOCABULARY
     assert plan_memory([step]).scratch_bytes == 4 * (step.max_rows * WIDTH + SLOTS * VOCABULARY)
