@@ -7,7 +7,8 @@ from localspec.cache.pages import common_prefix
 from localspec.engine.sequence import Sequence
 from localspec.program.operands import PAGE_TOKENS
 
-HEADROOM = PAGE_TOKENS  # that a sequence must have to grow by, so that it is not swapped out as soon as it runs
+# Tokens that a sequence must have room to grow by. With fewer than a round's it could be swapped in and out for ever.
+HEADROOM = PAGE_TOKENS
 _LEAST_SHARED = 16  # tokens. Prefilling fewer costs about as much as the checkpoint that would save it
 
 

@@ -74,7 +74,7 @@ def random_requests(rng, count, drafters, longest_reply):
     stems = [[*rng.choices(range(3, 9), k=40), END, *rng.choices(range(3, 9), k=470)] for _ in range(2)]
     requests = []
     for number in range(count):
-        prompt = [*rng.choice(stems)[: rng.choice([0, 45, 250, 252, 252, 506, 508])], 20 + number, 3]
+        prompt = [*rng.choice(stems)[: rng.choice([0, 45, 234, 236, 238, 492, 494])], 20 + number, 3]
         prompt = requests[-1].prompt if requests and rng.random() < 0.2 else prompt
         bias = dict.fromkeys(range(3, 9), rng.choice([4.0, 9.0]))
         seeded = Sampling(1.0, rng.choice([0, 5]), seed=rng.randrange(99), presence_penalty=0.3, logit_bias=bias)
@@ -115,9 +115,9 @@ def crowds(*usual):
 
 
 def check_crowd(monkeypatch, model, draft, new_device, seed, count, longest_reply):
-    """Four slots in a pool of five pages, which a sequence may enter with no room to grow."""
+    """Four slots in a pool of five pages, which a sequence may enter with room for one round."""
     rng, ticks = random.Random(seed), itertools.count()
-    monkeypatch.setattr("localspec.engine.admission.HEADROOM", 1)
+    monkeypatch.setattr("localspec.engine.admission.HEADROOM", 16)
     use_clock(monkeypatch, lambda: 0.1 * next(ticks) + 0.09 * rng.random())
     engine = open_engine(model, draft, on=new_device(), parallel=4, context=1280, cache_ram=64 * bool(seed % 4))
     engine.scheduler.policy = RandomPolicy(rng)
