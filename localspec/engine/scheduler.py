@@ -9,7 +9,7 @@ from localspec.cache.copies import CopyOrder
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.admission import next_to_run
 from localspec.engine.sequence import Sequence
-from localspec.engine.time_sharing import ChunkSize, FairShares, Lane
+from localspec.engine.time_sharing import CHUNK_SECONDS, ChunkSize, FairShares, Lane
 from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.policy import Candidate, Choice, Policy
@@ -48,7 +48,7 @@ class Scheduler:
         self.finished: list[Sequence] = []  # they hold their slots until `free`, which no last event waits for
         self._shares, self._chunk = FairShares(), ChunkSize(prefill_rows, cache.layout.slots)
         self._may_admit = False  # something has changed since the waiting were last looked at
-        self._caught_up_last = False
+        self._caught_up_last = self._company_is_near = False
 
     @property
     def has_requests(self) -> bool:
@@ -80,6 +80,7 @@ class Scheduler:
             return None
         prefilling = [each for each in running if each.num_to_prefill]
         shortest = min(prefilling, key=lambda each: each.num_to_prefill, default=None)
+        self._company_is_near = shortest is not None and self._chunk.ends_soon(shortest.num_to_prefill)
         lanes = {
             Lane.SHORTEST_PREFILL: [each for each in prefilling[1:] if each is shortest],
             Lane.DECODE: [each for each in running if not each.num_to_prefill],
@@ -90,10 +91,12 @@ class Scheduler:
         return work or Work(Task.SWAP_OUT, running[-1:])
 
     def spent(self, work: Work, seconds: float) -> None:
-        if work.task in (Task.PREFILL, Task.CATCH_UP, Task.DECODE):
-            self._shares.charge(seconds)
         if work.task is Task.PREFILL:
             self._chunk.observe(work.rows, seconds)
+        elif work.task is Task.DECODE and self._company_is_near:
+            seconds = max(seconds, CHUNK_SECONDS)  # so that a chunk follows each round
+        if work.task in (Task.PREFILL, Task.CATCH_UP, Task.DECODE):
+            self._shares.charge(seconds)
 
     def checkpoint_due(self, sequence: Sequence) -> bool:
         computed, ahead = sequence.cursor.num_computed, sequence.checkpoints_ahead

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 CHUNK_SECONDS = 0.75  # about the longest that a new request, or a reply under way, waits for another's prefill
 _FEWEST_CHUNK_ROWS = 32
+_CHUNKS_WORTH_WAITING_FOR = 4
 
 
 class Lane(Enum):
@@ -36,8 +37,12 @@ class ChunkSize:
     """The rows of prefill that take about CHUNK_SECONDS. With one slot nobody waits, so a chunk is the `most`."""
 
     def __init__(self, most: int, slots: int) -> None:
-        self.rows = self._most = most
+        self._most, self.rows = most, most if slots == 1 else most // 2
         self._step = most if slots == 1 else min(most, max(_FEWEST_CHUNK_ROWS, most // 8))
+
+    def ends_soon(self, rows: int) -> bool:
+        """Whether running replies had better wait for such a prefill, as their rounds cost less in its company."""
+        return rows <= _CHUNKS_WORTH_WAITING_FOR * self.rows
 
     def observe(self, rows: int, seconds: float) -> None:
         if rows == self.rows or seconds > CHUNK_SECONDS:  # a chunk that was cut short is mostly its fixed cost

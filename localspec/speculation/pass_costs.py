@@ -1,9 +1,11 @@
 """Running estimates of what a pass costs, by its rows and by the contexts of its sequences."""
 
 import bisect
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -75,7 +77,7 @@ class PassCosts:
     An earlier run's costs fill the gaps. Only their proportions are trusted, since its context and load were others.
     """
 
-    SAMPLES = 5
+    SAMPLES, SLOPES = 5, 32
     LIFETIME = 200  # in passes. One slow pass must not bar its row count for good
     EXTRA_ROW = 0.04  # of a pass, for a row more of each sequence: hopeful, so that unmeasured row counts get tried
     SHORTEST, LONGEST = 1e-9, 1e6  # seconds. Anything else is a timer's failure
@@ -87,15 +89,16 @@ class PassCosts:
         self._medians: dict[int, _Sample] = {}
         self._measured_at: dict[int, int] = {}
         self._weights_seconds = 0.0  # of a pass with no load
-        self._latest = IDLE
+        self._recent: deque[tuple[int, _Sample]] = deque(maxlen=self.SAMPLES)  # with their rows
+        self._slopes: deque[tuple[float, int, int]] = deque(maxlen=self.SLOPES)  # seconds a row, rows, and when
         self.passes = 0  # timed in this run
 
     def __bool__(self) -> bool:
         return bool(self._medians or self._earlier)
 
-    def has(self, rows: int) -> bool:
-        """Whether a recent pass had that many."""
-        return rows in self._medians
+    def age(self, rows: int) -> float:
+        """The passes since the last of that many rows."""
+        return self.passes - self._measured_at.get(rows, -math.inf)
 
     @property
     def score_seconds(self) -> float:
@@ -111,7 +114,12 @@ class PassCosts:
         if len(samples) > 1:
             self._shares.learn(samples[-2], sample, self._weights_seconds)
         self._medians[rows] = sorted(samples, key=lambda each: self._at(each, load))[(len(samples) - 1) // 2]
-        self._measured_at[rows], self._latest = self.passes, load
+        self._measured_at[rows] = self.passes
+        if self._recent and (more := rows - self._recent[-1][0]):
+            self._slopes.append(((seconds - self._at(self._recent[-1][1], load)) / more, abs(more), self.passes))
+        while self._slopes and self.passes - self._slopes[0][2] > self.LIFETIME:
+            self._slopes.popleft()
+        self._recent.append((rows, sample))
         for stale in [count for count, at in self._measured_at.items() if self.passes - at > self.LIFETIME]:
             del self._samples[stale], self._medians[stale], self._measured_at[stale]
         self._earlier = [cost for cost in self._earlier if cost.age + self.passes <= self.LIFETIME]
@@ -120,7 +128,8 @@ class PassCosts:
 
     def known(self, contexts: Sequence[int] | None = None) -> list[Cost]:
         """In order of rows, for sequences with these contexts, or the latest pass's. Each row has their mean."""
-        count, positions = self._latest[:2] if contexts is None else (len(contexts), sum(contexts))
+        latest = self._recent[-1][1].load if self._recent else IDLE
+        count, positions = latest[:2] if contexts is None else (len(contexts), sum(contexts))
         mean = positions / max(1, count)
         now = {rows: self._at(each, Load(count, positions, rows * mean)) for rows, each in self._medians.items()}
         fresh = [Cost(rows, each, self.passes - self._measured_at[rows]) for rows, each in now.items()]
@@ -138,18 +147,33 @@ class PassCosts:
         for index in reversed(range(len(costs) - 1)):  # fewer rows are never slower: such a measurement is noise
             costs[index] = min(costs[index], costs[index + 1])
         mean_slope = (costs[-1] - costs[0]) / max(1, counts[-1] - counts[0])
-        extra_row = self.EXTRA_ROW / len(contexts or [0])
 
         def cost(rows: int) -> float:
             if rows <= counts[0]:
-                return costs[0] / (1 + extra_row * (counts[0] - rows))
+                return costs[0] / (1 + self.EXTRA_ROW * (counts[0] - rows))
             if rows > counts[-1]:
-                return costs[-1] + max(mean_slope, extra_row * costs[0]) * (rows - counts[-1])
+                return costs[-1] + max(mean_slope, self.EXTRA_ROW * costs[0]) * (rows - counts[-1])
             above = bisect.bisect_left(counts, rows)
             share = (rows - counts[above - 1]) / (counts[above] - counts[above - 1])
             return costs[above - 1] + share * (costs[above] - costs[above - 1])
 
         return [cost(rows) for rows in range(1, most_rows + 1)]
+
+    def batched_up_to(self, most_rows: int, contexts: Sequence[int]) -> list[float]:
+        """The same for several sequences, as a straight line through the latest passes. One must have been timed.
+
+        Few of a batch's row counts recur, and their times would differ by the machine's drift as much as by their rows.
+        So the slope is a median over consecutive passes, weighted by how far their rows differ.
+        """
+        count, mean = len(contexts), sum(contexts) / len(contexts)
+        latest = [(rows, self._at(each, Load(count, count * mean, rows * mean))) for rows, each in self._recent]
+        slopes = [(slope + self.score_seconds * mean, rows) for slope, rows, _ in self._slopes]
+        slopes = sorted([*slopes, (self.EXTRA_ROW / count * min(seconds for _, seconds in latest), count)])
+        weights = list(accumulate(rows for _, rows in slopes))
+        slope = max(0.0, slopes[bisect.bisect_left(weights, weights[-1] / 2)][0])
+        plain = statistics.median(seconds + slope * (count - rows) for rows, seconds in latest)
+        plain = max(plain, slope * count, self.SHORTEST)  # a pass costs at least what its rows do
+        return [plain + slope * (rows - count) for rows in range(1, most_rows + 1)]
 
     def _at(self, sample: _Sample, load: Load) -> float:
         """What that pass would have taken under this load."""

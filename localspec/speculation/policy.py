@@ -85,10 +85,14 @@ class Policy:
         if self._fixed:
             best = [max(own.items(), key=lambda pair: max(_expected_tokens(pair[1])), default=None) for own in offers]
             return [Choice(pair[0], len(pair[1].accept_probs)) if pair else Choice() for pair in best]
-        # Where rows are dear, a guess at the step without drafts would hide their cost. One row is never dear.
-        if not (any(offers) and (self.costs.has(len(batch)) if len(batch) > 1 else self.costs)):
-            return [Choice()] * len(batch)
-        return _Allotment(batch, offers, self.costs).choices()
+        plain = [Choice()] * len(batch)
+        age = self.costs.age(len(batch)) if len(batch) > 1 else 0
+        if not (any(offers) and self.costs and age < PassCosts.LIFETIME):
+            return plain
+        choices, saved = _Allotment(batch, offers, self.costs).choices()
+        # Where rows are dear, only a step without drafts shows their whole cost. So the less that drafts save, the more
+        # often a batch takes one, which loses one step's gain in a LIFETIME.
+        return choices if age < saved * PassCosts.LIFETIME else plain
 
     def _offers(
         self, sequence: CachedSequence, drafters: Sequence[Drafter], remaining: int, longest: int
@@ -117,7 +121,8 @@ class _Allotment:
         self._offers, self._count = offers, (count := len(batch))
         contexts = [len(each.sequence.tokens) for each in batch]
         self._longest = [max((len(offer.accept_probs) for offer in own.values()), default=0) for own in offers]
-        self._verify = costs.up_to(min(MAX_STEP_ROWS, count + sum(self._longest)), contexts)
+        up_to = costs.up_to if count == 1 else costs.batched_up_to
+        self._verify = up_to(min(MAX_STEP_ROWS, count + sum(self._longest)), contexts)
         # What a row of each sequence costs beyond one at the mean context.
         self._dearer = [costs.score_seconds * (context - sum(contexts) / count) for context in contexts]
         # Catching up pays back over the tokens of all, until this reply is as long again as it is so far.
@@ -125,7 +130,8 @@ class _Allotment:
             count * min(each.remaining, max(each.sequence.num_generated, _SHORTEST_HORIZON)) for each in batch
         ]
 
-    def choices(self) -> list[Choice]:
+    def choices(self) -> tuple[list[Choice], float]:
+        """With the share of the time that they are expected to save."""
         count, drafts = self._count, list[_Draft | None]([None] * self._count)
         for drafter in dict.fromkeys(drafter for own in self._offers for drafter in own) if count > 1 else ():
             for index, draft in self._at_one_length(drafter).items():
@@ -135,7 +141,7 @@ class _Allotment:
             drafts[index], choices[index] = None, Choice()
             spare = len(self._verify) - count - sum(each.length for each in choices)
             drafts[index], choices[index], seconds = self._beside(drafts, index, min(spare, self._longest[index]))
-        return choices if seconds < self._verify[count - 1] / count else [Choice()] * count
+        return choices, 1 - seconds * count / self._verify[count - 1]
 
     def _at_one_length(self, drafter: Drafter) -> dict[int, _Draft]:
         """Lengthens the drafts for as long as that pays. None is longer than an equal share of the rows."""

@@ -147,6 +147,12 @@ def test_a_short_request_is_answered_during_a_long_prefill_which_gets_half_the_t
     assert seconds[Task.PREFILL] == pytest.approx(seconds[Task.DECODE], abs=2 * CHUNK_SECONDS)
 
 
+def test_short_prompts_that_arrive_together_get_a_first_token_at_once_and_then_decode_together():
+    steps = works(new_scheduler(slots=4), *(sequence_of([5 + index] * 129, 100) for index in range(4)))
+    rounds = [len(work.sequences) for work in steps if work.task is Task.DECODE]
+    assert rounds[0] < 4 and rounds.count(4) >= 94
+
+
 def test_a_stream_of_short_requests_does_not_starve_a_long_prefill():
     scheduler, seconds, number = new_scheduler(slots=4), 0, 0
     for work in works(scheduler, long := sequence_of([5] * 2000)):
@@ -213,7 +219,7 @@ def test_under_endless_arrivals_in_a_small_pool_everybody_finishes(recurrent, se
 
     def arrive():
         prompt = [*[5] * rng.choice([0, 300, 700]), *[9 + len(sequences)] * rng.choice([1, 30, 1300])]
-        sequences.append(sequence_of(prompt, min(2048 - len(prompt), rng.choice([1, 40, 700]))))
+        sequences.append(sequence_of(prompt, min(2048 - len(prompt), rng.choice([1, 700, 1200]))))
         scheduler.add(len(sequences), sequences[-1])
 
     arrive()
@@ -221,7 +227,7 @@ def test_under_endless_arrivals_in_a_small_pool_everybody_finishes(recurrent, se
         tasks[work.task] += 1
         while len(sequences) < 50 and sum(each.remaining > 0 and not each.aborted for each in sequences) < 6:
             arrive()
-        if rng.random() < 0.002:
+        if rng.random() < 0.001:
             scheduler.abort(rng.randint(len(sequences) - 6, len(sequences)))
     assert all(each.aborted or not each.remaining for each in sequences) and tasks[Task.SWAP_IN] > 0
     assert scheduler.cache.pages.num_available == 8 and scheduler.cache.host_bytes <= seed << 16

@@ -31,7 +31,7 @@ class Steady(Estimator):
 
 def policy_for(row_seconds):
     policy = Policy()
-    for rows in range(1, MAX_STEP_ROWS + 1):
+    for rows in (MAX_STEP_ROWS, 16, 5, 1, 4, 3):
         policy.costs.observe(rows, 1 + row_seconds * (rows - 1))
     return policy
 
@@ -44,6 +44,24 @@ def lengths(policy, drafter, probabilities, contexts=None):
 def test_under_load_it_drafts_less():
     found = [max(lengths(policy_for(0.1), Steady(), [0.7] * count)) for count in (1, 4, 16)]
     assert found[0] > found[1] > found[2]
+
+
+def test_one_slow_pass_does_not_bar_drafting():
+    policy = Policy()
+    for rows, seconds in [(1, 1), (5, 1), (9, 2), (8, 1), (8, 1)]:
+        policy.costs.observe(rows, seconds)
+    assert min(lengths(policy, Steady(0.1), [0.7] * 8)) > 1
+
+
+def test_the_step_without_drafts_is_timed_again_sooner_the_less_that_drafts_save():
+    def steps_until_plain(probability):
+        policy = policy_for(0.3)
+        for step in itertools.count():
+            if not (drafts := sum(lengths(policy, Steady(), [probability] * 4))):
+                return step
+            policy.costs.observe(4 + drafts, 1 + 0.3 * (3 + drafts))
+
+    assert 0 < steps_until_plain(0.7) < 15 and 40 < steps_until_plain(0.99) < PassCosts.LIFETIME
 
 
 def test_rows_go_where_they_gain():
@@ -96,8 +114,9 @@ def test_costs_follow_the_contexts_from_a_wrong_prior(wrong_by):
     costs = trained_costs(Load(0.02, 2e-5 / wrong_by, 4e-6 * wrong_by))
     for contexts in ([20_000], [150_000], [20_000] * 4):
         for rows in (2, 4):
+            up_to = costs.batched_up_to if len(contexts) > 1 else costs.up_to
             expected = true_seconds(contexts, [rows] * len(contexts))
-            assert costs.up_to(rows * len(contexts), contexts)[-1] == pytest.approx(expected, rel=0.15)
+            assert up_to(rows * len(contexts), contexts)[-1] == pytest.approx(expected, rel=0.15)
 
 
 def test_a_long_context_gets_fewer_rows_than_its_short_neighbour():
