@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Two files at a time, each on one core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Two files at a time, each on one core. In order, as the slowest come first.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 BUILD_INPUTS := pyproject.toml setup.py $(shell find kernels -name '*.h' -o -name '*.hip' -o -name '*.cpp' -o -name '*.py')
 
 .PHONY: chat test test-full test-harnesses fuzz sanitize growth check-install cuda-check lint

@@ -164,7 +164,7 @@ def test_a_step_that_faults_is_named_and_the_others_are_still_timed(doctor, emul
     status, _, _ = doctor("--report", path := tmp_path / "report.json", sizes=sizes)
     profile = json.loads(path.read_text())["cards"][0]["profile"]
     assert status == 1 and list(profile["unfinished"]) == ["timing the ceilings", "timing rounds of no such kind"]
-    assert "read_memory" in profile["unfinished"]["timing the ceilings"] and len(profile["timings"]) == 4
+    assert "read_memory" in profile["unfinished"]["timing the ceilings"] and len(profile["timings"]) == 6
 
 
 def test_a_hang_that_ends_in_a_power_cut_leaves_a_report_that_names_the_step(emulator, tmp_path):

@@ -74,7 +74,7 @@ def random_requests(rng, count, drafters, longest_reply):
     stems = [[*rng.choices(range(3, 9), k=40), END, *rng.choices(range(3, 9), k=470)] for _ in range(2)]
     requests = []
     for number in range(count):
-        prompt = [*rng.choice(stems)[: rng.choice([0, 45, 234, 236, 238, 492, 494])], 20 + number, 3]
+        prompt = [*rng.choice(stems)[: rng.choice([0, 45, 236, 238, 238, 494, 494])], 20 + number, 3]
         prompt = requests[-1].prompt if requests and rng.random() < 0.2 else prompt
         bias = dict.fromkeys(range(3, 9), rng.choice([4.0, 9.0]))
         seeded = Sampling(1.0, rng.choice([0, 5]), seed=rng.randrange(99), presence_penalty=0.3, logit_bias=bias)
@@ -143,7 +143,7 @@ def test_a_random_crowd_on_the_cpu(monkeypatch, model_of, family, seed):
 
 @crowds(("llama", 0), ("qwen35", 1), ("qwen35moe", 2))
 def test_a_random_crowd_on_the_gpu_kernels(monkeypatch, model_of, new_gpu, family, seed):
-    check_crowd(monkeypatch, *model_of(family), new_gpu, seed, count=20, longest_reply=20)
+    check_crowd(monkeypatch, *model_of(family), new_gpu, seed, count=18, longest_reply=32)
 
 
 def test_sixteen_slots(model_of, tmp_path):

@@ -20,7 +20,6 @@ from localspec.models.families import FAMILIES
 from localspec.models.mtp import MtpHead
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
-from localspec.program.operands import Ring
 
 TEMPLATE = (Path(__file__).parents[1] / "server/thinking_xml.jinja").read_text()
 _MOST_VALUES = 1 << 19  # of a tensor
@@ -136,9 +135,9 @@ class Invention(Weights):
     def as_drafter(self, target):
         with suppress(LocalspecError):
             if self.architecture == "dflash":
-                DFlash(self, target, CacheLayout(1), 1)
+                DFlash(self, target, CacheLayout(1))
             elif self.count("nextn_predict_layers"):
-                MtpHead(self, target, CacheLayout(1), Ring.of("states", 1, target.width))
+                MtpHead(self, target, CacheLayout(1))
 
     def parts(self):
         """The file's header, and its data."""

@@ -54,7 +54,7 @@ def test_a_known_revision_is_kept_only_for_its_own_file(user_catalogue):
 
 def test_sampling_keys_are_the_fields_of_a_request():
     fields = {field.name for field in dataclasses.fields(Sampling)}
-    assert SAMPLER_SETTINGS.keys() == fields - {"logit_bias"}
+    assert SAMPLER_SETTINGS.keys() == fields - {"logit_bias", "seed_offset"}
 
 
 @pytest.mark.parametrize(

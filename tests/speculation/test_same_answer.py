@@ -74,8 +74,8 @@ def test_acceptance_falls_gradually_with_temperature(tiny_llama, tiny_draft, rul
     engine, rates = open_engine(tiny_llama, tiny_draft, draft_len=1), []
     for temperature in (0, 0.2, 0.4, 0.6, 0.8, 1.0):
         sampling = Sampling(temperature=temperature, seed=1 if rule == "seeded" else None)
-        rates.append(acceptance(reply(engine, PROMPT[:30], sampling, 600)))
-    # A rate comes from some 350 drafts, so the standard error of a step is 0.035.
+        rates.append(np.mean([acceptance(reply(engine, PROMPT[:length], sampling, 600)) for length in (30, 20, 10)]))
+    # A rate comes from some 1,000 drafts, so the standard error of a step is 0.02.
     assert min(rates) > 0.6 and max(abs(np.diff(rates))) < 0.08 and np.ptp(rates) < 0.2
 
 
