@@ -181,6 +181,8 @@ class Scheduler:
 
     def _candidate(self, sequence: Sequence) -> Candidate:
         allowed = [each for each in self._drafters if sequence.drafters is None or each.name in sequence.drafters]
+        if self._company_is_near:  # catching up is judged once the batch that must repay it is there
+            allowed = [each for each in allowed if each.backlog(sequence) <= each.max_backlog_to_propose]
         return Candidate(sequence, allowed, sequence.remaining)
 
     def _reserve(self, ends: dict[Sequence, int]) -> list[CopyOrder] | None:

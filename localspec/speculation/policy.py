@@ -15,6 +15,9 @@ from localspec.speculation.pass_costs import Load, PassCosts
 _SHORTEST_HORIZON = 64
 # How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
 _CONFIDENT_STEPS = 3
+# The share of a batch's time that drafts must be expected to save. They let some replies end early, which leaves the
+# others fewer to share their passes with.
+_MARGIN_IN_COMPANY = 0.1
 _LEAST_PROBABILITY = 1e-6  # the estimate for a draft that always misses falls to 0
 
 
@@ -90,6 +93,7 @@ class Policy:
         if not (any(offers) and self.costs and age < PassCosts.LIFETIME):
             return plain
         choices, saved = _Allotment(batch, offers, self.costs).choices()
+        saved -= _MARGIN_IN_COMPANY * (len(batch) > 1)
         # Where rows are dear, only a step without drafts shows their whole cost. So the less that drafts save, the more
         # often a batch takes one, which loses one step's gain in a LIFETIME.
         return choices if age < saved * PassCosts.LIFETIME else plain

@@ -130,6 +130,15 @@ def test_a_drafters_backlog_is_worked_off_a_pass_at_a_step_between_the_rounds_of
     assert after == [("DECODE", [1]), ("CATCH_UP", [0]), ("DECODE", [0, 1])]
 
 
+def test_no_drafter_catches_up_just_before_company_joins():
+    drafter = ScriptedDrafter(None, None)
+    drafter.max_backlog_to_propose = 15
+    steps = works(new_scheduler(drafter, slots=2), sequence_of([5] * 100, 50), sequence_of([6] * 200, 50))
+    tasks = [work.task for work in steps]
+    first = tasks.index(Task.CATCH_UP)
+    assert Task.DECODE in tasks[:first] and Task.PREFILL not in tasks[first:]
+
+
 @pytest.mark.parametrize("chunks_before", [2, 3, 20])
 def test_a_short_request_is_answered_during_a_long_prefill_which_gets_half_the_time(chunks_before):
     scheduler = new_scheduler(slots=4)

@@ -61,7 +61,7 @@ def test_the_step_without_drafts_is_timed_again_sooner_the_less_that_drafts_save
                 return step
             policy.costs.observe(4 + drafts, 1 + 0.3 * (3 + drafts))
 
-    assert 0 < steps_until_plain(0.7) < 15 and 40 < steps_until_plain(0.99) < PassCosts.LIFETIME
+    assert 0 == steps_until_plain(0.7) < steps_until_plain(0.9) < steps_until_plain(0.99) < PassCosts.LIFETIME
 
 
 def test_rows_go_where_they_gain():
@@ -75,7 +75,8 @@ def test_free_rows_are_all_used_and_no_more(count):
     assert count + sum(lengths(policy_for(0), drafter, [0.99] * count)) == MAX_STEP_ROWS
 
 
-def test_the_allotment_is_near_the_best():
+def test_the_search_comes_near_the_best_allotment(monkeypatch):
+    monkeypatch.setattr("localspec.speculation.policy._MARGIN_IN_COMPANY", 0)
     rng = random.Random(0)
     for _ in range(60):
         row, drafter = rng.choice([0.01, 0.05, 0.2]), Steady(rng.choice([0, 0.05, 0.3]))
