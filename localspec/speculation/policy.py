@@ -1,5 +1,6 @@
 """The draft policy: allots a step's rows, as a drafter and a draft length for each sequence, by measured gain."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -15,9 +16,7 @@ from localspec.speculation.pass_costs import Load, PassCosts
 _SHORTEST_HORIZON = 64
 # How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
 _CONFIDENT_STEPS = 3
-# The share of a batch's time that drafts must be expected to save. They let some replies end early, which leaves the
-# others fewer to share their passes with.
-_MARGIN_IN_COMPANY = 0.1
+_MARGIN_IN_COMPANY = 0.05  # the share of the time that drafts must save, as hopeful estimates add up in a batch
 _LEAST_PROBABILITY = 1e-6  # the estimate for a draft that always misses falls to 0
 
 
@@ -135,7 +134,10 @@ class _Allotment:
         ]
 
     def choices(self) -> tuple[list[Choice], float]:
-        """With the share of the time that they are expected to save."""
+        """With the share of the time that they save the typical sequence, by the geometric mean.
+
+        The total would hide that one sequence's long draft only slows the others, which still need as many steps.
+        """
         count, drafts = self._count, list[_Draft | None]([None] * self._count)
         for drafter in dict.fromkeys(drafter for own in self._offers for drafter in own) if count > 1 else ():
             for index, draft in self._at_one_length(drafter).items():
@@ -145,7 +147,8 @@ class _Allotment:
             drafts[index], choices[index] = None, Choice()
             spare = len(self._verify) - count - sum(each.length for each in choices)
             drafts[index], choices[index], seconds = self._beside(drafts, index, min(spare, self._longest[index]))
-        return choices, 1 - seconds * count / self._verify[count - 1]
+        tokens = [1 + each.gain if each else 1 for each in drafts]
+        return choices, 1 - seconds * sum(tokens) / (math.prod(tokens) ** (1 / count) * self._verify[count - 1])
 
     def _at_one_length(self, drafter: Drafter) -> dict[int, _Draft]:
         """Lengthens the drafts for as long as that pays. None is longer than an equal share of the rows."""

@@ -64,6 +64,11 @@ def test_the_step_without_drafts_is_timed_again_sooner_the_less_that_drafts_save
     assert 0 == steps_until_plain(0.7) < steps_until_plain(0.9) < steps_until_plain(0.99) < PassCosts.LIFETIME
 
 
+def test_one_long_draft_is_taken_only_if_it_costs_the_others_little():
+    assert lengths(policy_for(0.2), Steady(), [1, 0, 0, 0]) == [0] * 4
+    assert lengths(policy_for(0.01), Steady(), [1, 0, 0, 0]) == [15, 0, 0, 0]
+
+
 def test_rows_go_where_they_gain():
     sure, likely, hopeless = lengths(policy_for(0.1), Steady(), [0.95, 0.7, 0.1])
     assert sure > likely > hopeless == 0
@@ -76,7 +81,7 @@ def test_free_rows_are_all_used_and_no_more(count):
 
 
 def test_the_search_comes_near_the_best_allotment(monkeypatch):
-    monkeypatch.setattr("localspec.speculation.policy._MARGIN_IN_COMPANY", 0)
+    monkeypatch.setattr("localspec.speculation.policy._MARGIN_IN_COMPANY", -9)
     rng = random.Random(0)
     for _ in range(60):
         row, drafter = rng.choice([0.01, 0.05, 0.2]), Steady(rng.choice([0, 0.05, 0.3]))
