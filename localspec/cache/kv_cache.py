@@ -91,18 +91,29 @@ class KVCache:
             sequence.block_table.append(block)
         return self._take_orders()
 
-    def publish(self, sequence: CachedSequence) -> None:
-        """Lets later sequences share the pages that this one has computed."""
-        self._publish(sequence)
+    def publish(self, sequence: CachedSequence) -> _Prefix:
+        """Lets later sequences share what this one has computed. It works backwards, to a page that was full."""
+        end = sequence.cursor.num_computed
+        pages = sequence.pages[: -(-end // PAGE_TOKENS)]
+        for page in reversed(pages):
+            if len(page.tokens) == PAGE_TOKENS:
+                break
+            page.tokens = sequence.tokens[page.start : min(end, page.start + PAGE_TOKENS)]
+        for name, cursor in sequence.draft_cursors.items():
+            for page in reversed(pages[: -(-cursor.num_computed // PAGE_TOKENS)]):
+                if (held := page.drafted.get(name, 0)) == PAGE_TOKENS:
+                    break
+                page.drafted[name] = max(held, min(cursor.num_computed - page.start, len(page.tokens)))
+        return _Prefix(pages[-1] if pages else self.pages.root, end)
 
     def checkpoint(self, sequence: CachedSequence, *, after_system_prompt: bool = False) -> list[CopyOrder]:
         """Publishes the sequence with its states, which must all be committed."""
-        self._save_state(sequence.slot, self._publish(sequence), after_system_prompt=after_system_prompt)
+        self._save_state(sequence.slot, self.publish(sequence), after_system_prompt=after_system_prompt)
         return self._take_orders()
 
     def swap_out(self, sequence: CachedSequence) -> None:
         """Its pages move to the host as others need their blocks, and stay there whatever the budget."""
-        filled = self._publish(sequence).page.path()
+        filled = self.publish(sequence).page.path()
         self.pages.pin(filled)
         self.pages.release(sequence.pages)
         sequence.pages, sequence.block_table, sequence.swapped = filled, [], True
@@ -114,7 +125,7 @@ class KVCache:
 
     def free(self, sequence: CachedSequence) -> None:
         """What it computed stays cached, as far as the budget goes. Its states must all be committed."""
-        self._free_slots[sequence.slot] = self._publish(sequence)
+        self._free_slots[sequence.slot] = self.publish(sequence)
         (self.pages.unpin if sequence.swapped else self.pages.release)(sequence.pages)
         sequence.pages, sequence.block_table, sequence.swapped = [], [], False
         self._evict()
@@ -135,21 +146,6 @@ class KVCache:
         prefix = _Prefix(best.page, best.position) if best else _Prefix(self.pages.root, 0)
         in_slot = usable(resident) >= max(prefix.length, 1)
         return _Match(matched, resident if in_slot else prefix, slot, best, in_slot)
-
-    def _publish(self, sequence: CachedSequence) -> _Prefix:
-        """Writes the cursors into the pages, backwards, as far as the first page that was already full."""
-        end = sequence.cursor.num_computed
-        pages = sequence.pages[: -(-end // PAGE_TOKENS)]
-        for page in reversed(pages):
-            if len(page.tokens) == PAGE_TOKENS:
-                break
-            page.tokens = sequence.tokens[page.start : min(end, page.start + PAGE_TOKENS)]
-        for name, cursor in sequence.draft_cursors.items():
-            for page in reversed(pages[: -(-cursor.num_computed // PAGE_TOKENS)]):
-                if (held := page.drafted.get(name, 0)) == PAGE_TOKENS:
-                    break
-                page.drafted[name] = max(held, min(cursor.num_computed - page.start, len(page.tokens)))
-        return _Prefix(pages[-1] if pages else self.pages.root, end)
 
     def _save_state(self, slot: int, prefix: _Prefix, *, after_system_prompt: bool = False) -> Checkpoint | None:
         latest = self._checkpoints.latest.get(slot)
