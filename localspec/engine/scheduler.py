@@ -165,25 +165,27 @@ class Scheduler:
         return None if copies is None else Work(Task.PREFILL, [sequence], copies, rows)
 
     def _decode(self, sequences: list[Sequence]) -> Work | None:
-        """A sequence whose drafter must catch up sits out. Its passes take turns with the others' rounds."""
-        choices = dict(zip(sequences, self.policy.choose(list(map(self._candidate, sequences))), strict=True))
-        behind = [
-            sequence
-            for sequence, choice in choices.items()
-            if choice.drafter and choice.drafter.backlog(sequence) > choice.drafter.max_backlog_to_propose
-        ]
+        """A drafter's catching up takes turns with rounds, unless all wait for it. Nobody sits out a round.
+
+        It is put off while a prefill is about to end, to be judged by the batch that must repay it.
+        """
+        choices = self._choose(sequences, may_catch_up=not self._company_is_near)
+        behind = [each for each, choice in choices.items() if choice.drafter and _is_behind(choice.drafter, each)]
         self._caught_up_last = bool(behind) and (len(behind) == len(sequences) or not self._caught_up_last)
         if self._caught_up_last:
             return Work(Task.CATCH_UP, behind[:1], choices=[choices[behind[0]]])
-        choices = {sequence: choice for sequence, choice in choices.items() if sequence not in behind}
+        if behind:
+            choices = self._choose(sequences, may_catch_up=False)
         copies = self._reserve({sequence: len(sequence.tokens) + each.length for sequence, each in choices.items()})
-        return None if copies is None else Work(Task.DECODE, list(choices), copies, choices=list(choices.values()))
+        return None if copies is None else Work(Task.DECODE, sequences, copies, choices=list(choices.values()))
 
-    def _candidate(self, sequence: Sequence) -> Candidate:
-        allowed = [each for each in self._drafters if sequence.drafters is None or each.name in sequence.drafters]
-        if self._company_is_near:  # catching up is judged once the batch that must repay it is there
-            allowed = [each for each in allowed if each.backlog(sequence) <= each.max_backlog_to_propose]
-        return Candidate(sequence, allowed, sequence.remaining)
+    def _choose(self, sequences: list[Sequence], *, may_catch_up: bool) -> dict[Sequence, Choice]:
+        batch = []
+        for sequence in sequences:
+            asked = (each for each in self._drafters if sequence.drafters is None or each.name in sequence.drafters)
+            allowed = [each for each in asked if may_catch_up or not _is_behind(each, sequence)]
+            batch.append(Candidate(sequence, allowed, sequence.remaining))
+        return dict(zip(sequences, self.policy.choose(batch), strict=True))
 
     def _reserve(self, ends: dict[Sequence, int]) -> list[CopyOrder] | None:
         """None, with nothing reserved, if the pool lacks the pages."""
@@ -191,3 +193,7 @@ class Scheduler:
         if needed > self.cache.pages.num_available:
             return None
         return [order for sequence, end in ends.items() for order in self.cache.reserve(sequence, end)]
+
+
+def _is_behind(drafter: Drafter, sequence: Sequence) -> bool:
+    return drafter.backlog(sequence) > drafter.max_backlog_to_propose

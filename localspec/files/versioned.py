@@ -15,15 +15,18 @@ class VersionError(ValueError):
     """Another version of localspec wrote the file."""
 
 
-def read_versioned(path: Path, version: int, schema: cs.CoreSchema) -> Any:
-    """The file's other keys, validated. Raises OSError, or ValueError for a file that is damaged."""
+def read_versioned(path: Path, version: int, schema: cs.CoreSchema, *, oldest: int | None = None) -> Any:
+    """The file's other keys, validated. Raises OSError, or ValueError for a file that is damaged.
+
+    The schema also fits the versions from `oldest` on.
+    """
     try:
         content = validate(
             table({"version": cs.int_schema()}, required=True, closed=False), json.loads(path.read_bytes())
         )
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    if (found := content.pop("version")) != version:
+    if not (oldest or version) <= (found := content.pop("version")) <= version:
         raise VersionError(f"it has version {found}, and this localspec reads {version}")
     return validate(schema, content)
 

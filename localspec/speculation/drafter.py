@@ -70,7 +70,9 @@ class Estimator(ABC):
     @abstractmethod
     def offer(self, sequence: CachedSequence, most: int) -> Offer: ...
 
-    def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None) -> None:  # noqa: B027
+    def observe(  # noqa: B027
+        self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None, batch_size: int
+    ) -> None:
         """A round has committed these tokens. `own` is its result, if this drafter drafted it."""
 
     def observe_step(self, results: Sequence[VerifyResult]) -> None:  # noqa: B027

@@ -20,7 +20,7 @@ class AcceptanceRate:
         self._tries = self._tries * self.KEPT_PER_OUTCOME + 1
         self._prior_weight *= self.KEPT_PER_OUTCOME
 
-    def fade(self, idle_tokens: int) -> None:
+    def fade(self, idle_tokens: float) -> None:
         """Drifts back to the prior, which is hopeful. That is what gets a paused drafter tried again."""
         kept = self.KEPT_PER_IDLE_TOKEN**idle_tokens
         self._hits *= kept
@@ -49,5 +49,5 @@ class Trust:
     def observe(self, hit: bool) -> None:
         self._misses, self._has_hit = self._misses + 1, self._has_hit or hit
 
-    def fade(self, idle_tokens: int) -> None:
+    def fade(self, idle_tokens: float) -> None:
         self._misses *= self.MISSES_KEPT_PER_IDLE_TOKEN**idle_tokens

@@ -48,7 +48,7 @@ class NeuralEstimator(Estimator):
     def __init__(self, drafter: Drafter, timings: DraftTimings, block_size: int | None) -> None:
         self._drafter, self._timings, self._stepwise = drafter, timings, block_size is None
         self._longest = block_size - 1 if block_size else MAX_DRAFTS
-        self._idle_tokens = 0
+        self._idle_tokens = 0.0
         self._take_steps([len(timings.steps)])  # the warm-up's
         self.reset()
 
@@ -81,17 +81,18 @@ class NeuralEstimator(Estimator):
         costs = [hope * each for each in costs]
         return Offer(probs[1:], costs, catch_up, by_bucket, self._stepwise, self._trust.doubted, hope * row)
 
-    def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None) -> None:
+    def observe(self, sequence: CachedSequence, tokens: list[int], own: VerifyResult | None, batch_size: int) -> None:
+        age = len(tokens) / batch_size  # so that a batch retries an idle drafter no more often than one sequence does
         for rate in (*self._by_index[len(own.buckets) if own else 0 :], *self._by_bucket):
-            rate.fade(len(tokens))
+            rate.fade(age)
         if own and own.submitted:
             self._trust.observe(own.accepted > 0)
         else:
-            self._trust.fade(len(tokens))
+            self._trust.fade(age)
         if own is None:
-            self._idle_tokens += len(tokens)
-            self._timings.seconds_per_token *= _COST_KEPT_PER_IDLE_TOKEN ** len(tokens)
-            self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN ** len(tokens)
+            self._idle_tokens += age
+            self._timings.seconds_per_token *= _COST_KEPT_PER_IDLE_TOKEN**age
+            self._prior = _HIGHEST_PRIOR - (_HIGHEST_PRIOR - self._prior) * _DOUBT_KEPT_PER_IDLE_TOKEN**age
             return
         for index, bucket in enumerate(own.buckets[: own.accepted + 1]):
             if index < own.submitted:
@@ -108,8 +109,12 @@ class NeuralEstimator(Estimator):
         return self._by_bucket[bucket].estimate(_BUCKET_PRIORS[bucket])
 
     def _take_steps(self, scored: Sequence[int]) -> None:
-        """A step did nothing for a sequence whose draft had stopped, after it had `scored` that many."""
-        for index, (rows, stopwatch) in enumerate(self._timings.steps[: max(scored)]):
+        """A step did nothing for a sequence whose draft had stopped, after it had `scored` that many.
+
+        The first and the last differ most in rows. Learning from the rest would only keep the device waiting.
+        """
+        steps = list(enumerate(self._timings.steps[: max(scored)]))
+        for index, (rows, stopwatch) in steps[:1] + steps[1:][-1:]:
             if not self._stepwise:
                 self._timings.step_costs.observe(sum(rows), stopwatch.seconds)
             elif max(rows) <= 2:  # a longer one worked off a backlog too

@@ -1,14 +1,11 @@
-"""Running estimates of what a pass costs, by its rows and by the contexts of its sequences."""
+"""A running estimate of what a pass costs, by its rows and by the contexts of its sequences."""
 
-import bisect
-import math
-import statistics
-from collections import deque
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+
+from localspec.program.operands import MAX_STEP_ROWS
 
 
 class Load(NamedTuple):
@@ -22,161 +19,79 @@ class Load(NamedTuple):
     def of(cls, contexts: Sequence[int], rows: Sequence[int]) -> Self:
         return cls(len(contexts), sum(contexts), sum(each * count for each, count in zip(contexts, rows, strict=True)))
 
-    def times(self, other: "Load") -> float:
-        return self.sequences * other.sequences + self.positions * other.positions + self.scores * other.scores
-
 
 IDLE = Load()
 
-
-class Cost(NamedTuple):
-    rows: int
-    seconds: float
-    age: int  # in passes
-
-
-class _Sample(NamedTuple):
-    seconds: float
-    load: Load
-
-
-class _LoadShares:
-    """What a unit of each kind of load costs, as a share of reading the weights.
-
-    Two passes of equal rows differ only by their loads. A Kalman filter scales the `prior` by such differences.
-    """
-
-    NOISE = 0.1  # of a pass's time
-    DRIFT = 1e-3  # the variance that each difference adds to the scales
-    LEAST_EFFECT = 0.02  # on a pass's time, of a difference that is worth learning from
-    SCALES = 0.05, 20.0
-
-    def __init__(self, prior: Load) -> None:
-        self.estimate, self._prior = prior, prior
-        self._scales, self._covariance = np.ones(3), np.eye(3)
-
-    def learn(self, before: _Sample, after: _Sample, weights_seconds: float) -> None:
-        unit = weights_seconds / before.seconds
-        effects = [unit * share * (b - a) for share, a, b in zip(self._prior, before.load, after.load, strict=True)]
-        if max(map(abs, effects)) < self.LEAST_EFFECT:
-            return
-        gradient, noise = np.array(effects), self.NOISE * max(1, 1 + sum(effects))
-        spread = self._covariance @ gradient
-        variance = gradient @ spread + noise**2
-        surprise = after.seconds / before.seconds - 1 - gradient @ self._scales
-        surprise = np.clip(surprise, -3 * variance**0.5, 3 * variance**0.5)  # a hiccup of the machine teaches little
-        self._scales = np.clip(self._scales + spread * surprise / variance, *self.SCALES)
-        self._covariance += self.DRIFT * np.eye(3) - np.outer(spread, spread) / variance
-        self.estimate = Load(*(self._scales * self._prior).tolist())
+_ROWS = np.arange(1, MAX_STEP_ROWS + 1)
+_EXTRA_ROW = 0.04  # the prior of each row's term after the first: hopeful, so that more rows get tried
+# How far those may be from it: all alike, by a random walk over the doublings of the rows, and each on its own.
+# So what the last timed rows cost carries on to the next, and a kernel's tile may still make a step.
+_DOUBLINGS = np.log2(_ROWS[:-1])
+_ROW_COVARIANCE = 0.1**2 + 0.04**2 * np.minimum.outer(_DOUBLINGS, _DOUBLINGS) + 0.02**2 * np.eye(len(_DOUBLINGS))
 
 
 class PassCosts:
-    """Seconds for a pass of each number of rows: the median of recent passes, and straight lines between those.
+    """A pass's time is a sum of terms: one for each of its rows, and one for each unit of each kind of its load.
 
-    Each pass is first brought to the load that is asked about. `shares` are a prior for that: see _LoadShares.
-    An earlier run's costs fill the gaps. Only their proportions are trusted, since its context and load were others.
+    A Kalman filter tracks them, as shares of the first row's, which reads the weights. The machine's drift scales all
+    alike, so it is not taken for a cost of rows, and every pass teaches something of row counts that never recur.
+    `shares` is the prior of the load's terms. `earlier` has another run's seconds by rows, to start from.
     """
 
-    SAMPLES, SLOPES = 5, 32
-    LIFETIME = 200  # in passes. One slow pass must not bar its row count for good
-    EXTRA_ROW = 0.04  # of a pass, for a row more of each sequence: hopeful, so that unmeasured row counts get tried
     SHORTEST, LONGEST = 1e-9, 1e6  # seconds. Anything else is a timer's failure
-    LEAST_KEPT = 0.05  # of a pass's time, however much of its load is taken away
+    NOISE, DRIFT = 0.05, 0.03  # standard deviations: of one pass's time, and of the machine's speed between two
+    FORGOTTEN = 0.001  # the way back to the prior at each pass, so that no slow moment bars drafts for good
+    # In standard deviations. A pass can be slow by accident, but one that is too fast shows that the estimate is wrong.
+    SLOW, FAST = 2.5, -4.0
 
-    def __init__(self, earlier: Iterable[Cost] = (), shares: Load = IDLE) -> None:
-        self._earlier, self._shares = list(earlier), _LoadShares(shares)
-        self._samples: dict[int, deque[_Sample]] = {}
-        self._medians: dict[int, _Sample] = {}
-        self._measured_at: dict[int, int] = {}
-        self._weights_seconds = 0.0  # of a pass with no load
-        self._recent: deque[tuple[int, _Sample]] = deque(maxlen=self.SAMPLES)  # with their rows
-        self._slopes: deque[tuple[float, int, int]] = deque(maxlen=self.SLOPES)  # seconds a row, rows, and when
+    def __init__(self, earlier: Mapping[int, float] | None = None, shares: Load = IDLE) -> None:
+        self._prior = np.array([1, *[_EXTRA_ROW] * (MAX_STEP_ROWS - 1), *shares])
+        self._prior_covariance = np.diag(np.square([*[0] * MAX_STEP_ROWS, *shares], dtype=float))
+        self._prior_covariance[1:MAX_STEP_ROWS, 1:MAX_STEP_ROWS] = _ROW_COVARIANCE
+        self._terms, self._covariance = self._prior.copy(), self._prior_covariance.copy()
+        # The relative change of the terms between two passes, as a covariance.
+        self._change = self.DRIFT**2 + self.FORGOTTEN * np.diag([*[0.0] * MAX_STEP_ROWS, *[1] * len(shares)])
+        self._change[1:MAX_STEP_ROWS, 1:MAX_STEP_ROWS] += self.FORGOTTEN * _ROW_COVARIANCE / _ROW_COVARIANCE[0, 0]
+        self._unit = 0.0  # the first row's seconds
         self.passes = 0  # timed in this run
+        if earlier:
+            rows, seconds = zip(*sorted(earlier.items()), strict=True)
+            self._unit = seconds[0] / self._prior[: rows[0]].sum()
+            between = np.interp(_ROWS[rows[0] - 1 : rows[-1]], rows, seconds)
+            self._terms[rows[0] : rows[-1]] = np.diff(between).clip(0) / self._unit
 
     def __bool__(self) -> bool:
-        return bool(self._medians or self._earlier)
-
-    def age(self, rows: int) -> float:
-        """The passes since the last of that many rows."""
-        return self.passes - self._measured_at.get(rows, -math.inf)
+        return bool(self._unit)
 
     @property
     def score_seconds(self) -> float:
         """What a row costs for each position that it attends to."""
-        return self._weights_seconds * self._shares.estimate.scores
+        return float(self._unit * self._terms[-1])
+
+    def up_to(self, most_rows: int, contexts: Sequence[int] = ()) -> list[float]:
+        """The seconds of 1, 2, ... most_rows rows, each at the mean context. Until a pass is timed they are 0."""
+        sequence, position, score = self._terms[MAX_STEP_ROWS:]
+        fixed, row = sequence * len(contexts) + position * sum(contexts), score * sum(contexts) / max(1, len(contexts))
+        seconds: list[float] = (self._unit * (fixed + np.cumsum(self._terms[:most_rows] + row))).tolist()
+        return seconds
 
     def observe(self, rows: int, seconds: float, load: Load = IDLE) -> None:
         if not self.SHORTEST <= seconds <= self.LONGEST:
             return
         self.passes += 1
-        samples = self._samples.setdefault(rows, deque(maxlen=self.SAMPLES))
-        samples.append(sample := _Sample(seconds, load))
-        if len(samples) > 1:
-            self._shares.learn(samples[-2], sample, self._weights_seconds)
-        self._medians[rows] = sorted(samples, key=lambda each: self._at(each, load))[(len(samples) - 1) // 2]
-        self._measured_at[rows] = self.passes
-        if self._recent and (more := rows - self._recent[-1][0]):
-            self._slopes.append(((seconds - self._at(self._recent[-1][1], load)) / more, abs(more), self.passes))
-        while self._slopes and self.passes - self._slopes[0][2] > self.LIFETIME:
-            self._slopes.popleft()
-        self._recent.append((rows, sample))
-        for stale in [count for count, at in self._measured_at.items() if self.passes - at > self.LIFETIME]:
-            del self._samples[stale], self._medians[stale], self._measured_at[stale]
-        self._earlier = [cost for cost in self._earlier if cost.age + self.passes <= self.LIFETIME]
-        fewest = self._medians[min(self._medians)]
-        self._weights_seconds = fewest.seconds / (1 + self._shares.estimate.times(fewest.load))
-
-    def known(self, contexts: Sequence[int] | None = None) -> list[Cost]:
-        """In order of rows, for sequences with these contexts, or the latest pass's. Each row has their mean."""
-        latest = self._recent[-1][1].load if self._recent else IDLE
-        count, positions = latest[:2] if contexts is None else (len(contexts), sum(contexts))
-        mean = positions / max(1, count)
-        now = {rows: self._at(each, Load(count, positions, rows * mean)) for rows, each in self._medians.items()}
-        fresh = [Cost(rows, each, self.passes - self._measured_at[rows]) for rows, each in now.items()]
-        changes = [now[cost.rows] / cost.seconds for cost in self._earlier if cost.rows in now]
-        if fresh and not changes:  # nothing relates the two runs
-            return sorted(fresh)
-        scale = statistics.median_low(changes or [1])
-        gaps = (cost for cost in self._earlier if cost.rows not in now)
-        return sorted([*fresh, *(Cost(rows, scale * seconds, age + self.passes) for rows, seconds, age in gaps)])
-
-    def up_to(self, most_rows: int, contexts: Sequence[int] | None = None) -> list[float]:
-        """The cost of 1, 2, ... most_rows rows. Until one is timed, the prior is that they are free, so one is run."""
-        known = self.known(contexts) or [Cost(1, 0.0, 0)]
-        counts, costs = [cost.rows for cost in known], [cost.seconds for cost in known]
-        for index in reversed(range(len(costs) - 1)):  # fewer rows are never slower: such a measurement is noise
-            costs[index] = min(costs[index], costs[index + 1])
-        mean_slope = (costs[-1] - costs[0]) / max(1, counts[-1] - counts[0])
-
-        def cost(rows: int) -> float:
-            if rows <= counts[0]:
-                return costs[0] / (1 + self.EXTRA_ROW * (counts[0] - rows))
-            if rows > counts[-1]:
-                return costs[-1] + max(mean_slope, self.EXTRA_ROW * costs[0]) * (rows - counts[-1])
-            above = bisect.bisect_left(counts, rows)
-            share = (rows - counts[above - 1]) / (counts[above] - counts[above - 1])
-            return costs[above - 1] + share * (costs[above] - costs[above - 1])
-
-        return [cost(rows) for rows in range(1, most_rows + 1)]
-
-    def batched_up_to(self, most_rows: int, contexts: Sequence[int]) -> list[float]:
-        """The same for several sequences, as a straight line through the latest passes. One must have been timed.
-
-        Few of a batch's row counts recur, and their times would differ by the machine's drift as much as by their rows.
-        So the slope is a median over consecutive passes, weighted by how far their rows differ.
-        """
-        count, mean = len(contexts), sum(contexts) / len(contexts)
-        latest = [(rows, self._at(each, Load(count, count * mean, rows * mean))) for rows, each in self._recent]
-        slopes = [(slope + self.score_seconds * mean, rows) for slope, rows, _ in self._slopes]
-        slopes = sorted([*slopes, (self.EXTRA_ROW / count * min(seconds for _, seconds in latest), count)])
-        weights = list(accumulate(rows for _, rows in slopes))
-        slope = max(0.0, slopes[bisect.bisect_left(weights, weights[-1] / 2)][0])
-        plain = statistics.median(seconds + slope * (count - rows) for rows, seconds in latest)
-        plain = max(plain, slope * count, self.SHORTEST)  # a pass costs at least what its rows do
-        return [plain + slope * (rows - count) for rows in range(1, most_rows + 1)]
-
-    def _at(self, sample: _Sample, load: Load) -> float:
-        """What that pass would have taken under this load."""
-        shares = self._shares.estimate
-        change = self._weights_seconds * (shares.times(load) - shares.times(sample.load))
-        return max(sample.seconds + change, self.LEAST_KEPT * sample.seconds)
+        terms = self._terms - self.FORGOTTEN * np.maximum(self._terms - self._prior, 0)
+        covariance = (1 - self.FORGOTTEN) * self._covariance + self._change * np.outer(terms, terms)
+        counts = np.concatenate([rows >= _ROWS, load])
+        expected, spread = counts @ terms, covariance @ counts
+        variance = counts @ spread + (self.NOISE * expected) ** 2
+        if self.passes == 1 or (surprise := seconds / self._unit - expected) < self.FAST * variance**0.5:
+            # Keeps only the proportions, and those as unsure as ever. It is sure of this pass's time alone.
+            self._unit, surprise = seconds / expected, 0.0
+            covariance = self._prior_covariance + np.outer(terms, terms)
+            spread = covariance @ counts
+            variance = counts @ spread + (self.NOISE * expected) ** 2
+        variance = max(variance, surprise * variance**0.5 / self.SLOW)
+        terms = np.maximum(terms + spread * surprise / variance, 0)
+        terms[0] = first = max(terms[0], 0.5)
+        self._unit, self._terms = self._unit * first, terms / first
+        self._covariance = (covariance - np.outer(spread, spread) / variance) / first**2

@@ -1,9 +1,9 @@
 """The draft policy: allots a step's rows, as a drafter and a draft length for each sequence, by measured gain."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,10 @@ from localspec.speculation.pass_costs import Load, PassCosts
 _SHORTEST_HORIZON = 64
 # How far a confident draft may run past the best fixed length. A card pays for the launches of steps that it skips.
 _CONFIDENT_STEPS = 3
-_MARGIN_IN_COMPANY = 0.05  # the share of the time that drafts must save, as hopeful estimates add up in a batch
+_PACE_KEPT_PER_ROUND = 0.9
+# The share of a draft's gain that is not counted in a large batch. A reply that ends sooner leaves the others' steps
+# dearer by the token, unless another request is there to take its slot.
+_DISCOUNT_IN_COMPANY = 0.2
 _LEAST_PROBABILITY = 1e-6  # the estimate for a draft that always misses falls to 0
 
 
@@ -50,6 +53,7 @@ class Policy:
         self._fixed = fixed_length is not None
         self.costs = PassCosts()  # of verify passes
         self._latest: dict[Drafter, Estimator] = {}  # from which a new sequence's are forked
+        self._paces = WeakKeyDictionary[CachedSequence, float]()  # the tokens of a recent round
         self._own = WeakKeyDictionary[CachedSequence, dict[Drafter, Estimator]]()
 
     def estimator(self, drafter: Drafter, sequence: CachedSequence) -> Estimator:
@@ -67,13 +71,15 @@ class Policy:
         rows = [each.result.submitted + 1 for each in outcomes]
         contexts = [len(each.sequence.tokens) - len(each.ids) for each in outcomes]
         self.costs.observe(sum(rows), outcomes[0].result.seconds, Load.of(contexts, rows))
+        for sequence, _, _, ids in outcomes:
+            self._paces[sequence] = len(ids) + _PACE_KEPT_PER_ROUND * (self._paces.get(sequence, 1) - len(ids))
         for drafter in drafters:
             for sequence, choice, result, ids in outcomes:
                 self._latest[drafter] = estimator = self.estimator(drafter, sequence)
-                estimator.observe(sequence, ids, result if drafter is choice.drafter else None)
+                estimator.observe(sequence, ids, result if drafter is choice.drafter else None, len(outcomes))
             if results := [each.result for each in outcomes if drafter is each.choice.drafter]:
                 self._latest[drafter].observe_step(results)
-        seconds = self.costs.up_to(sum(rows) - min(rows) + 1)
+        seconds = self.costs.up_to(sum(rows) - min(rows) + 1, contexts)
         return [seconds[sum(rows) - own] if self.costs else None for own in rows]
 
     def reset(self) -> None:
@@ -85,17 +91,20 @@ class Policy:
         most = min(self._longest, MAX_STEP_ROWS // len(batch) - 1) if self._fixed else self._longest
         offers = [self._offers(*each, most) for each in batch]
         if self._fixed:
-            best = [max(own.items(), key=lambda pair: max(_expected_tokens(pair[1])), default=None) for own in offers]
+            best = [max(own.items(), key=lambda pair: max(_gains(pair[1])), default=None) for own in offers]
             return [Choice(pair[0], len(pair[1].accept_probs)) if pair else Choice() for pair in best]
-        plain = [Choice()] * len(batch)
-        age = self.costs.age(len(batch)) if len(batch) > 1 else 0
-        if not (any(offers) and self.costs and age < PassCosts.LIFETIME):
-            return plain
-        choices, saved = _Allotment(batch, offers, self.costs).choices()
-        saved -= _MARGIN_IN_COMPANY * (len(batch) > 1)
-        # Where rows are dear, only a step without drafts shows their whole cost. So the less that drafts save, the more
-        # often a batch takes one, which loses one step's gain in a LIFETIME.
-        return choices if age < saved * PassCosts.LIFETIME else plain
+        if not (any(offers) and self.costs):
+            return [Choice()] * len(batch)
+        return _Allotment(batch, offers, self._weights(batch), self.costs).choices()
+
+    def _weights(self, batch: Sequence[Candidate]) -> list[float]:
+        """What an accepted draft is worth to each sequence, in tokens. A lone sequence's is 1.
+
+        This is proportional fairness. A batch takes as many steps as its slowest reply, which the others' drafts delay.
+        """
+        slowness = [1 / self._paces.get(each.sequence, 1) for each in batch]
+        total = len(batch) - _DISCOUNT_IN_COMPANY * (len(batch) - 1)
+        return [total * each / sum(slowness) for each in slowness]
 
     def _offers(
         self, sequence: CachedSequence, drafters: Sequence[Drafter], remaining: int, longest: int
@@ -111,7 +120,7 @@ class _Draft(NamedTuple):
     drafter: Drafter
     offer: Offer
     length: int
-    gain: float  # the tokens that it is expected to add
+    gain: float  # the tokens that it is expected to add, times its sequence's weight
 
 
 class _Allotment:
@@ -120,12 +129,13 @@ class _Allotment:
     So it starts from each drafter's best length for all of them. Then each in turn chooses, given the others' drafts.
     """
 
-    def __init__(self, batch: Sequence[Candidate], offers: Sequence[dict[Drafter, Offer]], costs: PassCosts) -> None:
-        self._offers, self._count = offers, (count := len(batch))
+    def __init__(
+        self, batch: Sequence[Candidate], offers: Sequence[dict[Drafter, Offer]], weights: list[float], costs: PassCosts
+    ) -> None:
+        self._offers, self._weights, self._count = offers, weights, (count := len(batch))
         contexts = [len(each.sequence.tokens) for each in batch]
         self._longest = [max((len(offer.accept_probs) for offer in own.values()), default=0) for own in offers]
-        up_to = costs.up_to if count == 1 else costs.batched_up_to
-        self._verify = up_to(min(MAX_STEP_ROWS, count + sum(self._longest)), contexts)
+        self._verify = costs.up_to(min(MAX_STEP_ROWS, count + sum(self._longest)), contexts)
         # What a row of each sequence costs beyond one at the mean context.
         self._dearer = [costs.score_seconds * (context - sum(contexts) / count) for context in contexts]
         # Catching up pays back over the tokens of all, until this reply is as long again as it is so far.
@@ -133,11 +143,7 @@ class _Allotment:
             count * min(each.remaining, max(each.sequence.num_generated, _SHORTEST_HORIZON)) for each in batch
         ]
 
-    def choices(self) -> tuple[list[Choice], float]:
-        """With the share of the time that they save the typical sequence, by the geometric mean.
-
-        The total would hide that one sequence's long draft only slows the others, which still need as many steps.
-        """
+    def choices(self) -> list[Choice]:
         count, drafts = self._count, list[_Draft | None]([None] * self._count)
         for drafter in dict.fromkeys(drafter for own in self._offers for drafter in own) if count > 1 else ():
             for index, draft in self._at_one_length(drafter).items():
@@ -146,18 +152,17 @@ class _Allotment:
         for index in range(count):
             drafts[index], choices[index] = None, Choice()
             spare = len(self._verify) - count - sum(each.length for each in choices)
-            drafts[index], choices[index], seconds = self._beside(drafts, index, min(spare, self._longest[index]))
-        tokens = [1 + each.gain if each else 1 for each in drafts]
-        return choices, 1 - seconds * sum(tokens) / (math.prod(tokens) ** (1 / count) * self._verify[count - 1])
+            drafts[index], choices[index] = self._beside(drafts, index, min(spare, self._longest[index]))
+        return choices
 
     def _at_one_length(self, drafter: Drafter) -> dict[int, _Draft]:
         """Lengthens the drafts for as long as that pays. None is longer than an equal share of the rows."""
         users = {index: own[drafter] for index, own in enumerate(self._offers) if drafter in own}
-        expected = {index: list(_expected_tokens(offer)) for index, offer in users.items()}
+        gains = {index: list(_gains(offer, self._weights[index])) for index, offer in users.items()}
         best, best_seconds = {}, self._verify[self._count - 1] / self._count
-        for length in range(1, min(MAX_STEP_ROWS // self._count, 1 + max(map(len, expected.values())))):
-            own = {index: tokens[:length] for index, tokens in expected.items()}
-            drafts = {index: _Draft(drafter, users[index], len(each), each[-1] - 1) for index, each in own.items()}
+        for length in range(1, min(MAX_STEP_ROWS // self._count, 1 + max(map(len, gains.values())))):
+            own = {index: each[:length] for index, each in gains.items()}
+            drafts = {index: _Draft(drafter, users[index], len(each), each[-1]) for index, each in own.items()}
             rows, tokens, seconds, amortized, _ = self._totals(drafts.items())
             if (token_seconds := (seconds + self._verify[rows - 1]) / tokens + amortized) < best_seconds:
                 best, best_seconds = drafts, token_seconds
@@ -165,25 +170,27 @@ class _Allotment:
                 break
         return best
 
-    def _beside(self, drafts: Sequence[_Draft | None], index: int, most: int) -> tuple[_Draft | None, Choice, float]:
-        """The best for one sequence, and the seconds that a token of the step then takes."""
+    def _beside(self, drafts: Sequence[_Draft | None], index: int, most: int) -> tuple[_Draft | None, Choice]:
+        """The best for one sequence. The draft is never longer than the choice, whose rows are set aside."""
         rows, tokens, seconds, amortized, longest = self._totals(enumerate(drafts))
         # The step's seconds with 0, 1, ... rows of drafts from this sequence, of which none can save time.
         passes = enumerate(self._verify[rows - 1 : rows + most])
         verify = list(accumulate((seconds + each + self._dearer[index] * extra for extra, each in passes), max))
-        best, best_seconds = None, verify[0] / tokens + amortized
+        best, best_seconds, weight = None, verify[0] / tokens + amortized, self._weights[index]
         for drafter, offer in self._offers[index].items():
             catching_up = amortized + offer.catch_up_seconds / self._horizons[index]
             added = _added_seconds(offer, longest.get(drafter))
-            for length, expected, drafting in zip(range(1, most + 1), _expected_tokens(offer), added, strict=False):
-                token_seconds = (drafting + verify[length]) / (tokens + expected - 1) + catching_up
+            for length, gain, drafting in zip(range(1, most + 1), _gains(offer, weight), added, strict=False):
+                token_seconds = (drafting + verify[length]) / (tokens + gain) + catching_up
                 if token_seconds < best_seconds:
-                    best, best_seconds = _Draft(drafter, offer, length, expected - 1), token_seconds
+                    best, best_seconds = _Draft(drafter, offer, length, gain), token_seconds
         if best is None:
-            return None, Choice(), best_seconds
+            return None, Choice()
+        if best.offer.doubted:
+            return best._replace(length=1, gain=next(_gains(best.offer, weight))), Choice(best.drafter, 1)
         added = _added_seconds(best.offer, longest.get(best.drafter))
         offer = replace(best.offer, accept_probs=best.offer.accept_probs[:most], seconds=added)
-        return best, _with_stops(best.drafter, offer, best.length, verify, best_seconds), best_seconds
+        return best, _with_stops(best.drafter, offer, best.length, verify, weight * best_seconds)
 
     def _totals(
         self, drafts: Iterable[tuple[int, _Draft | None]]
@@ -212,8 +219,6 @@ def _added_seconds(offer: Offer, rival: _Draft | None, most: int = MAX_DRAFTS) -
 
 def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[float], token_seconds: float) -> Choice:
     """A draft is worth its time if the probability that it gives a token is at least that time's share of a token's."""
-    if offer.doubted:
-        return Choice(drafter, 1)
     if not offer.probs_by_bucket:
         return Choice(drafter, length)
     if offer.stepwise:
@@ -226,10 +231,6 @@ def _with_stops(drafter: Drafter, offer: Offer, length: int, verify: Sequence[fl
     return Choice(drafter, length, StopRule(offer.probs_by_bucket, submit, go_on))
 
 
-def _expected_tokens(offer: Offer) -> Iterator[float]:
-    """Of a round with 1, 2, ... drafts, the target's own token included."""
-    tokens = survival = 1.0
-    for probability in offer.accept_probs:
-        survival *= probability
-        tokens += survival
-        yield tokens
+def _gains(offer: Offer, weight: float = 1.0) -> Iterator[float]:
+    """The accepted drafts that are expected of 1, 2, ... drafts, times the weight."""
+    return (weight * each for each in accumulate(accumulate(offer.accept_probs, mul)))

@@ -12,15 +12,14 @@ from localspec.errors import LocalspecError
 from localspec.files.validation import number, table
 from localspec.files.versioned import read_versioned, write_versioned
 from localspec.program.operands import MAX_STEP_ROWS
-from localspec.speculation.pass_costs import IDLE, Cost, Load, PassCosts
+from localspec.speculation.pass_costs import IDLE, Load, PassCosts
 
-VERSION = 1
+VERSION = 2  # version 1 also gave each cost an age
 _COST = {
     "rows": number(1, MAX_STEP_ROWS, whole=True),
     "seconds": number(PassCosts.SHORTEST, PassCosts.LONGEST),
-    "age": number(0, PassCosts.LIFETIME, whole=True),
 }
-_SAVED = table({"costs": cs.list_schema(table(_COST, required=True))}, required=True, closed=False)
+_SAVED = table({"costs": cs.list_schema(table(_COST, required=True, closed=False))}, required=True, closed=False)
 
 
 class SavedCosts:
@@ -33,12 +32,13 @@ class SavedCosts:
 
     def read(self, shares: Load = IDLE) -> PassCosts:
         try:
-            costs = read_versioned(self.path, VERSION, _SAVED)["costs"]
+            costs = read_versioned(self.path, VERSION, _SAVED, oldest=1)["costs"]
         except (OSError, ValueError):
-            return PassCosts((), shares)
-        return PassCosts({each["rows"]: Cost(**each) for each in costs}.values(), shares)
+            return PassCosts(shares=shares)
+        return PassCosts({each["rows"]: each["seconds"] for each in costs}, shares)
 
     def write(self, costs: PassCosts) -> None:
-        saved = {"setup": self._setup, "costs": [cost._asdict() for cost in costs.known()]}
+        by_rows = enumerate(costs.up_to(MAX_STEP_ROWS), 1)
+        saved = {"setup": self._setup, "costs": [{"rows": rows, "seconds": seconds} for rows, seconds in by_rows]}
         with contextlib.suppress(LocalspecError, OSError):
             write_versioned(self.path, VERSION, saved)

@@ -122,12 +122,12 @@ def test_a_drafters_backlog_is_worked_off_a_pass_at_a_step_between_the_rounds_of
     drafter.max_backlog_to_propose = 15
     steps = works(new_scheduler(drafter), sequence_of([5] * (2 * ROWS + 16), 2))
     assert [work.task.name for work in steps][4:] == ["CATCH_UP", "CATCH_UP", "DECODE", "DECODE"]
-    steps = works(
-        new_scheduler(drafter, slots=2), sequence_of([5] * (2 * ROWS + 16), 2), sequence_of([6], 99, drafters=[])
-    )
+    steps = works(new_scheduler(drafter, slots=2), sequence_of([5] * (2 * ROWS), 99), sequence_of([6], 99, drafters=[]))
     next(work for work in steps if work.task is Task.CATCH_UP)
-    after = [(work.task.name, ids_of(work)) for work, _ in zip(steps, range(3), strict=False)]
-    assert after == [("DECODE", [1]), ("CATCH_UP", [0]), ("DECODE", [0, 1])]
+    plain, catch_up, drafted = (next(steps) for _ in range(3))
+    assert (catch_up.task, ids_of(catch_up)) == (Task.CATCH_UP, [0])
+    assert ids_of(plain) == ids_of(drafted) == [0, 1]
+    assert (plain.choices[0].drafter, drafted.choices[0].drafter) == (None, drafter)
 
 
 def test_no_drafter_catches_up_just_before_company_joins():

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from operator import mul
 
 import pytest
 from support.crowds import serve, use_clock
@@ -11,9 +12,9 @@ from support.replies import GREEDY, open_engine
 from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Request
 from localspec.program.operands import MAX_STEP_ROWS
-from localspec.speculation.drafter import Estimator, Offer
+from localspec.speculation.drafter import Estimator, Offer, VerifyResult
 from localspec.speculation.pass_costs import Load, PassCosts
-from localspec.speculation.policy import Candidate, Policy
+from localspec.speculation.policy import Candidate, Choice, Outcome, Policy
 
 
 class Steady(Estimator):
@@ -50,23 +51,44 @@ def test_one_slow_pass_does_not_bar_drafting():
     policy = Policy()
     for rows, seconds in [(1, 1), (5, 1), (9, 2), (8, 1), (8, 1)]:
         policy.costs.observe(rows, seconds)
+    first = lengths(policy, Steady(0.1), [0.7] * 8)
+    assert min(first) > 0
+    policy.costs.observe(8 + sum(first), 1)
     assert min(lengths(policy, Steady(0.1), [0.7] * 8)) > 1
 
 
-def test_the_step_without_drafts_is_timed_again_sooner_the_less_that_drafts_save():
-    def steps_until_plain(probability):
-        policy = policy_for(0.3)
-        for step in itertools.count():
-            if not (drafts := sum(lengths(policy, Steady(), [probability] * 4))):
-                return step
-            policy.costs.observe(4 + drafts, 1 + 0.3 * (3 + drafts))
+def test_a_reply_that_is_ahead_gets_only_the_rows_that_cost_the_others_little():
+    def first_length(row_seconds, lead):
+        policy, drafter = policy_for(row_seconds), Steady()
+        sequences = [CachedSequence([p] * 99) for p in (0.99, 0, 0, 0)]
+        for _ in range(20):
+            results = [VerifyResult([], [], None, None, 1 + row_seconds * (3 + lead), n, []) for n in (lead, 0, 0, 0)]
+            pairs = zip(sequences, results, strict=True)
+            policy.observe(
+                [], [Outcome(each, Choice(), result, [0] * (1 + result.submitted)) for each, result in pairs]
+            )
+        return policy.choose([Candidate(each, [drafter], 999) for each in sequences])[0].length
 
-    assert 0 == steps_until_plain(0.7) < steps_until_plain(0.9) < steps_until_plain(0.99) < PassCosts.LIFETIME
+    assert first_length(0.2, lead=0) > first_length(0.2, lead=3) == 0
+    assert first_length(0.01, lead=3) == 15
 
 
-def test_one_long_draft_is_taken_only_if_it_costs_the_others_little():
-    assert lengths(policy_for(0.2), Steady(), [1, 0, 0, 0]) == [0] * 4
-    assert lengths(policy_for(0.01), Steady(), [1, 0, 0, 0]) == [15, 0, 0, 0]
+def test_any_offers_fit_in_a_step():
+    rng = random.Random(0)
+    for _ in range(300):
+        drafters = [
+            Steady(rng.choice([0, 0.01]), doubted=rng.random() < 0.5, probs_by_bucket=[0.9] * stops, stepwise=stops)
+            for stops in rng.choices([False, True], k=3)
+        ]
+        batch = [
+            Candidate(
+                CachedSequence([rng.random() ** 0.2]), rng.sample(drafters, rng.randint(0, 3)), rng.randint(1, 30)
+            )
+            for _ in range(rng.randint(1, 16))
+        ]
+        choices = policy_for(rng.choice([0, 0.005, 0.05])).choose(batch)
+        assert sum(1 + each.length for each in choices) <= MAX_STEP_ROWS
+        assert all(choice.length < each.remaining for choice, each in zip(choices, batch, strict=True))
 
 
 def test_rows_go_where_they_gain():
@@ -81,7 +103,7 @@ def test_free_rows_are_all_used_and_no_more(count):
 
 
 def test_the_search_comes_near_the_best_allotment(monkeypatch):
-    monkeypatch.setattr("localspec.speculation.policy._MARGIN_IN_COMPANY", -9)
+    monkeypatch.setattr("localspec.speculation.policy._DISCOUNT_IN_COMPANY", 0)
     rng = random.Random(0)
     for _ in range(60):
         row, drafter = rng.choice([0.01, 0.05, 0.2]), Steady(rng.choice([0, 0.05, 0.3]))
@@ -100,7 +122,7 @@ TRUE_SHARES = Load(0.02, 2e-5, 4e-6)
 
 
 def true_seconds(contexts, rows):
-    return 1 + 0.01 * sum(rows) + TRUE_SHARES.times(Load.of(contexts, rows))
+    return 1 + 0.01 * sum(rows) + sum(map(mul, TRUE_SHARES, Load.of(contexts, rows)))
 
 
 def trained_costs(prior):
@@ -120,9 +142,8 @@ def test_costs_follow_the_contexts_from_a_wrong_prior(wrong_by):
     costs = trained_costs(Load(0.02, 2e-5 / wrong_by, 4e-6 * wrong_by))
     for contexts in ([20_000], [150_000], [20_000] * 4):
         for rows in (2, 4):
-            up_to = costs.batched_up_to if len(contexts) > 1 else costs.up_to
             expected = true_seconds(contexts, [rows] * len(contexts))
-            assert up_to(rows * len(contexts), contexts)[-1] == pytest.approx(expected, rel=0.15)
+            assert costs.up_to(rows * len(contexts), contexts)[-1] == pytest.approx(expected, rel=0.15)
 
 
 def test_a_long_context_gets_fewer_rows_than_its_short_neighbour():
@@ -132,12 +153,13 @@ def test_a_long_context_gets_fewer_rows_than_its_short_neighbour():
     assert short > long + 2
 
 
-def test_speculation_does_not_lose_in_company(tiny_llama, tiny_draft, useless_draft, monkeypatch):
+@pytest.mark.parametrize("count", [4, 8])
+def test_speculation_does_not_lose_in_company(tiny_llama, tiny_draft, useless_draft, monkeypatch, count):
     def seconds(draft):
-        engine = open_engine(tiny_llama, draft, on=(device := ModelledDevice()), parallel=4, context=2048)
+        engine = open_engine(tiny_llama, draft, on=(device := ModelledDevice()), parallel=count, context=2048)
         use_clock(monkeypatch, lambda: device.seconds)
         device.seconds = 0
-        serve(engine, [Request([3 + number, 9], GREEDY, 200, ignore_eos=True) for number in range(4)])
+        serve(engine, [Request([3 + number, 9], GREEDY, 200, ignore_eos=True) for number in range(count)])
         return device.seconds
 
     plain = seconds("none")

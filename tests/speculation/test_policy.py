@@ -7,7 +7,6 @@ from support.replies import GREEDY, ScriptedDrafter, acceptance, generate, open_
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.engine.requests import Request
-from localspec.speculation.pass_costs import PassCosts
 
 PROMPT = np.random.default_rng(0).integers(3, 400, 900).tolist()
 
@@ -106,14 +105,3 @@ def test_a_reply_can_be_cancelled_while_the_drafter_catches_up(tiny_llama, tiny_
     _, finished = engine.generate(Request(PROMPT, GREEDY), lambda: next(answers))
     assert (finished.finish_reason, finished.ids) == ("cancelled", ())
     assert reply(engine, PROMPT).ids == plain.ids
-
-
-def test_costs_are_interpolated_and_a_slow_moment_is_forgotten():
-    costs = PassCosts()
-    for rows, seconds in [(1, 10), (5, 18), (3, 99), (3, 12), (3, 12)]:
-        costs.observe(rows, seconds)
-    assert costs.up_to(7) == [10, 11, 12, 15, 18, 20, 22]
-    costs.observe(7, 500)
-    for _ in range(PassCosts.LIFETIME + 1):
-        costs.observe(1, 10)
-    assert costs.up_to(7)[-1] < 20

@@ -1,16 +1,13 @@
 """The costs of passes outlast a run. Times here are modelled, never measured."""
 
-import math
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support.devices import ModelledDevice
 from support.replies import generate, open_engine
 
 from localspec.program.operands import MAX_STEP_ROWS
-from localspec.speculation.pass_costs import Cost, PassCosts
+from localspec.speculation.pass_costs import PassCosts
 from localspec.speculation.saved_costs import SavedCosts
 
 VERSION_1 = Path(__file__).with_name("pass-costs-1.json").read_text()
@@ -47,12 +44,11 @@ def test_version_1_opens():
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ('"version": 1', '"version": 2'),
+        *(('"version": 1', f'"version": {each}') for each in (0, 3)),
         ("}]}", ""),
         ('"costs": [', '"costs": [7, '),
         *(("0.04", each) for each in ("0", "1e-320", "1e308", "NaN", "1e999", "9" * 400, '"1"', "null")),
         *(('"rows": 4', f'"rows": {each}') for each in ("0", "4.5", "[]")),
-        ('"age": 3', '"age": -9999'),
     ],
 )
 def test_a_damaged_file_means_measuring_afresh(old, new):
@@ -65,32 +61,9 @@ def test_a_reply_needs_no_cache_folder(tiny_llama, monkeypatch):
         assert len(generate(engine, [3, 4, 5], max_tokens=5)[1].ids) == 5
 
 
-def test_earlier_costs_follow_the_speed_of_this_run():
-    costs = PassCosts([Cost(1, 1, 0), Cost(3, 2, 0)])
-    costs.observe(1, 10)
-    assert costs.up_to(3) == [10, 15, 20]
-    costs.observe(1, 2)
-    assert costs.up_to(3) == [2, 3, 4]
-
-
-def test_a_wrong_cost_does_not_live_on_through_short_runs():
-    costs = PassCosts([Cost(1, 1, 0), Cost(2, 50, 0)])
-    for _ in range(PassCosts.LIFETIME + 1):
-        assert costs.up_to(2)[1] == 50
-        costs.observe(1, 1)
-        costs = PassCosts(costs.known())
-    assert costs.up_to(2)[1] < 1.1
-
-
-ROWS = st.integers(1, MAX_STEP_ROWS)
-SAVED = st.builds(Cost, ROWS, st.floats(PassCosts.SHORTEST, PassCosts.LONGEST), st.integers(0, PassCosts.LIFETIME))
-
-
-@given(st.lists(SAVED, unique_by=lambda cost: cost.rows), st.lists(st.tuples(ROWS, st.floats()), max_size=6), ROWS)
-def test_any_part_of_the_costs_gives_an_estimate_for_every_row_count(saved, timed, most):
-    costs = PassCosts(saved)
-    for rows, seconds in timed:
-        costs.observe(rows, seconds)
-    estimates = costs.up_to(most)
-    assert len(estimates) == most and all(0 <= each < math.inf for each in estimates)
-    assert not costs or min(estimates) > 0
+def test_costs_come_back_as_they_were_saved():
+    costs, saved = PassCosts(), SavedCosts({})
+    for rows in (1, 4, 16, 9):
+        costs.observe(rows, 0.05 + 0.01 * rows)
+    saved.write(costs)
+    assert saved.read().up_to(MAX_STEP_ROWS) == pytest.approx(costs.up_to(MAX_STEP_ROWS))
