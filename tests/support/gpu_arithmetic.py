@@ -38,6 +38,14 @@ def in_int8(rows):
     return rows.div_(step).round_().mul_(step)
 
 
+def on_the_bus(rows, bits):
+    """As an all-reduce sends them: the values of 16 bytes share an exponent. test_collectives.py holds it to that."""
+    rows, count = torch.as_tensor(rows), 4 * (30 // bits)
+    pieces = torch.unflatten(pad(rows, (0, -rows.shape[1] % count)), 1, (-1, count))
+    step, most = torch.exp2(torch.frexp(pieces.abs().amax(-1, keepdim=True)).exponent + 1.0 - bits), 2 ** (bits - 1) - 1
+    return ((pieces / step).round().clamp(-most, most) * step).flatten(1)[:, : rows.shape[1]]
+
+
 @dataclass
 class _Frame(Frame):
     weights: object = None

@@ -37,7 +37,7 @@ def sample_ids(path):
     return Tokenizer(open_gguf(path).metadata).encode(SAMPLE_TEXT, add_special=True, parse_special=True)
 
 
-def _checkpoint(size):
+def checkpoint(size):
     """File by file, as a mirror may lack the listing of a commit that snapshot_download needs."""
     from huggingface_hub import hf_hub_download
 
@@ -51,7 +51,7 @@ def _checkpoint(size):
 @pytest.fixture(scope="session")
 def smollm_checkpoint():
     """The checkpoint's folder."""
-    return _checkpoint("135M")
+    return checkpoint("135M")
 
 
 @pytest.fixture(scope="session")
@@ -62,7 +62,7 @@ def smollm_gguf(tmp_path_factory):
     @functools.cache
     def convert(weight_type, size):
         output = folder / f"smollm2-{size.lower()}-{weight_type.lower()}.gguf"
-        convert_checkpoint(_checkpoint(size), output, weight_type)
+        convert_checkpoint(checkpoint(size), output, weight_type)
         return output
 
     return lambda weight_type, size="135M": convert(weight_type.upper(), size)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.cards import GuardedGpu
+from support.gpu_arithmetic import on_the_bus
 from support.passes import as_tensor, same_bits
 
 from localspec.backends.gpu import lowering
@@ -69,6 +70,7 @@ def test_an_all_reduce_keeps_its_bits_at_any_size_however_it_is_cut(exchange, in
     summed = exchange(ops.AllReduce, inputs, residual, int8=int8)
     error = abs(summed - np.sum([*inputs, residual], 0, np.float64)) / np.max(np.abs(inputs), (0, 2))[:, None]
     assert 2.0 ** -(bits + 1) < error.max() < 2.0 ** (2 - bits)  # half a step from each rank
+    assert np.array_equal(summed, sum(on_the_bus(each, bits) for each in inputs).numpy() + residual)
     for transport, cut in (("fast", 7), ("safe", 33)):
         again = exchange(ops.AllReduce, inputs, residual, int8=int8, transport=transport, cut=cut)
         assert again.tobytes() == summed.tobytes()
