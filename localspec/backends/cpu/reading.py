@@ -15,11 +15,11 @@ class Reading(NamedTuple):
     prefetch_bytes: int
 
 
-PREFETCHING = (Reading(4, 768), Reading(2, 3072))
+PREFETCHING = (Reading(4, 768), Reading(2, 1024), Reading(2, 3072))
 # A processor's own prefetcher may do better alone, but only where little arithmetic comes between the loads.
 READINGS = (*PREFETCHING, Reading(4, 0))
 # A loop that only reads has more ways open to it.
-BARE_READINGS = (*READINGS, Reading(1, 3072), Reading(2, 1024), Reading(8, 1024))
+BARE_READINGS = (*READINGS, Reading(1, 3072), Reading(8, 1024))
 TRIAL_BYTES = 512 << 20  # well beyond a processor's caches
 
 
