@@ -391,7 +391,7 @@ typedef struct {
   int32_t prefetch_bytes;
 } ls_reading;
 
-// For every quantized matmul of this process, which can read in 1, 2 or 4 streams.
+// For every quantized matmul of this process, which can read in 2 or 4 streams.
 void ls_set_readings(ls_reading one_row, ls_reading several_rows);
 // Does nothing but read the bytes, to time the memory. It returns the XOR of one word a line.
 uint64_t ls_read_through(ls_pool* pool, const uint8_t* bytes, size_t count, ls_reading reading);

@@ -11,7 +11,7 @@ namespace {
 std::atomic<ls_reading> one_row_reading{{kPanelTiles, 768}}, several_rows_reading{{kPanelTiles, 768}};
 
 // Activation rows whose sums are in registers at once: the most that fit, and a block of a larger batch.
-constexpr int kFewRows = kTileVectors <= 2 ? 6 : 1, kBlockRows = 4;
+constexpr int kFewRows = kLanes == 16 && !kSumsInShorts ? 8 : kStripVectors == 2 ? 6 : 1, kBlockRows = 4;
 
 // Each code goes from its line straight into the products of the first rows. With Blocks, whole blocks
 // of rows follow, and find it unpacked.
@@ -19,11 +19,9 @@ template <class Format, int FirstRows, bool Blocks>
 LS_INLINE void add_slice(PackedSlice<Format> packed, const ActivationSlice* inputs, size_t input_stride, int count,
                          float* sums) {
   constexpr bool keeps = Blocks && Format::kBits < 8;
-  // A slice that is one vector wide stays in registers. Of a wider one, the compiler would make copies on the stack.
-  constexpr bool in_memory = kTileVectors > 1;
   UnpackedSlice<Format> unpacked, *kept = &unpacked;
   if constexpr (keeps) {
-    if constexpr (in_memory) keep_as_base(kept);
+    keep_as_base(kept);
     add_products<Format, FirstRows>(typename UnpackedSlice<Format>::Filler{packed, *kept}, inputs, sums);
   } else {
     add_products<Format, FirstRows>(packed, inputs, sums);
@@ -38,10 +36,10 @@ LS_INLINE void add_slice(PackedSlice<Format> packed, const ActivationSlice* inpu
       __builtin_prefetch(reinterpret_cast<const char*>(inputs + input_stride - FirstRows) + byte);
     }
     if constexpr (keeps) {
-      if constexpr (in_memory) keep_as_base(kept);
+      keep_as_base(kept);
       add_products<Format, kBlockRows>(*kept, inputs, sums);
     } else {
-      if constexpr (in_memory) keep_as_base(packed.lines), keep_as_base(packed.halves);
+      keep_as_base(packed.lines), keep_as_base(packed.halves);
       add_products<Format, kBlockRows>(packed, inputs, sums);
     }
   }
@@ -53,20 +51,21 @@ struct BlockUnits {
   alignas(64) float scales[kPanelRows] = {};
   alignas(64) float minimums[kPanelRows];  // as PackedSlice takes them
 
-  // For the tile that starts at `output`. Packing leaves no scale of zero, except past the end of the matrix.
-  LS_INLINE void enter(const uint8_t* block, size_t output, int count, PanelSums& sums) {
-    Floats carries[kTileVectors];
-    LS_UNROLL for (int lane = 0; lane < kTileRows; lane += kLanes) {
-      const Floats scale = load_halves(block + 2 * lane), inverse = 1 / scale;
+  // For the strip that starts at `output`. Packing leaves no scale of zero, except past the end of the matrix.
+  LS_INLINE void enter(StripPointer block, size_t output, int count, PanelSums& sums) {
+    Floats carries[kStripVectors];
+    LS_UNROLL for (int lane = 0; lane < kStripRows; lane += kLanes) {
+      const uint8_t* const halves = block.at(lane / kLanes, 2);
+      const Floats scale = load_halves(halves), inverse = 1 / scale;
       carries[lane / kLanes] = load<Floats>(scales + output + lane) * inverse;
       store(scales + output + lane, scale);
       if constexpr (Format::kHasMinimum) {
-        const Floats minimum = load_halves(block + TileBlock<Format>::kHalfMinAt + 2 * lane);
+        const Floats minimum = load_halves(halves + TileBlock<Format>::kHalfMinAt);
         store(minimums + output + lane, minimum * (1.0f / kSumUnit) * inverse);
       }
     }
     LS_ROLLED for (int row = 0; row < count; row++) {
-      LS_UNROLL for (int vector = 0; vector < kTileVectors; vector++) {
+      LS_UNROLL for (int vector = 0; vector < kStripVectors; vector++) {
         float* const sum = sums.rows[row] + output + vector * kLanes;
         store(sum, load<Floats>(sum) * carries[vector]);
       }
@@ -89,6 +88,7 @@ __attribute__((noinline)) void add_panel(const ls_matrix& matrix, Words table, i
   constexpr int bytes_per_slice = Tile::kBytes / Tile::kSlices;
   if constexpr (!Blocks) count = FirstRows;
   const PanelPlaces places = panel_places<Format>(matrix.outputs, input.width);
+  const size_t tile_stride = places.quarter_bytes, strip_stride = kStripTiles * tile_stride;
   const auto [streams, prefetch_bytes] = reading;
   const size_t input_stride = input.rows * input.terms;
   BlockUnits<Format> units;
@@ -99,18 +99,20 @@ __attribute__((noinline)) void add_panel(const ls_matrix& matrix, Words table, i
     for (const uint8_t* const end = blocks + places.tile_bytes; blocks < end; blocks += Tile::kBytes) {
       if constexpr (in_block_units) {
         const uint8_t* block = blocks;
-        LS_ROLLED for (size_t i = first_output; i < end_output; i += kTileRows, block += places.quarter_bytes) {
-          units.enter(block, i, count, sums);
+        LS_ROLLED for (size_t i = first_output; i < end_output; i += kStripRows, block += strip_stride) {
+          units.enter({block, tile_stride}, i, count, sums);
         }
       }
       LS_ROLLED for (int slice = 0; slice < Tile::kSlices; slice++, inputs += input_stride) {
         const uint8_t* block = blocks;
-        LS_ROLLED for (size_t i = first_output; i < end_output; i += kTileRows, block += places.quarter_bytes) {
-          const uint8_t* ahead = block + Tile::kCodesAt + slice * bytes_per_slice + prefetch_bytes;
+        LS_ROLLED for (size_t i = first_output; i < end_output; i += kStripRows, block += strip_stride) {
+          StripPointer ahead(block + Tile::kCodesAt + slice * bytes_per_slice + prefetch_bytes, tile_stride);
           keep_as_base(ahead), keep_as_base(inputs);
-          LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) __builtin_prefetch(ahead + byte);
-          add_slice<Format, FirstRows, Blocks>({block, slice, units.minimums + i, table}, inputs, input_stride, count,
-                                               sums.rows[0] + i);
+          LS_UNROLL for (const uint8_t* tile : ahead.tiles) {
+            LS_UNROLL for (int byte = 0; byte < bytes_per_slice; byte += 64) __builtin_prefetch(tile + byte);
+          }
+          add_slice<Format, FirstRows, Blocks>({block, tile_stride, slice, units.minimums + i, table}, inputs,
+                                               input_stride, count, sums.rows[0] + i);
         }
       }
     }
