@@ -60,7 +60,7 @@ FAVOURABLE = Rates(
     queueing=0,
     transfer=2.5e-6,
     wake=18.5e-6,
-    python=0.18e-3,
+    python=0.17e-3,
 )
 UNFAVOURABLE = Rates(
     read=613e9,
@@ -81,5 +81,5 @@ UNFAVOURABLE = Rates(
     queueing=1,
     transfer=5e-6,
     wake=100e-6,
-    python=0.82e-3,
+    python=0.86e-3,
 )
