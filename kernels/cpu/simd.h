@@ -20,9 +20,15 @@
 #define LS_X86(name) _mm256_##name
 #endif
 
-#define LS_INLINE inline __attribute__((always_inline))
 #define LS_ROLLED _Pragma("GCC unroll 1")
+#if defined(LS_EMULATED_INTRINSICS)
+// Each intrinsic is a loop here, and many copies of those take minutes to compile.
+#define LS_INLINE inline
+#define LS_UNROLL
+#else
+#define LS_INLINE inline __attribute__((always_inline))
 #define LS_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(LS_AVX512)
 constexpr int kLanes = 16;
