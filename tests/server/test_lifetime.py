@@ -129,7 +129,8 @@ def test_sleeping_and_waking_leave_nothing_behind_and_polling_disturbs_neither(t
                 for task in Path(f"/proc/{server.process.pid}/task").glob("*/children")
                 for pid in task.read_text().split()
             ]
-            wait_until(lambda: poll() or server.worker_pid() is None)
+            # The worker is gone before the server has closed its socket, and the log's line comes after that.
+            wait_until(lambda: poll() or server.log.count("Unloaded") == server.metric("localspec_loads_total"))
             wait_until(lambda: not any(map(is_running, children)))  # noqa: B023
             readings.append((_resident_mib(server.process.pid), _descriptors(server.process.pid)))
         loads = server.metric("localspec_loads_total")
@@ -139,7 +140,7 @@ def test_sleeping_and_waking_leave_nothing_behind_and_polling_disturbs_neither(t
         assert server.metric("localspec_model_loaded") == 0
         assert server.post("/tokenize", content="Hello")["tokens"]
     assert readings[-1][0] - readings[1][0] < 2
-    assert min(count for _, count in readings[-3:]) <= readings[1][1]
+    assert readings[-1][1] <= readings[1][1]
 
 
 def test_the_model_field_switches_between_installed_models_only(tiny_llama, synthetic_model, tmp_path):
