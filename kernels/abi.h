@@ -174,7 +174,7 @@ typedef struct {
   ls_control* control;
   int32_t* tokens;
   const float* bias;
-  float* proposals;
+  uint32_t* proposals;  // see proposal.h
   int32_t vocabulary;
   int32_t context;  // tokens in a slot
 } ls_sampler;

@@ -56,11 +56,15 @@ LS_ANYWHERE int token_at(const ls_batch& batch, int row, const int32_t* tokens, 
   return filler >= 0 && row > sequence.first_row ? filler : tokens[sequence.slot * context + row_at(batch, row).token];
 }
 
+// The 32-bit words of a draft's proposal: its support, which is a bitmap, and then a float for each token.
+LS_ANYWHERE int support_words(const ls_sampler& sampler) { return int((uint32_t(sampler.vocabulary) + 31) / 32); }
+LS_ANYWHERE size_t proposal_words(const ls_sampler& sampler) { return support_words(sampler) + sampler.vocabulary; }
+
 // One slot's part of the sampler's buffers.
 LS_ANYWHERE ls_sampler in_slot(const ls_sampler& all, int slot) {
   const size_t logits = size_t(slot) * all.vocabulary;
   return {all.control + slot, all.tokens + slot * all.context,
-          all.bias + logits,  all.proposals + logits * LS_MAX_DRAFTS,
+          all.bias + logits,  all.proposals + slot * LS_MAX_DRAFTS * proposal_words(all),
           all.vocabulary,     all.context};
 }
 

@@ -7,6 +7,7 @@
 #include "sampler_chain.h"
 
 // After the ABI, which ops.h includes.
+#include "../proposal.h"
 #include "../stopping.h"
 
 namespace {
@@ -28,14 +29,6 @@ int32_t draw(std::span<const Candidate> weights, noise::u64 stream) {
   return winner;
 }
 
-bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
-
-int draft_index(const ls_control& control, int position) { return position - control.anchor - 1; }
-
-float* proposal_for(const ls_sampler& sampler, int position) {
-  return sampler.proposals + size_t(draft_index(*sampler.control, position)) * sampler.vocabulary;
-}
-
 // What a row gives if the round ends there, and what block verification needs of it.
 struct Weighed {
   int32_t token;
@@ -45,7 +38,7 @@ struct Weighed {
 Weighed weigh(const ls_sampler& sampler, std::span<Candidate> target, NextToken next, float weight) {
   const ls_control& control = *sampler.control;
   const int32_t draft = sampler.tokens[next.index];
-  const float* proposal = proposal_for(sampler, next.index);
+  const Proposal proposal(sampler, next.index);
   const bool certain = stopping::is_certain(control, draft_index(control, next.index));
   const auto q = [&](int32_t token) { return certain ? float(token == draft) : proposal[token]; };
   float ratio = 0;
@@ -87,9 +80,10 @@ void propose(const ls_sampler& sampler, std::span<const float> logits, NextToken
   }
   sampler.tokens[next.index] = token;
   if (!uses_rejection(control)) return;
-  float* dense = proposal_for(sampler, next.index);
-  std::fill_n(dense, sampler.vocabulary, 0.0f);
-  for (const Candidate& candidate : proposal) dense[candidate.token] = candidate.value;
+  const Proposal q(sampler, next.index);
+  std::fill_n(q.support, support_words(sampler), 0);
+  for (const auto& [probability, candidate] : proposal)
+    q.support[candidate / 32] |= 1u << candidate % 32, q.probabilities[candidate] = probability;
 }
 
 void extend(const ls_sampler& sampler) {

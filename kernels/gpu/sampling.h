@@ -5,6 +5,7 @@
 #include "sampler_chain.h"
 
 // After the ABI, which arguments.h includes.
+#include "../proposal.h"
 #include "../stopping.h"
 
 // -log(u), to float's relative precision even where u is close to 1.
@@ -27,20 +28,12 @@ LS_DEVICE int draw(const Chain& chain, u64 stream, Weight weight_of) {
   return winner ? token_of(winner) : -1;
 }
 
-LS_DEVICE bool uses_rejection(const ls_control& control) { return !control.seeded && control.temperature > 0; }
-
-LS_DEVICE int draft_index(const ls_control& control, int position) { return position - control.anchor - 1; }
-
-LS_DEVICE float* proposal_for(const ls_sampler& sampler, int position) {
-  return sampler.proposals + u64(draft_index(*sampler.control, position)) * sampler.vocabulary;
-}
-
 // Grid: one wave. The launches after it find the pass shorter, or empty.
 LS_KERNEL(32) void trim(const trim_arguments args) {
   if (thread_id() == 0) stopping::trim(args.op, *args.batch);
 }
 
-// Grid: see slice_of_wave. It also clears each draft's distribution, so that propose writes only the candidates.
+// Grid: see slice_of_wave. It also clears the support of each draft's proposal, for propose to fill.
 LS_KERNEL(32 * LS_SUMMARY_WAVES) void summarize_drafts(const summarize_drafts_arguments args) {
   const ls_propose& op = args.op;
   const int row = group_y(), slice = slice_of_wave();
@@ -52,9 +45,9 @@ LS_KERNEL(32 * LS_SUMMARY_WAVES) void summarize_drafts(const summarize_drafts_ar
   summarize(sampler, args.memory, op.logits + u64(row) * op.width, lesser(op.width, sampler.vocabulary),
             !op.selector.hidden && adjusts(*sampler.control, nullptr), nullptr);
   if (!uses_rejection(*sampler.control)) return;
-  float* const dense = proposal_for(sampler, position);
-  for_slice(
-      args.memory, slice, sampler.vocabulary, [](int) { return 0.0f; }, [&](float zero, int i) { dense[i] = zero; });
+  u32* const support = Proposal(sampler, position).support;
+  const int words = 1 << (args.memory.slice_bits - 5), end = lesser((slice + 1) * words, support_words(sampler));
+  LS_ROLLED for (int word = slice * words + lane_id(); word < end; word += 32) support[word] = 0;
 }
 
 // Grid: the rows of the blocks, from first_row on.
@@ -150,9 +143,13 @@ LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
     // A drafter with nothing to offer proposes token 0 with certainty, which the verifier treats like any draft.
     if (thread_id() == 0) sampler.tokens[next.index] = greater(token, 0);
     if (uses_rejection(control)) {
-      float* dense = proposal_for(sampler, next.index);
-      if (token >= 0) chain.for_each([&](u64 key) { dense[token_of(key)] = chain.probability(key); });
-      if (token < 0 && thread_id() == 0) dense[0] = 1;
+      const Proposal q(sampler, next.index);
+      const auto add = [&](u32 candidate, float probability) {
+        atomic_add(q.support + candidate / 32, 1u << candidate % 32);  // an or, as no token comes twice
+        q.probabilities[candidate] = probability;
+      };
+      if (token >= 0) chain.for_each([&](u64 key) { add(token_of(key), chain.probability(key)); });
+      if (token < 0 && thread_id() == 0) add(0, 1);
     }
     if (!decision.goes_on) break;
     barrier();
@@ -163,7 +160,7 @@ LS_KERNEL(kMostChainThreads) void propose(const propose_arguments args) {
 // q, of the draft at `position`.
 LS_DEVICE float proposed(const ls_sampler& sampler, int position, int token) {
   const bool certain = stopping::is_certain(*sampler.control, draft_index(*sampler.control, position));
-  return certain ? float(token == sampler.tokens[position]) : proposal_for(sampler, position)[token];
+  return certain ? float(token == sampler.tokens[position]) : Proposal(sampler, position)[token];
 }
 
 // Of a sequence's row. The whole wave calls it, and `most` is the highest row that any lane asks for.

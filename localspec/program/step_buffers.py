@@ -48,7 +48,7 @@ class Sampler:
     control: Buffer
     tokens: Buffer  # the whole sequence, by position, with the drafts after it
     bias: Buffer
-    proposals: Buffer  # q for each draft
+    proposals: Buffer  # q for each draft, as kernels/proposal.h lays it out
 
     @property
     def vocabulary(self) -> int:
@@ -64,11 +64,13 @@ class StepBuffers:
         self.slots = slots
         self.step_rows = min(slots * MAX_DECODE_ROWS, MAX_STEP_ROWS)  # the most in a verify pass
         self.tokens = Buffer.per_slot("tokens", np.int32, slots, context)
+        words = -(-vocabulary // 32)  # of a bitmap of tokens
+        proposal = [("support", np.uint32, (words,)), ("probabilities", np.float32, (vocabulary,))]
         self.sampler = Sampler(
             control=Buffer.per_slot("control", CONTROL, slots, 1),
             tokens=self.tokens,
             bias=Buffer.per_slot("bias", np.float32, slots, vocabulary),
-            proposals=Buffer.per_slot("proposals", np.float32, slots, MAX_DRAFTS, vocabulary),
+            proposals=Buffer.per_slot("proposals", proposal, slots, MAX_DRAFTS),
         )
-        self.masks = Buffer.per_slot("masks", np.uint32, slots, MAX_DECODE_ROWS, -(-vocabulary // 32))
+        self.masks = Buffer.per_slot("masks", np.uint32, slots, MAX_DECODE_ROWS, words)
         self.result = Buffer.per_slot("result", VERIFY_RESULT, slots, 1)

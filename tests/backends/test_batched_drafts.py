@@ -14,6 +14,7 @@ from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.gpu.variants import Variants
 from localspec.backends.placement import SplitOptions
+from localspec.backends.reference.sampling import dense_proposals
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.batch import Batch, Span
 from localspec.program.draft_head import DraftHead
@@ -92,7 +93,7 @@ class Model:
         self.write(sampler.control, slot, control)
         self.write(sampler.tokens, slot, rng.integers(VOCABULARY, size=CONTEXT))
         self.write(sampler.bias, slot, rng.standard_normal(VOCABULARY))
-        self.write(sampler.proposals, slot, np.zeros((MAX_DRAFTS, VOCABULARY)))
+        self.write(sampler.proposals, slot, np.zeros(MAX_DRAFTS, sampler.proposals.dtype))
 
     def round(self, slots):
         """All that each sequence is left with. `slots` is by the index of the sequence."""
@@ -147,7 +148,7 @@ def test_a_gpu_draws_the_cpus_block_from_the_same_logits(new_gpu, how):
         for buffer, values in zip((sampler.control, sampler.tokens, sampler.bias), inputs, strict=True):
             device.write(buffer, values)
         device.run(program, Batch(*(Span(9, 16, slot=slot) for slot in range(SLOTS))))
-        found.append([device.read(buffer) for buffer in (sampler.tokens, sampler.proposals)])
+        found.append([device.read(sampler.tokens), dense_proposals(device.read(sampler.proposals))])
     tokens, proposals = zip(*found, strict=True)
     assert np.array_equal(*tokens) and proposals[0].sum() == pytest.approx(1 + MAX_DRAFTS)
     np.testing.assert_allclose(*proposals, atol=1e-5)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.passes import as_tensor, load
 
+from localspec.backends.reference.sampling import dense_proposals
 from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplingParams
@@ -48,7 +49,7 @@ class Bench:
     def propose(self, count=1):
         for slot in range(count):
             self.device.run(self._programs["propose"], Batch(Span(self._anchor + slot, 1)))
-        return self.device.read(self.state.sampler.proposals)[:count]
+        return dense_proposals(self.device.read(self.state.sampler.proposals)[:count])
 
     def verify(self, drafts=0):
         if not isinstance(drafts, int):

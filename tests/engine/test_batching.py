@@ -16,6 +16,7 @@ from support.tiny_models import make_gguf
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import DeviceFaultError
+from localspec.backends.reference.sampling import dense_proposals
 from localspec.engine.events import Progress, Round, Started, Swapped
 from localspec.engine.requests import Request, Sampling
 from localspec.engine.runner import ModelRunner
@@ -174,7 +175,7 @@ def test_a_drafter_drafts_in_company_as_it_does_alone(trained, monkeypatch, whic
         def verify(self, parts, masked):
             q = self.programs.buffers.sampler.proposals
             for sequence, span in parts:
-                drafted = self.device.read(q, sequence.slot * q.slot_rows, span.rows - 1).tobytes()
+                drafted = dense_proposals(self.device.read(q, sequence.slot * q.slot_rows, span.rows - 1)).tobytes()
                 proposals.setdefault(sequence.num_prompt_tokens, []).append(drafted)
             return super().verify(parts, masked)
 

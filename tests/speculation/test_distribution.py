@@ -15,6 +15,7 @@ from support.drafts import read_drafts
 from support.gguf_edit import edited
 from support.replies import Extending, fix_rules, open_engine
 
+from localspec.backends.reference.sampling import dense_proposals
 from localspec.engine.requests import Request, Sampling
 from localspec.engine.runner import ModelRunner
 from localspec.program.batch import Span
@@ -120,7 +121,7 @@ def test_dropping_unlikely_drafts_is_caught(tiny_llama, useless_draft, exact, se
         def verify(self, parts, masked):
             [(sequence, span)] = parts
             drafts = read_drafts(self, sequence, span)
-            proposals = self.device.read(self.programs.buffers.sampler.proposals)
+            proposals = dense_proposals(self.device.read(self.programs.buffers.sampler.proposals))
             likely = proposals[np.arange(len(drafts)), np.array(drafts, int)] >= 0.3
             return super().verify([(sequence, Span(span.position, 1 + int(likely.cumprod().sum()), span.replayed))])
 

@@ -11,6 +11,7 @@ from support.passes import relative_error
 from support.replies import acceptance, fix_length, generate, open_engine, reply
 from support.trained import llama_cpp_acceptance
 
+from localspec.backends.reference.sampling import dense_proposals
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
 
@@ -87,7 +88,7 @@ def test_rejection_sampling_draws_from_what_the_drafter_proposed(trained, which,
     [prompt] = trained.prompts(1, 50)
     engine.reset_cache()
     reply(engine, prompt, Sampling(temperature=3, top_k=0, top_p=1, min_p=0), length + 1)
-    proposals = engine.device.read(sampler.proposals)[:length]
+    proposals = dense_proposals(engine.device.read(sampler.proposals)[:length])
     np.testing.assert_allclose(proposals.sum(1), 1, rtol=1e-5)
     assert (np.count_nonzero(proposals, axis=1) == 7).all() == (which == "dflash2")  # the selector's candidates
 

@@ -58,7 +58,8 @@ def propose(op: ops.Propose, frame: Frame) -> None:
             proposal = np.eye(1, len(logits))[0]
         purpose = Purpose.TARGET if control["seeded"] else Purpose.DRAFT
         tokens[position] = _draw(proposal, control, purpose, position + frame.span.noise_offset)
-        frame.buffers[op.sampler.proposals][index] = proposal
+        stored, support = frame.buffers[op.sampler.proposals][index], np.packbits(proposal > 0, bitorder="little")
+        stored["support"].view(np.uint8)[: len(support)], stored["probabilities"] = support, proposal
         if control["drafts"]["stopped"]:
             break
     if control["drafts"]["stopped"] and control["match_probs"][-1] > 0:
@@ -147,7 +148,14 @@ def _proposal_for(position: int, sampler: Sampler, frame: Frame) -> Row:
     index, drafts = position - control["anchor"] - 1, control["drafts"]
     if control["certain_drafts"] or 0 < drafts["submitted"] - index <= drafts["extended"]:
         return np.asarray(np.eye(1, sampler.vocabulary, frame.buffers[sampler.tokens][position])[0])
-    return np.asarray(frame.buffers[sampler.proposals][index])
+    return dense_proposals(frame.buffers[sampler.proposals][index])
+
+
+def dense_proposals(stored: NDArray[Any]) -> Row:
+    """[..., vocabulary], from rows of a sampler's `proposals`."""
+    probabilities, words = stored["probabilities"], np.ascontiguousarray(stored["support"])
+    support = np.unpackbits(words.view(np.uint8), axis=-1, count=probabilities.shape[-1], bitorder="little")
+    return np.where(support, probabilities, 0)
 
 
 def _draw(weights: Row, control: Any, purpose: Purpose, counter: int) -> int:
