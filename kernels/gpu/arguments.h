@@ -192,8 +192,10 @@ typedef struct {
 typedef struct {
   const ls_batch* batch;
   ls_delta_rule op;
-  int32_t records;     // a sequence of more than 16 rows would overwrite records in use, and needs a launch for that
-  gemv_rows for_gemv;  // if heads are whole units
+  int32_t records;      // a sequence of more than 16 rows would overwrite records in use, and needs a launch for that
+  int32_t halved;       // each head's positions are shared by two workgroups, which are in different launches
+  int32_t first_group;  // of the op's workgroups: those of every head, and then those of the second halves
+  gemv_rows for_gemv;   // if heads are whole units
 } delta_rule_arguments;
 typedef delta_rule_arguments record_inputs_arguments;
 

@@ -2,8 +2,8 @@
 // a run of positions at a time, a wave to each: they are convolved in parallel, go through the state in order, and get
 // RMSNorm and the gate in parallel again. The next run's inputs are on their way meanwhile.
 //
-// A head is not divided among workgroups. Each part would convolve q and k again, and the norm would need a further
-// pass over the output, which together cost more than an even load on the compute units gains.
+// To load the compute units evenly, a long prefill halves each head by position, and the state passes through memory
+// as it does between passes. Halves by column would each convolve q and k, and the norm would need a pass of its own.
 #pragma once
 #include "gemv_rows.h"
 
@@ -281,17 +281,28 @@ class StatePart {
   Floats4 cells_[kCells];
 };
 
-// Grid: value heads, sequences. A workgroup has four threads for each dimension of a head.
+// Grid: value heads or their halves, from first_group on; sequences. A workgroup has four threads for each dimension of
+// a head.
 LS_KERNEL(4 * LS_MAX_DELTA_SIZE) LS_ROOM_FOR(8) void delta_rule(const delta_rule_arguments args) {
   LS_SHARED DeltaStep steps[kMostRunPositions + 1];  // the last is read ahead, and never used
   const ls_delta_rule& op = args.op;
   if (group_y() >= args.batch->sequence_count) return;
   const ls_sequence sequence = args.batch->sequences[group_y()];
   if (op.x && sequence.rows == 0) return;  // without inputs the op only replays, and always has no rows
-  const int start = sequence.context - sequence.replayed, end = sequence.context + sequence.rows;
+  const int waves = op.recurrence.size / 8, group = args.first_group + group_x();
+  const bool second_half = group >= op.recurrence.value_heads;
+  const int own_head = group - second_half * op.recurrence.value_heads;
+  int start = sequence.context - sequence.replayed, end = sequence.context + sequence.rows;
+  int stored = end - sequence.pending;  // the state is left as it is before this position
+  if (args.halved) {
+    const int middle = start + (stored - start) / (2 * kMostRunPositions) * kMostRunPositions;
+    if (second_half)
+      start = middle;
+    else
+      end = stored = middle;
+  }
   if (start == end) return;
-  const int waves = op.recurrence.size / 8;
-  DeltaHead head(op, sequence, group_x());
+  DeltaHead head(op, sequence, own_head);
   DeltaInputs inputs;
   Floats4 gates{};
   const auto prepare = [&](int position) {
@@ -304,7 +315,7 @@ LS_KERNEL(4 * LS_MAX_DELTA_SIZE) LS_ROOM_FOR(8) void delta_rule(const delta_rule
   head.load_weights();
   head.load(lesser(start + wave_id(), end - 1), inputs);
   keep_order();
-  StatePart state(op.recurrence, sequence.slot, group_x());
+  StatePart state(op.recurrence, sequence.slot, own_head);
   keep_order();
   prepare(start + wave_id());
   state.arrive(start == 0);
@@ -319,7 +330,7 @@ LS_KERNEL(4 * LS_MAX_DELTA_SIZE) LS_ROOM_FOR(8) void delta_rule(const delta_rule
       state.update(change);
       change = StatePart::Change(step[1]);
       if (position >= sequence.context) state.put_out(query, *step);
-      if (position + 1 == end - sequence.pending) state.store();
+      if (position + 1 == stored) state.store();
     }
     lds_barrier();
     // Read here, as there are no scalar registers to keep it in.
@@ -330,7 +341,7 @@ LS_KERNEL(4 * LS_MAX_DELTA_SIZE) LS_ROOM_FOR(8) void delta_rule(const delta_rule
   }
 }
 
-// Grid: as delta_rule.
+// Grid: value heads, sequences.
 LS_KERNEL(4 * LS_MAX_DELTA_SIZE) void record_inputs(const record_inputs_arguments args) {
   if (group_y() >= args.batch->sequence_count) return;
   const ls_sequence sequence = args.batch->sequences[group_y()];

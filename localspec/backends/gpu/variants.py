@@ -13,6 +13,7 @@ class Variants:
     stream_kv_cache: bool = True  # decoding reads the KV cache with non-temporal loads
     small_tile_rows: int = 512  # a prefill pass of no more takes the GEMM's small tile, which spreads over the card
     prefill_rows: int = 1024  # of a pass in f16, where more gain little, and their scratch shortens the context
+    halve_delta_rule: bool = True  # a long prefill halves DeltaNet's heads, where that evens the card's load
     gemv_kernel: str = "gemv"  # in decoding; the others prefetch twice as much, or load weights through the caches
     gemv_waves: int = 0  # that share a panel's columns in decoding; with 0, each matrix's shape decides
 
@@ -32,6 +33,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "stream_kv_cache": (True, False),
     "small_tile_rows": (128, 512, 2048),
     "prefill_rows": (1024, 2048),
+    "halve_delta_rule": (True, False),
     "gemv_kernel": ("gemv", "gemv_deep", "gemv_cached"),
     "gemv_waves": (0, 4, 8, 16),
 }

@@ -6,6 +6,9 @@ from support.passes import ModelRunner, loaded, same_bits
 from support.replies import open_engine, reply
 
 from localspec.backends.gpu.checks.cases import ops
+from localspec.backends.gpu.lowering import lower
+from localspec.backends.gpu.variants import Variants
+from localspec.program.batch import Span
 from localspec.program.recorder import PassKind
 
 # Past a page, and so far that a split of attention takes a second chunk.
@@ -42,6 +45,33 @@ def test_cuts_change_no_bit_of_attention(new_gpu, shape):
         for sizes in (None, random_cuts(0))
     )
     assert same_bits(whole, cut)
+
+
+@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.full)])
+def test_halving_changes_no_bit_of_delta_net(new_gpu, size):
+    """The second long pass replays and leaves positions pending, and the short one after it reads what it stored."""
+    passes = [Span(0, 129, 0, 3), Span(129, 141, 3, 16), Span(270, 2, 16)]
+    whole, halved = (
+        loaded(new_gpu(halve_delta_rule=each), ops.delta_rule(16, 48, size, positions=272)).afresh(passes)
+        for each in (False, True)
+    )
+    assert same_bits(whole, halved)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "groups"),
+    [
+        (48, 512, [32, 32, 32]),
+        (33, 512, [32, 32, 2]),
+        (48, 128, [48]),
+        (16, 512, [16]),
+        (32, 512, [32]),
+        (64, 512, [64]),
+    ],
+)
+def test_delta_net_is_halved_only_where_that_evens_the_load(heads, rows, groups):
+    _, prefill, _ = ops.delta_rule(1, heads, positions=512).programs
+    assert [call.grid[0] for call in lower(prefill, rows, Variants()) if call.kernel == "delta_rule"] == groups
 
 
 @each_precision

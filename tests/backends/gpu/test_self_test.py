@@ -3,6 +3,7 @@
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.code_objects import read_kernels
+from support.passes import load
 
 from localspec.backends.choice import one_card
 from localspec.backends.gpu import modules, packing
@@ -68,6 +69,15 @@ def test_some_workgroup_of_attention_takes_a_second_chunk(groups, cache):
     )
     fewest_splits = min(call.arguments["splits"] for calls in lists for call in calls if call.kernel == "merge_splits")
     assert 2 * fewest_splits * constant("CHUNK_TOKENS") <= selection.ops.ATTENTION_POSITIONS
+
+
+def test_some_draft_is_extended_and_some_head_is_halved():
+    cases = {case.name: case for case in selection.every_case(random_weight, [Type.F16], [])}
+    sampling = cases["301 tokens"]
+    _, extended, *_ = sampling.results(load("cpu", sampling.programs))
+    assert extended.max() == 2
+    _, prefill, _ = cases["halved heads"].programs
+    assert any(call.arguments.get("halved") for call in lower(prefill, prefill.max_rows, Variants()))
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)

@@ -38,6 +38,8 @@ def small(emulator, monkeypatch):
     monkeypatch.setattr(tuning, "attention_workload", lambda **_: attention)
     matmuls = tuning.layer_matmuls(256, 256, 256)
     monkeypatch.setattr(tuning, "layer_matmuls", lambda **_: matmuls)
+    delta_rule = tuning.delta_rule_workload(1, 1, 32)
+    monkeypatch.setattr(tuning, "delta_rule_workload", lambda **_: delta_rule)
     monkeypatch.setattr(tuning, "passes_of", lambda span, _: [Span(span.position, min(span.rows, 8))])
     monkeypatch.setattr(tuning, "TURNS", 1)
     monkeypatch.setattr(tuning, "Scope", lambda: self_test.Scope((Type.F16,), (), ("DeltaNet",)))

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.gpu import tuning_file
 from localspec.backends.gpu.checks import self_test, speeds
+from localspec.backends.gpu.checks.cases.ops import delta_layer
 from localspec.backends.gpu.checks.cases.rows import as_tensor
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import Scope
@@ -122,6 +123,19 @@ def workloads() -> Iterator[Workload]:
         yield Workload(variant, decode, [Span(0, speeds.ROWS), Span(0, MAX_DECODE_ROWS)])
     yield Workload("small_tile_rows", prefill, [Span(0, rows) for rows in (256, 512, 1024)])
     yield Workload("prefill_rows", prefill, [Span(0, prefill.max_rows)])
+    yield delta_rule_workload(key_heads=16, heads=48, size=128)
+
+
+def delta_rule_workload(key_heads: int, heads: int, size: int) -> Workload:
+    layer, inputs = delta_layer(CacheLayout(1), key_heads, heads, size, taps=4, positions=1)
+
+    def layers(p: Recorder) -> None:
+        x = p.embed(Table(as_tensor(inputs)))
+        for _ in range(LAYERS):
+            p.delta_rule(x, layer)
+
+    program = record(StepBuffers(1, 1024), 1024, layers, PassKind.PREFILL)
+    return Workload("halve_delta_rule", program, [Span(0, rows) for rows in (256, 1024)])
 
 
 def layer_matmuls(width: int, mixer: int, feed_forward: int) -> tuple[Program, Program]:

@@ -27,6 +27,7 @@ class Arithmetic:
     stripe: int = 1  # consecutive chunks of the KV cache that go to one split
     stream_kv_cache: bool = False
     small_tile_rows: int = Variants.small_tile_rows  # changes no bit
+    halve_delta_rule: bool = False  # nor does this
     gemv_kernel: str = "gemv"  # or another that gives its bits
     gemv_waves: int = 0  # of a workgroup; with 0, each matrix's shape decides
 
@@ -46,6 +47,7 @@ class Arithmetic:
             _PREFILL_SPLITS,
             _PREFILL_STRIPE,
             small_tile_rows=variants.small_tile_rows,
+            halve_delta_rule=variants.halve_delta_rule,
         )
 
 

@@ -148,9 +148,25 @@ def attention(
 
 
 def delta_rule(
-    key_heads: int = 2, heads: int = 4, size: int = 32, taps: int = 4, spoil: Sequence[int] = (), slots: int = 1
+    key_heads: int = 2,
+    heads: int = 4,
+    size: int = 32,
+    taps: int = 4,
+    spoil: Sequence[int] = (),
+    slots: int = 1,
+    positions: int = DELTA_POSITIONS,
 ) -> Rows:
-    rng, layout, channels = np.random.default_rng(2), CacheLayout(1, slots=slots), (2 * key_heads + heads) * size
+    layout = CacheLayout(1, slots=slots)
+    layer, x = delta_layer(layout, key_heads, heads, size, taps, positions)
+    x[5, -1], x[list(spoil)] = 100, np.nan  # softplus must not overflow
+    return Rows(x, lambda p, x: p.delta_rule(x, layer), layout)
+
+
+def delta_layer(
+    layout: CacheLayout, key_heads: int, heads: int, size: int, taps: int, positions: int
+) -> tuple[Recurrence, Vector]:
+    """And its inputs."""
+    rng, channels = np.random.default_rng(2), (2 * key_heads + heads) * size
 
     def noise(*shape: int) -> Vector:
         return rng.standard_normal(shape, np.float32)
@@ -159,9 +175,7 @@ def delta_rule(
     records = layout.add_ring("records", taps + 31, channels + 2 * heads, tail=taps - 1)
     rates, norm = -np.exp(noise(heads) - 2), RMSNorm(1 + 0.2 * noise(size), 1e-6)
     layer = Recurrence(key_heads, heads, size, noise(taps, channels), rates, noise(heads), norm, state, records)
-    x = noise(DELTA_POSITIONS, channels + heads * size + 2 * heads)
-    x[5, -1], x[list(spoil)] = 100, np.nan  # softplus must not overflow
-    return Rows(x, lambda p, x: p.delta_rule(x, layer), layout)
+    return layer, noise(positions, channels + heads * size + 2 * heads)
 
 
 def row_ops(name: str) -> Rows:

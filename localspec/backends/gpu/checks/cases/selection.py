@@ -133,12 +133,14 @@ class SamplingCase(Case):
 
     group, limit = "sampling", _FP32
     _ROWS, _RANK = 4, 32
-    _SETTINGS: Sequence[dict[str, float]] = (
+    _FLOORS = np.where(np.arange(MAX_DECODE_ROWS) < _ROWS - 1, 0.3, np.inf)
+    _SETTINGS: Sequence[dict[str, float | Array]] = (
         {"temperature": 0, "accept_probs": 0.5, "go_on_floors": 0.6},  # the second step is skipped
         {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.02, "presence_penalty": 0.5, "reply_window": 8},
         {"temperature": 1.2, "top_p": 0.7, "seeded": 1},
         {"temperature": 0, "accept_probs": 0.5, "submit_floors": 0.2},  # the block's third draft is held back
-        {"temperature": 0},
+        # The bias repeats the last token, so lookup finds a match and takes over from the second draft on.
+        {"temperature": 0, "biased": 1, "accept_probs": 0.5, "submit_floors": _FLOORS, "match_probs": 1},
     )
 
     def __init__(self, vocabulary: int, copies: int = 1) -> None:
@@ -183,12 +185,14 @@ class SamplingCase(Case):
         device.write(state.sampler.control, control)
         device.write(self._positions, np.tile(np.arange(self._ROWS), len(slots)))
         device.write(state.tokens, np.full(state.tokens.shape, 7))
+        device.write(state.sampler.bias, np.tile(100 * np.eye(1, state.sampler.vocabulary, 7)[0], len(slots)))
         device.run(block, Batch(*(Span(0, self._ROWS, slot=slot) for slot in slots[1::2])))
         for position in range(2):
             device.run(step, Batch(*(Span(position, 1, slot=slot) for slot in slots[::2])))
         device.run(verify, Batch(*(Span(0, self._ROWS, slot=slot) for slot in slots)))
-        found = [device.read(state.tokens)]
-        for result in device.read(state.result):
+        results = device.read(state.result)
+        found = [device.read(state.tokens), results["drafts"]["extended"]]
+        for result in results:
             kept = slice(0, result["accepted"] + 1)
             found += result["tokens"][kept], result["top_tokens"][kept, :3], result["top_logprobs"][kept, :3]
         return found
@@ -262,6 +266,7 @@ def every_case(
     cases += [
         RowsCase("DeltaNet", "heads of 128", _FP32, ops.delta_rule(1, 2, 128), (1, 50, 7)),
         RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2), (1, 50, 7)),
+        RowsCase("DeltaNet", "halved heads", _FP32, ops.delta_rule(3, 33, positions=130), steady_from=None),
         SequencesCase("DeltaNet", "three sequences", _FP32, ops.delta_rule(1, 2, slots=3)),
     ]
     for name in ("load_hidden", "concat", "convolve"):
