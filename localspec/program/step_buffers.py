@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.program.abi import CONSTANTS, dtype
 from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS, MAX_STEP_ROWS, Buffer
@@ -57,6 +59,13 @@ class Sampler:
     @property
     def context(self) -> int:
         return self.tokens.slot_rows
+
+
+def dense_proposals(stored: NDArray[Any]) -> NDArray[Any]:
+    """[..., vocabulary], from rows of a sampler's `proposals`."""
+    probabilities, words = stored["probabilities"], np.ascontiguousarray(stored["support"])
+    support = np.unpackbits(words.view(np.uint8), axis=-1, count=probabilities.shape[-1], bitorder="little")
+    return np.where(support, probabilities, 0)
 
 
 class StepBuffers:

@@ -14,14 +14,13 @@ from localspec.backends.gpu.lowering import lower
 from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.gpu.variants import Variants
 from localspec.backends.placement import SplitOptions
-from localspec.backends.reference.sampling import dense_proposals
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.batch import Batch, Span
 from localspec.program.draft_head import DraftHead
 from localspec.program.operands import DRAFT_HEAD_PICKS, MAX_DRAFTS, PANEL_ROWS, Matrix, Ring, RMSNorm, Selector, Table
 from localspec.program.planner import plan_memory
 from localspec.program.recorder import record
-from localspec.program.step_buffers import CONTROL, StepBuffers
+from localspec.program.step_buffers import CONTROL, StepBuffers, dense_proposals
 
 # Each of two cards has more panels than the draft head picks.
 VOCABULARY, WIDTH, CONTEXT, SLOTS = (2 * DRAFT_HEAD_PICKS + 4) * PANEL_ROWS, 256, 32, 4

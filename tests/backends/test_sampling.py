@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from support.passes import as_tensor, load
 
-from localspec.backends.reference.sampling import dense_proposals
 from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Sampling
 from localspec.engine.sampling import SamplingParams
 from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Table
 from localspec.program.recorder import PassKind, Recorder
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, StepBuffers
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, Fault, StepBuffers, dense_proposals
 from localspec.speculation.policy import Choice
 
 PLAIN = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}

@@ -16,12 +16,11 @@ from support.tiny_models import make_gguf
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import DeviceFaultError
-from localspec.backends.reference.sampling import dense_proposals
 from localspec.engine.events import Progress, Round, Started, Swapped
 from localspec.engine.requests import Request, Sampling
 from localspec.engine.runner import ModelRunner
 from localspec.errors import LocalspecError
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule, dense_proposals
 from localspec.speculation.policy import Choice, Policy
 
 MORE_CROWDS = int(os.environ.get("LOCALSPEC_CROWDS", "2"))

@@ -15,11 +15,10 @@ from support.drafts import read_drafts
 from support.gguf_edit import edited
 from support.replies import Extending, fix_rules, open_engine
 
-from localspec.backends.reference.sampling import dense_proposals
 from localspec.engine.requests import Request, Sampling
 from localspec.engine.runner import ModelRunner
 from localspec.program.batch import Span
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, StopRule, dense_proposals
 
 TOKENS, LENGTH, TEMPERATURE, PRESENCE = (5, 6, 7), 4, 1.5, 0.4
 PROMPT = [5, 6, 7, 7, 5, 6, 6, 5, 7, 5, 6, 7, 7, 5]

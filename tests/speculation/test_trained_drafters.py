@@ -11,9 +11,9 @@ from support.passes import relative_error
 from support.replies import acceptance, fix_length, generate, open_engine, reply
 from support.trained import llama_cpp_acceptance
 
-from localspec.backends.reference.sampling import dense_proposals
 from localspec.engine.requests import Sampling
 from localspec.errors import LocalspecError
+from localspec.program.step_buffers import dense_proposals
 
 each_drafter = pytest.mark.parametrize("which", TRAINED_DRAFTERS)
 

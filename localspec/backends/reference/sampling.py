@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
 from localspec.program.operands import MAX_DRAFTS, Selector
-from localspec.program.step_buffers import CONFIDENCE_BUCKETS, LONGEST_MATCH, Fault, Sampler
+from localspec.program.step_buffers import CONFIDENCE_BUCKETS, LONGEST_MATCH, Fault, Sampler, dense_proposals
 
 Row = NDArray[np.float64]
 
@@ -149,13 +149,6 @@ def _proposal_for(position: int, sampler: Sampler, frame: Frame) -> Row:
     if control["certain_drafts"] or 0 < drafts["submitted"] - index <= drafts["extended"]:
         return np.asarray(np.eye(1, sampler.vocabulary, frame.buffers[sampler.tokens][position])[0])
     return dense_proposals(frame.buffers[sampler.proposals][index])
-
-
-def dense_proposals(stored: NDArray[Any]) -> Row:
-    """[..., vocabulary], from rows of a sampler's `proposals`."""
-    probabilities, words = stored["probabilities"], np.ascontiguousarray(stored["support"])
-    support = np.unpackbits(words.view(np.uint8), axis=-1, count=probabilities.shape[-1], bitorder="little")
-    return np.where(support, probabilities, 0)
 
 
 def _draw(weights: Row, control: Any, purpose: Purpose, counter: int) -> int:

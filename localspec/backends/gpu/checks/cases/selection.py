@@ -17,7 +17,7 @@ from localspec.program.batch import Batch, Span
 from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Ring, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
 from localspec.program.recorder import PassKind, Program, Recorder, record
-from localspec.program.step_buffers import CONTROL, StepBuffers
+from localspec.program.step_buffers import CONTROL, StepBuffers, dense_proposals
 
 # Limits on the relative error. Two devices may round a value on the border between two codes of a cache differently.
 _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
@@ -192,6 +192,7 @@ class SamplingCase(Case):
         device.run(verify, Batch(*(Span(0, self._ROWS, slot=slot) for slot in slots)))
         results = device.read(state.result)
         found = [device.read(state.tokens), results["drafts"]["extended"]]
+        found.append(dense_proposals(device.read(state.sampler.proposals)))  # a small error seldom changes a token
         for result in results:
             kept = slice(0, result["accepted"] + 1)
             found += result["tokens"][kept], result["top_tokens"][kept, :3], result["top_logprobs"][kept, :3]
