@@ -40,10 +40,14 @@ def test_rows_are_set_aside_as_far_as_the_best_match_would_repay_them():
 
 
 def test_the_policy_extends_drafts_and_the_reply_is_the_same(trained, monkeypatch):
-    engine = open_engine(trained.target_with_mtp, "mtp,lookup", on=ModelledDevice(0.02))
+    """Lookup is poor at this task, so a reply has about two accepted extensions, and training differs by processor."""
     monkeypatch.setattr(ModelledDevice, "pass_seconds", staticmethod(lambda rows: 0.03 + 0.0003 * rows))
-    [prompt], results, observe = trained.prompts(1, 400), [], engine.scheduler.policy.observe
-    engine.scheduler.policy.observe = lambda drafters, own: results.append(own[0].result) or observe(drafters, own)
-    finished = reply(engine, prompt, max_tokens=200)
-    assert any(each.accepted > each.submitted - each.extended for each in results)
-    assert finished.ids == reply(engine, prompt, max_tokens=200, drafters=[]).ids
+    results = []
+    for prompt in trained.prompts(6, 400):
+        engine = open_engine(trained.target_with_mtp, "mtp,lookup", on=ModelledDevice(0.15))
+        observe = engine.scheduler.policy.observe
+        engine.scheduler.policy.observe = lambda drafters, own, observe=observe: (
+            results.append(own[0].result) or observe(drafters, own)
+        )
+        assert reply(engine, prompt, max_tokens=200).ids == reply(engine, prompt, max_tokens=200, drafters=[]).ids
+    assert sum(each.accepted > each.submitted - each.extended for each in results) >= 3
