@@ -68,5 +68,5 @@ $(BIN)/pip:
 	@echo "Installing localspec with its test tools and compiling its kernels. This takes a few minutes, once."
 	$(BIN)/pip install --quiet --no-compile --editable '.[test,lint]'
 	@# On every core, where pip takes one. As pip does, it passes over files that are meant for another Python.
-	@$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib localspec || true
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib localspec || true
 	touch $@ .venv/installed
