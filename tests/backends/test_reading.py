@@ -1,7 +1,5 @@
 """The CPU's choice of how to read its weights."""
 
-from itertools import permutations
-
 import numpy as np
 import pytest
 from support.devices import BUILD, build_marks, library_for
@@ -23,22 +21,22 @@ def test_every_way_gives_the_same_bits(name):
     assert all(same_bits(each, results[0]) for each in results)
 
 
-@pytest.mark.parametrize("order", list(permutations(reading.READINGS)))
-def test_the_quickest_ways_win_despite_a_stall_and_several_rows_always_prefetch(order):
+@pytest.mark.parametrize("quickest", reading.READINGS)
+def test_the_quickest_way_wins_despite_a_stall(quickest):
     stalls = iter([100])
 
     def seconds(step, way):
-        return step * (1 + next(stalls, 0) if way == order[0] else 1 + order.index(way) / 10)
+        return step * (1 + next(stalls, 0) if way == quickest else 1.1)
 
-    several = order[0] if order[0].prefetch_bytes else order[1]
-    assert reading.fastest_readings([1, 5, 1, 5], seconds) == (order[0], several)
+    assert reading.fastest_reading(reading.READINGS, [1, 5, 1, 5], seconds) == quickest
 
 
 def test_the_trial_runs_only_for_a_large_model_and_leaves_no_trace(tmp_path, monkeypatch):
     path, tokens, trials = make_gguf(tmp_path, "qwen35", "Q8_0"), np.arange(3, 9), []
-    choose = reading.fastest_readings
-    monkeypatch.setattr(device, "fastest_readings", lambda *each: trials.append(each) or choose(*each))
+    choose = reading.fastest_reading
+    monkeypatch.setattr(device, "fastest_reading", lambda ways, *rest: trials.append(ways) or choose(ways, *rest))
     expected = ModelRunner(path, "cpu").logits(tokens)
     assert not trials
     monkeypatch.setattr(reading, "TRIAL_BYTES", 100_000)
-    assert same_bits(ModelRunner(path, "cpu").logits(tokens), expected) and len(trials) == 1
+    assert same_bits(ModelRunner(path, "cpu").logits(tokens), expected)
+    assert trials == [reading.READINGS, reading.PREFETCHING]

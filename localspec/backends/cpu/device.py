@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
@@ -10,7 +11,15 @@ from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
 from localspec.backends.cpu.library import Library, instruction_sets, open_installed, start_pool
-from localspec.backends.cpu.reading import BARE_READINGS, Reading, fastest_readings, trial_ops
+from localspec.backends.cpu.reading import (
+    BARE_READINGS,
+    PREFETCHING,
+    READINGS,
+    TRIAL_ROWS,
+    Reading,
+    fastest_reading,
+    trial_ops,
+)
 from localspec.backends.cpu.stored_rows import stored_rows
 from localspec.backends.device import LoadProgress
 from localspec.backends.host import allocate
@@ -90,16 +99,19 @@ class CpuDevice(HostDevice):
         self._calls.ls_run(self._pool, ops, count, self._ffi.from_buffer("ls_batch*", table), self._workspace)
 
     def _choose_readings(self) -> None:
-        def seconds(op: Any, reading: Reading) -> float:
+        def seconds(table: NDArray[np.int32], op: Any, reading: Reading) -> float:
             self._calls.ls_set_readings(reading, reading)
             start = time.perf_counter()
-            self._run_ops(op, 1, one_row)
+            self._run_ops(op, 1, table)
             return time.perf_counter() - start
 
         for program, ops in self._programs.items():
             if places := trial_ops(program):
-                one_row = Batch(Span(0, 1)).table(program.limits)
-                self._calls.ls_set_readings(*fastest_readings([ops + place for place in places], seconds))
+                steps, chosen = [ops + place for place in places], []
+                for rows, readings in ((1, READINGS), (min(TRIAL_ROWS, program.max_rows), PREFETCHING)):
+                    table = Batch(Span(0, rows)).table(program.limits)
+                    chosen.append(fastest_reading(readings, steps, partial(seconds, table)))
+                self._calls.ls_set_readings(*chosen)
                 return
 
     def _bind(self, program: Program) -> Any:

@@ -15,12 +15,13 @@ class Reading(NamedTuple):
     prefetch_bytes: int
 
 
-PREFETCHING = (Reading(4, 768), Reading(2, 1024), Reading(2, 3072))
+PREFETCHING = (Reading(4, 768), Reading(4, 3072), Reading(2, 1024), Reading(2, 3072))
 # A processor's own prefetcher may do better alone, but only where little arithmetic comes between the loads.
 READINGS = (*PREFETCHING, Reading(4, 0))
 # A loop that only reads has more ways open to it.
 BARE_READINGS = (*READINGS, Reading(1, 3072), Reading(8, 1024))
 TRIAL_BYTES = 512 << 20  # well beyond a processor's caches
+TRIAL_ROWS = 4  # stands for a verify pass: arithmetic between the loads changes which way is fastest
 
 
 def trial_ops(program: Program) -> list[int]:
@@ -35,15 +36,13 @@ def trial_ops(program: Program) -> list[int]:
     return []
 
 
-def fastest_readings(steps: Sequence[Step], seconds: Callable[[Step, Reading], float]) -> tuple[Reading, Reading]:
-    """For one row, and for several.
-
-    The ways take turns from step to step, and each step counts with its best time, so noise favours none.
-    """
-    best: dict[Reading, list[float]] = {reading: [float("inf")] * len(steps) for reading in READINGS}
-    for turn in range(2 * len(READINGS)):
+def fastest_reading(
+    readings: Sequence[Reading], steps: Sequence[Step], seconds: Callable[[Step, Reading], float]
+) -> Reading:
+    """The ways take turns from step to step, and each step counts with its best time, so noise favours none."""
+    best: dict[Reading, list[float]] = {reading: [float("inf")] * len(steps) for reading in readings}
+    for turn in range(2 * len(readings)):
         for index, step in enumerate(steps):
-            reading = READINGS[(index + turn) % len(READINGS)]
+            reading = readings[(index + turn) % len(readings)]
             best[reading][index] = min(best[reading][index], seconds(step, reading))
-    ranked = sorted(READINGS, key=lambda reading: sum(best[reading]))
-    return ranked[0], next(reading for reading in ranked if reading in PREFETCHING)
+    return min(readings, key=lambda reading: sum(best[reading]))
