@@ -144,7 +144,7 @@ def test_a_random_crowd_on_the_cpu(monkeypatch, model_of, family, seed):
     check_crowd(monkeypatch, *model_of(family), lambda: None, seed, count=60, longest_reply=40)
 
 
-@crowds(("llama", 4), ("qwen35", 1), ("qwen35moe", 2))
+@crowds(("qwen35", 1), *(pytest.param(*each, marks=pytest.mark.full) for each in (("llama", 4), ("qwen35moe", 2))))
 def test_a_random_crowd_on_the_gpu_kernels(monkeypatch, model_of, new_gpu, family, seed):
     check_crowd(monkeypatch, *model_of(family), new_gpu, seed, count=18, longest_reply=32)
 

@@ -166,6 +166,7 @@ def test_smollm_is_close_to_the_reference(new_gpu, smollm_gguf, weight_type):
     )
 
 
+@pytest.mark.full
 def test_smollm_generates_the_references_text(new_gpu, smollm_gguf):
     chat = Chat(
         [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is the capital of France?"}]

@@ -197,7 +197,7 @@ def test_a_graph_that_hangs_at_load_ends_one_run_and_is_not_tried_again(
     assert "its graphs faulted or hung at load" in warning
 
 
-@pytest.mark.parametrize("effect", ["fault", "abort", "hang"])
+@pytest.mark.parametrize("effect", ["fault", "abort", pytest.param("hang", marks=pytest.mark.full)])
 def test_a_late_fault_costs_the_worker_and_then_names_its_kernel(
     load, small_model, emulator, passed_before, monkeypatch, effect
 ):
