@@ -40,3 +40,4 @@ def test_the_trial_runs_only_for_a_large_model_and_leaves_no_trace(tmp_path, mon
     monkeypatch.setattr(reading, "TRIAL_BYTES", 100_000)
     assert same_bits(ModelRunner(path, "cpu").logits(tokens), expected)
     assert trials == [reading.READINGS, reading.PREFETCHING]
+    assert all(way.prefetch_bytes for way in trials[1])  # several rows always prefetch
