@@ -8,6 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from localspec.backends.device import Device
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.defaults import chat_with, request_with, with_entry
@@ -25,7 +28,7 @@ from localspec.engine.sequence import Sequence
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
 from localspec.hub.sampling_defaults import SamplingDefaults, sampling_defaults
 from localspec.program.batch import Span
-from localspec.program.operands import MAX_DECODE_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS
 from localspec.speculation.drafter import VerifyResult
 from localspec.speculation.pass_costs import Load
 from localspec.speculation.policy import Choice, Outcome, Policy
@@ -87,6 +90,11 @@ class Engine:
         if unknown := set(request.drafters or ()) - set(self.info.drafters):
             loaded = ", ".join(self.info.drafters) or "none"
             raise LocalspecError(f"No drafter named {min(unknown)!r} is loaded. Those loaded: {loaded}.")
+        if isinstance(length := request.draft_len, int):
+            if not 0 <= length <= MAX_DRAFTS:
+                raise LocalspecError(f"draft_len must be auto, or from 0 to {MAX_DRAFTS}, not {length}.")
+            if length and not self.info.drafters:
+                raise LocalspecError("A draft length needs a drafter, and none is loaded.")
         room = self.info.context - len(prompt.ids)
         output = Output(
             prompt.reader,
@@ -105,6 +113,7 @@ class Engine:
             constraints=prompt.constraints,
             output=output,
             drafters=request.drafters,
+            draft_len=request.draft_len,
         )
 
     def add_request(self, request_id: int, sequence: Sequence) -> None:
@@ -208,7 +217,8 @@ class Engine:
             raise result
         tokens, result, read = sequence.output.take(result, sequence.constraints, sequence.remaining)
         sequence.commit(tokens, len(result.buckets))
-        return read, Outcome(sequence, choice, result, tokens)
+        replayed = choice.drafter is not None and choice.drafter.replays(sequence)
+        return lambda: replace(read(), replayed=replayed), Outcome(sequence, choice, result, tokens)
 
     def _charge(self, work: Work) -> None:
         began, self._began = self._began, time.perf_counter()
@@ -262,6 +272,19 @@ class Engine:
         self._ahead = _Ahead()
         self.scheduler.reset()
 
+    def forget_replies(self) -> None:
+        """The next request is drafted for as if it were the first, but may use the prefix cache. None may be running."""
+        self._free_finished()
+        self.scheduler.forget_replies()
+
+    def logits(self, tokens: list[int], start: int) -> Iterator[NDArray[np.float32]]:
+        """[rows, vocabulary] for each position from `start` on, a pass at a time. It empties the cache.
+
+        What is before `start` is prefilled, and the rest goes through verify passes, as a prompt and its reply do.
+        """
+        self.reset_cache()
+        return self.runner.logits(tokens, start)
+
     def time_pass(self, rows: int, position: int = 0) -> float:
         """The seconds of one target pass with logits for each row. It empties the cache."""
         if not (1 <= rows <= MAX_DECODE_ROWS and 0 <= position <= self.info.context - rows):
@@ -301,12 +324,14 @@ class Engine:
         self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget)
         self.scheduler = Scheduler(cache, policy, programs.drafters, programs.prefill.max_rows, self._end_ids)
         warnings = (*self._warnings, *info.warnings)
+        usual, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
         self.info = replace(
             info,
             warnings=warnings,
             chat_template=prompter.template.source,
             template_caps=prompter.template_caps,
-            sampling=SamplingParams(width, self._defaults.sampling, self._sampling.thinking).settings,
+            sampling=usual,
+            sampling_without_thinking={name: value for name, value in direct.items() if value != usual[name]},
         )
         if options.chat_template_file or (isinstance(usual := self._defaults.prompt, Chat) and usual != Chat(())):
             self.answer(Render(Chat([{"role": "user", "content": "Hello"}])))  # else every request would fail

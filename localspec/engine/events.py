@@ -10,6 +10,8 @@ from localspec.text.parts import Candidate as Candidate
 from localspec.text.parts import Part as Part
 from localspec.text.parts import Token as Token
 
+LOOKUP = "lookup"  # the one drafter without weights
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -19,6 +21,7 @@ class Progress:
     subject: str
     done: int
     total: int
+    seconds: float = field(default=0.0, compare=False)  # of prefill, since the request started
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class ModelSummary:
     warnings: tuple[str, ...] = ()  # that the user must see, such as a GPU that is present but unusable
     chat_template: str = ""
     memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
+    sampling: Mapping[str, float] = field(default_factory=dict)  # of a request that sets nothing
+    sampling_without_thinking: Mapping[str, float] = field(default_factory=dict)  # where that differs
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class ModelInfo(ModelSummary):
     # The first file of each kind of drafter: model, mtp or dflash. An embedded head's is the target's own.
     drafter_files: tuple[tuple[str, Path], ...] = ()
     template_caps: Mapping[str, bool] = field(default_factory=dict)  # llama-server's chat_template_caps
-    sampling: Mapping[str, float] = field(default_factory=dict)  # of a request that sets nothing
+    drafter_sources: Mapping[str, str] = field(default_factory=dict)  # how --draft names each that has weights
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,19 @@ class Round:
     parts: tuple[Part, ...] = ()  # the text as thinking, content and tool calls, which may lag behind it
     tokens: tuple[Token, ...] = ()  # one for each id, if the request gave top_logprobs
     plain_seconds: float | None = None  # what it would take without its own drafts, in the same company
+    extended: int = 0  # the last so many drafts are lookup's, which extended the drafter's own
+    replayed: bool = False  # lookup copied the draft from an earlier reply that the prompt does not hold
+
+    def proposer(self, index: int) -> str | None:
+        """The drafter that made draft `index`."""
+        return self.drafter if index < self.drafted - self.extended else LOOKUP
+
+    def origin(self, index: int) -> str | None:
+        """The drafter that token `index` came from, or None for the target."""
+        return self.proposer(index) if index < self.accepted else None
+
+
+ROUND_FIGURES = ("drafter", "drafted", "accepted", "seconds", "plain_seconds", "extended", "replayed")  # a server sends
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,8 @@ class Output:
         self._prefilled = sequence.cursor.num_computed - self._cached
         self._prefilled_at = self._last_event_at = time.perf_counter()
         self.waited = 0.0
-        return Progress("prefill", model, self._prefilled, len(sequence.tokens) - 1 - self._cached)
+        total = len(sequence.tokens) - 1 - self._cached
+        return Progress("prefill", model, self._prefilled, total, self._prefilled_at - self._admitted_at)
 
     def take(
         self, result: VerifyResult, constraints: Constraints, room: int
@@ -103,7 +104,8 @@ class Output:
         if self._top_logprobs is not None:
             parts = self._aligner.align(parts, final=bool(self.finish_reason))
         text, accepted = "".join(text for text, _ in texts), min(result.accepted, len(ids))
-        return Round(text, tuple(ids), None, result.submitted, accepted, 0, joined(parts), tuple(tokens)), result
+        taken = Round(text, tuple(ids), None, result.submitted, accepted, 0, joined(parts), tuple(tokens))
+        return replace(taken, extended=result.extended), result
 
     def record(self, taken: Round, drafter: str | None, plain_seconds: float | None) -> Round:
         """Completes a round once it is committed. Its time includes any catching up that came before it."""

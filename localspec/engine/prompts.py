@@ -41,7 +41,7 @@ class _Opening:
 
     phase: Phase
     answer: str = ""  # as far as it has been begun
-    has_thought: bool = False
+    thought: str | None = None  # likewise
 
 
 class Prompter:
@@ -77,7 +77,7 @@ class Prompter:
             raise LocalspecError("A grammar cannot be combined with a schema or with tools. Leave one out.")
         if isinstance(request.prompt, Chat):
             ids, _, opening = self._render(chat, bound)
-            thinking_off = self._dialect.thinks and opening.phase == Phase.ANSWER and not opening.has_thought
+            thinking_off = self._dialect.thinks and opening.phase == Phase.ANSWER and opening.thought is None
         else:
             ids, opening, thinking_off = self._raw_ids(request.prompt), _Opening(Phase.ANSWER), False
         if not ids:
@@ -87,6 +87,7 @@ class Prompter:
 
         reader = self._reader(request, chat, tools, opening.phase)
         matcher = self._matcher(request, chat, tools, opening) if bound else None
+        reader.thinking.continue_from(opening.thought or "")
         if opening.answer:
             # If the grammar cannot have written it, the grammar starts after it.
             fits = matcher is not None and matcher.begin_with(self._encode(opening.answer, trusted=False))
@@ -160,7 +161,7 @@ class Prompter:
             (answer or "", False),
         ]
         ids += (token for text, trusted in pieces for token in self._encode(text, trusted=trusted))
-        return ids, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer or "", thought is not None)
+        return ids, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer or "", thought)
 
     def _reader(self, request: Request, chat: Chat, tools: Sequence[Tool], phase: Phase) -> ReplyReader:
         if not tools or chat.tool_choice == "none":

@@ -31,6 +31,7 @@ class EngineOptions:
     device_draft: str | None = None  # where draft models run, if not with the target
     gpu_layers: int | None = None  # llama.cpp's -ngl. A card takes every layer, so fewer are refused
     chat_template_file: str | None = None  # in place of the file's own template
+    logits_all: bool = False  # a verify pass keeps every row's logits, for Engine.logits
     fetch_drafters: bool = True  # False leaves out, with a warning, an optional drafter that is not on disk
     defaults: "Request | None" = field(default=None, hash=False)  # a server's, for what a request leaves out
     given: frozenset[str] = field(default=frozenset(), compare=False)  # fields that the model's entry must not set
@@ -96,6 +97,7 @@ class Infill:
     files: Sequence[tuple[str, str]] | None = None  # names and texts. None leaves out the repository's frame too
 
 
+DraftLength = int | Literal["auto"]  # a fixed length, or the policy's
 RawPrompt = str | Sequence[int | str]  # it gets no template, and its special tokens are parsed
 
 
@@ -116,6 +118,7 @@ class Request:
     min_indent: int = 0  # a new line with less indentation ends the reply
     max_seconds: float | None = None  # of decoding, after which the reply ends with its line
     return_prompt: bool = False  # fills Finished.prompt
+    draft_len: DraftLength | None = None  # None is that of the engine's options
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,16 @@ class ModelRunner:
             self.start(scratch, self._greedy())
         return hits
 
+    def logits(self, tokens: list[int], start: int) -> abc.Iterator[NDArray[np.float32]]:
+        scratch, ring = self.start_scratch(tokens), self.programs.logits
+        assert ring
+        while rows := min(self.programs.prefill.max_rows, start - scratch.cursor.num_computed):
+            self.prefill(scratch, rows)
+        for position in range(start, len(tokens), ring.rows):
+            end = min(position + ring.rows, len(tokens))
+            self.run(self.programs.verify, (scratch, scratch.cursor.advance(end, real=end)))
+            yield np.concatenate(self.device.read_many(ring.regions(scratch.slot, end, end - position)))
+
     def prefill(self, sequence: CachedSequence, rows: int) -> None:
         end = sequence.cursor.num_computed + rows
         self.run(self.programs.prefill, (sequence, sequence.cursor.advance(end, real=end)))

@@ -134,6 +134,10 @@ class Scheduler:
             self.finish(sequence)
         self.finished, self._may_admit = [], True
         self.cache.reset()
+        self.forget_replies()
+
+    def forget_replies(self) -> None:
+        """Their text, which lookup draws on, and how their drafts fared. The finished must have been freed."""
         self.policy.reset()
         for drafter in self._drafters:
             drafter.remember(None)
@@ -184,7 +188,7 @@ class Scheduler:
         for sequence in sequences:
             asked = (each for each in self._drafters if sequence.drafters is None or each.name in sequence.drafters)
             allowed = [each for each in asked if may_catch_up or not _is_behind(each, sequence)]
-            batch.append(Candidate(sequence, allowed, sequence.remaining))
+            batch.append(Candidate(sequence, allowed, sequence.remaining, sequence.draft_len))
         return dict(zip(sequences, self.policy.choose(batch), strict=True))
 
     def _reserve(self, ends: dict[Sequence, int]) -> list[CopyOrder] | None:

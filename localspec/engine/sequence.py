@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from localspec.cache.sequence import CachedSequence
 from localspec.engine.constraints import Constraints
 from localspec.engine.output import Output
+from localspec.engine.requests import DraftLength
 from localspec.engine.sampling import SamplingParams
 
 
@@ -16,6 +17,7 @@ class Sequence(CachedSequence):
     constraints: Constraints
     output: Output
     drafters: Collection[str] | None = None  # that it may use; None is all
+    draft_len: DraftLength | None = None
     request_id: int = 0
     aborted: bool = False  # the only field that another thread sets
     admitted: bool = False  # it has a slot

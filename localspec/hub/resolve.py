@@ -75,6 +75,12 @@ def look_up(name: str, others: Others | None = None) -> tuple[str, Entry]:
     )
 
 
+def portable_name(name: str) -> str:
+    """A name for the same model in any working folder: a path is made absolute."""
+    source = look_up(name)[1].source
+    return str(source) if source == Path(os.path.expanduser(name)).absolute() else name  # noqa: PTH111
+
+
 def look_up_name(name: str, others: Others) -> tuple[str, Entry] | None:
     """Like `look_up`, but it never takes a path."""
     entries = load_catalogue().entries

@@ -40,6 +40,7 @@ def model_list(models: Models, current: ModelInfo, embeddings: Embeddings) -> li
 def properties(models: Models, current: ModelInfo, embeddings: Embeddings) -> Json:
     return _held(current, models.pid) | {
         "default_generation_settings": {"n_ctx": current.context, "params": current.sampling},
+        "sampling_without_thinking": current.sampling_without_thinking,
         "total_slots": current.parallel,
         "chat_template": current.chat_template,
         "chat_template_caps": current.template_caps,

@@ -140,6 +140,10 @@ class Drafter(ABC):
     def remember(self, finished: CachedSequence | None) -> None:  # noqa: B027
         """For a drafter that draws on earlier replies. None forgets them all."""
 
+    def replays(self, sequence: CachedSequence) -> bool:
+        """Whether its latest draft was copied from an earlier reply that the prompt does not hold."""
+        return False
+
 
 class HostDrafter(Drafter):
     """It drafts on the host, so a grammar sees its drafts without waiting for the device."""

@@ -25,7 +25,9 @@ class _Search(Cursor):
     """Tokens are held as the characters of a string, whose search is fast and needs no index to keep up."""
 
     text: str = ""  # earlier replies, and then the sequence
+    archived: int = 0  # the length of those replies
     matched: int = 0  # the length of the match behind the proposal
+    match_end: int = 0
     proposal: str = ""
 
 
@@ -44,10 +46,15 @@ class Lookup(HostDrafter):
         # Those that the prompt does not continue, as after a retry.
         others = "".join(reply + _SEPARATOR for reply in self._latest if reply not in prompt)
         self._archive, self._latest = (self._archive + others)[-_ARCHIVE_TOKENS:], []
-        return _Search(text=self._archive + prompt if sequence.cache_prompt else prompt)
+        archive = self._archive if sequence.cache_prompt else ""
+        return _Search(text=archive + prompt, archived=len(archive))
 
     def drafts(self, sequence: CachedSequence, count: int) -> list[int]:
         return [ord(character) - 1 for character in _search_of(sequence).proposal[:count]]
+
+    def replays(self, sequence: CachedSequence) -> bool:
+        search = _search_of(sequence)
+        return search.match_end < search.archived
 
     def remember(self, finished: CachedSequence | None) -> None:
         if finished is None:
@@ -70,7 +77,7 @@ class _LookupEstimator(Estimator):
 
     def offer(self, sequence: CachedSequence, most: int) -> Offer:
         search = _search_of(sequence)
-        search.matched, search.proposal = _continuation(search.text, most)
+        search.matched, search.match_end, search.proposal = _continuation(search.text, most)
         classes = [_class_of(search.matched + index) for index in range(len(search.proposal))]
         return Offer([self._rates[each].estimate(_PRIORS[each]) for each in classes], [0.0] * len(classes))
 
@@ -105,8 +112,8 @@ def _class_of(length: int) -> int:
     return bisect.bisect_right(_LENGTHS, length) - 1
 
 
-def _continuation(text: str, count: int) -> tuple[int, str]:
-    """The length of the longest suffix that also stands earlier, and what followed its latest appearance."""
+def _continuation(text: str, count: int) -> tuple[int, int, str]:
+    """The length of the longest suffix that also stands earlier, where its latest appearance ends, and what follows."""
     matched, match_end = 0, len(text) - 1
     for length in range(_LENGTHS[0], min(_LENGTHS[-1], len(text) - 1) + 1):
         # A longer match cannot end later than a shorter one, so the searches add up to one scan.
@@ -115,6 +122,6 @@ def _continuation(text: str, count: int) -> tuple[int, str]:
             break
         matched, match_end = length, start + length
     if not matched:
-        return 0, ""
+        return 0, match_end, ""
     # Reaching the end of the text means that it is repeating itself, so the copy goes round again.
-    return matched, (text[match_end : match_end + count] * count)[:count].partition(_SEPARATOR)[0]
+    return matched, match_end, (text[match_end : match_end + count] * count)[:count].partition(_SEPARATOR)[0]

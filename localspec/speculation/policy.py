@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain, islice, pairwise
 from operator import mul
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from localspec.cache.sequence import CachedSequence
@@ -43,6 +43,7 @@ class Candidate(NamedTuple):
     sequence: CachedSequence
     drafters: Sequence[Drafter]  # that it may use
     remaining: int  # the most tokens that its reply may still take
+    draft_len: int | Literal["auto"] | None = None  # in place of the policy's `fixed_length`; auto is no fixed length
 
 
 class Outcome(NamedTuple):
@@ -56,8 +57,7 @@ class Policy:
     """Takes the choices with the fewest expected seconds a token. Not drafting is always among them."""
 
     def __init__(self, longest: int = MAX_DRAFTS, fixed_length: int | None = None) -> None:
-        self._longest = longest if fixed_length is None else fixed_length
-        self._fixed = fixed_length is not None
+        self._longest, self._fixed_length = longest, fixed_length
         self.costs = PassCosts()  # of verify passes
         self._latest: dict[Drafter, Estimator] = {}  # from which a new sequence's are forked
         self._paces = WeakKeyDictionary[CachedSequence, float]()  # the tokens of a recent round
@@ -100,13 +100,16 @@ class Policy:
 
     def choose(self, batch: Sequence[Candidate]) -> list[Choice]:
         """Their drafts and one more row for each come to at most MAX_STEP_ROWS."""
-        most = min(self._longest, MAX_STEP_ROWS // len(batch) - 1) if self._fixed else self._longest
-        offers = [self._offers(*each, most) for each in batch]
-        if self._fixed:
-            best = [max(own.items(), key=lambda pair: [*_gains(pair[1])][-1], default=None) for own in offers]
-            return [Choice(pair[0], len(pair[1].accept_probs)) if pair else Choice() for pair in best]
+        weights, share = self._weights(batch), MAX_STEP_ROWS // len(batch) - 1
+        offers: list[dict[Drafter, Offer]] = []
+        fixed: dict[int, _Draft | None] = {}  # by index in the batch. The others are allotted around these
+        for index, each in enumerate(batch):
+            length = self._fixed_length if each.draft_len is None else each.draft_len
+            if isinstance(length, int):
+                fixed[index] = _likeliest(self._offers(each, min(length, share)), weights[index])
+            offers.append({} if index in fixed else self._offers(each, self._longest))
         if not (any(offers) and self.costs):
-            return [Choice()] * len(batch)
+            return [_choice(fixed.get(index)) for index in range(len(batch))]
         [plain] = self.costs.up_to(1)
         offers = [
             {key: each for key, each in own.items() if each.catch_up_seconds <= each.patience * plain} for own in offers
@@ -114,7 +117,7 @@ class Policy:
         # In company, the rows that are set aside for an extension, and mostly trimmed, would be lost to the others.
         alone = [self.estimator(each, batch[0].sequence) for each in batch[0].drafters] * (len(batch) == 1)
         match_probs = [probability for each in alone for probability in each.match_probs()]
-        return _Allotment(batch, offers, self._weights(batch), self.costs, match_probs).choices()
+        return _Allotment(batch, offers, fixed, weights, self.costs, match_probs).choices()
 
     def _weights(self, batch: Sequence[Candidate]) -> list[float]:
         """What an accepted draft is worth to each sequence, in tokens. A lone sequence's is 1.
@@ -125,9 +128,8 @@ class Policy:
         total = len(batch) - _DISCOUNT_IN_COMPANY * (len(batch) - 1)
         return [total * each / sum(slowness) for each in slowness]
 
-    def _offers(
-        self, sequence: CachedSequence, drafters: Sequence[Drafter], remaining: int, longest: int
-    ) -> dict[Drafter, Offer]:
+    def _offers(self, candidate: Candidate, longest: int) -> dict[Drafter, Offer]:
+        sequence, drafters, remaining, _ = candidate
         most = min(longest, remaining - 1)
         offers = ((each, self.estimator(each, sequence).offer(sequence, most)) for each in drafters if most)
         return {drafter: offer for drafter, offer in offers if offer.accept_probs}
@@ -142,6 +144,16 @@ class _Draft(NamedTuple):
     gain: float  # the tokens that it is expected to add, times its sequence's weight
 
 
+def _likeliest(offers: dict[Drafter, Offer], weight: float) -> _Draft | None:
+    """The whole offer that is expected to give the most tokens, whatever it costs."""
+    drafts = (_Draft(key, each, len(each.accept_probs), [*_gains(each, weight)][-1]) for key, each in offers.items())
+    return max(drafts, key=lambda each: each.gain, default=None)
+
+
+def _choice(draft: _Draft | None) -> Choice:
+    return Choice(draft.drafter, draft.length) if draft else Choice()
+
+
 class _Allotment:
     """One step's search. Sequences that use the same drafter share its passes, so a draft may pay only in company.
 
@@ -152,15 +164,17 @@ class _Allotment:
         self,
         batch: Sequence[Candidate],
         offers: Sequence[dict[Drafter, Offer]],
+        fixed: dict[int, _Draft | None],
         weights: list[float],
         costs: PassCosts,
         match_probs: Sequence[float],
     ) -> None:
-        self._match_probs = match_probs
+        self._match_probs, self._fixed = match_probs, fixed
         self._offers, self._weights, self._count = offers, weights, (count := len(batch))
         contexts = [len(each.sequence.tokens) for each in batch]
         self._longest = [max((len(offer.accept_probs) for offer in own.values()), default=0) for own in offers]
-        self._verify = costs.up_to(min(MAX_STEP_ROWS, count + sum(self._longest)), contexts)
+        rows = count + sum(self._longest) + sum(each.length for each in fixed.values() if each)
+        self._verify = costs.up_to(min(MAX_STEP_ROWS, rows), contexts)
         # What a row of each sequence costs beyond one at the mean context.
         self._dearer = [costs.score_seconds * (context - sum(contexts) / count) for context in contexts]
         # Catching up pays back over the tokens of all, until this reply is as long again as it is so far.
@@ -169,12 +183,12 @@ class _Allotment:
         ]
 
     def choices(self) -> list[Choice]:
-        count, drafts = self._count, list[_Draft | None]([None] * self._count)
+        count, drafts = self._count, [self._fixed.get(index) for index in range(self._count)]
         for drafter in dict.fromkeys(drafter for own in self._offers for drafter in own) if count > 1 else ():
             for index, draft in self._at_one_length(drafter).items():
                 drafts[index] = max(drafts[index] or draft, draft, key=lambda each: each.gain)
-        choices = [Choice(each.drafter, each.length) if each else Choice() for each in drafts]
-        for index in range(count):
+        choices = list(map(_choice, drafts))
+        for index in (index for index in range(count) if index not in self._fixed):
             drafts[index], choices[index] = None, Choice()
             spare = len(self._verify) - count - sum(each.length for each in choices)
             drafts[index], choices[index] = self._beside(drafts, index, min(spare, self._longest[index]))

@@ -45,6 +45,10 @@ class ThinkingSplitter:
         self.held = ""  # text that may yet turn out to be a tag
         self._space: str | None = None  # held back, as white space around the thinking is dropped; None at its start
 
+    def continue_from(self, begun: str) -> None:
+        """The prompt ends with this start of the thinking, so white space that comes next is part of it."""
+        self._space = "" if begun.strip() else None
+
     def final_calls(self) -> list[Part]:
         """The calls that the reply would end with, if it ended here."""
         if not (self._call and self._new_call_parser):

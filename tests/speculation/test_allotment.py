@@ -178,3 +178,16 @@ def test_each_sequence_has_its_own_acceptance_rates(tiny_llama, useless_draft):
         engine.step()
     tried, idle = (policy.estimator(drafter, each).offer(each, 3).accept_probs for each in sequences)
     assert tried[0] < 0.1 and min(idle) > 0.75
+
+
+@pytest.mark.parametrize("fixed", [0, 2, 15])
+def test_a_fixed_length_holds_beside_requests_under_the_policy(fixed):
+    def chosen(count):
+        drafter, wanted = Steady(), [fixed, *[None] * (count - 1)]
+        batch = [Candidate(CachedSequence([0.95 if each is None else 0.01]), [drafter], 999, each) for each in wanted]
+        return [each.length for each in policy_for(0.001).choose(batch)]
+
+    for count in (2, 4, 8):
+        own, *others = chosen(count)
+        assert own == min(fixed, MAX_STEP_ROWS // count - 1)
+        assert min(others) > 2 and own + sum(others) + count <= MAX_STEP_ROWS

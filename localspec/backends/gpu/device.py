@@ -39,7 +39,7 @@ class GpuDevice(Device):
     asynchronous = True
 
     def __init__(self, driver: Driver, threads: int, variants: Variants, *, safe: bool = False) -> None:
-        self.description = str(driver.card) + (", safe kernels" if safe else "")
+        self.description = str(driver.card) + ", safe kernels" * safe + ", int8 prefill" * variants.int8_prefill
         self.threads = threads
         self.driver, self.variants, self.safe, self._graphs = driver, variants, safe, variants.graphs and not safe
         self.stepped_down: Collection[str] = ()  # kernels that loading is to take from the safe build

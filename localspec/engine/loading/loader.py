@@ -66,6 +66,7 @@ def _warmed_up(plan: ModelPlan, device: Device, optional: bool) -> tuple[ModelPl
         context=plan.memory.context,
         drafters=tuple(drafter.name for drafter in programs.drafters),
         drafter_files=tuple({each.kind.name.lower(): each.file.path for each in reversed(files.drafts)}.items()),
+        drafter_sources={each.name: each.given for each in files.drafts},
         file_bytes=sum(file.size_bytes for file in plan.files.all),
         pass_bytes=weight_bytes_read(programs.verify),
         cache_bytes_per_token=programs.layout.page_bytes // PAGE_TOKENS,

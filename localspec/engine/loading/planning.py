@@ -85,7 +85,8 @@ def record_model(options: EngineOptions, files: ModelFiles, context: int, prefil
     model = read_model(files.target.file, layout)
     buffers = StepBuffers(model.vocabulary, context, options.parallel)
     drafters = [_drafter(source, model, buffers, layout, prefill_rows) for source in files.drafts]
-    return ModelPrograms(model, [*drafters, Lookup()] if files.lookup else drafters, buffers, layout, prefill_rows)
+    drafters += [Lookup()] * files.lookup
+    return ModelPrograms(model, drafters, buffers, layout, prefill_rows, logits_all=options.logits_all)
 
 
 def _drafter(source: DraftSource, target: Decoder, buffers: StepBuffers, layout: CacheLayout, rows: int) -> Drafter:

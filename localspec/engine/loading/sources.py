@@ -8,7 +8,7 @@ from localspec.engine.requests import EngineOptions
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.gguf.reader import GgufFile, open_gguf
 from localspec.hub.installed import is_on_disk
-from localspec.hub.resolve import ResolvedModel, resolve_model
+from localspec.hub.resolve import ResolvedModel, portable_name, resolve_model
 from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
 from localspec.program.operands import MAX_DRAFTS
 from localspec.speculation.lookup import Lookup
@@ -32,6 +32,7 @@ class DraftSource:
     name: str
     kind: Kind
     file: GgufFile  # the target's own, for an embedded MTP head
+    given: str = MTP  # what --draft calls it, from any folder
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:
             f"{source.file.path} cannot draft for this model, as their vocabularies differ: {difference}.\n"
             "Use a draft model of the same family, or --draft lookup."
         )
-    return DraftSource(MTP if kind == Kind.MTP else source.entry.name, kind, source.file)
+    return DraftSource(MTP if kind == Kind.MTP else source.entry.name, kind, source.file, portable_name(name))
 
 
 def _side_head(target: Source, vocabulary: Vocabulary, report: Report) -> DraftSource:

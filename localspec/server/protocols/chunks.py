@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from localspec.engine.events import Finished, Part, Progress, Round, Started, Swapped, Timings
+from localspec.engine.events import ROUND_FIGURES, Finished, Part, Progress, Round, Started, Swapped, Timings
 from localspec.engine.worker.messages import Queued
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError
@@ -204,9 +204,8 @@ def _statistics(done: Round) -> Json:
             "text": token.piece.decode(errors="replace"),
             "bytes": list(token.piece),
             "place": token.place,
-            "drafter": done.drafter if index < done.accepted else None,
+            "drafter": done.origin(index),
         }
         for index, token in enumerate(done.tokens)
     ]
-    figures = {"drafter": done.drafter, "drafted": done.drafted, "accepted": done.accepted, "seconds": done.seconds}
-    return figures | {"plain_seconds": done.plain_seconds, "tokens": tokens}
+    return {name: getattr(done, name) for name in ROUND_FIGURES} | {"tokens": tokens}

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from localspec.engine.requests import Chat, Infill, RawPrompt, Request, Sampling, Tool
+from localspec.engine.requests import Chat, DraftLength, Infill, RawPrompt, Request, Sampling, Tool
 from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
@@ -55,6 +55,7 @@ class Generation(Fields, ABC):
     ignore_eos: bool | None = None
     cache_prompt: bool | None = None
     drafters: list[str] | None = None
+    draft_len: DraftLength | None = None
     samplers: str | list[str] | None = None
     grammar: str | None = None
 
@@ -98,6 +99,7 @@ class Generation(Fields, ABC):
             stop=stops,
             ignore_eos=bool(self.ignore_eos),
             drafters=self.drafters,
+            draft_len=self.draft_len,
             cache_prompt=self.cache_prompt is not False,
             schema=schema,
             top_logprobs=top_logprobs,
