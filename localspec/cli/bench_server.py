@@ -104,12 +104,9 @@ def bench_server(
 
     def several_clients() -> Clients:
         with ProgressDisplay() as display:
-
-            def announce(step: str) -> None:
-                display.clear()
-                note(step)
-
-            return measure_clients(with_entry(for_serving(options)), engine_flags, workload, peer, display, announce)
+            return measure_clients(
+                with_entry(for_serving(options)), engine_flags, workload, peer, display, display.note
+            )
 
     measures: dict[Measurement, Callable[[], FollowUp | Overhead | Clients | Soak]] = {
         "follow-up": lambda: measure_follow_up(arguments, history or 100_000),  # first, as it may refuse the context

@@ -16,6 +16,7 @@ from localspec.cli.fit import fit
 from localspec.cli.listing import list_models
 from localspec.cli.llama_command import LlamaCommand
 from localspec.cli.output import note
+from localspec.cli.perplexity import perplexity
 from localspec.cli.ps import ps, stop
 from localspec.cli.pull import pull
 from localspec.cli.rm import rm
@@ -34,9 +35,9 @@ To start:
   localspec COMMAND --help          a command's options"""
 
 app = typer.Typer(epilog=_EPILOG, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-_RUNNING = (chat, run, serve, connect, ps, stop, bench, bench_server)
+_RUNNING = (chat, run, serve, connect, ps, stop, bench, bench_server, perplexity)
 for command in (*_RUNNING, pull, list_models, show, rm, convert, fit, doctor, tune):
-    kind = LlamaCommand if command in (chat, run, serve, bench, bench_server, pull, show, fit) else None
+    kind = LlamaCommand if command in (chat, run, serve, bench, bench_server, perplexity, pull, show, fit) else None
     app.command("list" if command is list_models else None, cls=kind)(command)
 app.add_typer(service)
 

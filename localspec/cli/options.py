@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -25,11 +25,13 @@ Result = TypeVar("Result")
 OptionsFor = Callable[[str], EngineOptions]  # completes the options with a model's name
 
 
-def option_group(name: str, build: Callable[..., object]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+def option_group(
+    name: str, build: Callable[..., object], without: Collection[str] = ()
+) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Gives a command the parameters of `build` as options, and passes it what they build as the parameter `name`."""
 
     def decorate(command: Callable[..., Result]) -> Callable[..., Result]:
-        group = inspect.signature(build).parameters
+        group = {key: each for key, each in inspect.signature(build).parameters.items() if key not in without}
 
         @functools.wraps(command)
         def expanded(**arguments: Any) -> Result:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from localspec.cli.output import note
 from localspec.engine.events import Progress
-from localspec.tui.wording import describe_activity, describe_amount
+from localspec.tui.wording import describe_activity, describe_amount, printable
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -17,7 +17,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
-    """On a terminal, one bar that leaves no trace. Elsewhere, a line for each download and conversion.
+    """On a terminal, one bar that leaves no trace. Elsewhere, a line for each download, conversion and tenth of the steps.
 
     It draws only when called: a refresh thread would take a core from the engine.
     """
@@ -26,6 +26,8 @@ class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
         self._live: Live | None = None
         self._activity = ""
         self._drawn_at = 0.0
+        self._first_step_at = 0.0
+        self._tenth = 0
         self._lock = threading.Lock()  # a download reports from several threads
 
     def __exit__(self, *_: object) -> None:
@@ -40,7 +42,27 @@ class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
                 if is_new and progress.stage in ("download", "convert"):
                     note(activity)
             elif is_new or time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
-                self._draw(progress)
+                self._draw(progress.done, progress.total, describe_amount(progress))
+
+    def step(self, activity: str, done: int, total: int) -> None:
+        """Of work in steps of about equal length, which is called before each."""
+        if not done:
+            self._first_step_at, self._tenth = time.monotonic(), -1
+        amount = f"{done + 1:,}/{total:,}"
+        if done > 1:
+            seconds = (time.monotonic() - self._first_step_at) / done * (total - done)
+            amount += f", {seconds / 60:.0f} min left" if seconds >= 90 else f", {seconds:.0f} s left"
+        if sys.stderr.isatty():
+            with self._lock:
+                self._activity = printable(activity)
+                self._draw(done, total, amount)
+        elif (tenth := 10 * done // total) > self._tenth:
+            self._tenth = tenth
+            note(f"{activity}: {amount}")
+
+    def note(self, text: str) -> None:
+        self.clear()
+        note(text)
 
     def clear(self) -> None:
         """Must precede any other output."""
@@ -49,7 +71,7 @@ class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
                 self._live.stop()
                 self._live = None
 
-    def _draw(self, progress: Progress) -> None:
+    def _draw(self, done: int, total: int, amount: str) -> None:
         from rich.console import Console
         from rich.live import Live
         from rich.progress_bar import ProgressBar
@@ -63,7 +85,7 @@ class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
             )
             self._live.start()
         line = Table.grid(padding=(0, 1))
-        bar = ProgressBar(total=max(progress.total, 1), completed=progress.done, width=20)
-        line.add_row(Text(self._activity), bar, Text(describe_amount(progress)))
+        bar = ProgressBar(total=max(total, 1), completed=done, width=20)
+        line.add_row(Text(self._activity), bar, Text(amount))
         self._live.update(line, refresh=True)
         self._drawn_at = time.monotonic()

@@ -6,16 +6,14 @@ from pathlib import Path
 from localspec.errors import LocalspecError
 from localspec.files.disk import read_error
 
-_MAX_BYTES = 1 << 20
 
-
-def read_text(path: Path) -> str:
-    """A small file that the user names, such as a template or a schema."""
+def read_text(path: Path, most_mib: int = 1) -> str:
+    """A file that the user names, such as a template or a schema."""
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise LocalspecError(f"{path} is larger than {_MAX_BYTES >> 20} MiB. Check the path.")
+            content = file.read((most_mib << 20) + 1)
+        if len(content) > most_mib << 20:
+            raise LocalspecError(f"{path} is larger than {most_mib} MiB. Check the path, or give a part.")
         return decode_text(content)
     except OSError as error:
         raise read_error(path, error) from None
