@@ -84,6 +84,9 @@ class _ScriptedClient:
         await stop.wait()
         return "cancelled"
 
+    async def count_tokens(self, text: str) -> int:
+        return len(text.split())
+
     def close(self) -> None:
         pass
 

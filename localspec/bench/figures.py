@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import geometric_mean
+from typing import NamedTuple
 
+from localspec.conversations.totals import Rate
 from localspec.errors import LocalspecError
 
 
@@ -17,6 +19,16 @@ class Decoded:
     rounds: int
     drafted: int
     accepted: int
+    by_position: tuple[Rate, ...] = ()
+
+
+class Timed(NamedTuple):
+    """A reply in its turn."""
+
+    category: str
+    prompt: int  # its number among all the prompts
+    temperature: float
+    reply: Decoded
 
 
 @dataclass(frozen=True)
@@ -38,17 +50,18 @@ class Row:
     mean: Figures  # geometric, over the categories; its acceptance is over all drafted tokens
 
 
-def summarize(runner: str, setting: str, temperature: float, replies: Iterable[tuple[str, Decoded]]) -> Row:
-    """`replies` pairs each reply with its category."""
+def summarize(runner: str, setting: str, temperature: float, replies: Iterable[Timed]) -> Row:
+    """Of those at this temperature."""
     grouped: dict[str, list[Decoded]] = defaultdict(list)
-    for category, reply in replies:
-        grouped[category].append(reply)
+    for timed in replies:
+        if timed.temperature == temperature:
+            grouped[timed.category].append(timed.reply)
     categories = {category: _pooled(category, group) for category, group in grouped.items()}
     mean = Figures(
         geometric_mean(figures.tokens_per_second for figures in categories.values()),
         geometric_mean(figures.ms_per_round for figures in categories.values()),
         geometric_mean(figures.tokens_per_round for figures in categories.values()),
-        _acceptance([reply for group in grouped.values() for reply in group]),
+        acceptance([reply for group in grouped.values() for reply in group]),
     )
     return Row(runner, setting, temperature, categories, mean)
 
@@ -63,9 +76,9 @@ def _pooled(category: str, replies: list[Decoded]) -> Figures:
     rounds = sum(reply.rounds for reply in replies)
     if not (tokens and seconds and rounds):
         raise LocalspecError(f"The replies in the category {category!r} are too short to time. Use other prompts.")
-    return Figures(tokens / seconds, 1000 * seconds / rounds, tokens / rounds, _acceptance(replies))
+    return Figures(tokens / seconds, 1000 * seconds / rounds, tokens / rounds, acceptance(replies))
 
 
-def _acceptance(replies: list[Decoded]) -> float | None:
+def acceptance(replies: list[Decoded]) -> float | None:
     drafted = sum(reply.drafted for reply in replies)
     return sum(reply.accepted for reply in replies) / drafted if drafted else None

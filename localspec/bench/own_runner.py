@@ -2,17 +2,18 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from localspec.bench.figures import Decoded
-from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, PLAIN
+from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, Setting
 from localspec.bench.results import Deep
+from localspec.conversations.totals import Totals
 from localspec.engine.engine import Engine
-from localspec.engine.events import Finished
-from localspec.engine.requests import Chat, Request, Sampling
+from localspec.engine.events import Finished, Progress, Round
+from localspec.engine.requests import Chat, Render, Request, Sampling
 
-ALL_DRAFTERS = "all drafters"
+_LONG_PREFILL = 512  # tokens, from which its progress is shown
 
 _greedy = partial(Request, sampling=Sampling(temperature=0), drafters=())
 _prefill = partial(_greedy, max_tokens=1)
@@ -22,20 +23,16 @@ _decode = partial(_greedy, max_tokens=DECODE_TOKENS, ignore_eos=True)
 class OwnRunner:
     name = "localspec"
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, settings: Sequence[Setting], progress: Callable[[Progress], None]) -> None:
+        self._engine, self._progress = engine, progress
+        self.settings = {each.setting: each for each in settings}
+        self._prefilled: Sequence[int] | None = None  # the prompt that the target and every drafter have in the cache
         self.longest_sequence = 0  # in tokens
         self.bandwidths: list[float] = []  # memory bandwidth, measured after each decode timing
-        loaded = engine.info.drafters
-        self.settings: dict[str, tuple[str, ...]] = {PLAIN: ()}
-        if loaded:
-            self.settings[ALL_DRAFTERS] = loaded
-        if len(loaded) > 1:
-            self.settings |= {f"{name} alone": (name,) for name in loaded if name != "lookup"}
 
-    def prompt_ids(self, text: str) -> tuple[int, ...]:
-        """The ids of a user's message in the chat template. Both runners get these, and so the very same prompt."""
-        return self._finish(_prefill(Chat([{"role": "user", "content": text}]))).prompt_ids
+    def prompt_ids(self, chat: Chat) -> tuple[int, ...]:
+        """Both runners get these, and so the very same prompt."""
+        return self._engine.answer(Render(chat)).ids
 
     def prefill_per_second(self, tokens: int) -> float:
         # The prompt's last token belongs to the first round.
@@ -49,7 +46,7 @@ class OwnRunner:
 
     def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
         context = self._filling(depth + 1)
-        self._finish(_prefill(context))
+        self._finish(_prefill(context), shown=True)
         prefill, decode = [], []
         for run in range(DEEP_RUNS):  # each suffix differs, so that it misses the prompt cache
             prompt = context + self._filling(run + prefill_tokens)[run:]
@@ -58,24 +55,42 @@ class OwnRunner:
         return Deep(depth, statistics.median(prefill), statistics.median(decode))
 
     def pass_seconds(self) -> dict[int, float]:
+        self._prefilled = None
         return {rows: statistics.mean(self._engine.time_pass(rows) for _ in range(3)) for rows in PASS_ROWS}
 
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded:
-        timings = self._finish(Request(prompt, sampling, tokens, drafters=self.settings[setting])).timings
-        seconds = timings.predicted_ms / 1000
-        return Decoded(timings.predicted_n, seconds, timings.rounds, timings.draft_n, timings.draft_n_accepted)
+        if prompt != self._prefilled:
+            self.prefill(prompt)
+        self._engine.forget_replies()  # or lookup would copy the reply that an earlier setting gave to the same prompt
+        chosen, totals = self.settings[setting], Totals()
+        request = Request(prompt, sampling, tokens, drafters=chosen.drafters, draft_len=chosen.draft_len or "auto")
+        for done in [event for event in self._engine.generate(request) if isinstance(event, Round)]:
+            totals.add_round(len(done.ids), done.seconds, done.proposers, done.accepted)
+        return Decoded(
+            totals.tokens, totals.seconds, totals.rounds, totals.drafted, totals.accepted, (*totals.by_position,)
+        )
+
+    def prefill(self, prompt: Sequence[int]) -> None:
+        """A draft model reads a prompt at its first draft. Left to a timed reply, that would slow one setting only."""
+        for drafters in [[name] for name in self._engine.info.drafters] or [[]]:
+            request = _greedy(prompt, max_tokens=2, ignore_eos=True, drafters=drafters, draft_len=len(drafters))
+            self._finish(request, cached=True, shown=True)
+        self._prefilled = prompt
 
     @cached_property
     def _filler(self) -> tuple[int, ...]:
-        return self.prompt_ids("The cost of a pass hardly depends on which tokens it reads.")
+        return self.prompt_ids(Chat([{"role": "user", "content": "A pass hardly depends on which tokens it reads."}]))
 
     def _filling(self, count: int) -> list[int]:
         return list(itertools.islice(itertools.cycle(self._filler), count))
 
-    def _finish(self, request: Request, *, cached: bool = False) -> Finished:
-        if not cached:  # or lookup would copy the reply that an earlier setting gave to the same prompt
+    def _finish(self, request: Request, *, cached: bool = False, shown: bool = False) -> Finished:
+        if not cached:
             self._engine.reset_cache()
-        *_, last = self._engine.generate(request)
+            self._prefilled = None
+        for last in self._engine.generate(request):
+            if shown and isinstance(last, Progress) and last.total > _LONG_PREFILL:
+                self._progress(last)
         assert isinstance(last, Finished)
         self.longest_sequence = max(self.longest_sequence, len(last.prompt_ids) + len(last.ids))
         return last

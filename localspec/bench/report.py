@@ -1,30 +1,29 @@
 """A benchmark's results as plain text."""
 
-import textwrap
 from collections.abc import Sequence
-
-from rich.cells import cell_len
 
 from localspec.bench.figures import Figures, Row, fastest
 from localspec.bench.plan import TEMPERATURES
+from localspec.bench.ranking_text import ranking_sections, verdict_section
 from localspec.bench.results import Comparison, Results, Speeds, Speedup
-
-_WIDTH = 100
+from localspec.bench.tables import method_section, table
 
 
 def format_report(results: Results) -> str:
+    """It ends with the verdict, which is what stays on the screen."""
+    sections = [*measurements(results), method_section(results.method)]
+    sections += ranking_sections(results.ranking) if results.drafters else []
+    return "\n\n".join(map("\n".join, [*sections, verdict_section(results.ranking, results.models_toml)]))
+
+
+def measurements(results: Results) -> list[list[str]]:
     sections = [_heading(results), _speeds(results), _footprint(results)]
     sections += [_replies(results, temperature) for temperature in TEMPERATURES]
     if results.over_plain:
-        sections.append(_speedups("Speed over plain decoding", results.over_plain))
+        sections.append(_speedups("Speed over plain decoding", results.over_plain, name_rivals=False))
     if peer := results.against:
         sections += [_screening(peer), _speedups("Speed over llama.cpp's best setting", peer.ratios.speculative)]
-    sections.append(method_section(results.method))
-    return "\n\n".join("\n".join(lines) for lines in sections)
-
-
-def method_section(method: Sequence[str]) -> list[str]:
-    return ["Method", *(textwrap.fill(f"- {line}", _WIDTH, subsequent_indent="  ") for line in method)]
+    return sections
 
 
 def _heading(results: Results) -> list[str]:
@@ -75,11 +74,12 @@ def _footprint(results: Results) -> list[str]:
 
 
 def _replies(results: Results, temperature: float) -> list[str]:
-    cells = [[f"Temperature {temperature:g}", "", "tok/s", "ms a round", "tokens a round", "acceptance"]]
+    cells = [[f"Temperature {temperature:g}", "", "tok/s", "ms/round", "tok/round", "accept"]]
     for row in results.replies:
         if row.temperature == temperature:
             cells.append([f"{row.runner}, {row.setting}", "mean", *_figures(row.mean)])
-            cells += [["", category, *_figures(figures)] for category, figures in row.categories.items()]
+            if len(row.categories) > 1:
+                cells += [["", category, *_figures(figures)] for category, figures in row.categories.items()]
     return table(cells, text_columns=2)
 
 
@@ -99,20 +99,10 @@ def _screening(comparison: Comparison) -> list[str]:
     return table(cells) + [f"Skipped {name}: {reason}" for name, reason in comparison.skipped.items()]
 
 
-def _speedups(title: str, speedups: Sequence[Speedup]) -> list[str]:
+def _speedups(title: str, speedups: Sequence[Speedup], *, name_rivals: bool = True) -> list[str]:
     cells = [[title, "mean", *speedups[0].categories]]
     for speedup in speedups:
-        label = f"Temperature {speedup.temperature:g}: {speedup.setting} over {speedup.rival_setting}"
+        rival = f" over {speedup.rival_setting}" * name_rivals
+        label = f"T={speedup.temperature:g}: {speedup.setting}{rival}"
         cells.append([label, *(f"{ratio:.2f}x" for ratio in (speedup.mean, *speedup.categories.values()))])
     return table(cells)
-
-
-def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
-    """Text goes left and numbers go right. Unlike a table fitted to the terminal, this never cuts a figure."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
-        padded = (row[index] + gap if index < text_columns else gap + row[index] for index, gap in enumerate(gaps))
-        lines.append("  ".join(padded).rstrip())
-    return lines

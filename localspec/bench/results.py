@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from localspec.bench.figures import Row
 from localspec.bench.peer_build import PeerBuild
+from localspec.bench.ranking import Ranking
 
 
 @dataclass(frozen=True)
@@ -81,3 +82,6 @@ class Results:
     replies: list[Row]
     over_plain: list[Speedup]
     against: Comparison | None
+    depth: int | None  # of the ranking
+    ranking: Ranking
+    models_toml: str | None  # the lines that keep its winner; None if no drafter is loaded

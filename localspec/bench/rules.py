@@ -12,7 +12,7 @@ import numpy as np
 
 from localspec.bench.plan import TEMPERATURES, make_plan
 from localspec.bench.prompts import read_prompts
-from localspec.bench.report import table
+from localspec.bench.tables import table
 from localspec.engine.engine import Engine
 from localspec.engine.events import Finished, Round, Token
 from localspec.engine.requests import Chat, EngineOptions, Request
@@ -52,9 +52,9 @@ def _reply(engine: Engine, prompt: Chat | Sequence[int], most: int) -> tuple[Fin
     return last, [_sampled_from(token) for event in events if isinstance(event, Round) for token in event.tokens]
 
 
-def acceptances(target: Engine, draft: Engine, text: str) -> Iterator[tuple[float, float]]:
+def acceptances(target: Engine, draft: Engine, chat: Chat) -> Iterator[tuple[float, float]]:
     """The acceptance probability under rejection sampling and under the seeded rule, at each position of a reply."""
-    reply, distributions = _reply(target, Chat([{"role": "user", "content": text}]), _PLAN.reply_tokens)
+    reply, distributions = _reply(target, chat, _PLAN.reply_tokens)
     for count, own in enumerate(distributions):
         [guess] = _reply(draft, (*reply.prompt_ids, *reply.ids[:count]), 1)[1]
         yield rejection_acceptance(own, guess), seeded_acceptance(own, guess)
@@ -67,8 +67,8 @@ def main() -> None:
     try:
         with Engine(first) as target, Engine(second) as draft:
             found = {
-                category: [pair for text in texts for pair in acceptances(target, draft, text)]
-                for category, texts in read_prompts().items()
+                category: [pair for prompt in prompts for pair in acceptances(target, draft, prompt.chat)]
+                for category, prompts in read_prompts().items()
             }
     except LocalspecError as error:
         sys.exit(str(error))

@@ -1,11 +1,12 @@
 """Finds llama.cpp's best speculative setting on short replies, so that only that one needs the full run."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from localspec.bench.figures import Row, fastest
 from localspec.bench.peer_runner import PeerRunner
 from localspec.bench.plan import TEMPERATURES, Plan
-from localspec.bench.turns import Announce, PromptIds, time_replies
+from localspec.bench.turns import Display, PromptIds, rows_of, take_turns
 
 SURVIVORS = 3  # the best settings at temperature 0, which are tried at the next temperature too
 
@@ -19,7 +20,7 @@ class Screening:
         return [row.setting for row in fastest(self.rows) if row.temperature == temperature]
 
 
-def screen(peer: PeerRunner, prompts: PromptIds, plan: Plan, announce: Announce) -> Screening:
+def screen(peer: PeerRunner, prompts: PromptIds, plan: Plan, display: Display) -> Screening:
     screening = Screening()
     candidates = {}
     for name, setting in peer.settings.items():
@@ -35,7 +36,9 @@ def screen(peer: PeerRunner, prompts: PromptIds, plan: Plan, announce: Announce)
         else:
             names = screening.ranking(0)[:SURVIVORS]
             names += [name for name, setting in candidates.items() if setting.needs_temperature]
-        announce(f"Screening {len(names)} settings of llama.cpp at temperature {temperature:g}")
-        entrants = [(peer, name) for name in names]
-        screening.rows += time_replies(entrants, firsts, plan.sampling(temperature), plan.screening_tokens, announce)
+        step = partial(display.step, f"Screening llama.cpp at temperature {temperature:g}")
+        turns = take_turns(
+            [(peer, name) for name in names], firsts, [plan.sampling(temperature)], plan.screening_tokens, step
+        )
+        screening.rows += rows_of(turns, temperature)
     return screening

@@ -1,17 +1,26 @@
 """The order of the measurements. A machine's speed drifts, so whatever is compared is timed side by side."""
 
-from collections import defaultdict
+import itertools
+import random
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import Protocol
 
-from localspec.bench.figures import Decoded, Row, summarize
+from localspec.bench.figures import Decoded, Row, Timed, summarize
 from localspec.bench.plan import Plan
 from localspec.bench.results import Deep, Speeds
+from localspec.engine.events import Progress
 from localspec.engine.requests import Sampling
 
 PromptIds = Mapping[str, Sequence[Sequence[int]]]  # by category
 Announce = Callable[[str], None]
+Step = Callable[[int, int], None]  # the replies that are done, and those in all
+
+
+class Display(Protocol):
+    def __call__(self, progress: Progress) -> None: ...
+    def note(self, text: str) -> None: ...
+    def step(self, activity: str, done: int, total: int) -> None: ...
 
 
 class Runner(Protocol):
@@ -22,6 +31,9 @@ class Runner(Protocol):
     def pass_seconds(self) -> dict[int, float]: ...
     def at_depth(self, depth: int, prefill_tokens: int) -> Deep: ...
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded: ...
+
+
+Entrant = tuple[Runner, str]  # with the name of its setting
 
 
 def time_speeds(runners: Sequence[Runner], plan: Plan, pass_bytes: int, announce: Announce) -> dict[Runner, Speeds]:
@@ -49,15 +61,29 @@ def time_speeds(runners: Sequence[Runner], plan: Plan, pass_bytes: int, announce
     return speeds
 
 
-def time_replies(
-    entrants: Sequence[tuple[Runner, str]], prompts: PromptIds, sampling: Sampling, tokens: int, announce: Announce
-) -> list[Row]:
-    """Every runner and setting answers a prompt before any sees the next, in an order that reverses each time."""
-    cases = [(category, prompt) for category, group in prompts.items() for prompt in group]
-    replies = defaultdict(list)
-    for number, (category, prompt) in enumerate(cases):
-        announce(f"  prompt {number + 1} of {len(cases)} ({category})")
-        for runner, setting in entrants[::-1] if number % 2 else entrants:
-            replies[runner, setting].append((category, runner.reply(setting, prompt, sampling, tokens)))
-    temperature = sampling.temperature or 0.0
-    return [summarize(runner.name, setting, temperature, replies[runner, setting]) for runner, setting in entrants]
+def take_turns(
+    entrants: Sequence[Entrant],
+    prompts: PromptIds,
+    samplings: Sequence[Sampling],
+    tokens: int,
+    step: Step,
+    repetitions: int = 1,
+) -> dict[Entrant, list[Timed]]:
+    """In a turn every entrant answers one prompt, in a shuffled order. The lists are in the order of the turns.
+
+    A prompt's repetitions lie far apart, so that their spread includes the machine's slow drift.
+    """
+    cases = list(enumerate((category, prompt) for category, group in prompts.items() for prompt in group))
+    turns = list(itertools.product(range(repetitions), cases, samplings))
+    replies: dict[Entrant, list[Timed]] = {entrant: [] for entrant in entrants}
+    generator = random.Random(0)
+    for turn, (_, (number, (category, prompt)), sampling) in enumerate(turns):
+        for place, (runner, setting) in enumerate(generator.sample(entrants, len(entrants))):
+            step(turn * len(entrants) + place, len(turns) * len(entrants))
+            reply = runner.reply(setting, prompt, sampling, tokens)
+            replies[runner, setting].append(Timed(category, number, sampling.temperature or 0.0, reply))
+    return replies
+
+
+def rows_of(replies: Mapping[Entrant, Sequence[Timed]], temperature: float) -> list[Row]:
+    return [summarize(runner.name, setting, temperature, own) for (runner, setting), own in replies.items()]

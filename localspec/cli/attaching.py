@@ -12,7 +12,7 @@ from localspec.server.settings import DEFAULT_HOST, DEFAULT_PORT, base_url, reac
 from localspec.service import manager
 from localspec.tui.server_client import Server
 
-_CHECKED_AGAINST_THE_SERVER = ("--draft", "--ctx-size")
+_FOR_A_SERVER_TOO = ("--draft", "--draft-len", "--ctx-size")  # sent with each request, or checked against it
 
 
 def find_server(url: str | None, key: str | None) -> Server | None:
@@ -30,7 +30,7 @@ def find_server(url: str | None, key: str | None) -> Server | None:
 
 def refuse_load_options(options: EngineOptions, server: Server) -> None:
     given = [flag.partition("=")[0] for flag in engine_flags(replace(options, given=frozenset()))]
-    if refused := [flag for flag in given if flag not in _CHECKED_AGAINST_THE_SERVER]:
+    if refused := [flag for flag in given if flag not in _FOR_A_SERVER_TOO]:
         raise LocalspecError(
             f"The server at {server.url} has loaded its model already, so it cannot honour {', '.join(refused)}.\n"
             "Leave that out, or load a model beside the server with --local."

@@ -34,9 +34,7 @@ def bench_server(
     against_args: Annotated[
         str | None, Option("--against-args", metavar="TEXT", help="More options for llama-server.")
     ] = None,
-    prompts: Annotated[
-        Path | None, Option("--prompts", metavar="FILE", help='Your own prompts, as {"category": ["prompt", ...]}.')
-    ] = None,
+    prompts: Annotated[Path | None, Option("--prompts", metavar="FILE", help="Your own prompts, as for bench.")] = None,
     reply_tokens: Annotated[
         int | None, Option("--n-predict", "-n", metavar="N", min=1, help="The most tokens in a client's reply: 128.")
     ] = None,
@@ -91,7 +89,7 @@ def bench_server(
 
     options = options_for(model)
     arguments = [*engine_flags(options), "--", model]
-    plan = make_plan(read_prompts(prompts or PACKAGED), reply_tokens, _SEED, quick=False)
+    plan = make_plan(read_prompts([prompts or PACKAGED]), reply_tokens, _SEED, quick=False)
     workload = Workload(
         plan.prompts,
         _counts("2,4,8" if clients is None else clients),

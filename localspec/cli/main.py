@@ -15,7 +15,7 @@ from localspec.cli.doctor import doctor
 from localspec.cli.fit import fit
 from localspec.cli.listing import list_models
 from localspec.cli.llama_command import LlamaCommand
-from localspec.cli.output import note
+from localspec.cli.output import note, version_text
 from localspec.cli.perplexity import perplexity
 from localspec.cli.ps import ps, stop
 from localspec.cli.pull import pull
@@ -49,19 +49,10 @@ def overview(
 ) -> None:
     """Run GGUF models on your own machine, with exact speculative decoding."""
     if version:
-        print(f"localspec {_version()}")
+        print(f"localspec {version_text()}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         print(context.get_help())
-
-
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("localspec")
-    except metadata.PackageNotFoundError:
-        return "(a source tree that is not installed)"
 
 
 def main() -> NoReturn:

@@ -43,6 +43,15 @@ def note(text: str, end: str = "\n") -> None:
     print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
+def version_text() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("localspec")
+    except metadata.PackageNotFoundError:
+        return "(a source tree that is not installed)"
+
+
 def _finite(value: object) -> object:
     """JSON has no infinity or NaN, so they become null."""
     if isinstance(value, float) and not math.isfinite(value):

@@ -56,7 +56,7 @@ def perplexity(
 
 
 def _describe(results: "Results") -> str:
-    from localspec.bench.report import table
+    from localspec.bench.tables import table
 
     lines = [_side("Model", results)]
     rows = [["Perplexity", f"{results.perplexity.value:.4f} ± {results.perplexity.error:.4f}"]]

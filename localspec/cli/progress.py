@@ -17,7 +17,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
-    """On a terminal, one bar that leaves no trace. Elsewhere, a line for each download, conversion and tenth of the steps.
+    """On a terminal, one bar that leaves no trace. Elsewhere, a line for each download, conversion and 10% of steps.
 
     It draws only when called: a refresh thread would take a core from the engine.
     """

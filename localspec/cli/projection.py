@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from localspec.bench.report import table
+from localspec.bench.tables import table
 from localspec.cli.output import write_result
 from localspec.cost_model.details import TOPICS, Table
 from localspec.cost_model.pricing import Range

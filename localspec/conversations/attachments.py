@@ -1,8 +1,11 @@
-"""Reads a text file that the user names."""
+"""Reads the text files that the user names: by their paths, their folder or a glob."""
 
 import os
+import re
 import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,6 +15,10 @@ from localspec.files.disk import read_error
 from localspec.files.text import decode_text
 
 _LARGEST_BYTES = 4_000_000  # about a million tokens
+_MOST_FILES, _MOST_ENTRIES = 1000, 50_000  # that are attached, and that are looked at
+_WILDCARD = re.compile(r"[*?[]")
+_GENERATED = ("node_modules", "__pycache__")
+_MARKS_OF_GENERATED = ("pyvenv.cfg", "CACHEDIR.TAG", "CMakeCache.txt")
 
 
 def typed_path(text: str) -> Path:
@@ -25,7 +32,32 @@ def typed_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (unlike Path's method, it never raises)
 
 
-def read_attachment(path: Path) -> Attachment:
+def read_attachments(typed: str) -> tuple[list[Attachment], list[str]]:
+    """The attachments, and why each other file of a folder or a glob is left out. A file that is named must be text."""
+    attachments: dict[Path, Attachment] = {}
+    left_out, size = [], 0
+    for place in _places(typed):
+        is_named = not place.is_dir() and (os.path.lexists(place) or not _WILDCARD.search(str(place)))
+        found = [place] if is_named else _files(place)
+        if not found:
+            raise LocalspecError(f"No file matches {place}. Hidden and generated ones count only if they are named.")
+        for path in (path for path in found if path not in attachments):
+            try:
+                attachments[path] = read_attachment(path, _name(path, place, is_named))
+            except LocalspecError as error:
+                if is_named:
+                    raise
+                left_out.append(str(error).partition(". ")[0].removesuffix("."))
+                continue
+            if (size := size + len(attachments[path].text)) > _LARGEST_BYTES or len(attachments) > _MOST_FILES:
+                limits = f"{_LARGEST_BYTES // 10**6} MB or {_MOST_FILES:,} files"
+                raise LocalspecError(f"{place} comes to over {limits}, more than a context holds. Attach a part.")
+    if not attachments:
+        raise LocalspecError(f"Nothing there can be attached: {left_out[0]}.")
+    return list(attachments.values()), left_out
+
+
+def read_attachment(path: Path, name: str | None = None) -> Attachment:
     try:
         if path.exists() and not path.is_file():
             raise LocalspecError(f"{path} is not a plain file. Name a text file.")
@@ -43,4 +75,53 @@ def read_attachment(path: Path) -> Attachment:
         raise LocalspecError(f"{path} is not UTF-8 text. If it is text, save it as UTF-8.")
     if not text.strip():
         raise LocalspecError(f"{path} is empty.")
-    return Attachment(os.fsencode(path.name).decode(errors="replace"), text)
+    return Attachment(os.fsencode(name or path.name).decode(errors="replace"), text)
+
+
+def _places(typed: str) -> list[Path]:
+    """One, which may hold spaces, unless each word names something: a terminal pastes several dropped files so."""
+    with suppress(ValueError):
+        words = list(map(typed_path, shlex.split(typed)))
+        named = len(words) > 1 and all(os.path.lexists(word) or _WILDCARD.search(str(word)) for word in words)
+        if named and not os.path.lexists(typed_path(typed)):
+            return words
+    return [typed_path(typed)]
+
+
+def _name(path: Path, place: Path, is_named: bool) -> str:
+    """With as much of its path as tells it from the others, and nothing of the folders above those."""
+    if not path.is_absolute() and ".." not in path.parts:
+        return str(path)
+    return path.name if is_named else str(Path(_root(place).resolve().name, path.relative_to(_root(place))))
+
+
+def _root(place: Path) -> Path:
+    return next(each for each in (place, *place.parents) if each.is_dir() or each == each.parent)
+
+
+def _files(place: Path) -> list[Path]:
+    """Of a folder or a glob, in order. The search leaves out links, which may lead anywhere."""
+    seen = 0
+
+    def matches(folder: Path, parts: Sequence[str]) -> Iterator[Path]:
+        nonlocal seen
+        part, *rest = parts or ["**"]
+        if part == "**" and rest:
+            yield from matches(folder, rest)
+        with suppress(PermissionError), os.scandir(folder) as entries:
+            for entry in entries:
+                if (seen := seen + 1) > _MOST_ENTRIES:
+                    raise LocalspecError(f"{place} takes a search of over {_MOST_ENTRIES:,} files. Name fewer folders.")
+                path, is_hidden = folder / entry.name, entry.name.startswith(".") and not part.startswith(".")
+                if entry.is_symlink() or is_hidden or not fnmatchcase(entry.name, part):
+                    continue
+                if entry.is_dir() and (entry.name == part or not _is_generated(path)):
+                    yield from matches(path, parts if part == "**" else rest) if part == "**" or rest else ()
+                elif entry.is_file() and not rest:
+                    yield path
+
+    return sorted(set(matches(_root(place), place.relative_to(_root(place)).parts)))
+
+
+def _is_generated(folder: Path) -> bool:
+    return folder.name in _GENERATED or any(os.path.lexists(folder / mark) for mark in _MARKS_OF_GENERATED)

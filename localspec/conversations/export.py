@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 
 from localspec.conversations.printable import printable
-from localspec.conversations.records import Conversation, Question, Reply, Setup
-from localspec.conversations.store import Record, Retry, records_of
+from localspec.conversations.records import Conversation, Question, Reply, Setup, Turn
+from localspec.conversations.store import Continued, Record, Retry, records_of
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
 
@@ -23,7 +24,9 @@ _OPENING = re.compile("|".join(map(re.escape, ["```", "~~~", *_HTML_ENDS])), re.
 
 
 def as_markdown(conversation: Conversation) -> str:
-    return f"# {printable(conversation.title)}\n\n{records_as_markdown(records_of(conversation))}"
+    """With the chosen version of each reply."""
+    chosen = replace(conversation, turns=[Turn(turn.question, turn.reply) for turn in conversation.turns])
+    return f"# {printable(conversation.title)}\n\n{records_as_markdown(records_of(chosen))}"
 
 
 def records_as_markdown(records: Iterable[Record]) -> str:
@@ -66,11 +69,26 @@ def _parts(record: Record) -> Iterator[str]:
             yield from ("## System", _closed(system))
         case Question():
             yield from ("## You", _closed(record.content()))
-        case Retry(reply):
+        case Retry(reply) | Continued(reply):
             yield from _parts(reply)
         case Reply(answer, thinking):
             lines = ["*Thinking*", "", *printable(thinking).split("\n")] if thinking else []
-            yield from ("## Assistant", "\n".join(f"> {line}".rstrip() for line in lines), _closed(answer))
+            yield f"## Assistant ({_literal(record.model)})" if record.model else "## Assistant"
+            yield from ("\n".join(f"> {line}".rstrip() for line in lines), _closed(answer), _figures(record))
+
+
+def _figures(reply: Reply) -> str:
+    totals = reply.totals
+    parts = [f"{_literal(name)} {rate.accepted:,}/{rate.drafted:,}" for name, rate in totals.by_drafter.items()]
+    parts += [f"≈{totals.speed_up:.1f}× plain"] if totals.speed_up else []
+    parts += [f"prompt {totals.prompt:,}, cached {totals.cached:,}"] if totals.prompt else []
+    parts += [f"prefill {totals.prefill_per_second:,.0f} tok/s"] if totals.prefill_per_second else []
+    parts += [f"first token {totals.first_token_seconds:.2f} s"] if totals.first_token_seconds else []
+    return f"*{' · '.join([*reply.summary(), *parts])}*" if totals.tokens else ""
+
+
+def _literal(name: str) -> str:
+    return re.sub(r"[\\`*\[\]<&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(printable(name).split()))
 
 
 def _closed(text: str) -> str:

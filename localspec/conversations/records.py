@@ -2,22 +2,23 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
+from localspec.conversations.totals import Count, Totals
 
-Count = Annotated[int, Field(ge=0, lt=2**63)]  # checked when a file is read
 # Each span of text from one source: the offset of its end, and its drafter, or None for the target.
 Origins = list[tuple[Count, str | None]]
 Ending = Literal["stop", "length", "cancelled", "error"]
 
-_TITLE_LENGTH = 80
+TITLE_LENGTH = 80
+_ENDINGS = {"cancelled": "stopped", "length": "cut off", "error": "broken off"}
 
 
 @dataclass(frozen=True)
 class Attachment:
     name: str
     text: str
+    tokens: Count | None = field(default=None, compare=False)  # as it is fenced, once a model has counted them
 
     def fenced(self) -> str:
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", self.text))])
@@ -35,17 +36,6 @@ class Question:
 
 
 @dataclass
-class Totals:
-    prompt: Count = 0
-    cached: Count = 0
-    tokens: Count = 0
-    rounds: Count = 0
-    drafted: Count = 0
-    accepted: Count = 0
-    seconds: float = 0.0
-
-
-@dataclass
 class Reply:
     answer: str = ""
     thinking: str = ""
@@ -53,19 +43,49 @@ class Reply:
     thinking_origins: Origins = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
     ending: Ending | None = None  # None while it is under way
+    model: str = ""  # its name
+
+    def summary(self) -> list[str]:
+        """Its main figures, in words."""
+        totals = self.totals
+        is_torn = self.ending == "error" and not totals.tokens  # its figures were lost
+        parts = [] if is_torn else [f"{totals.tokens:,} token{'s' * (totals.tokens != 1)}"]
+        parts += [f"{totals.tokens / totals.seconds:.1f} tok/s"] if totals.seconds else []
+        parts += [f"{totals.accepted / totals.drafted:.0%} accepted"] if totals.drafted else []
+        parts += [f"{totals.replayed / totals.tokens:.0%} replayed"] if totals.is_replay else []
+        return parts + ([_ENDINGS[self.ending]] if self.ending in _ENDINGS else [])
 
 
 @dataclass(frozen=True)
 class Turn:
     question: Question
-    reply: Reply
+    reply: Reply  # the version that the conversation goes on from
+    earlier: tuple[Reply, ...] = ()  # the other versions, from retries
+    later: tuple[Reply, ...] = ()
+
+    @property
+    def versions(self) -> tuple[Reply, ...]:
+        return *self.earlier, self.reply, *self.later
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user has chosen for the replies. None is the model's default."""
+
+    sampling: dict[str, int | float] = field(default_factory=dict)
+    max_tokens: int | None = None
+    effort: str | None = None
+    drafters: tuple[str, ...] | None = None
+    draft_len: int | Literal["auto"] | None = None
 
 
 @dataclass(frozen=True)
 class Setup:
-    model: str = ""
+    model: str = ""  # what loads it
     system: str | None = None
     trimmed: Count = 0  # the first turns, which the model no longer sees
+    title: str | None = None  # in place of the start of the first message
+    settings: Settings = field(default_factory=Settings)
 
 
 @dataclass
@@ -80,8 +100,8 @@ class Conversation:
 
     @property
     def title(self) -> str:
-        opening = self.questions[0].text if self.questions else ""
-        return " ".join(opening[: 4 * _TITLE_LENGTH].split())[:_TITLE_LENGTH] or "Untitled"
+        opening = self.setup.title or (self.questions[0].text if self.questions else "")
+        return " ".join(opening[: 4 * TITLE_LENGTH].split())[:TITLE_LENGTH] or "Untitled"
 
     def up_to(self, count: int) -> "Conversation":
         """A copy with only the first turns."""
@@ -97,5 +117,6 @@ class Conversation:
         return [*messages, {"role": "user", "content": question.content()}]
 
     def searchable_text(self) -> str:
-        texts = [self.setup.model, *(question.content() for question in self.questions)]
-        return "\n".join(texts + [turn.reply.answer for turn in self.turns]).casefold()
+        answers = (reply.answer for turn in self.turns for reply in turn.versions)
+        questions = (question.content() for question in self.questions)
+        return "\n".join([*answers, *questions, self.setup.title or "", self.setup.model])

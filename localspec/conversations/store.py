@@ -1,15 +1,20 @@
 """One file of JSON lines for each conversation. It only grows, so a kill or a full disk can tear only its last line.
 
-{"version": 1}
+{"version": 2}
 {"setup": {...}}                  replaces the setup
 {"question": {...}}               is unanswered until a reply follows
 {"reply": {...}}                  answers that question
-{"retry": {"reply": {...}}}       replaces the last reply
+{"retry": {"reply": {...}}}       adds a version of the last reply, and chooses it
+{"chosen": {"index": 0}}          chooses another of those
+{"continued": {"reply": {...}}}   replaces the chosen one with a longer one
+
+Version 1 lacks the last two, and some fields. Its header is raised when the file is next added to.
 """
 
 import errno
 import fcntl
 import json
+import os
 import re
 import secrets
 import time
@@ -23,10 +28,12 @@ from pydantic import TypeAdapter
 from pydantic_core import from_json
 
 from localspec.conversations.records import Conversation, Question, Reply, Setup, Turn
+from localspec.conversations.totals import Count
 from localspec.errors import LocalspecError
 from localspec.files.disk import read_error, write_error
+from localspec.hub.sources import is_gguf_name
 
-VERSION = 1
+VERSION = 2
 
 _HEADER = b'{"version": %d}\n' % VERSION
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -37,7 +44,17 @@ class Retry:
     reply: Reply
 
 
-Record = Setup | Question | Reply | Retry
+@dataclass(frozen=True)
+class Chosen:
+    index: Count
+
+
+@dataclass(frozen=True)
+class Continued:
+    reply: Reply
+
+
+Record = Setup | Question | Reply | Retry | Chosen | Continued
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,8 @@ class _Line:
     question: Question | None = None
     reply: Reply | None = None
     retry: Retry | None = None
+    chosen: Chosen | None = None
+    continued: Continued | None = None
 
 
 _LINE = TypeAdapter(_Line)
@@ -98,10 +117,14 @@ class Saved:
 
     def add(self, record: Record) -> None:
         """The conversation takes the record even if the disk does not."""
-        _apply(self.conversation, record)
+        self.amend(record)
         if self.conversation.questions:
-            self.unwritten.append(record)
             self.flush()
+
+    def amend(self, record: Record) -> None:
+        """The file gets it with the next record."""
+        _apply(self.conversation, record)
+        self.unwritten += [record] * bool(self.conversation.questions)
 
     def flush(self) -> None:
         """If the file cannot be appended to, as when another window has added to it, a new one is started."""
@@ -149,6 +172,8 @@ class Saved:
                 file.seek(max(self._size - 1, 0))
                 if file.readall().rfind(b"\n") != (0 if self._size else -1):
                     return "was changed elsewhere"
+                if self._size:
+                    _raise_header(file.fileno())
                 file.seek(self._size)
                 while self.unwritten:
                     line = _HEADER * (not self._size) + _encode(self.unwritten[0])
@@ -169,7 +194,11 @@ class Saved:
 def records_of(conversation: Conversation) -> Iterator[Record]:
     yield conversation.setup
     for turn in conversation.turns:
-        yield from (turn.question, turn.reply)
+        first, *retries = turn.versions
+        yield from (turn.question, first)
+        yield from map(Retry, retries)
+        if turn.later:
+            yield Chosen(len(turn.earlier))
     if conversation.unanswered:
         yield conversation.unanswered
 
@@ -184,10 +213,28 @@ def _apply(conversation: Conversation, record: Record) -> None:
     elif isinstance(record, Question):
         conversation.unanswered = record
     elif isinstance(record, Reply) and conversation.unanswered:
-        conversation.turns.append(Turn(conversation.unanswered, record))
+        conversation.turns.append(Turn(conversation.unanswered, _named(record, conversation.setup)))
         conversation.unanswered = None
-    elif isinstance(record, Retry) and conversation.turns:
-        conversation.turns[-1] = replace(conversation.turns[-1], reply=record.reply)
+    elif conversation.turns:
+        turn = conversation.turns[-1]
+        if isinstance(record, Retry):
+            turn = Turn(turn.question, _named(record.reply, conversation.setup), turn.versions)
+        elif isinstance(record, Continued):
+            turn = replace(turn, reply=record.reply)
+        elif isinstance(record, Chosen) and (index := record.index) < len(versions := turn.versions):
+            turn = Turn(turn.question, versions[index], versions[:index], versions[index + 1 :])
+        conversation.turns[-1] = turn
+
+
+def _named(reply: Reply, setup: Setup) -> Reply:
+    """Version 1 has the model in the setup alone, perhaps as a path."""
+    name = Path(setup.model).stem if is_gguf_name(setup.model) else setup.model
+    return reply if reply.model else replace(reply, model=name)
+
+
+def _raise_header(descriptor: int) -> None:
+    if old := re.match(rb'\{\s*"version"\s*:\s*1(?=\s*\})', os.pread(descriptor, 64, 0)):
+        os.pwrite(descriptor, b"%d" % VERSION, old.end() - 1)
 
 
 def _encode(record: Record) -> bytes:
@@ -210,11 +257,11 @@ def _decode(text: bytes) -> list[Record] | None:
         line = _LINE.validate_python(json.loads(text)) if text.strip() else _Line()
     except (ValueError, RecursionError):
         return None
-    return [record for record in (line.setup, line.question, line.reply, line.retry) if record]
+    return [record for record in vars(line).values() if record]
 
 
 def _salvage(text: bytes) -> list[Record]:
-    """The text in a torn question or reply. A torn retry or setup would replace a whole one, so it is dropped."""
+    """The text in a torn question or reply. Any other record would replace a whole one, so it is dropped."""
     with suppress(ValueError):
         whole_characters = text.rstrip(b"\0").decode(errors="ignore")
         # A backslash may have lost what it escapes.

@@ -10,8 +10,8 @@ from localspec.hub.resolve import look_up
 _SETS_ASIDE = {
     "device": ("kernels", "split", "tensor_split", "device_draft"),
     "draft": ("draft_max", "draft_len", "device_draft"),
-    "draft_max": ("draft", "draft_len"),
-    "draft_len": ("draft", "draft_max"),
+    "draft_max": ("draft_len",),
+    "draft_len": ("draft_max",),
     "split": ("tensor_split",),
     "tensor_split": ("split",),
 }
@@ -25,6 +25,8 @@ def with_entry(options: EngineOptions) -> EngineOptions:
     values: dict[str, Any] = {
         key: value for key, value in look_up(options.model)[1].options.items() if key not in taken
     }
+    if values.get("draft") == "none" and chosen & {"draft_max", "draft_len"}:
+        del values["draft"]
     if options.parallel == 1:  # only a server has use for more slots
         values.pop("parallel", None)
     return replace(options, **values, shrink_parallel=options.shrink_parallel and "parallel" not in values)

@@ -273,7 +273,7 @@ class Engine:
         self.scheduler.reset()
 
     def forget_replies(self) -> None:
-        """The next request is drafted for as if it were the first, but may use the prefix cache. None may be running."""
+        """Drafters treat the next request as the first, but the prefix cache stays. None may be running."""
         self._free_finished()
         self.scheduler.forget_replies()
 
@@ -324,14 +324,15 @@ class Engine:
         self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget)
         self.scheduler = Scheduler(cache, policy, programs.drafters, programs.prefill.max_rows, self._end_ids)
         warnings = (*self._warnings, *info.warnings)
-        usual, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
+        thinking, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
         self.info = replace(
             info,
             warnings=warnings,
             chat_template=prompter.template.source,
             template_caps=prompter.template_caps,
-            sampling=usual,
-            sampling_without_thinking={name: value for name, value in direct.items() if value != usual[name]},
+            sampling=thinking,
+            sampling_without_thinking={name: value for name, value in direct.items() if value != thinking[name]},
+            draft_len=options.draft_len,
         )
         if options.chat_template_file or (isinstance(usual := self._defaults.prompt, Chat) and usual != Chat(())):
             self.answer(Render(Chat([{"role": "user", "content": "Hello"}])))  # else every request would fail

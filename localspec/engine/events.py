@@ -11,6 +11,7 @@ from localspec.text.parts import Part as Part
 from localspec.text.parts import Token as Token
 
 LOOKUP = "lookup"  # the one drafter without weights
+LONGEST_DRAFT = 15  # the kernels' MAX_DRAFTS, for front ends
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ModelSummary:
     memory_bytes: int = 0  # that the models, their cache and their scratch take on their devices
     sampling: Mapping[str, float] = field(default_factory=dict)  # of a request that sets nothing
     sampling_without_thinking: Mapping[str, float] = field(default_factory=dict)  # where that differs
+    draft_len: int | None = None  # likewise; None is the policy's
 
 
 @dataclass(frozen=True)
@@ -87,13 +89,14 @@ class Round:
     extended: int = 0  # the last so many drafts are lookup's, which extended the drafter's own
     replayed: bool = False  # lookup copied the draft from an earlier reply that the prompt does not hold
 
-    def proposer(self, index: int) -> str | None:
-        """The drafter that made draft `index`."""
-        return self.drafter if index < self.drafted - self.extended else LOOKUP
+    @property
+    def proposers(self) -> list[str]:
+        """The drafter of each draft."""
+        return [self.drafter or ""] * (self.drafted - self.extended) + [LOOKUP] * self.extended
 
     def origin(self, index: int) -> str | None:
         """The drafter that token `index` came from, or None for the target."""
-        return self.proposer(index) if index < self.accepted else None
+        return self.proposers[index] if index < self.accepted else None
 
 
 ROUND_FIGURES = ("drafter", "drafted", "accepted", "seconds", "plain_seconds", "extended", "replayed")  # a server sends

@@ -38,7 +38,7 @@ _ENTRY = table(
     dict.fromkeys((*_SOURCE_OPTIONS, *_OPTIONS), _TEXT)
     | dict.fromkeys(("context", "size_bytes", "cache_bytes_per_token"), _COUNT)
     | dict.fromkeys(("sampling", "sampling_without_thinking"), table(SAMPLING_KEYS))
-    | {"draft": _LIST, "aliases": _LIST, "system": cs.str_schema()}
+    | {"draft": _LIST, "draft_only": _LIST, "aliases": _LIST, "system": cs.str_schema()}
     | _LOADING
 )
 _DOCUMENT = table({"version": _COUNT, "default": _TEXT, "models": cs.dict_schema(values_schema=cs.dict_schema())})
@@ -129,6 +129,10 @@ def _read_entry(name: str, values: dict[str, Any], base: Entry | None, path: Pat
         options["chat_template_file"] = str(_local_path(options["chat_template_file"], path))
     if values.get("draft") == ["none"]:  # unlike [], it leaves out an embedded MTP head and lookup too
         options["draft"], values["draft"] = "none", []
+    if "draft_only" in values:
+        options["draft"] = ",".join(only := [_model_name(each, path) for each in values["draft_only"]]) or "none"
+        if any("," in each for each in only):
+            raise InvalidError(("models", name, "draft_only"), "cannot hold a comma. Give each drafter its own quotes.")
     return Entry(
         source,
         tuple(_model_name(draft, path) for draft in values["draft"]) if "draft" in values else base.drafts,

@@ -109,7 +109,7 @@ def measure(
 
 @dataclass
 class _Run:
-    """Iterating loads the model, and gives its log-probabilities for the second half of each chunk, a pass at a time."""
+    """Iterating loads the model, and gives the log-probabilities of each chunk's second half, a pass at a time."""
 
     options: EngineOptions
     chunks: Chunks

@@ -33,7 +33,7 @@ def log_softmax(logits: Floats, model: str) -> Floats:
     totals = np.exp(shifted).sum(axis=1, keepdims=True, dtype=np.float64)
     if not np.isfinite(totals).all():
         raise LocalspecError(f"The output of {model} is not a number, so its file is probably damaged.")
-    return np.subtract(shifted, np.log(totals), dtype=np.float32)
+    return np.asarray(shifted - np.log(totals).astype(np.float32))
 
 
 @dataclass(frozen=True)

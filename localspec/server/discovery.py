@@ -48,6 +48,7 @@ def properties(models: Models, current: ModelInfo, embeddings: Embeddings) -> Js
         "build_info": f"localspec {metadata.version('localspec')}",
         "threads": current.threads,
         "drafters": current.drafters,
+        "draft_len": current.draft_len,
         "warnings": current.warnings,
         "embedding_model": embeddings.current and _held(embeddings.current, embeddings.pid),
     }

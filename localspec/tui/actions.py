@@ -4,29 +4,32 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
-from localspec.conversations.attachments import read_attachment, typed_path
+from localspec.conversations.attachments import read_attachments, typed_path
 from localspec.conversations.export import export
-from localspec.conversations.records import Conversation, Setup
-from localspec.conversations.store import Saved
+from localspec.conversations.forks import fork
+from localspec.conversations.records import TITLE_LENGTH, Conversation, Setup
+from localspec.conversations.store import Chosen, Saved
 from localspec.engine.events import ModelSummary
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.files.suggestions import suggest
 from localspec.hub.installed import is_installed
 from localspec.text.parts import EFFORTS, knows_thinking
-from localspec.tui import preferences
+from localspec.tui import attaching, preferences
 from localspec.tui.client import LocalClient
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
 from localspec.tui.desktop import edit_text
 from localspec.tui.rendering.look import DARK, LIGHT
 from localspec.tui.rendering.markdown import code_blocks
-from localspec.tui.sampler import describe_settings, with_setting
 from localspec.tui.screens.chat import ChatScreen
-from localspec.tui.screens.dialogs import Choose, Dialog, Help, T, confirmed, one_line
+from localspec.tui.screens.dialogs import Choose, Dialog, Sheet, T, confirmed, one_line
 from localspec.tui.screens.library import Library
 from localspec.tui.screens.picker import Picker, download_question, try_fit
 from localspec.tui.server_client import ServerClient
+from localspec.tui.settings import describe_given, describe_settings, drafter_names, with_setting
+from localspec.tui.stats import conversation_stats
 from localspec.tui.wording import counted
 
 
@@ -58,13 +61,29 @@ class Actions:
         keys = [(command.key.title(), command.meaning) for command in COMMANDS.values() if command.key]
         commands = [(command.usage, command.meaning) for command in COMMANDS.values()]
         sections: dict[str, Sequence[tuple[str, str]]] = {"Keys": [*OTHER_KEYS, *keys], "Commands": commands}
-        await self._screen.app.push_screen(Help(sections, self._transcript.look.palette.accent))
+        await self._screen.app.push_screen(Sheet("Help", sections, self._transcript.look.palette.accent))
+
+    async def stats(self, _: str) -> None:
+        self._turn("")
+        sections = conversation_stats(self._session.conversation)
+        await self._screen.app.push_screen(Sheet("This conversation", sections, self._transcript.look.palette.accent))
 
     async def quit(self, _: str) -> None:
         self._screen.app.exit()
 
     async def new(self, _: str) -> None:
-        self._screen.open(Saved(Conversation(Setup(system=self._session.conversation.setup.system))))
+        setup = self._session.conversation.setup
+        self._screen.open(Saved(Conversation(Setup(system=setup.system, settings=setup.settings))))
+
+    async def rename(self, title: str) -> None:
+        conversation = self._session.conversation
+        if not title:
+            self._screen.box.borrow(f"/rename {conversation.title}")
+            return
+        if len(title := one_line(title).plain) > TITLE_LENGTH:
+            raise LocalspecError(f"A title has at most {TITLE_LENGTH} characters.")
+        self._session.record(replace(conversation.setup, title=title))
+        self._screen.say(f"This conversation is now “{conversation.title}”.")
 
     async def chats(self, words: str) -> None:
         path = await self._screen.app.push_screen_wait(Library(one_line(words).plain))
@@ -88,20 +107,37 @@ class Actions:
         self._screen.require_idle()
         self._screen.ask(self._session.conversation.turns[self._turn("")].question, retry=True)
 
+    async def continue_(self, _: str) -> None:
+        self._screen.require_idle()
+        turn = self._session.conversation.turns[self._turn("")]
+        if turn.reply.ending == "stop":
+            raise LocalspecError("The last reply is complete. Send a message, or get another with Ctrl+R.")
+        if turn.reply.model not in ("", name := self._info().name):
+            raise LocalspecError(f"{turn.reply.model} began that reply. Go back to it, or have {name} /retry.")
+        self._screen.ask(turn.question, retry=True, begun=turn.reply)
+
+    async def version(self, number: str) -> None:
+        self._screen.require_idle()
+        turn = self._session.conversation.turns[self._turn("")]
+        if (count := len(turn.versions)) == 1:
+            raise LocalspecError("The last reply has one version. Ctrl+R gets another.")
+        self._session.record(Chosen(_index(number, count, "version") if number else (len(turn.earlier) - 1) % count))
+        self._screen.show_conversation()
+
     async def edit(self, number: str) -> None:
         self._screen.require_idle()
         turns, index = self._session.conversation.turns, self._turn(number)
         if not number and len(turns) > 1:
             titles = [f"{count}. {turn.question.text}" for count, turn in enumerate(turns, 1)]
             index = await self._ask(Choose("Edit which message?", titles, index))
-        self._screen.start_edit(index)
+        self._screen.start_edit(await self._forked(index))
 
     async def fork(self, number: str) -> None:
         self._screen.require_idle()
-        fork = Saved(self._session.conversation.up_to(self._turn(number) + 1))
-        fork.write_copy()
-        self._screen.open(fork)
-        self._screen.say("This is a fork. The original is kept: Ctrl+L lists both.")
+        saved = Saved(await self._forked(self._turn(number) + 1))
+        saved.write_copy()
+        self._screen.open(saved)
+        self._screen.say(f"This is “{saved.conversation.title}”. The original is kept: Ctrl+L lists both.")
 
     async def trim(self, _: str) -> None:
         self._screen.require_idle()
@@ -125,11 +161,26 @@ class Actions:
             index = await self._ask(Choose("Copy which block?", titles))
         self._screen.copy_text(blocks[index], "the code")
 
-    async def attach(self, path: str) -> None:
-        self._screen.attachments.append(read_attachment(typed_path(path)))
+    async def attach(self, typed: str) -> None:
+        screen = self._screen
+        files, left_out = read_attachments(typed)  # on this thread, so that a message typed next cannot overtake them
+        screen.attachments = [*(each for each in screen.attachments if each not in files), *files]
+        await screen.count_attachments()
+        lines = [attaching.describe_files([each for each in screen.attachments if each in files])]
+        lines += [f"Left out {counted(len(left_out), 'file')}: {'; '.join(left_out[:3])}."] if left_out else []
+        if text := "\n".join(filter(None, lines)):
+            screen.say(text)
+        totals, info = self._session.figures.totals, self._session.info
+        used = 0 if self._session.conversation.setup.trimmed else totals.prompt + totals.tokens
+        if info and (blame := attaching.blame(screen.attachments, used, info.context)):
+            screen.say(blame, error=True)
 
-    async def detach(self, _: str) -> None:
-        self._screen.attachments.clear()
+    async def detach(self, name: str) -> None:
+        files, patterns = self._screen.attachments, (name or "*", f"*/{name}", f"{name.rstrip('/')}/*")
+        kept = [file for file in files if file.name != name and not any(fnmatchcase(file.name, p) for p in patterns)]
+        if name and kept == files:
+            raise LocalspecError(f"{name} is not attached. {suggest(name, [file.name for file in files])}")
+        self._screen.attachments = kept
 
     async def editor(self, _: str) -> None:
         app, box = self._screen.app, self._screen.box
@@ -152,23 +203,44 @@ class Actions:
         self._screen.say("There is now no system prompt." if text.lower() == "none" else f"System prompt: {text}")
 
     async def set(self, argument: str) -> None:
-        if argument:
-            self._session.settings = with_setting(self._session.settings, argument)
-        self._screen.say(describe_settings(self._session.settings))
+        if not argument:
+            self._screen.say(describe_settings(self._session.settings, self._session.info))
+            return
+        settings, info = with_setting(self._session.settings, argument), self._session.info
+        if settings.draft_len and info and not info.drafters:
+            raise LocalspecError("A draft length needs a drafter, and none is loaded. Load them with /draft lookup.")
+        self._session.settings = settings
+        self._screen.say(f"Set: {describe_given(settings) or 'nothing'}.")
 
     async def effort(self, level: str) -> None:
         info, levels = self._info(), ["default", "none", *EFFORTS]
         if not knows_thinking(info.chat_template):
             raise LocalspecError(f"{info.name} does not think, so it has no effort to set.")
         if not level:
-            current = levels.index(self._session.effort or "default")
+            current = levels.index(self._session.settings.effort or "default")
             level = levels[await self._ask(Choose("Thinking effort", levels, current))]
         if (level := level.lower()) not in levels:
             raise LocalspecError(f"There is no effort {level}. {suggest(level, levels)}")
-        self._session.effort = None if level == "default" else level
+        self._session.settings = replace(self._session.settings, effort=None if level == "default" else level)
         self._screen.say(f"Thinking effort: {level}.")
 
-    async def draft(self, wanted: str) -> None:
+    async def draft(self, argument: str) -> None:
+        """`auto` also hands the length back to the policy."""
+        wanted, _, length = argument.rpartition(" ")
+        if not length.isdecimal():
+            wanted, length = argument, "auto" if argument == "auto" and self._is_length_fixed() else ""
+        if length:
+            with_setting(self._session.settings, f"draft_len {length}")  # refuses it before any reload
+        if wanted or not length:
+            await self._draft_with(wanted.strip())
+        if length:
+            await self.set(f"draft_len {length}")
+
+    def _is_length_fixed(self) -> bool:
+        own = self._session.settings.draft_len
+        return isinstance(self._info().draft_len if own is None else own, int)
+
+    async def _draft_with(self, wanted: str) -> None:
         info, client = self._info(), self._session.client
         if not wanted:
             choices = ["auto", "none", *info.drafters]
@@ -207,12 +279,18 @@ class Actions:
         if not name:
             name = await self._ask(Picker(options))
         else:
+            name = str(path) if (path := typed_path(name)).is_absolute() else name  # as a dropped file is pasted
             fit = await asyncio.to_thread(try_fit, replace(options, model=name))
             if isinstance(fit, str):
                 raise LocalspecError(fit)
             if (question := download_question(name, fit)) and not await confirmed(app, question):
                 return
         await self._screen.connect(LocalClient(replace(options, model=name)))
+
+    async def _forked(self, turns: int) -> Conversation:
+        forked = await asyncio.to_thread(fork, self._session.conversation, turns)
+        self._screen.require_idle()  # a message may have been sent meanwhile
+        return forked
 
     async def _ask(self, dialog: Dialog[T]) -> T:
         if (answer := await self._screen.app.push_screen_wait(dialog)) is None:
@@ -228,11 +306,6 @@ class Actions:
         if not (turns := self._session.conversation.turns):
             raise LocalspecError("There is no reply yet.")
         return _index(number, len(turns), "turn")
-
-
-def drafter_names(wanted: str) -> tuple[str, ...] | None:
-    """A --draft list, as a request takes it."""
-    return None if wanted == "auto" else () if wanted == "none" else tuple(map(str.strip, wanted.split(",")))
 
 
 def not_on_server(drafter: str, info: ModelSummary) -> LocalspecError:

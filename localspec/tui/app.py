@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import keyword
 import signal
 import sys
 import time
@@ -20,12 +21,13 @@ from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.hub.installed import is_on_disk
 from localspec.tui import preferences
-from localspec.tui.actions import Actions, DismissedError, drafter_names, not_on_server
+from localspec.tui.actions import Actions, DismissedError, not_on_server
 from localspec.tui.client import Client, LocalClient
 from localspec.tui.commands import COMMANDS
 from localspec.tui.rendering.look import PALETTES
 from localspec.tui.screens.chat import ChatScreen
 from localspec.tui.screens.dialogs import one_line
+from localspec.tui.settings import drafter_names, with_flags
 from localspec.tui.terminal import TerminalDriver
 from localspec.tui.wording import describe_error
 
@@ -42,16 +44,19 @@ class ChatApp(App[Exception]):
     CSS_PATH = "screens/chat.tcss"  # Textual ignores a default screen's own CSS_PATH
     CSS = "* { scrollbar-size-vertical: 1; }"
 
-    def __init__(self, options: EngineOptions, settings: Request, saved: Saved, client: Client | None = None) -> None:
+    def __init__(self, options: EngineOptions, flags: Request, saved: Saved, client: Client | None = None) -> None:
         """Without `client` it loads the options' model, or else the last one used, or else asks for one."""
         super().__init__(driver_class=TerminalDriver)
         self.animation_level = "none"
         for palette in PALETTES.values():
             self.register_theme(palette.theme())
         self.theme = preferences.starting_theme()
-        self.chat = ChatScreen(settings, saved, PALETTES[self.theme], self._run_command)
+        self.chat = ChatScreen(flags, saved, PALETTES[self.theme], self._run_command)
         self._actions = Actions(self.chat, options)
         self._options, self._client = options, client
+        setup = saved.conversation.setup
+        if (settings := with_flags(setup.settings, flags, options, local=client is None)) != setup.settings:
+            saved.amend(replace(setup, settings=settings))
 
     def get_default_screen(self) -> Screen[None]:
         return self.chat
@@ -89,7 +94,7 @@ class ChatApp(App[Exception]):
     async def _run_command(self, name: str, argument: str = "", typed: str = "") -> None:
         try:
             with suppress(DismissedError):
-                await getattr(self._actions, name)(argument)
+                await getattr(self._actions, name + "_" * keyword.iskeyword(name))(argument)
         except USER_ERRORS as error:
             self.chat.refuse(error, typed if argument else "")
         self.chat.redraw()
@@ -108,7 +113,6 @@ class ChatApp(App[Exception]):
 
     async def _use_server(self, client: Client) -> None:
         session, names = self.chat.session, drafter_names(self._options.draft)
-        session.settings = replace(session.settings, drafters=names)
         await self.chat.connect(client)
         if info := session.info:
             if missing := [name for name in names or () if name not in info.drafters]:

@@ -2,12 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, Protocol
 
 from localspec.engine.events import ModelSummary, Progress, Round, Started, Swapped
-from localspec.engine.requests import EngineOptions, Request
+from localspec.engine.requests import EngineOptions, Request, Tokenize
 from localspec.engine.worker.client import EngineWorker
 from localspec.engine.worker.messages import Queued
+from localspec.errors import LocalspecError
+from localspec.hub.resolve import portable_name
+from localspec.hub.sources import looks_like_path
 
 Update = Queued | Started | Progress | Swapped | Round
 Receive = Callable[[Update], None]
@@ -25,12 +29,16 @@ class Client(Protocol):
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason: ...
 
+    async def count_tokens(self, text: str) -> int: ...
+
     def close(self) -> None: ...
 
 
 class LocalClient:
     def __init__(self, options: EngineOptions) -> None:
         self.model, self.options = options.model, options
+        with suppress(LocalspecError):  # loading reports it
+            self.model = portable_name(options.model) if looks_like_path(options.model) else options.model
         self.worker = EngineWorker(options)
 
     @property
@@ -43,6 +51,9 @@ class LocalClient:
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
         return (await self.worker.generate(request, receive, stop)).finish_reason
+
+    async def count_tokens(self, text: str) -> int:
+        return len((await self.worker.ask(Tokenize(text, parse_special=False))).ids)
 
     def close(self) -> None:
         self.worker.close()

@@ -8,14 +8,18 @@ from pathlib import Path
 
 from localspec.errors import LocalspecError
 from localspec.files.suggestions import suggest
+from localspec.hub.catalogue import load_catalogue
 from localspec.hub.sampler_settings import SAMPLER_SETTINGS
+from localspec.hub.side_files import is_drafter
+from localspec.hub.sources import is_gguf_name
+from localspec.tui import preferences
 
-SETTINGS = (*SAMPLER_SETTINGS, "max_tokens")
+SETTINGS = (*SAMPLER_SETTINGS, "max_tokens", "draft_len")
 
 
 @dataclass(frozen=True)
 class Command:
-    name: str  # also that of its method in Actions
+    name: str  # also that of its method in Actions, with an underscore after a keyword
     argument: str  # in brackets if it is optional
     meaning: str
     key: str = ""
@@ -39,22 +43,26 @@ COMMANDS = {
         Command("origins", "", "Colour each token by where it came from", "ctrl+o"),
         Command("thinking", "", "Fold or unfold the thinking", "ctrl+t"),
         Command("panel", "", "Fold or unfold the figures", "f2"),
-        Command("retry", "", "Replace the last reply", "ctrl+r"),
+        Command("stats", "", "Show the figures of the whole conversation"),
+        Command("retry", "", "Get another version of the last reply", "ctrl+r"),
+        Command("version", "[N]", "Go to the version before, or to version N", "f3"),
+        Command("continue", "", "Go on with a reply that was stopped or cut off"),
         Command("edit", "[N]", "Change message N, in a fork"),
         Command("fork", "[N]", "Go on in a copy, after reply N"),
         Command("copy", "[N]", "Copy the last reply, or reply N", "ctrl+y"),
         Command("code", "[N]", "Copy a code block of the last reply", "ctrl+b"),
-        Command("attach", "PATH", "Add a text file to the next message"),
-        Command("detach", "", "Take the attached files off again"),
+        Command("attach", "PATH", "Add a file, folder or glob to the next message"),
+        Command("detach", "[NAME]", "Take attached files off again"),
         Command("editor", "", "Write the message in $EDITOR", "ctrl+g"),
         Command("system", "[TEXT]", "Set the system prompt; none removes it"),
-        Command("set", "[NAME VALUE]", "Show or change the sampler"),
+        Command("set", "[NAME VALUE]", "Show or change the sampler and the draft length"),
         Command("effort", "[LEVEL]", "Choose how much the model thinks"),
-        Command("draft", "[LIST]", "Choose the drafters"),
+        Command("draft", "[LIST] [N]", "Choose the drafters, or their length"),
         Command("model", "[NAME]", "Go on with another model"),
         Command("local", "", "Leave the server, and load the model here"),
         Command("trim", "", "Hide the older half from the model, to make room"),
         Command("new", "", "Start a new conversation", "ctrl+n"),
+        Command("rename", "[TITLE]", "Change this conversation's title"),
         Command("chats", "[WORDS]", "Search, resume or delete conversations", "ctrl+l"),
         Command("export", "[PATH]", "Write this conversation as Markdown"),
         Command("theme", "", "Switch between dark and light"),
@@ -89,7 +97,7 @@ def parse(text: str) -> tuple[Command, str] | None:
 
 
 def completions(text: str) -> list[str]:
-    """Whole lines that begin with `text`."""
+    """Whole lines that `text` may become."""
     if not text.startswith("/") or "\n" in text:
         return []
     name, space, argument = text.partition(" ")
@@ -97,13 +105,28 @@ def completions(text: str) -> list[str]:
         lines = [f"/{command.name}{' ' * bool(command.argument)}" for command in COMMANDS.values()]
     elif name in ("/attach", "/export"):
         lines = [f"{name} {path}" for path in _paths(argument)]
+    elif name == "/model":
+        return [f"{name} {model}" for model in _models(argument)]
     else:
         lines = [f"/set {setting} " for setting in SETTINGS]
     return [line for line in lines if line.startswith(text)]
 
 
 def complete(text: str) -> str:
-    return os.path.commonprefix(completions(text)) or text  # noqa: RUF071 (by characters is meant)
+    found = completions(text)
+    common = os.path.commonprefix(found)  # noqa: RUF071 (by characters is meant)
+    return common if len(found) == 1 or common.startswith(text) else text
+
+
+def _models(typed: str) -> list[str]:
+    """Names and paths. A file that was used before is also found by the start of its name."""
+    home, names = f"{Path.home()}/", list[str]()
+    with suppress(LocalspecError):  # loading reports it
+        names = [name for name, entry in load_catalogue().entries.items() if not is_drafter(entry.source)]
+    used = [f"~/{path.removeprefix(home)}" if path.startswith(home) else path for path in preferences.model_paths()]
+    files = [path for path in _paths(typed) if typed and (path.endswith("/") or is_gguf_name(path))]
+    found = [each for each in dict.fromkeys([*used, *names, *files]) if each.startswith(typed)]
+    return found or [path for path in used if Path(path).name.lower().startswith(typed.lower())]
 
 
 def _paths(typed: str) -> list[str]:

@@ -1,11 +1,15 @@
 """What the chat says to guide its user."""
 
 import functools
+from collections.abc import Sequence
 
 from rich.text import Text
 
+from localspec.conversations.records import Attachment
+from localspec.engine.events import PromptTooLongError
 from localspec.engine.worker.client import WorkerCrashError
 from localspec.errors import ContextOverflowError
+from localspec.tui.attaching import blame, tokens_of
 from localspec.tui.commands import COMMANDS, completions
 from localspec.tui.rendering.look import Palette
 from localspec.tui.reply import LiveReply, Wait
@@ -56,8 +60,16 @@ def for_wait(session: Session) -> str | None:
     return _WAITS[wait] if wait and isinstance(session.client, ServerClient) and not session.is_loading else None
 
 
-def closing_notice(live: LiveReply, error: Exception | None, session: Session) -> Notice | None:
-    again = "Ctrl+R" if live.has_text or live.retry else "Enter"
+def closing_notice(
+    live: LiveReply, error: Exception | None, session: Session, attached: Sequence[Attachment]
+) -> Notice | None:
+    """`attached` are those of a message that has come back unanswered."""
+    again = "/continue" if live.begun else "Ctrl+R" if live.has_text or live.retry else "Enter"
+    if isinstance(error, PromptTooLongError):
+        files = () if live.retry else attached
+        counts = f"it has {error.tokens:,} tokens, and the context holds {error.context:,}"
+        general = f"The conversation does not fit in the context: {counts}.\n{_MORE_ROOM}"
+        return Notice(blame(files, max(error.tokens - tokens_of(files), 0), error.context) or general, error=True)
     if isinstance(error, ContextOverflowError):
         return Notice(f"The conversation does not fit in the context.\n{_MORE_ROOM}", error=True)
     if isinstance(error, WorkerCrashError):
@@ -67,8 +79,14 @@ def closing_notice(live: LiveReply, error: Exception | None, session: Session) -
         return Notice(f"{error}\n{way_on}", error=True)
     if error:
         return Notice(describe_error(error), error=True)
-    if live.reply.ending == "length" and live.reply.totals.tokens == session.settings.max_tokens:
-        return Notice("That is the limit set by -n. To lift it: /set max_tokens default")
+    if live.reply.ending == "length" and live.new_tokens == session.settings.max_tokens:
+        return Notice("That is the limit set by -n. /continue goes on, and /set max_tokens default lifts it.")
     if live.reply.ending == "length":
         return Notice(f"The context is full.\n{_MORE_ROOM}", error=True)
-    return Notice("The model gave an empty reply.") if live.reply.ending == "stop" and not live.has_text else None
+    if live.reply.ending == "stop" and not live.has_text:
+        return Notice("The model had nothing to add." if live.begun else "The model gave an empty reply.")
+    return Notice("/continue goes on from there.") if live.reply.ending == "cancelled" and live.has_text else None
+
+
+def switch_of_model(before: str, after: str) -> list[Notice]:
+    return [Notice(f"── The model is now {after}. It was {before}. ──")] if before and after and before != after else []

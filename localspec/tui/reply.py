@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import copy
 import time
 from collections import deque
 from dataclasses import replace
@@ -9,6 +10,7 @@ from itertools import groupby
 from typing import Literal
 
 from localspec.conversations.records import Origins, Question, Reply
+from localspec.conversations.totals import Totals
 from localspec.engine.events import Part, Progress, Round, Started, Swapped
 from localspec.engine.worker.messages import Queued
 from localspec.text.parts import THINK_CLOSE, THINK_OPEN
@@ -21,13 +23,16 @@ _NOTICEABLE_SECONDS = 0.5  # every request is queued for a moment
 
 
 class LiveReply:
-    """Any thread may add to `inbox`. All else belongs to the screen's thread."""
+    """Any thread may call `receive`. All else belongs to the screen's thread."""
 
-    def __init__(self, question: Question, *, retry: bool = False) -> None:
-        self.question, self.retry = question, retry
-        self.reply = Reply()
+    def __init__(self, question: Question, *, retry: bool = False, begun: Reply | None = None) -> None:
+        """A `retry` answers the last question again: afresh, or going on from `begun`."""
+        self.question, self.retry, self.begun = question, retry, begun
+        self.reply = replace(copy.deepcopy(begun), ending=None) if begun else Reply()
+        self._before = begun.totals if begun else Totals()
+        self.sent_at = time.monotonic()
         self.figures = Figures(self.reply.totals)
-        self.inbox: deque[Update] = deque()
+        self._inbox: deque[tuple[Update, float]] = deque()
         self.stop = asyncio.Event()
         self.progress: Progress | None = None
         self.finish_reason: FinishReason = "cancelled"  # unless the reply gets to its end
@@ -42,20 +47,35 @@ class LiveReply:
 
     @property
     def has_text(self) -> bool:
-        return bool(self.reply.answer or self.reply.thinking)
+        """Beyond what was begun."""
+        begun = self.begun or Reply()
+        return (self.reply.answer, self.reply.thinking) != (begun.answer, begun.thinking)
+
+    @property
+    def new_tokens(self) -> int:
+        return self.reply.totals.tokens - self._before.tokens
 
     @property
     def wait(self) -> Wait | None:
         """Why nothing comes."""
         return self._wait if time.monotonic() >= self._began + _NOTICEABLE_SECONDS else None
 
+    def receive(self, event: Update) -> None:
+        self._inbox.append((event, time.monotonic()))
+
     def catch_up(self) -> None:
-        while self.inbox:
-            event = self.inbox.popleft()
+        totals, before = self.reply.totals, self._before
+        while self._inbox:
+            event, arrived_at = self._inbox.popleft()
             self._wait = "queued" if isinstance(event, Queued) else "swapped" if event == Swapped(out=True) else None
             if isinstance(event, Started):
-                self.reply.totals.prompt, self.reply.totals.cached = event.prompt_n, event.cache_n
+                totals.prompt = max(event.prompt_n - before.tokens, 0)
+                totals.cached = before.cached if self.begun else event.cache_n
+            elif isinstance(event, Progress) and event.stage == "prefill" and event.done:
+                totals.prefilled = before.prefilled + event.done
+                totals.prefill_seconds = before.prefill_seconds + event.seconds
             elif isinstance(event, Round):
+                totals.first_token_seconds = totals.first_token_seconds or arrived_at - self.sent_at
                 self._add_round(event)
             self._was_swapped = isinstance(event, Swapped)
             if not self._was_swapped:
@@ -69,7 +89,7 @@ class LiveReply:
         for index, token in enumerate(done.tokens):
             text = "" if token.place == "end" else self._decoder.decode(token.piece)
             self._unclaimed += text
-            self._sources += [done.drafter if index < done.accepted else None] * len(text)
+            self._sources += [done.origin(index)] * len(text)
             self._thought |= token.place == "thinking"
         for part in done.parts:
             self._add_part(part)

@@ -12,7 +12,17 @@ from typing import Any
 
 import httpx2
 
-from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Swapped, Token
+from localspec.engine.events import (
+    ROUND_FIGURES,
+    ModelSummary,
+    Part,
+    Progress,
+    PromptTooLongError,
+    Round,
+    Started,
+    Swapped,
+    Token,
+)
 from localspec.engine.requests import Chat, Request
 from localspec.engine.worker.messages import Queued
 from localspec.errors import ContextOverflowError, LocalspecError
@@ -90,6 +100,9 @@ class ServerClient:
             warnings=tuple(properties["warnings"]),
             chat_template=properties["chat_template"],
             memory_bytes=properties.get("memory_bytes", 0),
+            sampling=properties["default_generation_settings"].get("params", {}),
+            sampling_without_thinking=properties.get("sampling_without_thinking", {}),
+            draft_len=properties.get("draft_len"),
         )
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
@@ -101,6 +114,11 @@ class ServerClient:
         finally:
             streaming.cancel()  # hanging up ends the reply
             stopped.cancel()
+
+    async def count_tokens(self, text: str) -> int:
+        return len(
+            (await self._ask("/tokenize", {"model": self.model, "content": text, "parse_special": False}))["tokens"]
+        )
 
     def close(self) -> None:
         """It holds no connection between replies."""
@@ -143,6 +161,8 @@ class ServerClient:
             raise self._stranger() from None
 
     def _refusal(self, error: Json) -> LocalspecError:
+        if "n_prompt_tokens" in error:
+            return PromptTooLongError(error["n_prompt_tokens"], error["n_ctx"])
         if error["code"] == "context_length_exceeded":
             return ContextOverflowError("The conversation is too long for the server's context.")
         if error["code"] == "invalid_api_key":
@@ -162,11 +182,11 @@ class _ChunkReader:
         if wait := chunk.get("wait"):
             yield Queued() if wait == "queued" else Swapped(out=wait == "swapped")
         if progress := chunk.get("prompt_progress"):
-            total, cached = progress["total"], progress["cache"]
+            total, cached, seconds = progress["total"], progress["cache"], progress["time_ms"] / 1000
             if not self._started:
                 self._started = True
-                yield Started(total, cached, progress["time_ms"] / 1000)
-            yield Progress("prefill", "", progress["processed"] - cached, total - cached)
+                yield Started(total, cached, seconds)
+            yield Progress("prefill", "", progress["processed"] - cached, total - cached, seconds)
         choice = chunk["choices"][0]
         if text := choice["delta"].get("reasoning_content"):
             self._parts.append(Part("thinking", text))
@@ -182,22 +202,24 @@ class _ChunkReader:
                 ids=tuple(token.id for token in tokens),
                 parts=parts,
                 tokens=tokens,
-                plain_seconds=done.get("plain_seconds"),
-                **{name: done[name] for name in ("drafter", "drafted", "accepted", "seconds")},
+                **{name: done[name] for name in ROUND_FIGURES if name in done},
             )
 
 
 def _body(request: Request) -> Json:
-    assert isinstance(request.prompt, Chat)
+    chat = request.prompt
+    assert isinstance(chat, Chat)
+    begun = {"role": "assistant", "content": chat.answer_start, "reasoning_content": chat.thinking_start}
     biases = {str(token): bias != -math.inf and bias for token, bias in request.sampling.logit_bias.items()}
     return asdict(request.sampling) | {
         "logit_bias": biases,  # false bans a token
-        "messages": request.prompt.messages,
-        "reasoning_effort": request.prompt.effort,
+        "messages": [*chat.messages, *[begun] * bool(chat.answer_start or chat.thinking_start)],
+        "reasoning_effort": chat.effort,
         "max_tokens": request.max_tokens,
         "stop": request.stop,
         "ignore_eos": request.ignore_eos,
         "drafters": request.drafters,
+        "draft_len": request.draft_len,
         **dict.fromkeys(("stream", "return_progress", "return_rounds", "return_waits"), True),
     }
 

@@ -1,27 +1,29 @@
 """A conversation and the model behind it. It knows nothing of the screen."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from localspec.conversations.records import Conversation, Question, Totals
+from localspec.conversations.records import Conversation, Question, Reply, Settings
 from localspec.conversations.spares import write_spare
-from localspec.conversations.store import Record, Retry, Saved
+from localspec.conversations.store import Continued, Record, Retry, Saved
 from localspec.engine.events import ModelSummary, Progress
 from localspec.engine.requests import Chat, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui.client import Client
 from localspec.tui.figures import Figures
 from localspec.tui.reply import LiveReply
+from localspec.tui.settings import as_request
 
 
 class Session:
-    def __init__(self, saved: Saved, settings: Request, warn: Callable[[str], None]) -> None:
-        """`settings` is the request used for every reply, with its prompt replaced."""
-        self.settings = settings
-        self.effort: str | None = None
+    def __init__(self, saved: Saved, flags: Request, warn: Callable[[str], None]) -> None:
+        """`flags` is the request of every reply, but for the conversation's own settings and prompt."""
+        self.flags = flags
+        self._latest = Figures()  # of the last reply that was generated
         self.client: Client | None = None
         self.info: ModelSummary | None = None
         self.live: LiveReply | None = None
@@ -36,6 +38,25 @@ class Session:
         return self.saved.conversation
 
     @property
+    def settings(self) -> Settings:
+        return self.conversation.setup.settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        if settings != self.settings:
+            self.record(replace(self.conversation.setup, settings=settings))
+
+    @property
+    def figures(self) -> Figures:
+        """Of the reply that is shown last, unless another model gave it."""
+        if self.live:
+            return self.live.figures
+        reply = self.conversation.turns[-1].reply if self.conversation.turns else Reply()
+        if not self.info or reply.model != self.info.name:
+            return Figures()
+        return self._latest if reply.totals is self._latest.totals else Figures(reply.totals)
+
+    @property
     def progress(self) -> Progress | None:
         return (self.live and self.live.progress) or self._load_progress
 
@@ -46,8 +67,6 @@ class Session:
     def open(self, saved: Saved) -> None:
         self.conclude()
         self.saved = next((each for each in self.unsaved if saved.path and each.path == saved.path), saved)
-        turns = self.conversation.turns
-        self.figures = Figures(turns[-1].reply.totals if turns else Totals())
 
     def record(self, record: Record) -> None:
         try:
@@ -75,7 +94,6 @@ class Session:
         """Unloads the old model first, as two seldom fit in memory."""
         self.close()
         self.client, self.info, self._loading = client, None, None
-        self.figures = Figures(self.figures.totals)
         return self._load()
 
     def close(self) -> None:
@@ -85,29 +103,31 @@ class Session:
         if self.client:
             self.client.close()
 
-    def begin(self, question: Question, *, retry: bool = False) -> LiveReply:
+    def begin(self, question: Question, *, retry: bool = False, begun: Reply | None = None) -> LiveReply:
         assert self.client
         if self.client.model not in ("", self.conversation.setup.model):
             self.record(replace(self.conversation.setup, model=self.client.model))
         if not retry:
             self.record(question)
-        self.live = LiveReply(question, retry=retry)
-        self.figures = self.live.figures
+        self.live = LiveReply(question, retry=retry, begun=begun)
+        self._latest = self.live.figures
         return self.live
 
     async def generate(self, live: LiveReply) -> Exception | None:
         assert self.client
         client, loading = self.client, self._load()
         earlier = self.conversation.up_to(len(self.conversation.turns) - live.retry)
-        prompt = Chat(earlier.messages(live.question), effort=self.effort)
+        begun = live.begun or Reply()
+        prompt = Chat(earlier.messages(live.question), thinking_start=begun.thinking, answer_start=begun.answer)
         stopped = asyncio.create_task(live.stop.wait())
         await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
         stopped.cancel()
         try:
             if not live.stop.is_set():
-                loading.result()
-                request = replace(self.settings, prompt=prompt, top_logprobs=0)
-                live.finish_reason = await client.generate(request, live.inbox.append, live.stop)
+                live.reply.model, live.sent_at = loading.result().name, time.monotonic()
+                prompt = replace(prompt, effort=self.settings.effort)
+                request = replace(as_request(self.settings, self.flags), prompt=prompt, top_logprobs=0)
+                live.finish_reason = await client.generate(request, live.receive, live.stop)
         except USER_ERRORS as error:
             return error
         return None
@@ -128,8 +148,21 @@ class Session:
         if not self.is_loading:
             self._load_progress = None
         live.reply.ending = "error" if error else live.finish_reason
-        if live.has_text:
+        if live.begun and (live.has_text or live.reply.ending == "stop"):
+            self.record(Continued(live.reply))
+        elif live.has_text:
             self.record(Retry(live.reply) if live.retry else live.reply)
+
+    def drop_missing_drafters(self) -> None:
+        """A conversation may have been saved with others."""
+        if self.info and (missing := [name for name in self.settings.drafters or () if name not in self.info.drafters]):
+            self.settings = replace(self.settings, drafters=None)
+            self._warn(
+                f"This conversation drafted with {missing[0]}, which is not loaded. It now takes those that are."
+            )
+        if self.info and not self.info.drafters and self.settings.draft_len:
+            self.settings = replace(self.settings, draft_len=None)
+            self._warn("No drafter is loaded, so this conversation's draft length is dropped.")
 
     def _save_again(self) -> None:
         for saved in list(self.unsaved):
@@ -152,6 +185,7 @@ class Session:
 
         try:
             self.info = await client.load(report)
+            self.drop_missing_drafters()
             return self.info
         finally:
             self._load_progress = None

@@ -1,9 +1,13 @@
 """Text for a terminal, shared by the chat and the command line. Cheap to import."""
 
 import errno
+from typing import TYPE_CHECKING
 
 from localspec.conversations.printable import printable as printable
 from localspec.engine.events import Progress
+
+if TYPE_CHECKING:
+    from localspec.conversations.totals import Rate
 
 _ACTIVITIES = {"download": "Downloading", "convert": "Converting", "load": "Loading", "prefill": "Reading the prompt"}
 
@@ -31,6 +35,11 @@ def describe_amount(progress: Progress) -> str:
 
 def describe_acceptance(accepted: int, drafted: int) -> str:
     return f"{accepted / drafted:.0%} ({accepted}/{drafted})" if drafted else "–"
+
+
+def describe_rate(rate: "Rate") -> tuple[str, str]:
+    """The percentage and the counts. A few tries get no percentage."""
+    return f"{rate.value:.0%}" if rate.sure else "–", f"{rate.accepted:,}/{rate.drafted:,}"
 
 
 def describe_size(size_bytes: int) -> str:

@@ -122,6 +122,9 @@ class PuppetClient:
         await stop.wait()
         return self._reason
 
+    async def count_tokens(self, text):
+        return len(text.split())
+
     def close(self):
         pass
 

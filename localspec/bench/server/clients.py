@@ -8,11 +8,11 @@ from statistics import median
 
 from localspec.bench.peer_build import PeerBuild
 from localspec.bench.peer_runner import sampler_fields
-from localspec.bench.prompts import Prompts
-from localspec.bench.report import method_section, table
+from localspec.bench.prompts import Prompt, Prompts
 from localspec.bench.server.contenders import Contenders, FlagsOf, Peer
 from localspec.bench.server.long_prefill import LongPrefill, measure_long_prefill
 from localspec.bench.server.streams import Timed, complete_together
+from localspec.bench.tables import method_section, table
 from localspec.bench.turns import Announce
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions, Sampling
@@ -106,7 +106,7 @@ def measure_clients(
         announce(f"Warning: {warning}")
     with Contenders(info, options, flags_of, peer) as contenders:
         build = contenders.peer_build() if peer else None
-        prompts = [contenders.own(options.parallel).prompt_ids(text) for text in texts]
+        prompts = [contenders.own(options.parallel).prompt_ids(text.body) for text in texts]
         _check_room(prompts, workload, most_slots, info.context)
         servers = [OWN, *[PLAIN] * bool(info.drafters), TURNS, *[PEER] * bool(peer)]
         waves = _time_waves(contenders, servers, options.parallel, prompts, workload, announce)
@@ -120,7 +120,7 @@ def measure_clients(
     return Clients(info.name, info.device, info.drafters, build, rows, long_prefill, _method(prompts, workload, peer))
 
 
-def mixed(prompts: Prompts) -> list[str]:
+def mixed(prompts: Prompts) -> list[Prompt]:
     """The categories in turn, so that neighbours differ in kind."""
     return [text for texts in itertools.zip_longest(*prompts.values()) for text in texts if text is not None]
 

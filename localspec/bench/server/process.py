@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +40,9 @@ class ServerProcess:
     def properties(self) -> dict[str, Any]:
         return dict(json.loads(self.ask("/props")))
 
-    def prompt_ids(self, text: str) -> list[int]:
-        """The ids of a user's message in the chat template."""
-        prompt = json.loads(self.ask("/apply-template", {"messages": [{"role": "user", "content": text}]}))["prompt"]
+    def prompt_ids(self, body: Mapping[str, Any]) -> list[int]:
+        """Of a chat request."""
+        prompt = json.loads(self.ask("/apply-template", dict(body)))["prompt"]
         return list(json.loads(self.ask("/tokenize", {"content": prompt}))["tokens"])
 
     def metric(self, name: str) -> float:

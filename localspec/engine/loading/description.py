@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from localspec.engine.loading.sources import MTP
+from localspec.engine.loading.sources import draft_names
 from localspec.errors import LocalspecError
 from localspec.gguf.pooling import PoolingType, pooling_of
 from localspec.gguf.reader import GgufFile, open_gguf
@@ -112,7 +112,7 @@ def _with_abilities(found: Description, model: ResolvedModel, file: GgufFile) ->
     return replace(
         found,
         capabilities=[name for name, present in has.items() if present],
-        drafters=[] if model.options.get("draft") == "none" else [*[MTP] * embeds_mtp(file), *model.drafts, "lookup"],
+        drafters=draft_names(str(model.options.get("draft", "auto")), model, file),
         sampling=thinking,
         sampling_without_thinking={
             key: value for key, value in not_thinking.items() if thinks and value != thinking[key]

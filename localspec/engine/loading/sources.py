@@ -84,15 +84,18 @@ def drafter_warning(name: str, cause: object) -> str:
     return f"The drafter {name} is left out, so replies may be slower. {cause}"
 
 
+def draft_names(draft: str, entry: ResolvedModel, file: GgufFile) -> list[str]:
+    if draft == "auto":
+        return [*[MTP] * embeds_mtp(file), *entry.drafts, Lookup.name]
+    return [] if draft == "none" else [name.strip() for name in draft.split(",")]
+
+
 def open_files(options: EngineOptions, report: Report = lambda _: None, left_out: Collection[str] = ()) -> ModelFiles:
     """The target, and the drafters that --draft asks for, but for those in `left_out`."""
     target = open_target(options.model, report)  # a file that is no model is refused before its drafters are fetched
     tokenizer = Tokenizer(target.file.metadata)
     draft, embedded, vocabulary = options.draft, embeds_mtp(target.file), tokenizer.vocabulary
-    if draft == "auto":
-        names = [*[MTP] * embedded, *target.entry.drafts, Lookup.name]
-    else:
-        names = [] if draft == "none" else [name.strip() for name in draft.split(",")]
+    names = draft_names(draft, target.entry, target.file)
     if any(name in ("", "auto", "none") for name in names):
         raise LocalspecError(f"--draft takes auto, none, or a comma list of lookup, mtp and models, not {draft!r}.")
 

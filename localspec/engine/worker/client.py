@@ -17,7 +17,7 @@ from localspec.engine.worker.watchdog import Watchdog
 from localspec.errors import LocalspecError
 from localspec.process import AsyncChannel, ChannelClosedError, ChildDiedError, ChildProcess
 
-Result = TypeVar("Result", Finished, Vectors)
+Result = TypeVar("Result", Finished, Vectors, TokenizedText)
 
 
 class WorkerCrashError(LocalspecError):
@@ -129,9 +129,12 @@ class EngineWorker:
         """As `generate`, for a worker whose engine is an Embedder."""
         return await self._complete(request, Vectors, lambda _: None, stop)
 
+    async def ask(self, query: Query) -> TokenizedText:
+        return await self._complete(query, TokenizedText, lambda _: None, asyncio.Event())
+
     async def _complete(
         self,
-        request: Request | Embed,
+        request: Request | Embed | Query,
         result: type[Result],
         receive: Callable[[Started | Progress | Swapped | Round], None],
         stop: asyncio.Event,

@@ -16,6 +16,7 @@ from localspec.tui.rendering.lines import BLANK, indented, wrap
 from localspec.tui.rendering.look import Palette
 from localspec.tui.rendering.pieces import Piece, cells, count_marks, within
 from localspec.tui.rendering.tables import table_lines
+from localspec.tui.rendering.unfenced import code_among, prose_lines
 from localspec.tui.wording import printable
 
 
@@ -37,7 +38,7 @@ _BLOCKS, _SPANS = _Parser(64).disable("inline"), _Parser(6)  # each level of bra
 _SPAN_STYLES = {"strong": "bold", "em": "italic", "s": "strike", "a": "underline"}
 _NARROWEST = 12  # columns beside the indentation
 _MOST_MARKS = 500  # the parser is slow on more, and they are hardly meant as Markdown
-_SYNTAX = set("*_~`#>|-+=[]()<!\\:\"'")
+_SYNTAX = set("*_~`>|-+=[]()<!\\:\"'")
 # An entity is drawn as its character, and a link whose text is its URL is drawn once.
 _RESPELLED = re.compile(r"&#?\w+;|\[([^\[\]]+)\](?=\(\1\))")
 
@@ -79,10 +80,12 @@ class _Renderer:
         # Each line belongs to a block, whatever the parser made of it.
         starts = [0, *map(_start, nodes[1:])]
         lines: list[Text] = []
-        for node, start, end in zip(nodes, starts, [*starts[1:], None], strict=True):
+        for node, start, end, is_code in zip(
+            nodes, starts, [*starts[1:], None], code_among(nodes, self._source), strict=True
+        ):
             source = self._source[max(start, self._lead_lines) : end]
             try:
-                drawn = self._block(node, width)
+                drawn = [] if is_code else self._block(node, width)
             except _UnfitError:
                 drawn = []
             if not (drawn and _shows_all(drawn, source, width)):
@@ -116,8 +119,13 @@ class _Renderer:
                 return [Text("─" * width, palette.faint)]
             case "table":
                 return self._table(node, width, continued=continued)
-        style = f"bold {palette.accent}" if node.type == "heading" else ""
-        return wrap(_spans(node.children[0].content, style, palette), width)
+        content = node.children[0].content
+        if node.type == "heading":  # its marks stay, as it may be a comment in code
+            marks = f"{node.markup} " * node.markup.startswith("#")
+            return wrap(_spans(marks + content, f"bold {palette.accent}", palette), width)
+        lines = content.split("\n")
+        prose, code = "\n".join(lines[: (count := prose_lines(lines))]), lines[count:]
+        return (wrap(_spans(prose, "", palette), width) if prose else []) + (_as_written(code, width) if code else [])
 
     def _table(self, node: Node, width: int, *, continued: bool) -> list[Text]:
         head, *body = (row for part in node.children for row in part.children)

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,18 +16,19 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 
-from localspec.conversations.records import Attachment, Question
+from localspec.conversations.records import Attachment, Conversation, Question, Reply
 from localspec.conversations.store import Saved
 from localspec.engine.events import ModelSummary
 from localspec.engine.requests import Request
 from localspec.errors import USER_ERRORS, LocalspecError
-from localspec.tui import commands, hints, preferences
+from localspec.tui import attaching, commands, hints, preferences
 from localspec.tui.client import Client, LocalClient
 from localspec.tui.desktop import copy_to_desktop
 from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.rendering.look import Look, Palette
 from localspec.tui.reply import LiveReply
 from localspec.tui.session import Session
+from localspec.tui.settings import describe_given
 from localspec.tui.widgets.blocks import Block, Notice, QuestionBlock, ReplyBlock
 from localspec.tui.widgets.message_box import MessageBox
 from localspec.tui.widgets.status import Readout, Status, legend, progress_line
@@ -55,14 +57,14 @@ class ChatScreen(Screen[None]):
         Binding("ctrl+end", "follow", priority=True),
     ]
 
-    def __init__(self, settings: Request, saved: Saved, palette: Palette, run_command: RunCommand) -> None:
+    def __init__(self, flags: Request, saved: Saved, palette: Palette, run_command: RunCommand) -> None:
         super().__init__()
         self._run_command = run_command
-        self.session = Session(saved, settings, lambda warning: self.say(warning, error=True))
+        self.session = Session(saved, flags, lambda warning: self.say(warning, error=True))
         self.transcript = Transcript(Look(palette))
         self.box = MessageBox()
         self.attachments: list[Attachment] = []  # for the next message
-        self._editing: int | None = None  # the turn whose question is in the box
+        self._editing: Conversation | None = None  # the fork that the question in the box would go on from
         self._folded_by_user: bool | None = None
         self.key_time = 0.0  # of the latest key
         self._flash = ""
@@ -185,6 +187,9 @@ class ChatScreen(Screen[None]):
         self._editing = None
         self.show_conversation()
         self.session.show_notes()
+        self.session.drop_missing_drafters()
+        if saved.conversation.turns and (given := describe_given(self.session.settings)):
+            self.say(f"Settings: {given}.")
         if unanswered := self.session.conversation.unanswered:
             self._take_back(unanswered)
             self.say("This message got no reply. Enter sends it again.")
@@ -193,26 +198,40 @@ class ChatScreen(Screen[None]):
         conversation = self.session.conversation
         system = conversation.setup.system
         blocks: list[Block] = [Notice(f"System prompt: {system}")] if system else []
+        model, info = "", self.session.info
         for number, turn in enumerate(conversation.turns[: -1 if without_last else None], 1):
-            blocks += [QuestionBlock(turn.question, number), ReplyBlock(turn.reply)]
+            blocks += hints.switch_of_model(model, model := turn.reply.model)
+            reply = ReplyBlock(turn.reply, len(turn.earlier) + 1, len(turn.versions))
+            blocks += [QuestionBlock(turn.question, number), reply]
             blocks += [Notice("── The model no longer sees what is above. ──")] * (number == conversation.setup.trimmed)
+        blocks += hints.switch_of_model(model, info.name if info else "")
         self.transcript.show(blocks if conversation.turns else [Notice(hints.WELCOME), *blocks])
 
-    def start_edit(self, index: int) -> None:
-        self._editing = index
-        question = self.session.conversation.turns[index].question
+    def start_edit(self, fork: Conversation) -> None:
+        self._editing = fork
+        question = self.session.conversation.turns[len(fork.turns)].question
         self.box.borrow(question.text)
         self.attachments = [*question.attachments]
 
-    def ask(self, question: Question, *, retry: bool = False) -> None:
+    def ask(self, question: Question, *, retry: bool = False, begun: Reply | None = None) -> None:
         if self.session.client is None:
             raise LocalspecError("No model is loaded. Choose one with /model.")
         if retry:
             self.show_conversation(without_last=True)
-        live = self.session.begin(question, retry=retry)
-        shown = [QuestionBlock(question, len(self.session.conversation.turns) + (not retry)), ReplyBlock(live.reply)]
+        live, turns = self.session.begin(question, retry=retry, begun=begun), self.session.conversation.turns
+        versions = len(turns[-1].versions) + (not begun) if retry else 1
+        reply = ReplyBlock(live.reply, len(turns[-1].earlier) + 1 if begun else versions, versions)
+        shown = [QuestionBlock(question, len(turns) + (not retry)), reply]
         self.transcript.show([*self.transcript.blocks, *shown])
         self._exchange(live, shown)
+
+    async def count_attachments(self, *, again: bool = False) -> None:
+        """They stay uncounted until a model is loaded."""
+        client = self.session.client
+        for file in [file for file in self.attachments if client and self.session.info and (again or not file.tokens)]:
+            assert client
+            counted = replace(file, tokens=await client.count_tokens(file.fenced()))
+            self.attachments = [counted if each is file else each for each in self.attachments]
 
     async def connect(self, client: Client) -> None:
         """If it does not load, it raises the cause and goes back to the model that there was."""
@@ -240,6 +259,8 @@ class ChatScreen(Screen[None]):
 
     async def _load(self, client: Client) -> None:
         session = self.session
+        turns = session.conversation.turns
+        before = session.info.name if session.info else turns[-1].reply.model if turns else ""
         if session.client:
             session.settings = replace(session.settings, drafters=None)
         loading = session.connect(client)
@@ -247,6 +268,8 @@ class ChatScreen(Screen[None]):
         if loading.cancelled():
             return
         info = loading.result()
+        for notice in hints.switch_of_model(before, info.name):
+            self.say(notice.text)
         self._adopt(info)
         if isinstance(client, LocalClient):
             is_path = os.path.exists(client.model) and client.model.lower() != info.name  # noqa: PTH110 (it never raises)
@@ -254,6 +277,8 @@ class ChatScreen(Screen[None]):
                 preferences.remember("model", str(info.path) if is_path else client.model)
             except LocalspecError as error:
                 self.say(str(error), error=True)
+        with suppress(*USER_ERRORS):  # sending them reports it
+            await self.count_attachments(again=True)
         self.redraw()
 
     def _adopt(self, info: ModelSummary, shown_before: Collection[str] = ()) -> None:
@@ -273,7 +298,8 @@ class ChatScreen(Screen[None]):
     def _send(self, text: str) -> None:
         self.require_idle()
         if self._editing is not None:
-            self.open(Saved(self.session.conversation.up_to(self._editing)))
+            fork = self.session.conversation.up_to(len(self._editing.turns))  # with any setting changed since
+            self.open(Saved(replace(fork, setup=replace(fork.setup, title=self._editing.setup.title))))
         self.ask(Question(text, tuple(self.attachments)))
         self.attachments = []
 
@@ -294,7 +320,9 @@ class ChatScreen(Screen[None]):
             # Templates want the roles to alternate, so an unanswered message goes back to be edited or sent again.
             self.transcript.show([block for block in self.transcript.blocks if block not in shown])
             self._take_back(live.question)
-        if notice := hints.closing_notice(live, generating.result(), self.session):
+            with suppress(*USER_ERRORS):  # they were sent before the model had loaded
+                await self.count_attachments()
+        if notice := hints.closing_notice(live, generating.result(), self.session, self.attachments):
             self.transcript.blocks.append(notice)
         self.redraw()
 
@@ -325,8 +353,9 @@ class ChatScreen(Screen[None]):
         if progress := self.session.progress:
             return progress_line(progress, look)
         notes = ["Not saved"] * bool(session.unsaved) + ["Loading the model…"] * session.is_loading
-        notes += [] if self._editing is None else [f"Editing message {self._editing + 1}: Enter forks, Esc gives up"]
-        notes += [f"+ {printable(file.name)}" for file in self.attachments]
+        if self._editing is not None:
+            notes.append(f"Editing message {len(self._editing.turns) + 1}: Enter forks, Esc gives up")
+        notes += [attaching.in_short(self.attachments)] if self.attachments else []
         notes += [] if self.transcript.following else ["↓ More below: Ctrl+End"]
         parts = [Text(note, look.palette.accent) for note in notes] + ([legend(look)] if look.origins else [])
         return Text("   ").join(parts)

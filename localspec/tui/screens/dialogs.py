@@ -1,6 +1,6 @@
 """Small screens that ask one thing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from rich.table import Table
@@ -72,17 +72,19 @@ class Choose(Dialog[int]):
         self.dismiss(chosen.option_index)
 
 
-class Help(Dialog[None]):
+class Sheet(Dialog[None]):
+    """Sections of names and values, to read."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("f1,q", "dismiss")]
 
-    def __init__(self, sections: dict[str, Sequence[tuple[str, str]]], accent: str) -> None:
+    def __init__(self, title: str, sections: Mapping[str, Sequence[tuple[str, str]]], accent: str) -> None:
         super().__init__()
-        self._table = Table.grid(padding=(0, 2))
+        self._title, self._table = title, Table.grid(padding=(0, 2))
         self._table.add_column(no_wrap=True)
-        for title, rows in sections.items():
-            self._table.add_row(Text(f"\n{title}" if self._table.rows else title, "bold"))
+        for heading, rows in sections.items():
+            self._table.add_row(Text(f"\n{heading}" if self._table.rows else heading, "bold"))
             for name, meaning in rows:
                 self._table.add_row(Text(name, accent), Text(meaning))
 
     def compose(self) -> ComposeResult:
-        yield self.frame("Help", "↑↓ scroll · Esc back", VerticalScroll(Static(self._table)))
+        yield self.frame(self._title, "↑↓ scroll · Esc back", VerticalScroll(Static(self._table)))

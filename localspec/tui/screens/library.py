@@ -19,6 +19,7 @@ from localspec.tui.screens.dialogs import Dialog, confirmed, one_line, plain
 from localspec.tui.wording import counted, describe_error, printable
 
 _MOST_ROWS = 300
+_LEAD = 24  # characters of a line before its match
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,19 @@ class _Entry:
     path: Path
     title: str
     row: Text
-    text: str
+    lines: list[str]
+    folded: str  # the same lines, casefolded
+
+    def with_match(self, words: list[str]) -> Text:
+        """The row, and under it the line that has the longest of the words."""
+        if not words:
+            return self.row
+        found = self.folded.index(max(words, key=len))
+        line, column = self.lines[self.folded.count("\n", 0, found)], found - self.folded.rfind("\n", 0, found) - 1
+        start = max(column - _LEAD, 0)
+        excerpt = one_line("…" * bool(start) + line[start:])
+        excerpt.highlight_words(words, "bold underline", case_sensitive=False)
+        return Text.assemble(self.row, "\n    ", excerpt)
 
 
 class Library(Dialog[Path]):
@@ -97,9 +110,9 @@ class Library(Dialog[Path]):
 
     def _filter(self) -> None:
         words = self._search.value.casefold().split()
-        found = [entry for entry in self._entries if all(word in entry.text for word in words)]
+        found = [entry for entry in self._entries if all(word in entry.folded for word in words)]
         self.shown = found[:_MOST_ROWS]
-        self._list.set_options(entry.row for entry in self.shown)
+        self._list.set_options(entry.with_match(words) for entry in self.shown)
         self._list.highlighted = 0 if found else None
         total = counted(len(self._entries), "conversation")
         self._say(total if len(self.shown) == len(self._entries) else f"{len(self.shown)} of {total}")
@@ -113,7 +126,8 @@ def _read_entry(path: Path) -> _Entry:
     try:
         conversation, changed = Saved.open(path).conversation, time.localtime(path.stat().st_mtime)
     except (LocalspecError, OSError):
-        return _Entry(path, path.name, one_line(f"Unreadable: {path.name}"), path.name)
+        return _Entry(path, path.name, one_line(f"Unreadable: {path.name}"), [path.name], path.name.casefold())
     details = f"{time.strftime('%Y-%m-%d %H:%M', changed)} {counted(len(conversation.turns), 'turn'):>9}  "
     row = Text.assemble((details, "dim"), one_line(conversation.title))
-    return _Entry(path, conversation.title, row, conversation.searchable_text())
+    text = conversation.searchable_text()
+    return _Entry(path, conversation.title, row, text.split("\n"), text.casefold())

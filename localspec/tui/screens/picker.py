@@ -1,4 +1,4 @@
-"""Chooses a model from the catalogue and from other runners' folders, by what fits this machine."""
+"""Chooses a model from the catalogue, the paths used before and other runners' folders, by what fits this machine."""
 
 import asyncio
 from collections.abc import Mapping
@@ -15,6 +15,7 @@ from localspec.errors import USER_ERRORS
 from localspec.hub.catalogue import load_catalogue
 from localspec.hub.installed import installed_models
 from localspec.hub.side_files import is_drafter, is_named_for_embedding
+from localspec.tui import preferences
 from localspec.tui.screens.dialogs import Dialog, confirmed, one_line, plain
 from localspec.tui.wording import describe_error, describe_size, printable
 
@@ -59,7 +60,8 @@ class Picker(Dialog[str]):
         catalogue = load_catalogue()
         self._options, self._default = options, catalogue.default.lower()
         listed = [name for name, entry in catalogue.entries.items() if not is_drafter(entry.source)]
-        self._names = [name for name in dict.fromkeys(listed + installed_models()) if not is_named_for_embedding(name)]
+        others = [*preferences.model_paths(), *installed_models()]
+        self._names = [name for name in dict.fromkeys(listed + others) if not is_named_for_embedding(name)]
         self._in_catalogue = sum(name in catalogue.entries for name in self._names)
         self._width = min(max(map(len, self._names)), _WIDEST_NAME)
         self.fits: dict[str, Fit | str] = {}

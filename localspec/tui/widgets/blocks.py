@@ -8,14 +8,15 @@ from functools import cached_property, partial
 from rich.text import Text
 
 from localspec.conversations.records import Origins, Question, Reply
+from localspec.tui.attaching import describe_files
 from localspec.tui.rendering.code import LEXERS
 from localspec.tui.rendering.lines import BLANK, filled, indented, wrap
 from localspec.tui.rendering.look import Look
 from localspec.tui.rendering.markdown import piece_lines
 from localspec.tui.rendering.pieces import Piece, markdown_pieces, plain_pieces
-from localspec.tui.wording import counted, counted_lines, printable
+from localspec.tui.wording import counted, printable
 
-_ENDINGS = {"cancelled": "stopped", "length": "cut off", "error": "broken off"}
+_REPLAY = "Lookup replayed an earlier reply, so these figures beat those of new text."
 
 
 class Section:
@@ -99,7 +100,7 @@ class QuestionBlock(Block):
         self._question, self._number = question, number
 
     def _make(self, look: Look) -> list[Section]:
-        files = "\n".join(f"+ {file.name}, {counted_lines(file.text)}" for file in self._question.attachments)
+        files = describe_files(self._question.attachments)
         typed = _Flow(plain_pieces, self._draw).of(self._question.text or " ")
         return typed + _Flow(plain_pieces, partial(self._draw, files=True)).of(files)
 
@@ -112,10 +113,11 @@ class QuestionBlock(Block):
 
 
 class ReplyBlock(Block):
-    """Its reply may grow."""
+    """Its reply may grow. It is `version` of so many `versions`."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: Reply, version: int = 1, versions: int = 1) -> None:
         self.reply = reply
+        self._version = [f"version {version} of {versions}"] * (versions > 1)
         self._thinking = _Flow(plain_pieces, self._draw_thinking)
         self._answer = _Flow(markdown_pieces, self._draw_answer)
 
@@ -128,7 +130,9 @@ class ReplyBlock(Block):
             title = "▾ Thinking" if look.thinking else f"▸ Thinking, {counted(sum(s.words for s in thought), 'word')}"
             sections += [_remark(title), *thought * look.thinking, *[_GAP] * bool(reply.answer)]
         sections += self._answer.of(reply.answer)
-        sections += [_remark(_summary(reply))] if reply.ending else []
+        if reply.ending:
+            sections += [_remark("╰ " + " · ".join([*reply.summary(), *self._version]))]
+            sections += [_remark(_REPLAY)] * reply.totals.is_replay
         return sections or [_remark("…")]
 
     def _draw_thinking(self, text: str, piece: Piece, look: Look) -> list[Text]:
@@ -162,13 +166,3 @@ def _tinted(text: str, offset: int, origins: Origins, look: Look) -> Text:
         tinted.append(printable(text[start:end]), tint)
         start, run = end, run + 1
     return tinted
-
-
-def _summary(reply: Reply) -> str:
-    totals = reply.totals
-    is_torn = reply.ending == "error" and not totals.tokens  # its figures were lost
-    parts = [] if is_torn else [counted(totals.tokens, "token")]
-    parts += [f"{totals.tokens / totals.seconds:.1f} tok/s"] if totals.seconds else []
-    parts += [f"{totals.accepted / totals.drafted:.0%} accepted"] if totals.drafted else []
-    parts += [_ENDINGS[reply.ending]] if reply.ending in _ENDINGS else []
-    return "╰ " + " · ".join(parts)

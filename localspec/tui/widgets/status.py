@@ -8,13 +8,14 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
+from localspec.conversations.totals import Rate
 from localspec.engine.events import Progress
-from localspec.tui.figures import RECENT_ROUNDS, Rate
+from localspec.tui.figures import RECENT_ROUNDS
 from localspec.tui.rendering.lines import BLANK, as_strip, wrap
 from localspec.tui.rendering.look import Look
 from localspec.tui.server_client import ServerClient
 from localspec.tui.session import Session
-from localspec.tui.wording import counted, describe_activity, describe_amount, describe_size, printable
+from localspec.tui.wording import counted, describe_activity, describe_amount, describe_rate, describe_size, printable
 
 PANEL_WIDTH = 32
 
@@ -49,26 +50,28 @@ class Status:
 
     def __init__(self, session: Session, look: Look) -> None:
         self._session, self._figures, self._look, self._palette = session, session.figures, look, look.palette
-        totals = session.figures.totals
+        self._totals = totals = self._figures.totals
         self._a_round = f"{totals.tokens / totals.rounds:.2f}" if totals.rounds else _UNKNOWN
         self._speed = f"{totals.tokens / totals.seconds:.1f}" if totals.seconds else _UNKNOWN
         self._used = totals.prompt + totals.tokens
-        self._speed_up = f"≈{speed_up:.1f}×" if (speed_up := session.figures.speed_up) else _UNKNOWN
+        self._speed_up = f"≈{speed_up:.1f}×" if (speed_up := totals.speed_up) else _UNKNOWN
 
     def line(self, width: int) -> Text:
         """The first fields that fit."""
-        figures, info, muted = self._figures, self._session.info, self._palette.muted
-        fields = [Text.assemble(("acceptance ", muted), (_percent(figures.whole), f"bold {self._palette.good}"))]
-        if figures.bars:
+        figures, totals, info, muted = self._figures, self._totals, self._session.info, self._palette.muted
+        fields = [Text.assemble(("acceptance ", muted), (_percent(totals.acceptance), f"bold {self._palette.good}"))]
+        if totals.is_replay:
+            fields[0].append(" (a replay)", self._palette.accent)
+        elif figures.bars:
             fields[0].append(Text.assemble(" ", self._sparkline(6), (" now ", muted), _percent(figures.recent)))
-        if figures.totals.rounds:
+        if totals.rounds:
             fields.append(Text.assemble(self._speed, (" tok/s", muted)))
-            fields += [Text.assemble(self._speed_up, (" est.", muted))] if figures.speed_up else []
+            fields += [Text.assemble(self._speed_up, (" est.", muted))] if totals.speed_up else []
             fields += [Text(self._drafting())] if figures.bars else []
         elif info:
             fields.append(Text(printable(info.name)))
         fields += [Text.assemble(("ctx ", muted), f"{self._used / info.context:.0%}")] if info else []
-        if figures.totals.rounds:
+        if totals.rounds:
             fields.append(Text.assemble(self._a_round, (" a round", muted)))
             fields += [Text(printable(info.name), muted)] if info else []
         elif info:
@@ -76,34 +79,41 @@ class Status:
         return fitted(fields, Text(" · ", muted), width)
 
     def panel(self, height: int) -> list[Text]:
-        """When the height is short, the gaps go, then the later positions, then the origins."""
+        """When the height is short, the gaps go, then the later positions, then the origins and the model."""
         parts = (self._acceptance(), self._speeds(), self._origins(), self._context(), self._model())
         sections = [list(part) for part in parts]
-        if sum(map(len, sections)) >= height:
-            sections[2] = []
+        for optional in (2, 4):
+            if sum(map(len, sections)) >= height:
+                sections[optional] = []
         spare = height - sum(map(len, sections))
         gaps = [BLANK] if spare >= len(sections) + 5 else []
         sections.insert(1, self._positions(spare - len(gaps) * len(sections)))
         return [line for section in sections if section for line in (*section, *gaps)]
 
     def _acceptance(self) -> Iterator[Text]:
-        whole = self._figures.whole
+        whole = self._totals.acceptance
         counts = f"{whole.accepted:,} of {whole.drafted:,}  " if whole.drafted else ""
         rate = Text.assemble((counts, self._palette.muted), (_percent(whole), f"bold {self._palette.good}"))
         yield _row(Text("Acceptance", "bold"), rate)
+        if self._totals.is_replay:
+            yield Text("lookup replays an earlier reply", self._palette.accent)
+        for name, own in self._totals.by_drafter.items():
+            percent, counts = describe_rate(own)
+            yield _row(self._swatch(name), Text.assemble((counts, self._palette.muted), f"{percent:>5}"))
         yield self._field(f"last {RECENT_ROUNDS} rounds", _percent(self._figures.recent))
         yield self._sparkline(PANEL_WIDTH)
 
     def _positions(self, room: int) -> list[Text]:
-        rates, muted = self._figures.by_position, self._palette.muted
+        rates, muted = self._totals.by_position, self._palette.muted
         if not rates:
             return []
         if room <= min(len(rates), 4):
-            return [_row(Text("by position", muted), self._levels(rates))]
-        lines = [Text("by draft position", muted)]
+            return [_row(Text("by position", muted), self._levels(rate if rate.sure else Rate() for rate in rates))]
+        lines, widest = [_row(Text("by draft position", muted), Text("rounds", muted))], len(describe_rate(rates[0])[1])
         for number, rate in enumerate(rates[: room - 1], 1):
-            bar = _bar(rate.value or 0, PANEL_WIDTH - 8, self._palette.good, self._palette.faint)
-            lines.append(Text.assemble((f"{number:>2} ", muted), bar, f"{_percent(rate):>5}"))
+            percent, counts = describe_rate(rate)
+            bar = _bar(rate.sure * (rate.value or 0), PANEL_WIDTH - 9 - widest, self._palette.good, self._palette.faint)
+            lines.append(Text.assemble((f"{number:>2} ", muted), bar, f"{percent:>5} ", (counts.rjust(widest), muted)))
         return lines
 
     def _speeds(self) -> Iterator[Text]:
@@ -111,21 +121,26 @@ class Status:
         yield self._field("tokens a round", self._a_round)
         yield self._field("over plain (estimate)", self._speed_up)
         yield self._field("drafting", self._drafting())
+        prefill, wait = self._totals.prefill_per_second, self._totals.first_token_seconds
+        yield self._field("prefill", f"{self._totals.prefilled:,} at {prefill:,.0f} tok/s" if prefill else _UNKNOWN)
+        yield self._field("first token", f"{wait:.2f} s" if wait else _UNKNOWN)
 
     def _origins(self) -> Iterator[Text]:
-        counts = self._figures.by_origin
+        counts = self._totals.by_origin
         if total := counts.total():
             yield Text("Tokens from", "bold")
             for name in [*(name for name in self._look.drafters if counts[name]), None]:
-                colour = self._look.colours(name)[0] if name else self._palette.muted
-                label = Text.assemble(("■ ", colour), (printable(name or "the target"), self._palette.muted))
-                yield _row(label, Text(f"{counts[name] / total:.0%}"))
+                yield _row(self._swatch(name), Text(f"{counts[name] / total:.0%}"))
+
+    def _swatch(self, drafter: str | None) -> Text:
+        colour = self._look.colours(drafter)[0] if drafter else self._palette.muted
+        return Text.assemble(("■ ", colour), (printable(drafter or "the target"), self._palette.muted))
 
     def _context(self) -> Iterator[Text]:
         if info := self._session.info:
             yield _row(Text("Context", "bold"), Text(f"{self._used:,} of {info.context:,}"))
             yield _bar(self._used / info.context, PANEL_WIDTH, self._palette.accent, self._palette.faint)
-            yield self._field("cached", f"{self._figures.totals.cached:,}")
+            yield self._field("cached", f"{self._totals.cached:,}")
 
     def _model(self) -> Iterator[Text]:
         if info := self._session.info:
@@ -140,8 +155,10 @@ class Status:
         return client.server.url if isinstance(client, ServerClient) else ""
 
     def _drafting(self) -> str:
-        figures, info, chosen = self._figures, self._session.info, self._session.settings.drafters
-        if info and not (info.drafters if chosen is None else chosen):
+        figures, info, settings = self._figures, self._session.info, self._session.settings
+        if settings.draft_len == 0 or (
+            info and not (info.drafters if settings.drafters is None else settings.drafters)
+        ):
             return "off"
         if figures.paused:
             return f"paused, {counted(figures.rounds_without_draft, 'round')}"
