@@ -10,7 +10,7 @@ from localspec.bench.tables import table
 from localspec.tui.wording import describe_rate
 
 TITLES = ["Drafters", "Length", "tok/s", "Over plain (95%)", *(f"T={each:g}" for each in TEMPERATURES), "Accept"]
-LEGEND = "* the winner   = within the noise of it"
+LEGEND = "* is the winner, and = is within the noise of it."
 WHERE = (
     "To keep the winner, put this in ~/.config/localspec/models.toml. If the entry is there already, these replace "
     "its draft_only, draft_len and draft_max."

@@ -105,4 +105,4 @@ def _speedups(title: str, speedups: Sequence[Speedup], *, name_rivals: bool = Tr
         rival = f" over {speedup.rival_setting}" * name_rivals
         label = f"T={speedup.temperature:g}: {speedup.setting}{rival}"
         cells.append([label, *(f"{ratio:.2f}x" for ratio in (speedup.mean, *speedup.categories.values()))])
-    return table(cells)
+    return table(cells if len(speedups[0].categories) > 1 else [row[:2] for row in cells])

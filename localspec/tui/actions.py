@@ -28,7 +28,7 @@ from localspec.tui.screens.dialogs import Choose, Dialog, Sheet, T, confirmed, o
 from localspec.tui.screens.library import Library
 from localspec.tui.screens.picker import Picker, download_question, try_fit
 from localspec.tui.server_client import ServerClient
-from localspec.tui.settings import describe_given, describe_settings, drafter_names, with_setting
+from localspec.tui.settings import describe_given, describe_settings, drafter_names, with_flags, with_setting
 from localspec.tui.stats import conversation_stats
 from localspec.tui.wording import counted
 
@@ -88,7 +88,8 @@ class Actions:
     async def chats(self, words: str) -> None:
         path = await self._screen.app.push_screen_wait(Library(one_line(words).plain))
         if path and path != self._session.saved.path:
-            self._screen.open(await asyncio.to_thread(Saved.open, path))
+            saved, local = await asyncio.to_thread(Saved.open, path), not isinstance(self._session.client, ServerClient)
+            self._screen.open(with_flags(saved, self._session.flags, self._options, local=local))
         elif self._session.saved.path and not self._session.saved.path.exists():
             await self.new("")
 
@@ -251,6 +252,7 @@ class Actions:
                 raise not_on_server(missing[0], info)
             self._screen.require_idle()
             await self._screen.connect(LocalClient(replace(client.options, draft=wanted)))
+            self._session.settings = replace(self._session.settings, drafters=self._info().drafters)
             return
         self._session.settings = replace(self._session.settings, drafters=names)
         self._screen.say(f"Drafters: {', '.join(info.drafters if names is None else names) or 'none'}.")

@@ -51,12 +51,10 @@ class ChatApp(App[Exception]):
         for palette in PALETTES.values():
             self.register_theme(palette.theme())
         self.theme = preferences.starting_theme()
+        saved = with_flags(saved, flags, options, local=client is None)
         self.chat = ChatScreen(flags, saved, PALETTES[self.theme], self._run_command)
         self._actions = Actions(self.chat, options)
         self._options, self._client = options, client
-        setup = saved.conversation.setup
-        if (settings := with_flags(setup.settings, flags, options, local=client is None)) != setup.settings:
-            saved.amend(replace(setup, settings=settings))
 
     def get_default_screen(self) -> Screen[None]:
         return self.chat

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from localspec.conversations.records import Settings
+from localspec.conversations.store import Saved
 from localspec.engine.events import LONGEST_DRAFT, ModelSummary
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import LocalspecError
@@ -21,15 +22,18 @@ def drafter_names(wanted: str) -> tuple[str, ...] | None:
     return None if wanted == "auto" else () if wanted == "none" else tuple(map(str.strip, wanted.split(",")))
 
 
-def with_flags(settings: Settings, flags: Request, options: EngineOptions, *, local: bool) -> Settings:
+def with_flags(saved: Saved, flags: Request, options: EngineOptions, *, local: bool) -> Saved:
     """The command line wins over what was saved. A model that is loaded here has only the drafters that it names."""
+    setup, settings = saved.conversation.setup, saved.conversation.setup.settings
     given = {name: value for name in SAMPLER_SETTINGS if (value := getattr(flags.sampling, name)) is not None}
     settings = replace(settings, sampling=settings.sampling | given, max_tokens=flags.max_tokens or settings.max_tokens)
     if "draft" in options.chosen:
         settings = replace(settings, drafters=None if local else drafter_names(options.draft))
     if options.chosen & {"draft_len", "draft_max"}:
         settings = replace(settings, draft_len=options.draft_len)
-    return settings
+    if settings != setup.settings:
+        saved.amend(replace(setup, settings=settings))
+    return saved
 
 
 def as_request(settings: Settings, flags: Request) -> Request:
