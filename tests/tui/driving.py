@@ -111,13 +111,13 @@ async def chat(model="", max_tokens=None, *, client=None, saved=None, size=(80, 
 class PuppetClient:
     """A client whose every event the test gives, for screens that must be the same on each run."""
 
-    model, stall = "puppet", None
+    model, stall, stop = "puppet", None, None
 
     async def load(self, report):
         return ModelSummary("puppet", Path(), "hip:0 (a card)", 0, 8192, ("mtp", "lookup"), memory_bytes=2 << 30)
 
     async def generate(self, request, receive, stop):
-        self.request, self.receive, self._stop, self._reason = request, receive, stop, "cancelled"
+        self.request, self.receive, self.stop, self._reason = request, receive, stop, "cancelled"
         receive(Started(1000, 900, 0.0))
         await stop.wait()
         return self._reason
@@ -140,4 +140,4 @@ class PuppetClient:
 
     def finish(self):
         self._reason = "stop"
-        self._stop.set()
+        self.stop.set()

@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec.conversations.records import Question
+from localspec.conversations.totals import Rate
 from localspec.engine.events import Round, Token
 from localspec.text.reader import ReplyReader, joined
 from localspec.text.thinking import Phase
@@ -22,7 +23,7 @@ def test_each_character_has_the_origin_of_the_token_that_ended_it(data, text):
             tokens.append(Token(0, piece, 0, "thinking" if reader.thinking.phase == Phase.THINKING else "answer", ()))
             byte_sources += [drafter if number < len(sizes) else None] * len(piece)
         parts += [] if rest else reader.finish(cut_off=True)[1]
-        live.inbox.append(Round("", (0,) * len(sizes), drafter, 3, len(sizes) - 1, 1, joined(parts), tuple(tokens)))
+        live.receive(Round("", (0,) * len(sizes), drafter, 3, len(sizes) - 1, 1, joined(parts), tuple(tokens)))
     live.catch_up()
 
     sources, reply = [byte_sources[len(text[: end + 1].encode()) - 1] for end in range(len(text))], live.reply
@@ -36,8 +37,9 @@ def test_the_figures_of_known_rounds():
     figures.add(Round("", (0,) * 4, "mtp", 3, 3, 0.5))  # before any plain pass was timed
     for _ in range(16):
         figures.add(Round("", (0,) * 2, "lookup", 2, 1, 0.04, plain_seconds=0.03))
-    assert (figures.whole.value, figures.recent.value) == (19 / 35, 0.5)
-    assert [rate.value for rate in figures.by_position] == [1, 1 / 17, 1]
-    assert figures.by_origin == {"mtp": 3, "lookup": 16, None: 17}
-    assert round(figures.speed_up, 6) == 1.5
+    assert (figures.totals.acceptance.value, figures.recent.value) == (19 / 35, 0.5)
+    assert [rate.value for rate in figures.totals.by_position] == [1, 1 / 17, 1]
+    assert figures.totals.by_origin == {"mtp": 3, "lookup": 16, None: 17}
+    assert round(figures.totals.speed_up, 6) == 1.5
+    assert figures.totals.by_drafter == {"mtp": Rate(3, 3), "lookup": Rate(16, 32)}
     assert (figures.drafter, figures.length, figures.paused) == ("lookup", 2, False)
