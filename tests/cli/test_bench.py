@@ -1,5 +1,8 @@
 import json
 import math
+import re
+import tomllib
+from pathlib import Path
 
 import pytest
 from support.tiny_models import make_gguf
@@ -16,7 +19,7 @@ def prompts(tmp_path):
 
 def test_alone(cli, tmp_path, prompts):
     tiny_llama = make_gguf(tmp_path, "llama")  # in F32, since a quantized head is rounded more coarsely in a drafter
-    drafters = ("-md", f"lookup,{tiny_llama}", "--draft-len", 3)
+    drafters = ("-md", f"lookup,{tiny_llama}", "--draft-len", 3, "-r", 2)
     outcome = cli("bench", tiny_llama, "--prompts", prompts, "-n", 16, "-t", 1, "--seed", 1, *drafters, "--json")
     results = json.loads(outcome.out)
     assert results["against"] is None
@@ -24,25 +27,40 @@ def test_alone(cli, tmp_path, prompts):
     assert results["first_token_seconds"] > 0
     memory = results["memory"]
     assert memory["peak_resident_bytes"] > memory["file_bytes"] >= tiny_llama.stat().st_size
-    assert [row["temperature"] for row in results["replies"]] == [0, 0, 0, 0.7, 0.7, 0.7]
-    for plain, every, model in (results["replies"][:3], results["replies"][3:]):
-        assert (plain["setting"], every["setting"]) == ("plain", "all drafters")
+    assert [row["temperature"] for row in results["replies"]] == [0] * 4 + [0.7] * 4
+    for plain, every, lookup, model in (results["replies"][:4], results["replies"][4:]):
+        assert (plain["setting"], every["setting"], lookup["setting"]) == ("plain", "all drafters", "lookup alone")
         assert model["setting"].endswith(" alone")
         assert (plain["mean"]["tokens_per_round"], plain["mean"]["acceptance"]) == (1, None)
-        assert model["mean"]["acceptance"] == 1  # the model drafts for itself
         speeds = [model["categories"][name]["tokens_per_second"] for name in ("greeting", "story")]
         assert model["mean"]["tokens_per_second"] == pytest.approx(math.sqrt(math.prod(speeds)))
-    assert results["memory_gb_per_second"] > 0 and len(results["over_plain"]) == 4
+    assert results["memory_gb_per_second"] > 0 and len(results["over_plain"]) == 6
     gain = model["categories"]["story"]["tokens_per_second"] / plain["categories"]["story"]["tokens_per_second"]
     assert results["over_plain"][-1]["categories"]["story"] == pytest.approx(gain)
+
+    standings = {each["setting"]: each for each in results["ranking"]["standings"]}
+    fixed = standings[model["setting"].replace(" alone", ", length 3")]  # the model drafts for itself
+    assert (len(standings), fixed["acceptance"], len(fixed["by_position"])) == (6, 1, 3)
+    (entry,) = tomllib.loads(results["models_toml"])["models"].values()
+    assert len(entry["draft_only"]) == len(standings[results["ranking"]["winner"]]["drafters"])
+
+
+def test_every_prompt_counts_and_the_report_holds_none_unless_asked(cli, tiny_llama, tmp_path):
+    (prompts := tmp_path / "secret.txt").write_text("A secret\nOne more\n<script>\n")
+    arguments = ("--prompts", prompts, "--quick", "-n", 4, "-r", 2, "-t", 1, "--draft-len", 2)
+    outcome = cli("bench", tiny_llama, *arguments)
+    assert "3 prompts" in outcome.out and "Speculation " in outcome.out and "draft_only = [" in outcome.out
+    report = Path(outcome.err.rpartition("with plots: ")[2].strip()).read_text()
+    assert "<svg" in report and not re.search("secret|<script|src=|href=", report)
+    cli("bench", tiny_llama, *arguments, "--report", asked := tmp_path / "r.html", "--report-prompts")
+    assert "A secret" in asked.read_text() and "<script" not in asked.read_text()
 
 
 def test_lookup_cannot_copy_the_plain_reply_to_the_same_prompt(cli, tiny_llama, prompts):
     arguments = ("--prompts", prompts, "--quick", "-n", 24, "-t", 1, "--seed", 1, "-md", "lookup", "--draft-len", 7)
     results = json.loads(cli("bench", tiny_llama, *arguments, "--json").out)
-    rows = [row for row in results["replies"] if row["setting"] == "all drafters"]
-    assert len(rows) == 2
-    assert all(row["mean"]["tokens_per_round"] < 1.5 for row in rows)
+    rounds = {each["setting"]: each["tokens_per_round"] for each in results["ranking"]["standings"]}
+    assert rounds["lookup, length 7"] < 1.5
 
 
 @pytest.mark.parametrize("flag", ["-n", "--depth"])

@@ -11,8 +11,10 @@ import pytest
 from localspec.conversations import spares
 from localspec.conversations.attachments import read_attachment, typed_path
 from localspec.conversations.export import as_markdown, export
-from localspec.conversations.records import Attachment, Conversation, Question, Reply, Setup, Totals, Turn
-from localspec.conversations.store import Retry, Saved, folder, saved_paths
+from localspec.conversations.forks import fork
+from localspec.conversations.records import Attachment, Conversation, Question, Reply, Settings, Setup, Turn
+from localspec.conversations.store import Chosen, Continued, Retry, Saved, as_file, folder, saved_paths
+from localspec.conversations.totals import Rate, Totals
 from localspec.errors import LocalspecError
 
 SAMPLE = Path(__file__).with_name("version-1.jsonl")
@@ -45,9 +47,44 @@ def answers(path):
 
 def test_version_1_opens():
     question = Question("What is this?", (Attachment("café.txt", "au lait\n"),))
-    reply = Reply("Coffee.", "French.", [(6, "mtp"), (7, None)], [(7, None)], Totals(30, 29, 6, 4, 3, 2, 0.25), "stop")
-    expected = Conversation(Setup("qwen3.8-27b", "Be brief.", 1), [Turn(question, reply)], Question("And then?"))
-    assert Saved.open(SAMPLE).conversation == expected
+    first = Reply("Tea.", "", [(4, None)], [], Totals(30, 0, 3, 3, 0, 0, 0.2), "cancelled", "smollm2-1.7b")
+    totals = Totals(30, 29, 6, 4, 3, 2, 0.25)
+    reply = Reply("Coffee.", "French.", [(6, "mtp"), (7, None)], [(7, None)], totals, "stop", "smollm2-1.7b")
+    turns = [Turn(question, reply, (first,))]
+    assert Saved.open(SAMPLE).conversation == Conversation(
+        Setup("qwen3.8-27b", "Be brief.", 1), turns, Question("And then?")
+    )
+
+
+def test_version_1_is_raised_in_place_when_it_is_added_to(tmp_path):
+    (path := tmp_path / "old.jsonl").write_bytes(old := SAMPLE.read_bytes())
+    saved = Saved.open(path)
+    assert path.read_bytes() == old
+    saved.add(Reply("Milk."))
+    assert path.read_bytes().startswith(old.replace(b'{"version": 1}', b'{"version": 2}'))
+    assert (Saved.open(path).conversation, answers(path)) == (saved.conversation, ["Coffee.", "Milk."])
+
+
+def test_versions_and_settings_are_read_back_from_the_file_and_from_a_copy(tmp_path):
+    saved = talk(Saved(Conversation()), "one")
+    setup = Setup("m", title="Mine", settings=Settings({"top_k": 5, "min_p": 0.5}, 9, "low", ("mtp",), "auto"))
+    totals = Totals(by_drafter={"mtp": Rate(1, 2)}, by_position=[Rate(1, 1), Rate(0, 1)])
+    retries = Retry(Reply("two")), Retry(Reply("three"))
+    for record in (*retries, Chosen(1), Continued(Reply("two more", totals=totals, model="m")), setup):
+        saved.add(record)
+    (turn,) = saved.conversation.turns
+    assert ([each.answer for each in turn.versions], turn.reply.totals) == (["one", "two more", "three"], totals)
+    (copy := tmp_path / "copy.jsonl").write_bytes(as_file(saved.conversation))
+    for read in (Saved.open(saved.path).conversation, Saved.open(copy).conversation):
+        assert (read.setup, read.turns[0].reply, len(read.turns[0].later)) == (setup, turn.reply, 1)
+
+
+def test_each_fork_has_a_title_of_its_own():
+    conversations = [talk(Saved(Conversation()), "one", "two").conversation]
+    for original in (0, 0, 1):
+        conversations.append(fork(conversations[original], 1))
+        Saved(conversations[-1]).write_copy()
+    assert [each.title for each in conversations] == ["one?", *(f"Fork {n} of one?" for n in (1, 2, 3))]
 
 
 def test_what_is_added_is_read_back_and_private():
@@ -166,7 +203,7 @@ def test_two_windows_and_a_deletion_lose_nothing():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"version": 2}\n', "Upgrade localspec"),
+        ('{"version": 3}\n', "Upgrade localspec"),
         ("[]", "not a saved conversation"),
         ('{"version": 1}\n{"question": {"text": 3}}\n', "Line 2"),
         ('{"version": 1}\n{"setup": {"trimmed": -1}}\n', "Line 2"),

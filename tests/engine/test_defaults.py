@@ -80,6 +80,21 @@ def test_loading_and_fit_obey_the_entry(user_catalogue, tiny_llama):
         assert engine.info.template_caps["supports_tools"]
 
 
+@pytest.mark.parametrize(
+    ("only", "given", "expected"),
+    [
+        (["mtp", "lookup"], {}, ("mtp,lookup", 4)),
+        (["mtp"], {"draft_len": 2}, ("mtp", 2)),
+        (["mtp"], {"draft": "auto"}, ("auto", None)),
+        ([], {"draft_len": 2}, ("auto", 2)),
+    ],
+)
+def test_an_entry_keeps_the_winner_of_a_benchmark(user_catalogue, only, given, expected):
+    write_entry(user_catalogue, path="a.gguf", draft_only=only, draft_len=4)
+    options = with_entry(engine_options(**given)("mine"))
+    assert (options.draft, options.draft_len) == expected
+
+
 def test_aliases(user_catalogue):
     user_catalogue.write_text(
         '[models.smollm2-135m]\naliases = ["Claude-Haiku-*", "opus[1m]"]\n[models.smollm2-360m]\naliases = "claude-*"\n'

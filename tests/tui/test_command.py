@@ -109,9 +109,8 @@ def test_quitting_in_mid_reply_on_a_disk_that_cannot_be_written_loses_nothing(ti
     assert conversation.turns[0].reply.answer
     if how != "hanging up":
         said = terminal.screen().rpartition(b"\x1b[?1049l")[2].decode().replace("\r\n", "\n")
-        assert (
-            f"## You\n\nA question\n\n## Assistant\n\n{printable(conversation.turns[0].reply.answer).rstrip()}" in said
-        )
+        reply = conversation.turns[0].reply
+        assert f"## You\n\nA question\n\n## Assistant ({reply.model})\n\n{printable(reply.answer).rstrip()}" in said
         assert "“A question” is not saved" in said and "--resume" not in said
 
 

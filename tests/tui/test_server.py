@@ -31,12 +31,13 @@ async def test_a_server_gives_the_same_figures(served):
         await user.send(say("Hm, é.\n</think>\n\nYes, café."))
         assert (user.reply.thinking, user.reply.answer, user.reply.ending) == ("Hm, é.", "Yes, café.", "stop")
         assert {source for _, source in user.reply.answer_origins} == {"scripted", None}
-        assert user.session.figures.speed_up
+        assert user.reply.totals.speed_up and user.reply.totals.first_token_seconds
+        assert list(user.reply.totals.by_drafter) == ["scripted"]
         for text in (served.url, "of 1,024", " MB", "by draft position"):
             await user.sees(text)
 
         await user.send("/draft none")
-        user.session.settings = replace(user.session.settings, sampling=Sampling(logit_bias={5: -math.inf, 6: 1.5}))
+        user.session.flags = replace(user.session.flags, sampling=Sampling(logit_bias={5: -math.inf, 6: 1.5}))
         await user.send("/set max_tokens 3")
         await user.send("More")
         assert (user.reply.totals.tokens, user.reply.totals.drafted, user.reply.ending) == (3, 0, "length")
@@ -47,6 +48,24 @@ async def test_a_server_gives_the_same_figures(served):
         user.box.clear()
         await user.send("9 " * 1000)
         assert "/trim" in user.notice
+
+
+@in_event_loop
+async def test_a_server_takes_a_draft_length_continues_and_counts_an_attachment(served, tmp_path):
+    async with chat(max_tokens=12, client=ServerClient(served), size=(120, 40)) as user:
+        await user.settle()
+        await user.send("/draft 2")
+        await user.send(say("Hm.\n</think>\n\nOne two three four five six seven eight nine ten."))
+        begun = user.reply
+        assert len(begun.totals.by_position) == 2
+        await user.send("/continue")
+        assert (len(user.turns), user.reply.totals.tokens) == (1, 24)
+        assert user.reply.thinking.startswith(begun.thinking) and user.reply.answer.startswith(begun.answer)
+
+        (tmp_path / "long.txt").write_text("9 " * 1000)
+        await user.send(f"/attach {tmp_path}/*.txt")
+        await user.sees("long.txt does not fit")
+        assert user.chat.attachments[0].tokens > 1000
 
 
 @pytest.mark.parametrize(
@@ -123,7 +142,7 @@ async def test_on_a_busy_server_it_says_why_it_waits_and_shows_its_own_figures(t
     with running_server(tiny_llama, "-c", 1024, "-np", 2, "--draft-len=15", scripted=True) as server:
         async with chat(max_tokens=900, client=ServerClient(Server(server.url)), size=(120, 40)) as user:
             await user.settle()
-            user.session.settings = replace(user.session.settings, sampling=Sampling(logit_bias={FILLER: 100}))
+            user.session.flags = replace(user.session.flags, sampling=Sampling(logit_bias={FILLER: 100}))
             with server.send("/v1/completions", **neighbour) as first:
                 read_until(first, '"text"')
                 with server.send("/v1/completions", **neighbour):
@@ -141,6 +160,7 @@ async def test_on_a_busy_server_it_says_why_it_waits_and_shows_its_own_figures(t
 
 def test_a_pause_is_no_part_of_the_speed():
     live, done = LiveReply(Question("")), Round("", (1, 2), "mtp", 1, 1, 0.5, plain_seconds=0.5)
-    live.inbox += [done, Swapped(out=True), Swapped(out=False), replace(done, seconds=60.5, plain_seconds=60.5), done]
+    for event in (done, Swapped(out=True), Swapped(out=False), replace(done, seconds=60.5, plain_seconds=60.5), done):
+        live.receive(event)
     live.catch_up()
-    assert (live.reply.totals.tokens / live.reply.totals.seconds, live.figures.speed_up) == (4, 2)
+    assert (live.reply.totals.tokens / live.reply.totals.seconds, live.reply.totals.speed_up) == (4, 2)

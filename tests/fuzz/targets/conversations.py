@@ -5,12 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from localspec.conversations.export import as_markdown
-from localspec.conversations.records import Question
-from localspec.conversations.store import Saved
+from localspec.conversations.records import Attachment, Conversation, Question, Reply, Settings, Setup, Turn
+from localspec.conversations.store import Saved, as_file
+from localspec.conversations.totals import Rate, Totals
 from localspec.engine.events import ModelInfo
 from localspec.engine.requests import Request
 from localspec.tui.rendering.look import DARK, Look
 from localspec.tui.session import Session
+from localspec.tui.settings import as_request, describe_settings
+from localspec.tui.stats import conversation_stats
 from localspec.tui.widgets.blocks import QuestionBlock, ReplyBlock
 from localspec.tui.widgets.status import Status
 
@@ -23,7 +26,14 @@ _MARKDOWN = "# A\n\n1. *b* [c](d)\n   > e\n\n| f | g |\n|---|---|\n| h | i |\n\n
 def seeds():
     lines = list(map(json.loads, _SAMPLE.read_text().splitlines()))
     lines += [{"question": {"text": "a"}}, {"reply": {"answer": _MARKDOWN, "totals": {"rounds": 1}, "ending": "stop"}}]
-    return [json.dumps({"lines": lines}).encode()]
+    rate = Rate(5, 6)
+    totals = Totals(9, 2, 8, 3, 6, 5, 0.5, {"mtp": rate}, [rate], 1, 7, 0.1, 0.2, 0.5, 1.0)
+    versions = [Reply("b", totals=totals, ending="length", model="model") for _ in range(3)]
+    settings = Settings({"top_k": 5, "min_p": 0.1}, 9, "low", ("mtp",), 4)
+    turn = Turn(Question("a", (Attachment("b", "c", 1),)), versions[0], (versions[1],), (versions[2],))
+    current = list(map(json.loads, as_file(Conversation(Setup("model", None, 0, "t", settings), [turn])).splitlines()))
+    current += [{"continued": current[3]}]
+    return [json.dumps({"lines": each}).encode() for each in (lines, current)]
 
 
 @contextmanager
@@ -43,7 +53,11 @@ def target(folder):
         seen = len(conversation.turns) - conversation.up_to(len(conversation.turns)).setup.trimmed
         assert sum(message["role"] == "assistant" for message in conversation.messages(Question(""))) == seen
         session = Session(saved, Request(""), print)
-        session.info = ModelInfo("model", Path(), "cpu", 1, 8192, ("mtp",), 0, 0, 0)
+        name = conversation.turns[-1].reply.model if conversation.turns else "model"  # or no figures are shown
+        session.info = ModelInfo(name, Path(), "cpu", 1, 8192, ("mtp",), 0, 0, 0)
+        conversation_stats(conversation)
+        describe_settings(session.settings, session.info)
+        as_request(session.settings, session.flags)
         for look in (Look(DARK, width=40), Look(DARK, width=40, origins=True, thinking=True)):
             Status(session, look).panel(40)
             Status(session, look).line(200)

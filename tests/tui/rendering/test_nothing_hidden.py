@@ -136,7 +136,7 @@ def test_the_pieces_of_a_long_block_join_without_a_seam():
     assert drawn("- a\n  - b\n" + "    - c\n" * 200 + "- d") == ["• a", "  • b", *["    • c"] * 200, "• d"]
     assert drawn("> a\n>\n" * 200 + "> a") == [*["│ a", "│"] * 200, "│ a"]
     code = "1. a\n   ```\n" + "   # b\n\n" * 200 + "   ```\n\n# c"
-    assert drawn(code) == ["1. a", *["    # b", ""] * 200, "", "c"]
+    assert drawn(code) == ["1. a", *["    # b", ""] * 200, "", "# c"]
 
 
 def test_a_string_keeps_its_colour_across_the_pieces_of_a_long_block():
