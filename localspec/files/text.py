@@ -17,8 +17,9 @@ def read_text(path: Path, most_mib: int = 1) -> str:
         return decode_text(content)
     except OSError as error:
         raise read_error(path, error) from None
-    except UnicodeDecodeError:
-        raise LocalspecError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LocalspecError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def decode_text(content: bytes, errors: str = "strict") -> str:

@@ -71,7 +71,7 @@ class ChatApp(App[Exception]):
             for number in ENDING_SIGNALS:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     asyncio.get_running_loop().add_signal_handler(number, self._end_on_signal, number)
-        self._start()
+        self.chat.call_later(self._start)  # once it shows the conversation, which would wipe a quick load's warnings
         self._read_history()
 
     async def on_event(self, event: events.Event) -> None:

@@ -42,7 +42,8 @@ def speeds(default, **others):
 
 
 @pytest.mark.parametrize(
-    ("probability", "freedom", "tabled"), [(0.975, 1, 12.706), (0.975, 6, 2.447), (0.9975, 8, 3.833), (0.975, 1000, 1.962)]
+    ("probability", "freedom", "tabled"),
+    [(0.975, 1, 12.706), (0.975, 6, 2.447), (0.9975, 8, 3.833), (0.975, 1000, 1.962)],
 )
 def test_t_quantiles_are_those_of_the_tables(probability, freedom, tabled):
     assert t_quantile(probability, freedom) == pytest.approx(tabled, abs=1e-3)
@@ -66,7 +67,7 @@ def test_noise_changes_the_fastest_setting_but_seldom_the_winner():
     [
         (speeds(1.2, all_drafters=2), "all drafters", "pays: mtp + lookup under the policy has 2.0"),
         (speeds(2, mtp_length_4=3), "mtp, length 4", "pays: mtp at length 4 has 3.0"),
-        (speeds(2, mtp_length_4=3, mtp_alone=2.999), "mtp alone", "that of mtp + lookup under the policy"),
+        (speeds(2, mtp_length_4=3, mtp_alone=3), "mtp alone", "that of mtp + lookup under the policy"),
         (speeds(0.8), "plain", "does not pay here"),
         (speeds(1), "all drafters", "no difference here that is beyond the noise"),
     ],

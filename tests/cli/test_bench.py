@@ -28,7 +28,7 @@ def test_alone(cli, tmp_path, prompts):
     memory = results["memory"]
     assert memory["peak_resident_bytes"] > memory["file_bytes"] >= tiny_llama.stat().st_size
     assert [row["temperature"] for row in results["replies"]] == [0] * 4 + [0.7] * 4
-    for plain, every, lookup, model in (results["replies"][:4], results["replies"][4:]):
+    for plain, every, model, lookup in (results["replies"][:4], results["replies"][4:]):
         assert (plain["setting"], every["setting"], lookup["setting"]) == ("plain", "all drafters", "lookup alone")
         assert model["setting"].endswith(" alone")
         assert (plain["mean"]["tokens_per_round"], plain["mean"]["acceptance"]) == (1, None)
@@ -36,7 +36,7 @@ def test_alone(cli, tmp_path, prompts):
         assert model["mean"]["tokens_per_second"] == pytest.approx(math.sqrt(math.prod(speeds)))
     assert results["memory_gb_per_second"] > 0 and len(results["over_plain"]) == 6
     gain = model["categories"]["story"]["tokens_per_second"] / plain["categories"]["story"]["tokens_per_second"]
-    assert results["over_plain"][-1]["categories"]["story"] == pytest.approx(gain)
+    assert results["over_plain"][-2]["categories"]["story"] == pytest.approx(gain)
 
     standings = {each["setting"]: each for each in results["ranking"]["standings"]}
     fixed = standings[model["setting"].replace(" alone", ", length 3")]  # the model drafts for itself
@@ -75,7 +75,7 @@ def test_against_llama_cpp(cli, tiny_llama, llama_cpp, prompts, monkeypatch):
     arguments = ("--prompts", prompts, "--quick", "-n", 8, "-t", 1, "--seed", 1, "-md", tiny_llama)
     outcome = cli("bench", tiny_llama, "--against", llama_cpp.parent, "--depth", 300, *arguments)
     assert outcome.status == 0, outcome.err
-    for expected in ("Against llama.cpp b", "speed ratio", "llama.cpp, plain", "Temperature 0.7: all drafters over"):
+    for expected in ("Against llama.cpp b", "speed ratio", "llama.cpp, plain", "T=0.7: all drafters over"):
         assert expected in outcome.out
     assert "A pass of 8 rows takes localspec" in outcome.out
     assert [line[-1] for line in outcome.out.splitlines() if "after 300 tokens" in line] == ["x", "x"]

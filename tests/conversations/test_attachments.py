@@ -45,7 +45,11 @@ def test_what_is_attached(tmp_path, typed, names):
 
 def test_what_is_no_text_is_told_of():
     assert read_attachments("src")[1] == ["src/logo.png is not UTF-8 text"]
-    for typed, cause in {"src/*.png": "Nothing there", "src/*.rs": "No file matches", "src/logo.png": "not UTF-8"}.items():
+    for typed, cause in {
+        "src/*.png": "Nothing there",
+        "src/*.rs": "No file matches",
+        "src/logo.png": "not UTF-8",
+    }.items():
         with pytest.raises(LocalspecError, match=cause):
             read_attachments(typed)
 

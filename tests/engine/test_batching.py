@@ -47,7 +47,7 @@ class RandomPolicy(Policy):
         rules = [None, None, StopRule(sure, [2]), StopRule(sure, [0, 0, 2]), StopRule(sure, go_on_floors=[0, 2])]
         choices = []
         for each in batch:
-            offers = self._offers(*each, min(rng.choice([1, 3, 3, 15]), 64 // len(batch) - 1))
+            offers = self._offers(each, min(rng.choice([1, 3, 3, 15]), 64 // len(batch) - 1))
             drafter, offer = rng.choice([*offers.items(), *offers.items(), (None, None)])
             choices.append(Choice(drafter, len(offer.accept_probs), rng.choice(rules)) if drafter else Choice())
             if drafter and not drafter.certain and len(each.sequence.tokens) % 2:

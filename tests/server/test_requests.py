@@ -62,7 +62,7 @@ def test_a_continued_reply_is_read_from_where_it_stands(scripted):
         return scripted.post(CHAT, messages=user(say(script)) + assistant(begun), **fields)["choices"][0]["message"]
 
     assert message(" 20", "19,") == {"role": "assistant", "content": " 20"}
-    assert message(" b</think>c", "<think>a") == {"role": "assistant", "reasoning_content": "b", "content": "c"}
+    assert message(" b</think>c", "<think>a") == {"role": "assistant", "reasoning_content": " b", "content": "c"}
     begun, _, rest = CALL.partition("<parameter")
     [call] = message("<parameter" + rest, "So. " + begun, tools=TOOLS)["tool_calls"]
     assert call["function"] == {"name": "read", "arguments": '{"path": "a"}'}

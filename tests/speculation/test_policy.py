@@ -23,17 +23,17 @@ def test_a_good_drafter_gains(tiny_llama, tiny_draft):
     assert plain / drafted > 1.4
 
 
-def test_a_drafter_that_is_always_wrong_is_paused_and_tried_again(tiny_llama, useless_draft):
+def test_a_drafter_that_is_always_wrong_is_paused_and_tried_again(tiny_llama, wrong_draft):
     """Its catching up is nearly free, so it is soon worth another try."""
-    rounds, seconds = modelled_run(tiny_llama, useless_draft, PROMPT[:20], 1000, draft_share=0.01)
+    rounds, seconds = modelled_run(tiny_llama, wrong_draft, PROMPT[:20], 1000, draft_share=0.01)
     lengths = [each.drafted for each in rounds]
     assert not any(lengths[:64]) and max(lengths) == 1 and np.count_nonzero(lengths) < 80
     assert modelled_run(tiny_llama, "none", PROMPT[:20], 1000)[1] / seconds > 0.98
 
 
-def test_a_drafter_that_is_always_wrong_costs_little_from_the_first_reply_on(tiny_llama, useless_draft):
+def test_a_drafter_that_is_always_wrong_costs_little_from_the_first_reply_on(tiny_llama, wrong_draft):
     """Catching up on every token would cost 3%."""
-    engine, retried = open_engine(tiny_llama, useless_draft, on=(device := ModelledDevice(0.15))), []
+    engine, retried = open_engine(tiny_llama, wrong_draft, on=(device := ModelledDevice(0.15))), []
     for start in range(8):
         seconds = []
         for drafters in (None, []):
@@ -46,8 +46,8 @@ def test_a_drafter_that_is_always_wrong_costs_little_from_the_first_reply_on(tin
     assert sum(each for _, each in retried[1::2]) / sum(each for _, each in retried[::2]) > 0.98
 
 
-def test_a_draft_model_is_tried_at_load_until_its_first_hit(tiny_llama, useless_draft):
-    for draft, hits in ((tiny_llama, [True]), (useless_draft, [False] * 10)):
+def test_a_draft_model_is_tried_at_load_until_its_first_hit(tiny_llama, wrong_draft):
+    for draft, hits in ((tiny_llama, [True]), (wrong_draft, [False] * 10)):
         assert open_engine(tiny_llama, draft).runner.programs.drafters[0].trial == hits
 
 

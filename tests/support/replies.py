@@ -82,7 +82,7 @@ class Extending(Policy):
     def choose(self, batch):
         return [
             extended(own, 1 + len(sequence.tokens) % 2, min(15, left - 1)) if left > 2 else Choice()
-            for sequence, [own], left in batch
+            for sequence, [own], left, _ in batch
         ]
 
 

@@ -1,5 +1,6 @@
 """Versions of a reply, going on with one, and the settings and figures that stay with a conversation."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -129,7 +130,8 @@ async def test_a_saved_drafter_that_is_not_loaded_is_told_of():
     conversation = Conversation(Setup(settings=Settings(drafters=("gone",))), [Turn(Question("a"), Reply("b"))])
     async with chat(client=PuppetClient(), saved=Saved(conversation)) as user:
         await until(lambda: user.session.info)
-        assert "drafted with gone" in user.notice and user.session.settings.drafters is None
+        await user.sees("drafted with gone")
+        assert user.session.settings.drafters is None
 
 
 @in_event_loop
@@ -148,7 +150,7 @@ async def test_a_switch_of_model_is_marked_and_its_path_remembered(tiny_llama):
         await user.send("/retry")
         assert user.screen().count("The model is now") == 1
         await user.send("/stats")
-        assert f"{tiny_llama.stem} │ │ Replies 1," in words(user) and "other │ │ Replies 2," in words(user)
+        assert re.search(rf"│ {tiny_llama.stem} │.*?│ Replies 1,.*│ other │.*?│ Replies 2,", words(user))
     assert saved_conversations()[0].setup.model == str(other)
     assert (complete("/model oth"), complete("/model smollm2-3")) == (f"/model {other}", "/model smollm2-360m")
 

@@ -63,7 +63,7 @@ class OwnPolicy(Policy):
         choices, self.steps = [], self.steps + 1
         for each in batch:
             turn = len(each.sequence.tokens)
-            drafter, offer = next(iter(self._offers(*each, 3 + turn % 4).items()), (None, None))
+            drafter, offer = next(iter(self._offers(each, 3 + turn % 4).items()), (None, None))
             choices.append(Choice(drafter, len(offer.accept_probs), RULES[turn % len(RULES)]) if drafter else Choice())
             if drafter and not drafter.certain and turn % 3 == 0 and each.remaining > 6:
                 choices[-1] = extended(drafter, 1, 6)

@@ -24,7 +24,10 @@ def drawn(text):
 @pytest.mark.parametrize("name", CODE)
 @pytest.mark.parametrize("gap", ["\n", "\n\n"])
 def test_code_outside_a_fence_is_shown_as_it_was_written(name, gap):
-    assert drawn(f"Use **this** `f`:{gap}{CODE[name]}\n\nThat is *all*.") == f"Use this f:{gap}{CODE[name]}\n\nThat is all."
+    assert (
+        drawn(f"Use **this** `f`:{gap}{CODE[name]}\n\nThat is *all*.")
+        == f"Use this f:{gap}{CODE[name]}\n\nThat is all."
+    )
 
 
 def test_code_in_a_list_keeps_its_indentation():
