@@ -24,7 +24,8 @@ class Rate:
 
     @property
     def value(self) -> float | None:
-        return self.accepted / self.drafted if self.drafted else None
+        """Up to 1, whatever a file says: bars are drawn from it."""
+        return min(self.accepted / self.drafted, 1) if self.drafted else None
 
     @property
     def sure(self) -> bool:
