@@ -79,6 +79,10 @@ def test_versions_and_settings_are_read_back_from_the_file_and_from_a_copy(tmp_p
         assert (read.setup, read.turns[0].reply, len(read.turns[0].later)) == (setup, turn.reply, 1)
 
 
+def test_a_damaged_file_cannot_give_a_rate_above_one():
+    assert [Rate(*counts).value for counts in ((10**18, 1), (1, 2), (1, 0))] == [1, 0.5, None]
+
+
 def test_each_fork_has_a_title_of_its_own():
     conversations = [talk(Saved(Conversation()), "one", "two").conversation]
     for original in (0, 0, 1):
