@@ -77,7 +77,7 @@ def _in_file(path: Path) -> Found:
     if re.match(r'\{"version": ?\d+\}\n', text):
         return _in_conversation(path)
     values = _json_values(path, text)
-    if len(values) > 1 or suffix == ".jsonl":
+    if len(values) > 1 or (suffix == ".jsonl" and not isinstance(values[0][1], list)):
         return (_entry(value, _UNNAMED, f"{path}, line {line}") for line, value in values)
     return _in_document(path, values[0][1])
 

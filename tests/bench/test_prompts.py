@@ -43,8 +43,10 @@ def test_encodings_that_editors_use(tmp_path, encoding):
         ("p.jsonl", '{"prompt": "a", "category": "one"}\n\n"b"\n', {"one": ["a"], "prompts": ["b"]}),
         ("p", f"{json.dumps({'messages': ASKED})}\n{json.dumps(ANSWERED)}", {"prompts": ["s|a", "s|a"]}),
         ("p.jsonl", SAVED.decode(), {"chats": ["s|a|b|c"]}),
+        ("p.jsonl", json.dumps([{"messages": ASKED}, {"prompt": "b"}]), {"prompts": ["s|a", "b"]}),
+        ("p.jsonl", json.dumps(ASKED), {"prompts": ["s|a"]}),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_every_form_gives_all_its_prompts(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content)
