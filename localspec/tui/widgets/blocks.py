@@ -117,7 +117,7 @@ class ReplyBlock(Block):
 
     def __init__(self, reply: Reply, version: int = 1, versions: int = 1) -> None:
         self.reply = reply
-        self._version = [f"version {version} of {versions} (F3)"] * (versions > 1)
+        self._version = [f"version {version} of {versions}"] * (versions > 1)
         self._thinking = _Flow(plain_pieces, self._draw_thinking)
         self._answer = _Flow(markdown_pieces, self._draw_answer)
 
