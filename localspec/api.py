@@ -38,6 +38,7 @@ class LoadOptions(TypedDict, total=False):
     cache_type_k: str
     cache_type_v: str
     cache_ram: int
+    cache_disk: int
     draft: str
     draft_max: int
     draft_len: int

@@ -147,14 +147,14 @@ class ChildProcess:
             self._wait()  # its own status, and not that of a signal from here
         return self.stop()
 
-    def stop(self) -> ChildDiedError:
+    def stop(self, extra_seconds: float = 0) -> ChildDiedError:
         """Ends the process and all that it started. Any thread may call it, and each returns once that is done."""
         with self._stopping:
             if self._death is None:
                 descendants = list(_descendants(self.pid)) if self.alive else []
                 self._process.terminate()
                 self._process.send_signal(signal.SIGCONT)  # a stopped process handles no signal
-                self._wait()
+                self._wait(extra_seconds)
                 self._process.kill()
                 for target in (-self.pid, *descendants):  # its group holds those that it has orphaned
                     with suppress(ProcessLookupError, PermissionError):
@@ -167,9 +167,9 @@ class ChildProcess:
                     self._death = ChildDiedError(self._process.poll(), list(filter(str.strip, lines)))
             return self._death
 
-    def _wait(self) -> None:
+    def _wait(self, extra_seconds: float = 0) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(CLEAN_UP_SECONDS)
+            self._process.wait(CLEAN_UP_SECONDS + extra_seconds)
 
 
 def run_child(main: str, descriptor: str) -> NoReturn:

@@ -28,7 +28,7 @@ def private_folders(tmp_path_factory, request):
         patch.setenv("LOCALSPEC_OWN_MODELS_ONLY", "1")
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
-        for name in ("LLAMA_API_KEY", "LOCALSPEC_URL"):
+        for name in ("LLAMA_API_KEY", "LOCALSPEC_URL", "LOCALSPEC_CACHE_DISK_PATH"):
             patch.delenv(name, raising=False)
         shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         patch.setenv("HF_HOME", os.environ.get("HF_HOME") or f"{shared}/huggingface")
@@ -40,9 +40,10 @@ def private_folders(tmp_path_factory, request):
 
 
 @pytest.fixture(autouse=True)
-def no_earlier_pass_costs():
-    """What one test has measured must not steer the policy in another."""
-    shutil.rmtree(f"{os.environ['XDG_CACHE_HOME']}/localspec/pass-costs", ignore_errors=True)
+def no_earlier_caches():
+    """What one test has measured must not steer the policy in another, nor its prompts be found on disk."""
+    for name in ("pass-costs", "prefix-cache"):
+        shutil.rmtree(f"{os.environ['XDG_CACHE_HOME']}/localspec/{name}", ignore_errors=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,6 +16,7 @@ from localspec.program.recorder import Program
 
 LoadProgress = Callable[[int, int], None]  # bytes done, and bytes in all
 WriteMasks = Callable[[list[NDArray[Any]]], None]
+Download = Callable[[], list[NDArray[Any]]]  # an array for each region
 
 
 @dataclass
@@ -72,6 +73,25 @@ class Device(ABC):
 
     def read(self, buffer: Buffer, start: int = 0, count: int | None = None) -> NDArray[Any]:
         return self.read_many([(buffer, start, count)])[0]
+
+    def open_copy_stream(self, staging_bytes: int) -> None:  # noqa: B027 (only a card has one)
+        """Once, after loading. Copies of that many bytes can then be queued with no wait."""
+
+    def copy_to_host(self, regions: Sequence[Region]) -> Download:
+        """As they are after the passes that are queued. Any thread may call the result, once a later wait is over."""
+        arrays = self.read_many(regions)
+        return lambda: arrays
+
+    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
+        for (buffer, start, _), values in zip(regions, arrays, strict=True):
+            self.write(buffer, values, start)
+
+    def join_copies(self) -> None:  # noqa: B027
+        """Copies run in order, but beside later passes, until this call or a wait. The host does not wait."""
+
+    @abstractmethod
+    def arithmetic(self, *, drafting: bool = False) -> object:
+        """As JSON, what decides the bits of the loaded target's KV cache, or those of a draft model's."""
 
     def receive_drafts(self, regions: Sequence[Region]) -> None:  # noqa: B027 (on one device they are there already)
         """Brings these regions, which a draft model's passes wrote, to the target."""

@@ -1,13 +1,13 @@
 """The target's device and a draft model's, as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import Device, Download, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.placement import Placement
 from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, Region
@@ -49,12 +49,26 @@ class RoutedDevice(Device):
             device.write(buffer, values, start)
 
     def read_many(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        sources = [self._holders[buffer][0] for buffer, _, _ in regions]
-        arrays = {
-            device: iter(device.read_many([each for each, at in zip(regions, sources, strict=True) if at is device]))
-            for device in dict.fromkeys(sources)
-        }
-        return [next(arrays[device]) for device in sources]
+        return self._gather(regions, lambda device, own: device.read_many(own).copy)()
+
+    def open_copy_stream(self, staging_bytes: int) -> None:
+        self._main.open_copy_stream(staging_bytes)
+        self._draft.open_copy_stream(0)
+
+    def copy_to_host(self, regions: Sequence[Region]) -> Download:
+        return self._gather(regions, lambda device, own: device.copy_to_host(own))
+
+    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
+        for device in (self._main, self._draft):
+            if own := [index for index, (buffer, _, _) in enumerate(regions) if device in self._holders[buffer]]:
+                device.copy_from_host([regions[index] for index in own], [arrays[index] for index in own])
+
+    def join_copies(self) -> None:
+        self._main.join_copies()
+        self._draft.join_copies()
+
+    def arithmetic(self, *, drafting: bool = False) -> object:
+        return (self._draft if drafting else self._main).arithmetic()
 
     def receive_drafts(self, regions: Sequence[Region]) -> None:
         """Through the host, which costs a wait."""
@@ -70,3 +84,16 @@ class RoutedDevice(Device):
             self._draft.close()
         finally:
             self._main.close()
+
+    def _gather(self, regions: Sequence[Region], fetch: Callable[[Device, list[Region]], Download]) -> Download:
+        sources = [self._holders[buffer][0] for buffer, _, _ in regions]
+        downloads = {
+            device: fetch(device, [each for each, at in zip(regions, sources, strict=True) if at is device])
+            for device in dict.fromkeys(sources)
+        }
+
+        def in_order() -> list[NDArray[Any]]:
+            arrays = {device: iter(download()) for device, download in downloads.items()}
+            return [next(arrays[device]) for device in sources]
+
+        return in_order

@@ -33,6 +33,7 @@ def run_benchmark(
     """`engine_flags` are `options` as flags of `localspec run`."""
     commands = find_commands(against) if against else None
     # Another process downloads and converts, so that neither counts in the start-up time or in the peak memory.
+    options, engine_flags = replace(options, cache_disk=0), [*engine_flags, "--cache-disk=0"]  # whatever its entry says
     EngineWorker(options, display).load_once()
     display.note("Time to the first token")
     first_token_seconds = seconds_to_first_token(options.model, engine_flags)

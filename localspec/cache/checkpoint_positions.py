@@ -4,11 +4,19 @@ from collections.abc import Collection, Sequence
 
 LONGEST_GAP = 2048
 _SHORTEST_GAP_IN_HISTORY = 512  # a replayed history has too many turns to checkpoint each
-_RECENT_TURNS = 2
+_LAST_TURNS = 2
+_RECENT_TURNS, _SHORTEST_RECENT_GAP = 16, 32  # where edits mostly are
+_LONGEST_OPENING = 64  # tokens, of the assistant's turn at a prompt's end
 
 
 def system_prompt_end(prompt: Sequence[int], end_ids: Collection[int]) -> int | None:
     return next((index + 1 for index, token in enumerate(prompt) if token in end_ids), None)
+
+
+def last_turn_end(prompt: Sequence[int], end_ids: Collection[int]) -> int:
+    """How much of the prompt the next one will repeat, whether or not it keeps the reply's opening and thinking."""
+    end = len(prompt) - 1
+    return next((at for at in range(end, max(0, end - _LONGEST_OPENING), -1) if prompt[at - 1] in end_ids), end)
 
 
 def checkpoint_positions(prompt: Sequence[int], start: int, matched: int, end_ids: Collection[int]) -> list[int]:
@@ -16,11 +24,12 @@ def checkpoint_positions(prompt: Sequence[int], start: int, matched: int, end_id
     turns, at intervals, and before the prompt's last token, which the first round computes."""
     end = len(prompt) - 1
     turn_ends = [position for position in range(start + 1, end) if prompt[position - 1] in end_ids]
-    certain = {system_prompt_end(prompt, end_ids) or 0, matched, *turn_ends[-_RECENT_TURNS:], end}
-    found = [start]
+    certain = {system_prompt_end(prompt, end_ids) or 0, matched, *turn_ends[-_LAST_TURNS:], end}
+    recent, found = set(turn_ends[-_RECENT_TURNS:]), [start]
     for position in sorted(certain.union(turn_ends)):
         while position - found[-1] > LONGEST_GAP and position <= end:
             found.append(found[-1] + LONGEST_GAP)
-        if found[-1] < position <= end and (position in certain or position - found[-1] >= _SHORTEST_GAP_IN_HISTORY):
+        gap = 1 if position in certain else _SHORTEST_RECENT_GAP if position in recent else _SHORTEST_GAP_IN_HISTORY
+        if found[-1] + gap <= position <= end:
             found.append(position)
     return found[1:]

@@ -1,6 +1,7 @@
 """Copy orders: what the KV cache asks the runner to move between device and host memory."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -10,15 +11,16 @@ from localspec.program.operands import Region
 
 @dataclass(eq=False)
 class HostCopy:
-    """The contents of a page or a checkpoint in host memory. The runner fills and reads it; the cache never does."""
+    """The contents of a page or a checkpoint in host memory."""
 
-    parts: list[NDArray[Any]] = field(default_factory=list)  # one for each region
+    arrays: Callable[[], list[NDArray[Any]]] = list  # one for each region. Any thread may call it, once it has landed
+    landed: bool = False  # the device has finished the save, and found no fault in the passes before it
     dropped: bool = False  # evicted from the host tier too, so a save that is still to be run can be skipped
 
 
 @dataclass(frozen=True)
 class CopyOrder:
-    """Within one list of orders no region is saved after it was loaded, so saves may run early, and together."""
+    """Orders run in the order of their list."""
 
     direction: Literal["save", "load"]  # to the host, or to the device
     regions: list[Region]

@@ -1,4 +1,5 @@
-"""The KV cache's manager: pages, state slots and the prefix cache, within a budget of host memory.
+"""The KV cache's manager: pages, state slots and the prefix cache, within a budget of host memory and
+with a tier on disk under that.
 
 It touches no device. A method that moves data returns copy orders, which must run before the next pass.
 """
@@ -6,7 +7,11 @@ It touches no device. A method that moves data returns copy orders, which must r
 from typing import NamedTuple
 
 from localspec.cache.checkpoints import Checkpoint, Checkpoints
-from localspec.cache.copies import CopyOrder
+from localspec.cache.copies import CopyOrder, HostCopy
+from localspec.cache.disk.entries import TokenChain
+from localspec.cache.disk.restore import find_restore
+from localspec.cache.disk.tier import DiskTier
+from localspec.cache.disk.write_back import Visit
 from localspec.cache.pages import Page, PageTree
 from localspec.cache.sequence import CachedSequence, Cursor
 from localspec.program.cache_layout import CacheLayout
@@ -29,15 +34,17 @@ class _Match(NamedTuple):
 class KVCache:
     """A transformer resumes at any cached position. A recurrent model needs a checkpoint, or a slot's own state."""
 
-    def __init__(self, layout: CacheLayout, host_budget: int) -> None:
-        self.layout, self.host_budget = layout, host_budget
+    def __init__(self, layout: CacheLayout, host_budget: int, disk: DiskTier | None = None) -> None:
+        self.layout, self.host_budget, self.disk = layout, host_budget, disk
         self._checkpoint_bytes = layout.checkpoint_bytes
         self.has_state = self._checkpoint_bytes > 0
         self.shares_prefixes = self._checkpoint_bytes <= host_budget  # between sequences that run together
         self.reset()
 
     def reset(self) -> None:
-        """Forgets everything, the running sequences too."""
+        """Forgets all that is in memory, the running sequences too."""
+        if self.disk:
+            self.disk.reset()
         self._orders: list[CopyOrder] = []
         self.pages, self._checkpoints = PageTree(self.layout, self._orders), Checkpoints()
         # In LRU order. A free slot keeps its last sequence's state, which is saved only when the slot is taken again.
@@ -48,11 +55,15 @@ class KVCache:
         return self.pages.host_bytes + len(self._checkpoints.kept) * self._checkpoint_bytes
 
     def lookup(self, sequence: CachedSequence) -> tuple[int, int]:
-        """The positions that a waiting or swapped sequence would resume with, and its pages that running ones hold."""
+        """The positions that a waiting or swapped sequence finds in memory, and its pages that running ones hold.
+
+        It also finds what the disk adds, which `allocate` goes by.
+        """
         if sequence.swapped:
             length, pages = sequence.cursor.num_computed, sequence.pages
         else:
-            page, length = self._match(sequence).prefix
+            self._look_on_disk(sequence)
+            page, length = self._match_of(sequence).prefix
             pages = page.path()
         return length, sum(page.references > 0 for page in pages[: length // PAGE_TOKENS])
 
@@ -60,11 +71,12 @@ class KVCache:
         """Gives the sequence a free slot, and the longest cached prefix of its prompt that it can resume from.
 
         The number is how far the prompt matches an earlier one. A recurrent model may have to resume sooner.
+        If the sequence has a `restore`, it gets the pages for that too.
         """
-        matched, prefix, slot, best, in_slot = self._match(sequence)
+        matched, prefix, slot, best, in_slot = self._match_of(sequence)
         sequence.slot = slot
         saved = self._save_state(slot, self._free_slots.pop(slot))
-        if best and not in_slot:
+        if best and not (in_slot or sequence.restore):
             self._orders.append(CopyOrder("load", self.layout.state_regions(slot, best.position), best.host))
         self._checkpoints.resume(slot, saved if in_slot and saved else best)
         last = self.pages.fork(*prefix)
@@ -73,7 +85,28 @@ class KVCache:
                 checkpoint.page = last
         sequence.pages, sequence.cursor = last.path(), Cursor(prefix.length, prefix.length)
         sequence.block_table = self.pages.acquire(sequence.pages)
-        return matched, self._take_orders()
+        if not (restore := sequence.restore):
+            return matched, self._take_orders()
+        start = prefix.length // PAGE_TOKENS * PAGE_TOKENS
+        restore.leave_out({name for name in self.layout.owners.values() if self.num_drafted(sequence, name) < start})
+        return matched, self.reserve(sequence, restore.position) + self._take_orders()
+
+    def restore(self, sequence: CachedSequence) -> list[CopyOrder]:
+        """One step of it. If it fails, the sequence must be freed, and may be allocated again."""
+        restore = sequence.restore
+        assert restore
+        orders = restore.step(self.layout, sequence.pages, sequence.slot)
+        loaded = sum(len(page.tokens) for page in sequence.pages)
+        sequence.cursor = Cursor(loaded, loaded)
+        if restore.is_over and not restore.failed:
+            sequence.restore = None
+        return orders
+
+    def start(self, sequence: CachedSequence, system_prompt_end: int, last_turn_end: int) -> None:
+        """The sequence has all that is cached of its prompt."""
+        if self.disk and sequence.visit:
+            sequence.visit = Visit(sequence.visit.chain, landmarks=(system_prompt_end, last_turn_end))
+            self.disk.started(sequence.visit, sequence.pages)
 
     def num_drafted(self, sequence: CachedSequence, drafter: str) -> int:
         """The positions of a newly allocated sequence that a drafter finds cached."""
@@ -104,11 +137,37 @@ class KVCache:
                 if (held := page.drafted.get(name, 0)) == PAGE_TOKENS:
                     break
                 page.drafted[name] = max(held, min(cursor.num_computed - page.start, len(page.tokens)))
+        if self.disk and sequence.visit and not sequence.restore:
+            self.disk.published(sequence.visit, pages, end)
         return _Prefix(pages[-1] if pages else self.pages.root, end)
 
     def checkpoint(self, sequence: CachedSequence, *, after_system_prompt: bool = False) -> list[CopyOrder]:
         """Publishes the sequence with its states, which must all be committed."""
-        self._save_state(sequence.slot, self.publish(sequence), after_system_prompt=after_system_prompt)
+        prefix, visit = self.publish(sequence), sequence.visit
+        saved = self._save_state(sequence.slot, prefix, after_system_prompt=after_system_prompt)
+        orders = self._take_orders()
+        if self.disk and visit and self.disk.wants_checkpoint(visit, sequence.pages, prefix.length):
+            if not saved or (host := saved.host).dropped:
+                orders.append(
+                    CopyOrder("save", self.layout.state_regions(sequence.slot, prefix.length), host := HostCopy())
+                )
+            self.disk.save(visit, sequence.pages, prefix.length, host)
+        return orders
+
+    def save_recent(self) -> list[CopyOrder]:
+        """Has the disk keep the latest conversations to their ends. None may be running."""
+        assert self.disk
+        for visit in self.disk.recent:
+            tokens, (_, last_turn_end) = visit.chain.tokens, visit.landmarks
+            matches = (self._match(tokens[:end]) for end in (last_turn_end, -1)[not self.has_state :])
+            for _, (page, length), slot, best, in_slot in {each.prefix.length: each for each in matches}.values():
+                if length >= self.disk.shortest:
+                    host = best.host if best else None
+                    if in_slot:
+                        self._orders.append(
+                            CopyOrder("save", self.layout.state_regions(slot, length), host := HostCopy())
+                        )
+                    self.disk.save(visit, page.path(), length, host)
         return self._take_orders()
 
     def swap_out(self, sequence: CachedSequence) -> None:
@@ -125,13 +184,29 @@ class KVCache:
 
     def free(self, sequence: CachedSequence) -> None:
         """What it computed stays cached, as far as the budget goes. Its states must all be committed."""
-        self._free_slots[sequence.slot] = self.publish(sequence)
+        prefix = self.publish(sequence)
+        self._free_slots[sequence.slot] = _Prefix(self.pages.root, 0) if sequence.restore else prefix
+        if self.disk and sequence.visit and not sequence.restore:
+            self.disk.finished(sequence.visit, sequence.pages, prefix.length)
         (self.pages.unpin if sequence.swapped else self.pages.release)(sequence.pages)
-        sequence.pages, sequence.block_table, sequence.swapped = [], [], False
+        sequence.pages, sequence.block_table, sequence.swapped, sequence.restore = [], [], False, None
         self._evict()
 
-    def _match(self, sequence: CachedSequence) -> _Match:
-        ends = dict(self.pages.matches(sequence.tokens[:-1] if sequence.cache_prompt else []))
+    def _look_on_disk(self, sequence: CachedSequence) -> None:
+        if self.disk and sequence.cache_prompt:
+            sequence.visit = sequence.visit or Visit(TokenChain(sequence.tokens))
+            matched, (_, resumable), *_ = self._match(sequence.tokens[:-1])
+            sequence.restore = find_restore(self.disk.store, self.disk.parts, sequence.visit.chain, resumable, matched)
+
+    def _match_of(self, sequence: CachedSequence) -> _Match:
+        """The disk brings its own checkpoint, so a restore takes every page that memory has."""
+        if not (restore := sequence.restore):
+            return self._match(sequence.tokens[:-1] if sequence.cache_prompt else [])
+        match = self._match(sequence.tokens[: restore.position], pages_alone=True)
+        return match._replace(length=restore.matched)
+
+    def _match(self, tokens: list[int], *, pages_alone: bool = False) -> _Match:
+        ends = dict(self.pages.matches(tokens))
 
         def usable(prefix: _Prefix) -> int:
             return prefix.length * (prefix.length <= ends.get(prefix.page, 0))
@@ -139,10 +214,10 @@ class KVCache:
         slot = max(self._free_slots, key=lambda each: usable(self._free_slots[each]))
         page = max(ends, key=lambda each: (ends[each], each.last_used), default=self.pages.root)
         matched, resident = ends.get(page, 0), self._free_slots[slot]
-        if not self.has_state:
-            return _Match(matched, _Prefix(page, matched), slot, None, False)
         found = [each for each in self._checkpoints.kept if usable(_Prefix(each.page, each.position))]
         best = max(found, key=lambda each: (each.position, each.page.last_used), default=None)
+        if pages_alone or not self.has_state:
+            return _Match(matched, _Prefix(page, matched), slot, best, False)
         prefix = _Prefix(best.page, best.position) if best else _Prefix(self.pages.root, 0)
         in_slot = usable(resident) >= max(prefix.length, 1)
         return _Match(matched, resident if in_slot else prefix, slot, best, in_slot)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from localspec.cache.copies import CopyOrder, HostCopy
-from localspec.program.cache_layout import CacheLayout
+from localspec.program.cache_layout import TARGET, CacheLayout
 from localspec.program.operands import PAGE_TOKENS
 
 
@@ -24,6 +24,11 @@ class Page:
     references: int = 0  # running sequences. A page that has any is never evicted
     pins: int = 0  # swapped sequences. A page that has any may leave the device, but is never dropped
     last_used: int = 0  # decides between pages that match a prompt equally far
+    on_disk: dict[str, int] = field(default_factory=dict)  # by owner, its tokens that the disk was last known to have
+    awaits_disk: bool = False  # it is still to be written, so its copy on the host outlasts it
+
+    def length_of(self, owner: str) -> int:
+        return len(self.tokens) if owner == TARGET else self.drafted.get(owner, 0)
 
     def path(self) -> list["Page"]:
         """From the first page of its sequence to itself."""
@@ -73,6 +78,7 @@ class PageTree:
             return page
         drafted = {name: min(count, length) for name, count in page.drafted.items()}
         copy = Page(page.parent, page.start, page.tokens[:length], drafted, host=page.host or self._save(page))
+        copy.on_disk = {owner: min(count, length) for owner, count in dict(page.on_disk).items()}
         page.parent.children.append(copy)
         return copy
 
@@ -113,7 +119,7 @@ class PageTree:
         """Of the pages on the host."""
         page, _ = self._on_host.popitem(last=False)
         assert page.host
-        page.host.dropped = True
+        page.host.dropped = not page.awaits_disk
         self._remove(page)
         return page
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from localspec.cache.disk.restore import Restore
+from localspec.cache.disk.write_back import Visit
 from localspec.cache.pages import Page
 from localspec.program.batch import Span
 
@@ -39,6 +41,8 @@ class CachedSequence:
     pages: list[Page] = field(default_factory=list)
     block_table: list[int] = field(default_factory=list)  # the block of each of the pages
     swapped: bool = False  # it keeps its slot and its pages, but not their blocks
+    visit: Visit | None = None  # if it uses the disk
+    restore: Restore | None = None  # what the disk adds to its cached prefix. Until that is loaded it has no state
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.tokens)

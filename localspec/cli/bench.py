@@ -15,7 +15,7 @@ from localspec.engine.events import LONGEST_DRAFT
 from localspec.errors import LocalspecError
 
 
-@option_group("options_for", engine_options, without=["draft_len"])
+@option_group("options_for", engine_options, without=["draft_len", "cache_disk"])
 def bench(
     model: Annotated[str | None, model_argument()] = None,
     *,

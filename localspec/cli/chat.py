@@ -57,11 +57,13 @@ def chat(
     if server := None if local else find_server(url, key):
         refuse_load_options(options, server)
 
+    from localspec.cache.disk.folder import expire_hourly
     from localspec.tui.app import ENDING_SIGNALS, ChatApp
     from localspec.tui.server_client import ServerClient
 
     client = ServerClient(server, options.model) if server else None
-    app = ChatApp(options, settings, _conversation(resume, system), client)
+    expire_hourly()
+    app = ChatApp(replace(options, long_lived=True), settings, _conversation(resume, system), client)
     try:
         load_error = app.run()
     finally:

@@ -201,7 +201,7 @@ FLAGS: dict[str, Rule] = {
         "Put a reverse proxy in front."
     ),
     "--no-cache-prompt": Refused("Send cache_prompt: false in the request."),
-    "--slot-save-path PATH": Refused("The prefix cache keeps conversations by itself, within --cache-ram."),
+    "--slot-save-path PATH": Refused("The prefix cache keeps conversations by itself: see --cache-disk."),
     "--no-slots": Refused("/slots is always there, and holds no text of any request. Leave it out."),
     "--props": Refused("/props cannot be written to. Leave it out."),
     "--ui --webui, --path PATH, --ui-config --webui-config JSON, --ui-config-file --webui-config-file FILE, "

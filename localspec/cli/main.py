@@ -8,6 +8,7 @@ import typer
 
 from localspec.cli.bench import bench
 from localspec.cli.bench_server import bench_server
+from localspec.cli.cache import cache
 from localspec.cli.chat import chat
 from localspec.cli.connect import connect
 from localspec.cli.convert import convert
@@ -36,7 +37,7 @@ To start:
 
 app = typer.Typer(epilog=_EPILOG, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 _RUNNING = (chat, run, serve, connect, ps, stop, bench, bench_server, perplexity)
-for command in (*_RUNNING, pull, list_models, show, rm, convert, fit, doctor, tune):
+for command in (*_RUNNING, pull, list_models, show, rm, cache, convert, fit, doctor, tune):
     kind = LlamaCommand if command in (chat, run, serve, bench, bench_server, perplexity, pull, show, fit) else None
     app.command("list" if command is list_models else None, cls=kind)(command)
 app.add_typer(service)

@@ -83,6 +83,14 @@ def engine_options(
     cache_ram: Annotated[
         int | None, Option("--cache-ram", "-cram", metavar="MIB", help="Host memory for the prompt cache.")
     ] = None,
+    cache_disk: Annotated[
+        int | None,
+        Option(
+            "--cache-disk",
+            metavar="MIB",
+            help="Disk for the prompt cache, which then outlasts a restart; 0 is off. Up to 32768 for serve and chat.",
+        ),
+    ] = None,
     kernels: Annotated[
         str | None,
         Option("--kernels", metavar="KIND", help="fast (default), or safe: a GPU's plain kernels, if those fail."),

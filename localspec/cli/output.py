@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+from collections.abc import Sequence
 
 import typer
 
@@ -37,6 +38,13 @@ def write_result(value: object, text: str, as_json: bool) -> None:
         write_json(value)
     else:
         write(text + "\n")
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> str:
+    """A table, with a dash for None."""
+    cells = [["-" if cell is None else " ".join(str(cell).split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def note(text: str, end: str = "\n") -> None:

@@ -21,7 +21,7 @@ _LARGEST_MIB = 8
 _FOR_REPLIES = ("draft", "draft_max", "draft_len", "device_draft", "parallel", "cache_ram", "chat_template_file")
 
 
-@option_group("options_for", engine_options, without=(*_FOR_REPLIES, "context"))
+@option_group("options_for", engine_options, without=(*_FOR_REPLIES, "cache_disk", "context"))
 def perplexity(
     model: Model,
     text: Annotated[Path | None, Argument(metavar="TEXT", help="A text file, such as wiki.test.raw.")] = None,

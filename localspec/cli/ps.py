@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from localspec.cli.options import Json, option_group
-from localspec.cli.output import note, write, write_result
+from localspec.cli.output import aligned, note, write, write_result
 from localspec.cli.server_options import key_option
 from localspec.errors import LocalspecError
 from localspec.tui.wording import describe_size
@@ -21,14 +21,11 @@ def ps(*, url: Url = None, json: Json = False, key: str | None) -> None:
     models = [model for _, model in served_models(url, key)]
     if not (models or json):
         return note("No server is running. To start one: localspec serve")
-    rows: list[tuple[str, ...]] = [("NAME", "STATE", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS", "SERVER")]
+    rows: list[tuple[object, ...]] = [("NAME", "STATE", "DEVICE", "MEMORY", "CONTEXT", "REQUESTS", "SERVER")]
     for each in models:
         memory, context = each.memory_bytes and describe_size(each.memory_bytes), each.context and f"{each.context:,}"
-        cells = (each.name, each.state, each.device, memory, context, each.requests, each.url)
-        rows.append(tuple("-" if cell is None else " ".join(str(cell).split()) for cell in cells))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    text = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    write_result([vars(model) for model in models], text, json)
+        rows.append((each.name, each.state, each.device, memory, context, each.requests, each.url))
+    write_result([vars(model) for model in models], aligned(rows), json)
 
 
 @option_group("key", key_option)

@@ -66,8 +66,9 @@ def run(
 
     with ProgressDisplay() as display, Engine(options, display) as engine:
         display.clear()
+        engine.warn = lambda warning: note(f"Warning: {warning}")
         for warning in engine.info.warnings:
-            note(f"Warning: {warning}")
+            engine.warn(warning)
         if pending and pending.wait_out_patience():
             request, pending = build(pending), None
         elif pending:

@@ -39,7 +39,7 @@ def served_options(
     if theirs := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         note(f"Warning: localspec does not read {', '.join(theirs)}. Give such settings as flags.")
     options = options_for(load_catalogue().default if model is None else model)
-    return replace(for_serving(options), defaults=server_defaults(reply, thinking))
+    return replace(for_serving(options), long_lived=True, defaults=server_defaults(reply, thinking))
 
 
 @option_group("options", served_options)
@@ -49,9 +49,11 @@ def serve(*, options: EngineOptions, settings: Settings) -> None:
 
     It also takes llama-server's flags, such as -m, -hf and --spec-type. Those for a reply are the requests' defaults.
     """
+    from localspec.cache.disk.folder import expire_hourly
     from localspec.server import lifetime
     from localspec.service.card import require_card
 
+    expire_hourly()
     with ProgressDisplay() as display:
         logging.basicConfig(format="%(message)s", handlers=[_Log(display)])
         logging.getLogger("localspec").setLevel(logging.INFO)

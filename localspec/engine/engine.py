@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -12,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.device import Device
+from localspec.backends.liveness import note_progress
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.defaults import chat_with, request_with, with_entry
-from localspec.engine.events import Event, Finished, Round, Swapped, TokenizedText
+from localspec.engine.events import SAVE_SECONDS, Event, Finished, Round, Swapped, TokenizedText
 from localspec.engine.loading.devices import open_devices
+from localspec.engine.loading.disk_cache import open_disk_tier
 from localspec.engine.loading.loader import load_model
 from localspec.engine.loading.sources import Report, make_policy, open_files
 from localspec.engine.output import Output
@@ -38,6 +40,7 @@ Failure = LocalspecError | OSError | MemoryError
 StepEvent = tuple[int, Event | Failure]  # with its request's id
 
 _SAVE_COSTS_SECONDS = 60.0
+_WRITER_WAIT_SECONDS = 0.005  # of an idle step, which a new request then waits for
 _SCORE_SHARE = 0.15  # a prior: what a row's attention costs, as a share of reading its keys and values
 
 
@@ -51,12 +54,15 @@ class _Ahead(NamedTuple):
 class Engine:
     """One thread calls step(). Any may call prepare, add_request, abort and answer.
 
-    `device` is used in place of the one that the options name.
+    `device` is used in place of the one that the options name. Set `warn` to learn, in any thread, what goes wrong with
+    the disk after loading.
     """
 
     def __init__(self, options: EngineOptions, progress: Report | None = None, *, device: Device | None = None) -> None:
         policy = make_policy(options := with_entry(options))
         self._warnings: list[str] = []
+        self.warn: Callable[[str], None] = self._warnings.append
+        self._mid_step = False  # an interrupt has left the cache and the device out of step
         self._own_ids = itertools.count(-1, -1)  # generate()'s, apart from any client's
         self._costs_saved_at = -_SAVE_COSTS_SECONDS
         self._ahead = _Ahead()
@@ -76,8 +82,16 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        self._save_costs()
-        self.device.close()
+        with ExitStack() as stack:
+            stack.callback(self.device.close)
+            self._save_costs()
+            if disk := self.scheduler.cache.disk:
+                stack.callback(disk.store.close)
+                deadline = time.monotonic() + SAVE_SECONDS
+                with suppress(*USER_ERRORS):  # the card is lost, and with it what is not yet copied
+                    self._save_conversations(deadline)
+                disk.store.wait(deadline - time.monotonic(), for_all=True)
+                self.scheduler.cache.disk = None
 
     def prepare(self, request: Request) -> Sequence:
         """Checks a request, and renders and tokenizes its prompt. It touches neither the device nor the cache."""
@@ -129,16 +143,23 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_requests or bool(self.scheduler.finished)
+        disk = self.scheduler.cache.disk
+        return self.scheduler.has_requests or bool(self.scheduler.finished or (disk and disk.write_back.has_work))
 
     def step(self) -> list[StepEvent]:
         """After a round, it may return with the next one running on the device."""
+        self._mid_step = True
+        events, self._mid_step = self._step(), False
+        return events
+
+    def _step(self) -> list[StepEvent]:
         scheduler, (work, queued), self._ahead = self.scheduler, self._ahead, _Ahead()
         try:
             if not queued:
                 self._began = time.perf_counter()
                 self._free_finished()
             if (work := work or scheduler.schedule()) is None:
+                self._write_back_while_idle()
                 return []
             events = (
                 self._decode(work, queued or self._queue(work)) if work.task is Task.DECODE else self._execute(work)
@@ -157,12 +178,17 @@ class Engine:
         return events
 
     def _execute(self, work: Work) -> list[StepEvent]:
-        self.runner.copy(work.copies)
+        self._copy(work)
         sequence, events = work.sequences[0], list[Event]()
         match work.task:
-            case Task.ADMIT:
-                self.runner.start(sequence, sequence.sampling)
-                events = sequence.output.started(sequence, self.info.name, self._began)
+            case Task.ADMIT | Task.RESTORE:
+                sequence.admitted_at = sequence.admitted_at or self._began
+                if work.task is Task.RESTORE:
+                    self.runner.copy(self.scheduler.restore(sequence))
+                    note_progress()
+                if sequence.admitted and not sequence.restore:
+                    self.runner.start(sequence, sequence.sampling)
+                    events = sequence.output.started(sequence, self.info.name, sequence.admitted_at)
             case Task.PREFILL:
                 self.runner.prefill(sequence, work.rows)
                 self.scheduler.cache.publish(sequence)
@@ -179,8 +205,32 @@ class Engine:
         self._charge(work)
         return [(sequence.request_id, event) for event in events]
 
-    def _queue(self, work: Work) -> AwaitResults:
+    def _copy(self, work: Work) -> None:
         self.runner.copy(work.copies)
+        if disk := self.scheduler.cache.disk:
+            self.runner.save_in_background(disk.write_back.orders())
+
+    def _write_back_while_idle(self) -> None:
+        if (disk := self.scheduler.cache.disk) and disk.write_back.has_work:
+            self.runner.save_in_background(orders := disk.write_back.orders())
+            self.runner.wait()
+            if not orders:
+                disk.store.wait(_WRITER_WAIT_SECONDS)
+
+    def _save_conversations(self, deadline: float) -> None:
+        """Replies that are under way end here, and keep what they have computed."""
+        if self._mid_step:
+            return
+        scheduler, ends_saved = self.scheduler, False
+        while time.monotonic() < deadline and (self.has_work or not ends_saved):
+            scheduler.abort_all()
+            self.step()
+            if not (ends_saved or scheduler.admitted or scheduler.finished):
+                self.runner.copy(scheduler.cache.save_recent())
+                ends_saved = True
+
+    def _queue(self, work: Work) -> AwaitResults:
+        self._copy(work)
         return self.runner.decode(dict(zip(work.sequences, work.choices, strict=True)))
 
     def _decode(self, work: Work, await_results: AwaitResults) -> list[StepEvent]:
@@ -240,7 +290,7 @@ class Engine:
     def _free_finished(self) -> None:
         """A step after the reply's last event, so that the client waits for neither the flush nor the disk."""
         if self.scheduler.finished:
-            for sequence in self.scheduler.finished:
+            for sequence in (each for each in self.scheduler.finished if not each.restore):
                 self.runner.flush(sequence)
             self.scheduler.free()
             if not self.scheduler.has_requests and time.monotonic() > self._costs_saved_at + _SAVE_COSTS_SECONDS:
@@ -321,7 +371,9 @@ class Engine:
         self._sampling = SamplingDefaults(
             *({**each, **flags} for each in sampling_defaults(files.target.entry, metadata))
         )
-        self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget)
+        self.device.open_copy_stream(2 * programs.layout.checkpoint_bytes)  # two are often taken a few tokens apart
+        disk = open_disk_tier(options, plan, self.device, report, lambda text: self.warn(text))
+        self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget, disk)
         self.scheduler = Scheduler(cache, policy, programs.drafters, programs.prefill.max_rows, self._end_ids)
         warnings = (*self._warnings, *info.warnings)
         thinking, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
@@ -333,6 +385,7 @@ class Engine:
             sampling=thinking,
             sampling_without_thinking={name: value for name, value in direct.items() if value != thinking[name]},
             draft_len=options.draft_len,
+            cache_disk_bytes=disk.store.limit_bytes if disk else None,
         )
         if options.chat_template_file or (isinstance(usual := self._defaults.prompt, Chat) and usual != Chat(())):
             self.answer(Render(Chat([{"role": "user", "content": "Hello"}])))  # else every request would fail

@@ -12,13 +12,14 @@ from localspec.text.parts import Token as Token
 
 LOOKUP = "lookup"  # the one drafter without weights
 LONGEST_DRAFT = 15  # the kernels' MAX_DRAFTS, for front ends
+SAVE_SECONDS = 8.0  # the longest that closing an engine spends on the prefix cache
 
 
 @dataclass(frozen=True)
 class Progress:
     """Slow work under way. Amounts are bytes, except in prefill, where they are tokens."""
 
-    stage: Literal["download", "convert", "load", "prefill"]
+    stage: Literal["download", "convert", "hash", "load", "prefill"]
     subject: str
     done: int
     total: int
@@ -54,6 +55,9 @@ class ModelInfo(ModelSummary):
     drafter_files: tuple[tuple[str, Path], ...] = ()
     template_caps: Mapping[str, bool] = field(default_factory=dict)  # llama-server's chat_template_caps
     drafter_sources: Mapping[str, str] = field(default_factory=dict)  # how --draft names each that has weights
+    cache_disk_bytes: int | None = (
+        None  # the most that the prefix cache could take of the disk, at loading; None is off
+    )
 
 
 @dataclass(frozen=True)

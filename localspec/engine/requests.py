@@ -25,6 +25,8 @@ class EngineOptions:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of host memory for other conversations and checkpoints
+    cache_disk: int | None = None  # MiB of disk for them
+    long_lived: bool = False  # a server or a chat, for which the disk has a budget by default
     kernels: str = "fast"  # or safe, on a GPU
     split: str | None = None  # tensor or layer, for two cards
     tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
@@ -41,6 +43,10 @@ class EngineOptions:
         """The fields that were given, or that differ from their defaults. Slots that may shrink are a default."""
         changed = {each.name for each in fields(self) if getattr(self, each.name) != each.default}
         return (changed | self.given | {"parallel"}) - ({"parallel"} if self.shrink_parallel else set())
+
+    @property
+    def uses_cache_disk(self) -> bool:
+        return self.long_lived if self.cache_disk is None else self.cache_disk != 0
 
     def for_another_model(self) -> "EngineOptions":
         """What was chosen for one model need not suit another."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.device import Device, Stopwatch
-from localspec.cache.copies import CopyOrder
+from localspec.cache.copies import CopyOrder, HostCopy
 from localspec.cache.sequence import CachedSequence, Cursor
 from localspec.engine.programs import ModelPrograms
 from localspec.engine.requests import Sampling
@@ -24,7 +24,6 @@ from localspec.speculation.policy import Choice, Outcome
 
 AwaitResults = abc.Callable[[], list[VerifyResult | LocalspecError]]  # of each sequence. It drains the device
 
-_COPIES_AT_ONCE = 16  # a swap holds this many pages on the host beyond the budget, until their loads free as many
 _FAULTS = {
     Fault.NOT_FINITE: "The model's output is not a number, so its file is probably damaged. Download it again.",
     Fault.ALL_BANNED: "Every token is banned, so there is nothing to generate. Remove a logit bias.",
@@ -37,19 +36,31 @@ class ModelRunner:
     def __init__(self, device: Device, programs: ModelPrograms) -> None:
         self.device, self.programs, self._buffers = device, programs, programs.buffers
         self.vocabulary = programs.buffers.sampler.vocabulary  # the width of the logits
+        self._saving: list[HostCopy] = []  # those that have not landed
 
     def copy(self, orders: list[CopyOrder]) -> None:
-        """Empties the list as it goes, which frees the host memory of what has been loaded."""
-        while batch := orders[:_COPIES_AT_ONCE]:
-            del orders[:_COPIES_AT_ONCE]
-            saves = [order for order in batch if order.direction == "save"]
-            regions = [region for order in saves for region in order.regions]
-            parts = iter(self.device.read_many(regions) if regions else ())
-            for order in saves:
-                order.host.parts = [next(parts) for _ in order.regions]
-            for order in (order for order in batch if order.direction == "load"):
-                for (buffer, start, _), part in zip(order.regions, order.host.parts, strict=True):
-                    self.device.write(buffer, part, start)
+        """Later passes wait for these and all earlier copies. It empties the list, to free what has been loaded."""
+        orders.reverse()
+        while orders:
+            if (order := orders.pop()).direction == "save":
+                self.save_in_background([order])
+                continue
+            if not order.host.landed:
+                self.wait()
+            self.device.copy_from_host(order.regions, order.host.arrays())
+        self.device.join_copies()
+
+    def save_in_background(self, orders: abc.Iterable[CopyOrder]) -> None:
+        """Beside the passes that are queued before the next `copy`, which must leave the saved positions alone."""
+        for order in orders:
+            order.host.arrays = self.device.copy_to_host(order.regions)
+            self._saving.append(order.host)
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, []  # after a fault, none of them ever lands
+        self.device.wait()
+        for host in saving:
+            host.landed = True
 
     def start(self, sequence: CachedSequence, sampling: SamplingParams) -> None:
         """Fills the sequence's slot: its tokens, and its sampler."""
@@ -98,12 +109,12 @@ class ModelRunner:
         self.run(self.programs.prefill, (sequence, sequence.cursor.advance(end, real=end)))
         for drafter in self.programs.drafters:
             drafter.follow_prefill(self, sequence)
-        self.device.wait()  # so that progress is true, and an abort finds nothing queued
+        self.wait()  # so that progress is true, and an abort finds nothing queued
 
     def catch_up(self, sequence: CachedSequence, choice: Choice) -> None:
         assert choice.drafter
         choice.drafter.catch_up(self, [sequence], whole=False)
-        self.device.wait()  # the next choice needs this pass's time
+        self.wait()  # the next choice needs this pass's time
 
     def decode(self, choices: abc.Mapping[Sequence, Choice]) -> AwaitResults:
         """Queues a round of each sequence: the passes of each drafter, and one verify pass.
@@ -137,6 +148,8 @@ class ModelRunner:
         def await_results() -> list[VerifyResult | LocalspecError]:
             slots = [sequence.slot for sequence, _ in parts]
             results = self.device.read(self._buffers.result, first := min(slots), max(slots) + 1 - first)  # one copy
+            if self._saving:
+                self.wait()  # a draft model's device may not have been waited for
             return [errors.get(each) or _unpack(results[each.slot - first], span, stopwatch) for each, span in parts]
 
         return await_results

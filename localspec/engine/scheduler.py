@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from localspec.cache.checkpoint_positions import LONGEST_GAP, checkpoint_positions, system_prompt_end
+from localspec.cache.checkpoint_positions import LONGEST_GAP, checkpoint_positions, last_turn_end, system_prompt_end
 from localspec.cache.copies import CopyOrder
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.admission import next_to_run
@@ -16,8 +16,9 @@ from localspec.speculation.policy import Candidate, Choice, Policy
 
 
 class Task(Enum):
-    ADMIT = auto()  # restore what is cached of the prompt
-    PREFILL = auto()  # one chunk of it
+    ADMIT = auto()  # take a slot, and what memory has of the prompt
+    RESTORE = auto()  # some of what the disk adds to that
+    PREFILL = auto()  # one chunk of the rest
     CATCH_UP = auto()  # one pass of the chosen drafter's backlog. Each shows what the rest would cost
     DECODE = auto()  # one round of each sequence: draft and verify
     SWAP_OUT = auto()  # the pool has run out. The runner flushes the sequence, and then `swap_out` takes its blocks
@@ -68,6 +69,10 @@ class Scheduler:
         if sequence := self._requests.get(request_id):
             sequence.aborted = True
 
+    def abort_all(self) -> None:
+        for request_id in list(self._requests):
+            self.abort(request_id)
+
     def schedule(self) -> Work | None:
         """The finished must have been freed."""
         if self._may_admit and (work := self._admit_next()):
@@ -78,24 +83,24 @@ class Scheduler:
         running = [each for each in requests if each.admitted and not each.swapped]
         if not running:
             return None
-        prefilling = [each for each in running if each.num_to_prefill]
+        prefilling = [each for each in running if each.num_to_prefill or each.restore]
         shortest = min(prefilling, key=lambda each: each.num_to_prefill, default=None)
         self._company_is_near = shortest is not None and self._chunk.ends_soon(shortest.num_to_prefill)
         lanes = {
             Lane.SHORTEST_PREFILL: [each for each in prefilling[1:] if each is shortest],
-            Lane.DECODE: [each for each in running if not each.num_to_prefill],
+            Lane.DECODE: [each for each in running if each not in prefilling],
             Lane.OLDEST_PREFILL: prefilling[:1],
         }
         lane = self._shares.pick([lane for lane, sequences in lanes.items() if sequences])
         work = self._decode(lanes[lane]) if lane is Lane.DECODE else self._prefill(lanes[lane][0])
-        return work or Work(Task.SWAP_OUT, running[-1:])
+        return work or Work(Task.RESTORE if running[-1].restore else Task.SWAP_OUT, running[-1:])  # it has its pages
 
     def spent(self, work: Work, seconds: float) -> None:
         if work.task is Task.PREFILL:
             self._chunk.observe(work.rows, seconds)
         elif work.task is Task.DECODE and self._company_is_near:
             seconds = max(seconds, CHUNK_SECONDS)  # so that a chunk follows each round
-        if work.task in (Task.PREFILL, Task.CATCH_UP, Task.DECODE):
+        if work.task in (Task.RESTORE, Task.PREFILL, Task.CATCH_UP, Task.DECODE):
             self._shares.charge(seconds)
 
     def checkpoint_due(self, sequence: Sequence) -> bool:
@@ -110,6 +115,20 @@ class Scheduler:
         sequence.last_checkpoint = sequence.cursor.num_computed
         after_system_prompt = bool(ahead) and ahead.pop(0) == system_prompt_end(sequence.tokens, self._end_ids)
         return self.cache.checkpoint(sequence, after_system_prompt=after_system_prompt)
+
+    def restore(self, sequence: Sequence) -> list[CopyOrder]:
+        """One step of it. After a damaged entry the sequence waits again, to resume from what is sound."""
+        orders = self.cache.restore(sequence)
+        if not sequence.restore:
+            self._start(sequence)
+            # Others that share the prefix, and a retry, then find its state in memory.
+            at_system_end = sequence.cursor.num_computed == system_prompt_end(sequence.tokens, self._end_ids)
+            orders += self.cache.checkpoint(sequence, after_system_prompt=at_system_end)
+        elif sequence.restore.failed:
+            self.cache.free(sequence)
+            sequence.admitted = False
+        self._may_admit |= not sequence.restore
+        return orders
 
     def swap_out(self, sequence: Sequence) -> None:
         self.cache.swap_out(sequence)
@@ -151,18 +170,26 @@ class Scheduler:
         self._may_admit = True
         if sequence.swapped:
             return Work(Task.SWAP_IN, [sequence], self.cache.swap_in(sequence))
-        sequence.admitted, (matched, copies) = True, self.cache.allocate(sequence)
-        sequence.last_checkpoint = start = sequence.cursor.num_computed
+        sequence.admitted, (sequence.matched, copies) = True, self.cache.allocate(sequence)
+        if not sequence.restore:
+            self._start(sequence)
+        return Work(Task.ADMIT, [sequence], copies)
+
+    def _start(self, sequence: Sequence) -> None:
+        tokens, ends = sequence.tokens, self._end_ids
+        self.cache.start(sequence, system_prompt_end(tokens, ends) or 0, last_turn_end(tokens, ends))
+        sequence.last_checkpoint, sequence.checkpoints_ahead = (start := sequence.cursor.num_computed), []
         for drafter in self._drafters:
             cached = self.cache.num_drafted(sequence, drafter.name)
             sequence.draft_cursors[drafter.name] = drafter.new_cursor(sequence, cached)
         if self.cache.has_state:
-            sequence.checkpoints_ahead = checkpoint_positions(sequence.tokens, start, matched, self._end_ids)
+            sequence.checkpoints_ahead = checkpoint_positions(tokens, start, sequence.matched, ends)
         elif sequence.num_to_prefill:  # with no state to save, a checkpoint only publishes the pages
-            sequence.checkpoints_ahead = [len(sequence.tokens) - 1]
-        return Work(Task.ADMIT, [sequence], copies)
+            sequence.checkpoints_ahead = [len(tokens) - 1]
 
     def _prefill(self, sequence: Sequence) -> Work | None:
+        if sequence.restore:
+            return Work(Task.RESTORE, [sequence])
         computed = sequence.cursor.num_computed
         rows = min(self._chunk.rows, sequence.checkpoints_ahead[0] - computed)
         copies = self._reserve({sequence: computed + rows})

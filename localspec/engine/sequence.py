@@ -21,6 +21,8 @@ class Sequence(CachedSequence):
     request_id: int = 0
     aborted: bool = False  # the only field that another thread sets
     admitted: bool = False  # it has a slot
+    admitted_at: float | None = None  # the first time, if a failed restore has sent it back
+    matched: int = 0  # how far its prompt is that of an earlier one
     checkpoints_ahead: list[int] = field(default_factory=list)  # positions in the prompt, in order
     last_checkpoint: int = 0
 

@@ -21,7 +21,7 @@ def require_space(folder: Path, size_bytes: int, purpose: str) -> None:
     if free < size_bytes:
         raise LocalspecError(
             f"Not enough disk space in {folder} for {purpose}: it needs {size_bytes / 1e6:,.0f} MB, "
-            f"and {free / 1e6:,.0f} MB are free. Free some space and try again."
+            f"and {free / 1e6:,.0f} MB are free. Free some space and try again. `localspec cache clear` may help."
         )
 
 

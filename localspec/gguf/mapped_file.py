@@ -21,9 +21,9 @@ class MappedFile:
         self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._opened = os.fstat(self._descriptor)
+        self.opened = os.fstat(self._descriptor)
         try:
-            mapping = mmap.mmap(self._descriptor, self._opened.st_size, access=mmap.ACCESS_READ)
+            mapping = mmap.mmap(self._descriptor, self.opened.st_size, access=mmap.ACCESS_READ)
         except ValueError:  # it has been truncated since
             raise self._changed() from None
         self.content = np.frombuffer(mapping, np.uint8)
@@ -46,7 +46,7 @@ class MappedFile:
 
     def require_unchanged(self) -> None:
         """Moving or deleting the file changes nothing, as it stays open."""
-        then, now = self._opened, os.fstat(self._descriptor)
+        then, now = self.opened, os.fstat(self._descriptor)
         if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             raise self._changed()
         # `cp -p` can put the old mtime back. No write can hide from the ctime, but links and renames move it too.
@@ -55,7 +55,7 @@ class MappedFile:
 
     def _is_still_at_path(self) -> bool:
         try:
-            return os.path.samestat(self.path.stat(), self._opened)
+            return os.path.samestat(self.path.stat(), self.opened)
         except OSError:
             return False
 

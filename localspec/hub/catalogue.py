@@ -32,7 +32,8 @@ _LOADING = (
     dict.fromkeys(("device", "kernels", "split", "tensor_split", "device_draft", "cache_type_k", "cache_type_v"), _TEXT)
     | dict.fromkeys(("draft_max", "draft_len"), cs.int_schema(ge=0))
     | dict.fromkeys(("parallel", "threads"), _COUNT)
-    | {"cache_ram": cs.int_schema(ge=-1), "chat_template_file": _TEXT}
+    | dict.fromkeys(("cache_ram", "cache_disk"), cs.int_schema(ge=-1))
+    | {"chat_template_file": _TEXT}
 )
 _ENTRY = table(
     dict.fromkeys((*_SOURCE_OPTIONS, *_OPTIONS), _TEXT)

@@ -70,7 +70,7 @@ def measure(
     context = context or DEFAULT_CONTEXT
     if context < _SHORTEST_CONTEXT:
         raise LocalspecError(f"A chunk needs at least {_SHORTEST_CONTEXT} tokens. Raise -c.")
-    options = replace(options, draft="none", context=context, cache_ram=0, logits_all=True)
+    options = replace(options, draft="none", context=context, cache_ram=0, cache_disk=0, logits_all=True)
     tokenizer = Tokenizer(open_target(options.model, report).file.metadata)
     chunks = _chunks(tokenizer, text, context)[:most_chunks]
     _require_loadable(options)  # before the base has run for minutes

@@ -9,6 +9,7 @@ from localspec.errors import LocalspecError
 from localspec.program.operands import MAX_DECODE_ROWS, PAGE_TOKENS, Buffer, KVLayer, Region, Ring, row_bytes
 
 CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
+TARGET = ""  # as an owner of buffers. A drafter goes by its name
 
 
 class CacheLayout:
@@ -20,6 +21,8 @@ class CacheLayout:
         # To resume at a position takes, beside the pages before it, a checkpoint of these:
         self.states: list[Buffer] = []
         self.tails: list[tuple[Ring, int]] = []  # and of that many rows of each ring, just before the position
+        self.owners: dict[Buffer, str] = {}
+        self.owner = TARGET  # of the buffers that are added next
         self._types = _cache_type(key_type), _cache_type(value_type)
 
     @property
@@ -39,6 +42,9 @@ class CacheLayout:
         regions: list[Region] = [(state, slot * state.slot_rows, state.slot_rows) for state in self.states]
         return regions + [region for ring, rows in self.tails for region in ring.regions(slot, position, rows)]
 
+    def owned(self, regions: list[Region], owner: str) -> list[Region]:
+        return [region for region in regions if self.owners[region[0]] == owner]
+
     def add_layer(self, heads: int, head_size: int, window: int = 0) -> KVLayer:
         """A layer with a window is small and never grows, so it is a state, in f16 if the cache is quantized."""
         types, pages, owners = self._types, self.pages, self.slots if window else 1
@@ -53,16 +59,24 @@ class CacheLayout:
             for name, kind in zip(("keys", "values"), types, strict=True)
         )
         (self.states if window else self.paged).extend((keys, values))
+        self.owners |= {keys: self.owner, values: self.owner}
         return KVLayer(not window, self.slots, keys, values, *types, heads, head_size)
 
     def add_state(self, name: str, *shape: int) -> Buffer:
         """It is one row a slot, so that two cards can divide it as they divide the rows of every other buffer."""
         self.states.append(Buffer.per_slot(name, np.float32, self.slots, 1, math.prod(shape)))
+        self.owners[self.states[-1]] = self.owner
         return self.states[-1]
 
     def add_ring(self, name: str, rows: int, width: int, *, tail: int) -> Ring:
-        self.tails.append((Ring.of(name, rows, width, self.slots), tail))
-        return self.tails[-1][0]
+        self.tails.append((ring := Ring.of(name, rows, width, self.slots), tail))
+        self.owners[ring.buffer] = self.owner
+        return ring
+
+
+def region_bytes(region: Region) -> int:
+    buffer, start, count = region
+    return len(range(start, buffer.shape[0])[:count]) * (buffer.size_bytes // buffer.shape[0])
 
 
 def bytes_per_value(cache_type: str) -> float:

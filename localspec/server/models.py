@@ -123,7 +123,12 @@ class Models:
             await self.before_load()
             self.key = key
             self.worker = EngineWorker(
-                options, self._progress, batch_seconds=_BATCH_SECONDS, check=self._check, on_hang=self.on_hang
+                options,
+                self._progress,
+                batch_seconds=_BATCH_SECONDS,
+                check=self._check,
+                on_hang=self.on_hang,
+                warn=_warn,
             )
             info = await self.worker.load()
             if self._aliases and key == self._default.model:
@@ -142,8 +147,10 @@ class Models:
         drafters = ", ".join(info.drafters) or "none"
         sizes = f"context {info.context}, slots {info.parallel}"
         log.info("Loaded %s on %s: %s, drafters %s", info.name, info.device, sizes, drafters)
+        if info.cache_disk_bytes is not None:
+            log.info("The prefix cache may take %.1f GB of disk. See: localspec cache", info.cache_disk_bytes / 1e9)
         for warning in info.warnings:
-            log.warning("Warning: %s", warning)
+            _warn(warning)
 
     async def unload(self) -> None:
         worker, self.worker, self.key = self.worker, None, self._default.model
@@ -170,6 +177,10 @@ class Models:
         if shown not in self._unknown_names and len(self._unknown_names) < _MOST_UNKNOWN_NAMES:
             self._unknown_names.add(shown)
             log.warning("Requests for the unknown model %s are answered by whichever model is loaded", shown)
+
+
+def _warn(warning: str) -> None:
+    log.warning("Warning: %s", warning)
 
 
 def _plain_file(name: str) -> Path | None:

@@ -9,7 +9,13 @@ from localspec.engine.events import Progress
 if TYPE_CHECKING:
     from localspec.conversations.totals import Rate
 
-_ACTIVITIES = {"download": "Downloading", "convert": "Converting", "load": "Loading", "prefill": "Reading the prompt"}
+_ACTIVITIES = {
+    "download": "Downloading",
+    "convert": "Converting",
+    "hash": "Hashing",
+    "load": "Loading",
+    "prefill": "Reading the prompt",
+}
 
 
 def describe_error(error: Exception) -> str:

@@ -19,13 +19,12 @@ class Memory:
         self.cache, self.device, self.copies = KVCache(layout, host_pages * layout.page_bytes), {}, []
 
     def obey(self, orders):
-        """Saves first, as the runner may."""
         self.copies += [order.direction for order in orders]
-        for order in sorted(orders, key=lambda each: each.direction == "load"):
+        for order in orders:
             if order.direction == "save":
-                order.host.parts = [self.device[region] for region in order.regions]
+                order.host.arrays = [self.device[region] for region in order.regions].copy
             else:
-                self.device.update(zip(order.regions, order.host.parts, strict=True))
+                self.device.update(zip(order.regions, order.host.arrays(), strict=True))
         assert self.cache.host_bytes <= self.cache.host_budget
 
     def admit(self, tokens, **options):

@@ -30,6 +30,7 @@ ENTRY = {
     "cache_type_k": "q8_0",
     "cache_type_v": "q4_0",
     "cache_ram": -1,
+    "cache_disk": 100,
     "draft_max": 5,
     "threads": 3,
     "parallel": 2,

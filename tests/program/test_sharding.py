@@ -114,6 +114,9 @@ class ReferenceCluster(Device):
 
         return [read(*region) for region in regions]
 
+    def arithmetic(self, *, drafting=False):
+        return [rank.arithmetic() for rank in self.ranks]
+
     def close(self):
         for rank in self.ranks:
             rank.close()

@@ -1,5 +1,6 @@
 """Runs each pass as one call into the native kernels."""
 
+import hashlib
 import re
 import time
 from functools import partial
@@ -83,6 +84,9 @@ class CpuDevice(HostDevice):
             return time.perf_counter() - start
 
         return self._weights.size / min(map(seconds, BARE_READINGS))
+
+    def arithmetic(self, *, drafting: bool = False) -> object:
+        return hashlib.sha256(self._library.path.read_bytes()).hexdigest()
 
     def close(self) -> None:
         super().close()

@@ -16,6 +16,7 @@ from localspec.errors import LocalspecError
 @dataclass(frozen=True)
 class Library:
     name: str
+    path: Path
     ffi: Any
     calls: Any
 
@@ -52,7 +53,7 @@ def open_library(name: str, path: Path) -> Library:
     ffi = _bindings(bootstrap.string(handle.ls_declarations()).decode())
     calls = ffi.dlopen(str(path))
     native_flags.append(lambda: bool(calls.ls_take_progress()))
-    return Library(name, ffi, calls)
+    return Library(name, path, ffi, calls)
 
 
 @cache

@@ -3,19 +3,20 @@
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import Device, Download, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.capacity import card_capacity
 from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.lowering import cut_at_verify
+from localspec.backends.gpu.runtime.copy_stream import CopyStream
 from localspec.backends.gpu.runtime.driver import Driver, Prepared
 from localspec.backends.gpu.runtime.pass_queue import PassQueue
 from localspec.backends.gpu.runtime.staging import HALF_BYTES, Staging
@@ -45,6 +46,7 @@ class GpuDevice(Device):
         self.stepped_down: Collection[str] = ()  # kernels that loading is to take from the safe build
         self._prepared: dict[Program, dict[int, Prepared]] = {}
         self._masked: dict[Program, dict[int, list[Prepared]]] = {}  # the same lists, cut at Verify
+        self._copies: CopyStream | None = None
 
     def capacities(self, *, fast_link: bool = False) -> Capacities:
         card, free = self.driver.card, self.driver.free_bytes()
@@ -126,9 +128,7 @@ class GpuDevice(Device):
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         """A small write is held back for the next pass to fetch, unless a copy or a wait comes first."""
-        rows = np.asarray(values, buffer.dtype)
-        if rows.shape[1:] != buffer.shape[1:] or not 0 <= start <= buffer.shape[0] - len(rows):
-            raise ValueError(f"{rows.shape} at {start} is outside {buffer}")
+        rows = _checked(buffer, values, start)
         if self._passes.can_hold(address := self._row_address(buffer, start), rows.nbytes):
             self._passes.hold(address, rows.tobytes())
         else:
@@ -142,14 +142,48 @@ class GpuDevice(Device):
 
     def queue_read(self, buffer: Buffer, start: int, count: int | None) -> NDArray[Any]:
         """The array is filled by the next wait."""
-        out = np.empty((len(range(buffer.shape[0])[start:][:count]), *buffer.shape[1:]), buffer.dtype)
+        out = _array_for(buffer, start, count)
         self._upload_held()
         self.staging.queue_read(self._row_address(buffer, start), out)
         return out
 
+    def open_copy_stream(self, staging_bytes: int) -> None:
+        self._copies = CopyStream(self.driver, staging_bytes)
+
+    def copy_to_host(self, regions: Sequence[Region]) -> Download:
+        assert self._copies
+        transfers = [(self._row_address(buffer, start), _array_for(buffer, start, n)) for buffer, start, n in regions]
+        wait = self._copies.download(transfers)
+
+        def download() -> list[NDArray[Any]]:
+            wait()
+            return [array for _, array in transfers]
+
+        return download
+
+    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
+        assert self._copies
+        pairs = zip(regions, arrays, strict=True)
+        self._copies.upload([(self._row_address(to, at), _checked(to, values, at)) for (to, at, _), values in pairs])
+
+    def join_copies(self) -> None:
+        if self._copies:
+            self._copies.join()
+
+    def arithmetic(self, *, drafting: bool = False) -> object:
+        card, kernels = self.driver.card, self.driver.kernels_digest()
+        return [card.architecture, card.compute_units, kernels, sorted(self.stepped_down), asdict(self.variants)]
+
     def wait(self) -> None:
         self._upload_held()
+        self.join_copies()
         self.staging.wait()
+        self.note_copies_done()
+
+    def note_copies_done(self) -> None:
+        """The host has waited for the card, after `join_copies`."""
+        if self._copies:
+            self._copies.note_idle()
 
     def close(self) -> None:
         self.driver.close()
@@ -183,3 +217,14 @@ class GpuDevice(Device):
             progress(total, total)
         finally:
             packer.close()
+
+
+def _array_for(buffer: Buffer, start: int, count: int | None) -> NDArray[Any]:
+    return np.empty((len(range(buffer.shape[0])[start:][:count]), *buffer.shape[1:]), buffer.dtype)
+
+
+def _checked(buffer: Buffer, values: NDArray[Any], start: int) -> NDArray[Any]:
+    rows = np.asarray(values, buffer.dtype)
+    if rows.shape[1:] != buffer.shape[1:] or not 0 <= start <= buffer.shape[0] - len(rows):
+        raise ValueError(f"{rows.shape} at {start} is outside {buffer}")
+    return rows

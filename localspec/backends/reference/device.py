@@ -73,6 +73,9 @@ class ReferenceDevice(HostDevice):
                 self._decoded[key] = decode(*key).to(self._device)
             progress(done, total)
 
+    def arithmetic(self, *, drafting: bool = False) -> object:
+        return [self.description, torch.__version__, torch.backends.cpu.get_cpu_capability(), self.threads]
+
     def close(self) -> None:
         super().close()
         self._decoded.clear()

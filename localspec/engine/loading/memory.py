@@ -88,6 +88,8 @@ class MemoryUse:
     ) -> Self:
         """The estimates are spread over the memories in proportion to what is free."""
         types, free = (options.cache_type_k, options.cache_type_v), max(1, sum(place.free_bytes for place in places))
+        if (options.cache_disk or 0) < -1:
+            raise LocalspecError(f"--cache-disk takes a number of MiB, or -1 for no limit, not {options.cache_disk}.")
         for file in estimates:
             places = [place.plus(file, place.free_bytes / free, context * _size_over_f16(types)) for place in places]
         return cls(places, context, types, longest, _host_budget(options.cache_ram, places), options.parallel)

@@ -90,6 +90,7 @@ def record_model(options: EngineOptions, files: ModelFiles, context: int, prefil
 
 
 def _drafter(source: DraftSource, target: Decoder, buffers: StepBuffers, layout: CacheLayout, rows: int) -> Drafter:
+    layout.owner = source.name
     match source.kind:
         case Kind.MTP:
             return MtpDrafter(source.name, read_mtp(source.file, target, layout), buffers, layout, rows)

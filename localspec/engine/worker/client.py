@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 from localspec.engine.embedding.messages import Embed, Vectors
-from localspec.engine.events import Finished, ModelInfo, Progress, Round, Started, Swapped, TokenizedText
+from localspec.engine.events import SAVE_SECONDS, Finished, ModelInfo, Progress, Round, Started, Swapped, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.worker.heartbeat import TICK_SECONDS
-from localspec.engine.worker.messages import Abort, Check, Load, Output, Pulse, Queued
+from localspec.engine.worker.messages import Abort, Check, Load, Notice, Output, Pulse, Queued
 from localspec.engine.worker.watchdog import Watchdog
 from localspec.errors import LocalspecError
 from localspec.process import AsyncChannel, ChannelClosedError, ChildDiedError, ChildProcess
@@ -57,15 +57,16 @@ class EngineWorker:
         batch_seconds: float = 0.0,
         check: Check | None = None,
         on_hang: Callable[[Exception], None] = lambda _: None,
+        warn: Callable[[str], None] = lambda _: None,
         engine_factory: str | None = None,
     ) -> None:
         """Starts nothing yet. `progress` is called in every load, a reload after a crash included.
 
         Rounds cross in batches that are `batch_seconds` apart. `check` runs in the worker before each load, so it must
-        pickle. `on_hang` is called once the watchdog has ended a process.
+        pickle. `on_hang` is called once the watchdog has ended a process, and `warn` with each warning after a load.
         """
         self._load = Load(options, check, engine_factory or self.engine_factory, batch_seconds)
-        self.progress, self._on_hang = progress, on_hang
+        self.progress, self.warn, self._on_hang = progress, warn, on_hang
         self.info: ModelInfo | None = None  # of the latest load, which a request may have caused
         self._child: ChildProcess | None = None
         self._channel: AsyncChannel | None = None  # while the child takes messages
@@ -159,10 +160,13 @@ class EngineWorker:
             stopped.cancel()
 
     def close(self) -> None:
-        """Ends the process for good, whatever it is doing, and blocks. Outside a load, another thread may call it."""
+        """Ends the process for good, whatever it is doing, and blocks. Outside a load, another thread may call it.
+
+        A process that keeps its prefix cache on disk is given the time to save that.
+        """
         self._closed = True
         if self._child:
-            self._child.stop()
+            self._child.stop(SAVE_SECONDS if self.info and self.info.cache_disk_bytes is not None else 0)
 
     async def _start(self) -> ModelInfo:
         if self._receiving and not self._receiving.done():
@@ -193,7 +197,9 @@ class EngineWorker:
                 message = await channel.receive()
                 if self._hang:  # a stopped process runs again while it is ended, too late to change who fails
                     continue
-                if not isinstance(message, Pulse):
+                if isinstance(message, Notice):
+                    self.warn(message.text)
+                elif not isinstance(message, Pulse):
                     self._deliver(message)
                 elif message.progressed or not any(map(_needs_steps, self._calls.values())):
                     self._watchdog.note_progress()

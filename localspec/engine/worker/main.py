@@ -15,9 +15,10 @@ from typing import Any, NoReturn
 
 from localspec.backends.liveness import note_progress
 from localspec.engine.embedding.messages import Embed
+from localspec.engine.events import SAVE_SECONDS
 from localspec.engine.requests import Query, Request
 from localspec.engine.worker.heartbeat import send_pulses
-from localspec.engine.worker.messages import Abort, Load, Output, Queued
+from localspec.engine.worker.messages import Abort, Load, Notice, Output, Queued
 from localspec.engine.worker.outbox import Outbox
 from localspec.errors import USER_ERRORS, DeviceLostError
 from localspec.process import CLEAN_UP_SECONDS, Channel, ChannelClosedError, exit_after
@@ -49,6 +50,7 @@ class _Worker:
         self._latest_prepared.set()
         self._adding = threading.Lock()
         self._wake = threading.Event()
+        self._stepping = self._ending = False
 
     def run(self, load_id: int, load: Load) -> None:
         def report(output: Output) -> None:
@@ -68,22 +70,34 @@ class _Worker:
         sys.setswitchinterval(_SWITCH_SECONDS)
         for _ in range(_PREPARERS):
             _start_thread(self._prepare)
+        self._engine.warn = lambda text: self._channel.send(Notice(text))
+        if self._engine.info.cache_disk_bytes is not None:
+            signal.signal(signal.SIGTERM, self._end_between_steps)
         with self._engine:
             report(self._engine.info)
             while self._wake.wait():
                 self._wake.clear()
                 self._step_until_idle(Outbox(self._channel.send, load.batch_seconds))
 
+    def _end_between_steps(self, *_: object) -> None:
+        """Closing the engine saves its prefix cache, which half a step would leave unfit for that."""
+        at_once, self._ending = not (self._stepping or self._ending), True
+        if at_once:
+            sys.exit()
+
     def _step_until_idle(self, outbox: Outbox) -> None:
         while self._engine.has_work:
             try:
-                outputs = self._engine.step()
+                self._stepping = True
+                outputs, self._stepping = self._engine.step(), False
             except DeviceLostError as error:  # to the parent it is a crash, so the next request gets a new process
                 print("", " ".join(str(error).splitlines()), sep="\n", file=sys.stderr, flush=True)
                 os._exit(1)
             if outputs:
                 note_progress()
             outbox.add([(request_id, _portable(output)) for request_id, output in outputs])
+            if self._ending:
+                sys.exit()
 
     def _prepare(self) -> NoReturn:
         """Requests reach the scheduler in the order in which they came, unless one is slow to prepare."""
@@ -122,6 +136,7 @@ class _Worker:
                     self._arrivals.put((request_id, body))
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(CLEAN_UP_SECONDS)
+        time.sleep(SAVE_SECONDS * self._ending)
 
 
 def _start_thread(function: Callable[[], object]) -> None:

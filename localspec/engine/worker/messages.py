@@ -2,7 +2,8 @@
 
 The parent sends (request id, Load), and once that is answered, (request id, Request | Query | Abort) at any time,
 or to the worker of an embedding model, (request id, Embed | Abort).
-The worker sends lists of (request id, output), and a Pulse each tick. An exception is a request's last output.
+The worker sends lists of (request id, output), a Pulse each tick, and a Notice at any time.
+An exception is a request's last output.
 
     Load      Progress..., ModelInfo
     Request   Queued, Started, Progress..., Round..., Finished; after Started, Swapped at any point
@@ -39,6 +40,13 @@ class Queued:
 @dataclass(frozen=True)
 class Pulse:
     progressed: bool  # False shows only that the process is scheduled, and that no thread keeps the GIL
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning for the user, which is about no request."""
+
+    text: str
 
 
 Output = Queued | Event | ModelInfo | TokenizedText | Vectors | Exception

@@ -263,6 +263,8 @@ class ChatScreen(Screen[None]):
         before = session.info.name if session.info else turns[-1].reply.model if turns else ""
         if session.client:
             session.settings = replace(session.settings, drafters=None)
+        if isinstance(client, LocalClient):
+            client.worker.warn = lambda warning: self.say(warning, error=True)
         loading = session.connect(client)
         await self._keep_drawing(loading)
         if loading.cancelled():

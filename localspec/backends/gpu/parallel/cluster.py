@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities, LinkSpeed, Transport
-from localspec.backends.device import Device, DeviceFaultError, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import Device, DeviceFaultError, Download, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.lowering import cut_at_verify
@@ -61,6 +61,7 @@ class Cluster(Device):
             card.close()
         self.cards, self._transport = self.cards[:world], placement.capacities.transport
         self.description = self.capacities().describe(placement.split)
+        self._split = placement.split
         self._done = [card.driver.new_event() for card in self.cards[:-1]]
         if world == 1:
             return self.cards[0].load(placement, progress)
@@ -112,23 +113,61 @@ class Cluster(Device):
         return stopwatch
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
-        for rank, (part, own) in enumerate(self._shards.scatter(buffer, values)):
-            if part in self.cards[rank].layout.buffers.sizes:
-                self.cards[rank].write(part, own, start)
+        for card, part, own in self._scatter(buffer, values):
+            card.write(part, own, start)
 
     def read_many(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
         queued = self._queue_reads(regions)
         self.wait()
         return _joined(queued)
 
+    def open_copy_stream(self, staging_bytes: int) -> None:
+        for card in self.cards:
+            card.open_copy_stream(staging_bytes // len(self.cards))
+
+    def copy_to_host(self, regions: Sequence[Region]) -> Download:
+        sources = [self._sources(buffer) for buffer, _, _ in regions]
+        by_card: dict[GpuDevice, list[Region]] = defaultdict(list)
+        for (_, start, count), parts in zip(regions, sources, strict=True):
+            for card, part in parts:
+                by_card[card].append((part, start, count))
+        downloads = {card: card.copy_to_host(own) for card, own in by_card.items()}
+
+        def joined() -> list[NDArray[Any]]:
+            arrays = {card: iter(download()) for card, download in downloads.items()}
+            return _joined([[next(arrays[card]) for card, _ in parts] for parts in sources])
+
+        return joined
+
+    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
+        by_card: dict[GpuDevice, list[tuple[Region, NDArray[Any]]]] = defaultdict(list)
+        for (buffer, start, count), values in zip(regions, arrays, strict=True):
+            for card, part, own in self._scatter(buffer, values):
+                by_card[card].append(((part, start, count), own))
+        for card, pairs in by_card.items():
+            card.copy_from_host([region for region, _ in pairs], [own for _, own in pairs])
+
+    def join_copies(self) -> None:
+        for card in self.cards:
+            card.join_copies()
+
+    def arithmetic(self, *, drafting: bool = False) -> object:
+        """The transports give the same bits. So does any cut of a layer split, between cards that are alike."""
+        cards = [card.arithmetic() for card in self.cards]
+        alike = all(each == cards[0] for each in cards)
+        cut = [len(own.ops) for rank in self._shards.programs for whole, own in rank.items() if whole.verifies]
+        return [cards, self._split, None if alike else cut]
+
     def wait(self) -> None:
         *others, last = self.cards
         for card, done in zip(others, self._done, strict=True):
+            card.join_copies()
             card.driver.record(done)
             last.driver.follow(done)
         last.wait()
         for card in others:
             card.staging.note_idle()
+            card.note_copies_done()
         if self._link and self._link.failed:
             message = self._link.fault_message
             self.connect(Link(self.cards, "safe"))
@@ -157,6 +196,11 @@ class Cluster(Device):
             [card.queue_read(part, start, count) for card, part in self._sources(buffer)]
             for buffer, start, count in regions
         ]
+
+    def _scatter(self, buffer: Buffer, values: NDArray[Any]) -> list[tuple[GpuDevice, Buffer, NDArray[Any]]]:
+        """Each card that holds the buffer, with its part of it and of the values."""
+        shares = zip(self.cards, self._shards.scatter(buffer, values), strict=True)
+        return [(card, part, own) for card, (part, own) in shares if part in card.layout.buffers.sizes]
 
     def _sources(self, buffer: Buffer) -> list[tuple[GpuDevice, Buffer]]:
         """Every part of a sharded buffer, or the last copy of a replicated one."""

@@ -52,7 +52,7 @@ class Prepared:
 
 
 class Driver(Protocol):
-    """One card and its one stream. Copies, fills and replays are queued in order; `wait` and `synchronize` block.
+    """One card and a stream on it. Copies, fills and replays are queued in order; `wait` and `synchronize` block.
 
     A pinned view must not be written to, or read after a download, until a wait has passed its copy."""
 
@@ -60,6 +60,12 @@ class Driver(Protocol):
     on_unnamed_fault: Callable[[], None] | None = None  # called, in any thread, on a fault among unmarked launches
 
     def free_bytes(self) -> int: ...
+
+    def another_stream(self) -> "Driver":
+        """On the same card, for copies. It is closed with this one."""
+
+    def kernels_digest(self) -> list[str]:
+        """Of each build that is loaded."""
 
     def load_kernels(self, safe: bool, stepped_down: Collection[str] = ()) -> None:
         """Chooses the build for later calls of `prepare`. The kernels in `stepped_down` are the safe build's."""

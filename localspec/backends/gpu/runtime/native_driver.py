@@ -1,6 +1,7 @@
 """The driver, over either vendor's library."""
 
 import ctypes
+import hashlib
 import os
 import struct
 import threading
@@ -88,6 +89,7 @@ class NativeDriver(Driver):
         self._prepared: set[_Prepared] = set()
         self._released_graphs: list[int] = []
         self._modules: dict[bool, int] = {}
+        self._other_streams: list[Driver] = []
         self._safe: bool | None = None
         self._stepped_down: Collection[str] = ()
         self._manner: Manner = "in a graph"
@@ -103,6 +105,14 @@ class NativeDriver(Driver):
         free, total = c_size_t(), c_size_t()
         self._call("memory_info", byref(free), byref(total))
         return free.value
+
+    def another_stream(self) -> Driver:
+        self._other_streams.append(NativeDriver(self._api, self.card))
+        return self._other_streams[-1]
+
+    def kernels_digest(self) -> list[str]:
+        paths = (self._api.module_path(self.card, build) for build in sorted(self._modules))
+        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
 
     def load_kernels(self, safe: bool, stepped_down: Collection[str] = ()) -> None:
         for build in {safe, safe or bool(stepped_down)} - self._modules.keys():
@@ -247,6 +257,8 @@ class NativeDriver(Driver):
             return
         # After a fault any of these may fail, and the fault has been reported already.
         self.drain()
+        for stream in self._other_streams:
+            stream.close()
         for prepared in list(self._prepared):
             self.release(prepared)
         for role, handle in reversed(self._owned + [("destroy_instance", graph) for graph in self._released_graphs]):

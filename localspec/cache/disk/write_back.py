@@ -1,0 +1,180 @@
+"""Takes prefixes from the device or from RAM to the disk, a few pages a step, and keeps those in use from expiring."""
+
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from localspec.cache.copies import CopyOrder, HostCopy
+from localspec.cache.disk.entries import Entry, TokenChain, packed
+from localspec.cache.disk.folder import touch
+from localspec.cache.disk.store import Part, Store
+from localspec.cache.pages import Page
+from localspec.program.cache_layout import TARGET, CacheLayout, region_bytes
+from localspec.program.operands import PAGE_TOKENS, Region
+
+_STEP_BYTES = 64 << 20  # copied beside one pass: a few ms of a card's bus
+_BACKLOG_BYTES = 512 << 20  # copied, and not yet written
+_QUEUE_BYTES = 2 << 30  # still to be copied. Beyond it the disk is too slow, and takes no more for now
+
+
+@dataclass(eq=False)
+class Visit:
+    """One request's use of the disk."""
+
+    chain: TokenChain
+    began_ns: int = field(default_factory=time.time_ns)
+    saved: int = 0  # the longest prefix that it has had written
+    landmarks: tuple[int, int] = (0, 0)  # where its system prompt ends, and its prompt's last turn
+    failed: bool = False  # a write has, so its later entries would be of no use
+
+    def used_ns(self, position: int) -> int:
+        """An entry counts as older than those before it. So a conversation is evicted from its end, never by itself."""
+        return self.began_ns - position
+
+
+@dataclass
+class _Write:
+    visit: Visit
+    position: int
+    entries: dict[Part, Entry]
+    regions: list[Region]  # of the copy
+    host: HostCopy
+    before: Entry | None  # the target's previous page
+    page: Page | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(region_bytes, self.regions))
+
+
+class WriteBack:
+    def __init__(self, store: Store, parts: Sequence[Part], layout: CacheLayout) -> None:
+        self._store, self._parts, self._layout = store, parts, layout
+        self._paged = [each for each in parts if each.page_bytes]
+        self._queue: deque[tuple[Visit, Page] | _Write] = deque()  # pages, and the checkpoints that follow them
+        self._landing: deque[_Write] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        """For `orders`. The writer's thread may have more."""
+        return bool(self._queue or self._landing)
+
+    @property
+    def is_overloaded(self) -> bool:
+        sizes = (each.size_bytes if isinstance(each, _Write) else self._layout.page_bytes for each in self._queue)
+        return sum(sizes) > _QUEUE_BYTES
+
+    def reset(self) -> None:
+        """What has not landed may come from a faulty pass."""
+        self._queue.clear()
+        self._landing.clear()
+
+    def length_on_disk(self, pages: Sequence[Page]) -> int:
+        """As far as they are known to be, with every part that is required."""
+        owners = [each.owner for each in self._paged if each.required]
+        for page in pages:
+            if (length := min((page.on_disk.get(each, 0) for each in owners), default=0)) < PAGE_TOKENS:
+                return page.start + length
+        return len(pages) * PAGE_TOKENS
+
+    def save_pages(self, visit: Visit, pages: Sequence[Page]) -> None:
+        for page in pages:
+            if not page.awaits_disk and self._unsaved(page):
+                page.awaits_disk = True
+                self._queue.append((visit, page))
+
+    def save_state(self, visit: Visit, position: int, host: HostCopy) -> None:
+        """After its pages."""
+        parts = [each for each in self._parts if each.state_bytes]
+        entries = {part: visit.chain.entry(part.namespace, "state", position) for part in parts}
+        regions = self._layout.state_regions(0, position)
+        self._queue.append(_Write(visit, position, entries, regions, host, self._page_before(visit, position - 1)))
+
+    def orders(self) -> list[CopyOrder]:
+        """Saves that may run beside the next pass. All of the cache's own orders must have been run."""
+        while self._landing and self._landing[0].host.landed:
+            write = self._landing.popleft()
+            fail = partial(setattr, write.visit, "failed", True)
+            self._store.submit(partial(self._write, write), write.size_bytes, fail)
+        orders: list[CopyOrder] = []
+        backlog = self._store.backlog_bytes + sum(each.size_bytes for each in self._landing)
+        room = min(_STEP_BYTES, _BACKLOG_BYTES - backlog)
+        while self._queue and room > 0:
+            queued = self._queue.popleft()
+            if coming := queued if isinstance(queued, _Write) else self._copy_page(*queued, orders):
+                self._landing.append(coming)
+                room -= coming.size_bytes
+        return orders
+
+    def refresh(self, visit: Visit, pages: Sequence[Page], gap: int) -> None:
+        """Marks a cached prefix as used, and finds out which of its pages the disk has lost.
+
+        Its checkpoints are thinned to be `gap` apart, but for the system prompt's and the last two.
+        """
+        visit.chain.before(len(pages) - 1)  # the writer's thread then only reads the chain
+        self._store.submit(partial(self._refresh, visit, [(each, each.tokens) for each in pages], gap))
+
+    def _unsaved(self, page: Page) -> dict[Part, int]:
+        """The parts that have more of the page than the disk, and how much."""
+        lengths = ((each, page.length_of(each.owner)) for each in self._paged)
+        return {part: length for part, length in lengths if length > page.on_disk.get(part.owner, 0)}
+
+    def _copy_page(self, visit: Visit, page: Page, orders: list[CopyOrder]) -> _Write | None:
+        page.awaits_disk = False
+        if visit.failed or not (unsaved := self._unsaved(page)):
+            return None
+        regions, host = self._layout.page_regions(page.block or 0), page.host
+        if page.block is not None:
+            regions = [region for part in unsaved for region in self._layout.owned(regions, part.owner)]
+            orders.append(CopyOrder("save", regions, host := HostCopy()))
+        elif host is None or host.dropped:
+            return None
+        page.on_disk |= {part.owner: length for part, length in unsaved.items()}
+        prefix = visit.chain.before(page.start // PAGE_TOKENS)
+        entries = {part: Entry(part.namespace, prefix, packed(page.tokens[:n]), "page") for part, n in unsaved.items()}
+        return _Write(visit, page.start, entries, regions, host, self._page_before(visit, page.start), page)
+
+    def _page_before(self, visit: Visit, position: int) -> Entry | None:
+        end = position // PAGE_TOKENS * PAGE_TOKENS
+        targets = (visit.chain.entry(each.namespace, "page", end) for each in self._paged if each.owner == TARGET)
+        return next(targets, None) if end else None
+
+    def _write(self, write: _Write) -> None:
+        """Nothing is written that no prompt could reach, as after `localspec cache clear`."""
+        if write.visit.failed or (write.before and not touch(write.before.path, 0)):
+            if write.page:
+                write.page.on_disk = {}
+            return
+        arrays, owners = write.host.arrays(), [self._layout.owners[buffer] for buffer, _, _ in write.regions]
+        for part, entry in write.entries.items():
+            own = [array for array, owner in zip(arrays, owners, strict=True) if owner == part.owner]
+            self._store.write(part, entry, own, write.visit.used_ns(write.position))
+
+    def _refresh(self, visit: Visit, pages: list[tuple[Page, list[int]]], gap: int) -> None:
+        states: dict[int, list[str]] = {}  # by position
+        for page, tokens in pages:
+            prefix, data = visit.chain.before(page.start // PAGE_TOKENS), packed(tokens)
+            for part in self._parts:
+                if length := page.on_disk.get(part.owner):
+                    found = self._store.finder.longest(Entry(part.namespace, prefix, packed(tokens[:length]), "page"))
+                    if not (found and found[1] >= length and touch(found[0].path, visit.used_ns(page.start))):
+                        page.on_disk.pop(part.owner, None)
+                if part.state_bytes:
+                    for entry in self._store.finder.prefixes(Entry(part.namespace, prefix, data, "state")):
+                        states.setdefault(page.start + entry.length, []).append(entry.path)
+        kept = _thinned(sorted(states), gap, visit.landmarks)
+        for position in kept:
+            for path in states.pop(position):
+                touch(path, visit.used_ns(position))
+        if states:
+            self._store.folder.delete(path for paths in states.values() for path in paths)
+
+
+def _thinned(positions: list[int], gap: int, landmarks: Collection[int]) -> list[int]:
+    kept: list[int] = []
+    for position in positions:
+        if not kept or position - kept[-1] >= gap or position in landmarks or position in positions[-2:]:
+            kept.append(position)
+    return kept
