@@ -16,6 +16,7 @@ pytest_plugins = [
     "support.real_models",
     "support.emulator",
     "support.tiny_models",
+    "support.disk_cache",
     "support.trained",
 ]
 

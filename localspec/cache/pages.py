@@ -78,7 +78,7 @@ class PageTree:
             return page
         drafted = {name: min(count, length) for name, count in page.drafted.items()}
         copy = Page(page.parent, page.start, page.tokens[:length], drafted, host=page.host or self._save(page))
-        copy.on_disk = {owner: min(count, length) for owner, count in dict(page.on_disk).items()}
+        copy.on_disk = {owner: min(count, length) for owner, count in page.on_disk.copy().items()}
         page.parent.children.append(copy)
         return copy
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.device import Device
 from localspec.backends.liveness import note_progress
+from localspec.cache.disk.tier import DiskTier
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.defaults import chat_with, request_with, with_entry
 from localspec.engine.events import SAVE_SECONDS, Event, Finished, Round, Swapped, TokenizedText
@@ -87,10 +88,8 @@ class Engine:
             self._save_costs()
             if disk := self.scheduler.cache.disk:
                 stack.callback(disk.store.close)
-                deadline = time.monotonic() + SAVE_SECONDS
                 with suppress(*USER_ERRORS):  # the card is lost, and with it what is not yet copied
-                    self._save_conversations(deadline)
-                disk.store.wait(deadline - time.monotonic(), for_all=True)
+                    self._save_conversations(disk)
                 self.scheduler.cache.disk = None
 
     def prepare(self, request: Request) -> Sequence:
@@ -217,17 +216,20 @@ class Engine:
             if not orders:
                 disk.store.wait(_WRITER_WAIT_SECONDS)
 
-    def _save_conversations(self, deadline: float) -> None:
+    def _save_conversations(self, disk: DiskTier) -> None:
         """Replies that are under way end here, and keep what they have computed."""
-        if self._mid_step:
-            return
-        scheduler, ends_saved = self.scheduler, False
-        while time.monotonic() < deadline and (self.has_work or not ends_saved):
-            scheduler.abort_all()
-            self.step()
-            if not (ends_saved or scheduler.admitted or scheduler.finished):
-                self.runner.copy(scheduler.cache.save_recent())
-                ends_saved = True
+        deadline = time.monotonic() + SAVE_SECONDS
+
+        def finish() -> bool:
+            while self.has_work and time.monotonic() < deadline and not self._mid_step:
+                self.scheduler.abort_all()
+                self.step()
+            disk.store.wait(deadline - time.monotonic(), for_all=True)
+            return time.monotonic() < deadline and not self._mid_step
+
+        if finish():  # only now is it known which pages the disk has
+            self.runner.copy(self.scheduler.cache.save_recent())
+            finish()
 
     def _queue(self, work: Work) -> AwaitResults:
         self._copy(work)

@@ -1,32 +1,14 @@
 """Conversations that share, fork and return, on a hybrid and on a plain transformer."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
+from support.disk_cache import END
 from support.gguf_edit import with_noisy_output
 from support.replies import GREEDY, generate, open_engine, reply
-from support.tiny_models import make_gguf
 
 from localspec.engine.requests import Request
-
-END = 2  # of a turn
-SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 32768}
-SMALL_HYBRID = SMALL | {"head_dim": 32, "linear_key_head_dim": 64, "linear_value_head_dim": 64, "mtp": True}
-
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return make_gguf(tmp_path_factory.mktemp("hybrid"), "qwen35", "Q8_0", **SMALL_HYBRID)
-
-
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return make_gguf(tmp_path_factory.mktemp("plain"), "qwen3", "Q8_0", **SMALL | {"head_dim": 32})
-
-
-@pytest.fixture
-def words():
-    rng = np.random.default_rng(0)
-    return lambda count: rng.integers(3, 400, count).tolist()
 
 
 def cached(engine, prompt):
@@ -57,6 +39,17 @@ def test_an_edit_3000_tokens_from_the_end_of_30_turns(hybrid, words, checkpoints
     assert change - 2048 <= resumed.timings.cache_n <= change
     assert cached(engine, [*history[:501], *words(9)]) == 501  # the system text outlives the thinning
     assert resumed.logprobs == reply(engine, edit, cache_prompt=False).logprobs
+
+
+@pytest.mark.parametrize("turns_back", [3, 5, 9])
+@pytest.mark.parametrize("room", [1000, 40], ids=["roomy", "with the 27B's room"])
+def test_an_edit_a_few_turns_back_in_a_replayed_history_resumes_near_it(hybrid, words, room, turns_back):
+    engine = open_engine(hybrid, context=16384)
+    engine.scheduler.cache.host_budget = room * engine.scheduler.cache.layout.checkpoint_bytes
+    turns = [[*words(100), END] for _ in range(100)]
+    assert cached(engine, [*chain(*turns), *words(3)]) == 0
+    kept = [*chain(*turns[:-turns_back])]
+    assert len(kept) - cached(engine, [*kept, *words(30)]) <= (0 if room == 1000 else 101)
 
 
 def test_prompts_that_differ_in_a_closing_timestamp(hybrid, words):

@@ -41,7 +41,7 @@ class Store:
         self._jobs: deque[tuple[Future[None], int]] = deque()  # each with the bytes that it holds
         self._warned: set[str] = set()
         self.limit_bytes = folder.limit(sum(each.size_bytes for each in folder.scan()))  # as of now
-        self._writer.submit(folder.trim)  # if that fails, so will the first write, which says why
+        self.submit(self._trim)
 
     @property
     def backlog_bytes(self) -> int:
@@ -53,14 +53,13 @@ class Store:
         """None if it has gone, or is damaged."""
         return self._readers.submit(self._read, entry, size)
 
-    def submit(self, job: Callable[[], None], size: int = 0, on_failure: Callable[[], None] = lambda: None) -> None:
+    def submit(self, job: Callable[[], None], size: int = 0) -> None:
         """Jobs run in order, on the writer's thread."""
 
         def run() -> None:
             try:
                 job()
             except (OSError, NoRoomError) as error:
-                on_failure()
                 cause = f"{error.strerror}. Fix that, or use --cache-disk 0." if isinstance(error, OSError) else error
                 self._warn_once(
                     "write", f"The prefix cache in {self.folder.path} cannot keep all that it should. {cause}"
@@ -90,6 +89,10 @@ class Store:
         """Jobs that have not begun are dropped."""
         for threads in (self._readers, self._writer):
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def _trim(self) -> None:
+        with suppress(OSError):  # the first write then fails too, and says why
+            self.folder.trim()
 
     def _read(self, entry: Entry, size: int) -> NDArray[np.uint8] | None:
         try:

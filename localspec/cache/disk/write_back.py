@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from localspec.cache.copies import CopyOrder, HostCopy
 from localspec.cache.disk.entries import Entry, TokenChain, packed
@@ -34,27 +35,20 @@ class Visit:
         return self.began_ns - position
 
 
-@dataclass
-class _Write:
-    visit: Visit
-    position: int
-    entries: dict[Part, Entry]
-    regions: list[Region]  # of the copy
-    host: HostCopy
-    before: Entry | None  # the target's previous page
-    page: Page | None = None
+class _Job(NamedTuple):
+    """For the writer's thread, once its copy has landed."""
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(map(region_bytes, self.regions))
+    run: Callable[[], None]
+    host: HostCopy
+    size_bytes: int
 
 
 class WriteBack:
     def __init__(self, store: Store, parts: Sequence[Part], layout: CacheLayout) -> None:
         self._store, self._parts, self._layout = store, parts, layout
         self._paged = [each for each in parts if each.page_bytes]
-        self._queue: deque[tuple[Visit, Page] | _Write] = deque()  # pages, and the checkpoints that follow them
-        self._landing: deque[_Write] = deque()
+        self._queue: deque[tuple[Visit, Page] | _Job] = deque()  # a page becomes a job when it is copied
+        self._landing: deque[_Job] = deque()
 
     @property
     def has_work(self) -> bool:
@@ -63,7 +57,7 @@ class WriteBack:
 
     @property
     def is_overloaded(self) -> bool:
-        sizes = (each.size_bytes if isinstance(each, _Write) else self._layout.page_bytes for each in self._queue)
+        sizes = (each.size_bytes if isinstance(each, _Job) else self._layout.page_bytes for each in self._queue)
         return sum(sizes) > _QUEUE_BYTES
 
     def reset(self) -> None:
@@ -72,12 +66,12 @@ class WriteBack:
         self._landing.clear()
 
     def length_on_disk(self, pages: Sequence[Page]) -> int:
-        """As far as they are known to be, with every part that is required."""
+        """As far as they are known to be there or on their way, with every part that is required."""
         owners = [each.owner for each in self._paged if each.required]
-        for page in pages:
+        for page in (each for each in pages if not each.awaits_disk):
             if (length := min((page.on_disk.get(each, 0) for each in owners), default=0)) < PAGE_TOKENS:
                 return page.start + length
-        return len(pages) * PAGE_TOKENS
+        return sum(len(page.tokens) for page in pages)
 
     def save_pages(self, visit: Visit, pages: Sequence[Page]) -> None:
         for page in pages:
@@ -89,21 +83,19 @@ class WriteBack:
         """After its pages."""
         parts = [each for each in self._parts if each.state_bytes]
         entries = {part: visit.chain.entry(part.namespace, "state", position) for part in parts}
-        regions = self._layout.state_regions(0, position)
-        self._queue.append(_Write(visit, position, entries, regions, host, self._page_before(visit, position - 1)))
+        self._queue.append(self._job(visit, position, entries, self._layout.state_regions(0, position), host))
 
     def orders(self) -> list[CopyOrder]:
         """Saves that may run beside the next pass. All of the cache's own orders must have been run."""
         while self._landing and self._landing[0].host.landed:
-            write = self._landing.popleft()
-            fail = partial(setattr, write.visit, "failed", True)
-            self._store.submit(partial(self._write, write), write.size_bytes, fail)
+            job = self._landing.popleft()
+            self._store.submit(job.run, job.size_bytes)
         orders: list[CopyOrder] = []
         backlog = self._store.backlog_bytes + sum(each.size_bytes for each in self._landing)
         room = min(_STEP_BYTES, _BACKLOG_BYTES - backlog)
         while self._queue and room > 0:
             queued = self._queue.popleft()
-            if coming := queued if isinstance(queued, _Write) else self._copy_page(*queued, orders):
+            if coming := queued if isinstance(queued, _Job) else self._copy_page(*queued, orders):
                 self._landing.append(coming)
                 room -= coming.size_bytes
         return orders
@@ -114,14 +106,15 @@ class WriteBack:
         Its checkpoints are thinned to be `gap` apart, but for the system prompt's and the last two.
         """
         visit.chain.before(len(pages) - 1)  # the writer's thread then only reads the chain
-        self._store.submit(partial(self._refresh, visit, [(each, each.tokens) for each in pages], gap))
+        run = partial(self._refresh, visit, [(each, each.tokens, each.on_disk.copy()) for each in pages], gap)
+        self._queue.append(_Job(run, HostCopy(landed=True), 0))  # after the writes of the turn before
 
     def _unsaved(self, page: Page) -> dict[Part, int]:
         """The parts that have more of the page than the disk, and how much."""
         lengths = ((each, page.length_of(each.owner)) for each in self._paged)
         return {part: length for part, length in lengths if length > page.on_disk.get(part.owner, 0)}
 
-    def _copy_page(self, visit: Visit, page: Page, orders: list[CopyOrder]) -> _Write | None:
+    def _copy_page(self, visit: Visit, page: Page, orders: list[CopyOrder]) -> _Job | None:
         page.awaits_disk = False
         if visit.failed or not (unsaved := self._unsaved(page)):
             return None
@@ -134,32 +127,52 @@ class WriteBack:
         page.on_disk |= {part.owner: length for part, length in unsaved.items()}
         prefix = visit.chain.before(page.start // PAGE_TOKENS)
         entries = {part: Entry(part.namespace, prefix, packed(page.tokens[:n]), "page") for part, n in unsaved.items()}
-        return _Write(visit, page.start, entries, regions, host, self._page_before(visit, page.start), page)
+        return self._job(visit, page.start + 1, entries, regions, host, page)
 
-    def _page_before(self, visit: Visit, position: int) -> Entry | None:
-        end = position // PAGE_TOKENS * PAGE_TOKENS
-        targets = (visit.chain.entry(each.namespace, "page", end) for each in self._paged if each.owner == TARGET)
-        return next(targets, None) if end else None
+    def _job(
+        self,
+        visit: Visit,
+        position: int,
+        entries: dict[Part, Entry],
+        regions: list[Region],
+        host: HostCopy,
+        page: Page | None = None,
+    ) -> _Job:
+        """Writes the parts' shares of a copy. Their page holds the token before `position`."""
+        owners, start = (
+            [self._layout.owners[buffer] for buffer, _, _ in regions],
+            (position - 1) // PAGE_TOKENS * PAGE_TOKENS,
+        )
+        before = [
+            visit.chain.entry(each.namespace, "page", start) for each in self._paged if each.owner == TARGET and start
+        ]
 
-    def _write(self, write: _Write) -> None:
-        """Nothing is written that no prompt could reach, as after `localspec cache clear`."""
-        if write.visit.failed or (write.before and not touch(write.before.path, 0)):
-            if write.page:
-                write.page.on_disk = {}
-            return
-        arrays, owners = write.host.arrays(), [self._layout.owners[buffer] for buffer, _, _ in write.regions]
-        for part, entry in write.entries.items():
-            own = [array for array, owner in zip(arrays, owners, strict=True) if owner == part.owner]
-            self._store.write(part, entry, own, write.visit.used_ns(write.position))
+        def run() -> None:
+            # Without the page before, as after `localspec cache clear`, no prompt could reach it.
+            if visit.failed or not all(touch(each.path, 0) for each in before):
+                if page:
+                    page.on_disk = {}
+                return
+            arrays = host.arrays()
+            try:
+                for part, entry in entries.items():
+                    own = [array for array, owner in zip(arrays, owners, strict=True) if owner == part.owner]
+                    self._store.write(part, entry, own, visit.used_ns(position))
+            except Exception:
+                visit.failed = True
+                raise
 
-    def _refresh(self, visit: Visit, pages: list[tuple[Page, list[int]]], gap: int) -> None:
+        return _Job(run, host, sum(map(region_bytes, regions)))
+
+    def _refresh(self, visit: Visit, pages: list[tuple[Page, list[int], dict[str, int]]], gap: int) -> None:
+        """Each page comes with what it held when the job was queued, since it may grow meanwhile."""
         states: dict[int, list[str]] = {}  # by position
-        for page, tokens in pages:
+        for page, tokens, on_disk in pages:
             prefix, data = visit.chain.before(page.start // PAGE_TOKENS), packed(tokens)
             for part in self._parts:
-                if length := page.on_disk.get(part.owner):
+                if length := on_disk.get(part.owner):
                     found = self._store.finder.longest(Entry(part.namespace, prefix, packed(tokens[:length]), "page"))
-                    if not (found and found[1] >= length and touch(found[0].path, visit.used_ns(page.start))):
+                    if not (found and found[1] >= length and touch(found[0].path, visit.used_ns(page.start + 1))):
                         page.on_disk.pop(part.owner, None)
                 if part.state_bytes:
                     for entry in self._store.finder.prefixes(Entry(part.namespace, prefix, data, "state")):
