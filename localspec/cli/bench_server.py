@@ -16,7 +16,7 @@ from localspec.cli.output import note, write, write_json
 from localspec.cli.progress import ProgressDisplay
 from localspec.errors import LocalspecError
 
-Measurement = Literal["follow-up", "overhead", "clients", "soak"]
+Measurement = Literal["follow-up", "overhead", "clients", "restart", "soak"]
 _SEED = 1  # so that a reply can be compared with the one that it gets alone
 
 
@@ -24,7 +24,7 @@ _SEED = 1  # so that a reply can be compared with the one that it gets alone
 def bench_server(
     model: Model,
     *,
-    only: Annotated[Measurement | None, Option("--only", help="One of the four measurements.")] = None,
+    only: Annotated[Measurement | None, Option("--only", help="One of the five measurements.")] = None,
     clients: Annotated[
         str | None, Option("--clients", metavar="LIST", help="Numbers of clients at once, besides 1: 2,4,8.")
     ] = None,
@@ -51,7 +51,10 @@ def bench_server(
         ),
     ] = None,
     pairs: Annotated[
-        int | None, Option("--pairs", metavar="N", min=1, help="Turns of run and of the server: 9.")
+        int | None, Option("--pairs", metavar="N", min=1, help="Turns of run and the server, or of writing and not: 9.")
+    ] = None,
+    cached: Annotated[
+        int | None, Option("--cached", metavar="N", min=1024, help="Tokens of the prompt before a restart: 8000.")
     ] = None,
     history: Annotated[
         int | None, Option("--history", metavar="N", min=1, help="Tokens before a follow-up: 100000.")
@@ -70,6 +73,7 @@ def bench_server(
     from localspec.bench.server.contenders import Peer
     from localspec.bench.server.follow_up import FollowUp, measure_follow_up
     from localspec.bench.server.overhead import Overhead, measure_overhead
+    from localspec.bench.server.restart import Restart, measure_restart
     from localspec.bench.server.soak import Soak, measure_soak
     from localspec.engine.defaults import with_entry
 
@@ -78,11 +82,12 @@ def bench_server(
         "overhead": {"--pairs": pairs},
         "clients": {"--clients": clients, "--against": against, "--prompts": prompts, "-n": reply_tokens}
         | {"--temp": temperature, "--repeats": repeats, "--prefill": prefill},
+        "restart": {"--cached": cached, "--pairs": pairs},
         "soak": {"--requests": requests},
     }
     for name, given in own_options.items():
         for flag, value in given.items():
-            if value is not None and only not in (None, name):
+            if value is not None and only and flag not in own_options[only]:
                 raise LocalspecError(f"{flag} is for the measurement {name}, which --only {only} leaves out.")
     if against_args is not None and against is None:
         raise LocalspecError("--against-args needs --against, the folder that holds llama-server.")
@@ -106,10 +111,11 @@ def bench_server(
                 with_entry(for_serving(options)), engine_flags, workload, peer, display, display.note
             )
 
-    measures: dict[Measurement, Callable[[], FollowUp | Overhead | Clients | Soak]] = {
+    measures: dict[Measurement, Callable[[], FollowUp | Overhead | Clients | Restart | Soak]] = {
         "follow-up": lambda: measure_follow_up(arguments, history or 100_000),  # first, as it may refuse the context
         "clients": several_clients,
         "overhead": lambda: measure_overhead(arguments, pairs or 9),
+        "restart": lambda: measure_restart(arguments, cached or 8000, pairs or 9),
         "soak": lambda: measure_soak(arguments, requests or 1000),
     }
     results = {}
@@ -122,7 +128,7 @@ def bench_server(
         write_json({name: asdict(result) for name, result in results.items()})
     if isinstance(soak := results.get("soak"), Soak) and json and soak.findings:
         note(f"The soak failed: {'; '.join(soak.findings)}.")
-    if any(isinstance(result, Clients | Soak) and result.faults for result in results.values()):
+    if any(isinstance(result, Clients | Restart | Soak) and result.faults for result in results.values()):
         raise typer.Exit(1)
 
 

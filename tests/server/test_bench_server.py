@@ -27,6 +27,17 @@ def test_the_follow_up_and_the_overhead_are_measured(measured):
     assert overhead["cost"] == 1 - overhead["server_per_second"] / overhead["run_per_second"]
 
 
+def test_a_restart_is_measured_in_a_folder_of_its_own(measured, monkeypatch, cache_folder):
+    for name, value in {"restart._QUIET_SECONDS": 0.05, "disk_lookup.ENTRIES": 1000}.items():
+        monkeypatch.setattr(f"localspec.bench.server.{name}", value)
+    result = measured("restart", "-c", 16384, "--cached=12000", "--pairs=2")
+    assert (result["cached_tokens"], result["same_answer"]) == (11999, True)
+    assert result["turn_bytes"] / result["prompt_bytes"] == pytest.approx(2176 / 12000, rel=0.2)
+    assert result["budget_bytes"] / 2 < result["most_bytes"] <= result["budget_bytes"]
+    assert result["decoding"]["low"] < result["decoding"]["value"] < result["decoding"]["high"]
+    assert list(cache_folder.parent.iterdir()) == []
+
+
 def test_several_clients_are_measured_beside_llama_server(measured, llama_cpp):
     options = "-c", 16384, "-np", 2, "--clients=2,3", "-n", 6, "--temp=0.7", "--prefill=12000", "--against", llama_cpp
     result = measured("clients", *options)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 from server.running import wait_until
+from support.disk_cache import entries
 from textual.events import Paste
 from tui.driving import saved_conversations
 
@@ -70,6 +71,22 @@ def test_it_resumes_and_a_signal_ends_it_cleanly(tiny_llama, terminal):
     (conversation,) = saved_conversations()
     assert [turn.question.text for turn in conversation.turns] == ["Earlier", "Two\nlines"]
     assert conversation.setup.system == "Be brief."
+
+
+def test_it_keeps_its_prefix_cache_on_disk_and_shows_what_goes_wrong_with_that(hybrid, terminal, cache_folder):
+    with terminal.chat(hybrid, "-n", "300", "--ignore-eos") as process:
+        terminal.sees(b"cpu (")
+        os.write(terminal.ours, b"Hi\r")
+        terminal.sees(b"300 tokens")
+        os.write(terminal.ours, b"\x11")
+    assert process.returncode == 0 and entries(cache_folder, "state")
+    with terminal.chat(
+        hybrid, "--resume", "-n", "5", "--ignore-eos", "--system", "1 2 3 " * 900, "--cache-disk=1"
+    ) as process:
+        terminal.sees(b"cpu (")
+        os.write(terminal.ours, b"More\r")
+        terminal.sees(b"--cache-disk")
+        process.terminate()
 
 
 @pytest.mark.parametrize("ending", ["the editor", "SIGTERM"])

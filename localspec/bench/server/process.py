@@ -2,17 +2,19 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from localspec.cache.disk.folder import PLACE_SETTING, default_path
 from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST
 
@@ -59,10 +61,22 @@ def chunks_of(stream: bytes) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def running_server(arguments: Sequence[str]) -> Iterator[ServerProcess]:
+def own_cache_folder() -> Iterator[Path]:
+    """On the disk of the user's prefix cache, which a benchmark must neither draw on nor fill."""
+    default_path().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=default_path().parent) as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def running_server(arguments: Sequence[str], cache_folder: Path | None = None) -> Iterator[ServerProcess]:
+    command = [*COMMAND, "serve", "--port=0", *arguments]
     with (
+        nullcontext(cache_folder) if cache_folder else own_cache_folder() as folder,
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([*COMMAND, "serve", "--port=0", *arguments], stdin=subprocess.DEVNULL, stderr=log) as process,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stderr=log, env=os.environ | {PLACE_SETTING: str(folder)}
+        ) as process,
     ):
         try:
             while not (ready := re.search(r"\nReady\. Listening on \S+:(\d+)\n", text := Path(log.name).read_text())):
