@@ -15,9 +15,7 @@ _LABEL = ("model", "drafter", "cache", "device")
 
 
 def cache(
-    action: Annotated[
-        Literal["show", "clear"], Argument(metavar="[show|clear]", help="clear deletes every entry.")
-    ] = "show",
+    action: Annotated[Literal["show", "clear"], Argument(metavar="ACTION", help="clear deletes every entry.")] = "show",
     json: Json = False,
 ) -> None:
     """Show or clear the prefix cache on disk, which holds your prompts and replies.

@@ -80,9 +80,8 @@ def test_it_keeps_its_prefix_cache_on_disk_and_shows_what_goes_wrong_with_that(h
         terminal.sees(b"300 tokens")
         os.write(terminal.ours, b"\x11")
     assert process.returncode == 0 and entries(cache_folder, "state")
-    with terminal.chat(
-        hybrid, "--resume", "-n", "5", "--ignore-eos", "--system", "1 2 3 " * 900, "--cache-disk=1"
-    ) as process:
+    terminal.screen().clear()
+    with terminal.chat(hybrid, "-n", "5", "--system", "1 2 3 " * 900, "--cache-disk=1") as process:
         terminal.sees(b"cpu (")
         os.write(terminal.ours, b"More\r")
         terminal.sees(b"--cache-disk")

@@ -86,10 +86,22 @@ def measure_restart(arguments: Sequence[str], tokens: int, pairs: int) -> Restar
             decoding, most_bytes = _decoding_ratio(server, generator, pairs, folder)
     with own_cache_folder() as folder:
         lookup_ms = 1000 * disk_lookup.slowest_lookup_seconds(folder)
+    answers = [each["completion_probabilities"] for each in (expected, written, again)]
     return Restart(
-        *(tokens, without, writing, restored, again["timings"]["cache_n"]),
-        all(each["completion_probabilities"] == expected["completion_probabilities"] for each in (written, again)),
-        *(sum(before.values()), turn_bytes, decoding, pairs, budget << 20, most_bytes, disk_lookup.ENTRIES, lookup_ms),
+        prompt_tokens=tokens,
+        without_seconds=without,
+        writing_seconds=writing,
+        restored_seconds=restored,
+        cached_tokens=again["timings"]["cache_n"],
+        same_answer=answers == answers[:1] * 3,
+        prompt_bytes=sum(before.values()),
+        turn_bytes=turn_bytes,
+        decoding=decoding,
+        pairs=pairs,
+        budget_bytes=budget << 20,
+        most_bytes=most_bytes,
+        lookup_entries=disk_lookup.ENTRIES,
+        lookup_ms=lookup_ms,
     )
 
 
