@@ -71,6 +71,7 @@ def _describe(found: "Fit", served: "Fit") -> Iterator[str]:
     yield ""
     checkpoints = f", and checkpoints of {found.checkpoint_bytes / 1e6:,.0f} MB each" if found.checkpoint_bytes else ""
     yield f"The host keeps up to {found.cache_ram_bytes / 1e9:.2f} GB of other conversations{checkpoints}."
+    yield f"For serve and chat, the disk keeps up to {found.cache_disk_bytes / 1e9:.2f} GB."
 
 
 def _slots(found: "Fit") -> str:

@@ -24,7 +24,7 @@ from localspec.engine.loading.sources import Report, make_policy, open_files
 from localspec.engine.output import Output
 from localspec.engine.prompts import Prompter
 from localspec.engine.requests import Chat, Detokenize, EngineOptions, Query, Render, Request
-from localspec.engine.runner import AwaitResults, ModelRunner
+from localspec.engine.runner import AwaitResults, ModelRunner, NotFiniteError
 from localspec.engine.sampling import SamplingParams, given_settings
 from localspec.engine.scheduler import Scheduler, Task, Work
 from localspec.engine.sequence import Sequence
@@ -265,6 +265,8 @@ class Engine:
     def _commit(
         self, sequence: Sequence, choice: Choice, result: VerifyResult | LocalspecError
     ) -> tuple[Callable[[], Round], Outcome]:
+        if isinstance(result, NotFiniteError) and (disk := self.scheduler.cache.disk) and sequence.visit:
+            disk.discard(sequence.visit, sequence.pages)
         if isinstance(result, LocalspecError):
             raise result
         tokens, result, read = sequence.output.take(result, sequence.constraints, sequence.remaining)

@@ -24,10 +24,9 @@ from localspec.speculation.policy import Choice, Outcome
 
 AwaitResults = abc.Callable[[], list[VerifyResult | LocalspecError]]  # of each sequence. It drains the device
 
-_FAULTS = {
-    Fault.NOT_FINITE: "The model's output is not a number, so its file is probably damaged. Download it again.",
-    Fault.ALL_BANNED: "Every token is banned, so there is nothing to generate. Remove a logit bias.",
-}
+
+class NotFiniteError(LocalspecError):
+    """A sequence's logits, and so perhaps its KV cache."""
 
 
 class ModelRunner:
@@ -236,8 +235,10 @@ def _submitted(drafts: np.void, asked: int) -> int:
 
 
 def _unpack(result: np.void, span: Span, stopwatch: Stopwatch) -> VerifyResult | LocalspecError:
+    if result["fault"] == Fault.NOT_FINITE:
+        return NotFiniteError("The model's output is not a number, so its file is probably damaged. Download it again.")
     if result["fault"]:
-        return LocalspecError(_FAULTS[Fault(result["fault"])])
+        return LocalspecError("Every token is banned, so there is nothing to generate. Remove a logit bias.")
     tokens, logprobs, top_tokens, top_logprobs = (
         result[field][: result["accepted"] + 1] for field in ("tokens", "logprobs", "top_tokens", "top_logprobs")
     )

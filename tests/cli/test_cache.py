@@ -28,6 +28,11 @@ def test_run_uses_the_disk_only_if_asked_and_cache_shows_and_clears_it(cli, hybr
     assert [path.name for path in cache_folder.iterdir()] == ["CACHEDIR.TAG"] and cached("--cache-disk", 64) == 0
 
 
+def test_fit_states_the_budget(cli, hybrid, cache_folder):
+    assert json.loads(cli("fit", hybrid, "--json", "--cache-disk", 64).out)["cache_disk_bytes"] == 64 << 20
+    assert "the disk keeps up to 0.00 GB" in cli("fit", hybrid, "--cache-disk", 0).out and not cache_folder.exists()
+
+
 def test_refusals(cli, hybrid, cache_folder):
     assert "--cache-disk takes" in cli("run", hybrid, "--cache-disk", -2, "Hi").refusal()
     assert "clear" in cli("cache", "purge").refusal()

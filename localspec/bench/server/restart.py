@@ -20,6 +20,7 @@ from localspec.errors import LocalspecError
 
 TURN_TOKENS = 2048  # that an agent's usual turn adds to the prompt
 REPLY_TOKENS = 128
+_HISTORY_TOKENS = 1024  # before that turn
 _SHORT_PROMPT = 513  # its second page is copied and written as decoding begins, which is the worst moment
 _QUIET_SECONDS = 0.5  # between requests, for the writes of one to end
 
@@ -33,7 +34,7 @@ class Restart:
     cached_tokens: int
     same_answer: bool  # of the three: ids and log-probabilities
     prompt_bytes: int
-    turn_bytes: int  # that the next turn and another stop add
+    turn_bytes: int  # that a turn adds to another conversation, with the stop after it
     decoding: Interval  # the speed of requests that are written, over that of requests that skip the disk
     pairs: int
     budget_bytes: int
@@ -66,12 +67,12 @@ def measure_restart(arguments: Sequence[str], tokens: int, pairs: int) -> Restar
     def with_budget(mebibytes: int) -> list[str]:
         return [*arguments[:-2], f"--cache-disk={mebibytes}", *arguments[-2:]]
 
-    generator, needed = random.Random(0), tokens + TURN_TOKENS + REPLY_TOKENS
+    generator, needed = random.Random(0), max(tokens + 1, _HISTORY_TOKENS + TURN_TOKENS + REPLY_TOKENS)
     with running_server(with_budget(0)) as server:
         if server.properties()["default_generation_settings"]["n_ctx"] < needed:
             raise LocalspecError(f"A restart on {tokens:,} tokens needs -c {needed}. Or lower --cached.")
-        longer = _ids(server, generator, tokens + TURN_TOKENS)
-        without, expected = _first_token(server, prompt := longer[:tokens])
+        prompt, other = (_ids(server, generator, each) for each in (tokens, _HISTORY_TOKENS + TURN_TOKENS))
+        without, expected = _first_token(server, prompt)
     with own_cache_folder() as folder:
         with running_server(with_budget(-1), folder) as server:
             writing, written = _first_token(server, prompt)
@@ -79,8 +80,11 @@ def measure_restart(arguments: Sequence[str], tokens: int, pairs: int) -> Restar
         _drop_from_page_cache(before)
         with running_server(with_budget(-1), folder) as server:
             restored, again = _first_token(server, prompt)
-            _complete(server, longer, REPLY_TOKENS)
-        turn_bytes = sum(size for path, size in _files(folder).items() if path not in before)
+            _complete(server, other[:_HISTORY_TOKENS], 1)
+        before_turn = _files(folder)
+        with running_server(with_budget(-1), folder) as server:
+            _complete(server, other, REPLY_TOKENS)
+        turn_bytes = sum(size for path, size in _files(folder).items() if path not in before_turn)
         budget = max(1, sum(before.values()) >> 21)  # half of it, so that every write evicts
         with running_server(with_budget(budget), folder) as server:
             decoding, most_bytes = _decoding_ratio(server, generator, pairs, folder)

@@ -115,6 +115,11 @@ class Finder:
                 found.append((sibling, shared))
         return max(found, key=lambda each: each[1], default=None)
 
+    def covering(self, wanted: Entry) -> Entry | None:
+        """A page that has all of the wanted one's tokens, and perhaps more."""
+        found = self.longest(wanted)
+        return found[0] if found and found[1] == wanted.length else None
+
     def _prefixes(self, wanted: Entry, names: set[str]) -> list[Entry]:
         listed = {name.partition("-")[0] for name in names}
         lengths = (length for length in range(1, wanted.length + 1) if str(length) in listed) if names else ()

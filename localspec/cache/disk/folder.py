@@ -92,6 +92,9 @@ class Folder:
             return min(DEFAULT_BUDGET, room // 2)
         return room if self._mebibytes == -1 else min(self._mebibytes << 20, room)
 
+    def present_limit(self) -> int:
+        return self.limit(sum(each.size_bytes for each in self.scan()))
+
     def scan(self) -> list[Stored]:
         """Least recently used first. One that is dated in the future would never leave, so it counts as the oldest."""
         found, latest = [], time.time_ns() + _HOUR_NS

@@ -40,7 +40,7 @@ class Store:
         )
         self._jobs: deque[tuple[Future[None], int]] = deque()  # each with the bytes that it holds
         self._warned: set[str] = set()
-        self.limit_bytes = folder.limit(sum(each.size_bytes for each in folder.scan()))  # as of now
+        self.limit_bytes = folder.present_limit()
         self.submit(self._trim)
 
     @property
@@ -69,10 +69,7 @@ class Store:
 
     def write(self, part: Part, entry: Entry, arrays: Sequence[NDArray[Any]], used_ns: int) -> None:
         """For a job. An entry that holds the same already is kept, if it is sound."""
-        kept: Entry | None = entry
-        if entry.kind == "page":
-            found = self.finder.longest(entry)
-            kept = found[0] if found and found[1] == entry.length else None
+        kept = self.finder.covering(entry) if entry.kind == "page" else entry
         if kept and touch(kept.path, used_ns) and self._read(kept, sum(each.nbytes for each in arrays)) is not None:
             return
         data = entry.encode(arrays)

@@ -63,6 +63,11 @@ class DiskTier:
             self.recent.remove(earlier)
         self.recent.appendleft(visit)
 
+    def discard(self, visit: Visit, pages: Sequence[Page]) -> None:
+        """A card's fault may have spoilt them, with checksums that are sound. A restart must still cure that."""
+        visit.failed = True
+        self.write_back.discard(visit, [page for page in pages if page.tokens])
+
     def _takes_more(self, visit: Visit) -> bool:
         return not (visit.failed or self.write_back.is_overloaded)
 

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, product
 from typing import NamedTuple
 
 from localspec.cache.copies import CopyOrder, HostCopy
-from localspec.cache.disk.entries import Entry, TokenChain, packed
+from localspec.cache.disk.entries import Entry, Kind, TokenChain, packed
 from localspec.cache.disk.folder import touch
 from localspec.cache.disk.store import Part, Store
 from localspec.cache.pages import Page
@@ -41,6 +42,14 @@ class _Job(NamedTuple):
     run: Callable[[], None]
     host: HostCopy
     size_bytes: int
+
+
+class _Snapshot(NamedTuple):
+    """What a page held when a job was queued, since it may grow meanwhile."""
+
+    page: Page
+    tokens: list[int]
+    on_disk: dict[str, int]
 
 
 class WriteBack:
@@ -105,9 +114,11 @@ class WriteBack:
 
         Its checkpoints are thinned to be `gap` apart, but for the system prompt's and the last two.
         """
-        visit.chain.before(len(pages) - 1)  # the writer's thread then only reads the chain
-        run = partial(self._refresh, visit, [(each, each.tokens, each.on_disk.copy()) for each in pages], gap)
-        self._queue.append(_Job(run, HostCopy(landed=True), 0))  # after the writes of the turn before
+        self._after_writes(partial(self._refresh, visit, gap), visit, pages)
+
+    def discard(self, visit: Visit, pages: Sequence[Page]) -> None:
+        """Deletes every entry that these pages' tokens would find."""
+        self._after_writes(partial(self._discard, visit), visit, pages)
 
     def _unsaved(self, page: Page) -> dict[Part, int]:
         """The parts that have more of the page than the disk, and how much."""
@@ -125,8 +136,7 @@ class WriteBack:
         elif host is None or host.dropped:
             return None
         page.on_disk |= {part.owner: length for part, length in unsaved.items()}
-        prefix = visit.chain.before(page.start // PAGE_TOKENS)
-        entries = {part: Entry(part.namespace, prefix, packed(page.tokens[:n]), "page") for part, n in unsaved.items()}
+        entries = {part: _entry(visit, part, page, page.tokens[:length], "page") for part, length in unsaved.items()}
         return self._job(visit, page.start + 1, entries, regions, host, page)
 
     def _job(
@@ -164,25 +174,41 @@ class WriteBack:
 
         return _Job(run, host, sum(map(region_bytes, regions)))
 
-    def _refresh(self, visit: Visit, pages: list[tuple[Page, list[int], dict[str, int]]], gap: int) -> None:
-        """Each page comes with what it held when the job was queued, since it may grow meanwhile."""
-        states: dict[int, list[str]] = {}  # by position
+    def _after_writes(self, job: Callable[[list[_Snapshot]], None], visit: Visit, pages: Sequence[Page]) -> None:
+        visit.chain.before(len(pages) - 1)  # the writer's thread then only reads the chain
+        run = partial(job, [_Snapshot(each, each.tokens, each.on_disk.copy()) for each in pages])
+        self._queue.append(_Job(run, HostCopy(landed=True), 0))
+
+    def _refresh(self, visit: Visit, gap: int, pages: list[_Snapshot]) -> None:
         for page, tokens, on_disk in pages:
-            prefix, data = visit.chain.before(page.start // PAGE_TOKENS), packed(tokens)
-            for part in self._parts:
-                if length := on_disk.get(part.owner):
-                    found = self._store.finder.longest(Entry(part.namespace, prefix, packed(tokens[:length]), "page"))
-                    if not (found and found[1] >= length and touch(found[0].path, visit.used_ns(page.start + 1))):
-                        page.on_disk.pop(part.owner, None)
-                if part.state_bytes:
-                    for entry in self._store.finder.prefixes(Entry(part.namespace, prefix, data, "state")):
-                        states.setdefault(page.start + entry.length, []).append(entry.path)
-        kept = _thinned(sorted(states), gap, visit.landmarks)
-        for position in kept:
+            for part in (each for each in self._paged if on_disk.get(each.owner)):
+                stored = self._store.finder.covering(_entry(visit, part, page, tokens[: on_disk[part.owner]], "page"))
+                if not (stored and touch(stored.path, visit.used_ns(page.start + 1))):
+                    page.on_disk.pop(part.owner, None)
+        states = self._states_within(visit, pages)
+        for position in _thinned(sorted(states), gap, visit.landmarks):
             for path in states.pop(position):
                 touch(path, visit.used_ns(position))
         if states:
-            self._store.folder.delete(path for paths in states.values() for path in paths)
+            self._store.folder.delete(chain(*states.values()))
+
+    def _discard(self, visit: Visit, pages: list[_Snapshot]) -> None:
+        wanted = (_entry(visit, part, page, tokens, "page") for page, tokens, _ in pages for part in self._paged)
+        paths = [found[0].path for found in map(self._store.finder.longest, wanted) if found]
+        self._store.folder.delete(chain(paths, *self._states_within(visit, pages).values()))
+
+    def _states_within(self, visit: Visit, pages: list[_Snapshot]) -> dict[int, list[str]]:
+        """The paths of the parts' checkpoints, by position."""
+        states: dict[int, list[str]] = {}
+        for (page, tokens, _), part in product(pages, (each for each in self._parts if each.state_bytes)):
+            for entry in self._store.finder.prefixes(_entry(visit, part, page, tokens, "state")):
+                states.setdefault(page.start + entry.length, []).append(entry.path)
+        return states
+
+
+def _entry(visit: Visit, part: Part, page: Page, tokens: list[int], kind: Kind) -> Entry:
+    """The tokens are the page's own, which may part from the request's."""
+    return Entry(part.namespace, visit.chain.before(page.start // PAGE_TOKENS), packed(tokens), kind)
 
 
 def _thinned(positions: list[int], gap: int, landmarks: Collection[int]) -> list[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from localspec.backends.capacity import HOST, Capacities
+from localspec.cache.disk.folder import Folder, default_path
 from localspec.engine.defaults import with_entry
 from localspec.engine.loading.devices import survey_devices
 from localspec.engine.loading.memory import CACHE_CHOICES, RESERVED_BYTES, FileEstimate, MemoryBreakdown, MemoryUse
@@ -46,6 +47,7 @@ class Fit:
     longest_contexts: list[LongestContext]
     checkpoint_bytes: int | None  # of one, in the host's memory; None if estimated
     cache_ram_bytes: int
+    cache_disk_bytes: int  # of a server or a chat
     cures: list[str]  # if it does not fit
     warnings: list[str]
 
@@ -95,9 +97,17 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         longest_contexts=[LongestContext(*types, memory.longest_fitting(types)) for types in CACHE_CHOICES],
         checkpoint_bytes=checkpoint_bytes,
         cache_ram_bytes=memory.host_budget,
+        cache_disk_bytes=_disk_limit(options.cache_disk),
         cures=[] if memory.fits else list(memory.cures()),
         warnings=warnings,
     )
+
+
+def _disk_limit(mebibytes: int | None) -> int:
+    try:
+        return Folder(default_path(), mebibytes).present_limit()
+    except OSError:  # loading says why
+        return 0
 
 
 def _estimate(

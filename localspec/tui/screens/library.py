@@ -96,7 +96,8 @@ class Library(Dialog[Path]):
 
     @work
     async def action_delete(self) -> None:
-        if (entry := self._chosen()) and await confirmed(self.app, f"Delete “{entry.title}”?"):
+        cached = "Its text may stay in the prefix cache for two weeks, or until: localspec cache clear"
+        if (entry := self._chosen()) and await confirmed(self.app, f"Delete “{entry.title}”?\n{cached}"):
             try:
                 entry.path.unlink(missing_ok=True)
             except OSError as error:

@@ -15,6 +15,7 @@ from support.disk_cache import END, disk_usage, entries, kill, on_disk, once, ou
 from localspec.backends.device import DeviceFaultError
 from localspec.cache.disk import folder as folders
 from localspec.cache.disk.folder import Folder
+from localspec.errors import LocalspecError
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
@@ -209,6 +210,21 @@ def test_nothing_is_written_from_a_pass_that_turns_out_faulty(hybrid, words, cac
         outcome(engine, [*words(300), END, *words(300)])
     engine.close()
     assert waits == [1] and entries(cache_folder) == []
+
+
+@pytest.mark.parametrize("family", ["plain", "hybrid"])
+def test_a_restart_cures_a_cache_that_the_device_has_spoilt(request, words, monkeypatch, family):
+    model, prompt = request.getfixturevalue(family), [*words(400), END, *words(300)]
+    with on_disk(model) as engine:
+
+        def spoil(*given, prefill=engine.runner.prefill):
+            prefill(*given)
+            engine.device.arrays[engine.runner.programs.layout.paged[1]][0] = 0xFF  # NaN
+
+        monkeypatch.setattr(engine.runner, "prefill", spoil)
+        with pytest.raises(LocalspecError, match="not a number"):
+            outcome(engine, prompt)
+    assert once(model, prompt) == once(model, prompt, cache_disk=0)
 
 
 def test_an_interrupt_in_the_middle_of_a_step_writes_no_half_state(hybrid, words, cache_folder, monkeypatch):
