@@ -35,6 +35,15 @@ def speed_ratio(ours: Sequence[Timed], theirs: Sequence[Timed], confidence: floa
     return Interval(*(math.exp(own - rival + offset) for offset in (0, -margin, margin)))
 
 
+def geometric_mean(ratios: Sequence[float]) -> Interval:
+    """Of independent ratios. One alone bounds nothing."""
+    logs, count = np.log(ratios), len(ratios)
+    margin = (
+        t_quantile((1 + CONFIDENCE) / 2, count - 1) * logs.std(ddof=1) / math.sqrt(count) if count > 1 else math.inf
+    )
+    return Interval(*(math.exp(logs.mean() + offset) for offset in (0, -margin, margin)))
+
+
 def log_speed(replies: Sequence[Timed]) -> tuple[float, NDArray[np.float64]]:
     """The log of the geometric mean tok/s, over categories and temperatures, and each reply's influence on that."""
     groups: dict[tuple[str, float], int] = {}

@@ -1,7 +1,6 @@
 """What the prefix cache on disk saves after a restart, and what it costs in time, writes and space."""
 
 import json
-import math
 import os
 import random
 import time
@@ -9,10 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import mean, stdev
 from typing import Any
 
-from localspec.bench.intervals import CONFIDENCE, Interval, t_quantile
+from localspec.bench.intervals import Interval, geometric_mean
 from localspec.bench.prompts import filler
 from localspec.bench.server import disk_lookup
 from localspec.bench.server.process import ServerProcess, own_cache_folder, running_server
@@ -114,7 +112,7 @@ def _decoding_ratio(server: ServerProcess, generator: random.Random, pairs: int,
 
     Neither drafts, as the speed would then depend on the text.
     """
-    logs, most_bytes = [], 0
+    ratios, most_bytes = [], 0
     for pair in range(pairs):
         speeds = {}
         for writes in (True, False) if pair % 2 else (False, True):
@@ -123,9 +121,8 @@ def _decoding_ratio(server: ServerProcess, generator: random.Random, pairs: int,
             speeds[writes] = reply["timings"]["predicted_per_second"]
             time.sleep(_QUIET_SECONDS)
             most_bytes = max(most_bytes, sum(_files(folder).values()))
-        logs.append(math.log(speeds[True] / speeds[False]))
-    margin = t_quantile((1 + CONFIDENCE) / 2, pairs - 1) * stdev(logs) / math.sqrt(pairs) if pairs > 1 else math.inf
-    return Interval(*(math.exp(mean(logs) + offset) for offset in (0, -margin, margin))), most_bytes
+        ratios.append(speeds[True] / speeds[False])
+    return geometric_mean(ratios), most_bytes
 
 
 def _ids(server: ServerProcess, generator: random.Random, tokens: int) -> list[int]:
