@@ -7,6 +7,7 @@ its last use. Readers take no lock. Whoever adds or deletes holds the folder's, 
 import errno
 import fcntl
 import json
+import mmap
 import os
 import re
 import secrets
@@ -30,7 +31,8 @@ LIFETIME_DAYS = 14
 
 _HOUR_NS = 3600 * 10**9
 _ENTRY_OVERHEAD = 12 << 10  # at most: the rest of its last block, its directory, and its share of the one above
-_FOLDER_OVERHEAD = 64 << 10
+_FOLDER_OVERHEAD = 128 << 10
+_WRITE_BYTES, _ALIGNMENT = 2 << 20, 64 << 10
 _EVICT_TO = 0.95  # of the limit, so that a full folder is not scanned for each entry
 _DIRECTORY, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"\d+-[0-9a-f]{32}\.(page|state)")
 _PARTIAL, _WRITER, _LABEL, _TAG = "partial", "last-writer", "label.json", "CACHEDIR.TAG"
@@ -240,6 +242,28 @@ def _children(directory: Path | os.DirEntry[str], name: re.Pattern[str]) -> list
 
 
 def _write(path: Path, data: Iterable[Data]) -> None:
-    """With no fsync: what a power cut leaves of an entry fails its checksum."""
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
-        file.writelines(data)
+    """Past the page cache, where it would cost CPU time and push the model's file out. That takes aligned blocks.
+
+    There is no fsync: what a power cut leaves of an entry fails its checksum.
+    """
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    with os.fdopen(descriptor, "wb", 0) as file, mmap.mmap(-1, _WRITE_BYTES, mmap.MAP_PRIVATE) as staging:
+        with suppress(OSError):  # only a hint, which some file systems reject
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+
+        def flush() -> None:
+            end = staging.tell() + -staging.tell() % _ALIGNMENT
+            with memoryview(staging) as view:
+                if file.write(view[:end]) < end:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            staging.seek(0)
+
+        size = 0
+        for rest in (memoryview(each) for each in data):
+            while rest:
+                taken = staging.write(rest[: _WRITE_BYTES - staging.tell()])
+                rest, size = rest[taken:], size + taken
+                if staging.tell() == _WRITE_BYTES:
+                    flush()
+        flush()
+        file.truncate(size)

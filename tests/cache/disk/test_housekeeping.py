@@ -173,6 +173,14 @@ def test_a_page_is_found_among_thousands_of_siblings(tmp_path):
     assert Finder().longest(wanted) == (own, 200)
 
 
+@pytest.mark.parametrize("size", [0, 1, 4095, (2 << 20) - 36, (2 << 20) - 35, 5_000_001])
+def test_an_entry_of_any_size_reads_back(cache_folder, size):
+    data = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    entry = TokenChain([7, 8]).entry(str(cache_folder / ("0" * 32)), "page", 2)
+    Folder(cache_folder).add(entry.path, entry.encode(np.array_split(data, 3)), size, 0, {})
+    assert np.array_equal(entry.read(size), data)
+
+
 def test_the_format_is_version_1():
     """A change to these bytes needs a new VERSION, so that older entries are passed over."""
     entry = Entry("/any/" + "0" * 32, TokenChain(list(range(256))).before(1), packed([7, 8]), "page")
