@@ -18,8 +18,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.cache.disk.folder import Data
 from localspec.cache.pages import common_prefix
+from localspec.files.direct import Data, read_direct
 from localspec.program.operands import PAGE_TOKENS
 
 VERSION = 1
@@ -85,13 +85,12 @@ class Entry:
 
     def read(self, size: int) -> NDArray[np.uint8]:
         """The device's bytes, of which there must be `size`. Raises OSError or DamagedEntryError."""
-        data = np.empty(size, np.uint8)
-        with open(self.path, "rb", opener=_without_blocking) as file:
-            head = file.read(_HEADER.size + len(self.tokens))
-            is_whole = file.readinto(data.data) == size and not file.read(1)
-        if not (is_whole and head == _HEADER.pack(_MAGIC, VERSION, self.key, zlib.crc32(data.data)) + self.tokens):
+        start = _HEADER.size + len(self.tokens)
+        content = read_direct(self.path, start + size + 1)
+        head, data = bytes(content[:start]), content[start:]
+        if len(data) != size or head != _HEADER.pack(_MAGIC, VERSION, self.key, zlib.crc32(data)) + self.tokens:
             raise DamagedEntryError
-        return data
+        return np.frombuffer(data, np.uint8)
 
 
 class Finder:

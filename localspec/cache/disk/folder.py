@@ -1,13 +1,13 @@
 """The folder that all of a user's processes share: its privacy, its budget, and what leaves it. Cheap to import.
 
 There is no index. An entry is a file, NAMESPACE/PREFIX/NAME, that appears whole and never changes, and its mtime is
-its last use. Readers take no lock. Whoever adds or deletes holds the folder's, which the kernel frees at a kill.
+its last use. Nothing is synced, as what a power cut leaves of an entry fails its checksum.
+Readers take no lock. Whoever adds or deletes holds the folder's, which the kernel frees at a kill.
 """
 
 import errno
 import fcntl
 import json
-import mmap
 import os
 import re
 import secrets
@@ -23,6 +23,7 @@ from typing import NamedTuple, NoReturn
 import platformdirs
 
 from localspec.errors import LocalspecError
+from localspec.files.direct import Data, write_direct
 
 PLACE_SETTING = "LOCALSPEC_CACHE_DISK_PATH"
 DEFAULT_BUDGET = 32 << 30
@@ -32,13 +33,10 @@ LIFETIME_DAYS = 14
 _HOUR_NS = 3600 * 10**9
 _ENTRY_OVERHEAD = 12 << 10  # at most: the rest of its last block, its directory, and its share of the one above
 _FOLDER_OVERHEAD = 128 << 10
-_WRITE_BYTES, _ALIGNMENT = 2 << 20, 64 << 10
 _EVICT_TO = 0.95  # of the limit, so that a full folder is not scanned for each entry
 _DIRECTORY, _ENTRY = re.compile(r"[0-9a-f]{32}"), re.compile(r"\d+-[0-9a-f]{32}\.(page|state)")
 _PARTIAL, _WRITER, _LABEL, _TAG = "partial", "last-writer", "label.json", "CACHEDIR.TAG"
 _TAG_TEXT = b"Signature: 8a477f597d28d172789f06886806bc55\n"  # backup programs then skip the folder
-
-Data = bytes | memoryview
 
 
 class NoRoomError(LocalspecError):
@@ -122,12 +120,12 @@ class Folder:
             if self._used + size > (limit := self.limit(self._used)) - _FOLDER_OVERHEAD:
                 self._make_room(size, limit, used_ns)
             try:
-                _write(self.path / _PARTIAL, data)
+                write_direct(self.path / _PARTIAL, data)
                 os.utime(self.path / _PARTIAL, ns=(used_ns, used_ns))
                 for directory in (target.parents[1], target.parent):
                     directory.mkdir(0o700, exist_ok=True)
                 if self.label(target.parents[1].name) != label:
-                    _write(target.parents[1] / _LABEL, [json.dumps(label).encode()])
+                    write_direct(target.parents[1] / _LABEL, [json.dumps(label).encode()])
                 (self.path / _PARTIAL).replace(target)
             finally:
                 (self.path / _PARTIAL).unlink(missing_ok=True)
@@ -186,9 +184,9 @@ class Folder:
             if not (writer.exists() and writer.read_bytes() == self._id):
                 self._used = sum(each.size_bytes for each in self.scan())
                 with suppress(OSError):  # on a full disk, deleting must still work
-                    _write(writer, [self._id])
+                    write_direct(writer, [self._id])
                     if not (self.path / _TAG).exists():
-                        _write(self.path / _TAG, [_TAG_TEXT])
+                        write_direct(self.path / _TAG, [_TAG_TEXT])
             yield
 
     def _make_room(self, size: int, limit: int, used_ns: int) -> None:
@@ -239,31 +237,3 @@ def _children(directory: Path | os.DirEntry[str], name: re.Pattern[str]) -> list
             return [each for each in named if each.is_dir(follow_symlinks=False) == (name is _DIRECTORY)]
     except FileNotFoundError:
         return []
-
-
-def _write(path: Path, data: Iterable[Data]) -> None:
-    """Past the page cache, where it would cost CPU time and push the model's file out. That takes aligned blocks.
-
-    There is no fsync: what a power cut leaves of an entry fails its checksum.
-    """
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
-    with os.fdopen(descriptor, "wb", 0) as file, mmap.mmap(-1, _WRITE_BYTES, mmap.MAP_PRIVATE) as staging:
-        with suppress(OSError):  # only a hint, which some file systems reject
-            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
-
-        def flush() -> None:
-            end = staging.tell() + -staging.tell() % _ALIGNMENT
-            with memoryview(staging) as view:
-                if file.write(view[:end]) < end:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            staging.seek(0)
-
-        size = 0
-        for rest in (memoryview(each) for each in data):
-            while rest:
-                taken = staging.write(rest[: _WRITE_BYTES - staging.tell()])
-                rest, size = rest[taken:], size + taken
-                if staging.tell() == _WRITE_BYTES:
-                    flush()
-        flush()
-        file.truncate(size)

@@ -112,7 +112,7 @@ def test_a_disk_that_takes_nothing_costs_one_warning_and_is_still_read(plain, wo
     before = entries(cache_folder)
     with on_disk(plain) as engine:
         with monkeypatch.context() as patch:
-            patch.setattr(folders, "_write", refuse)
+            patch.setattr(folders, "write_direct", refuse)
             assert outcome(engine, prompt) == (599, expected)
             for other in (others := [words(900) for _ in range(3)]):
                 outcome(engine, other)
