@@ -77,14 +77,12 @@ class Device(ABC):
     def open_copy_stream(self, staging_bytes: int) -> None:  # noqa: B027 (only a card has one)
         """Once, after loading. Copies of that many bytes can then be queued with no wait."""
 
+    @abstractmethod
     def copy_to_host(self, regions: Sequence[Region]) -> Download:
         """As they are after the passes that are queued. Any thread may call the result, once a later wait is over."""
-        arrays = self.read_many(regions)
-        return lambda: arrays
 
-    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
-        for (buffer, start, _), values in zip(regions, arrays, strict=True):
-            self.write(buffer, values, start)
+    @abstractmethod
+    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None: ...
 
     def join_copies(self) -> None:  # noqa: B027
         """Copies run in order, but beside later passes, until this call or a wait. The host does not wait."""

@@ -4,6 +4,8 @@ import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 from localspec.backends import host
 from localspec.backends.capacity import HOST, Capacities, Capacity, Usage
-from localspec.backends.device import Device, Stopwatch
+from localspec.backends.device import Device, Download, Stopwatch
 from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, Region, WeightRows
 from localspec.program.planner import MemoryPlan, aligned, plan_memory
@@ -39,11 +41,22 @@ class HostDevice(Device):
     def read_many(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
         return [self.arrays[buffer][start:][:count].copy() for buffer, start, count in regions]
 
+    def copy_to_host(self, regions: Sequence[Region]) -> Download:
+        return list(self._copiers.map(lambda region: self.read(*region), regions)).copy
+
+    def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
+        list(self._copiers.map(lambda region, values: self.write(region[0], values, region[1]), regions, arrays))
+
     def close(self) -> None:
         self.arrays.clear()
 
     @abstractmethod
     def _execute(self, program: Program, batch: Batch) -> None: ...
+
+    @cached_property
+    def _copiers(self) -> ThreadPoolExecutor:
+        """Most of a copy's time goes on faulting in the memory that it fills, which all cores can share."""
+        return ThreadPoolExecutor(self.threads, "copier")
 
     def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
         """Of each matrix that the device must keep a packed copy of."""

@@ -114,6 +114,13 @@ class ReferenceCluster(Device):
 
         return [read(*region) for region in regions]
 
+    def copy_to_host(self, regions):
+        return self.read_many(regions).copy
+
+    def copy_from_host(self, regions, arrays):
+        for (buffer, start, _), values in zip(regions, arrays, strict=True):
+            self.write(buffer, values, start)
+
     def arithmetic(self, *, drafting=False):
         return [rank.arithmetic() for rank in self.ranks]
 
