@@ -42,7 +42,7 @@ class HostDevice(Device):
         return [self.arrays[buffer][start:][:count].copy() for buffer, start, count in regions]
 
     def copy_to_host(self, regions: Sequence[Region]) -> Download:
-        return list(self._copiers.map(lambda region: self.read(*region), regions)).copy
+        return self.read_many(regions).copy
 
     def copy_from_host(self, regions: Sequence[Region], arrays: Sequence[NDArray[Any]]) -> None:
         list(self._copiers.map(lambda region, values: self.write(region[0], values, region[1]), regions, arrays))
@@ -55,7 +55,7 @@ class HostDevice(Device):
 
     @cached_property
     def _copiers(self) -> ThreadPoolExecutor:
-        """Most of a copy's time goes on faulting in the memory that it fills, which all cores can share."""
+        """Most of a restore's time goes on faulting in the KV cache's memory, which all cores can share."""
         return ThreadPoolExecutor(self.threads, "copier")
 
     def _weight_bytes(self, plan: MemoryPlan) -> dict[WeightRows, int]:
