@@ -205,8 +205,9 @@ class Engine:
         return [(sequence.request_id, event) for event in events]
 
     def _copy(self, work: Work) -> None:
+        """On a CPU, copying and writing would take cores from a round, so they wait for a prefill or an idle step."""
         self.runner.copy(work.copies)
-        if disk := self.scheduler.cache.disk:
+        if (disk := self.scheduler.cache.disk) and (self.device.asynchronous or work.task is not Task.DECODE):
             self.runner.save_in_background(disk.write_back.orders())
 
     def _write_back_while_idle(self) -> None:

@@ -19,7 +19,7 @@ from localspec.errors import LocalspecError
 TURN_TOKENS = 2048  # that an agent's usual turn adds to the prompt
 REPLY_TOKENS = 128
 _HISTORY_TOKENS = 1024  # before that turn
-_SHORT_PROMPT = 513  # its second page is copied and written as decoding begins, which is the worst moment
+_SHORT_PROMPT = 513  # its second page is ready to be written as decoding begins, which is the worst moment
 _QUIET_SECONDS = 0.5  # between requests, for the writes of one to end
 
 

@@ -53,6 +53,15 @@ def test_short_prompts_and_those_that_skip_the_cache_are_not_written(plain, hybr
     assert written == []
 
 
+def test_a_cpu_starts_no_write_beside_a_round(plain, words, written):
+    with on_disk(plain) as engine:
+        outcome(engine, words(257), 300)
+        engine.scheduler.cache.disk.store.wait(60, for_all=True)
+        assert written == []
+        settle(engine)
+        assert written == ["page"] * 2
+
+
 def test_a_request_that_skips_the_cache_reads_nothing(plain, words):
     once(plain, prompt := words(300))
     with on_disk(plain) as engine:
