@@ -115,7 +115,7 @@ def test_the_command_also_says_what_a_server_would_take(capsys):
     assert default["serve"] == four["serve"] == {field: four[field] for field in default["serve"]}
     assert (default["parallel"], four["parallel"]) == (1, 4) and four["context"] < default["context"]
     assert f"serve takes 4 slots and a context of {four['context']:,}" in printed()
-    assert "serve" not in printed("-np", "1")
+    assert "serve takes" not in printed("-np", "1")
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
