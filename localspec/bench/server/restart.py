@@ -5,7 +5,6 @@ import os
 import random
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from localspec.bench.intervals import Interval, geometric_mean
 from localspec.bench.prompts import filler
 from localspec.bench.server import disk_lookup
 from localspec.bench.server.process import ServerProcess, own_cache_folder, running_server
+from localspec.cache.disk.folder import Folder, default_path
 from localspec.errors import LocalspecError
 
 TURN_TOKENS = 2048  # that an agent's usual turn adds to the prompt
@@ -142,11 +142,8 @@ def _first_token(server: ServerProcess, prompt: list[int]) -> tuple[float, dict[
 
 def _files(folder: Path) -> dict[Path, int]:
     """And directories, with their sizes as du counts them."""
-    sizes = {}
-    for path in folder.rglob("*"):
-        with suppress(FileNotFoundError):
-            sizes[path] = 512 * path.stat().st_blocks
-    return sizes
+    with Folder(folder / default_path().name).locked():
+        return {path: 512 * path.stat().st_blocks for path in folder.rglob("*")}
 
 
 def _drop_from_page_cache(paths: dict[Path, int]) -> None:

@@ -150,7 +150,7 @@ class Folder:
         """Returns what it has deleted. It writes nothing, so it works on a full disk."""
         if not self.path.exists():
             return []
-        with self._locked():
+        with self.locked():
             old = [each for each in self.scan() if used_before_ns is None or each.used_ns < used_before_ns]
             if old:
                 (self.path / _WRITER).unlink(missing_ok=True)
@@ -166,7 +166,8 @@ class Folder:
         return old
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """No process adds or deletes an entry meanwhile."""
         descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -179,7 +180,7 @@ class Folder:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         self.create()  # again, as users delete cache folders at any time
-        with self._locked():
+        with self.locked():
             writer = self.path / _WRITER
             if not (writer.exists() and writer.read_bytes() == self._id):
                 self._used = sum(each.size_bytes for each in self.scan())
