@@ -20,6 +20,7 @@ TURN_TOKENS = 2048  # that an agent's usual turn adds to the prompt
 REPLY_TOKENS = 128
 _HISTORY_TOKENS = 1024  # before that turn
 _SHORT_PROMPT = 513  # its second page is ready to be written as decoding begins, which is the worst moment
+_TRIM_SECONDS = 30  # for a new server to bring the folder down to a smaller budget, in the background
 _QUIET_SECONDS = 0.5  # between requests, for the writes of one to end
 
 
@@ -85,6 +86,9 @@ def measure_restart(arguments: Sequence[str], tokens: int, pairs: int) -> Restar
         turn_bytes = sum(size for path, size in _files(folder).items() if path not in before_turn)
         budget = max(1, sum(before.values()) >> 21)  # half of it, so that every write evicts
         with running_server(with_budget(budget), folder) as server:
+            deadline = time.monotonic() + _TRIM_SECONDS
+            while sum(_files(folder).values()) > budget << 20 and time.monotonic() < deadline:
+                time.sleep(_QUIET_SECONDS)
             decoding, most_bytes = _decoding_ratio(server, generator, pairs, folder)
     with own_cache_folder() as folder:
         lookup_ms = 1000 * disk_lookup.slowest_lookup_seconds(folder)
