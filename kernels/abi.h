@@ -106,10 +106,17 @@ typedef struct {
 } ls_rms_norm;
 
 typedef struct {
+  float linear;
+  float cubic;
+  float limit;
+  float offset;
+} ls_activation;
+
+typedef struct {
   const uint8_t* packed;  // from ls_pack
   int32_t type;
   int32_t outputs;
-  const float* bias;
+  const float* bias;  // [expert][outputs]
   const float* scales;
   size_t expert_bytes;  // from one expert's packed matrix to the next
 } ls_matrix;
@@ -208,6 +215,7 @@ typedef struct {
   ls_rms_norm norm;
   ls_matrix gate;
   ls_matrix up;
+  ls_activation activation;
   float* out;
 } ls_swiglu;
 
@@ -222,6 +230,7 @@ typedef struct {
   ls_matrix gate;
   ls_matrix up;
   ls_matrix down;
+  ls_activation activation;
   const float* shared;
   const float* add_to;
   float* out;

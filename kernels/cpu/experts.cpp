@@ -75,6 +75,7 @@ int group_by_expert(int experts, std::span<Choice> choices, Group* groups) {
 ls_matrix of_expert(ls_matrix matrix, int expert) {
   matrix.packed += expert * matrix.expert_bytes;
   if (matrix.scales) matrix.scales += expert;
+  if (matrix.bias) matrix.bias += expert * matrix.outputs;
   return matrix;
 }
 
@@ -113,8 +114,8 @@ void run(const ls_experts& op, const Pass& pass) {
     memory.input(group, op.width).set_row(choice.place - group.first, x, op.norm, std::array{op.gate, op.up});
   });
   for_each_panel(hidden, [&](const Group& group, int panel) {
-    swiglu_panel(of_expert(op.gate, group.expert), of_expert(op.up, group.expert), panel, memory.input(group, op.width),
-                 memory.hidden + size_t(group.first) * hidden);
+    swiglu_panel(of_expert(op.gate, group.expert), of_expert(op.up, group.expert), op.activation, panel,
+                 memory.input(group, op.width), memory.hidden + size_t(group.first) * hidden);
   });
   pass.pool.for_each(places, [&](int index) {
     const Choice& choice = memory.choices[index];

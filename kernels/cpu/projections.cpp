@@ -19,6 +19,14 @@ void prefetch_columns(const float* first, size_t stride, int rows) {
     for (int i = 0; i < kPanelRows; i += 64 / sizeof(float)) __builtin_prefetch(first + row * stride + i);
 }
 
+// Comparisons clamp, so that NaN stays NaN.
+LS_INLINE Floats activate(const ls_activation& form, Floats gate, Floats up) {
+  const Floats limit = splat(form.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1.0f + exp(-gate * (form.linear + form.cubic * gate * gate))) * (up + form.offset);
+}
+
 struct Pick {
   float peak;
   int panel;
@@ -76,7 +84,8 @@ void project_panel(const ls_matrix& matrix, int panel, const Activations& input,
   }
 }
 
-void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, int panel, const Activations& input, float* out) {
+void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, const ls_activation& activation, int panel,
+                  const Activations& input, float* out) {
   const int outputs = std::min(kPanelRows, gate.outputs - panel * kPanelRows);
   PanelSums gates, ups;
   for (int first = 0; first < input.rows; first += kBatchRows) {
@@ -87,7 +96,8 @@ void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, int panel, const A
     for (int row = 0; row < count; row++) {
       float* columns = out + size_t(first + row) * gate.outputs + panel * kPanelRows;
       for (int i = 0; i < outputs; i += kLanes)
-        store_some(columns + i, outputs - i, silu(load<Floats>(gates.rows[row] + i)) * load<Floats>(ups.rows[row] + i));
+        store_some(columns + i, outputs - i,
+                   activate(activation, load<Floats>(gates.rows[row] + i), load<Floats>(ups.rows[row] + i)));
     }
   }
 }
@@ -124,5 +134,5 @@ void run(const ls_swiglu& op, const Pass& pass) {
   const Activations input(pass.workspace, pass.rows, op.width, 1);
   fill(input, op.x, op.norm, std::array{op.gate, op.up}, pass);
   pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows),
-                     [&](int panel) { swiglu_panel(op.gate, op.up, panel, input, op.out); });
+                     [&](int panel) { swiglu_panel(op.gate, op.up, op.activation, panel, input, op.out); });
 }

@@ -167,10 +167,10 @@ LS_DEVICE void store_tile(const matmul_outputs& outputs, const Panel& panel, int
       if (part == 1) {
         LS_MARK("up", 0);
         read(outputs.out);
-        LS_UNROLL for (int e = 0; e < 8; e++) values[e] *= loaded[e];
+        LS_UNROLL for (int e = 0; e < 8; e++) values[e] = up_factor(outputs.activation, values[e]) * loaded[e];
       } else if (outputs.gated) {
         LS_MARK("gate", 0);
-        LS_UNROLL for (int e = 0; e < 8; e++) values[e] = silu(values[e]);
+        LS_UNROLL for (int e = 0; e < 8; e++) values[e] = gate_factor(outputs.activation, values[e]);
       } else if (outputs.add_to) {
         LS_MARK("residual", 0);
         read(outputs.add_to);

@@ -133,6 +133,7 @@ class BlockSums {
 };
 
 struct ConsecutiveRows {
+  static constexpr int expert = 0;
   int first;
 
   LS_DEVICE int input(int index) const { return first + index; }

@@ -90,7 +90,9 @@ class GemvPanel {
     const gemv_rows &inputs = args_.inputs, &next = args_.for_gemv;
     request_uniform(inputs.squares, inputs.norm.weight, inputs.norm.epsilon, outputs.add_to, outputs.out,
                     outputs.out_width, outputs.segments[0].bias, outputs.segments[1].bias, next.fragments,
-                    next.exponents, next.squares, next.width, next.tile_shift, next.norm.weight);
+                    next.exponents, next.squares, next.width, next.tile_shift, next.norm.weight,
+                    outputs.activation.linear, outputs.activation.cubic, outputs.activation.limit,
+                    outputs.activation.offset);
     const bool finishes = 4 * wave_id() < count;
     const int index = here(thread_id()) / 8, row = rows.output(lesser(index, count - 1));
     const int width = panel_.matrix.outputs, first = panel_.index * kPanelRows + here(thread_id()) % 8 * 8;
@@ -104,8 +106,8 @@ class GemvPanel {
       return values;
     };
     const Floats8 residual = read(outputs.add_to, start);
-    const Floats8 bias = read(outputs.gated ? outputs.segments[0].bias : panel_.matrix.bias, 0);
-    const Floats8 up_bias = read(outputs.gated ? outputs.segments[1].bias : nullptr, 0);
+    const Floats8 bias = read(outputs.gated ? outputs.segments[0].bias : panel_.matrix.bias, rows.expert * width);
+    const Floats8 up_bias = read(outputs.gated ? outputs.segments[1].bias : nullptr, rows.expert * width);
     const GemvRowWriter<8> writer(next, first);
     const RowNorm row_norm(inputs, rows.input(lesser(index, count - 1)), finishes);
 
@@ -120,7 +122,8 @@ class GemvPanel {
       ups[i] = multiply_add(odds[i / 4][i % 4], norm, up_bias[i]);
     }
     if (outputs.gated) {
-      LS_UNROLL for (int i = 0; i < 8; i++) values[i] = silu(values[i]) * ups[i];
+      LS_UNROLL for (int i = 0; i < 8; i++) values[i] =
+          gate_factor(outputs.activation, values[i]) * up_factor(outputs.activation, ups[i]);
     } else {
       LS_UNROLL for (int i = 0; i < 8; i++) values[i] = values[i] + ups[i] + residual[i];
     }

@@ -20,6 +20,16 @@ LS_DEVICE float scale_to_fit(float bound) {
 
 LS_DEVICE float inverse_of_power(float scale) { return float_of((2 * 127 << 23) - bits_of(scale)); }
 
+// The two factors of a gated unit. Comparisons clamp them, so that NaN stays NaN.
+LS_DEVICE float gate_factor(const ls_activation& activation, float gate) {
+  gate = gate > activation.limit ? activation.limit : gate;
+  return gate * sigmoid(gate * multiply_add(activation.cubic * gate, gate, activation.linear));
+}
+
+LS_DEVICE float up_factor(const ls_activation& activation, float up) {
+  return (absolute(up) > activation.limit ? (up < 0 ? -activation.limit : activation.limit) : up) + activation.offset;
+}
+
 // One of an op's panels.
 struct Panel {
   ls_matrix matrix;

@@ -69,6 +69,23 @@ class RMSNorm:
 
 
 @dataclass(frozen=True)
+class Activation:
+    """Of a gated unit: g * sigmoid(linear * g + cubic * g^3) * (u + offset).
+
+    g is the gate, and u the up projection. Neither exceeds `limit`, and u is no less than -limit.
+    """
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    offset: float = 0.0
+
+
+SILU = Activation()
+GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # in its tanh form
+
+
+@dataclass(frozen=True)
 class WeightRows:
     """Some rows of a stored matrix, or of each expert's. A device keeps one packed copy of equal ones."""
 
@@ -110,7 +127,7 @@ class Matrix:
     """x -> scale * (weight x) + bias, with the weight as the file stores it."""
 
     weight: GgufTensor
-    bias: Vector | None = None
+    bias: Vector | None = None  # [outputs], or [experts, outputs]
     scales: Vector | None = None  # one, or one for each expert
     rows: Rows | None = None  # of the weight; None is all
     columns: Columns | None = None

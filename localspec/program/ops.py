@@ -9,6 +9,8 @@ from typing import TypeVar
 
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import (
+    SILU,
+    Activation,
     Buffer,
     KVLayer,
     Matrix,
@@ -91,17 +93,18 @@ class Project(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class Swiglu(RowOp):
-    """silu(gate u) * (up u), where u = norm(x)."""
+    """activation(gate u, up u), where u = norm(x)."""
 
     norm: RMSNorm | None
     gate: Matrix
     up: Matrix
     out: Tensor
+    activation: Activation = SILU
 
 
 @dataclass(frozen=True, eq=False)
 class Experts(RowOp):
-    """add_to + the sum of weight * down(silu(gate u) * (up u)) over the `used` experts whose routes are best, in order.
+    """add_to + the sum of weight * down(activation(gate u, up u)) over the `used` best-routed experts, in order.
 
     u = norm(x), and the weights are the softmax of those routes. `shared` is added last, times sigmoid(the last route).
     """
@@ -116,6 +119,7 @@ class Experts(RowOp):
     add_to: Tensor | None
     out: Tensor
     sharding: Sharding | None = None  # of each expert's hidden columns
+    activation: Activation = SILU
 
     @property
     def experts(self) -> int:

@@ -10,6 +10,8 @@ from localspec.program import ops
 from localspec.program.batch import BatchLimits
 from localspec.program.operands import (
     PANEL_ROWS,
+    SILU,
+    Activation,
     KVLayer,
     Matrix,
     Recurrence,
@@ -124,10 +126,17 @@ class Recorder:
         return self.project(x, matrix, sharding=Sharding("outputs", matrix.outputs, gathered=True))
 
     def swiglu(
-        self, x: Tensor, gate: Matrix, up: Matrix, *, norm: RMSNorm | None = None, sharding: Sharding | None = None
+        self,
+        x: Tensor,
+        gate: Matrix,
+        up: Matrix,
+        *,
+        norm: RMSNorm | None = None,
+        sharding: Sharding | None = None,
+        activation: Activation = SILU,
     ) -> Tensor:
         out = Tensor(gate.outputs, sharding)
-        self._ops.append(ops.Swiglu(x, norm, gate, up, out))
+        self._ops.append(ops.Swiglu(x, norm, gate, up, out, activation))
         return out
 
     def experts(
@@ -142,9 +151,12 @@ class Recorder:
         norm: RMSNorm | None = None,
         shared: Tensor | None = None,
         sharding: Sharding | None = None,
+        activation: Activation = SILU,
+        residual: bool = True,
     ) -> Tensor:
         out = Tensor(x.width)
-        self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, x, out, sharding))
+        add_to = x if residual else None
+        self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, add_to, out, sharding, activation))
         return out
 
     def rope_angles(self, frequencies: Vector, magnitude: float) -> Tensor:

@@ -12,7 +12,7 @@ ARCHITECTURES = ("gfx1201", "gfx1200")
 SAFE_INSTEAD = {"gemv_deep": "gemv", "gemv_cached": "gemv"}
 
 _FOLDER = Path(__file__).parent
-_DECLARATIONS = ("abi.h", "gpu/probe_arguments.h", "gpu/arguments.h")
+_DECLARATIONS = ("abi.h", "gpu/probe_arguments.h", "gpu/matmul_arguments.h", "gpu/arguments.h")
 
 
 def installed(name: str) -> Path:

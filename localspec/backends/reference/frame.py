@@ -38,7 +38,7 @@ class Frame:
         out = x @ (self.decoded[key] if key in self.decoded else decode(*key).to(self.device)).T
         if matrix.scales is not None:
             out = out * float(matrix.scales[expert])
-        return out if matrix.bias is None else out + self.upload(matrix.bias)
+        return out if matrix.bias is None else out + self.upload(np.atleast_2d(matrix.bias)[expert])
 
     def look_up(self, table: Table, tokens: NDArray[Any]) -> torch.Tensor:
         known = tokens < table.entries

@@ -1,7 +1,6 @@
 """Matmuls, with RMSNorm before, and a residual or SwiGLU after."""
 
 import torch
-from torch.nn import functional
 
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
@@ -30,4 +29,7 @@ def experts(op: ops.Experts, frame: Frame) -> None:
 
 
 def _gated(op: ops.Swiglu | ops.Experts, x: torch.Tensor, frame: Frame, expert: int = 0) -> torch.Tensor:
-    return functional.silu(frame.multiply(op.gate, x, expert)) * frame.multiply(op.up, x, expert)
+    form = op.activation
+    gate = frame.multiply(op.gate, x, expert).clamp(max=form.limit)
+    up = frame.multiply(op.up, x, expert).clamp(-form.limit, form.limit)
+    return gate * (gate * (form.linear + form.cubic * gate * gate)).sigmoid() * (up + form.offset)

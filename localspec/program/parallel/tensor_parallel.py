@@ -130,4 +130,6 @@ class _Rank:
 def _pick_rows(matrix: Matrix, runs: Columns) -> Matrix:
     rows = matrix.source.rows
     picked = rows[runs[0].start : runs[0].stop] if len(runs) == 1 else tuple(rows[i] for i in chain(*runs))
-    return replace(matrix, rows=picked, bias=None if matrix.bias is None else matrix.bias[list(chain(*runs))])
+    return replace(
+        matrix, rows=picked, bias=None if matrix.bias is None else matrix.bias.take(list(chain(*runs)), axis=-1)
+    )

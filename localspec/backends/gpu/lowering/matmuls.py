@@ -13,7 +13,7 @@ from localspec.backends.gpu.lowering.gemv import expert_call, gemv_call, gemv_ro
 from localspec.backends.gpu.packing import panel_bytes
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Matrix, RMSNorm, Tensor
+from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Activation, Matrix, RMSNorm, Tensor
 
 
 def _width(matrix: Matrix) -> int:
@@ -30,13 +30,20 @@ def _inputs(x: Tensor, matrix: Matrix, norm: RMSNorm | None) -> dict[str, Any]:
 
 
 def _outputs(
-    segments: Sequence[Matrix], out: Tensor | Workspace | None, *, gated: bool = False, add_to: Tensor | None = None
+    segments: Sequence[Matrix],
+    out: Tensor | Workspace | None,
+    *,
+    activation: Activation | None = None,
+    add_to: Tensor | None = None,
 ) -> tuple[dict[str, Any], int]:
-    """The fields of a matmul_outputs, and the number of panels."""
+    """The fields of a matmul_outputs, and the number of panels. With an activation, the segments are gate and up."""
+    gated = activation is not None
     side_by_side = segments[:1] if gated else segments
     width = sum(matrix.outputs for matrix in side_by_side)
     fields = {"gated": gated, "segment_count": len(segments), "segments": segments, "add_to": add_to, "out": out}
-    return fields | {"out_width": width}, sum(ceil_div(matrix.outputs, PANEL_ROWS) for matrix in side_by_side)
+    return fields | {"out_width": width, "activation": activation}, sum(
+        ceil_div(matrix.outputs, PANEL_ROWS) for matrix in side_by_side
+    )
 
 
 @calls_for.register
@@ -74,7 +81,7 @@ def _replace_best_estimates(
 
 @calls_for.register
 def _swiglu(op: ops.Swiglu, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    inputs, outputs = _inputs(op.x, op.gate, op.norm), _outputs((op.gate, op.up), op.out, gated=True)
+    inputs, outputs = _inputs(op.x, op.gate, op.norm), _outputs((op.gate, op.up), op.out, activation=op.activation)
     if arithmetic.matmul != "gemv":
         yield from gemm_calls(inputs, outputs, rows, arithmetic, precise=False)
         return
@@ -96,7 +103,7 @@ def _experts(op: ops.Experts, rows: int, arithmetic: Arithmetic) -> Iterator[Cal
     routing |= {"chosen": chosen, "weights": weights, "tiles": tiles, "tile_count": tile_count}
     yield Call("route", (1,), constant("MAX_EXPERTS"), routing)
     yield prepare_call(op.x, converted, rows)
-    gated, down = _outputs((op.gate, op.up), None, gated=True), _outputs((op.down,), results)
+    gated, down = _outputs((op.gate, op.up), None, activation=op.activation), _outputs((op.down,), results)
     shape = op.used, tile_count, arithmetic
     yield expert_call(converted, gated, *shape, tiles=tiles, pairs_per_input=op.used, for_gemv=hidden)
     yield expert_call(hidden, down, *shape, tiles=tiles, pairs_per_input=1)

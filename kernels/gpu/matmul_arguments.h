@@ -1,0 +1,136 @@
+// The arguments of the matmuls and of experts. arguments.h has the conventions.
+#pragma once
+#include "../abi.h"
+
+// A wave of a GEMM adds 16 outputs to its workgroup's tile, and LS_GEMM_WAVE_ROWS rows.
+enum { LS_GEMM_WAVES = 8, LS_SMALL_GEMM_WAVES = 4, LS_GEMM_WAVE_ROWS = 32 };
+enum { LS_CONVERT_ROWS = 4, LS_CONVERT_THREADS = 1024 };
+enum { LS_GEMV_ROWS = 64, LS_PICK_THREADS = 1024 };
+
+// Up to 16 of the (row, rank) pairs that chose one expert, each as row * used + rank.
+typedef struct {
+  int32_t expert;
+  int32_t count;
+  int32_t pairs[LS_TILE_ROWS];
+} expert_tile;
+
+typedef struct {
+  int32_t gated;  // the two segments are a gate and its up projection, and do not lie side by side
+  int32_t segment_count;
+  ls_matrix segments[LS_MAX_SEGMENTS];
+  const float* add_to;
+  float* out;
+  int32_t out_width;
+  ls_activation activation;  // if gated
+} matmul_outputs;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_rms_norm norm;
+  float norm_bound;  // no weight of the norm is larger
+} matmul_inputs;
+
+enum { LS_GEMV_MOST_WAVES = 16, LS_PREPARE_GEMV_VALUES = 512 };
+
+// Rows as a GEMV reads them. A unit is 64 columns, and a block is LS_GEMV_ROWS rows. As a kernel's `for_gemv`, it is a
+// second form in which that kernel writes its output, unless it is all zeros.
+typedef struct {
+  uint8_t* fragments;  // [tile][unit][step][slice][row of a tile] of 8 halves
+  uint8_t* exponents;  // [block][unit][row % 16][row / 16]: of the scales
+  float* squares;      // [row][unit], without the norm's weights; only with a norm
+  int32_t width;
+  int32_t tile_shift;  // a tile has 2^this rows: 16, or 1 if a workgroup's rows are scattered
+  ls_rms_norm norm;
+} gemv_rows;
+
+typedef struct {
+  const ls_batch* batch;
+  const float* x;
+  int32_t last_row;
+  gemv_rows for_gemv;
+} prepare_gemv_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  const expert_tile* tiles;  // if given, outputs have a row for each pair
+  int32_t pairs_per_input;
+  int32_t last_row;
+  int32_t waves;  // of a workgroup
+  gemv_rows inputs;
+  matmul_outputs outputs;  // whose `out` may be null
+  gemv_rows for_gemv;      // only of one segment, or of a gated pair
+} gemv_arguments;
+typedef gemv_arguments gemv_deep_arguments;
+typedef gemv_arguments gemv_cached_arguments;
+typedef gemv_arguments gemv_64_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  const float* estimates;  // [row][panel][64]
+  int32_t panels;
+  int32_t last_row;
+  expert_tile* tiles;  // [row][pick]
+} pick_panels_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  matmul_inputs inputs;
+  uint32_t* fragments;  // [16 rows][unit][step][lane] of 8 halves
+  float* row_scales;
+} convert_rows_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  int32_t width;
+  const uint32_t* fragments;
+  const float* row_scales;
+  matmul_outputs outputs;
+} gemm_f16_arguments;
+typedef gemm_f16_arguments gemm_f16_small_arguments;
+
+typedef convert_rows_arguments quantize_rows_arguments;  // whose fragments are of bytes
+
+// A slot is one panel of one part, as [panel][part].
+typedef struct {
+  const ls_batch* batch;
+  int32_t width;
+  int32_t slots;
+  uint32_t* weights;     // [slot][tile][stage][step][lane] of 16 bytes
+  float* weight_scales;  // [slot][64]
+  matmul_outputs outputs;
+} quantize_weights_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  int32_t width;
+  const uint32_t* fragments;
+  const float* row_scales;
+  const uint32_t* weights;
+  const float* weight_scales;
+  matmul_outputs outputs;
+  int32_t row_groups;  // the grid's workgroups beyond these, along x, each take a slot of `next`
+  int32_t output_groups;
+  quantize_weights_arguments next;  // of a later matmul
+} gemm_int8_arguments;
+typedef gemm_int8_arguments gemm_int8_small_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  const float* routes;
+  int32_t route_width;
+  int32_t experts;
+  int32_t used;
+  int32_t* chosen;  // [pair]
+  float* weights;   // [pair]
+  expert_tile* tiles;
+  int32_t tile_count;
+} route_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_experts op;
+  const float* weights;
+  const float* results;  // [pair][width]
+  gemv_rows for_gemv;
+} combine_experts_arguments;
