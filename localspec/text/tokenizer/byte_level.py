@@ -1,20 +1,15 @@
 """Byte-level BPE (tokenizer model `gpt2`) on the `tokenizers` library."""
 
-import os
 from dataclasses import dataclass
 from functools import partial
 
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
-from localspec.text.tokenizer.vocabulary import Vocabulary, damaged_tokenizer
-
-# The library's regex engine panics on a longer run of one kind of character. No context holds this much text.
-MAX_CHARACTERS = 3_000_000
-
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a batch is one text, so a pool would only take cores
+from localspec.text.tokenizer.bpe import Bpe, read_merges
+from localspec.text.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -40,16 +35,18 @@ _GPT4O = (
     f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 )
+_TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
 
 PRE_TOKENIZERS = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}")),
     "gpt-2": PreTokenizer((_GPT2,)),
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
+    **dict.fromkeys(("smollm", "refact", "starcoder"), PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_QWEN2,))),
     "qwen35": PreTokenizer((_QWEN35,)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_LLAMA3,), adds_bos=True, ignore_merges=True)),
     "glm4": PreTokenizer((_LLAMA3,), ignore_merges=True),
     "gpt-4o": PreTokenizer((_GPT4O,)),
+    "tekken": PreTokenizer((_TEKKEN,), adds_bos=True, ignore_merges=True),
 }
 
 
@@ -65,38 +62,17 @@ class ByteLevelEncoder:
             )
         pre = PRE_TOKENIZERS[name]
         self.adds_bos = pre.adds_bos
-        build = partial(_build_tokenizer, metadata, vocabulary, pre)
-        self._tokenizer = build if lazy else build()
+        self._bpe = Bpe(partial(_build_tokenizer, metadata, vocabulary, pre), lazy=lazy)
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
-        if len(text) > MAX_CHARACTERS:
-            raise ContextOverflowError(
-                f"The text has {len(text):,} characters, and the tokenizer takes {MAX_CHARACTERS:,}. Shorten it."
-            )
-        if isinstance(self._tokenizer, partial):
-            self._tokenizer = self._tokenizer()
-        # Unlike encode(), this releases the GIL, so replies go on while a long prompt is tokenized.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return self._bpe.encode([text])[0]
 
 
 def _build_tokenizer(metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> tokenizers.Tokenizer:
-    tokenizer = tokenizers.Tokenizer(_build_model(metadata, vocabulary, pre))
+    tokenizer = tokenizers.Tokenizer(models.BPE(*read_merges(metadata, vocabulary), ignore_merges=pre.ignore_merges))
     splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in pre.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     if metadata.flag("tokenizer.ggml.normalizer.nfc", False):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
-
-
-def _build_model(metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> models.BPE:
-    ids = dict(zip(vocabulary.tokens, range(len(vocabulary)), strict=True))
-    merges = []
-    for merge in metadata.strings("tokenizer.ggml.merges"):
-        left, _, right = merge.partition(" ")
-        # Checked here because the library answers some bad merges with a Rust panic.
-        if left not in ids or right not in ids or left + right not in ids:
-            raise damaged_tokenizer(metadata, f"the merge {merge[:40]!r} does not join two tokens into a third")
-        merges.append((left, right))
-    return models.BPE(ids, merges, ignore_merges=pre.ignore_merges)

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from localspec.gguf.metadata import Metadata
 from localspec.text.tokenizer.byte_level import ByteLevelEncoder
+from localspec.text.tokenizer.gemma4 import Gemma4Encoder
 from localspec.text.tokenizer.sentence_piece import SentencePieceEncoder
-from localspec.text.tokenizer.vocabulary import BYTE_LEVEL, TokenType, Vocabulary, damaged_tokenizer
+from localspec.text.tokenizer.vocabulary import BYTE_LEVEL, GEMMA4, TokenType, Vocabulary, damaged_tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -35,19 +36,18 @@ class Tokenizer:
     def __init__(self, metadata: Metadata, *, lazy: bool = False) -> None:
         """`lazy` is for a caller that may encode nothing: the merges, which take long, are read at the first use."""
         self.vocabulary = vocabulary = Vocabulary(metadata)
-        self._encoder = (
-            ByteLevelEncoder(metadata, vocabulary, lazy=lazy)
-            if vocabulary.model == BYTE_LEVEL
-            else SentencePieceEncoder(metadata, vocabulary)
-        )
+        self._encoder = _encoder(metadata, vocabulary, lazy=lazy)
 
         self.control_ids = vocabulary.ids_by_text(TokenType.CONTROL, TokenType.UNKNOWN)
         user_defined = vocabulary.ids_by_text(TokenType.USER_DEFINED)
         self._user_defined = _Literals(user_defined)
         self._all_special = _Literals(user_defined | self.control_ids)
 
-        self._added_bos = _added_token(metadata, "bos", vocabulary.bos_id, by_default=self._encoder.adds_bos)
-        self._added_eos = _added_token(metadata, "eos", vocabulary.eos_id, by_default=False)
+        # Gemma 4's first files say not to add BOS, though the model needs it.
+        adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._encoder.adds_bos) or vocabulary.model == GEMMA4
+        adds_eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
+        self._added_bos = _added_token(metadata, "bos", vocabulary.bos_id) if adds_bos else None
+        self._added_eos = _added_token(metadata, "eos", vocabulary.eos_id) if adds_eos else None
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool, continues: bool = False) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for, unless the text already has them there.
@@ -70,9 +70,17 @@ class Tokenizer:
         return self._all_special.split(text)
 
 
-def _added_token(metadata: Metadata, name: str, token_id: int | None, *, by_default: bool) -> int | None:
-    if not metadata.flag(f"tokenizer.ggml.add_{name}_token", by_default):
-        return None
+def _encoder(
+    metadata: Metadata, vocabulary: Vocabulary, *, lazy: bool
+) -> ByteLevelEncoder | Gemma4Encoder | SentencePieceEncoder:
+    if vocabulary.model == BYTE_LEVEL:
+        return ByteLevelEncoder(metadata, vocabulary, lazy=lazy)
+    if vocabulary.model == GEMMA4:
+        return Gemma4Encoder(metadata, vocabulary, lazy=lazy)
+    return SentencePieceEncoder(metadata, vocabulary)
+
+
+def _added_token(metadata: Metadata, name: str, token_id: int | None) -> int:
     if token_id is None:
         raise damaged_tokenizer(metadata, f"it adds {name.upper()} but has no tokenizer.ggml.{name}_token_id")
     return token_id

@@ -12,6 +12,7 @@ from localspec.gguf.metadata import Metadata
 
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
+GEMMA4 = "gemma4"
 SPACE_MARK = "\u2581"  # how SentencePiece spells a space
 
 _STOP_TEXTS = frozenset(
@@ -32,15 +33,21 @@ _STOP_TEXTS = frozenset(
     }
 )
 # Fill-in-the-middle separators stop a reply too. They are found by text when the file has no key for them.
-_SEPARATOR_TEXTS = {"fim_pad": "<|fim_pad|>", "fim_rep": "<|repo_name|>", "fim_sep": "<|file_sep|>"}
+_SEPARATOR_TEXTS = {
+    "fim_pad": ("<|fim_pad|>", "<fim_pad>"),
+    "fim_rep": ("<|repo_name|>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
 # Likewise the tokens of a fill-in-the-middle prompt, as Qwen, StarCoder, DeepSeek and Code Llama spell them.
 _FIM_TEXTS = {
     "pre": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<｜fim▁begin｜>", "▁<PRE>"),
     "suf": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<｜fim▁hole｜>", "▁<SUF>"),
     "mid": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<｜fim▁end｜>", "▁<MID>"),
-    "rep": ("<|repo_name|>", "<reponame>"),
-    "sep": ("<|file_sep|>",),
+    "rep": _SEPARATOR_TEXTS["fim_rep"],
+    "sep": _SEPARATOR_TEXTS["fim_sep"],
 }
+# Gemma 4's control tokens that converters label as user-defined. As such, a tool's result could end its own string.
+_GEMMA4_MARKUP = frozenset({"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'})
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _PADDING_TEXT = re.compile(r"\[PAD\d+\]")
 _BYTE_TEXT = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -51,10 +58,10 @@ _BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self.model = model = metadata.string("tokenizer.ggml.model")
-        if model not in (BYTE_LEVEL, SENTENCEPIECE):
+        if model not in (BYTE_LEVEL, SENTENCEPIECE, GEMMA4):
             raise LocalspecError(
                 f"{metadata.path}: the tokenizer model {model!r} is not supported. "
-                f"Choose a file with {BYTE_LEVEL!r} (byte-level BPE) or {SENTENCEPIECE!r} (SentencePiece)."
+                f"Choose a file with {BYTE_LEVEL!r} (byte-level BPE), {SENTENCEPIECE!r} (SentencePiece) or {GEMMA4!r}."
             )
         self.tokens = tokens = metadata.strings("tokenizer.ggml.tokens")  # as the file spells them
         if not tokens:
@@ -131,6 +138,8 @@ def _read_types(metadata: Metadata, tokens: Sequence[str]) -> list[int]:
             raise damaged_tokenizer(metadata, f"the byte token {token_id} is spelled {text[:40]!r}")
         if _PADDING_TEXT.fullmatch(text):  # older converters label padding as user-defined
             types[token_id] = TokenType.UNUSED
+        if text in _GEMMA4_MARKUP:
+            types[token_id] = TokenType.CONTROL
     return types
 
 
@@ -146,7 +155,7 @@ def _read_named_ids(metadata: Metadata, token_count: int, defaults: Mapping[str,
 
 
 def _find_stops_by_text(tokens: Sequence[str], named_ids: Mapping[str, int]) -> list[int]:
-    texts = _STOP_TEXTS | {text for name, text in _SEPARATOR_TEXTS.items() if name not in named_ids}
+    texts = _STOP_TEXTS.union(*(each for name, each in _SEPARATOR_TEXTS.items() if name not in named_ids))
     found = {text: token_id for token_id, text in enumerate(tokens) if text in texts}
     if "<|return|>" in found and "<|call|>" in found:  # gpt-oss ends each part of a reply with <|end|>
         found.pop("<|end|>", None)

@@ -13,7 +13,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from localspec.errors import ContextOverflowError, LocalspecError
 from localspec.gguf.reader import open_gguf
-from localspec.text.tokenizer.byte_level import MAX_CHARACTERS, PRE_TOKENIZERS
+from localspec.text.tokenizer.bpe import MAX_CHARACTERS
+from localspec.text.tokenizer.byte_level import PRE_TOKENIZERS
 from localspec.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -55,7 +56,7 @@ def test_each_pre_tokenizer_matches_llama_cpp(pre, llama_cpp, tmp_path):
     path = write_vocabulary(tmp_path / "vocabulary.gguf", byte_level_keys(pre=pre))
     tokenizer = Tokenizer(open_gguf(path).metadata)
     text = "".join(awkward_texts())
-    if pre == "gpt-4o":  # llama.cpp cuts words at combining marks, which the original pattern does not
+    if pre in ("gpt-4o", "tekken"):  # llama.cpp cuts words at combining marks, which the original patterns do not
         text = "".join(character for character in text if not unicodedata.category(character).startswith("M"))
     for special in (True, False):
         expected = llama_tokenize(llama_cpp, path, text, special=special)
@@ -64,14 +65,15 @@ def test_each_pre_tokenizer_matches_llama_cpp(pre, llama_cpp, tmp_path):
 
 def test_the_small_vocabulary_tells_the_pre_tokenizers_apart():
     text = "".join(awkward_texts())
-    distinct = ["default", "gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "gpt-4o"]
+    distinct = ["default", "gpt-2", "smollm", "qwen2", "qwen35", "llama-bpe", "gpt-4o", "tekken"]
     assert len({tuple(plain(small_tokenizer(pre=pre), text)) for pre in distinct}) == len(distinct)
 
 
-def test_gpt_4o_keeps_combining_marks_inside_a_word():
+@pytest.mark.parametrize("pre", ["gpt-4o", "tekken"])
+def test_combining_marks_stay_inside_a_word(pre):
     tokens = ["e", "Ì", "ģ", "Ìģ", "eÌģ", "eÌģe"]  # Ìģ spells the bytes of U+0301
-    keys = {"model": "gpt2", "tokens": tokens, "merges": ["Ì ģ", "e Ìģ", "eÌģ e"]}
-    assert plain(Tokenizer(metadata_of(pre="gpt-4o", **keys)), "e\u0301e") == [5]
+    keys = {"model": "gpt2", "tokens": tokens, "merges": ["Ì ģ", "e Ìģ", "eÌģ e"], "bos_token_id": 0}
+    assert plain(Tokenizer(metadata_of(pre=pre, **keys)), "e\u0301e") == [5]
     assert plain(Tokenizer(metadata_of(pre="qwen2", **keys)), "e\u0301e") == [0, 3, 0]
 
 
@@ -146,7 +148,7 @@ def test_bos_and_eos_are_added_as_the_file_asks_and_never_twice():
     ("changes", "message"),
     [
         ({"model": "bert"}, "tokenizer model 'bert' is not supported"),
-        ({"pre": "tekken"}, "pre-tokenizer 'tekken' is not supported"),
+        ({"pre": "falcon"}, "pre-tokenizer 'falcon' is not supported"),
         ({"pre": None}, "lacks the key tokenizer.ggml.pre"),
         ({"merges": ["a"]}, "the merge 'a' does not join"),
         ({"merges": ["<|endoftext|> <|endoftext|>"]}, "does not join"),

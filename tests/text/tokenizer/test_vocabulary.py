@@ -36,6 +36,7 @@ def test_an_id_out_of_range_has_no_piece(token_id):
         (["a", "b", "c", "d"], {"bos_token_id": 0, "eos_token_id": 1, "eot_token_id": 2, "eom_token_id": 3}, {1, 2, 3}),
         (["a", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "</s>", "<|end|>"], {}, {2, 3, 4, 5}),
         (["a", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], {}, {1, 2, 3}),
+        (["a", "<|end_of_text|>", "<fim_pad>", "<reponame>"], {}, {1, 2, 3}),
         (["a", "<|fim_pad|>"], {"fim_pad_token_id": 0}, {0}),
         (["<|end|>", "<|return|>", "<|call|>"], {}, {1, 2}),
         (["</s>", "<turn|>", "<|tool_response>"], {}, {1, 2}),
