@@ -7,14 +7,11 @@ drafted, and rounds of thinking do not pay for the masks of a grammar that binds
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from localspec.text.parts import THINK_CLOSE
 from localspec.text.reader import ReplyReader
 from localspec.text.thinking import Phase
 
 if TYPE_CHECKING:
     from localspec.text.grammar.matcher import Matcher
-
-CLOSING = f"\n{THINK_CLOSE}\n\n"
 
 
 class Constraints:
@@ -41,10 +38,10 @@ class Constraints:
         if not self._thinking or self.forced:
             return None
         if ends_reply and not self._reader.thinking.final_calls():
-            self.forced = self._encode(CLOSING)
+            self.forced = self._encode(self._reader.thinking.closing())
         elif self._matcher:
-            # Where </think> is several tokens, its last may run on into the answer, past the grammar.
-            held, tag = self._reader.thinking.held.encode(), THINK_CLOSE.encode()
+            # Where the closing tag is several tokens, its last may run on into the answer, past the grammar.
+            held, tag = self._reader.thinking.held.encode(), self._reader.thinking.tags.close.encode()
             thought, _, answer = (held + piece).partition(tag)
             if answer.strip(b"\n"):
                 self.forced = self._encode((thought + tag)[len(held) :].decode(errors="replace"))
@@ -69,5 +66,5 @@ class Constraints:
     def _close_if_spent(self) -> bool:
         spent = self._budget is not None and self._thought >= self._budget
         if spent and self._thinking and not self._reader.mid_character:
-            self.forced = self._encode(CLOSING)
+            self.forced = self._encode(self._reader.thinking.closing())
         return bool(self.forced)

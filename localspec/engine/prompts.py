@@ -6,20 +6,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from localspec.engine.constraints import CLOSING, Constraints
+from localspec.engine.constraints import Constraints
 from localspec.engine.events import PromptTooLongError, TokenizedText
 from localspec.engine.infill import infill_ids
 from localspec.engine.requests import Chat, Detokenize, Infill, Query, RawPrompt, Render, Request, Tokenize, Tool
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
+from localspec.text.formats.format import After, ReplyFormat
+from localspec.text.formats.hermes import Hermes
 from localspec.text.line_limits import LineLimits
-from localspec.text.parts import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from localspec.text.parts import THINK_CLOSE, THINK_OPEN
 from localspec.text.reader import ReplyReader
 from localspec.text.templates.conversation import ChatDialect
 from localspec.text.templates.template import ChatTemplate
 from localspec.text.thinking import Phase
 from localspec.text.tokenizer.tokenizer import Tokenizer
-from localspec.text.tool_calls.parser import CallParser
 
 if TYPE_CHECKING:
     from localspec.text.grammar.matcher import GrammarCompiler, Matcher
@@ -40,8 +41,13 @@ class _Opening:
     """The state in which the prompt leaves the reply."""
 
     phase: Phase
-    answer: str = ""  # as far as it has been begun
+    answer: str | None = None  # as far as it has been begun
     thought: str | None = None  # likewise
+    may_think: bool = True
+
+    @property
+    def after(self) -> After:
+        return "thinking" if self.phase == Phase.THINKING else "prompt" if self.answer is None else "answer"
 
 
 class Prompter:
@@ -53,9 +59,10 @@ class Prompter:
         self._tokenizer, self._context, self._width = tokenizer, context, width
         self.template = ChatTemplate(metadata, tokenizer, template_file)
         self._dialect = ChatDialect(self.template)
+        self._format = self._dialect.format
         self.template_caps = self._dialect.caps
         # Some files make these control tokens, which are otherwise left out of a reply.
-        tags = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
+        tags = self._format.tags
         self._tags = {tokenizer.control_ids[tag]: tag.encode() for tag in tags if tag in tokenizer.control_ids}
         self._compiler: GrammarCompiler | None = None
         self._compiling = threading.Lock()
@@ -77,7 +84,8 @@ class Prompter:
             raise LocalspecError("A grammar cannot be combined with a schema or with tools. Leave one out.")
         if isinstance(request.prompt, Chat):
             ids, _, opening = self._render(chat, bound)
-            thinking_off = self._dialect.thinks and opening.phase == Phase.ANSWER and opening.thought is None
+            is_direct = opening.phase == Phase.ANSWER or not opening.may_think
+            thinking_off = self._dialect.thinks and is_direct and opening.thought is None
         else:
             ids, opening, thinking_off = self._raw_ids(request.prompt), _Opening(Phase.ANSWER), False
         if not ids:
@@ -91,8 +99,10 @@ class Prompter:
         if opening.answer:
             # If the grammar cannot have written it, the grammar starts after it.
             fits = matcher is not None and matcher.begin_with(self._encode(opening.answer, trusted=False))
-            reader.continue_from(opening.answer, is_json=fits and not opening.answer.lstrip().startswith(CALL_OPEN))
-        return Prompt(ids, reader, Constraints(reader, self._encode, chat.thinking_budget, matcher), thinking_off)
+            is_call = opening.answer.lstrip().startswith(self._format.parser.tags)
+            reader.continue_from(opening.answer, is_json=fits and not is_call)
+        budget = chat.thinking_budget if opening.may_think else 0
+        return Prompt(ids, reader, Constraints(reader, self._encode, budget, matcher), thinking_off)
 
     def answer(self, query: Query) -> TokenizedText:
         if isinstance(query, Tokenize):
@@ -140,42 +150,53 @@ class Prompter:
         """The prompt's ids and its text: the template's, and then whatever the reply is to continue."""
         thought, answer = self._begun(chat)
         effort = "none" if thought is None and answer is not None else chat.effort
-        variables = self._dialect.variables(chat.tools, effort, chat.variables)
+        given = {**chat.variables} | ({} if thought is None else {"enable_thinking": True})
+        variables = self._dialect.variables(chat.tools, effort, given)
         variables |= {"add_generation_prompt": chat.generation_prompt}
-        variables |= {} if thought is None else {"enable_thinking": True}
         ids, rendered = self.template.render(self._dialect.messages(chat.messages, chat.tools), **variables)
         tail = b"".join(self._pieces(ids[-_TAIL_TOKENS:])).decode(errors="replace").rstrip()
-        is_open = self._dialect.thinks and tail.endswith(THINK_OPEN)
+        form, tags = self._format, self._format.thinking
+        is_open = tags is not None and tail.endswith(tags.open)
         wanted = variables.get("enable_thinking", True) and answer is None
         # A grammar would keep the model from opening its thinking, so that is done for it.
-        can_open = self._dialect.thinks and chat.generation_prompt and not (is_open or tail.endswith(THINK_CLOSE))
-        opens = can_open and (thought is not None or (bound and wanted and self._dialect.can_switch_thinking))
-        if is_open or opens:
-            phase = Phase.THINKING if wanted else Phase.ANSWER
+        can_open = tags is not None and chat.generation_prompt and not (is_open or form.has_closed_thinking(tail))
+        opens = can_open and (thought is not None or (bound and wanted and form.is_sure_to_think))
+        if (is_open or opens) and wanted:
+            phase = Phase.THINKING
+        elif answer is None and (form.answer_open or (can_open and not bound)):  # a header is read under a grammar too
+            phase = Phase.UNDECIDED
         else:
-            phase = Phase.UNDECIDED if can_open and answer is None and not bound else Phase.ANSWER
+            phase = Phase.ANSWER
         pieces = [  # (text, whether its control tokens are parsed)
-            (f"{THINK_OPEN}\n" if opens else "", True),
+            (tags.opening if tags and opens else "", True),
             (thought or "", False),
-            (CLOSING if (is_open or opens) and not wanted else "", True),
+            (tags.closing if tags and (is_open or opens) and not wanted else "", True),
+            ("" if answer is None else form.answer_open, True),
             (answer or "", False),
         ]
         ids += (token for text, trusted in pieces for token in self._encode(text, trusted=trusted))
-        return ids, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer or "", thought)
+        return ids, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer, thought, wanted)
+
+    def _format_of(self, request: Request) -> ReplyFormat:
+        """A raw prompt's reply is plain text, as that of a model with no template is."""
+        return self._format if isinstance(request.prompt, Chat) else Hermes("")
 
     def _reader(self, request: Request, chat: Chat, tools: Sequence[Tool], phase: Phase) -> ReplyReader:
-        if not tools or chat.tool_choice == "none":
-            lines = LineLimits(request.min_indent, request.max_seconds)
-            return ReplyReader(request.stop, phase, schema=request.schema, lines=lines)
-        new_parser = partial(CallParser, self._dialect.call_form)
-        held = [replace(tool, strict=True) for tool in tools] if chat.tool_choice == "required" else tools
-        return ReplyReader(
+        new_reader = partial(
+            ReplyReader,
             request.stop,
             phase,
-            partial(new_parser, tools),
-            new_strict_parser=partial(new_parser, held),
-            one_call=not chat.parallel_calls,
+            new_splitter=self._format_of(request).new_splitter,
+            is_bound=request.schema is not None or request.grammar is not None,
             schema=request.schema,
+        )
+        if not tools or chat.tool_choice == "none":
+            return new_reader(lines=LineLimits(request.min_indent, request.max_seconds))
+        held = [replace(tool, strict=True) for tool in tools] if chat.tool_choice == "required" else tools
+        return new_reader(
+            partial(self._format.parser, tools),
+            new_strict_parser=partial(self._format.parser, held),
+            one_call=not chat.parallel_calls,
         )
 
     def _matcher(self, request: Request, chat: Chat, tools: Sequence[Tool], opening: _Opening) -> "Matcher":
@@ -184,17 +205,13 @@ class Prompter:
         from localspec.text.grammar.gbnf import gbnf_grammar
         from localspec.text.grammar.matcher import GrammarCompiler
 
+        form = self._format_of(request)
+        after = opening.after
         if request.grammar is not None:
-            grammar = gbnf_grammar(request.grammar, after_thinking=opening.phase == Phase.THINKING)
+            grammar = gbnf_grammar(request.grammar, "" if after == "answer" else form.lead_to_answer(after))
         else:
-            grammar = answer_grammar(
-                request.schema,
-                self._dialect.call_form,
-                tools,
-                chat.tool_choice,
-                parallel=chat.parallel_calls,
-                after_text=opening.phase == Phase.THINKING or bool(opening.answer),
-            )
+            parallel = chat.parallel_calls
+            grammar = answer_grammar(request.schema, form, tools, chat.tool_choice, parallel=parallel, after=after)
         with self._compiling:
             self._compiler = self._compiler or GrammarCompiler(self._tokenizer, self.piece, self._width)
         return self._compiler.compile(grammar)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Schema = Mapping[str, Any]
-CallForm = Literal["xml", "json"]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PARAMETER, PARAMETER_END, FUNCTION, FUNCTION_END = "<parameter=", "</parameter>", "<function=", "</function>"
+GEMMA4_QUOTE = '<|"|>'
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,3 @@ class Part:
     text: str = ""
     start: int = field(default=0, compare=False)  # content's offset in the reply, in characters; gaps were markup
     tokens: tuple[Token, ...] = field(default=(), compare=False)  # content's tokens, if logprobs were asked for
-
-
-def knows_thinking(template: str) -> bool:
-    return THINK_OPEN in template or THINK_CLOSE in template

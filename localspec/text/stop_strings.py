@@ -41,7 +41,7 @@ class StopStrings:
 def find_first(tags: Sequence[str], text: str) -> tuple[int, str]:
     """Where the first of the tags starts, and which it is. With none: where one may be starting, and ""."""
     found = [(start, tag) for tag in tags if (start := text.find(tag)) >= 0]
-    return min(found) if found else (min(partial_match_start(tag, text) for tag in tags), "")
+    return min(found) if found else (min((partial_match_start(tag, text) for tag in tags), default=len(text)), "")
 
 
 def partial_match_start(stop: str, text: str) -> int:

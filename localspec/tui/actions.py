@@ -16,7 +16,8 @@ from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.files.suggestions import suggest
 from localspec.hub.installed import is_installed
-from localspec.text.parts import EFFORTS, knows_thinking
+from localspec.text.formats.choice import knows_thinking
+from localspec.text.parts import EFFORTS
 from localspec.tui import attaching, preferences
 from localspec.tui.client import LocalClient
 from localspec.tui.commands import COMMANDS, OTHER_KEYS

@@ -31,7 +31,7 @@ from localspec.text.templates import sandbox, sandbox_process
 from localspec.text.templates.template import ChatTemplate
 from localspec.text.thinking import Phase
 from localspec.text.tokenizer.tokenizer import Tokenizer
-from localspec.text.tool_calls.parser import CallParser
+from localspec.text.tool_calls.xml_calls import XmlCallParser
 from localspec.tui.rendering.look import Look
 from localspec.tui.widgets.blocks import ReplyBlock
 
@@ -136,7 +136,7 @@ def call(_, lines, phase=Phase.ANSWER):
     reply = xml_call("write", text="\n".join(texts), edits=json.dumps(texts)).encode()
 
     def work():
-        reader = ReplyReader(["END"], phase, partial(CallParser, "xml", [tool]))
+        reader = ReplyReader(["END"], phase, partial(XmlCallParser, [tool]))
         parts = [part for at in range(0, len(reply), 4) for part in reader.push(reply[at : at + 4])[1]]
         assert (parts + reader.finish(cut_off=False)[1])[-1].kind == "call_end"
 

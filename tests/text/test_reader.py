@@ -11,12 +11,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
+from text.forms import FORMATS
 
 from localspec.text.alignment import TokenAligner
 from localspec.text.parts import Token, Tool
 from localspec.text.reader import ReplyReader, joined
 from localspec.text.thinking import Phase
-from localspec.text.tool_calls.parser import CallParser
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -44,7 +44,7 @@ WHOLE_CALL = [("call", "write"), ("arguments", '{"text": "a"}'), ("call_end", ""
 
 def read(pieces, form="xml", phase=Phase.ANSWER, cut_off=False, stop=()):
     """The raw text, and the parts."""
-    reader = ReplyReader(stop, phase, partial(CallParser, form, TOOLS) if form else None)
+    reader = ReplyReader(stop, phase, partial(FORMATS[form].parser, TOOLS) if form else None)
     results = [*map(reader.push, pieces), reader.finish(cut_off=cut_off)]
     parts = joined(part for _, parts in results for part in parts)
     return "".join(text for text, _ in results), [(part.kind, part.text) for part in parts]
@@ -155,7 +155,7 @@ def test_an_empty_tag_that_has_no_value_of_its_type_is_left_out():
 
 
 def test_a_string_streams_before_its_end():
-    parser = CallParser("xml", TOOLS)
+    parser = FORMATS["xml"].parser(TOOLS)
     parts = parser.push("<tool_call>\n<function=write>\n<parameter=text>\nfirst line\nsecond")
     assert "".join(part.text for part in parts[1:]) == '{"text": "first line\\nsecond'
 
@@ -216,7 +216,7 @@ def test_prose_about_a_call_neither_becomes_one_nor_swallows_the_next():
         assert parts_of(f"{prose}\n{CALL}") == [("content", prose), *WHOLE_CALL]
     answer = '{"name": "write", "arguments": {}}'
     assert parts_of(answer, "json") == [("content", answer)]
-    assert CallParser("json", TOOLS).push('{"name": "Ada')[0].text == "{"  # it is not held back
+    assert FORMATS["json"].parser(TOOLS).push('{"name": "Ada')[0].text == "{"  # it is not held back
 
 
 @settings(max_examples=500)
@@ -230,7 +230,7 @@ def test_prose_about_a_call_neither_becomes_one_nor_swallows_the_next():
 def test_the_tokens_of_each_piece_of_content_spell_it(fragments, cuts, form, phase):
     data, aligner, parts = b"".join(fragments), TokenAligner(), []
     pieces = [data[start:end] for start, end in pairwise(sorted([0, *cuts, len(data)]))]
-    reader = ReplyReader(["END"], phase, partial(CallParser, form, TOOLS) if form else None)
+    reader = ReplyReader(["END"], phase, partial(FORMATS[form].parser, TOOLS) if form else None)
     for index, piece in enumerate(pieces):
         aligner.add(Token(index, piece, 0.0, "answer", ()))
         parts += aligner.align(reader.push(piece)[1], final=False)
@@ -284,7 +284,7 @@ def test_bytes_that_are_said_not_to_turn_a_reply_never_do():
     for seed in range(600):
         rng = random.Random(seed)
         tools = [replace(TOOLS[0], strict=rng.random() < 0.4)]
-        parser = partial(CallParser, rng.choice(["xml", "json"]), tools)
+        parser = partial(FORMATS[rng.choice(["xml", "json"])].parser, tools)
         stop = rng.sample(["END", "é!", "\ufffd!", "}E", ">EN\n"], rng.randrange(3))
         reader = ReplyReader(stop, rng.choice(list(Phase)), parser, one_call=rng.random() < 0.5)
         rest = b"".join(rng.choices(fragments, k=12))

@@ -84,7 +84,8 @@ async def test_a_continued_reply_is_the_unbroken_one(smollm_gguf):
 @pytest.mark.parametrize(("begun", "expected"), [("Let me", " see"), ("", "see")])
 def test_continued_thinking_keeps_its_first_space(begun, expected):
     (splitter := ThinkingSplitter(Phase.THINKING)).continue_from(begun)
-    assert [part.text for piece in (" ", "see") for part in splitter.push(piece)[0]] == [expected]
+    spans = [span for piece in (" ", "see") for span in splitter.push(piece)]
+    assert [part.text for span in spans for part in span.parts] == [expected]
 
 
 @in_event_loop

@@ -19,7 +19,7 @@ from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 from localspec.hub.sampling_defaults import sampling_defaults
 from localspec.models.families import Kind, embeds_mtp, kind_of, read_model
 from localspec.program.cache_layout import CacheLayout
-from localspec.text.parts import knows_thinking
+from localspec.text.formats.choice import knows_thinking
 from localspec.text.templates.template import ChatTemplate
 from localspec.text.tokenizer.tokenizer import Tokenizer
 

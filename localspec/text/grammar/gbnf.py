@@ -31,10 +31,10 @@ _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|[^\\]"
 _RANGE = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {each: each for each in '\\"[]-'}
 _REPEATS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
-_GAP = r"(/\n/ /\n/?)? "
 
 
-def gbnf_grammar(text: str, *, after_thinking: bool) -> str:
+def gbnf_grammar(text: str, lead: str = "") -> str:
+    """`lead` is the Lark of what comes before the answer, and has no rules of its own."""
     if len(text) > MAX_CHARACTERS:
         raise LocalspecError(f"The grammar has more than {MAX_CHARACTERS:,} characters. Shorten it.")
     parser = _Parser(text)
@@ -45,7 +45,7 @@ def gbnf_grammar(text: str, *, after_thinking: bool) -> str:
         if name not in used:
             used[name] = parser.references[name]
             unread += used[name]
-    lines = [f"top: {_GAP * after_thinking}{parser.symbol('root')}"]
+    lines = [f"top: {lead} {parser.symbol('root')}"]
     lines += (f"{parser.symbol(name)}: {parser.bodies[name]}" for name in used)
     try:
         TopologicalSorter(used).prepare()

@@ -15,11 +15,13 @@ from typing import Any
 from localspec.errors import LocalspecError
 from localspec.text.grammar import xml_form
 from localspec.text.grammar.containers import MOST_COUNTED, array_rule, json_punctuation, object_rule
-from localspec.text.grammar.lark import ANYTHING, UnenforceableError, either, is_satisfiable, literal
+from localspec.text.grammar.lark import ANYTHING, UnenforceableError, either, literal
+from localspec.text.grammar.notation import JSON, Notation
 from localspec.text.grammar.numbers import with_exponent
 from localspec.text.grammar.regex_syntax import MOST_REPEATS
+from localspec.text.grammar.satisfiability import is_satisfiable
 from localspec.text.grammar.shared import DEEPEST, SharedRules
-from localspec.text.grammar.strings import BARE, IN_JSON, Strings, json_key, json_string, looks_ahead, patterns_of
+from localspec.text.grammar.strings import BARE, looks_ahead, patterns_of
 from localspec.text.parts import Schema
 from localspec.text.schema import Branch, SchemaReader, SchemaTooLargeError
 from localspec.text.validation import field_name, violation
@@ -67,9 +69,11 @@ class _Choice:
 class SchemaGrammar:
     """Unless it is strict, whatever a grammar cannot express is ignored. `subject` names the schema in errors."""
 
-    def __init__(self, shared: SharedRules, schema: Schema, subject: str, *, strict: bool) -> None:
+    def __init__(
+        self, shared: SharedRules, schema: Schema, subject: str, notation: Notation = JSON, *, strict: bool
+    ) -> None:
         self._shared, self._rules, self._numbers = shared, shared.rules, shared.numbers
-        self._subject, self._strict = subject, strict
+        self._subject, self._notation, self._strict = subject, notation, strict
         self._reader = SchemaReader(schema)
         self._values: dict[object, _Value] = {}
         self._unread: deque[_Value] = deque()
@@ -81,8 +85,9 @@ class SchemaGrammar:
         self._in_order = True
         return self._compile(self._json_choices)
 
-    def arguments(self, *, xml: bool) -> str | None:
+    def arguments(self) -> str | None:
         """None if a schema that is not strict cannot be followed at all."""
+        xml = self._notation.has_tagged_parameters
 
         def choices(value: _Value, branch: Branch) -> list[_Choice]:
             return self._object(value, branch, xml=xml) if "object" in branch.types else []
@@ -125,7 +130,7 @@ class SchemaGrammar:
         schemas = [each for each in schemas if each not in (True, {})]
         depth = 0 if xml else min(parent.depth + 1, DEEPEST)
         if not (schemas or xml):
-            return _Value(self._shared.any_value(depth), (), (), depth, xml, possible=True)
+            return _Value(self._shared.any_value(self._notation, depth), (), (), depth, xml, possible=True)
         if (key := (tuple(map(id, schemas)), depth, xml)) not in self._values:
             self._reader.spend(_STEPS_PER_RULE)
             self._values[key] = _Value(self._rules.new_name(), schemas, (*parent.path[:9], step), depth, xml)
@@ -172,9 +177,9 @@ class SchemaGrammar:
         return [each for each in branch.values if not violation(self._reader.root, each, [*branch.parts])] + nulls
 
     def _json_choices(self, value: _Value, branch: Branch) -> list[_Choice]:
-        choices = self._fixed([literal(json.dumps(each, ensure_ascii=False)) for each in self._constants(branch)])
-        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, IN_JSON)):
-            choices += self._fixed([json_string(text)])
+        choices = self._fixed([*map(self._notation.constant, self._constants(branch))])
+        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, xml=False)):
+            choices.append(_Choice(partial(self._notation.string, self._rules, text)))
         return choices + self._open_ended(value, branch)
 
     def _xml_choices(self, value: _Value, branch: Branch, all_types: frozenset[str]) -> list[_Choice]:
@@ -182,7 +187,7 @@ class SchemaGrammar:
             each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in self._constants(branch)
         ]
         choices = self._fixed([literal(text + xml_form.VALUE_END) for text in texts])
-        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, BARE)):
+        if branch.values is None and "string" in branch.types and (text := self._string(value, branch, xml=True)):
             choices.append(_Choice(partial(xml_form.bare_string, self._rules, text, all_types)))
 
         def closed(choice: _Choice) -> _Choice:
@@ -211,8 +216,9 @@ class SchemaGrammar:
             choices += self._array(value, branch)
         return choices
 
-    def _string(self, value: _Value, branch: Branch, strings: Strings) -> str | None:
+    def _string(self, value: _Value, branch: Branch, *, xml: bool) -> str | None:
         """None if no string obeys the branch."""
+        strings, writable = (BARE, xml_form.without_end) if xml else (self._notation.strings, self._notation.writable)
         limits: list[str] = []
         patterns = list(dict.fromkeys(patterns_of(branch, strict=self._strict)))
         if len(patterns) > _MOST_PATTERNS:
@@ -228,10 +234,10 @@ class SchemaGrammar:
             with self._if_enforceable(value):
                 tighter = [*limits, f"({make()})"]
                 text = " & ".join(tighter)
-                if not is_satisfiable(text if strings.in_json else xml_form.without_end(text)):
+                if not is_satisfiable(writable(text)):
                     return None
                 limits = tighter
-        return " & ".join(limits) or (strings.of_length(0, None) if strings.in_json else ANYTHING)
+        return " & ".join(limits) or (ANYTHING if xml else self._notation.any_text)
 
     def _array(self, value: _Value, branch: Branch) -> list[_Choice]:
         low, high = branch.bounds("Items")
@@ -253,7 +259,6 @@ class SchemaGrammar:
         return [_Choice(body, items[:low])]
 
     def _object(self, value: _Value, branch: Branch, *, xml: bool = False) -> list[_Choice]:
-        strings = BARE if xml else IN_JSON
         names = branch.every("propertyNames")
         name_branches = [each for each in self._branches(value, names) if "string" in each.types]
         listed = [key for each in name_branches for key in each.values or () if isinstance(key, str)]
@@ -270,8 +275,8 @@ class SchemaGrammar:
         invited = bool(branch.key_patterns or branch.other_member(None) or not branch.every("properties"))
         others: list[tuple[str, _Value]] = []
         if invited or not xml:
-            allowed = [self._string(value, each, strings) for each in name_branches if each.values is None]
-            for key, pattern in self._other_keys(value, branch, strings, [*members], [*filter(None, allowed)]):
+            allowed = [self._string(value, each, xml=xml) for each in name_branches if each.values is None]
+            for key, pattern in self._other_keys(value, branch, [*members], [*filter(None, allowed)], xml=xml):
                 others.append((key, self._value(branch.other_member(pattern), value, "*", xml=xml)))
 
         low, high = branch.bounds("Properties")
@@ -282,18 +287,20 @@ class SchemaGrammar:
             return []
         count = (max(0, low - len(required)), None if high is None or high > MOST_COUNTED else high - len(required))
 
+        key_of = xml_form.key if xml else self._notation.key
+        declared_key = xml_form.declared_key if xml else self._notation.declared_key
+
         def member(key: str, each: _Value) -> str:
-            tag = rf'"parameter=" ({key}) ">\n"' if xml else json_key(key)
-            return f"{self._rules.terminal(tag)} {each.name}"
+            return f"{self._rules.terminal(key)} {each.name}"
 
         def body() -> str:
-            declared = {key: member(strings.exactly(key), each) for key, each in members.items() if each.possible}
+            declared = {key: member(declared_key(key), each) for key, each in members.items() if each.possible}
             return object_rule(
                 self._rules,
                 xml_form.MARKS if xml else json_punctuation(self._rules, "{}", value.depth),
                 [declared.pop(key) for key in required],
                 [*declared.values()],
-                [member(key, each) for key, each in others if each.possible],
+                [member(key_of(key), each) for key, each in others if each.possible],
                 count=count,
                 in_order=self._in_order,
                 others_first=invited,
@@ -305,11 +312,11 @@ class SchemaGrammar:
         return [_Choice(body, [members[key] for key in required], has_enough)]
 
     def _other_keys(
-        self, value: _Value, branch: Branch, strings: Strings, declared: list[str], allowed: list[str]
+        self, value: _Value, branch: Branch, declared: list[str], allowed: list[str], *, xml: bool
     ) -> Iterator[tuple[str, str | None]]:
         """A terminal of undeclared keys for each of patternProperties, and one for the keys that match none."""
         patterns: dict[str | None, str] = {}
-        writable = strings.anything if strings.in_json else f"/{xml_form.KEY}/"
+        strings, writable = (BARE, f"/{xml_form.KEY}/") if xml else (self._notation.strings, self._notation.plain_key)
         for pattern in branch.key_patterns:
             with self._if_enforceable(value):
                 if self._strict or not looks_ahead(pattern):
@@ -320,7 +327,7 @@ class SchemaGrammar:
         self._reader.spend(len(patterns) ** 2 * _STEPS_PER_RULE)
         for own in [*patterns, None] if allowed else ():
             if own is None and not branch.parts:
-                yield strings.of_length(0, None) if strings.in_json else writable, None
+                yield writable if xml else self._notation.any_key, None
             elif not any(schema is False for schema in branch.other_member(own)):
                 excluded = [*map(strings.exactly, declared), *(each for key, each in patterns.items() if key != own)]
                 key = f"{writable} & {either(allowed)} & {patterns.get(own, writable)} & ~{either(excluded)}"

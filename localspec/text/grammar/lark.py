@@ -1,13 +1,9 @@
 """Collects the rules and terminals of a grammar in llguidance's Lark dialect."""
 
 import json
-from functools import lru_cache
-
-import llguidance
 
 ANYTHING = "/(?s:.*)/"
 NOTHING = "/[a&&b]/"
-_BYTES = llguidance.LLTokenizer("byte")
 
 
 class UnenforceableError(Exception):
@@ -20,6 +16,16 @@ def literal(text: str) -> str:
 
 def either(alternatives: list[str]) -> str:
     return f"({' | '.join(alternatives)})" if alternatives else NOTHING
+
+
+def without(terminal: str, *texts: str) -> str:
+    """Those of its strings that contain none of the texts."""
+    return f"({terminal}) & ~({ANYTHING} {either([*map(literal, texts)])} {ANYTHING})"
+
+
+def is_negated(terminal: str) -> bool:
+    """A second negation, after a look-ahead's, can exhaust the lexer in mid-reply. So that is left to validation."""
+    return " & ~" in terminal
 
 
 def repeated(body: str, low: int, high: int | None) -> str:
@@ -55,15 +61,3 @@ class Rules:
             self._names[key] = name = self.new_name(stem)
             self.define(name + options, body)
         return self._names[key]
-
-
-@lru_cache(maxsize=1024)
-def is_satisfiable(body: str) -> bool:
-    """Compiles a terminal, or a %json, by itself, so that an error in it can name the field that caused it."""
-    grammar = f'start: value "."\nvalue: {body}' if body.startswith("%json") else f'start: VALUE\nVALUE: ({body}) "."'
-    matcher = llguidance.LLMatcher(_BYTES, grammar, log_level=0)
-    matcher.compute_bitmask()
-    cause = matcher.get_error()
-    if cause and not cause.startswith("NoExtension") and "Unsatisfiable" not in cause:
-        raise UnenforceableError("more than the grammar engine can compile")
-    return not cause

@@ -128,13 +128,5 @@ class Strings:
 IN_JSON, BARE = Strings(in_json=True), Strings(in_json=False)
 
 
-def json_string(text: str) -> str:
-    return rf'"\"" ({text}) "\""'
-
-
-def json_key(text: str) -> str:
-    return f'{json_string(text)} ":" " "?'
-
-
 def _is_assertion(node: Node) -> bool:
     return isinstance(node, Anchor) or (isinstance(node, Group) and bool(node.look_ahead))

@@ -1,4 +1,4 @@
-"""The Lark pieces of a call in the XML form. They end a value exactly where `tool_calls/parser.py` does.
+"""The Lark pieces of a call in the XML form. They end a value exactly where `tool_calls/xml_calls.py` does.
 
 A value's closing tag runs on to the next tag's "<". So a "</parameter>" that anything else follows is text.
 """
@@ -6,7 +6,7 @@ A value's closing tag runs on to the next tag's "<". So a "</parameter>" that an
 import re
 
 from localspec.text.grammar.containers import Punctuation
-from localspec.text.grammar.lark import ANYTHING, Rules, literal
+from localspec.text.grammar.lark import ANYTHING, Rules, is_negated, literal
 from localspec.text.parts import CALL_CLOSE
 
 KEY = r"[^<>\s]([^<>\n]*[^<>\s])?"
@@ -22,20 +22,21 @@ _JSON_PREFIXES = {
 }
 
 
-def head(name: str) -> str:
-    return f"<function={name}>\n"
+def can_write(name: str) -> bool:
+    return bool(re.fullmatch(KEY, name))
 
 
-def can_write(key: str) -> bool:
-    return bool(re.fullmatch(KEY, key))
+def key(text: str) -> str:
+    return rf'"parameter=" ({text}) ">\n"'
+
+
+def declared_key(name: str) -> str:
+    return key(literal(name))
 
 
 def without_end(text: str) -> str:
-    """Those strings of a terminal that can stand in a parameter.
-
-    A second negation, after a look-ahead's, can exhaust the lexer in mid-reply. There this is left to validation.
-    """
-    return f"({text})" if " & ~" in text else f"({text}) & ~{_CONTAINS_VALUE_END}"
+    """Those strings of a terminal that can stand in a parameter."""
+    return f"({text})" if is_negated(text) else f"({text}) & ~{_CONTAINS_VALUE_END}"
 
 
 def bare_string(rules: Rules, text: str, beside: frozenset[str]) -> str:

@@ -3,11 +3,21 @@
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from localspec.errors import LocalspecError
 from localspec.text.tokenizer.tokenizer import any_of
 
 MAX_NESTING = 100
+
+
+@dataclass(frozen=True)
+class AroundToken:
+    """A string with one real control token in it, for markup that a template expects in a message's content."""
+
+    before: str
+    token: str
+    after: str
 
 
 class ControlMask:
@@ -30,6 +40,8 @@ class ControlMask:
             raise LocalspecError(f"The messages are nested more than {MAX_NESTING} levels deep. Flatten them.")
         if isinstance(value, str):
             return self._hide_in_text(value)
+        if isinstance(value, AroundToken):
+            return self._hide_in_text(value.before) + value.token + self._hide_in_text(value.after)
         if value is None or isinstance(value, int | float):
             return value
         if isinstance(value, dict | Mapping):

@@ -14,26 +14,13 @@ from typing import Any
 from pydantic_core import from_json
 
 from localspec.errors import LocalspecError
-from localspec.text.parts import (
-    CALL_CLOSE,
-    CALL_OPEN,
-    EFFORTS,
-    FUNCTION,
-    PARAMETER,
-    THINK_CLOSE,
-    THINK_OPEN,
-    CallForm,
-    Tool,
-    knows_thinking,
-)
+from localspec.text.formats.choice import format_of
+from localspec.text.formats.history import PLACEHOLDER_QUESTION, RESULT_CLOSE, RESULT_OPEN, Message, result_as_text
+from localspec.text.parts import CALL_CLOSE, CALL_OPEN, EFFORTS, THINK_CLOSE, THINK_OPEN, Tool
 from localspec.text.templates.sandbox import TemplateRefusalError
 from localspec.text.templates.template import ChatTemplate
 
-Message = dict[str, Any]
-
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
-_RESULT_OPEN, _RESULT_CLOSE = "<tool_response>", "</tool_response>"
-_PLACEHOLDER_QUESTION = "Continue."
 _TOOLS_GUIDE = """\
 You can call these tools, each described in JSON:
 {tools}
@@ -49,11 +36,8 @@ class ChatDialect:
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        source = template.source
-        self.thinks = knows_thinking(source)
-        self.can_switch_thinking = "enable_thinking" in source
-        self.call_form: CallForm = "xml" if FUNCTION in source and PARAMETER in source else "json"
-        self._knows_tools = CALL_OPEN in source and "tools" in source
+        self.format = format_of(template.source)
+        self.thinks = self.format.thinking is not None
         self._renders = cache(self._probe)
 
     @property
@@ -80,16 +64,16 @@ class ChatDialect:
         if effort in EFFORTS and self._efforts:
             wanted = EFFORTS.index(effort)  # of two levels that are as near, the higher
             variables["reasoning_effort"] = min(self._efforts[::-1], key=lambda e: abs(EFFORTS.index(e) - wanted))
-        if tools and self._knows_tools:
+        if tools and self.format.knows_tools:
             variables["tools"] = [{"type": "function", "function": _described(tool)} for tool in tools]
-        return variables
+        return self.format.variables(variables)
 
     def messages(self, given: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> list[Message]:
         messages = [self._normal(message) for message in given]
         opening = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
         instructions = [message["content"] for message in messages[:opening]]
         messages = messages[opening:]
-        if not self._knows_tools:
+        if not self.format.knows_tools:
             messages = [_with_tools_as_text(message) for message in messages]
             if tools:
                 listed = "\n".join(json.dumps(_described(tool), ensure_ascii=False) for tool in tools)
@@ -97,8 +81,9 @@ class ChatDialect:
         has_late_system = any(message["role"] == "system" for message in messages)
         if has_late_system and not self._renders("user", "assistant", "system", "user"):
             messages = [message | {"role": "user"} if message["role"] == "system" else message for message in messages]
+        messages = self.format.history(messages)
         if not any(map(_is_question, messages)) and not self._renders("system", "assistant"):
-            messages.insert(0, {"role": "user", "content": _PLACEHOLDER_QUESTION})
+            messages.insert(0, {"role": "user", "content": PLACEHOLDER_QUESTION})
         if instructions:
             role = "system" if self._renders("system", "user") else "user"
             messages.insert(0, {"role": role, "content": "\n\n".join(filter(None, instructions))})
@@ -156,8 +141,10 @@ def _described(tool: Tool) -> dict[str, object]:
 
 
 def _is_question(message: Message) -> bool:
+    if message["role"] != "user":
+        return False
     content = message["content"].strip()
-    return message["role"] == "user" and not (content.startswith(_RESULT_OPEN) and content.endswith(_RESULT_CLOSE))
+    return not (content.startswith(RESULT_OPEN) and content.endswith(RESULT_CLOSE))
 
 
 def _as_object(arguments: object) -> Mapping[str, object]:
@@ -174,7 +161,7 @@ def _as_object(arguments: object) -> Mapping[str, object]:
 def _with_tools_as_text(message: Message) -> Message:
     """For a template that has no tool calls of its own."""
     if message["role"] == "tool":
-        return {"role": "user", "content": f"{_RESULT_OPEN}\n{message['content']}\n{_RESULT_CLOSE}"}
+        return result_as_text(message)
     calls = [
         f"{CALL_OPEN}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_CLOSE}"
         for call in message.pop("tool_calls", ())

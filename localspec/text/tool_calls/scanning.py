@@ -33,8 +33,8 @@ def read_tag(text: str, opening: str) -> tuple[int, str]:
 class JsonScanner:
     """Follows the nesting of JSON text, a character at a time."""
 
-    def __init__(self) -> None:
-        self.depth = 0
+    def __init__(self, depth: int = 0) -> None:
+        self.depth = depth
         self._in_string = self._escaped = False
 
     def feed(self, character: str) -> str:

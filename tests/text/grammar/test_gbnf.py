@@ -6,6 +6,7 @@ import random
 import threading
 
 import pytest
+from text.forms import FORMATS
 from text.grammar.walker import Walker
 from text.vocabularies import byte_level_keys, decode
 
@@ -32,8 +33,8 @@ def walker():
     return Walker(byte_level_keys())
 
 
-def allows(walker, grammar, text, after_thinking=False):
-    return walker.accepts(walker.compiler.compile(gbnf_grammar(grammar, after_thinking=after_thinking)), text)
+def allows(walker, grammar, text, after="prompt"):
+    return walker.accepts(walker.compiler.compile(gbnf_grammar(grammar, FORMATS["xml"].lead_to_answer(after))), text)
 
 
 @pytest.mark.parametrize("recursive", [False, True])
@@ -97,13 +98,13 @@ def test_random_grammars(walker, seed):
 
 def test_random_walks_through_a_json_grammar_are_json(walker):
     for seed in range(10):
-        ids = walker.walk(walker.compiler.compile(gbnf_grammar(JSON, after_thinking=False)), seed, tempted=0.3)
+        ids = walker.walk(walker.compiler.compile(gbnf_grammar(JSON)), seed, tempted=0.3)
         assert isinstance(json.loads(decode(walker.tokenizer, ids)), dict)
 
 
 @pytest.mark.parametrize("grammar", ['root ::= "\\n"? "a"', 'root ::= "\\n"? "a" | "(" root'])
 def test_the_line_ends_after_the_thinking_are_no_part_of_the_answer(walker, grammar):
-    allowed = [count for count in range(5) if allows(walker, grammar, "\n" * count + "a", after_thinking=True)]
+    allowed = [count for count in range(5) if allows(walker, grammar, "\n" * count + "a", after="thinking")]
     assert allowed == [0, 1, 2, 3]
 
 
@@ -132,7 +133,7 @@ def test_the_line_ends_after_the_thinking_are_no_part_of_the_answer(walker, gram
 )
 def test_a_bad_grammar_is_refused_with_its_cause(walker, grammar, cause):
     with pytest.raises(LocalspecError, match=cause):
-        walker.compiler.compile(gbnf_grammar(grammar, after_thinking=False))
+        walker.compiler.compile(gbnf_grammar(grammar))
 
 
 @pytest.mark.parametrize("end", ['"b"', '"b" | root'])

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.scripted import xml_call
+from text.forms import FORMATS
 from text.grammar.walker import Walker
 from text.vocabularies import byte_level_keys, decode, sentencepiece_keys, trained_sentencepiece
 
@@ -19,7 +20,6 @@ from localspec.text.grammar.answer import answer_grammar
 from localspec.text.grammar.matcher import GrammarCompiler
 from localspec.text.parts import Tool
 from localspec.text.reader import joined
-from localspec.text.tool_calls.parser import CallParser
 
 SCHEMA = {
     "type": "object",
@@ -47,12 +47,12 @@ def any_walker(request, walker):
     return walker if request.param == "byte-level" else Walker(sentencepiece_keys(trained_sentencepiece()))
 
 
-@pytest.mark.parametrize("form", ["xml", "json"])
+@pytest.mark.parametrize("form", FORMATS)
 def test_every_walk_is_a_call_that_obeys_the_schema(any_walker, form):
     seen = set()
     for seed in range(25):
         text = decode(any_walker.tokenizer, any_walker.walk(any_walker.matcher(None, form, [TOOL]), seed))
-        name, arguments, end = joined(CallParser(form, [TOOL]).push(text))
+        name, arguments, end = joined(FORMATS[form].parser([TOOL]).push(text))
         assert (name.text, end.kind) == ("draw", "call_end")
         jsonschema.validate(json.loads(arguments.text), SCHEMA)
         seen |= set(json.loads(arguments.text))
@@ -104,7 +104,7 @@ def test_json_takes_ordinary_formatting_and_no_other_white_space(walker):
 @pytest.mark.parametrize("divisors", [[2**24], [1073741.824], [4096, 4097]])
 def test_divisors_that_would_exhaust_memory_never_reach_llguidance(divisors):
     schema = {"properties": {"a": {"allOf": [{"multipleOf": each} for each in (10**9, 0.01, *divisors)]}}}
-    grammar = partial(answer_grammar, None, "json", choice="required", parallel=False, after_text=False)
+    grammar = partial(answer_grammar, None, FORMATS["json"], choice="required", parallel=False, after="prompt")
     assert "multipleOf" not in grammar([Tool("t", "", schema)])
     with pytest.raises(LocalspecError, match=f"at a: .*multipleOf {divisors[-1]}"):
         grammar([Tool("t", "", schema, strict=True)])
@@ -138,8 +138,8 @@ NONSENSE = st.recursive(
 @given(NONSENSE, st.dictionaries(st.sampled_from(KEYWORDS), NONSENSE, max_size=2))
 def test_a_schema_that_makes_no_sense_is_refused_only_if_strict(walker, parameter, root):
     tool = Tool("t", "", {"properties": {"a": parameter}} | root)
-    assert CallParser("xml", [tool]).push(xml_call("t", a="1"))[-1].kind == "call_end"
-    for form in ("xml", "json"):
+    assert FORMATS["xml"].parser([tool]).push(xml_call("t", a="1"))[-1].kind == "call_end"
+    for form in ("xml", "json", "gemma4"):
         walker.matcher(None, form, [tool])
         with suppress(LocalspecError):
             walker.matcher(None, form, [replace(tool, strict=True)])

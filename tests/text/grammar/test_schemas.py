@@ -19,14 +19,14 @@ import jsonschema
 import pydantic
 import pytest
 from server.scripted import xml_call
-from text.grammar.walker import Walker, call_text, read_call
+from text.forms import FORMATS, call_text
+from text.grammar.walker import Walker, read_call
 from text.vocabularies import byte_level_keys, decode
 
 from localspec.errors import LocalspecError
 from localspec.text.parts import Tool
-from localspec.text.tool_calls.parser import CallParser
 
-FORMS = pytest.mark.parametrize("form", ["xml", "json"])
+FORMS = pytest.mark.parametrize("form", ["xml", "json", "gemma4"])
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 ZOD = json.loads(Path(__file__).with_name("zod-schemas.json").read_text())
 
@@ -206,7 +206,7 @@ def test_an_item_that_a_set_repeats_is_left_out(walker, form, items, values, ind
         text = call_text(form, "t", written, indent=indent)
         assert walker.accepts(walker.matcher(None, form, [tool]), text)
         assert read_call(form, tool, text) == {"b": values * 2, "a": [None, [repeated], values]}
-    parser = CallParser(form, [tool])
+    parser = FORMATS[form].parser([tool])
     parts = parser.push(text[:-30]) + parser.finish(cut_off=True)
     assert [part.kind for part in parts] == ["call", "arguments"] and parts[1].text.lstrip("{ \n").startswith('"b"')
 
@@ -394,7 +394,7 @@ def test_a_long_chain_of_definitions_works_or_if_strict_is_refused(walker, form,
 @FORMS
 def test_a_strict_call_that_breaks_its_schema_is_never_whole(form):
     schema = having(a={"oneOf": [INTEGER, {"type": "number"}]}, b={"multipleOf": 0.01})
-    parser = CallParser(form, [Tool("t", "", schema, True)])
+    parser = FORMATS[form].parser([Tool("t", "", schema, True)])
     assert parser.push(call_text(form, "t", {"a": 1.5, "b": 0.07}))[-1].kind == "call_end"
     parts = parser.push(call_text(form, "t", {"a": 1, "b": 0}) * 2) + parser.finish(cut_off=False)
     assert "".join(part.text for part in parts) == 't{"a": 1, "b": 0' and parser.violation == "oneOf at a"

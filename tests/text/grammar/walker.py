@@ -3,14 +3,13 @@
 import json
 
 import numpy as np
-from server.scripted import xml_call
+from text.forms import FORMATS
 from text.vocabularies import metadata_of
 
 from localspec.text.grammar.answer import answer_grammar
 from localspec.text.grammar.matcher import GrammarCompiler
 from localspec.text.reader import joined
 from localspec.text.tokenizer.tokenizer import Tokenizer
-from localspec.text.tool_calls.parser import CallParser
 
 # What a careless model would write at any point.
 TEMPTATIONS = ["\n</parameter>\n<", "</parameter>\n<", "</parameter><parameter=x>", "/function>\n</tool_call>", ">\n"]
@@ -33,23 +32,15 @@ TEMPTATIONS += [
     "parameter=a>\n",
     'm/z"',
     "m/z\n</parameter>\n<",
+    '<|"|>',
+    'm/z<|"|>',
+    "a:",
 ]
-
-
-def call_text(form, name, arguments, **options):
-    if form == "json":
-        written = json.dumps(arguments, ensure_ascii=False, **options)
-        return f'<tool_call>\n{{"name": "{name}", "arguments": {written}}}\n</tool_call>'
-    written = {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, **options)
-        for key, value in arguments.items()
-    }
-    return xml_call(name, **written)
 
 
 def read_call(form, tool, text):
     """Its arguments, or None unless it is whole."""
-    parts = joined(CallParser(form, [tool]).push(text))
+    parts = joined(FORMATS[form].parser([tool]).push(text))
     return json.loads(parts[1].text) if [part.kind for part in parts] == ["call", "arguments", "call_end"] else None
 
 
@@ -64,7 +55,9 @@ class Walker:
         return self.vocabulary.piece(token) if token < len(self.vocabulary) else b""
 
     def matcher(self, schema=None, form="xml", tools=(), choice="required"):
-        return self.compiler.compile(answer_grammar(schema, form, tools, choice, parallel=False, after_text=False))
+        return self.compiler.compile(
+            answer_grammar(schema, FORMATS[form], tools, choice, parallel=False, after="prompt")
+        )
 
     def allowed(self, mask):
         return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
