@@ -50,6 +50,7 @@ LS_KERNEL(LS_PICK_THREADS) void pick_panels(const pick_panels_arguments args) {
   const int rank = fold<kClassLanes>(better, [](int a, int b) { return a + b; });
   if (part > 0 || rank >= LS_DRAFT_HEAD_PICKS) return;
   tiles[rank].expert = panel;
+  tiles[rank].offset = 0;
   tiles[rank].count = 1;
   tiles[rank].pairs[0] = row * args.panels + panel;
 }

@@ -53,6 +53,7 @@ LS_KERNEL(kRouteThreads) void route(const route_arguments args) {
     places[expert] = first * LS_TILE_ROWS;
     for (int i = 0; i < tiles; i++) {
       args.tiles[first + i].expert = expert;
+      args.tiles[first + i].offset = 0;
       args.tiles[first + i].count = lesser(LS_TILE_ROWS, count - i * LS_TILE_ROWS);
     }
   }

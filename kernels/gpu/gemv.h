@@ -106,21 +106,24 @@ class TileSums {
 // The rows of one workgroup: consecutive ones, or those that chose an expert.
 struct TileRows {
   const gemv_arguments& args;
+  const int tile;
   int count, expert = 0;
+  i64 offset = 0;
 
-  LS_DEVICE TileRows(const gemv_arguments& args, const GemvPanel& panel) : args(args) {
+  LS_DEVICE TileRows(const gemv_arguments& args, const GemvPanel& panel, int tile) : args(args), tile(tile) {
     const int rows = load_uniform(&args.batch->rows), sequences = load_uniform(&args.batch->sequence_count);
     panel.request_matrix(rows + sequences);
-    count = lesser(LS_TILE_ROWS, (args.last_row ? sequences : rows) - group_y() * LS_TILE_ROWS);
+    count = lesser(LS_TILE_ROWS, (args.last_row ? sequences : rows) - tile * LS_TILE_ROWS);
     if (args.tiles) {
-      count = load_uniform(&args.tiles[group_y()].count);
-      expert = load_uniform(&args.tiles[group_y()].expert);
+      count = load_uniform(&args.tiles[tile].count);
+      expert = load_uniform(&args.tiles[tile].expert);
+      offset = load_uniform(&args.tiles[tile].offset);
     }
     if (rows == 0) count = 0;
   }
 
   LS_DEVICE int output(int index) const {
-    return args.tiles ? args.tiles[group_y()].pairs[index] : group_y() * LS_TILE_ROWS + index;
+    return args.tiles ? args.tiles[tile].pairs[index] : tile * LS_TILE_ROWS + index;
   }
 
   LS_DEVICE int input(int index) const {
@@ -129,34 +132,35 @@ struct TileRows {
 };
 
 template <int Depth, bool Streaming>
-LS_DEVICE void multiply_tile(const gemv_arguments& args, u32* lds) {
+LS_DEVICE void multiply_tile(const gemv_arguments& args, int index, u32* lds) {
   GemvPanel::request_arguments(args);
   const GemvPanel panel(args, lds);
-  const TileRows rows(args, panel);
+  const TileRows rows(args, panel, index);
   if (rows.count <= 0) return;
   // Lanes without a row of their own repeat the last.
   TileSums<Depth, Streaming> tile(args.inputs, rows.input(lesser(lane_id() % 16, rows.count - 1)));
-  const float scale = panel.with_weights(
-      rows.expert, [&]<class Format>(Format, const u8* weights) { tile.template multiply<Format>(panel, weights); });
+  const float scale = panel.with_weights(rows.expert, [&]<class Format>(Format, const u8* weights) {
+    tile.template multiply<Format>(panel, weights + rows.offset);
+  });
   panel.finish(tile.sums, scale * scale_ratio(tile.exponent, 127), rows.count, rows);
 }
 
 // Grid: panels, tiles of rows. The three give the same bits.
 LS_KERNEL(32 * LS_GEMV_MOST_WAVES) LS_ROOM_FOR(9) void gemv(const gemv_arguments args) {
   LS_SHARED u32 shared[GemvPanel::kLdsWords];
-  multiply_tile<1, true>(args, shared);
+  multiply_tile<1, true>(args, group_y(), shared);
 }
 
 #ifndef LS_SAFE  // which is not tuned
 // Twice the loads in flight for each wave, and fewer waves at once.
 LS_KERNEL(32 * LS_GEMV_MOST_WAVES) LS_ROOM_FOR(6) void gemv_deep(const gemv_deep_arguments args) {
   LS_SHARED u32 shared[GemvPanel::kLdsWords];
-  multiply_tile<2, true>(args, shared);
+  multiply_tile<2, true>(args, group_y(), shared);
 }
 
 // The weights are loaded like any other data, and not as a stream that the caches need not keep.
 LS_KERNEL(32 * LS_GEMV_MOST_WAVES) LS_ROOM_FOR(9) void gemv_cached(const gemv_cached_arguments args) {
   LS_SHARED u32 shared[GemvPanel::kLdsWords];
-  multiply_tile<1, false>(args, shared);
+  multiply_tile<1, false>(args, group_y(), shared);
 }
 #endif

@@ -59,7 +59,10 @@ LS_DEVICE void request_uniform(T... values) {
   (arrive_uniform(values), ...);
 }
 
-LS_DEVICE int load_uniform(const int* pointer) { return *(const __attribute__((address_space(4))) int*)u64(pointer); }
+template <class T>
+LS_DEVICE T load_uniform(const T* pointer) {
+  return *(const __attribute__((address_space(4))) T*)u64(pointer);
+}
 #else
 #define LS_MARK(name, number) void()
 #define LS_ROOM_FOR(waves)
@@ -83,7 +86,11 @@ template <class... T>
 LS_DEVICE void request_uniform(T...) {}
 
 LS_DEVICE int here_uniform(int value) { return value; }
-LS_DEVICE int load_uniform(const int* pointer) { return *pointer; }
+
+template <class T>
+LS_DEVICE T load_uniform(const T* pointer) {
+  return *pointer;
+}
 #endif
 
 LS_DEVICE int fresh_lane() { return here(thread_id()) & 31; }

@@ -11,8 +11,30 @@ enum { LS_GEMV_ROWS = 64, LS_PICK_THREADS = 1024 };
 typedef struct {
   int32_t expert;
   int32_t count;
+  int64_t offset;  // of the expert's weights from where its number puts them: 0, unless they are in a cache
   int32_t pairs[LS_TILE_ROWS];
 } expert_tile;
+
+typedef struct {
+  int64_t offset;  // of its place on the card, from its layer's slots
+  int32_t expert;
+} expert_copy;
+
+typedef struct {
+  int32_t count;
+  expert_copy list[LS_MAX_EXPERTS];
+} expert_copies;
+
+// Copies the same part of each listed expert's record from the host. A record is the gate, up and down matrices.
+typedef struct {
+  const expert_copies* copies;
+  const uint8_t* records;
+  uint8_t* slots;
+  uint32_t record_bytes;
+  int32_t first_piece;  // each is LS_FETCH_PIECE_BYTES
+  int32_t pieces;
+  int32_t groups;  // that share the work
+} expert_fetch;
 
 typedef struct {
   int32_t gated;  // the two segments are a gate and its up projection, and do not lie side by side
@@ -60,7 +82,11 @@ typedef struct {
   gemv_rows inputs;
   matmul_outputs outputs;  // whose `out` may be null
   gemv_rows for_gemv;      // only of one segment, or of a gated pair
+  expert_fetch fetch;      // this and the next two are for gemv_fetching alone
+  int32_t fetching_rows;   // of its grid
+  int32_t panels;
 } gemv_arguments;
+typedef gemv_arguments gemv_fetching_arguments;
 typedef gemv_arguments gemv_deep_arguments;
 typedef gemv_arguments gemv_cached_arguments;
 typedef gemv_arguments gemv_64_arguments;
@@ -134,3 +160,69 @@ typedef struct {
   const float* results;  // [pair][width]
   gemv_rows for_gemv;
 } combine_experts_arguments;
+
+// ---- Experts in the host's memory ----
+
+enum { LS_FETCH_WAVES = 8, LS_FETCH_PIECE_BYTES = 2048, LS_HISTORY_TOKENS = 8192 };
+
+// All zeros is an empty cache.
+typedef struct {
+  uint32_t occupants[LS_MAX_EXPERTS];  // of each slot: 1 + its expert
+  float heat[LS_MAX_EXPERTS];          // of each expert, resident or not
+} expert_cache_state;
+
+// Of one layer.
+typedef struct {
+  expert_cache_state* state;
+  const uint8_t* slots;
+  int32_t slot_count;
+  int32_t experts;
+  int32_t used;
+  uint32_t record_bytes;
+} expert_cache;
+
+typedef struct {
+  uint32_t token;  // 1 + its id, or 0
+  uint16_t experts[LS_MAX_EXPERTS_USED];
+} token_experts;
+
+// The experts that each token last chose in one layer.
+typedef struct {
+  token_experts* entries;  // [token % LS_HISTORY_TOKENS]
+  const int32_t* tokens;   // [slot][context]
+  int32_t context;
+} expert_history;
+
+// The distinct experts that one layer's rows chose, in the latest pass.
+typedef struct {
+  uint32_t hits;
+  uint32_t misses;
+  uint32_t draft_misses;  // those of the misses that no sequence's first row chose
+  uint32_t padding;
+} expert_counts;
+
+typedef struct {
+  const ls_batch* batch;
+  expert_cache cache;
+  int32_t decoding;
+  const int32_t* chosen;  // [pair]
+  expert_tile* tiles;
+  int32_t tile_count;
+  const uint8_t* staging;  // a record for each expert that may miss
+  expert_copies* copies;
+  expert_counts* counts;   // in the host's memory; may be null
+  expert_history history;  // may be absent
+} place_experts_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  expert_cache cache;
+  expert_history history;
+  int32_t most;  // experts to fetch
+  expert_copies* copies;
+} guess_experts_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  expert_fetch fetch;
+} fetch_experts_arguments;

@@ -1,5 +1,6 @@
 """What planning knows of a CPU or a card. It is plain data, so the hardware need not be there."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,40 @@ HOST = "cpu"  # the name of the host's memory
 Transport = Literal["fast", "host", "safe"]
 
 
+def slots_for(experts: int, share: float) -> int:
+    """Of a layer's cache, when that share of all experts is resident."""
+    return int(experts * share + 1e-9)
+
+
+@dataclass(frozen=True)
+class HostExperts:
+    """The experts that a card reads from the host's memory."""
+
+    layers: tuple[tuple[int, int], ...] = ()  # the number of each one's experts, and the bytes of one
+
+    def cache_bytes(self, share: float) -> int:
+        return sum(slots_for(experts, share) * size for experts, size in self.layers)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.cache_bytes(1)
+
+    def share_within(self, budget: float) -> float:
+        """The share of them that so many bytes of slots hold."""
+        return min(max(budget / self.total_bytes, 0), 1) if self.layers else 1
+
+
+@dataclass(frozen=True)
+class ExpertBudget:
+    """Of a card's memory, for its cache of experts: some bytes, plus a share of those experts."""
+
+    size_bytes: int
+    share: float = 0
+
+    def of(self, experts: HostExperts) -> int:
+        return min(experts.total_bytes, self.size_bytes + math.ceil(self.share * experts.total_bytes))
+
+
 @dataclass(frozen=True)
 class Usage:
     """The bytes that some programs take of one memory."""
@@ -22,14 +57,19 @@ class Usage:
     weights: Mapping[GgufTensor, int]
     buffers: Mapping[Buffer, int]
     scratch_bytes: int  # with all that is in neither of those
+    experts: HostExperts = HostExperts()  # whose slots are not counted here: planning gives them what is left
 
     @property
     def total_bytes(self) -> int:
         return sum(self.weights.values()) + sum(self.buffers.values()) + self.scratch_bytes
 
     def __add__(self, other: "Usage") -> "Usage":
-        weights = Counter(self.weights) + Counter(other.weights)
-        return Usage(weights, Counter(self.buffers) + Counter(other.buffers), self.scratch_bytes + other.scratch_bytes)
+        weights, buffers = (
+            Counter(self.weights) + Counter(other.weights),
+            Counter(self.buffers) + Counter(other.buffers),
+        )
+        experts = HostExperts(self.experts.layers + other.experts.layers)
+        return Usage(weights, buffers, self.scratch_bytes + other.scratch_bytes, experts)
 
 
 @dataclass(frozen=True)
@@ -40,6 +80,8 @@ class Capacity:
     prefill_rows: int  # the most rows worth giving one pass
     usage: Callable[[Sequence[Program]], Usage]  # a pure function, as this back end would lay them out
     compute_units: int = 0
+    offloading: "Capacity | None" = None  # the same card, with experts in the host's memory
+    expert_budget: ExpertBudget | None = None  # of such a card. None is what is left
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -24,6 +24,17 @@ class Stopwatch:
     """How long a pass took. A device that queues its work fills this in by the end of the next read."""
 
     seconds: float = 0.0
+
+
+class ExpertCounts(NamedTuple):
+    """The distinct experts that a pass's rows chose in each layer, by whether the card's cache had them."""
+
+    hits: int = 0
+    misses: int = 0
+    draft_misses: int = 0  # those of the misses that only drafts chose
+
+
+NO_EXPERTS = ExpertCounts()
 
 
 class DeviceFaultError(LocalspecError):
@@ -96,6 +107,10 @@ class Device(ABC):
 
     def wait(self) -> None:  # noqa: B027 (only a device that queues its work has any to wait for)
         """Returns when all that was asked for is done."""
+
+    def expert_counts(self) -> ExpertCounts:
+        """Of the latest verify pass, which has been waited for. Zeros unless the experts are in the host's memory."""
+        return NO_EXPERTS
 
     def read_bandwidth(self) -> float | None:
         """Bytes a second, of doing nothing but read the loaded weights, if the device can time that."""

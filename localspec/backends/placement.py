@@ -15,6 +15,7 @@ from localspec.program.planner import products_a_row, weight_bytes_read
 from localspec.program.recorder import PassKind, Program
 
 CARD_BYTES_A_SECOND = 620e9  # that an R9700 reads of its memory
+BUS_BYTES_A_SECOND = 28e9  # and of the host's, over sixteen lanes of PCIe 4
 _CARD_PRODUCTS_A_SECOND = 60e12  # in its matmuls of prefill
 _TURN_PROMPT_TOKENS, _TURN_ROUNDS = 2048, 130  # an agent's usual turn
 _GAIN_OVER_COST = 1.5  # that tensor parallelism must promise before auto takes it for speed
@@ -35,6 +36,7 @@ class Placement:
     split: Split | None
     shards: Shards
     draft: "Placement | None" = None  # on capacities.draft
+    resident_experts: Sequence[float] | None = None  # by rank, if they are in the host's memory: the share with slots
 
     @property
     def programs(self) -> list[Program]:
@@ -83,7 +85,7 @@ def _place(programs: Sequence[Program], capacities: Capacities, options: SplitOp
                 raise
     if options.one_will_do and not (tensor and _is_faster(tensor)):
         alone = _unsplit(programs, capacities)
-        if alone.usages[0].total_bytes <= ranks[0].free_bytes:
+        if alone.usages[0].total_bytes <= ranks[0].free_bytes and not alone.usages[0].experts.layers:
             return alone
     shares = options.shares or [each.free_bytes for each in ranks]
     # A layer split sends in one direction at a time, which only the safe transport's events keep in step.

@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, Download, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import Device, Download, ExpertCounts, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.placement import Placement
 from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, Region
@@ -78,6 +78,9 @@ class RoutedDevice(Device):
     def wait(self) -> None:
         self._draft.wait()
         self._main.wait()
+
+    def expert_counts(self) -> ExpertCounts:
+        return self._main.expert_counts()
 
     def close(self) -> None:
         try:

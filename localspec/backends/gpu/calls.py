@@ -25,6 +25,7 @@ class Call:
     threads: int
     arguments: dict[str, Any]  # the fields of the kernel's struct, but for `batch`
     converts: Tensor | None = None  # an output that the kernel can also write as `for_gemv`, the rows of a GEMV
+    reaches: tuple[Workspace, ...] = ()  # that its arguments do not name: it finds their addresses in memory
 
     @property
     def struct(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from localspec.backends.capacity import Capacities, Capacity, Usage
 from localspec.backends.gpu.calls import ceil_div
@@ -14,19 +15,23 @@ from localspec.program import ops
 from localspec.program.recorder import Program
 
 _R9700_BYTES, _R9700_COMPUTE_UNITS = 32_624 << 20, 64
+# A long pass needs nearly every absent expert, however long it is. More rows would take their scratch from the cache.
+OFFLOADED_PREFILL_ROWS = 4096
 
 
 def card_capacity(
     name: str, description: str, free_bytes: int, compute_units: int, variants: Variants, *, fast_link: bool
 ) -> Capacity:
-    def usage(programs: Sequence[Program]) -> Usage:
+    def usage(variants: Variants, programs: Sequence[Program]) -> Usage:
         """Under tensor parallelism, the fast transport has a mailbox of two boxes on the card for each peer."""
         own, every_op = Layout(programs, variants).usage(), (op for program in programs for op in program.ops)
         peers = next((op.shard.world - 1 for op in every_op if isinstance(op, ops.AllReduce) and fast_link), 0)
         mailboxes = peers * ceil_div(2 * box_bytes(programs), ALIGNMENT) * ALIGNMENT
         return replace(own, scratch_bytes=own.scratch_bytes + mailboxes)
 
-    return Capacity(name, description, free_bytes, variants.most_prefill_rows, usage, compute_units)
+    card = Capacity(name, description, free_bytes, variants.most_prefill_rows, partial(usage, variants), compute_units)
+    without_experts = partial(usage, replace(variants, resident_experts=0))
+    return replace(card, offloading=replace(card, prefill_rows=OFFLOADED_PREFILL_ROWS, usage=without_experts))
 
 
 def empty_r9700s(count: int) -> Capacities:

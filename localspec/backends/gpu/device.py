@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, Download, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import NO_EXPERTS, Device, Download, ExpertCounts, LoadProgress, Stopwatch, WriteMasks
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.capacity import card_capacity
+from localspec.backends.gpu.expert_layers import Area, LayerMemory
 from localspec.backends.gpu.layout import Layout
 from localspec.backends.gpu.lowering import cut_at_verify
 from localspec.backends.gpu.runtime.copy_stream import CopyStream
@@ -54,6 +55,7 @@ class GpuDevice(Device):
         return Capacities([card_capacity(name, self.description, free, units, self.variants, fast_link=fast_link)])
 
     def load(self, placement: Placement, progress: LoadProgress) -> None:
+        self.take_share(placement, 0)
         self.upload(placement.programs, progress)
         for program, lists in self.layout.calls.items():
             self._prepared[program] = {rows: self.prepare(self.framed(calls)) for rows, calls in lists.items() if calls}
@@ -81,6 +83,11 @@ class GpuDevice(Device):
             self.driver.replay(verify)
         return stopwatch
 
+    def take_share(self, placement: Placement, rank: int) -> None:
+        """Of the experts, before `upload`."""
+        if placement.resident_experts:
+            self.variants = replace(self.variants, resident_experts=placement.resident_experts[rank])
+
     def lay_out(self, programs: Sequence[Program]) -> Layout:
         return Layout(programs, self.variants)
 
@@ -95,6 +102,7 @@ class GpuDevice(Device):
         self.layout.allocate(self.driver)
         self._passes = PassQueue(self.driver)
         self.staging = Staging(self.driver, self._passes.note_idle)
+        self._expert_counts = [each.data.cast("I") for each in self.layout.pinned_for(Area.COUNTS).values()]
         self._upload_weights(progress)
 
     def framed(self, calls: Sequence[Call]) -> list[Call]:
@@ -124,6 +132,7 @@ class GpuDevice(Device):
         except BaseException:  # a pass that was not queued whole would leave each later one its predecessor's writes
             self.driver.drain()
             self._passes.restart()
+            self._empty_expert_caches()
             raise
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
@@ -172,7 +181,13 @@ class GpuDevice(Device):
 
     def arithmetic(self, *, drafting: bool = False) -> object:
         card, kernels = self.driver.card, self.driver.kernels_digest()
-        return [card.architecture, card.compute_units, kernels, sorted(self.stepped_down), asdict(self.variants)]
+        return [card.architecture, card.compute_units, kernels, sorted(self.stepped_down), self.variants.of_kernels()]
+
+    def expert_counts(self) -> ExpertCounts:
+        hits, misses, draft_misses = NO_EXPERTS
+        for layer in self._expert_counts:
+            hits, misses, draft_misses = hits + layer[0], misses + layer[1], draft_misses + layer[2]
+        return ExpertCounts(hits, misses, draft_misses)
 
     def wait(self) -> None:
         self._upload_held()
@@ -191,13 +206,21 @@ class GpuDevice(Device):
     def _row_address(self, buffer: Buffer, row: int) -> int:
         return self.layout.address_of(buffer) + row * (buffer.size_bytes // buffer.shape[0])
 
+    def _empty_expert_caches(self) -> None:
+        """A pass that is cut short may have given an expert a slot, and not fetched it."""
+        buffers = self.layout.buffers
+        for key, size in buffers.sizes.items():
+            if isinstance(key, LayerMemory) and key.area is Area.STATE:
+                self.driver.zero(buffers.addresses[key], size)
+
     def _upload_held(self) -> None:
         for address, data in self._passes.take_held():
             self.staging.write(address, np.frombuffer(data, np.uint8))
 
     def _upload_weights(self, progress: LoadProgress) -> None:
         pool, packer = self.layout.weights, packing.Packer(self.threads)
-        done, total = 0, sum(pool.sizes.values())
+        records = self.layout.pinned_for(Area.RECORDS)
+        done, total = 0, sum(pool.sizes.values()) + sum(array.size for array in records.values())
         try:
             for key, size in pool.sizes.items():
                 address = pool.addresses[key]
@@ -214,6 +237,14 @@ class GpuDevice(Device):
                 else:
                     self.staging.write(address, self.layout.constants[key])
                 done += size
+            for layer, array in records.items():
+                for source, start in zip(layer.matrices, layer.starts, strict=False):
+                    parts = array.reshape(layer.experts, -1)[:, start:]  # [expert, from this matrix on]
+                    for piece in packing.pieces(replace(source, tensor=self.contents_of(source.tensor)), HALF_BYTES):
+                        first = piece.offset % packing.expert_bytes(source)
+                        packer.pack(piece, parts[piece.expert, first : first + piece.size_bytes])
+                    progress(done + layer.experts * start, total)
+                done += array.size
             progress(total, total)
         finally:
             packer.close()

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.binding import Binder
-from localspec.backends.capacity import Usage
+from localspec.backends.capacity import HostExperts, Usage
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, interface
+from localspec.backends.gpu.expert_layers import Area, ExpertLayer, LayerMemory
 from localspec.backends.gpu.lowering import lower, row_caps
 from localspec.backends.gpu.runtime.driver import ALIGNMENT, Driver, Launch
 from localspec.backends.gpu.variants import Variants
+from localspec.backends.liveness import note_progress
 from localspec.backends.weight_types import require_supported
 from localspec.gguf.reader import GgufTensor
 from localspec.program.operands import Buffer, Tensor, WeightRows
@@ -48,6 +50,22 @@ class Pool:
             address += aligned(size)
 
 
+class PinnedPool(Pool):
+    """In the host's memory, where kernels reach it. Each region is pinned by itself, so that no call takes long."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arrays: dict[Any, NDArray[np.uint8]] = {}
+
+    def allocate(self, driver: Driver, *, zeroed: bool) -> None:
+        for key, size in self.sizes.items():
+            self.arrays[key] = driver.allocate_pinned(size)
+            self.addresses[key] = driver.device_address(self.arrays[key])
+            if key.area is Area.COUNTS:
+                self.arrays[key][:] = 0
+            note_progress()
+
+
 class Layout:
     def __init__(self, programs: Sequence[Program], variants: Variants) -> None:
         self._plan = plan_memory(programs)
@@ -56,6 +74,7 @@ class Layout:
             program: {rows: lower(program, rows, variants) for rows in row_caps(program)} for program in programs
         }
         self.weights, self.buffers, self.scratch = Pool(), Pool(), Pool()
+        self.slots, self.pinned = Pool(), PinnedPool()  # of experts that live in the host's memory
         self.constants: dict[int, NDArray[Any]] = {}  # by id, which is their key among the weights
         self.scratch.need(TENSORS, self._plan.scratch_bytes)
         words = max((program.limits.table_words for program in programs), default=0)
@@ -73,11 +92,17 @@ class Layout:
         for key, size in self.weights.sizes.items():
             if isinstance(key, WeightRows | GgufTensor):
                 weights[key.tensor if isinstance(key, WeightRows) else key] += size
-        buffers, total = self.buffers.sizes, self.weights.size_bytes + self.buffers.size_bytes + self.scratch.size_bytes
-        return Usage(weights, buffers, total - weights.total() - sum(buffers.values()))
+        buffers = {key: size for key, size in self.buffers.sizes.items() if isinstance(key, Buffer)}
+        total = self.weights.size_bytes + self.buffers.size_bytes + self.scratch.size_bytes
+        total += ALIGNMENT * bool(self.slots.sizes)  # the most that the slots' allocation is rounded up by
+        experts = HostExperts(tuple((key.layer.experts, key.layer.record_bytes) for key in self.slots.sizes))
+        return Usage(weights, buffers, total - weights.total() - sum(buffers.values()), experts)
+
+    def pinned_for(self, area: Area) -> dict[ExpertLayer, NDArray[np.uint8]]:
+        return {key.layer: array for key, array in self.pinned.arrays.items() if key.area is area}
 
     def allocate(self, driver: Driver) -> None:
-        for pool in (self.weights, self.buffers, self.scratch):
+        for pool in (self.weights, self.buffers, self.scratch, self.slots, self.pinned):
             pool.allocate(driver, zeroed=pool is self.buffers)
 
     def address_of(self, operand: object) -> int:
@@ -88,6 +113,8 @@ class Layout:
                 return self.scratch.addresses[WORKSPACES] + self.workspaces[operand]
             case Buffer():
                 return self.buffers.addresses[operand]
+            case LayerMemory():
+                return self._pool_of(operand).addresses[operand] + operand.offset
         return self.weights.addresses[id(operand) if isinstance(operand, np.ndarray) else operand]
 
     def launch(self, call: Call) -> Launch:
@@ -99,9 +126,14 @@ class Layout:
         x, y, z = (*call.grid, 1, 1)[:3]
         return Launch(call.kernel, (x, y, z), call.threads, bytes(ffi.buffer(struct)))
 
+    def _pool_of(self, memory: LayerMemory) -> Pool:
+        return {Area.RECORDS: self.pinned, Area.COUNTS: self.pinned, Area.SLOTS: self.slots}.get(
+            memory.area, self.buffers
+        )
+
     def _find_operands(self, call: Call) -> list[Workspace]:
         """Makes room for the launch's weights, and returns its workspaces."""
-        workspaces = []
+        workspaces = list(call.reaches)
 
         def find(operand: object) -> int:
             match operand:
@@ -109,6 +141,8 @@ class Layout:
                     workspaces.append(operand)
                 case WeightRows():
                     self.weights.need(operand, packing.packed_bytes(operand))
+                case LayerMemory():
+                    self._pool_of(operand).need(operand, max(operand.size_bytes, 1))
                 case GgufTensor():
                     self.weights.need(operand, operand.data.size)
                 case np.ndarray():

@@ -16,6 +16,7 @@ from localspec.files.versioned import read_versioned, write_versioned
 
 VERSION = 1
 GRAPHS_SWITCH, PREFILL_SWITCH = "LOCALSPEC_GRAPHS", "LOCALSPEC_PREFILL"
+PREFETCH_SWITCH = "LOCALSPEC_EXPERT_PREFETCH"
 
 _IGNORED = dict.fromkeys(("f16_rows", "narrow_rows"), cs.any_schema())  # files of this version may hold them
 _CARD = table({name: one_of(choices) for name, choices in CHOICES.items()} | _IGNORED)
@@ -40,7 +41,10 @@ def switched() -> dict[str, Any]:
         raise LocalspecError(f"{GRAPHS_SWITCH} takes 0 (plain launches) or 1 (graphs), not {graphs!r}.")
     if prefill not in ("", "auto", "f16", "int8"):
         raise LocalspecError(f"{PREFILL_SWITCH} takes auto, f16 or int8, not {prefill!r}.")
-    fixed: dict[str, Any] = {"graphs": graphs == "1"} if graphs else {}
+    if (prefetch := os.environ.get(PREFETCH_SWITCH, "")) not in ("", "0", "1"):
+        raise LocalspecError(f"{PREFETCH_SWITCH} takes 0 or 1, not {prefetch!r}.")
+    switches = {"graphs": graphs, "prefetch_experts": prefetch}
+    fixed: dict[str, Any] = {name: value == "1" for name, value in switches.items() if value}
     return fixed | ({"int8_prefill": True} if prefill == "int8" else {})
 
 

@@ -16,14 +16,21 @@ class Variants:
     halve_delta_rule: bool = True  # a long prefill halves DeltaNet's heads, where that evens the card's load
     gemv_kernel: str = "gemv"  # in decoding; the others prefetch twice as much, or load weights through the caches
     gemv_waves: int = 0  # that share a panel's columns in decoding; with 0, each matrix's shape decides
+    # The share of each layer's experts that has slots on the card, which planning sets. With None all are there.
+    resident_experts: float | None = None
+    prefetch_experts: bool = False  # into that cache, by what the pass's tokens last chose
 
     @property
     def most_prefill_rows(self) -> int:
         """In int8 every pass rounds all the weights again, so the longest is always worth its scratch."""
         return int(max(CHOICES["prefill_rows"])) if self.int8_prefill else self.prefill_rows
 
+    def of_kernels(self) -> dict[str, Any]:
+        """Without where the experts lie, which changes no bit."""
+        return {name: value for name, value in asdict(self).items() if not name.endswith("_experts")}
+
     def __str__(self) -> str:
-        return ", ".join(f"{name} {json.dumps(value)}" for name, value in asdict(self).items())
+        return ", ".join(f"{name} {json.dumps(value)}" for name, value in self.of_kernels().items())
 
 
 # What `localspec tune` chooses among. None changes a precision, or any bit of a prefill.

@@ -9,6 +9,7 @@ import numpy as np
 from localspec.backends.binding import Binder
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, Workspace, interface
+from localspec.backends.gpu.expert_layers import LayerMemory
 from localspec.cost_model.machine_code import kernel_metadata
 from localspec.cost_model.tracing.memory import Memory
 from localspec.cost_model.tracing.wave import address_of
@@ -89,6 +90,8 @@ def _describe(operand: object) -> Operand:
             return Operand(Home.CONTROL if operand.dtype == CONTROL else Home.COLD, operand.size_bytes)
         case WeightRows():
             return Operand(Home.COLD, packing.packed_bytes(operand))
+        case LayerMemory():
+            return Operand(Home.COLD, operand.size_bytes)
         case GgufTensor():
             return Operand(Home.COLD, operand.data.size)
         case np.ndarray():

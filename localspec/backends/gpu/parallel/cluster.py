@@ -11,7 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities, LinkSpeed, Transport
-from localspec.backends.device import Device, DeviceFaultError, Download, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import (
+    Device,
+    DeviceFaultError,
+    Download,
+    ExpertCounts,
+    LoadProgress,
+    Stopwatch,
+    WriteMasks,
+)
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.device import GpuDevice, for_rows
 from localspec.backends.gpu.lowering import cut_at_verify
@@ -65,12 +73,14 @@ class Cluster(Device):
         self._done = [card.driver.new_event() for card in self.cards[:-1]]
         if world == 1:
             return self.cards[0].load(placement, progress)
-        starts = list(accumulate((sum(usage.weights.values()) for usage in placement.usages), initial=0))
+        sizes = (sum(usage.weights.values()) + usage.experts.total_bytes for usage in placement.usages)
+        starts = list(accumulate(sizes, initial=0))
 
         def report(rank: int, done: int, total: int) -> None:
             progress(starts[rank] + done * (starts[rank + 1] - starts[rank]) // max(total, 1), starts[-1])
 
         for rank, card in enumerate(self.cards):
+            card.take_share(placement, rank)
             card.upload(list(self._shards.programs[rank].values()), functools.partial(report, rank))
         self._collectives = {whole: len(own.collectives) for whole, own in self._shards.programs[0].items()}
         self.connect(Link(self.cards, self._transport))
@@ -172,6 +182,10 @@ class Cluster(Device):
             message = self._link.fault_message
             self.connect(Link(self.cards, "safe"))
             raise DeviceFaultError(message)
+
+    def expert_counts(self) -> ExpertCounts:
+        """Under tensor parallelism each card counts its own part of an expert."""
+        return ExpertCounts(*map(sum, zip(*(card.expert_counts() for card in self.cards), strict=True)))
 
     def close(self) -> None:
         with ExitStack() as stack:
