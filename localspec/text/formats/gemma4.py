@@ -42,7 +42,7 @@ class Gemma4(ReplyFormat):
                 shown.append(message | {"role": "model"} if message["role"] == "assistant" else message)
                 continue
             # The template names a result by its call's id, which clients may repeat or leave out.
-            calls = [call | {"id": str(index)} for index, (call, _) in enumerate(exchanges)]
+            calls: list[dict[str, Any]] = [call | {"id": str(index)} for index, (call, _) in enumerate(exchanges)]
             results = [(calls[index], result["content"]) for index, (_, result) in enumerate(exchanges) if result]
             shown.append(message | {"content": "", "tool_calls": calls})
             if self._reads_tool_role:
