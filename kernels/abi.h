@@ -11,7 +11,9 @@ enum {
   LS_MAX_SEQUENCES = 16,    // in one pass
   LS_TILE_ROWS = 16         // of a WMMA tile
 };
-enum { LS_PAGE_TOKENS = 256, LS_PANEL_ROWS = 64, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 256 };
+enum { LS_PAGE_TOKENS = 256, LS_PANEL_ROWS = 64, LS_TOP_LOGPROBS = 20, LS_MAX_SEGMENTS = 4, LS_MAX_HEAD_SIZE = 512 };
+enum { LS_HEAD_PART = 256 };         // a head is no larger than this, or is two such parts
+enum { LS_MAX_INDEX_QUERY = 1024 };  // the values of all an indexer's query heads
 enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
 enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_CONFIDENCE_BUCKETS = 8 };
 enum { LS_DRAFT_HEAD_CLASSES = 256, LS_DRAFT_HEAD_PICKS = 32 };
@@ -157,6 +159,21 @@ typedef struct {
 } ls_kv_layer;
 
 typedef struct {
+  float* keys;  // [page][size][block of the page]
+  int32_t heads;
+  int32_t size;
+  int32_t pairs;
+  int32_t block_size;
+  ls_ring recent;
+} ls_index_layer;
+
+typedef struct {
+  const float* blocks;  // [rows][budget + 1]
+  int32_t budget;
+  int32_t block_size;
+} ls_selection;
+
+typedef struct {
   int32_t key_heads;
   int32_t value_heads;
   int32_t size;
@@ -165,6 +182,7 @@ typedef struct {
   const float* decay_rates;
   const float* decay_bias;
   ls_rms_norm norm;
+  int32_t sigmoid_gate;
   float* state;  // [slot][value head][size * size]
   ls_ring records;
 } ls_recurrence;
@@ -249,6 +267,8 @@ typedef struct {
   ls_rms_norm norm;
   ls_rope rope;
   ls_kv_layer cache;
+  ls_rms_norm value_norm;
+  int32_t keys_as_values;
 } ls_write_kv;
 
 typedef struct {
@@ -261,8 +281,31 @@ typedef struct {
   int32_t gated;
   int32_t causal;
   int32_t window;
+  int32_t borrowed;
+  float gain;
+  float temperature_scale;
+  int32_t temperature_length;
+  const float* sinks;
+  ls_selection selection;
   float* out;
 } ls_attend;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_rms_norm norm;
+  ls_index_layer index;
+} ls_write_index;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_rms_norm norm;
+  ls_index_layer index;
+  int32_t pages;
+  int32_t budget;
+  float* out;
+} ls_select_blocks;
 
 typedef struct {
   const float* x;
@@ -308,9 +351,71 @@ typedef struct {
   int32_t width;
   ls_rms_norm norm;
   const float* second;
+  int32_t second_width;
   ls_rms_norm second_norm;
   float* out;
 } ls_concat;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  int32_t streams;
+  ls_rms_norm norm;
+  float scale;
+  const float* add_to;
+  float* out;
+} ls_normalize;
+
+enum { LS_UNARY_COPY = 0, LS_UNARY_SILU = 1, LS_UNARY_SOFTCAP = 2 };
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  int32_t function;
+  float cap;
+  int32_t first_column;
+  int32_t out_width;
+  int32_t last_row;
+  float* out;
+} ls_unary;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  int32_t streams;
+  const float* gates;
+  float* out;
+} ls_mix_streams;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  int32_t streams;
+  const float* gates;
+  int32_t gate_width;
+  const float* add_to;
+  float* out;
+} ls_add_to_streams;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  int32_t streams;
+  const float* queries;
+  const float* keys;
+  float* out;
+} ls_gate_streams;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  const float* weights;
+  int32_t taps;
+  int32_t dilation;
+  ls_ring recent;
+  const float* add_to;
+  float* out;
+} ls_dilated_conv;
 
 typedef struct {
   const ls_control* control;
@@ -340,12 +445,20 @@ enum {
   LS_ROPE_ANGLES,
   LS_WRITE_KV,
   LS_ATTEND,
+  LS_WRITE_INDEX,
+  LS_SELECT_BLOCKS,
   LS_DELTA_RULE,
   LS_COMMIT_STATE,
   LS_CONVOLVE,
   LS_SAVE_HIDDEN,
   LS_LOAD_HIDDEN,
   LS_CONCAT,
+  LS_NORMALIZE,
+  LS_UNARY,
+  LS_MIX_STREAMS,
+  LS_ADD_TO_STREAMS,
+  LS_GATE_STREAMS,
+  LS_DILATED_CONV,
   LS_TRIM,
   LS_PROPOSE,
   LS_VERIFY

@@ -50,6 +50,40 @@ LS_ANYWHERE float* ring_row(const ls_ring& ring, int slot, int position) {
   return ring.buffer + size_t(slot * ring.slot_stride + position % ring.rows) * ring.width;
 }
 
+// The row of x that is `lag` positions before this one, which must exist. Those of earlier passes are in the ring.
+LS_ANYWHERE const float* earlier_row(const float* x, const ls_ring& recent, const ls_sequence& sequence, int row,
+                                     int lag) {
+  return row - lag >= sequence.first_row ? x + size_t(row - lag) * recent.width
+                                         : ring_row(recent, sequence.slot, position_of(sequence, row) - lag);
+}
+
+// The positions that a sequence's row attends to, without a selection.
+struct Attended {
+  int start, end;
+};
+
+LS_ANYWHERE Attended attended_range(const ls_attend& op, const ls_sequence& sequence, int row_of_sequence) {
+  const int next = sequence.context + (op.borrowed ? -sequence.replayed : row_of_sequence) + 1;
+  const int end = op.borrowed ? next - (next > 1) : op.causal ? next : sequence.context + sequence.rows;
+  return {op.window && next > op.window ? next - op.window : 0, end};
+}
+
+// How many it attends to with one.
+LS_ANYWHERE int selected_positions(const ls_selection& selection, int position) {
+  const int most = selection.budget * selection.block_size;
+  return position < most ? position + 1 : most + ((position + 1) & (selection.block_size - 1));
+}
+
+// Where dimension 0 of the key of the block at this cache slot lies. The next is a page's blocks further on.
+LS_ANYWHERE float* index_key(const ls_index_layer& index, unsigned cache_slot) {
+  const unsigned page = cache_slot / LS_PAGE_TOKENS, blocks = LS_PAGE_TOKENS / unsigned(index.block_size);
+  return index.keys + size_t(page) * blocks * index.size + cache_slot % LS_PAGE_TOKENS / unsigned(index.block_size);
+}
+
+LS_ANYWHERE int cache_slot_at(const ls_batch& batch, const ls_sequence& sequence, unsigned position) {
+  return block_table(batch, sequence)[position / LS_PAGE_TOKENS] * LS_PAGE_TOKENS + position % LS_PAGE_TOKENS;
+}
+
 // The token that Embed gives a row. `tokens` is [slot][context].
 LS_ANYWHERE int token_at(const ls_batch& batch, int row, const int32_t* tokens, int context, int filler) {
   const ls_sequence& sequence = sequence_of(batch, row);

@@ -2,10 +2,12 @@
 #include <numbers>
 #include <utility>
 
+#include "heads.h"
 #include "kv_cache.h"
-#include "vector_math.h"
 
 namespace {
+
+constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Queries that share one read of a chunk of the KV cache.
 constexpr int kBlockQueries = 16 * kGemmRows;
@@ -26,21 +28,6 @@ void hadamard(float* x, int size, int run) {
   for (int i = 0; i < size; i++) x[i] *= scale;
 }
 
-// QK-norm, then RoPE.
-void prepare_head(const float* x, int size, const ls_rms_norm& norm, const ls_rope& rope, int row, float* out) {
-  rms_norm(x, size, norm, out);
-  const float *cosines = rope.angles + size_t(row) * 2 * rope.pairs, *sines = cosines + rope.pairs;
-  const auto rotate = [&](int pair, float& first, float& second) {
-    const float a = first, b = second;
-    first = a * cosines[pair] - b * sines[pair];
-    second = a * sines[pair] + b * cosines[pair];
-  };
-  if (rope.neighbours)
-    for (int pair = 0; pair < rope.pairs; pair++) rotate(pair, out[2 * pair], out[2 * pair + 1]);
-  else
-    for (int pair = 0; pair < rope.pairs; pair++) rotate(pair, out[pair], out[pair + rope.pairs]);
-}
-
 // Some queries of one KV head, taken through the KV cache a chunk at a time with an online softmax. Chunks start at
 // fixed positions, and a query never touches a masked position, so its neighbours do not affect its bits.
 class QueryBlock {
@@ -54,19 +41,20 @@ class QueryBlock {
         count_(count),
         size_(op.cache.head_size) {
     const int group = op.heads / op.cache.heads;
-    const float scale = std::numbers::log2e_v<float> / std::sqrt(float(size_));  // scores are powers of 2
+    const float base_scale = op.gain * kLog2E / std::sqrt(float(size_));  // scores are powers of 2
     for (int i = 0; i < count; i++) {
       const int row = sequence.first_row + (first + i) / group, head = kv_head * group + (first + i) % group;
-      const int next = position_of(sequence, row) + 1;
+      const float periods = float(row_at(batch, row).rope_position / op.temperature_length);
+      const float scale =
+          op.temperature_scale ? base_scale * (1 + op.temperature_scale * std::log1p(periods)) : base_scale;
       float* query = queries_ + i * size_;
       const float* x = op.x + size_t(row) * op.width + head * size_ * (op.gated ? 2 : 1);
       prepare_head(x, size_, op.norm, op.rope, row, query);
       hadamard(query, size_, op.cache.key_rotation);
       for (int j = 0; j < size_; j++) query[j] *= scale;
-      states_[i] = {.start = op.window ? std::max(0, next - op.window) : 0,
-                    .end = op.causal ? next : sequence.context + sequence.rows,
-                    .gates = x + size_,
-                    .out = op.out + (size_t(row) * op.heads + head) * size_};
+      const auto [start, end] = attended_range(op, sequence, row - sequence.first_row);
+      states_[i] = {start, end, x + size_, op.out + (size_t(row) * op.heads + head) * size_};
+      if (op.sinks) states_[i].peak = op.sinks[head] * kLog2E, states_[i].total[0] = 1;
     }
     std::fill_n(sums_, count * size_, 0.0f);
   }
@@ -79,7 +67,7 @@ class QueryBlock {
       const bool last = chunk + kChunkTokens >= end;
       const int next_head = last ? (kv_head_ + 1) % op_.cache.heads : kv_head_;
       const int next_slot = cache_slot(last ? first_chunk : chunk + kChunkTokens);
-      score(chunk,
+      score(cache_slot(chunk),
             upcoming_chunk<Side::kValues>(op_.cache, kv_head_, cache_slot(chunk), std::min(kChunkTokens, end - chunk)));
       // In two loops, so that one query's exponentials need not wait for its maximum.
       for (int i = 0; i < count_; i++)
@@ -87,6 +75,28 @@ class QueryBlock {
       for (int i = 0; i < count_; i++)
         if (visible(i, chunk).count() > 0) weigh(i);
       add_values(chunk, upcoming_chunk<Side::kKeys>(op_.cache, next_head, next_slot, kChunkTokens));
+    }
+    for (int i = 0; i < count_; i++) finish(states_[i], sums_ + i * size_);
+  }
+
+  // For queries of one row. A chunk is scored whole if any of its blocks is listed, and the others are masked.
+  void attend_to_blocks(const float* blocks, int positions) {
+    const int block_size = op_.selection.block_size;
+    const auto slot_of = [&](int entry) { return int(blocks[entry]) * block_size; };
+    for (int entry = 0; entry * block_size < positions;) {
+      const int chunk = slot_of(entry) / kChunkTokens * kChunkTokens;
+      Slots slots{slot_of(entry) - chunk, slot_of(entry) - chunk};
+      score(chunk, {});
+      for (; entry * block_size < positions && slot_of(entry) / kChunkTokens * kChunkTokens == chunk; entry++) {
+        const int start = slot_of(entry) - chunk;
+        for (int i = 0; i < count_; i++) std::fill(scores_[i] + slots.end, scores_[i] + start, -INFINITY);
+        slots.end = start + std::min(block_size, positions - entry * block_size);
+      }
+      for (int i = 0; i < count_; i++) raise_peak(i, slots), weigh(i);
+      read_cached<Side::kValues>(op_.cache, kv_head_, chunk, [&]<class Format>(Format, auto values) {
+        float_gemm<Format>({scores_[0] + slots.start, kChunkTokens}, values.from(slots.start, 0),
+                           {sums_, size_t(size_)}, count_, size_, slots.count(), {});
+      });
     }
     for (int i = 0; i < count_; i++) finish(states_[i], sums_ + i * size_);
   }
@@ -127,8 +137,8 @@ class QueryBlock {
         store(state.out + j, load<Floats>(state.out + j) * sigmoid(load<Floats>(state.gates + j)));
   }
 
-  void score(int chunk, Upcoming upcoming) {
-    read_cached<Side::kKeys>(op_.cache, kv_head_, cache_slot(chunk), [&]<class Format>(Format, auto keys) {
+  void score(int first_slot, Upcoming upcoming) {
+    read_cached<Side::kKeys>(op_.cache, kv_head_, first_slot, [&]<class Format>(Format, auto keys) {
       float_gemm<Format, false>({queries_, size_t(size_)}, keys, {scores_[0], kChunkTokens}, count_, kChunkTokens,
                                 size_, upcoming);
     });
@@ -199,6 +209,18 @@ class QueryBlock {
   alignas(64) float scores_[kBlockQueries][kChunkTokens];
 };
 
+void attend_sparsely(const ls_attend& op, const Pass& pass) {
+  const int group = op.heads / op.cache.heads, blocks = ceil_div(group, kBlockQueries);
+  pass.pool.for_each(op.cache.heads * blocks * pass.rows, [&](int task) {
+    const int row = task % pass.rows, first = task / pass.rows % blocks * kBlockQueries;
+    const ls_sequence& sequence = sequence_of(pass.batch, row);
+    QueryBlock(op, pass.batch, sequence, task / pass.rows / blocks, (row - sequence.first_row) * group + first,
+               std::min(kBlockQueries, group - first))
+        .attend_to_blocks(op.selection.blocks + size_t(row) * (op.selection.budget + 1),
+                          selected_positions(op.selection, position_of(sequence, row)));
+  });
+}
+
 }  // namespace
 
 void run(const ls_rope_angles& op, const Pass& pass) {
@@ -217,10 +239,10 @@ void run(const ls_write_kv& op, const Pass& pass) {
   pass.pool.for_each(heads, [&](int head) {
     for (int row = 0; row < pass.rows; row++) {
       const int cache_slot = cache_slot_of(op.cache, pass.batch, row);
-      const float* row_end = op.x + size_t(row + 1) * op.width;
+      const float* x = op.x + size_t(row + 1) * op.width - (heads - head) * size;
       float key[LS_MAX_HEAD_SIZE], value[LS_MAX_HEAD_SIZE];
-      prepare_head(row_end - (2 * heads - head) * size, size, op.norm, op.rope, row, key);
-      std::copy_n(row_end - (heads - head) * size, size, value);
+      prepare_head(op.keys_as_values ? x : x - heads * size, size, op.norm, op.rope, row, key);
+      rms_norm(x, size, op.value_norm, value);
       hadamard(key, size, op.cache.key_rotation);
       hadamard(value, size, op.cache.value_rotation);
       write_cached<Side::kKeys>(op.cache, head, cache_slot, key);
@@ -231,6 +253,7 @@ void run(const ls_write_kv& op, const Pass& pass) {
 
 // One loop for all the sequences, so that the threads wait for each other once.
 void run(const ls_attend& op, const Pass& pass) {
+  if (op.selection.blocks) return attend_sparsely(op, pass);
   struct Split {
     int queries, block_size, blocks;  // of one KV head
   };

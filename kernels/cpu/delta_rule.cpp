@@ -119,8 +119,10 @@ class Head {
     const float* gates = inputs_at(sequence_.context + row) + channels_ + head_ * size_;
     float normed[LS_MAX_DELTA_SIZE];
     rms_norm(output_at(row), size_, layer_.norm, normed);
-    for (int i = 0; i < size_; i += kLanes)
-      store(output_at(row) + i, load<Floats>(normed + i) * silu(load<Floats>(gates + i)));
+    for (int i = 0; i < size_; i += kLanes) {
+      const Floats z = load<Floats>(gates + i);
+      store(output_at(row) + i, load<Floats>(normed + i) * (layer_.sigmoid_gate ? sigmoid(z) : silu(z)));
+    }
   }
 
   const ls_delta_rule& op_;

@@ -1,4 +1,4 @@
-// Embedding lookup, hidden-state rings, concat, and the short convolution along rows.
+// Embedding lookup, hidden-state rings, concat, norms, unary functions, and the short convolutions along rows.
 #include "../formats/formats.h"
 #include "vector_math.h"
 
@@ -23,7 +23,7 @@ void run(const ls_embed& op, const Pass& pass) {
 
 void run(const ls_save_hidden& op, const Pass& pass) {
   for (const ls_sequence& sequence : pass.sequences())
-    for (int i = 0; i < sequence.rows; i++)
+    for (int i = std::max(0, sequence.rows - op.ring.rows); i < sequence.rows; i++)
       rms_norm(op.x + size_t(sequence.first_row + i) * op.width, op.width, op.norm,
                ring_row(op.ring, sequence.slot, sequence.context + i) + op.column);
 }
@@ -42,9 +42,54 @@ void run(const ls_load_hidden& op, const Pass& pass) {
 
 void run(const ls_concat& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
-    const size_t at = size_t(row) * op.width;
-    rms_norm(op.x + at, op.width, op.norm, op.out + 2 * at);
-    rms_norm(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
+    float* const out = op.out + size_t(row) * (op.width + op.second_width);
+    rms_norm(op.x + size_t(row) * op.width, op.width, op.norm, out);
+    rms_norm(op.second + size_t(row) * op.second_width, op.second_width, op.second_norm, out + op.width);
+  });
+}
+
+void run(const ls_normalize& op, const Pass& pass) {
+  const int size = op.width / op.streams;
+  pass.pool.for_each(pass.rows, [&](int row) {
+    const size_t start = size_t(row) * op.width;
+    for (int at = 0; at < op.width; at += size) {
+      const ls_rms_norm norm{op.norm.weight ? op.norm.weight + at : nullptr, op.norm.epsilon};
+      rms_norm(op.x + start + at, size, norm, op.out + start + at);
+    }
+    for (size_t i = start; i < start + op.width; i++)
+      op.out[i] = op.scale * ((op.add_to ? op.add_to[i] : 0) + op.out[i]);
+  });
+}
+
+void run(const ls_unary& op, const Pass& pass) {
+  constexpr int kTaskColumns = 1 << 14;  // logits are a few very long rows
+  const int tasks = ceil_div(op.out_width, kTaskColumns);
+  pass.pool.for_each(tasks * output_rows(pass.batch, op.last_row), [&](int task) {
+    const int row = task / tasks, first = task % tasks * kTaskColumns,
+              end = std::min(op.out_width, first + kTaskColumns);
+    for (int i = first; i < end; i += kLanes) {
+      Floats values = load_some(op.x + size_t(row) * op.width + op.first_column + i, end - i);
+      if (op.function == LS_UNARY_SILU) values = silu(values);
+      if (op.function == LS_UNARY_SOFTCAP) values = op.cap * (2.0f * sigmoid(values * (2 / op.cap)) - 1.0f);
+      store_some(op.out + size_t(row) * op.out_width + i, end - i, values);
+    }
+  });
+}
+
+void run(const ls_dilated_conv& op, const Pass& pass) {
+  pass.pool.for_each(pass.rows, [&](int row) {
+    const ls_sequence& sequence = sequence_of(pass.batch, row);
+    const int taps = std::min(op.taps, position_of(sequence, row) / op.dilation + 1);
+    const float* earlier[LS_MAX_TAPS];
+    for (int tap = 0; tap < taps; tap++) earlier[tap] = earlier_row(op.x, op.recent, sequence, row, tap * op.dilation);
+    for (int i = 0; i < op.width; i += kLanes) {
+      const int left = op.width - i;
+      Floats sum{};
+      for (int tap = 0; tap < taps; tap++)
+        sum = multiply_add(load_some(op.weights + tap * op.width + i, left), load_some(earlier[tap] + i, left), sum);
+      const size_t at = size_t(row) * op.width + i;
+      store_some(op.out + at, left, load_some(op.add_to + at, left) + silu(sum));
+    }
   });
 }
 

@@ -34,6 +34,22 @@ void visit_op(const ls_op& op, Visit visit) {
       return visit(*static_cast<const ls_load_hidden*>(op.arguments));
     case LS_CONCAT:
       return visit(*static_cast<const ls_concat*>(op.arguments));
+    case LS_WRITE_INDEX:
+      return visit(*static_cast<const ls_write_index*>(op.arguments));
+    case LS_SELECT_BLOCKS:
+      return visit(*static_cast<const ls_select_blocks*>(op.arguments));
+    case LS_NORMALIZE:
+      return visit(*static_cast<const ls_normalize*>(op.arguments));
+    case LS_UNARY:
+      return visit(*static_cast<const ls_unary*>(op.arguments));
+    case LS_MIX_STREAMS:
+      return visit(*static_cast<const ls_mix_streams*>(op.arguments));
+    case LS_ADD_TO_STREAMS:
+      return visit(*static_cast<const ls_add_to_streams*>(op.arguments));
+    case LS_GATE_STREAMS:
+      return visit(*static_cast<const ls_gate_streams*>(op.arguments));
+    case LS_DILATED_CONV:
+      return visit(*static_cast<const ls_dilated_conv*>(op.arguments));
     case LS_TRIM:
       return visit(*static_cast<const ls_trim*>(op.arguments));
     case LS_PROPOSE:

@@ -78,14 +78,14 @@ LS_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
 LS_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 LS_INLINE float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
-inline float sum_of_squares(const float* x, int width) {
+LS_INLINE float dot(const float* a, const float* b, int width) {
   Floats sums{};
-  for (int i = 0; i < width; i += kLanes) {
-    const Floats values = load_some(x + i, width - i);
-    sums = multiply_add(values, values, sums);
-  }
+  for (int i = 0; i < width; i += kLanes)
+    sums = multiply_add(load_some(a + i, width - i), load_some(b + i, width - i), sums);
   return sum_lanes(sums);
 }
+
+inline float sum_of_squares(const float* x, int width) { return dot(x, x, width); }
 
 // RMSNorm, or a copy when the norm is absent. `out` must not overlap `x`.
 inline void rms_norm(const float* __restrict x, int width, const ls_rms_norm& norm, float* __restrict out) {

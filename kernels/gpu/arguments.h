@@ -45,6 +45,8 @@ typedef struct {
   gemv_rows for_gemv;  // of merge_splits, if heads are whole units
 } attend_arguments;
 typedef attend_arguments attend_streaming_arguments;
+typedef attend_arguments attend_wide_arguments;
+typedef attend_arguments attend_sparse_arguments;
 typedef attend_arguments merge_splits_arguments;
 
 // Either op may be absent, and then has no heads.
@@ -53,6 +55,23 @@ typedef struct {
   ls_write_kv write_kv;
   attend_arguments attend;
 } prepare_heads_arguments;
+typedef prepare_heads_arguments prepare_wide_heads_arguments;
+
+enum { LS_SCORE_ROWS = 8, LS_SCORE_THREADS = 256, LS_SELECT_THREADS = 1024 };
+
+typedef struct {
+  const ls_batch* batch;
+  ls_write_index op;
+} write_index_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_select_blocks op;
+  int32_t first_row;  // of this launch
+  int32_t blocks;     // the most that a sequence has
+  float* scores;      // [row of the launch][block]
+} score_blocks_arguments;
+typedef score_blocks_arguments select_blocks_arguments;
 
 // ---- DeltaNet ----
 
@@ -98,6 +117,39 @@ typedef struct {
   ls_convolve op;
   gemv_rows for_gemv;
 } convolve_rows_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_normalize op;
+  gemv_rows for_gemv;
+} normalize_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_unary op;
+  gemv_rows for_gemv;
+} unary_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_dilated_conv op;
+} dilated_conv_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_mix_streams op;
+  gemv_rows for_gemv;
+} mix_streams_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_add_to_streams op;
+} add_to_streams_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_gate_streams op;
+} gate_streams_arguments;
 
 // ---- Two cards ----
 

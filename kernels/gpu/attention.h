@@ -4,22 +4,14 @@
 // Each tile of 16 queries has two waves, which form a pipeline. The scorer holds the queries, and turns a chunk's keys
 // into softmax weights. The gatherer holds the sums, and adds that chunk's weighted values a step later. So nothing is
 // computed twice, and no wave needs registers for both. Scorers also stage the keys in LDS, and gatherers the values.
+//
+// A wide head takes two steps a chunk, one for each part. Its tiles are half as many, and have a gatherer for each
+// part.
 #pragma once
 #include "heads.h"
 
-constexpr int kQueryTiles = LS_ATTEND_QUERIES / 16;
-static_assert(32 * kQueryTiles == LS_MAX_HEAD_SIZE, "a wave stages one slice of a chunk");
-
-// The positions that a query attends to: causal, and within any sliding window.
-struct AttentionMask {
-  int start, end;
-
-  LS_DEVICE AttentionMask(const ls_attend& op, const ls_sequence& sequence, int query) {
-    const int next = sequence.context + query / (op.heads / op.cache.heads) + 1;
-    start = op.window ? greater(0, next - op.window) : 0;
-    end = op.causal ? next : sequence.context + sequence.rows;
-  }
-};
+constexpr int kRoleWaves = LS_ATTEND_QUERIES / 16;  // scorers, and as many gatherers
+static_assert(32 * kRoleWaves == LS_HEAD_PART, "a wave stages one slice of a chunk");
 
 // The chunks of one split. Chunk c belongs to split c / stripe % splits, whatever the rows and the context, which fixes
 // the order of each query's sums. The host chooses both numbers by the kind of pass, and never by its size.
@@ -47,7 +39,7 @@ struct alignas(16) Handover {
 // far as `loaded` has room. It is a recursion because the safe build would not unroll so long a loop.
 template <int First = 0, int Room, class Load, class Use>
 LS_DEVICE void for_each_fragment(int padded, Words4 (&loaded)[Room], Load load, Use use) {
-  constexpr int kFragments = LS_MAX_HEAD_SIZE / 8, kAhead = Room - 1;
+  constexpr int kFragments = LS_HEAD_PART / 8, kAhead = Room - 1;
   if constexpr (First == 0) {
     LS_UNROLL for (int i = 0; i < kAhead; i++) loaded[i] = load(i);
   }
@@ -62,12 +54,14 @@ LS_DEVICE void for_each_fragment(int padded, Words4 (&loaded)[Room], Load load, 
 }
 
 // The online softmax of a tile's queries. Two lanes share a query, and take alternate runs of eight positions.
+template <int Parts>
 class Scorer {
  public:
+  static constexpr int kParts = Parts;
   static constexpr bool kKeys = true;
-  static constexpr int kStagedWords = LS_MAX_HEAD_SIZE / 8 * LS_CHUNK_TOKENS;  // [8 dimensions][position]
+  static constexpr int kStagedWords = LS_HEAD_PART / 8 * LS_CHUNK_TOKENS;  // [8 dimensions][position]
 
-  LS_DEVICE Scorer(Words4* keys, Handover& handover, const AttentionMask& mask, int padded)
+  LS_DEVICE Scorer(Words4* keys, Handover& handover, const Attended& mask, int padded)
       : keys_(keys), handover_(handover), mask_(mask), padded_(padded) {}
 
   // Steps past the end of a small head repeat its last, and are not used.
@@ -89,17 +83,21 @@ class Scorer {
     LS_UNROLL for (int i = 0; i < 4; i++) keys_[(4 * slice + i) * LS_CHUNK_TOKENS + lane_id()] = halves[i];
   }
 
+  template <int Part>
   LS_DEVICE void take(int chunk) {
     const Words4* own = keys_ + lane_id() / 16 * LS_CHUNK_TOKENS + lane_id() % 16;
-    Floats8 scores[2] = {less_level_, less_level_};
-    Words4 loaded[8];
+    Floats8 scores[2] = {Part ? partial_[0] : less_level_, Part ? partial_[1] : less_level_};
+    Words4 loaded[8 / Parts];
     for_each_fragment(
         padded_, loaded, [&](int i) { return own[i / 2 * 2 * LS_CHUNK_TOKENS + i % 2 * 16]; },
         [&](const Words4& keys, int i) {
           if (i % 8 == 0) LS_MARK("score", 0);
-          scores[i % 2] = inlined_wmma(keys, query_[i / 2], scores[i % 2]);
+          scores[i % 2] = inlined_wmma(keys, query_[Part * kSteps / Parts + i / 2], scores[i % 2]);
         });
-    weigh(scores, chunk * LS_CHUNK_TOKENS + lane_id() / 16 * 8);
+    if constexpr (Part + 1 < Parts)
+      partial_[0] = scores[0], partial_[1] = scores[1];
+    else
+      weigh(scores, chunk * LS_CHUNK_TOKENS + lane_id() / 16 * 8);
   }
 
   LS_DEVICE void hand_over() const {
@@ -116,7 +114,7 @@ class Scorer {
   }
 
  private:
-  static constexpr int kSteps = LS_MAX_HEAD_SIZE / 16;
+  static constexpr int kSteps = Parts * LS_HEAD_PART / 16;
   // A weight is 2^(score - level). The largest is between these powers of two, which keeps small ones within f16, and
   // lets most new peaks pass without rescaling the sums. The level is whole, so rescaling is exact.
   static constexpr float kBoost = 10, kMostBoost = 15;
@@ -156,23 +154,26 @@ class Scorer {
 
   Words4* const keys_;
   Handover& handover_;
-  const AttentionMask mask_;
+  const Attended mask_;
   const int padded_;
   Words4 query_[kSteps], weights_[2] = {};
+  Floats8 partial_[2] = {};   // the scores after the first part of a wide head
   Floats8 less_level_ = {};   // the scores start from minus the level, which saves subtracting it
   float ceiling_ = kNoLevel;  // of a score less the level. Until there is a level, every score passes it
   float total_ = 0, shrink_ = 1;
 };
 
 // The weighted sums of values for a tile's queries. Two lanes share a query, and take alternate runs of 8 dimensions.
+template <int Parts>
 class Gatherer {
  public:
+  static constexpr int kParts = Parts;
   static constexpr bool kKeys = false;
-  static constexpr int kStride = LS_MAX_HEAD_SIZE + 2;                // which avoids bank conflicts in staging
+  static constexpr int kStride = LS_HEAD_PART + 2;                    // which avoids bank conflicts in staging
   static constexpr int kStagedWords = LS_CHUNK_TOKENS / 8 * kStride;  // [8 positions][dimension]
 
-  LS_DEVICE Gatherer(Words4* values, const Handover& handover, int padded)
-      : values_(values), handover_(handover), padded_(padded) {}
+  LS_DEVICE Gatherer(Words4* values, const Handover& handover, int padded, int part)
+      : values_(values), handover_(handover), padded_(padded), part_(part) {}
 
   template <class Format>
   LS_DEVICE void stage(int slice, const CachedSlice& stored) const {
@@ -184,7 +185,9 @@ class Gatherer {
     LS_UNROLL for (int i = 0; i < 16; i++) own[8 * i] = halves[i / 4][i % 4];
   }
 
+  template <int Part>
   LS_DEVICE void take(int) {
+    if (Part != part_) return;
     LS_MARK("weights", 0);
     const float shrink = handover_.shrinks[lane_id()];
     const Words4 weights[2] = {handover_.weights[0][lane_id()], handover_.weights[1][lane_id()]};
@@ -213,33 +216,33 @@ class Gatherer {
       Words4 mean;
       LS_UNROLL for (int i = 0; i < 4; i++) mean[i] =
           pack_halves(sums_[tile][2 * i] * share, sums_[tile][2 * i + 1] * share);
-      if (16 * tile < size) means[2 * tile + lane_id() / 16] = mean;
+      if (16 * tile < size) means[2 * (part_ * kTiles + tile) + lane_id() / 16] = mean;
     }
   }
 
  private:
-  static constexpr int kTiles = LS_MAX_HEAD_SIZE / 16;
+  static constexpr int kTiles = LS_HEAD_PART / 16;
 
   Words4* const values_;
   const Handover& handover_;
-  const int padded_;
+  const int padded_, part_;
   Floats8 sums_[kTiles] = {};
 };
 
 // Scorers and gatherers meet here from different loops, twice in each step: once LDS is written, and once it is read.
 LS_DEVICE void meet_all_waves() { lds_barrier(); }
 
-// One wave's slice of the keys, or of the values, of a split's chunks. The next chunk's is always on its way.
-template <bool Streaming, class Role>
+// One wave's slice of the keys, or of the values, of a split's chunks. The next step's is always on its way.
+template <bool Streaming, class Role, class Source>
 class SliceStream {
  public:
-  LS_DEVICE SliceStream(const ls_kv_layer& cache, const BlockTable& blocks, const SplitChunks& chunks, int head)
+  LS_DEVICE SliceStream(const ls_kv_layer& cache, const Source& blocks, const SplitChunks& chunks, int head)
       : blocks_(blocks),
         chunks_(chunks),
-        slice_(wave_id() % kQueryTiles),
+        slice_(wave_id() % kRoleWaves),
         stages_(32 * slice_ < padded_size(cache)),
         place_(cache, Role::kKeys, head, slice_) {
-    place_.read<Streaming>(blocks.physical(chunks.first), next_);
+    place_.read<Streaming, Source>(blocks.physical(chunks.first), 0, next_);
   }
 
   // A wave whose tile has no queries only stages.
@@ -247,14 +250,8 @@ class SliceStream {
     int chunk = chunks_.first;
     LS_ROLLED do {
       const int following = chunks_.after(chunk);
-      const u32 physical = blocks_.physical(lesser(following, chunks_.end - 1));
-      next_.arrive();
-      if (stages_)
-        CacheFormats::with(place_.type(), [&]<class Format>(Format) { role.template stage<Format>(slice_, next_); });
-      if (following < chunks_.end) place_.read<Streaming>(physical, next_);
-      meet_all_waves();
-      if (has_queries) role.take(chunk);
-      meet_all_waves();
+      if constexpr (Role::kParts == 2) step<0>(role, has_queries, chunk, chunk);
+      step<Role::kParts - 1>(role, has_queries, chunk, following);
       if (has_queries) role.hand_over();
       chunk = following;
     }
@@ -262,7 +259,20 @@ class SliceStream {
   }
 
  private:
-  const BlockTable& blocks_;
+  // `following` is the next step's chunk.
+  template <int Part>
+  LS_DEVICE void step(Role& role, bool has_queries, int chunk, int following) {
+    const u32 physical = blocks_.physical(lesser(following, chunks_.end - 1));
+    next_.arrive();
+    if (stages_)
+      CacheFormats::with(place_.type(), [&]<class Format>(Format) { role.template stage<Format>(slice_, next_); });
+    if (following < chunks_.end) place_.read<Streaming, Source>(physical, (Part + 1) % Role::kParts, next_);
+    meet_all_waves();
+    if (has_queries) role.template take<Part>(chunk);
+    meet_all_waves();
+  }
+
+  const Source& blocks_;
   const SplitChunks& chunks_;
   const int slice_;
   const bool stages_;
@@ -270,60 +280,90 @@ class SliceStream {
   CachedSlice next_{};
 };
 
-// Grid: blocks of queries that are to run together, the KV heads of each split, further such sets of blocks. So the
-// splits that a short context does not reach come last, and delay none that has work.
-template <bool Streaming>
-LS_DEVICE void attend_to_split(const attend_arguments& args) {
-  LS_SHARED Words4 keys[Scorer::kStagedWords];
-  LS_SHARED Words4 values[Gatherer::kStagedWords];
-  LS_SHARED Handover handovers[kQueryTiles];
+// A workgroup takes a sequence's queries [first, end), of the KV head and the split that the grid's y gives.
+// range_of(query) is the positions that one attends to, among those of `blocks`.
+template <bool Streaming, int Parts, class Source, class RangeOf>
+LS_DEVICE void attend_to_split(const attend_arguments& args, const ls_sequence& sequence, int first, int end,
+                               const Source& blocks, RangeOf range_of) {
+  constexpr int kTiles = kRoleWaves / Parts;
+  LS_SHARED Words4 keys[Scorer<Parts>::kStagedWords];
+  LS_SHARED Words4 values[Gatherer<Parts>::kStagedWords];
+  LS_SHARED Handover handovers[kRoleWaves];
   const ls_attend& op = args.op;
   const u32 head = u32(group_y()) % op.cache.heads, split = u32(group_y()) / op.cache.heads;
   const int group = op.heads / op.cache.heads, size = op.cache.head_size, padded = padded_size(op.cache);
-  // Each sequence takes whole workgroups, in order. `first` and `end` count its own queries.
-  int index = 0, first = (group_z() * groups_x() + group_x()) * LS_ATTEND_QUERIES;
-  LS_ROLLED for (; index + 1 < args.batch->sequence_count; index++) {
-    const int taken = ceil_div(args.batch->sequences[index].rows * group, LS_ATTEND_QUERIES) * LS_ATTEND_QUERIES;
-    if (first < taken) break;
-    first -= taken;
-  }
-  const ls_sequence sequence = args.batch->sequences[index];
-  const int end = lesser(first + LS_ATTEND_QUERIES, sequence.rows * group);
-  if (first >= end) return;
 
   // Gatherers take the tiles backwards, which spreads a few tiles' waves evenly over the four SIMDs.
-  const bool scores = wave_id() < kQueryTiles;
-  const int tile = scores ? wave_id() : 2 * kQueryTiles - 1 - wave_id(), tile_first = first + 16 * tile;
+  const bool scores = wave_id() < kRoleWaves;
+  const u32 backwards = 2 * kRoleWaves - 1 - wave_id();
+  const int tile = scores ? wave_id() : Parts == 1 ? backwards : backwards % kTiles, tile_first = first + 16 * tile;
   const u32 first_index = head * args.capacity + sequence.first_row * group;
   const auto own_query = [&] { return tile_first + fresh_lane() % 16; };
   const auto own_result = [&] { return u64(first_index + own_query()) * args.splits + split; };
-  const SplitChunks chunks(args, split, AttentionMask(op, sequence, first).start,
-                           AttentionMask(op, sequence, end - 1).end);
-  const BlockTable blocks(op.cache, *args.batch, sequence);
+  const auto lag_by_a_chunk = [] { LS_UNROLL for (int i = 0; i < 2 * Parts; i++) meet_all_waves(); };
+  const SplitChunks chunks(args, split, range_of(first).start, range_of(end - 1).end);
   if (chunks.first >= chunks.end) {
     if (scores && own_query() < end) args.weights[2 * own_result() + lane_id() / 16] = lane_id() < 16 ? kNoLevel : 0;
   } else if (scores) {
-    SliceStream<Streaming, Scorer> stream(op.cache, blocks, chunks, head);
+    SliceStream<Streaming, Scorer<Parts>, Source> stream(op.cache, blocks, chunks, head);
     const int query = lesser(own_query(), end - 1);
-    Scorer scorer(keys, handovers[tile], AttentionMask(op, sequence, query), padded);
+    Scorer<Parts> scorer(keys, handovers[tile], range_of(query), padded);
     scorer.load_query(args.queries + u64(first_index + query) * (padded / 2));
     stream.run(scorer, tile_first < end);
     scorer.finish(args.weights + 2 * own_result(), own_query() < end);
-    meet_all_waves(), meet_all_waves();
+    lag_by_a_chunk();
   } else {
-    SliceStream<Streaming, Gatherer> stream(op.cache, blocks, chunks, head);
-    Gatherer gatherer(values, handovers[tile], padded);
-    meet_all_waves(), meet_all_waves();
+    SliceStream<Streaming, Gatherer<Parts>, Source> stream(op.cache, blocks, chunks, head);
+    Gatherer<Parts> gatherer(values, handovers[tile], padded, Parts == 1 ? 0 : backwards / kTiles);
+    lag_by_a_chunk();
     stream.run(gatherer, tile_first < end);
     if (own_query() < end) gatherer.store(reinterpret_cast<Words4*>(args.means) + own_result() * (size / 8), size);
   }
 }
 
+// Grid: blocks of queries that are to run together, the KV heads of each split, further such sets of blocks. So the
+// splits that a short context does not reach come last, and delay none that has work.
+template <bool Streaming, int Parts>
+LS_DEVICE void attend_densely(const attend_arguments& args) {
+  constexpr int kQueries = LS_ATTEND_QUERIES / Parts;
+  const ls_attend& op = args.op;
+  const int group = op.heads / op.cache.heads;
+  // Each sequence takes whole workgroups, in order. `first` and `end` count its own queries.
+  int index = 0, first = (group_z() * groups_x() + group_x()) * kQueries;
+  LS_ROLLED for (; index + 1 < args.batch->sequence_count; index++) {
+    const int taken = ceil_div(args.batch->sequences[index].rows * group, kQueries) * kQueries;
+    if (first < taken) break;
+    first -= taken;
+  }
+  const ls_sequence sequence = args.batch->sequences[index];
+  const int end = lesser(first + kQueries, sequence.rows * group);
+  if (first >= end) return;
+  attend_to_split<Streaming, Parts>(args, sequence, first, end, BlockTable(op.cache, *args.batch, sequence),
+                                    [&](int query) { return attended_range(op, sequence, query / group); });
+}
+
 LS_KERNEL(4 * LS_ATTEND_QUERIES) LS_ROOM_FOR(8) void attend(const attend_arguments args) {
-  attend_to_split<false>(args);
+  attend_densely<false, 1>(args);
 }
 
 // With non-temporal loads, for a pass that reads each part of the KV cache once.
 LS_KERNEL(4 * LS_ATTEND_QUERIES) LS_ROOM_FOR(8) void attend_streaming(const attend_streaming_arguments args) {
-  attend_to_split<true>(args);
+  attend_densely<true, 1>(args);
+}
+
+// For heads of two parts. A scorer holds a whole query, so it needs more registers.
+LS_KERNEL(4 * LS_ATTEND_QUERIES) LS_ROOM_FOR(4) void attend_wide(const attend_wide_arguments args) {
+  attend_densely<false, 2>(args);
+}
+
+// Grid: rows, the KV heads of each split, blocks of a row's queries. Each row has positions of its own.
+LS_KERNEL(4 * LS_ATTEND_QUERIES) LS_ROOM_FOR(8) void attend_sparse(const attend_sparse_arguments args) {
+  const ls_attend& op = args.op;
+  const int row = group_x(), group = op.heads / op.cache.heads;
+  if (row >= args.batch->rows) return;
+  const ls_sequence sequence = sequence_of(*args.batch, row);
+  const int positions = selected_positions(op.selection, position_of(sequence, row));
+  const int row_first = (row - sequence.first_row) * group, first = row_first + group_z() * LS_ATTEND_QUERIES;
+  attend_to_split<false, 1>(args, sequence, first, lesser(first + LS_ATTEND_QUERIES, row_first + group),
+                            SelectedBlocks(op.selection, row, positions), [&](int) { return Attended{0, positions}; });
 }

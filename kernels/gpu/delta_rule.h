@@ -47,6 +47,7 @@ class DeltaHead {
     read_taps(rows, weights_);
     norm_weights_ = read(layer_.norm.weight, own_bytes());
     rate_ = layer_.decay_rates[head_], bias_ = layer_.decay_bias[head_];
+    silu_ = here(layer_.sigmoid_gate ? 0.0f : 1.0f);
   }
 
   // A tap that does not exist reads the position's own row. One that is replayed has no gates, and reads its v.
@@ -80,7 +81,8 @@ class DeltaHead {
     step.beta = sigmoid(inputs.beta);
     step.decay = fast_exp(rate_ * (alpha > 20 ? alpha : kLn2 * fast_log2(1 + fast_exp(alpha))));
     Floats4 gates;
-    LS_UNROLL for (int i = 0; i < 4; i++) gates[i] = norm_weights_[i] * silu(inputs.gates[i]);
+    LS_UNROLL for (int i = 0; i < 4; i++) gates[i] =
+        norm_weights_[i] * (multiply_add(inputs.gates[i], silu_, 1 - silu_) * sigmoid(inputs.gates[i]));
     return gates;
   }
 
@@ -181,6 +183,7 @@ class DeltaHead {
   DeltaTaps weights_;
   Floats4 norm_weights_;
   float rate_, bias_;
+  float silu_;  // 0 for a sigmoid gate. It is in a vector register, as no scalar one is free
 };
 
 // A thread's part of the state: eight key dimensions of four value columns, which sixteen lanes share.

@@ -4,7 +4,8 @@
 #include "gemv_rows.h"
 #include "kv_cache.h"
 
-static_assert(LS_MAX_HEAD_SIZE == 8 * 32, "a lane has eight consecutive dimensions of a head");
+static_assert(LS_HEAD_PART == 8 * 32, "a lane has eight consecutive dimensions of each part of a head");
+static_assert(LS_MAX_HEAD_SIZE == 2 * LS_HEAD_PART, "a wide head has two parts");
 
 // A lane's first dimension. Lanes past the end of a small head repeat its last.
 LS_DEVICE int own_dimension(int size) { return lesser(8 * lane_id(), size - 8); }
@@ -13,11 +14,6 @@ LS_DEVICE int own_dimension(int size) { return lesser(8 * lane_id(), size - 8); 
 LS_DEVICE Floats8 read_head(const float* head, int size) {
   const float* own = at_byte<float>(head, 4 * u32(own_dimension(size)));
   return Floats8{own[0], own[1], own[2], own[3], own[4], own[5], own[6], own[7]};
-}
-
-LS_DEVICE void put_in_lds(const Floats8& values, float* lds) {
-  LS_UNROLL for (int i = 0; i < 8; i++) lds[8 * lane_id() + i] = values[i];
-  wave_barrier();
 }
 
 // The orthonormal Hadamard transform of each `run` consecutive values, from the stage that pairs those `Half` apart.
@@ -31,7 +27,7 @@ LS_DEVICE void hadamard_in_runs(Floats8& values, int run) {
       else
         values[i] = multiply_add(lane_id() & Half / 8 ? -1.0f : 1.0f, old[i], lane_xor<Half / 8>(old[i]));
     }
-    if constexpr (2 * Half < LS_MAX_HEAD_SIZE) hadamard_in_runs<2 * Half>(values, run);
+    if constexpr (2 * Half < LS_HEAD_PART) hadamard_in_runs<2 * Half>(values, run);
     if constexpr (Half == 1) {
       const float scale = 1 / square_root(float(run));
       LS_UNROLL for (int i = 0; i < 8; i++) values[i] *= scale;
@@ -39,12 +35,42 @@ LS_DEVICE void hadamard_in_runs(Floats8& values, int run) {
   }
 }
 
-// A head after QK-norm and RoPE. All that it takes from memory is asked for at once.
-LS_DEVICE Floats8 normed_and_rotated(const float* x, int size, const ls_rms_norm& norm, const ls_rope& rope, int row,
-                                     float* lds) {
-  constexpr int kTurns = LS_MAX_HEAD_SIZE / 64;
-  Floats8 values = read_head(x, size);
-  const Floats8 weights = read_head(norm.weight ? norm.weight : x, size);
+// A lane's dimensions of each part of a head. `size` is that of a part.
+template <int Parts>
+struct Head {
+  Floats8 parts[Parts];
+
+  static LS_DEVICE Head read(const float* x, int size) {
+    Head head;
+    LS_UNROLL for (int part = 0; part < Parts; part++) head.parts[part] = read_head(x + part * LS_HEAD_PART, size);
+    return head;
+  }
+
+  LS_DEVICE void put(float* lds) const {
+    LS_UNROLL for (int i = 0; i < 8 * Parts; i++) lds[i / 8 * LS_HEAD_PART + 8 * lane_id() + i % 8] =
+        parts[i / 8][i % 8];
+    wave_barrier();
+  }
+
+  LS_DEVICE void normalize(const ls_rms_norm& norm, const Head& weights, int size) {
+    float squares = 0;
+    LS_UNROLL for (int i = 0; i < 8 * Parts; i++) squares =
+        multiply_add(parts[i / 8][i % 8], parts[i / 8][i % 8], squares);
+    const float factor = norm_factor(norm, wave_sum(8 * lane_id() < size ? squares : 0), Parts * size);
+    LS_UNROLL for (int i = 0; i < 8 * Parts; i++) parts[i / 8][i % 8] =
+        parts[i / 8][i % 8] * factor * weights.parts[i / 8][i % 8];
+  }
+
+  LS_DEVICE void hadamard(int run) { LS_UNROLL for (Floats8& part : parts) hadamard_in_runs(part, run); }
+};
+
+// QK-norm and RoPE. All that they take from memory is asked for at once.
+template <int Parts>
+LS_DEVICE void norm_and_rotate(Head<Parts>& head, int size, const ls_rms_norm& norm, const ls_rope& rope, int row,
+                               float* lds) {
+  constexpr int kTurns = Parts * LS_HEAD_PART / 64;
+  Head<Parts> weights{};
+  if (norm.weight) weights = Head<Parts>::read(norm.weight, size);
   const float* angles = rope.angles + u64(row) * 2 * rope.pairs;
   float cosines[kTurns], sines[kTurns];
   LS_UNROLL for (int turn = 0; turn < kTurns; turn++) {
@@ -55,11 +81,8 @@ LS_DEVICE Floats8 normed_and_rotated(const float* x, int size, const ls_rms_norm
   LS_UNROLL for (int turn = 0; turn < kTurns; turn++) cosines[turn] = here(cosines[turn]),
                                                       sines[turn] = here(sines[turn]);
 
-  float squares = 0;
-  LS_UNROLL for (int i = 0; i < 8; i++) squares = multiply_add(values[i], values[i], squares);
-  const float factor = norm_factor(norm, wave_sum(8 * lane_id() < size ? squares : 0), size);
-  LS_UNROLL for (int i = 0; i < 8; i++) values[i] = values[i] * factor * (norm.weight ? weights[i] : 1);
-  put_in_lds(values, lds);
+  if (norm.weight) head.normalize(norm, weights, size);
+  head.put(lds);
   LS_UNROLL for (int turn = 0; turn < kTurns; turn++) {
     const int pair = 32 * turn + lane_id();
     if (pair >= rope.pairs) continue;
@@ -69,8 +92,8 @@ LS_DEVICE Floats8 normed_and_rotated(const float* x, int size, const ls_rms_norm
     lds[second] = a * sines[turn] + b * cosines[turn];
   }
   wave_barrier();
-  LS_UNROLL for (int i = 0; i < 8; i++) values[i] = lds[8 * lane_id() + i];
-  return values;
+  LS_UNROLL for (int i = 0; i < 8 * Parts; i++) head.parts[i / 8][i % 8] =
+      lds[i / 8 * LS_HEAD_PART + 8 * lane_id() + i % 8];
 }
 
 LS_DEVICE int padded_size(const ls_kv_layer& cache) { return ceil_div(cache.head_size, 64) * 64; }
@@ -102,63 +125,82 @@ LS_KERNEL(32) void rope_angles(const rope_angles_arguments args) {
 
 // WMMA cannot skip a masked value: it multiplies it by zero. So cached values are always finite, and a position that
 // overflowed gets a NaN key instead, whose score can be masked.
+template <int Parts>
 LS_DEVICE void write_kv(const ls_write_kv& op, const ls_batch& batch, int head, int row, float* lds) {
   const ls_kv_layer& cache = op.cache;
-  const int size = cache.head_size;
+  const int size = cache.head_size / Parts;
   if (!cache.paged) {
     const ls_sequence& sequence = sequence_of(batch, row);
     if (row + cache.pages * LS_PAGE_TOKENS < sequence.first_row + sequence.rows) return;  // a later row overwrites it
   }
   const int cache_slot = cache_slot_of(cache, batch, row);
-  const float* x = op.x + u64(row + 1) * op.width - (2 * cache.heads - head) * size;
-  Floats8 value = read_head(x + cache.heads * size, size);
-  Floats8 key = normed_and_rotated(x, size, op.norm, op.rope, row, lds);
-  hadamard_in_runs(key, cache.key_rotation);
-  hadamard_in_runs(value, cache.value_rotation);
+  const float* x = op.x + u64(row + 1) * op.width - (cache.heads - head) * cache.head_size;
+  auto value = Head<Parts>::read(x, size);
+  auto key = Head<Parts>::read(op.keys_as_values ? x : x - cache.heads * cache.head_size, size);
+  norm_and_rotate(key, size, op.norm, op.rope, row, lds);
+  if (op.value_norm.weight) value.normalize(op.value_norm, Head<Parts>::read(op.value_norm.weight, size), size);
+  key.hadamard(cache.key_rotation);
+  value.hadamard(cache.value_rotation);
   bool fits = true;  // in f16, with room for the rounding of a quantized value
-  LS_UNROLL for (int i = 0; i < 8; i++) fits &= absolute(key[i]) < 60000 && absolute(value[i]) < 60000;
+  LS_UNROLL for (int i = 0; i < 8 * Parts; i++) fits &=
+      absolute(key.parts[i / 8][i % 8]) < 60000 && absolute(value.parts[i / 8][i % 8]) < 60000;
   if (ballot(!fits && 8 * lane_id() < size)) {
     LS_MARK("rare", 0);
-    LS_UNROLL for (int i = 0; i < 8; i++) key[i] = float_of(kInfinityBits | 1 << 22), value[i] = 0;
+    LS_UNROLL for (int i = 0; i < 8 * Parts; i++) key.parts[i / 8][i % 8] = float_of(kInfinityBits | 1 << 22),
+                                                                       value.parts[i / 8][i % 8] = 0;
   }
-  put_in_lds(key, lds);
-  put_in_lds(value, lds + LS_MAX_HEAD_SIZE);
+  key.put(lds);
+  value.put(lds + Parts * LS_HEAD_PART);
 
   // A lane to each slice of the key, and then of the value. If they have one type, they are quantized together.
-  constexpr int kSlices = LS_MAX_HEAD_SIZE / 32;
-  if (lane_id() >= 2 * kSlices || lane_id() % kSlices * 32 >= size) return;
+  constexpr int kSlices = Parts * LS_HEAD_PART / 32;
+  if (lane_id() >= 2 * kSlices || lane_id() % kSlices * 32 >= cache.head_size) return;
   const SlicePlace place(cache, lane_id() < kSlices, head, lane_id() % kSlices);
   CacheFormats::with(place.type(),
                      [&]<class Format>(Format) { place.write<Format>(cache_slot, lds + 32 * lane_id()); });
 }
 
 // Scores come out in units of log2.
-LS_DEVICE void prepare_query(const attend_arguments& args, int head, int row, float* lds) {
+template <int Parts>
+LS_DEVICE void prepare_query(const attend_arguments& args, const ls_batch& batch, int head, int row, float* lds) {
   const ls_attend& op = args.op;
-  const int size = op.cache.head_size, padded = padded_size(op.cache);
-  Floats8 query = normed_and_rotated(query_in_row(op, row, head), size, op.norm, op.rope, row, lds);
-  hadamard_in_runs(query, op.cache.key_rotation);
-  const float scale = kLog2E / square_root(float(size));
-  Words4 halves;
-  LS_UNROLL for (int i = 0; i < 4; i++) {
-    halves[i] = 8 * lane_id() < size ? pack_halves(query[2 * i] * scale, query[2 * i + 1] * scale) : 0;
+  const int size = op.cache.head_size / Parts, padded = padded_size(op.cache);
+  auto query = Head<Parts>::read(query_in_row(op, row, head), size);
+  norm_and_rotate(query, size, op.norm, op.rope, row, lds);
+  query.hadamard(op.cache.key_rotation);
+  float scale = op.gain * kLog2E / square_root(float(op.cache.head_size));
+  if (op.temperature_scale != 0) {
+    const u32 periods = u32(row_at(batch, row).rope_position) / u32(op.temperature_length);
+    scale *= 1 + op.temperature_scale * kLn2 * fast_log2(float(1 + periods));
   }
   Words4* out = reinterpret_cast<Words4*>(args.queries) + query_index(args, row, head) * (padded / 8);
-  if (8 * lane_id() < padded) out[lane_id()] = halves;
+  LS_UNROLL for (int part = 0; part < Parts; part++) {
+    const Floats8& own = query.parts[part];
+    Words4 halves;
+    LS_UNROLL for (int i = 0; i < 4; i++) {
+      halves[i] = 8 * lane_id() < size ? pack_halves(own[2 * i] * scale, own[2 * i + 1] * scale) : 0;
+    }
+    if (8 * lane_id() < padded) out[32 * part + lane_id()] = halves;
+  }
 }
 
 // Grid: KV heads and then query heads, rows.
-LS_KERNEL(32) void prepare_heads(const prepare_heads_arguments args) {
-  LS_SHARED float values[2 * LS_MAX_HEAD_SIZE];
+template <int Parts>
+LS_DEVICE void prepare_head(const prepare_heads_arguments& args) {
+  LS_SHARED float values[2 * Parts * LS_HEAD_PART];
   const int query_head = group_x() - args.write_kv.cache.heads, row = group_y();
   if (row >= args.batch->rows) return;
   if (query_head < 0)
-    write_kv(args.write_kv, *args.batch, group_x(), row, values);
+    write_kv<Parts>(args.write_kv, *args.batch, group_x(), row, values);
   else
-    prepare_query(args.attend, query_head, row, values);
+    prepare_query<Parts>(args.attend, *args.batch, query_head, row, values);
 }
 
-// Grid: heads, rows. There are at most 32 splits, a lane to each. One that is wholly masked is skipped.
+LS_KERNEL(32) void prepare_heads(const prepare_heads_arguments args) { prepare_head<1>(args); }
+LS_KERNEL(32) void prepare_wide_heads(const prepare_wide_heads_arguments args) { prepare_head<2>(args); }
+
+// Grid: heads, rows, parts of a head. There are at most 32 splits, a lane to each. One that is wholly masked is
+// skipped.
 LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   LS_SHARED float shares[32];
   const ls_attend& op = args.op;
@@ -167,17 +209,18 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   const u64 first = query_index(args, row, head) * args.splits;
   const float* own = args.weights + 2 * (first + lesser(lane_id(), args.splits - 1));
   const float level = own[0], total = own[1];
-  const int dimension = own_dimension(size);
+  const int part = group_z() * LS_HEAD_PART, dimension = part + own_dimension(size - part);
+  const float sink = op.sinks ? op.sinks[head] * kLog2E : kNoLevel;
   Floats8 gates{}, sums{};
-  if (op.gated) gates = read_head(query_in_row(op, row, head) + size, size);
+  if (op.gated) gates = read_head(query_in_row(op, row, head) + size + part, size - part);
   const ls_sequence& sequence = sequence_of(*args.batch, row);
   const int positions = op.causal ? position_of(sequence, row) + 1 : sequence.context + sequence.rows;
   const int reached = lesser(args.splits, ceil_div(positions, args.stripe * LS_CHUNK_TOKENS));
   keep_order();
 
-  const float peak = fold(level, [](float a, float b) { return maximum(a, b); });
+  const float peak = maximum(sink, fold(level, [](float a, float b) { return maximum(a, b); }));
   const float share = lane_id() < args.splits && total != 0 ? fast_exp2(level - peak) * total : 0;
-  shares[lane_id()] = share / wave_sum(share);
+  shares[lane_id()] = share / (wave_sum(share) + (op.sinks ? fast_exp2(sink - peak) : 0));
   wave_barrier();
 
   const Words4* means = reinterpret_cast<const Words4*>(args.means) + first * (size / 8) + dimension / 8;

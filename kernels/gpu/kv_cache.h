@@ -24,10 +24,37 @@ class BlockTable {
     return page * kPageChunks + chunk % kPageChunks;
   }
 
+  // A lane to each position.
+  static LS_DEVICE u32 chunk_of(u32 physical) { return physical; }
+  static LS_DEVICE u32 position_in(u32) { return fresh_lane(); }
+
  private:
   const ls_kv_layer& cache_;
   const int32_t* const pages_;
   const int slot_;
+};
+
+// Likewise for sparse attention, whose chunks are made of a row's selected blocks. A block starts at an even position,
+// so neighbouring lanes still have neighbouring positions. Lanes past the end repeat the last block.
+class SelectedBlocks {
+ public:
+  LS_DEVICE SelectedBlocks(const ls_selection& selection, int row, int positions)
+      : blocks_(selection.blocks + u64(row) * (selection.budget + 1)),
+        shift_(31 - leading_zeros(selection.block_size)),
+        last_(positions - 1) {}
+
+  // The lane's cache slot.
+  LS_DEVICE u32 physical(u32 chunk) const {
+    const u32 lane = fresh_lane(), block = u32(blocks_[lesser(chunk * LS_CHUNK_TOKENS + lane, last_) >> shift_]);
+    return block << shift_ | (lane & ((1 << shift_) - 1));
+  }
+
+  static LS_DEVICE u32 chunk_of(u32 physical) { return physical / LS_CHUNK_TOKENS; }
+  static LS_DEVICE u32 position_in(u32 physical) { return physical % LS_CHUNK_TOKENS; }
+
+ private:
+  const float* const blocks_;
+  const int shift_, last_;
 };
 
 // One position's slice, as it is stored.
@@ -67,12 +94,12 @@ class SlicePlace {
 
   LS_DEVICE int type() const { return type_; }
 
-  // A lane to each position of a physical chunk. Planes past the end of the head stay as they were.
-  template <bool Streaming>
-  LS_DEVICE void read(u32 chunk, CachedSlice& slice) const {
-    const u8* start = chunk_start(chunk);
+  // Of either part of a wide head. Planes past the end of a head stay as they were.
+  template <bool Streaming, class Source>
+  LS_DEVICE void read(u32 physical, int part, CachedSlice& slice) const {
+    const u8* start = chunk_start(Source::chunk_of(physical)) + part * (LS_CHUNK_TOKENS / 2 * position_bytes_);
     const u8* scales = start + 4 * words_ * LS_CHUNK_TOKENS;
-    const u32 slot = fresh_lane();
+    const u32 slot = Source::position_in(physical);
     LS_UNROLL for (int i = 0; i < 4; i++) {
       if (i < words_ / 4) slice.planes[i] = load<Streaming>(at_byte<Words4>(start, 16 * slot) + i * LS_CHUNK_TOKENS);
     }

@@ -1,4 +1,4 @@
-// Embedding lookup, hidden-state rings, concat, and the short convolution along rows.
+// Embedding lookup, hidden-state rings, concat, norms, unary functions, and the short convolutions along rows.
 #pragma once
 #include "gemv_rows.h"
 #include "unpacking.h"
@@ -56,6 +56,7 @@ LS_KERNEL(kRowThreads) void save_hidden(const save_hidden_arguments args) {
   const ls_save_hidden& op = args.op;
   if (group_x() >= args.batch->rows) return;
   const ls_sequence& sequence = sequence_of(*args.batch, group_x());
+  if (group_x() + op.ring.rows <= last_row_of(sequence)) return;  // a later row overwrites it
   copy_normed(op.x + u64(group_x()) * op.width, op.width, op.norm,
               ring_row(op.ring, sequence.slot, position_of(sequence, group_x())) + op.column);
 }
@@ -74,20 +75,90 @@ LS_KERNEL(kRowThreads) void load_hidden(const load_hidden_arguments args) {
 LS_KERNEL(kRowThreads) void concat(const concat_arguments args) {
   const ls_concat& op = args.op;
   if (group_y() >= args.batch->rows) return;
-  const u64 at = u64(group_y()) * op.width;
+  const u64 row = group_y();
+  float* const out = op.out + row * (op.width + op.second_width);
   if (group_x() == 0)
-    copy_normed(op.x + at, op.width, op.norm, op.out + 2 * at);
+    copy_normed(op.x + row * op.width, op.width, op.norm, out);
   else
-    copy_normed(op.second + at, op.width, op.second_norm, op.out + 2 * at + op.width);
+    copy_normed(op.second + row * op.second_width, op.second_width, op.second_norm, out + op.width);
 }
 
-// Grid: blocks of columns, rows. A thread has two columns.
+// A thread's two neighbouring columns of a row that is `width` wide, in a grid whose x is blocks of columns. Threads
+// past the end load the last column, and store nothing.
+struct ColumnPair {
+  const int first = 2 * (group_x() * kRowThreads + thread_id()), width;
+
+  LS_DEVICE explicit ColumnPair(int width) : width(width) {}
+
+  LS_DEVICE int operator[](int i) const { return lesser(first + i, width - 1); }
+
+  LS_DEVICE void store(const float (&values)[2], float* row) const {
+    LS_UNROLL for (int i = 0; i < 2; i++) {
+      if (first + i < width) row[first + i] = values[i];
+    }
+  }
+};
+
+// Grid: blocks of a stream's columns, rows, streams.
+LS_KERNEL(kRowThreads) void normalize(const normalize_arguments args) {
+  const ls_normalize& op = args.op;
+  const int row = group_y(), size = u32(op.width) / u32(op.streams), start = group_z() * size;
+  if (row >= args.batch->rows) return;
+  const ColumnPair columns(size);
+  const GemvRowWriter<2> writer(args.for_gemv, start + columns.first);
+  const u64 at = u64(row) * op.width + start;
+  float values[2], residuals[2];
+  LS_UNROLL for (int i = 0; i < 2; i++) {
+    values[i] = weighted(op.norm, op.x[at + columns[i]], start + columns[i]);
+    residuals[i] = op.add_to ? op.add_to[at + columns[i]] : 0;
+  }
+  const float factor = row_factor(op.x + at, size, op.norm);
+  LS_UNROLL for (int i = 0; i < 2; i++) values[i] = op.scale * multiply_add(values[i], factor, residuals[i]);
+  columns.store(values, op.out + at);
+  if (args.for_gemv.fragments) writer.write(row, values, columns.first < size);
+}
+
+// Grid: blocks of columns, rows.
+LS_KERNEL(kRowThreads) void unary(const unary_arguments args) {
+  const ls_unary& op = args.op;
+  const int row = group_y();
+  if (row >= output_rows(*args.batch, op.last_row)) return;
+  const ColumnPair columns(op.out_width);
+  const GemvRowWriter<2> writer(args.for_gemv, columns.first);
+  float values[2];
+  LS_UNROLL for (int i = 0; i < 2; i++) values[i] = op.x[u64(row) * op.width + op.first_column + columns[i]];
+  LS_UNROLL for (float& value : values) {
+    if (op.function == LS_UNARY_SILU) value = silu(value);
+    if (op.function == LS_UNARY_SOFTCAP) value = op.cap * (2 * sigmoid(value * (2 * reciprocal(op.cap))) - 1);
+  }
+  columns.store(values, op.out + u64(row) * op.out_width);
+  if (args.for_gemv.fragments) writer.write(row, values, true);
+}
+
+// Grid: blocks of columns, rows.
+LS_KERNEL(kRowThreads) void dilated_conv(const dilated_conv_arguments args) {
+  const ls_dilated_conv& op = args.op;
+  const int row = group_y();
+  if (row >= args.batch->rows) return;
+  const ColumnPair columns(op.width);
+  const ls_sequence& sequence = sequence_of(*args.batch, row);
+  float sums[2] = {};
+  LS_ROLLED for (int tap = 0; tap < op.taps && tap * op.dilation <= position_of(sequence, row); tap++) {
+    const float* x = earlier_row(op.x, op.recent, sequence, row, tap * op.dilation);
+    LS_UNROLL for (int i = 0; i < 2; i++) sums[i] =
+        multiply_add(op.weights[tap * op.width + columns[i]], x[columns[i]], sums[i]);
+  }
+  LS_UNROLL for (int i = 0; i < 2; i++) sums[i] = op.add_to[u64(row) * op.width + columns[i]] + silu(sums[i]);
+  columns.store(sums, op.out + u64(row) * op.width);
+}
+
+// Grid: blocks of columns, rows.
 LS_KERNEL(kRowThreads) void convolve_rows(const convolve_rows_arguments args) {
   const ls_convolve& op = args.op;
-  const int row = group_y(), first = 2 * (group_x() * kRowThreads + thread_id());
-  const int columns[2] = {lesser(first, op.width - 1), lesser(first + 1, op.width - 1)};
+  const int row = group_y();
+  const ColumnPair columns(op.width);
   if (row >= args.batch->rows) return;
-  const GemvRowWriter<2> writer(args.for_gemv, first);
+  const GemvRowWriter<2> writer(args.for_gemv, columns.first);
   const int taps = lesser(op.taps, row - sequence_of(*args.batch, row).first_row + 1);
   const float* adjustments = op.adjustments + u64(row) * op.adjustment_width + op.first_adjustment;
   float sums[2];
@@ -106,8 +177,6 @@ LS_KERNEL(kRowThreads) void convolve_rows(const convolve_rows_arguments args) {
       sums[i] = multiply_add(weights[i], values[i] * factor * (op.norm.weight ? norm_weights[i] : 1), sums[i]);
     }
   }
-  LS_UNROLL for (int i = 0; i < 2; i++) {
-    if (first + i < op.width) op.out[u64(row) * op.width + first + i] = sums[i];
-  }
+  columns.store(sums, op.out + u64(row) * op.width);
   if (args.for_gemv.fragments) writer.write(row, sums, true);
 }

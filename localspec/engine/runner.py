@@ -180,6 +180,8 @@ class ModelRunner:
                 drafter.catch_up(self, [sequence], whole=True)
 
     def run(self, program: Program, *parts: Part) -> Stopwatch:
+        if program in (self.programs.prefill, self.programs.verify):
+            self._write_ngrams(parts)
         return self.device.run(program, _batch(parts))
 
     def write_tokens(self, sequence: CachedSequence, tokens: abc.Sequence[int], position: int) -> None:
@@ -190,6 +192,24 @@ class ModelRunner:
 
     def _write(self, sequence: CachedSequence, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         self.device.write(buffer, values, sequence.slot * buffer.slot_rows + start)
+
+    def _write_ngrams(self, parts: abc.Sequence[Part]) -> None:
+        """For the target's next pass. Drafts are on the device, so a round that has any waits for its drafters."""
+        if not (table := self.programs.ngrams):
+            return
+        ends = {sequence: span.position + span.rows for sequence, span in parts}
+        drafted = {
+            each: _in_slot(each, self._buffers.tokens, len(each.tokens), end - len(each.tokens))
+            for each, end in ends.items()
+            if end > len(each.tokens)
+        }
+        drafts = dict(zip(drafted, self.device.read_many([*drafted.values()]) if drafted else (), strict=True))
+        for sequence, span in parts:
+            known = sequence.tokens[max(0, span.position - table.longest) : ends[sequence]]
+            rows = table.embeddings([*known, *drafts.get(sequence, ())], span.rows)
+            for buffer, start, count in table.ring.regions(sequence.slot, ends[sequence], span.rows):
+                self.device.write(buffer, rows[:count], start)
+                rows = rows[count:]
 
     def _draft_regions(self, sequence: Sequence, choice: Choice) -> list[Region]:
         """Its drafts, the control that tells where they stopped, and q if rejection sampling needs that."""
@@ -223,6 +243,7 @@ class ModelRunner:
                     errors[sequence] = error
 
         regions = [region for each in drawn for region in self._draft_regions(each, masked[each])[:2]]
+        self._write_ngrams(parts)
         return self.device.run_masked(self.programs.verify, _batch(parts), regions, write_masks)
 
 

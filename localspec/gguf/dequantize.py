@@ -23,9 +23,9 @@ def grid_ranks(kind: gguf.GGMLQuantizationType) -> NDArray[np.uint8] | None:
 
 def decode_rows(tensor: GgufTensor, rows: NDArray[Any] | None = None) -> NDArray[np.float32]:
     """A copy of the whole tensor, or of these rows of it."""
-    stored = tensor.read().reshape(*tensor.shape[:-1], -1)
+    stored = tensor.read().reshape(*tensor.shape[:-1], -1) if rows is None else tensor.read_rows(rows)
     try:
-        return np.array(gguf.dequantize(stored if rows is None else stored[rows], tensor.type), np.float32)
+        return np.array(gguf.dequantize(stored, tensor.type), np.float32)
     except NotImplementedError:
         raise LocalspecError(
             f"The tensor {tensor.name} is of type {tensor.type.name}, which cannot be decoded. Use another file."

@@ -1,12 +1,14 @@
 """A model's file, which another program may overwrite at any moment.
 
 A map shows whatever the file holds now, and reading it past a truncation kills the process (SIGBUS). So the map only
-gives offsets. Loading copies them out with read(), and a loaded model no longer depends on the file.
+gives offsets. Loading copies them out with read(), and a loaded model no longer depends on the file, but
+for the rows of an n-gram table.
 """
 
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,19 +32,30 @@ class MappedFile:
 
     def read(self, view: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Copies a slice of `content`, as it was when the file was opened. Any other array is returned as it is."""
-        offset = int(view.ctypes.data - self.content.ctypes.data)
-        if not (view.size and 0 <= offset < self.content.size):
-            return view
-        copy, done = np.empty(view.size, np.uint8), 0
+        return view if self._offset_of(view) is None else self.read_runs(view, [0], view.size)[0]
+
+    def read_runs(self, view: NDArray[np.uint8], starts: Sequence[int], size: int) -> NDArray[np.uint8]:
+        """view[start : start + size] for each start. The disk is asked for all of them before any is waited for."""
+        if (offset := self._offset_of(view)) is None:
+            return view[np.add.outer(starts, np.arange(size))]
+        copy = np.empty((len(starts), size), np.uint8)
         try:
-            while done < copy.size and (count := os.preadv(self._descriptor, [copy[done:].data], offset + done)):
-                done += count
+            for start in starts[1:]:
+                os.posix_fadvise(self._descriptor, offset + start, size, os.POSIX_FADV_WILLNEED)
+            for start, run in zip(starts, copy, strict=True):
+                left, at = run.data, offset + start
+                while left:
+                    if not (count := os.preadv(self._descriptor, [left], at)):
+                        raise self._changed()
+                    left, at = left[count:], at + count
         except OSError as error:
             raise read_error(self.path, error) from None
-        if done < copy.size:
-            raise self._changed()
         self.require_unchanged()
         return copy
+
+    def _offset_of(self, view: NDArray[np.uint8]) -> int | None:
+        offset = int(view.ctypes.data - self.content.ctypes.data)
+        return offset if view.size and 0 <= offset < self.content.size else None
 
     def require_unchanged(self) -> None:
         """Moving or deleting the file changes nothing, as it stays open."""

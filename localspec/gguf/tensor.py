@@ -24,6 +24,14 @@ class GgufTensor:
         view = self.data[start:stop]
         return self.file.read(view) if self.file else view
 
+    def read_rows(self, rows: NDArray[np.integer]) -> NDArray[np.uint8]:
+        """Of a matrix, each once, and nothing between them."""
+        size = self.data.size // self.shape[0]
+        if not self.file:
+            return self.data.reshape(-1, size)[rows]
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self.file.read_runs(self.data, (distinct.astype(np.int64) * size).tolist(), size).take(places, axis=0)
+
     def keep_in_memory(self) -> None:
         """Replaces the view of the file with a copy, for a tensor that kernels read in place."""
         copy = self.read()

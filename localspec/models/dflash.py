@@ -14,7 +14,6 @@ from localspec.program.operands import (
     MAX_TAPS,
     Ring,
     RMSNorm,
-    Rope,
     Selector,
     Tensor,
 )
@@ -47,18 +46,22 @@ class Convolutions:
 class DraftLayer:
     def __init__(self, weights: Weights, block: str, layout: CacheLayout, window: int, *, convolved: bool) -> None:
         sizes, causal = Sizes.read(weights), weights.metadata.flag(weights.key("attention.causal"), False)
-        self.attention = Attention(weights, block, sizes, layout, head_norms=True, causal=causal, window=window)
+        cache, rotary = (
+            layout.add_draft_layer(sizes.kv_heads, sizes.head_size, window),
+            Rotary.read(weights, sizes.head_size),
+        )
+        self.attention = Attention(weights, block, sizes, cache, rotary, head_norms=True, causal=causal, window=window)
         norm = weights.norm(f"{block}.ffn_norm", sizes.width)
         self.feed_forward = FeedForward(weights, block, norm, weights.size("feed_forward_length"))
         norms = {"attn": self.attention.norm, "ffn": norm} if convolved else {}
-        self.convolutions = [Convolutions(weights, f"{block}.{name}", each) for name, each in norms.items()]
+        self.convolutions = [Convolutions(weights, f"{block}.{name}", each) for name, each in norms.items() if each]
 
-    def __call__(self, p: Recorder, x: Tensor, rope: Rope) -> Tensor:
+    def __call__(self, p: Recorder, x: Tensor) -> Tensor:
         attention, dense = self.attention, self.feed_forward
         if not self.convolutions:
-            return dense(p, attention(p, x, rope))
+            return dense(p, attention(p, x))
         first, second = self.convolutions
-        x = first.around(p, x, lambda u: p.project(attention.mix(p, u, None, rope), attention.output))
+        x = first.around(p, x, lambda u: p.project(attention.mix(p, u, None), attention.output))
         return second.around(p, x, lambda u: p.project(dense.hidden(p, u, None), dense.down))
 
 
@@ -79,7 +82,6 @@ class DFlash:
             raise weights.refusal(
                 f"fills blocks of {self.block_size} with token {self.mask_token}, which is impossible"
             )
-        self.rotary = Rotary.read(weights, sizes.head_size)
         self.merge = weights.matrix("fc", sizes.width, len(taps) * sizes.width)
         self.feature_norm = weights.norm("enc.output_norm", sizes.width)
         depth, window = weights.size("block_count"), weights.count("attention.sliding_window")
@@ -104,15 +106,15 @@ class DFlash:
 
     def read(self, p: Recorder, features: Ring) -> None:
         """Caches real positions."""
-        merged, rope = p.merge(p.load_hidden(features), self.merge), self.rotary.record(p)
+        merged = p.merge(p.load_hidden(features), self.merge)
         for layer in self.layers:
-            layer.attention.write_kv_only(p, merged, self.feature_norm, rope)
+            layer.attention.write_kv_only(p, merged, self.feature_norm)
 
     def block_logits(self, p: Recorder) -> tuple[Tensor, Selector | None]:
         """Row 0 is the anchor, and each later row predicts its own token."""
-        x, rope = p.embed(self.embedding, filler=self.mask_token), self.rotary.record(p)
+        x = p.embed(self.embedding, filler=self.mask_token)
         for layer in self.layers:
-            x = layer(p, x, rope)
+            x = layer(p, x)
         logits = p.lm_head(x, self.head, self.norm, draft_head=self.draft_head)
         return logits, self.selector(p, x, self.norm) if self.selector else None
 

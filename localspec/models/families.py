@@ -9,8 +9,14 @@ from localspec.gguf.pooling import PoolingType, pooling_of
 from localspec.gguf.reader import GgufFile
 from localspec.models.decoder import Decoder
 from localspec.models.dflash import DFlash
+from localspec.models.gemma4 import Gemma4
+from localspec.models.gemma4_assistant import Assistant
+from localspec.models.gpt_oss import gpt_oss
+from localspec.models.granite import granite
 from localspec.models.hybrid import hybrid
-from localspec.models.mtp import MtpHead, has_mtp_head
+from localspec.models.mistral3 import mistral3
+from localspec.models.mtp import HybridMtpHead, MtpHead, has_mtp_head
+from localspec.models.qwen4exp import Qwen4Exp, Qwen4ExpMtpHead
 from localspec.models.transformer import transformer
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
@@ -22,10 +28,19 @@ FAMILIES: dict[str, Callable[[Weights, CacheLayout], Decoder]] = {
     "qwen3moe": partial(transformer, head_norms=True),
     "qwen35": hybrid,
     "qwen35moe": hybrid,
+    "qwen4exp": Qwen4Exp,
+    "gemma4": Gemma4,
+    "gpt-oss": gpt_oss,
+    "granitemoe": granite,
+    "mistral3": mistral3,
+}
+MTP_HEADS: dict[str, Callable[[Weights, Decoder, CacheLayout], MtpHead]] = {
+    "qwen35": HybridMtpHead,
+    "qwen35moe": HybridMtpHead,
+    "qwen4exp": Qwen4ExpMtpHead,
 }
 _OTHER_DRAFTERS = {
     "eagle3": "an EAGLE-3 drafter",
-    "gemma4-assistant": "a Gemma 4 assistant drafter",
     "dflash-draft": "a fork's form of DFlash",
     "qwen35-dflash-draft": "a fork's form of DFlash",
 }
@@ -35,14 +50,18 @@ class Kind(Enum):
     MODEL = "a model"
     MTP = "an MTP head"
     DFLASH = "a DFlash drafter"
+    ASSISTANT = "a Gemma 4 assistant"
+
+
+_DRAFTERS = {"dflash": Kind.DFLASH, "gemma4-assistant": Kind.ASSISTANT}
 
 
 def kind_of(file: GgufFile) -> Kind:
     weights = Weights(file)
     name = weights.architecture
     weights.refuse_keys(["prism.hadamard."], "holds rotated weights")
-    if name == "dflash":
-        return Kind.DFLASH
+    if name in _DRAFTERS:
+        return _DRAFTERS[name]
     if name in _OTHER_DRAFTERS:
         raise weights.refusal(f"is {_OTHER_DRAFTERS[name]} ({name}), which localspec does not implement")
     if pooling_of(file.metadata) == PoolingType.RANK:
@@ -57,7 +76,7 @@ def kind_of(file: GgufFile) -> Kind:
 
 def embeds_mtp(file: GgufFile) -> bool:
     weights = Weights(file)
-    return FAMILIES.get(weights.architecture) is hybrid and has_mtp_head(weights)
+    return weights.architecture in MTP_HEADS and has_mtp_head(weights)
 
 
 def model_weights(file: GgufFile, *, embedding: bool = False) -> Weights:
@@ -82,7 +101,9 @@ def read_model(file: GgufFile, layout: CacheLayout, *, embedding: bool = False) 
     weights = model_weights(file, embedding=embedding)
     model = FAMILIES[weights.architecture](weights, layout)
     if embeds_mtp(file):  # checked even if it will not be used
-        MtpHead(weights, model, CacheLayout(1))
+        MTP_HEADS[weights.architecture](weights, model, CacheLayout(1))
+    if embedding and model.ngrams:
+        raise weights.refusal("is an embedding model with an n-gram table, which localspec does not implement")
     weights.refuse_unused()
     return model
 
@@ -90,11 +111,25 @@ def read_model(file: GgufFile, layout: CacheLayout, *, embedding: bool = False) 
 def read_mtp(file: GgufFile, target: Decoder, layout: CacheLayout) -> MtpHead:
     """From a side file or the target's own."""
     weights = Weights(file)
-    head = MtpHead(weights, target, layout)
+    head = MTP_HEADS[weights.architecture](weights, target, layout)
     if kind_of(file) == Kind.MTP:
-        weights.skip("token_embd", "output", "output_norm")  # copies of the target's, which are loaded already
+        # Copies of the target's, which are loaded already.
+        weights.skip("token_embd", "output", "output_norm", "output_hc_norm", "output_hc_down", "output_hc_up")
         weights.refuse_unused()
     return head
+
+
+def read_draft_model(file: GgufFile, layout: CacheLayout) -> Decoder:
+    if (model := read_model(file, layout)).ngrams:
+        raise Weights(file).refusal("cannot draft, as each draft would wait for its n-gram table on disk")
+    return model
+
+
+def read_assistant(file: GgufFile, target: Decoder) -> Assistant:
+    weights = Weights(file)
+    drafter = Assistant(weights, target)
+    weights.refuse_unused()
+    return drafter
 
 
 def read_dflash(file: GgufFile, target: Decoder, layout: CacheLayout) -> DFlash:

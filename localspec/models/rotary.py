@@ -18,19 +18,22 @@ class Rotary:
     neighbours: bool
 
     @classmethod
-    def read(cls, weights: Weights, head_size: int, *, neighbours: bool = False) -> Self:
-        size = weights.size("rope.dimension_count", head_size)
-        base = weights.amount("rope.freq_base", 10000.0)
+    def read(
+        cls, weights: Weights, head_size: int, *, neighbours: bool = False, swa: bool = False, truncate: bool = True
+    ) -> Self:
+        """`swa` takes the settings that windowed layers have to themselves. `truncate` rounds YaRN's ramp outwards."""
+        size = weights.size("rope.dimension_count" + "_swa" * swa, head_size)
+        base = weights.amount("rope.freq_base" + "_swa" * swa, 10000.0)
         if size % 2 or size > head_size or base <= 1:
             raise weights.refusal(f"turns {size} of a head's {head_size} values at base {base}, which is impossible")
         frequencies = base ** -(np.arange(0, size, 2) / size)
-        if "rope_freqs.weight" in weights:
+        if "rope_freqs.weight" in weights and not swa:
             if (divisors := weights.vector("rope_freqs.weight", size // 2)).min() <= 0:
                 raise weights.refusal("is damaged: the tensor rope_freqs.weight holds divisors that are not positive")
             frequencies /= divisors
         magnitude = weights.amount("rope.scaling.attn_factor", 1.0)
 
-        kind, factor, original = _scaling(weights)
+        kind, factor, original = ("none", 1.0, 0) if swa else _scaling(weights)
         if kind == "linear":
             frequencies /= factor
         elif kind == "yarn":
@@ -38,11 +41,17 @@ class Rotary:
             def pair_that_turns(times: float) -> float:
                 return size * math.log(original / (2 * math.pi * times)) / (2 * math.log(base))
 
-            low = max(0.0, pair_that_turns(weights.amount("rope.scaling.yarn_beta_fast", 32.0)) // 1)
-            high = min(size - 1, math.ceil(pair_that_turns(weights.amount("rope.scaling.yarn_beta_slow", 1.0))))
+            low = max(0.0, pair_that_turns(weights.amount("rope.scaling.yarn_beta_fast", 32.0)))
+            high = min(size - 1, pair_that_turns(weights.amount("rope.scaling.yarn_beta_slow", 1.0)))
+            if truncate:
+                low, high = math.floor(low), math.ceil(high)
             ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 1e-3), 0, 1)
             frequencies *= 1 - ramp + ramp / factor
-            magnitude *= weights.amount("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+            growth, damping = (
+                0.1 * math.log(max(factor, 1)),
+                weights.optional_amount("rope.scaling.yarn_log_multiplier"),
+            )
+            magnitude *= weights.amount("rope.scaling.yarn_attn_factor", (1 + growth) / (1 + damping * growth))
         elif kind != "none":
             raise weights.refusal(f"scales its positions by {kind!r}, which localspec does not implement")
         if max(frequencies.max(), magnitude) > float(np.finfo(np.float32).max):
@@ -51,6 +60,11 @@ class Rotary:
 
     def record(self, p: Recorder) -> Rope:
         return Rope(p.rope_angles(self.frequencies, self.magnitude), self.neighbours)
+
+
+def original_context(weights: Weights) -> int:
+    """Before any scaling."""
+    return weights.size("rope.scaling.original_context_length", weights.size("context_length"))
 
 
 def longest_context(weights: Weights) -> int:
@@ -67,5 +81,5 @@ def _scaling(weights: Weights) -> tuple[str, float, int]:
     return (
         weights.metadata.string(weights.key("rope.scaling.type"), "linear"),
         weights.amount(named[0]) if named else 1.0,
-        weights.size("rope.scaling.original_context_length", weights.size("context_length")),
+        original_context(weights),
     )

@@ -35,17 +35,24 @@ class Weights:
     def key(self, name: str) -> str:
         return f"{self.architecture}.{name}"
 
-    def size(self, name: str, default: int | None = None, *, most: int = 2**31 - 1) -> int:
-        """A positive whole setting of the architecture."""
+    def size(self, name: str, default: int | None = None, *, most: int = 2**31 - 1, layer: int | None = None) -> int:
+        """A positive whole setting of the architecture. With `layer`, the file may give each layer its own."""
         key = self.key(name)
-        value = self.metadata.integer(key) if default is None else self.metadata.integer(key, default)
+        value = self._integer(key, default, layer)
         if not 0 < value <= most:
             raise self.refusal(f"sets {key} to {value}, and localspec runs 1 to {most}")
         return value
 
-    def count(self, name: str) -> int:
+    def count(self, name: str, *, layer: int | None = None) -> int:
         """A whole setting that may be 0 or absent."""
-        return self.size(name) if self.metadata.integer(self.key(name), 0) else 0
+        return self.size(name, layer=layer) if self._integer(self.key(name), 0, layer) else 0
+
+    def _integer(self, key: str, default: int | None, layer: int | None) -> int:
+        if layer is None or not self.metadata.is_list(key):
+            return self.metadata.integer(key) if default is None else self.metadata.integer(key, default)
+        if layer >= len(values := self.metadata.integers(key)):
+            raise self.refusal(f"has {len(values)} entries in {key}, and none for layer {layer}")
+        return values[layer]
 
     def vocabulary(self) -> int:
         if not 0 < (tokens := len(self.metadata.strings("tokenizer.ggml.tokens"))) <= MAX_VOCABULARY:
@@ -72,17 +79,23 @@ class Weights:
             raise self.refusal(f"sets {key} to {value}, which is impossible")
         return value
 
+    def optional_amount(self, name: str) -> float:
+        """A real setting that may be 0 or absent."""
+        return self.amount(name) if self.metadata.number(self.key(name), 0) else 0.0
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        if name not in self:
+            raise self.refusal(f"lacks the tensor {name}")
+        return self._file.tensors[name].shape
+
     def tensor(self, name: str, *shape: int) -> GgufTensor:
         # Each matrix's outputs are another's inputs, a few times those, or the vocabulary. So this bounds them too.
         if len(shape) > 1 and shape[-1] > MAX_INPUTS:
             raise self.refusal(f"needs rows of {shape[-1]} in the tensor {name}, and localspec runs up to {MAX_INPUTS}")
-        if name not in self:
-            raise self.refusal(f"lacks the tensor {name}")
-        tensor = self._file.tensors[name]
-        if tensor.shape != shape:
-            raise self.refusal(f"has the tensor {name} in the shape {list(tensor.shape)}, not {list(shape)}")
+        if (found := self.shape_of(name)) != shape:
+            raise self.refusal(f"has the tensor {name} in the shape {list(found)}, not {list(shape)}")
         self._unused.pop(name, None)
-        return tensor
+        return self._file.tensors[name]
 
     def vector(self, name: str, *shape: int) -> Vector:
         with np.errstate(all="ignore"):
@@ -92,10 +105,18 @@ class Weights:
         return values
 
     def norm(self, stem: str, width: int) -> RMSNorm:
-        return RMSNorm(self.vector(f"{stem}.weight", width), self.amount("attention.layer_norm_rms_epsilon"))
+        return self.norm_with(self.vector(f"{stem}.weight", width))
 
-    def bias(self, stem: str, outputs: int) -> Vector | None:
-        return self.vector(f"{stem}.bias", outputs) if f"{stem}.bias" in self else None
+    def stream_norm(self, stem: str, streams: int, width: int) -> RMSNorm:
+        """Of residual streams that lie side by side. Files store its weight flat, or with a row for each."""
+        shape = (streams, width) if len(self.shape_of(f"{stem}.weight")) == 2 else (streams * width,)
+        return self.norm_with(self.vector(f"{stem}.weight", *shape).ravel())
+
+    def norm_with(self, weight: Vector) -> RMSNorm:
+        return RMSNorm(weight, self.amount("attention.layer_norm_rms_epsilon"))
+
+    def bias(self, stem: str, *shape: int) -> Vector | None:
+        return self.vector(f"{stem}.bias", *shape) if f"{stem}.bias" in self else None
 
     def matrix(self, stem: str, outputs: int, inputs: int) -> Matrix:
         return Matrix(self.tensor(f"{stem}.weight", outputs, inputs), self.bias(stem, outputs), self._scales(stem, 1))
@@ -112,7 +133,8 @@ class Weights:
         return [self.matrix(stem, outputs, inputs) for stem, outputs in found.items()]
 
     def expert_matrix(self, stem: str, experts: int, outputs: int, inputs: int) -> Matrix:
-        return Matrix(self.tensor(f"{stem}.weight", experts, outputs, inputs), scales=self._scales(stem, experts))
+        weight = self.tensor(f"{stem}.weight", experts, outputs, inputs)
+        return Matrix(weight, self.bias(stem, experts, outputs), self._scales(stem, experts))
 
     def table(self, stem: str, entries: int, width: int) -> Table:
         scales = self._scales(stem, 1)
@@ -126,7 +148,7 @@ class Weights:
         return np.resize(self.vector(name, 1 if self._file.tensors[name].shape == (1,) else experts), experts)
 
     def skip(self, *stems: str) -> None:
-        self._unused = {name: None for name in self._unused if name.rpartition(".")[0] not in stems}
+        self._unused = {name: None for name in self._unused if not {name, name.rpartition(".")[0]} & {*stems}}
 
     def refuse_unused(self) -> None:
         if names := list(self._unused):

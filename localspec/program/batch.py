@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.program import ops
 from localspec.program.abi import CONSTANTS, dtype
-from localspec.program.operands import MAX_DECODE_ROWS, MAX_REPLAY, PAGE_TOKENS, Buffer, KVLayer, Ring
+from localspec.program.operands import MAX_DECODE_ROWS, MAX_REPLAY, PAGE_TOKENS, Buffer, IndexLayer, KVLayer, Ring
 
 MAX_SEQUENCES = CONSTANTS["MAX_SEQUENCES"]
 _HEADER_WORDS, _ROW_WORDS = dtype("ls_batch").itemsize // 4, dtype("ls_row").itemsize // 4
@@ -56,6 +56,7 @@ class BatchLimits:
         paged = [cache for op in program_ops for cache in op.operands(KVLayer) if cache.paged]
         rings = {ring.buffer for op in program_ops for ring in op.operands(Ring) if ring.shared}
         shared = rings | {buffer for cache in paged for buffer in (cache.keys, cache.values)}
+        shared |= {index.keys for op in program_ops for index in op.operands(IndexLayer)}
         slotted = {buffer for op in program_ops for buffer in op.operands(Buffer)} - shared
         return cls(
             rows,

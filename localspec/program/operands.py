@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from localspec.program.parallel.sharding import Sharding
 MAX_DRAFTS, MAX_DECODE_ROWS, MAX_REPLAY = CONSTANTS["MAX_DRAFTS"], CONSTANTS["MAX_DECODE_ROWS"], CONSTANTS["MAX_REPLAY"]
 TILE_ROWS, PANEL_ROWS, PAGE_TOKENS = CONSTANTS["TILE_ROWS"], CONSTANTS["PANEL_ROWS"], CONSTANTS["PAGE_TOKENS"]
 MAX_HEAD_SIZE, MAX_DELTA_SIZE = CONSTANTS["MAX_HEAD_SIZE"], CONSTANTS["MAX_DELTA_SIZE"]
+HEAD_PART, MAX_INDEX_QUERY = CONSTANTS["HEAD_PART"], CONSTANTS["MAX_INDEX_QUERY"]
 MAX_TAPS, MAX_EXPERTS, MAX_EXPERTS_USED = CONSTANTS["MAX_TAPS"], CONSTANTS["MAX_EXPERTS"], CONSTANTS["MAX_EXPERTS_USED"]
 MAX_SELECTOR_RANK, MAX_SELECTOR_CANDIDATES = CONSTANTS["MAX_SELECTOR_RANK"], CONSTANTS["MAX_SELECTOR_CANDIDATES"]
 DRAFT_HEAD_CLASSES, DRAFT_HEAD_PICKS = CONSTANTS["DRAFT_HEAD_CLASSES"], CONSTANTS["DRAFT_HEAD_PICKS"]
@@ -149,6 +151,16 @@ class Matrix:
         """Its inputs can be sharded at multiples of this."""
         return max(32, GGML_QUANT_SIZES[self.type][0])
 
+    def picked(self, *runs: range) -> Self:
+        """With only these of its outputs."""
+        rows, kept = self.source.rows, list(chain(*runs))
+        picked = rows[runs[0].start : runs[0].stop] if len(runs) == 1 else tuple(rows[i] for i in kept)
+        return replace(self, rows=picked, bias=None if self.bias is None else self.bias.take(kept, axis=-1))
+
+    def times(self, factor: float) -> Self:
+        scales = np.ones(self.source.experts, np.float32) if self.scales is None else self.scales
+        return replace(self, scales=scales * factor, bias=None if self.bias is None else self.bias * factor)
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -245,11 +257,38 @@ class KVLayer:
 
     @property
     def key_rotation(self) -> int:
-        return math.gcd(self.head_size, MAX_HEAD_SIZE) if is_quantized(self.key_type) else 1
+        return math.gcd(self.head_size, HEAD_PART) if is_quantized(self.key_type) else 1
 
     @property
     def value_rotation(self) -> int:
         return math.gcd(self.head_size, 64) if is_quantized(self.value_type) else 1
+
+
+@dataclass(frozen=True, eq=False)
+class IndexLayer:
+    """One layer's cache for sparse attention: an fp32 key for each block of `block_size` positions, in pages.
+
+    Its ops take rows of the query heads, one key head, and the cosines and sines of `pairs` NeoX angles.
+    """
+
+    keys: Buffer
+    heads: int
+    size: int
+    pairs: int
+    block_size: int  # a power of two
+    recent: Ring  # of those rows
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """The blocks that each row attends to, as SelectBlocks lists them."""
+
+    blocks: Tensor
+    block_size: int
+
+    @property
+    def budget(self) -> int:
+        return self.blocks.width - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,6 +304,7 @@ class Recurrence:
     norm: RMSNorm
     state: Buffer  # for each slot, one row of value_heads * size * size, in the device's own order
     records: Ring  # the q, k, v, beta and alpha of recent positions, before any arithmetic
+    sigmoid_gate: bool = False  # on the output, in place of silu
 
     @property
     def taps(self) -> int:

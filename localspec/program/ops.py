@@ -5,19 +5,23 @@ Fields and properties have the names of the C interface (kernels/abi.h), from wh
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TypeVar
 
 from localspec.gguf.reader import GgufTensor
+from localspec.program.abi import CONSTANTS
 from localspec.program.operands import (
     SILU,
     Activation,
     Buffer,
+    IndexLayer,
     KVLayer,
     Matrix,
     Recurrence,
     Ring,
     RMSNorm,
     Rope,
+    Selection,
     Selector,
     Table,
     Tensor,
@@ -150,20 +154,62 @@ class WriteKv(RowOp):
     norm: RMSNorm | None
     rope: Rope
     cache: KVLayer
+    value_norm: RMSNorm | None = None
+    keys_as_values: bool = False  # a row ends with the keys, which are also the values, before either's norm
 
 
 @dataclass(frozen=True, eq=False)
 class Attend(RowOp):
-    """GQA over the KV cache, for the query heads with which each row of x starts. They get RMSNorm and RoPE."""
+    """GQA over the KV cache, for the query heads with which each row of x starts. They get RMSNorm and RoPE.
+
+    A score is gain * (1 + temperature_scale * ln(1 + RoPE position // temperature_length)) * q.k / sqrt(head size).
+    """
 
     heads: int
     norm: RMSNorm | None
     rope: Rope
     cache: KVLayer
-    gated: bool  # each query is followed by as many gates, whose sigmoid multiplies its result
-    causal: bool  # else a row attends to its sequence's later rows too
-    window: int  # unless it is 0, a sliding window: only positions less than this far behind a row
     out: Tensor
+    gated: bool = False  # each query is followed by as many gates, whose sigmoid multiplies its result
+    causal: bool = True  # else a row attends to its sequence's later rows too
+    window: int = 0  # unless it is 0, a sliding window: only positions less than this far behind a row
+    # The cache is another model's, which lacks this pass and the span's `replayed` positions. Each row attends as if it
+    # stood at the first of those, and not to itself, unless that is position 0.
+    borrowed: bool = False
+    gain: float = 1.0
+    temperature_scale: float = 0.0
+    temperature_length: int = 1
+    sinks: Vector | None = None  # for each head, one more score in the softmax, which has no value
+    selection: Selection | None = None  # of a paged cache, with a causal mask and no window
+
+
+@dataclass(frozen=True, eq=False)
+class WriteIndex(RowOp):
+    """A block's last row writes its key: the mean of the block's keys, with RMSNorm and its first row's RoPE."""
+
+    norm: RMSNorm
+    index: IndexLayer
+
+
+@dataclass(frozen=True, eq=False)
+class SelectBlocks(RowOp):
+    """Lists the `budget` whole blocks up to a row that score best, or all if there are fewer, and then any partial one.
+
+    A score is the sum over the query heads, after RMSNorm and RoPE, of max(q.k, 0). Ties go to the earlier block. The
+    list is in order of position, and names a block by its first cache slot over the block size. Zeros pad it.
+    """
+
+    norm: RMSNorm
+    index: IndexLayer
+    out: Tensor
+
+    @property
+    def budget(self) -> int:
+        return self.out.width - 1
+
+    @property
+    def pages(self) -> int:
+        return self.index.keys.shape[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +218,7 @@ class DeltaRule(RowOp):
 
     q, k and v go through the causal convolution and silu; q gets the length size^-0.5, and k the length 1. With
     g = decay_rates * softplus(alpha + decay_bias), each head does S = e^g S; S += k (sigmoid(beta) (v - S'k))', and
-    gives norm(S'q) * silu(z). S is zero before position 0. See Span for which positions reach the stored state.
+    gives norm(S'q) * silu(z), or * sigmoid(z). S is zero before position 0. Span says what reaches the stored state.
     """
 
     recurrence: Recurrence
@@ -212,7 +258,7 @@ class Convolve(RowOp):
 
 @dataclass(frozen=True, eq=False)
 class SaveHidden(RowOp):
-    """Keeps norm(x) in each position's row of the ring, from `column` on."""
+    """Keeps norm(x) in each position's row of the ring, from `column` on. A long pass leaves its last rows."""
 
     norm: RMSNorm | None
     ring: Ring
@@ -230,12 +276,103 @@ class LoadHidden(Op):
 
 @dataclass(frozen=True, eq=False)
 class Concat(RowOp):
-    """norm(x) and then second_norm(second), which is as wide."""
+    """norm(x) and then second_norm(second)."""
 
-    norm: RMSNorm
+    norm: RMSNorm | None
     second: Tensor
-    second_norm: RMSNorm
+    second_norm: RMSNorm | None
     out: Tensor
+
+    @property
+    def second_width(self) -> int:
+        return self.second.width
+
+
+@dataclass(frozen=True, eq=False)
+class Normalize(RowOp):
+    """scale * (add_to + norm(x)). A row is `streams` equal parts, each with its own mean square and its own weights."""
+
+    norm: RMSNorm | None
+    streams: int
+    add_to: Tensor | None
+    scale: float
+    out: Tensor
+
+
+class Function(IntEnum):
+    COPY = CONSTANTS["UNARY_COPY"]
+    SILU = CONSTANTS["UNARY_SILU"]
+    SOFTCAP = CONSTANTS["UNARY_SOFTCAP"]  # cap * tanh(x / cap)
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(RowOp):
+    """A function of each of x's columns from `first_column` on, as far as `out` is wide."""
+
+    function: Function
+    cap: float
+    first_column: int
+    last_row: bool  # x has a row for each sequence
+    out: Tensor
+
+    @property
+    def out_width(self) -> int:
+        return self.out.width
+
+    @property
+    def per_sequence(self) -> bool:
+        return self.last_row
+
+
+@dataclass(frozen=True, eq=False)
+class MixStreams(RowOp):
+    """The mean of the residual streams that lie side by side in x, each value times the sigmoid of any gate."""
+
+    streams: int
+    gates: Tensor | None
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class AddToStreams(RowOp):
+    """Each stream of add_to, plus x times twice the sigmoid of any gate. A row of `gates` ends with each stream's."""
+
+    streams: int
+    gates: Tensor | None
+    add_to: Tensor | None
+    out: Tensor
+
+    @property
+    def gate_width(self) -> int:
+        return self.gates.width if self.gates else 0
+
+
+@dataclass(frozen=True, eq=False)
+class GateStreams(RowOp):
+    """For each stream, x * sigmoid(sign(s) * sqrt(max(|s|, 1e-6))), where s = its query . its key / sqrt(width)."""
+
+    queries: Tensor
+    keys: Tensor
+    out: Tensor
+
+    @property
+    def streams(self) -> int:
+        return self.out.width // self.width
+
+
+@dataclass(frozen=True, eq=False)
+class DilatedConv(RowOp):
+    """add_to + silu(the sum over t of weights[t] * x[position - t * dilation]), with zeros before position 0."""
+
+    weights: Vector  # [taps, width]
+    dilation: int
+    recent: Ring  # the x of earlier passes
+    add_to: Tensor
+    out: Tensor
+
+    @property
+    def taps(self) -> int:
+        return len(self.weights)
 
 
 @dataclass(frozen=True, eq=False)

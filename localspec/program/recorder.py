@@ -12,12 +12,14 @@ from localspec.program.operands import (
     PANEL_ROWS,
     SILU,
     Activation,
+    IndexLayer,
     KVLayer,
     Matrix,
     Recurrence,
     Ring,
     RMSNorm,
     Rope,
+    Selection,
     Selector,
     Table,
     Tensor,
@@ -77,6 +79,7 @@ class Recorder:
         self._state = state
         self._ops: list[ops.Op] = []
         self._block_outputs: set[Tensor] = set()
+        self._angles: dict[tuple[bytes, float], Tensor] = {}
 
     def finish(self, max_rows: int, kind: PassKind) -> Program:
         """Leaves out the ops whose output nothing reads, such as the end of the last layer in prefill."""
@@ -116,7 +119,7 @@ class Recorder:
         self._ops.append(ops.Project(x, norm, segments, add_to, last_row, precise, out, draft_head))
         return out
 
-    def lm_head(self, x: Tensor, head: Matrix, norm: RMSNorm, **options: Any) -> Tensor:
+    def lm_head(self, x: Tensor, head: Matrix, norm: RMSNorm | None, **options: Any) -> Tensor:
         """A projection that is sharded by vocabulary, in whole panels."""
         sharding = Sharding("panels of the vocabulary", head.outputs, granule=PANEL_ROWS, gathered=True)
         return self.project(x, head, norm=norm, sharding=sharding, **options)
@@ -160,29 +163,30 @@ class Recorder:
         return out
 
     def rope_angles(self, frequencies: Vector, magnitude: float) -> Tensor:
-        out = Tensor(2 * len(frequencies))
-        self._ops.append(ops.RopeAngles(frequencies, magnitude, out))
-        return out
+        """Layers with the same settings share one op."""
+        if (key := (frequencies.tobytes(), magnitude)) not in self._angles:
+            self._angles[key] = Tensor(2 * len(frequencies))
+            self._ops.append(ops.RopeAngles(frequencies, magnitude, self._angles[key]))
+        return self._angles[key]
 
-    def write_kv(self, x: Tensor, cache: KVLayer, rope: Rope, *, norm: RMSNorm | None = None) -> None:
-        self._ops.append(ops.WriteKv(x, norm, rope, cache))
+    def write_kv(self, x: Tensor, cache: KVLayer, rope: Rope, *, norm: RMSNorm | None = None, **options: Any) -> None:
+        self._ops.append(ops.WriteKv(x, norm, rope, cache, **options))
 
     def attend(
-        self,
-        x: Tensor,
-        heads: int,
-        cache: KVLayer,
-        rope: Rope,
-        *,
-        norm: RMSNorm | None = None,
-        gated: bool = False,
-        causal: bool = True,
-        window: int = 0,
+        self, x: Tensor, heads: int, cache: KVLayer, rope: Rope, *, norm: RMSNorm | None = None, **options: Any
     ) -> Tensor:
         group_width = heads // cache.heads * cache.head_size  # of the query heads that share a KV head
         out = Tensor(heads * cache.head_size, x.sharding and replace(x.sharding, sections=(group_width,)))
-        self._ops.append(ops.Attend(x, heads, norm, rope, cache, gated, causal, window, out))
+        self._ops.append(ops.Attend(x, heads, norm, rope, cache, out, **options))
         return out
+
+    def write_index(self, x: Tensor, index: IndexLayer, norm: RMSNorm) -> None:
+        self._ops.append(ops.WriteIndex(x, norm, index))
+        self.save_hidden(x, index.recent)
+
+    def select_blocks(self, x: Tensor, index: IndexLayer, norm: RMSNorm, budget: int) -> Selection:
+        self._ops.append(ops.SelectBlocks(x, norm, index, out := Tensor(budget + 1)))
+        return Selection(out, index.block_size)
 
     def delta_rule(self, x: Tensor, recurrence: Recurrence) -> Tensor:
         out = Tensor(recurrence.value_heads * recurrence.size, recurrence.sharding(value_sizes=[recurrence.size]))
@@ -212,9 +216,42 @@ class Recorder:
         self._ops.append(ops.LoadHidden(ring, lag, out))
         return out
 
-    def concat(self, x: Tensor, norm: RMSNorm, second: Tensor, second_norm: RMSNorm) -> Tensor:
-        out = Tensor(2 * x.width)
+    def concat(self, x: Tensor, norm: RMSNorm | None, second: Tensor, second_norm: RMSNorm | None) -> Tensor:
+        out = Tensor(x.width + second.width)
         self._ops.append(ops.Concat(x, norm, second, second_norm, out))
+        return out
+
+    def normalize(
+        self, x: Tensor, norm: RMSNorm | None, *, streams: int = 1, add_to: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        self._ops.append(ops.Normalize(x, norm, streams, add_to, scale, out := Tensor(x.width)))
+        return out
+
+    def columns(self, x: Tensor, columns: range, function: ops.Function = ops.Function.COPY) -> Tensor:
+        self._ops.append(ops.Unary(x, function, 1.0, columns.start, False, out := Tensor(len(columns))))
+        return out
+
+    def softcap(self, x: Tensor, cap: float, *, last_row: bool = False) -> Tensor:
+        self._ops.append(ops.Unary(x, ops.Function.SOFTCAP, cap, 0, last_row, out := Tensor(x.width)))
+        return out
+
+    def mix_streams(self, x: Tensor, streams: int, gates: Tensor | None = None) -> Tensor:
+        self._ops.append(ops.MixStreams(x, streams, gates, out := Tensor(x.width // streams)))
+        return out
+
+    def add_to_streams(
+        self, x: Tensor, streams: int, gates: Tensor | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        self._ops.append(ops.AddToStreams(x, streams, gates, add_to, out := Tensor(streams * x.width)))
+        return out
+
+    def gate_streams(self, x: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        self._ops.append(ops.GateStreams(x, queries, keys, out := Tensor(queries.width)))
+        return out
+
+    def dilated_conv(self, x: Tensor, weights: Vector, dilation: int, recent: Ring, add_to: Tensor) -> Tensor:
+        self._ops.append(ops.DilatedConv(x, weights, dilation, recent, add_to, out := Tensor(x.width)))
+        self.save_hidden(x, recent)
         return out
 
     def propose(self, logits: Tensor, *, block: bool = False, selector: Selector | None = None) -> None:

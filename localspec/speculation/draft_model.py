@@ -3,7 +3,7 @@
 from localspec.cache.sequence import CachedSequence
 from localspec.models.decoder import Decoder
 from localspec.program.batch import Span
-from localspec.program.operands import MAX_DECODE_ROWS
+from localspec.program.operands import MAX_DECODE_ROWS, KVLayer
 from localspec.program.recorder import record
 from localspec.program.step_buffers import StepBuffers
 from localspec.speculation.drafter import DraftBatch, Runner
@@ -14,7 +14,7 @@ _TIMED_DEPTH = 4096
 
 
 class DraftModel(NeuralDrafter):
-    """A transformer prefills only once the policy picks it. A hybrid is eager, as checkpoints hold its state too."""
+    """It prefills only once the policy picks it, unless it has a state or a window, which checkpoints hold too."""
 
     standalone = True
     max_backlog_to_propose = MAX_DECODE_ROWS - 1  # the first step computes these with the anchor
@@ -22,7 +22,8 @@ class DraftModel(NeuralDrafter):
     def __init__(self, name: str, model: Decoder, buffers: StepBuffers, prefill_rows: int) -> None:
         step = record(buffers, buffers.slots * MAX_DECODE_ROWS, lambda p: p.propose(model.draft_logits(p)))
         super().__init__(name, buffers, prefill_rows, model.hidden, step, model.draft_logits)
-        self.eager = bool(self._commit_state.ops)
+        windowed = any(not cache.paged for op in step.ops for cache in op.operands(KVLayer))
+        self.eager = windowed or bool(self._commit_state.ops)
 
     def warm_up(self, runner: Runner, scratch: CachedSequence, context: int) -> None:
         """Attention makes a long prompt several times as dear to catch up on as its first tokens suggest."""

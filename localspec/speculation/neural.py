@@ -97,6 +97,8 @@ class NeuralDrafter(Drafter):
 
     def _read(self, runner: Runner, program: Program, parts: list[Part], least_timed: int = MAX_DECODE_ROWS) -> None:
         """A pass of fewer rows than `least_timed` says little of the cost of a token."""
+        if not program.ops:  # a drafter with no cache of its own
+            return
         stopwatch = runner.run(program, *parts)
         if len(parts) == 1 and parts[0][1].rows >= least_timed:
             self._timings.prefill = parts[0][1], stopwatch

@@ -22,6 +22,10 @@ def attention(device, **shape):
         {"heads": 2, "kv_heads": 1, "size": 256, "pairs": 32, "cache": ("f32", "f16"), "gated": True},
         {"window": 40, "causal": False},
         {"window": 70},
+        {"window": 70, "sinks": np.array([-3, 0, 4, 90], np.float32), "gain": 0.4},
+        {"temperature_scale": 0.2, "temperature_length": 30},
+        {"heads": 10, "kv_heads": 1, "size": 512, "pairs": 256, "keys_as_values": True},
+        {"heads": 2, "kv_heads": 2, "size": 512, "pairs": 64, "gated": True, "window": 70},
     ],
 )
 def test_matches_the_reference(new_device, shape):
@@ -35,9 +39,10 @@ QUANTIZED = [("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0")]
 
 
 @pytest.mark.parametrize("cache", QUANTIZED)
-def test_quantized_caches_match_the_reference(new_device, cache):
+@pytest.mark.parametrize("size", [128, 512])
+def test_quantized_caches_match_the_reference(new_device, cache, size):
     """The reference encodes with the gguf package. Now and then a value lies on the border between two codes."""
-    shape = {"heads": 2, "kv_heads": 1, "size": 128, "cache": cache}
+    shape = {"heads": 2, "kv_heads": 1, "size": size, "cache": cache}
     ours, expected = (attention(device, **shape).in_passes_of([100, 1, 7]) for device in (new_device(), "torch"))
     assert relative_error(ours, expected) < (SIXTEEN_BIT_LIMIT**0.5 if new_device.gpu else 2e-3)
 
@@ -60,7 +65,9 @@ def test_the_rotation_evens_out_an_outlier(monkeypatch):
     assert relative_error(rotated, exact) < 0.7 * relative_error(error("q4_0"), exact)
 
 
-@pytest.mark.parametrize("kind", [{}, {"window": 70}, {"cache": ("q5_1", "q4_0"), "gated": True}])
+@pytest.mark.parametrize(
+    "kind", [{}, {"window": 70}, {"cache": ("q5_1", "q4_0"), "gated": True}, {"size": 512, "heads": 2, "kv_heads": 1}]
+)
 def test_same_bits_at_any_row_count_and_thread_count(new_device, kind):
     alone = attention(new_device(1), **kind).in_passes_of(1)
     assert same_bits(attention(new_device(5), **kind).in_passes_of(list(range(1, 17))), alone)

@@ -132,7 +132,7 @@ def test_so_do_those_of_the_drafters_ops(make_device):
     base = np.random.default_rng(0).standard_normal((3, 128), np.float32)
 
     def build(layout):
-        ring, cache = layout.add_ring("hidden", CONTEXT, 128, tail=1), layout.add_layer(1, 32, window=40)
+        ring, cache = layout.add_ring("hidden", CONTEXT, 128, tail=1), layout.add_draft_layer(1, 32, window=40)
 
         def function(p):
             p.save_hidden(x := p.embed(table(1, 128)), ring)

@@ -5,6 +5,7 @@ from support.passes import SIXTEEN_BIT_LIMIT, loaded, relative_error, same_bits
 
 from localspec.backends.gpu.checks.cases import ops
 from localspec.program.batch import Span
+from localspec.program.operands import Activation
 
 
 def experts(device, **kind):
@@ -12,7 +13,12 @@ def experts(device, **kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "limit"), [({}, 5e-4), ({"kinds": (Type.F32, Type.BF16), "shared": False, "rows": 170}, 1e-5)]
+    ("kind", "limit"),
+    [
+        ({}, 5e-4),
+        ({"kinds": (Type.F32, Type.F32), "activation": Activation(1.7, 0.05, 1.5, 1)}, 1e-5),
+        ({"kinds": (Type.F32, Type.BF16), "shared": False, "rows": 170}, 1e-5),
+    ],
 )
 def test_matches_the_reference(new_device, kind, limit):
     limit = SIXTEEN_BIT_LIMIT if new_device.gpu else limit

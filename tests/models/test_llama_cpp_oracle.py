@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from support.llama_cpp import next_token_logprobs
 from support.passes import ModelRunner, mean_kl
 from support.real_models import sample_ids
-from support.tiny_models import make_gguf
+from support.tiny_models import GEMMA_EXPERTS, make_gguf
 
 from localspec.gguf.reader import open_gguf
 
@@ -59,9 +59,18 @@ def test_every_type_agrees(llama_cpp, tiny_f32, tmp_path, kind):
     assert kl_from_llama_cpp(llama_cpp, path, tokens, ModelRunner(path, "cpu").logits(tokens), range(0, 40, 4)) < 0.004
 
 
-@pytest.mark.parametrize("family", ["qwen35", "qwen35moe", "qwen3moe"])
-def test_hybrids_and_experts_agree(llama_cpp, tmp_path, family):
-    path, tokens = make_gguf(tmp_path, family), np.random.default_rng(0).integers(3, 448, 40).tolist()
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        *((family, {}) for family in ("qwen35", "qwen35moe", "qwen3moe", "granitemoe", "mistral3", "gemma4")),
+        ("gemma4", GEMMA_EXPERTS),
+        ("qwen4exp", {"mtp": True}),
+        # Without YaRN, whose ramp llama.cpp rounds and this model's definition does not.
+        ("gpt-oss", {"rope_parameters": {"rope_type": "default", "rope_theta": 150000.0}}),
+    ],
+)
+def test_each_family_agrees(llama_cpp, tmp_path, family, config):
+    path, tokens = make_gguf(tmp_path, family, **config), np.random.default_rng(0).integers(3, 448, 40).tolist()
     logits = ModelRunner(path, "cpu", cache=("f32", "f32")).logits(tokens, [30, 1, 4])
     assert kl_from_llama_cpp(llama_cpp, path, tokens, logits, range(0, 40, 3)) < 1e-6
 

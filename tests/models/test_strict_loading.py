@@ -64,7 +64,7 @@ def test_weights_that_are_not_numbers_give_an_error_and_no_text(tiny_llama, tmp_
         ({"tokenizer.ggml.tokens": ["a"] * (2**20 + 1)}, Weights.vocabulary, "has 1048577 tokens"),
         (
             {"llama.expert_count": 1, "llama.expert_feed_forward_length": 2**15 + 1},
-            lambda weights: Experts(weights, "blk.0", RMSNorm(np.ones(32), 1), shared=False),
+            lambda weights: Experts(weights, "blk.0", RMSNorm(np.ones(32), 1)),
             "expert_feed_forward_length to 32769",
         ),
     ],

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 from support.passes import ModelRunner, mean_kl, relative_error, same_bits
 from support.real_models import sample_ids
-from support.tiny_models import VOCABULARY_SIZE, make_gguf
+from support.tiny_models import GEMMA_EXPERTS, VOCABULARY_SIZE, load_checkpoint, make_gguf
 
 EXACT_CACHE = ("f32", "f32")
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY_SIZE, 90).tolist()
@@ -31,13 +30,18 @@ CONFIGS = {
     "qwen35": ("qwen35", {}),
     "qwen35 tied, with an MTP head": ("qwen35", {"tie_word_embeddings": True, "mtp": True}),
     "qwen35moe": ("qwen35moe", {}),
+    "qwen4exp, with an MTP head": ("qwen4exp", {"mtp": True}),
+    "gemma4": ("gemma4", {}),
+    "gemma4 with experts": ("gemma4", GEMMA_EXPERTS),
+    "gpt-oss": ("gpt-oss", {}),
+    "granitemoe": ("granitemoe", {}),
+    "mistral3": ("mistral3", {}),
 }
 
 
 def transformers_logits(checkpoint, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
+        return load_checkpoint(checkpoint)(torch.tensor([tokens])).logits[0].numpy()
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -47,6 +51,18 @@ def test_small_models_match_transformers(name, tmp_path):
     expected = transformers_logits(tmp_path, TOKENS)
     for device in ("torch", "cpu"):
         assert relative_error(ModelRunner(path, device, cache=EXACT_CACHE).logits(TOKENS, [70, 1, 9]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt-oss", "qwen4exp"])
+def test_a_prompt_that_goes_round_every_ring_matches_transformers(family, tmp_path):
+    """Passes are as long as the rings allow, and the end token, which cuts n-grams, is among the tokens."""
+    path, tokens = make_gguf(tmp_path, family), np.random.default_rng(1).integers(0, VOCABULARY_SIZE, 600)
+    tokens[[0, 231, 232, 400]] = 2
+    expected = transformers_logits(tmp_path, tokens.tolist())
+    for device in ("torch", "cpu"):
+        runner = ModelRunner(path, device, 600, EXACT_CACHE, prefill_rows=232)
+        assert all(state.slot_rows == 1 for state in runner.layout.states)
+        assert relative_error(runner.logits(tokens, [232, 1, 9, 232, 16]), expected) < 1e-4
 
 
 @pytest.fixture(scope="module")

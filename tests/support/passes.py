@@ -59,11 +59,13 @@ def Rows(device, rows, function, layout=None):
 
 
 class ModelRunner:
-    def __init__(self, path, device, context=512, cache=("f16", "f16")):
-        self.layout = CacheLayout(context, *cache)
-        model = read_model(open_gguf(path), self.layout)
+    def __init__(self, path, device, context=512, cache=("f16", "f16"), prefill_rows=0):
+        self.layout = CacheLayout(context, *cache, prefill_rows=prefill_rows)
+        self._model = model = read_model(open_gguf(path), self.layout)
         self._state, self._logits = StepBuffers(model.vocabulary, context), ring(context, model.vocabulary)
-        self._program = record(self._state, context, lambda p: p.save_hidden(model.logits(p), self._logits))
+        self._program = record(
+            self._state, self.layout.prefill_rows, lambda p: p.save_hidden(model.logits(p), self._logits)
+        )
         self._prefill = replace(self._program, kind=PassKind.PREFILL)
         self.device = load(device, [self._program, self._prefill])
 
@@ -72,6 +74,7 @@ class ModelRunner:
         self.device.write(self._state.tokens, np.array(tokens))
         for span in spans(len(tokens), sizes or len(tokens)):
             prefill = kind is PassKind.PREFILL if kind else span.rows > MAX_DECODE_ROWS
+            write_ngrams(self.device, self._model, tokens, span)
             self.device.run(self._prefill if prefill else self._program, shuffled(span, self.layout))
         return self.device.read(self._logits.buffer)[: len(tokens)]
 
@@ -79,6 +82,12 @@ class ModelRunner:
         """Again, in a pass of one row."""
         self.device.run(self._program, shuffled(Span(position, 1), self.layout))
         return self.device.read(self._logits.buffer, position, 1)[0]
+
+
+def write_ngrams(device, model, tokens, span):
+    if table := model.ngrams:
+        for position, row in enumerate(table.embeddings(tokens[: span.position + span.rows], span.rows), span.position):
+            device.write(table.ring.buffer, row[None], position % table.ring.rows)
 
 
 def mean_kl(logits, expected_logits):

@@ -1,4 +1,4 @@
-"""Small seeded random models, saved by transformers and converted by localspec."""
+"""Small seeded random models, saved by transformers, and converted by localspec where it can."""
 
 import copy
 import functools
@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from localspec.gguf.convert.writer import convert_checkpoint
+from support.unconverted_models import WRITERS, write_gguf
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 VOCABULARY_SIZE = 448
@@ -60,6 +61,21 @@ _HYBRID = {
     "linear_num_value_heads": 6,
 }
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+_YARN = {"rope_type": "yarn", "rope_theta": 150000.0, "factor": 32.0, "original_max_position_embeddings": 64}
+# The real head sizes, and a window that tests outgrow.
+_GEMMA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 0,
+    "tie_word_embeddings": True,
+}
+# A score is 0 when every head's is negative, and ties have no set order. With 16 heads hardly any is.
+_INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_compress_ratio": 4}
 # As in the real models, the heads of qwen3 and later are together wider than the residual stream.
 FAMILY_CONFIG = {
     "llama": {},
@@ -69,8 +85,51 @@ FAMILY_CONFIG = {
     "qwen3moe": _EXPERTS | {"head_dim": 128, "norm_topk_prob": True},
     "qwen35": _HYBRID,
     "qwen35moe": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 512},
+    "qwen4exp": _HYBRID
+    | _EXPERTS
+    | _INDEXER
+    | {
+        "shared_expert_intermediate_size": 256,
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 64,
+        "indexer_budget": 24,
+        "ple_layer_ids": [3],
+        "heads_per_ngram": 4,
+        "ngram_vocab_size_base": 200,
+        "split_ngram_parts": 2,
+    },
+    "gemma4": _GEMMA | {"final_logit_softcapping": 8.0},
+    "gpt-oss": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 96,
+        "sliding_window": 24,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "granitemoe": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 128,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 3.0,
+        "tie_word_embeddings": True,
+    },
+    "mistral3": {
+        "rope_parameters": _YARN
+        | {
+            "original_max_position_embeddings": 16,
+            "factor": 128.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        }
+    },
 }
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 96}
 _MODEL_TYPES = {"qwen3moe": "qwen3_moe", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
+_MODEL_TYPES |= {"qwen4exp": "qwen4_exp_text", "gemma4": "gemma4_text", "gpt-oss": "gpt_oss", "mistral3": "ministral3"}
 
 
 @functools.cache
@@ -96,6 +155,12 @@ def _tokenizer_json(family: str) -> str:
 
 
 def _random_parameter(family, name, noise):
+    if family == "gpt-oss" and "experts" in name:  # [experts, inputs, outputs], and large enough to be clamped
+        return (
+            0.3 * noise if name.endswith("bias") else (5 if "gate_up" in name else 0.1) * noise / noise.shape[1] ** 0.5
+        )
+    if family == "gemma4" and "q_norm" in name:  # its scores are not scaled
+        return (2 + 0.4 * noise) / len(noise) ** 0.5
     if noise.ndim > 1:
         # Unit gain keeps activations near 1; attention scores and logits get a spread of about 2.
         gain = 2 if any(part in name for part in ("q_proj", "lm_head", "embed_tokens")) else 1
@@ -104,8 +169,41 @@ def _random_parameter(family, name, noise):
         return noise - 1.5  # some heads forget within a few tokens, and some over hundreds
     if name.endswith(".bias"):
         return 0.3 * noise
-    stored_minus_one = family.startswith("qwen35") and "linear_attn" not in name
+    stored_minus_one = family.startswith(("qwen35", "qwen4")) and "linear_attn" not in name
     return 0.2 * noise if stored_minus_one else 1 + 0.2 * noise
+
+
+def _randomized(module, family, generator):
+    import torch
+
+    scalars = [(name, buffer) for name, buffer in module.named_buffers() if name.endswith("layer_scalar")]
+    with torch.no_grad():
+        for name, parameter in (*module.named_parameters(), *scalars):
+            parameter.copy_(_random_parameter(family, name, torch.randn(parameter.shape, generator=generator)))
+    return module.eval()
+
+
+def flash_next_mtp_layer(config):
+    """A random one, as transformers defines it. Its index in a cache is the first attention layer's."""
+    import torch
+    from transformers.modeling_layers import MtpLayerHC
+    from transformers.models.qwen4_exp import modeling_qwen4_exp as parts
+
+    classes = parts.Qwen4ExpTextDecoderLayer, parts.Qwen4ExpTextRMSNorm, parts.Qwen4ExpTextGatedResidual
+    layer = MtpLayerHC(config, *classes, config.layer_types.index("indexed_attention"))
+    return _randomized(layer, "qwen4exp", torch.Generator().manual_seed(1))
+
+
+def make_assistant(target: Path, weight_type: str = "F32"):
+    """A random assistant for the gemma4 that make_gguf wrote there: transformers' model, and a GGUF beside it."""
+    import torch
+    import transformers
+
+    own = {"hidden_size": 128, "num_hidden_layers": 2, "layer_types": _GEMMA["layer_types"][1:]}
+    text = transformers.AutoConfig.for_model("gemma4_text", **copy.deepcopy(DEFAULT_CONFIG | _GEMMA | own))
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=DEFAULT_CONFIG["hidden_size"])
+    model = _randomized(transformers.Gemma4AssistantForCausalLM(config), "gemma4", torch.Generator().manual_seed(1))
+    return model, write_gguf(model, "gemma4-assistant", target.parent, target.with_name("assistant.gguf"), weight_type)
 
 
 def _add_mtp_head(folder, config, random_parameter):
@@ -139,10 +237,7 @@ def make_checkpoint(folder: Path, family: str, *, seed: int = 0, mtp: bool = Fal
     config = transformers.AutoConfig.for_model(_MODEL_TYPES.get(family, family), **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.copy_(random_parameter(name, parameter.shape))
-    model.save_pretrained(folder)
+    _randomized(model, family, generator).save_pretrained(folder)
     if mtp:
         _add_mtp_head(folder, config, random_parameter)
     transformers.PreTrainedTokenizerFast(
@@ -158,8 +253,20 @@ def make_checkpoint(folder: Path, family: str, *, seed: int = 0, mtp: bool = Fal
 def make_gguf(folder: Path, family: str, weight_type: str = "F32", *, seed: int = 0, **options) -> Path:
     """Saves a checkpoint into `folder`, and converts it to a file in that same folder. See `make_checkpoint`."""
     output = folder / f"{family}-{seed}-{weight_type.lower()}.gguf"
-    convert_checkpoint(make_checkpoint(folder, family, seed=seed, **options), output, weight_type)
-    return output
+    if family not in WRITERS:
+        convert_checkpoint(make_checkpoint(folder, family, seed=seed, **options), output, weight_type)
+        return output
+    mtp = options.pop("mtp", False)
+    model = load_checkpoint(make_checkpoint(folder, family, seed=seed, **options))
+    heads = {"mtp": flash_next_mtp_layer(model.config)} if mtp else {}
+    return write_gguf(model, family, folder, output, weight_type, **heads)
+
+
+def load_checkpoint(folder: Path):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,8 @@ def delta_rule(op: ops.DeltaRule, frame: Frame) -> None:
     channels, gates = layer.convolution.shape[1], 2 * layer.value_heads
     records = torch.cat([x[:, :channels], x[:, -gates:]], dim=-1)
     outputs = _advance(layer, records, frame)[frame.span.replayed :]
-    frame.tensors[op.out] = frame.rms_norm(outputs, layer.norm).flatten(1) * functional.silu(x[:, channels:-gates])
+    gate = functional.sigmoid if layer.sigmoid_gate else functional.silu
+    frame.tensors[op.out] = frame.rms_norm(outputs, layer.norm).flatten(1) * gate(x[:, channels:-gates])
     latest = slice(-layer.records.rows, None)
     frame.buffers[layer.records.buffer][frame.positions[latest] % layer.records.rows] = records[latest].cpu().numpy()
 

@@ -7,7 +7,7 @@ from localspec.backends.device import LoadProgress
 from localspec.backends.host import available_memory
 from localspec.backends.host_device import HostDevice
 from localspec.backends.placement import Placement
-from localspec.backends.reference import attention, delta_rule, projections, rows, sampling
+from localspec.backends.reference import attention, delta_rule, projections, rows, sampling, streams
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
 from localspec.program import ops
@@ -23,6 +23,12 @@ _FUNCTIONS = {
     ops.LoadHidden: rows.load_hidden,
     ops.Concat: rows.concat,
     ops.Convolve: rows.convolve,
+    ops.Normalize: rows.normalize,
+    ops.Unary: rows.unary,
+    ops.DilatedConv: rows.dilated_conv,
+    ops.MixStreams: streams.mix_streams,
+    ops.AddToStreams: streams.add_to_streams,
+    ops.GateStreams: streams.gate_streams,
     ops.Project: projections.project,
     ops.Swiglu: projections.swiglu,
     ops.Experts: projections.experts,
@@ -31,6 +37,8 @@ _FUNCTIONS = {
     ops.RopeAngles: attention.rope_angles,
     ops.WriteKv: attention.write_kv,
     ops.Attend: attention.attend,
+    ops.WriteIndex: attention.write_index,
+    ops.SelectBlocks: attention.select_blocks,
     ops.Trim: sampling.trim,
     ops.Propose: sampling.propose,
     ops.Verify: sampling.verify,

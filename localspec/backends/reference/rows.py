@@ -1,6 +1,8 @@
-"""Embedding lookup, hidden-state rings, concat, and the short convolution along rows."""
+"""Embedding lookup, hidden-state rings, concat, norms, unary functions, and the short convolutions along rows."""
 
+import numpy as np
 import torch
+from torch.nn import functional
 
 from localspec.backends.reference.frame import Frame
 from localspec.program import ops
@@ -25,6 +27,29 @@ def load_hidden(op: ops.LoadHidden, frame: Frame) -> None:
 def concat(op: ops.Concat, frame: Frame) -> None:
     halves = [frame.rms_norm(frame.tensors[x], norm) for x, norm in ((op.x, op.norm), (op.second, op.second_norm))]
     frame.tensors[op.out] = torch.cat(halves, dim=-1)
+
+
+def normalize(op: ops.Normalize, frame: Frame) -> None:
+    x = frame.tensors[op.x]
+    if op.norm:
+        streams = torch.unflatten(x, -1, (op.streams, -1))
+        x = (streams * torch.rsqrt(streams.square().mean(-1, keepdim=True) + op.norm.epsilon)).flatten(1)
+        x = x * frame.upload(op.norm.weight)
+    frame.tensors[op.out] = op.scale * (x if op.add_to is None else frame.tensors[op.add_to] + x)
+
+
+def unary(op: ops.Unary, frame: Frame) -> None:
+    x = frame.tensors[op.x][:, op.first_column :][:, : op.out_width]
+    if op.function is ops.Function.SOFTCAP:
+        x = op.cap * torch.tanh(x / op.cap)
+    frame.tensors[op.out] = functional.silu(x) if op.function is ops.Function.SILU else x
+
+
+def dilated_conv(op: ops.DilatedConv, frame: Frame) -> None:
+    x, reach, start = frame.tensors[op.x], (op.taps - 1) * op.dilation, frame.span.position
+    rows = torch.cat([frame.load_hidden(op.recent, np.arange(start - reach, start)), x])
+    taps = [each * rows[reach - tap * op.dilation :][: len(x)] for tap, each in enumerate(frame.upload(op.weights))]
+    frame.tensors[op.out] = frame.tensors[op.add_to] + functional.silu(torch.stack(taps).sum(0))
 
 
 def convolve(op: ops.Convolve, frame: Frame) -> None:

@@ -37,11 +37,11 @@ class EmbeddingProgram:
     @classmethod
     def of(cls, options: EngineOptions, file: GgufFile, context: int, rows: int) -> Self:
         cached = max(context, MAX_SEQUENCES * PAGE_TOKENS)  # even the shortest input takes a page
-        layout = CacheLayout(cached, options.cache_type_k, options.cache_type_v, MAX_SEQUENCES)
+        layout = CacheLayout(cached, options.cache_type_k, options.cache_type_v, MAX_SEQUENCES, rows)
         model = read_model(file, layout, embedding=True)
         buffers = StepBuffers(model.vocabulary, context, MAX_SEQUENCES)
-        hidden = Ring.of("hidden states", rows, model.width, MAX_SEQUENCES)
-        prefill = record(buffers, rows, lambda p: model.hidden(p, [Tap(hidden)]), PassKind.PREFILL)
+        hidden = Ring.of("hidden states", layout.prefill_rows, model.width, MAX_SEQUENCES)
+        prefill = record(buffers, layout.prefill_rows, lambda p: model.hidden(p, [Tap(hidden)]), PassKind.PREFILL)
         return cls(prefill, layout, buffers.tokens, hidden)
 
 

@@ -14,11 +14,20 @@ from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
 from localspec.models.decoder import Decoder
-from localspec.models.families import Kind, model_weights, read_dflash, read_model, read_mtp
+from localspec.models.families import (
+    Kind,
+    model_weights,
+    read_assistant,
+    read_dflash,
+    read_draft_model,
+    read_model,
+    read_mtp,
+)
 from localspec.models.rotary import longest_context
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.planner import plan_memory
 from localspec.program.step_buffers import StepBuffers
+from localspec.speculation.assistant import AssistantDrafter
 from localspec.speculation.attached import DFlashDrafter, MtpDrafter
 from localspec.speculation.draft_model import DraftModel
 from localspec.speculation.drafter import Drafter
@@ -81,20 +90,23 @@ def _require_every_layer(on_card: int, metadata: Metadata) -> None:
 
 
 def record_model(options: EngineOptions, files: ModelFiles, context: int, prefill_rows: int) -> ModelPrograms:
-    layout = CacheLayout(context, options.cache_type_k, options.cache_type_v, options.parallel)
+    layout = CacheLayout(context, options.cache_type_k, options.cache_type_v, options.parallel, prefill_rows)
     model = read_model(files.target.file, layout)
     buffers = StepBuffers(model.vocabulary, context, options.parallel)
-    drafters = [_drafter(source, model, buffers, layout, prefill_rows) for source in files.drafts]
+    drafters = [_drafter(source, model, buffers, layout) for source in files.drafts]
     drafters += [Lookup()] * files.lookup
-    return ModelPrograms(model, drafters, buffers, layout, prefill_rows, logits_all=options.logits_all)
+    return ModelPrograms(model, drafters, buffers, layout, logits_all=options.logits_all)
 
 
-def _drafter(source: DraftSource, target: Decoder, buffers: StepBuffers, layout: CacheLayout, rows: int) -> Drafter:
-    layout.owner = source.name
+def _drafter(source: DraftSource, target: Decoder, buffers: StepBuffers, layout: CacheLayout) -> Drafter:
+    layout.owner, rows = source.name, layout.prefill_rows
     match source.kind:
         case Kind.MTP:
             return MtpDrafter(source.name, read_mtp(source.file, target, layout), buffers, layout, rows)
         case Kind.DFLASH:
             return DFlashDrafter(source.name, read_dflash(source.file, target, layout), buffers, rows)
         case Kind.MODEL:
-            return DraftModel(source.name, read_model(source.file, layout), buffers, rows)
+            model = read_draft_model(source.file, layout)  # whose windows may lower the rows of a prefill
+            return DraftModel(source.name, model, buffers, layout.prefill_rows)
+        case Kind.ASSISTANT:
+            return AssistantDrafter(source.name, read_assistant(source.file, target), buffers, layout)

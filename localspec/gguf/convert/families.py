@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.gguf.convert.granite import GraniteExperts, granite_scales
 from localspec.gguf.convert.hybrid import convert_hybrid
 from localspec.gguf.convert.parts import Attention, Block, Experts, Network, Table, embedding_and_head, swiglu_table
 from localspec.gguf.convert.plan import PlannedTensor, Weights
@@ -74,6 +75,14 @@ def _qwen3_moe(config: Settings, weights: Weights) -> Network:
     return _qwen3(config, weights, Experts.of(config))
 
 
+def _granite_moe(config: Settings, weights: Weights) -> Network:
+    if config.get("attention_bias", bool, False):
+        raise unsupported(config.path, "attention_bias in a granitemoe model")
+    experts = GraniteExperts.of(config, hidden="intermediate_size")
+    network = _plain("granitemoe", config, weights, interleaved_rope=True, experts=experts)
+    return replace(network, keys=network.keys | granite_scales(config))
+
+
 def _plain(
     architecture: str,
     config: Settings,
@@ -136,6 +145,7 @@ def _interleave_halves(tensor: PlannedTensor, head_size: int) -> PlannedTensor:
 
 
 _FAMILIES: dict[str, Callable[[Settings, Weights], Network]] = {
+    "granitemoe": _granite_moe,
     "llama": _llama,
     "mistral": _llama,
     "qwen2": partial(_plain, "qwen2", biased=_QKV),

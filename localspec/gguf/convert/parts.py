@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -75,23 +75,27 @@ class Experts:
     hidden: int
     count: int
     used: int
+    # In a layer of the checkpoint:
+    router: ClassVar[str] = "mlp.gate.weight"
+    gate_up: ClassVar[str] = "mlp.experts.gate_up_proj"
+    down: ClassVar[str] = "mlp.experts.down_proj"
 
     @classmethod
-    def of(cls, config: Settings) -> Self:
+    def of(cls, config: Settings, hidden: str = "moe_intermediate_size") -> Self:
         count = config.size("num_local_experts" if "num_local_experts" in config.values else "num_experts")
         if (used := config.size("num_experts_per_tok")) > count:
             raise damaged(config.path, f"it picks {used} of {count} experts")
         if config.get("mlp_only_layers", list, []) or config.size("decoder_sparse_step", 1) != 1:
             raise unsupported(config.path, "layers without experts (mlp_only_layers or decoder_sparse_step)")
-        return cls(config.size("hidden_size"), config.size("moe_intermediate_size"), count, used)
+        return cls(config.size("hidden_size"), config.size(hidden), count, used)
 
     def keys(self) -> Keys:
         return {"expert_count": self.count, "expert_used_count": self.used, "expert_feed_forward_length": self.hidden}
 
     def take(self, block: Block) -> list[PlannedTensor]:
         """A checkpoint may store one layer's experts fused and another's one by one."""
-        router = block.take("ffn_gate_inp.weight", "mlp.gate.weight", (self.count, self.width))
-        fused = f"{block.stored_prefix}.mlp.experts.gate_up_proj" in block.weights
+        router = block.take("ffn_gate_inp.weight", self.router, (self.count, self.width))
+        fused = f"{block.stored_prefix}.{self.gate_up}" in block.weights
         return [replace(router, keep_f32=True), *(self._fused(block) if fused else self._one_by_one(block))]
 
     def _fused(self, block: Block) -> list[PlannedTensor]:
@@ -99,8 +103,8 @@ class Experts:
             part = both.mapped(lambda experts: experts[:, rows], (self.count, self.hidden, self.width))
             return replace(part, name=f"blk.{block.index}.ffn_{role}_exps.weight")
 
-        both = block.take("ffn_gate_up_exps", "mlp.experts.gate_up_proj", (self.count, 2 * self.hidden, self.width))
-        down = block.take("ffn_down_exps.weight", "mlp.experts.down_proj", (self.count, self.width, self.hidden))
+        both = block.take("ffn_gate_up_exps", self.gate_up, (self.count, 2 * self.hidden, self.width))
+        down = block.take("ffn_down_exps.weight", self.down, (self.count, self.width, self.hidden))
         return [half("gate", slice(self.hidden)), half("up", slice(self.hidden, None)), down]
 
     def _one_by_one(self, block: Block) -> list[PlannedTensor]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from localspec.program import ops
-from localspec.program.operands import Buffer, KVLayer, Matrix, Recurrence, Tensor, WeightRows
+from localspec.program.operands import Buffer, IndexLayer, KVLayer, Matrix, Recurrence, Ring, Tensor, WeightRows
 from localspec.program.parallel.sharding import IndivisibleError, Shard
 from localspec.program.parallel.shards import Shards
 from localspec.program.planner import plan_memory
@@ -37,14 +37,17 @@ def split_layers(programs: Sequence[Program], shares: Sequence[float]) -> Shards
 def _anchors(op: ops.Op) -> Iterator[Anchor]:
     yield from (matrix.source for matrix in op.operands(Matrix))
     yield from (buffer for cache in op.operands(KVLayer) for buffer in (cache.keys, cache.values))
-    yield from (buffer for layer in op.operands(Recurrence) for buffer in (layer.state, layer.records.buffer))
+    yield from (layer.state for layer in op.operands(Recurrence))
+    yield from (index.keys for index in op.operands(IndexLayer))
+    yield from (ring.buffer for ring in op.operands(Ring))
 
 
 def _target_blocks(programs: Sequence[Program]) -> Iterator[set[Anchor]]:
     block: set[Anchor] = set()
     for program in filter(lambda each: each.verifies, programs):
         for op in program.ops:
-            block.update(_anchors(op))
+            if not isinstance(op, ops.SaveHidden):  # a ring stays with what reads it, which may be a drafter
+                block.update(_anchors(op))
             if getattr(op, "out", None) in program.block_outputs:
                 yield block
                 block = set()
@@ -60,16 +63,21 @@ def _trim_on_every_rank(trim: ops.Trim, stages: Sequence[list[ops.Op]]) -> None:
         stage.append(trim)
 
 
+def _owner(op: ops.Op, ranks: Mapping[Anchor, int], holders: Mapping[Tensor, list[int]], last: int) -> int:
+    if isinstance(op, ops.RowOp) and not any(_anchors(op)):
+        return holders[op.x][0]
+    return next((ranks[anchor] for anchor in _anchors(op) if anchor in ranks), last)
+
+
 def _stages(program: Program, ranks: Mapping[Anchor, int], world: int) -> list[Program]:
-    """Each op runs on the rank of its weights. RoPE's angles are cheaper to compute on every rank than to send."""
+    """Each op runs with its weights, or else its input. RoPE's angles are cheaper to compute everywhere than send."""
     stages: list[list[ops.Op]] = [[] for _ in range(world)]
     holders: dict[Tensor, list[int]] = {}
     for op in program.ops:
         if isinstance(op, ops.Trim) and program.verifies:
             _trim_on_every_rank(op, stages)
             continue
-        owner = next((ranks[anchor] for anchor in _anchors(op) if anchor in ranks), world - 1)
-        for rank in range(world) if isinstance(op, ops.RopeAngles) else [owner]:
+        for rank in range(world) if isinstance(op, ops.RopeAngles) else [_owner(op, ranks, holders, world - 1)]:
             for tensor in op.operands(Tensor):
                 if rank in (held := holders.setdefault(tensor, [])):
                     continue

@@ -5,7 +5,7 @@ by the matching inputs, so each mixer and each feed-forward block ends in one al
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -30,7 +30,7 @@ class _Rank:
         self.parts: dict[Buffer, Buffer] = {}
         self._local: dict[Tensor, tuple[Tensor, Columns]] = {}  # a sharded tensor: this rank's part, and its columns
         self._cache, self._recurrence = functools.cache(self._shard_cache), functools.cache(self._shard_recurrence)
-        self._rows = functools.cache(_pick_rows)
+        self._rows: Callable[[Matrix, Columns], Matrix] = functools.cache(lambda matrix, runs: matrix.picked(*runs))
 
     def program(self, program: Program) -> Program:
         # A shared expert's partial sum is added to the routed experts', and all-reduced with it.
@@ -60,7 +60,9 @@ class _Rank:
             case ops.Attend(x=Tensor(sharding=Sharding() as sharding)):
                 cache, out = self._cache(op.cache, sharding.owned(self._shard)), self._part(op.out)[0]
                 heads = op.heads // op.cache.heads * cache.heads
-                yield replace(op, x=self._local[op.x][0], heads=heads, cache=cache, out=out)
+                first = sharding.owned(self._shard).start * heads // cache.heads
+                sinks = None if op.sinks is None else op.sinks[first : first + heads]
+                yield replace(op, x=self._local[op.x][0], heads=heads, cache=cache, sinks=sinks, out=out)
             case ops.DeltaRule() if op.x.sharding:
                 out = self._part(op.out)[0]
                 yield replace(op, x=self._local[op.x][0], recurrence=self._recurrence(op.recurrence), out=out)
@@ -125,11 +127,3 @@ class _Rank:
             state=self._buffer(layer.state, key_heads, layer.key_heads),
             records=Ring(self._buffer(layer.records.buffer, key_heads, layer.key_heads)),
         )
-
-
-def _pick_rows(matrix: Matrix, runs: Columns) -> Matrix:
-    rows = matrix.source.rows
-    picked = rows[runs[0].start : runs[0].stop] if len(runs) == 1 else tuple(rows[i] for i in chain(*runs))
-    return replace(
-        matrix, rows=picked, bias=None if matrix.bias is None else matrix.bias.take(list(chain(*runs)), axis=-1)
-    )

@@ -53,7 +53,8 @@ def test_no_access_is_flat_and_nothing_is_called(assembly):
 def test_the_matrix_instruction_is_where_it_should_be(assembly):
     users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
     gemms = {"gemm_f16", "gemm_f16_small", "gemm_int8", "gemm_int8_small", "quantize_weights"}
-    assert users - gemms == {*CHOICES["gemv_kernel"], "gemv_64", "attend", "attend_streaming", "probe"}
+    attention = {"attend", "attend_streaming", "attend_wide", "attend_sparse"}
+    assert users - gemms == {*CHOICES["gemv_kernel"], "gemv_64", *attention, "probe"}
     assert gemms < users
 
 
@@ -108,7 +109,9 @@ def test_deltanet_issues_nearly_all_of_a_steps_128_products_in_pairs():
     assert sum(bool(re.match(r"v_dual_(fmac|mul)_f32.* v_dual_(fmac|mul)_f32", line)) for line in lines) >= 56
 
 
-@pytest.mark.parametrize(("kernel", "waves"), [("attend", 16), ("attend_streaming", 16), ("delta_rule", 16)])
+@pytest.mark.parametrize(
+    ("kernel", "waves"), [("attend", 16), ("attend_streaming", 16), ("attend_sparse", 16), ("delta_rule", 16)]
+)
 def test_two_workgroups_fit_on_a_pair_of_compute_units(kernel, waves):
     assert groups_a_pair(kernel, waves) >= 2
 

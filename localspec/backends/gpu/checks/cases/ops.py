@@ -14,7 +14,19 @@ from localspec.gguf.random_blocks import random_weight
 from localspec.gguf.reader import GgufTensor
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.draft_head import DraftHead
-from localspec.program.operands import DRAFT_HEAD_PICKS, Matrix, Recurrence, Ring, RMSNorm, Rope, Tensor, Vector
+from localspec.program.operands import (
+    DRAFT_HEAD_PICKS,
+    SILU,
+    Activation,
+    Matrix,
+    Recurrence,
+    Ring,
+    RMSNorm,
+    Rope,
+    Tensor,
+    Vector,
+)
+from localspec.program.ops import Function
 from localspec.program.recorder import Recorder
 
 Weights = Callable[[Type, int, int, np.random.Generator], GgufTensor]
@@ -45,7 +57,7 @@ def growing_rows(weights: Weights = random_weight) -> Rows:
     return Rows(x, lambda p, x: p.project(x, matrix, norm=norm))
 
 
-def feed_forward(weights: Weights = random_weight) -> Rows:
+def feed_forward(weights: Weights = random_weight, activation: Activation = SILU) -> Rows:
     """In decoding each matmul writes the rows of the next in f16."""
     rng, width, hidden = np.random.default_rng(10), 256, 256
     first, gate, up = (Matrix(weights(Type.Q4_K, each, width, rng)) for each in (width, hidden, hidden))
@@ -53,7 +65,7 @@ def feed_forward(weights: Weights = random_weight) -> Rows:
 
     def function(p: Recorder, x: Tensor) -> Tensor:
         x = p.project(x, first, add_to=x)
-        return p.project(p.swiglu(x, gate, up, norm=norm), down, add_to=x)
+        return p.project(p.swiglu(x, gate, up, norm=norm, activation=activation), down, add_to=x)
 
     return Rows(rng.standard_normal((50, width)) * np.resize([1e-5, 1, 1e6], (50, 1)), function)
 
@@ -101,21 +113,26 @@ def experts(
     shared: bool = True,
     rows: int = 40,
     spoil: Sequence[int] = (),
+    activation: Activation = SILU,
 ) -> Rows:
+    """With another activation, the experts have biases too."""
     rng, count, width, hidden = np.random.default_rng(3), 7, 256, 96
 
     def matrix(kind: Type, outputs: int, inputs: int) -> Matrix:
         weight = replace(weights(kind, count * outputs, inputs, rng), shape=(count, outputs, inputs))
-        return Matrix(weight, scales=rng.uniform(0.5, 2, count).astype(np.float32))
+        bias = None if activation is SILU else rng.standard_normal((count, outputs), np.float32)
+        return Matrix(weight, bias, rng.uniform(0.5, 2, count).astype(np.float32))
 
     fused, down = matrix(kinds[0], 2 * hidden, width), matrix(kinds[1], width, hidden)
-    gate, up = (replace(fused, rows=range(first, first + hidden)) for first in (0, hidden))
+    gate, up = (fused.picked(range(first, first + hidden)) for first in (0, hidden))
     router = Matrix(weights(Type.F16, count + shared, width, rng))
     norm, x = RMSNorm(rng.uniform(0.5, 2, width).astype(np.float32), 1e-6), rng.standard_normal((rows, width))
     x[list(spoil)] = np.nan
 
     def function(p: Recorder, x: Tensor) -> Tensor:
-        return p.experts(x, p.project(x, router), 3, gate, up, down, norm=norm, shared=x if shared else None)
+        return p.experts(
+            x, p.project(x, router), 3, gate, up, down, norm=norm, shared=x if shared else None, activation=activation
+        )
 
     return Rows(x, function)
 
@@ -129,20 +146,45 @@ def attention(
     cache: tuple[str, str] = ("f16", "f16"),
     spoil: Sequence[int] = (),
     slots: int = 1,
+    keys_as_values: bool = False,
     **kind: Any,
 ) -> Rows:
-    """`kind` goes to Recorder.attend."""
-    rng = np.random.default_rng(1)
-    x = rng.standard_normal((ATTENTION_POSITIONS, (heads * (1 + kind.get("gated", 0)) + 2 * kv_heads) * size))
+    """`kind` goes to Recorder.attend. Keys that are also the values get a norm as those."""
+    rng, kv_parts = np.random.default_rng(1), 2 - keys_as_values
+    x = rng.standard_normal((ATTENTION_POSITIONS, (heads * (1 + kind.get("gated", 0)) + kv_parts * kv_heads) * size))
     x[list(spoil)] = np.nan
     q_norm, k_norm = (RMSNorm((1.5 + 0.2 * rng.standard_normal(size)).astype(np.float32), 1e-6) for _ in range(2))
     layout = CacheLayout(slots * ATTENTION_POSITIONS, *cache, slots)
-    layer = layout.add_layer(kv_heads, size, kind.get("window", 0))
+    layer = layout.add_draft_layer(kv_heads, size, kind.get("window", 0))
 
     def function(p: Recorder, x: Tensor) -> Tensor:
         rope = Rope(p.rope_angles(np.geomspace(1, 1e-4, pairs, dtype=np.float32), 1.1), neighbours)
-        p.write_kv(x, layer, rope, norm=k_norm)
+        p.write_kv(
+            x, layer, rope, norm=k_norm, keys_as_values=keys_as_values, value_norm=q_norm if keys_as_values else None
+        )
         return p.attend(x, heads, layer, rope, norm=q_norm, **kind)
+
+    return Rows(x, function, layout)
+
+
+def sparse_attention(
+    cache: tuple[str, str] = ("f16", "f16"), block_size: int = 4, budget: int = 11, slots: int = 1
+) -> Rows:
+    """Two heads leave a quarter of the scores tied at 0."""
+    rng, heads, kv_heads, size, index_heads, index_size, pairs = np.random.default_rng(11), 6, 2, 64, 2, 48, 16
+    index_width = (index_heads + 1) * index_size
+    x = rng.standard_normal((ATTENTION_POSITIONS, (heads + 2 * kv_heads) * size))
+    layout = CacheLayout(slots * ATTENTION_POSITIONS, *cache, slots)
+    layer, index = layout.add_layer(kv_heads, size), layout.add_index(index_heads, index_size, pairs, block_size)
+    q_norm, k_norm = (RMSNorm(_near_one(rng, index_size), 1e-6) for _ in range(2))
+
+    def function(p: Recorder, x: Tensor) -> Tensor:
+        rope = Rope(p.rope_angles(np.geomspace(1, 1e-4, pairs, dtype=np.float32), 1.0), False)
+        rows = p.concat(p.columns(x, range(5, 5 + index_width)), None, rope.angles, None)
+        p.write_index(rows, index, k_norm)
+        selection = p.select_blocks(rows, index, q_norm, budget)
+        p.write_kv(x, layer, rope)
+        return p.attend(x, heads, layer, rope, selection=selection)
 
     return Rows(x, function, layout)
 
@@ -155,11 +197,12 @@ def delta_rule(
     spoil: Sequence[int] = (),
     slots: int = 1,
     positions: int = DELTA_POSITIONS,
+    sigmoid_gate: bool = False,
 ) -> Rows:
     layout = CacheLayout(1, slots=slots)
     layer, x = delta_layer(layout, key_heads, heads, size, taps, positions)
     x[5, -1], x[list(spoil)] = 100, np.nan  # softplus must not overflow
-    return Rows(x, lambda p, x: p.delta_rule(x, layer), layout)
+    return Rows(x, lambda p, x: p.delta_rule(x, replace(layer, sigmoid_gate=sigmoid_gate)), layout)
 
 
 def delta_layer(
@@ -196,6 +239,33 @@ def row_ops(name: str) -> Rows:
         "convolve": lambda p, x: p.convolve(x, base, x, 18, 16, norm=first, add_to=x),
     }
     return Rows(x, functions[name])
+
+
+def norms_and_functions(size: int = 576) -> Rows:
+    """Each stream takes more than one workgroup."""
+    rng, streams = np.random.default_rng(12), 3
+    norm = RMSNorm(_near_one(rng, streams * size), 1e-6)
+    x = (rng.standard_normal((21, streams, size)) * [[0.01], [1], [30]]).reshape(21, -1)
+
+    def function(p: Recorder, x: Tensor) -> Tensor:
+        joined = p.concat(p.columns(x, range(3, 67), Function.SILU), None, p.columns(x, range(64, x.width)), None)
+        capped = p.softcap(p.normalize(joined, norm, streams=streams), 3.0)
+        return p.normalize(x, norm, add_to=p.normalize(capped, None, add_to=capped), scale=0.7)
+
+    return Rows(x, function)
+
+
+def residual_streams(size: int = 544, slots: int = 1) -> Rows:
+    rng, streams, layout = np.random.default_rng(13), 3, CacheLayout(1, slots=slots)
+    x, weights = (rng.standard_normal((rows, streams * size), np.float32) for rows in (DELTA_POSITIONS, 4))
+    recent = layout.add_history("recent", streams * size, 9)
+
+    def function(p: Recorder, x: Tensor) -> Tensor:
+        mean = p.mix_streams(x, streams)
+        added = p.add_to_streams(mean, streams, x, p.add_to_streams(mean, streams))
+        return p.mix_streams(p.dilated_conv(p.gate_streams(mean, x, added), weights, 3, recent, added), streams, x)
+
+    return Rows(x, function, layout)
 
 
 def _near_one(rng: np.random.Generator, size: int) -> Vector:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
@@ -14,7 +15,7 @@ from localspec.backends.gpu.checks.cases.rows import Array, Rows, as_tensor, sam
 from localspec.gguf.random_blocks import WEIGHT_TYPES
 from localspec.gguf.reader import GgufTensor
 from localspec.program.batch import Batch, Span
-from localspec.program.operands import MAX_DECODE_ROWS, Buffer, Ring, Selector, Table, Tensor
+from localspec.program.operands import MAX_DECODE_ROWS, Activation, Buffer, Ring, Selector, Table, Tensor
 from localspec.program.ops import Embed, Propose, Trim, Verify
 from localspec.program.recorder import PassKind, Program, Recorder, record
 from localspec.program.step_buffers import CONTROL, StepBuffers, dense_proposals
@@ -23,6 +24,7 @@ from localspec.program.step_buffers import CONTROL, StepBuffers, dense_proposals
 _FP32, _F16, _QUANTIZED_CACHE = 1e-4, 1e-5**0.5, 1e-2
 _BYTES = 1.5e-2  # of one product; three in a row have twice that
 _MOST_SEGMENTS = 4
+_ACTIVATION = Activation(1.6, 0.07, 1.5, 0.5)  # with every term at work
 
 INT8_GROUP = "8-bit matmul"  # the cases that run with int8 prefill
 CACHE_TYPES = (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0"), ("f16", "f16"))  # of keys and of values
@@ -238,8 +240,9 @@ def every_case(
         *(RowsCase("embedding and matmul", kind.name, _F16, ops.matmul(kind, weights), batched=True) for kind in kinds),
         RowsCase("fused matmuls", "mixed types", _F16, ops.fused_matmuls(weights), batched=True),
         RowsCase("fused matmuls", "growing rows", _F16, ops.growing_rows(weights), (MAX_DECODE_ROWS,), batched=True),
-        RowsCase("fused matmuls", "a feed-forward", _F16, ops.feed_forward(weights), batched=True),
+        RowsCase("fused matmuls", "a feed-forward", _F16, ops.feed_forward(weights, _ACTIVATION), batched=True),
         RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19), batched=True),
+        RowsCase("experts", "with biases", _F16, ops.experts(weights, rows=19, activation=_ACTIVATION), batched=True),
     ]
     launches = -(-len(kinds) // _MOST_SEGMENTS)
     for together in (kinds[first::launches] for first in range(launches)):
@@ -258,7 +261,15 @@ def every_case(
         many, gated = ops.attention(32, 32, 32, cache=cache), ops.attention(2, 1, 256, cache=cache, gated=True)
         cases.append(RowsCase("attention", name, limit, many, (200, 7), steady_from=250))
         cases.append(RowsCase("attention", f"{name}, gated", limit, gated, (200, 7), steady_from=250))
+        wide = ops.attention(2, 1, 512, 256, cache=cache, keys_as_values=True)
+        cases.append(RowsCase("attention", f"{name}, heads of 512", limit, wide, (200, 7), steady_from=250))
+        cases.append(RowsCase("sparse attention", name, limit, ops.sparse_attention(cache), (200, 7), steady_from=250))
         if cache == caches[-1]:
+            scaled: dict[str, Any] = {"gain": 0.6, "temperature_scale": 0.1, "temperature_length": 50}
+            sinks = ops.attention(cache=cache, sinks=np.linspace(-2, 6, 4, dtype=np.float32), **scaled)
+            cases.append(RowsCase("attention", f"{name}, scaled, with sinks", limit, sinks, (200, 7), steady_from=250))
+            sparse = ops.sparse_attention(cache, 2, 3, slots=3)
+            cases.append(SequencesCase("sparse attention", f"{name}, three sequences", limit, sparse))
             several = ops.attention(20, 1, 32, cache=cache, slots=3)
             cases.append(SequencesCase("attention", f"{name}, three sequences", limit, several))
     if ("f16", "f16") in caches:
@@ -266,9 +277,12 @@ def every_case(
         cases.append(RowsCase("attention", "f16, in a window", _F16, windowed, (200, 7), steady_from=None))
     cases += [
         RowsCase("DeltaNet", "heads of 128", _FP32, ops.delta_rule(1, 2, 128), (1, 50, 7)),
-        RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2), (1, 50, 7)),
+        RowsCase("DeltaNet", "heads of 96", _FP32, ops.delta_rule(1, 1, 96, taps=2, sigmoid_gate=True), (1, 50, 7)),
         RowsCase("DeltaNet", "halved heads", _FP32, ops.delta_rule(3, 33, positions=130), steady_from=None),
         SequencesCase("DeltaNet", "three sequences", _FP32, ops.delta_rule(1, 2, slots=3)),
+        RowsCase("norms and functions", "three streams", _FP32, ops.norms_and_functions(), (8, 1, 5)),
+        RowsCase("residual streams", "every op", _FP32, ops.residual_streams(), (1, 50, 7)),
+        SequencesCase("residual streams", "three sequences", _FP32, ops.residual_streams(64, slots=3)),
     ]
     for name in ("load_hidden", "concat", "convolve"):
         cases.append(RowsCase("drafters' ops", name, _FP32, ops.row_ops(name), (8, 1, 5), steady_from=None))
@@ -277,6 +291,8 @@ def every_case(
         "DeltaNet": ops.delta_rule(1, 2, 64),
         "experts": ops.experts(weights, rows=19),
         "convolve": ops.row_ops("convolve"),
+        "a norm": ops.norms_and_functions(),
+        "residual streams": ops.residual_streams(),
     }
     for name, maker in makers.items():
         if maker:
