@@ -7,6 +7,7 @@
 #include "delta_rule.h"
 #include "diagnostics.h"
 #include "draft_head.h"
+#include "expert_cache.h"
 #include "experts.h"
 #include "gemm_f16.h"
 #include "gemm_int8.h"

@@ -19,16 +19,22 @@ def last_turn_end(prompt: Sequence[int], end_ids: Collection[int]) -> int:
     return next((at for at in range(end, max(0, end - _LONGEST_OPENING), -1) if prompt[at - 1] in end_ids), end)
 
 
-def checkpoint_positions(prompt: Sequence[int], start: int, matched: int, end_ids: Collection[int]) -> list[int]:
+def checkpoint_positions(
+    prompt: Sequence[int], start: int, matched: int, end_ids: Collection[int], interval: int | None = None
+) -> list[int]:
     """For a prefill from `start`: after the system prompt, where an earlier prompt diverged (`matched`), at the ends of
-    turns, at intervals, and before the prompt's last token, which the first round computes."""
+    turns, at intervals, and before the prompt's last token, which the first round computes.
+
+    An `interval` is for passes that cost much however short they are. It replaces all but the last turns' ends too.
+    """
     end = len(prompt) - 1
     turn_ends = [position for position in range(start + 1, end) if prompt[position - 1] in end_ids]
     certain = {system_prompt_end(prompt, end_ids) or 0, matched, *turn_ends[-_LAST_TURNS:], end}
     recent, found = set(turn_ends[-_RECENT_TURNS:]), [start]
-    for position in sorted(certain.union(turn_ends)):
-        while position - found[-1] > LONGEST_GAP and position <= end:
-            found.append(found[-1] + LONGEST_GAP)
+    longest = interval or LONGEST_GAP
+    for position in sorted(certain if interval else certain.union(turn_ends)):
+        while position - found[-1] > longest and position <= end:
+            found.append(found[-1] + longest)
         gap = 1 if position in certain else _SHORTEST_RECENT_GAP if position in recent else _SHORTEST_GAP_IN_HISTORY
         if found[-1] + gap <= position <= end:
             found.append(position)

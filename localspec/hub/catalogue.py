@@ -30,7 +30,7 @@ _LIST = cs.custom_error_schema(_NAMES, "names", custom_error_message='a list suc
 # By their names in EngineOptions. Loading checks their values, as it does those of the command line.
 _LOADING = (
     dict.fromkeys(("device", "kernels", "split", "tensor_split", "device_draft", "cache_type_k", "cache_type_v"), _TEXT)
-    | dict.fromkeys(("draft_max", "draft_len"), cs.int_schema(ge=0))
+    | dict.fromkeys(("draft_max", "draft_len", "expert_vram"), cs.int_schema(ge=0))
     | dict.fromkeys(("parallel", "threads"), _COUNT)
     | dict.fromkeys(("cache_ram", "cache_disk"), cs.int_schema(ge=-1))
     | {"chat_template_file": _TEXT}

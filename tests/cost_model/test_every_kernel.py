@@ -15,7 +15,7 @@ VARIANTS = {
     for int8 in (False, True)
     for name in CHOICES
     for value in CHOICES[name]
-}
+} | {Variants(resident_experts=0.5, prefetch_experts=True)}
 
 
 @pytest.mark.parametrize("kinds", [(Type.Q4_K,), pytest.param(tuple(WEIGHT_TYPES), marks=pytest.mark.full)])

@@ -54,7 +54,7 @@ def test_the_matrix_instruction_is_where_it_should_be(assembly):
     users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
     gemms = {"gemm_f16", "gemm_f16_small", "gemm_int8", "gemm_int8_small", "quantize_weights"}
     attention = {"attend", "attend_streaming", "attend_wide", "attend_sparse"}
-    assert users - gemms == {*CHOICES["gemv_kernel"], "gemv_64", *attention, "probe"}
+    assert users - gemms == {*CHOICES["gemv_kernel"], "gemv_64", "gemv_fetching", *attention, "probe"}
     assert gemms < users
 
 
@@ -121,8 +121,9 @@ def test_three_of_a_gemv_fit_so_that_a_matrix_of_5120_rows_is_all_under_way_at_o
     assert groups_a_pair(kernel, 8) >= 3
 
 
-def test_nine_of_four_waves_fit_so_that_one_of_17408_rows_is_too():
-    assert groups_a_pair("gemv", 4) >= 9
+@pytest.mark.parametrize("kernel", ["gemv", "gemv_fetching"])
+def test_nine_of_four_waves_fit_so_that_one_of_17408_rows_is_too(kernel):
+    assert groups_a_pair(kernel, 4) >= 9
 
 
 def test_cycles_are_counted_by_kind_of_instruction_and_rare_blocks_are_known():

@@ -95,7 +95,7 @@ def test_deltanet_reads_the_next_runs_inputs_while_this_one_goes_through_the_sta
 
 
 @each([layout for layout in LAYOUTS if layout != Type.F16])
-@pytest.mark.parametrize("kernel", CHOICES["gemv_kernel"])
+@pytest.mark.parametrize("kernel", [*CHOICES["gemv_kernel"], "gemv_fetching"])
 def test_the_gemv_reads_the_next_unit_and_its_rows_while_it_multiplies_this_one(flows, kernel, layout):
     """The deep one takes two at a time, of which the second may not exist, unless the weights have 8 bits."""
     flow = flows[kernel]
@@ -151,6 +151,14 @@ def test_the_plain_read_asks_for_eight_loads_at_once(flows):
     assert len(loads) == 8 and flow.cover(loads[0], "global_load") >= 7
 
 
+@pytest.mark.parametrize("kernel", ["fetch_experts", "gemv_fetching"])
+def test_a_fetch_of_experts_has_four_reads_on_the_bus_at_once(flows, kernel):
+    flow = flows[kernel]
+    loads = flow.places(only_loop(flow, "fetch"), STREAMING)
+    between = flow.lines[loads[0] : loads[-1]]
+    assert len(loads) == 4 and not any(line.startswith(("s_wait_loadcnt", "global_store")) for line in between)
+
+
 def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
     marks = {
         "attend": [("score", 0), ("gather", 0)],
@@ -159,6 +167,8 @@ def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
         "gemv_deep": [("unit", layout) for layout in LAYOUTS],
         "gemv_cached": [("unit", layout) for layout in LAYOUTS],
         "gemv_64": [("unit", layout) for layout in LAYOUTS],
+        "gemv_fetching": [("fetch", 0), *(("unit", layout) for layout in LAYOUTS)],
+        "fetch_experts": [("fetch", 0)],
         **{kernel: [("stage", layout) for layout in layouts] for kernel, layouts in GEMMS.items()},
         "quantize_weights": [],
     }

@@ -52,7 +52,9 @@ def fault_of(emulator, monkeypatch):
 def test_the_cases_launch_every_kernel_of_one_card_and_each_has_a_family():
     programs = [program for case in selection.every_case(random_weight) for program in case.programs]
     variants = [Variants(gemv_kernel=kernel) for kernel in CHOICES["gemv_kernel"]]
-    variants += [self_test._for_group(Variants(), group) for group in ("", selection.INT8_GROUP)]
+    variants += [
+        self_test._for_group(Variants(), group) for group in ("", selection.INT8_GROUP, selection.EXPERT_CACHE_GROUP)
+    ]
     layouts = (Layout(programs, each) for each in variants)
     lists = (calls for layout in layouts for by_rows in layout.calls.values() for calls in by_rows.values())
     launched = {call.kernel for calls in lists for call in calls}

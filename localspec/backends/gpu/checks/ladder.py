@@ -8,6 +8,7 @@ Two cards repeat some work and must get the same bits from it, so they step down
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -23,7 +24,6 @@ from localspec.backends.gpu.runtime.deadlines import REPORT_CURE
 from localspec.backends.gpu.runtime.driver import LaunchError, Manner
 from localspec.backends.placement import Placement
 from localspec.errors import LocalspecError
-from localspec.program.recorder import Program
 
 Warn = Callable[[str], None]
 
@@ -37,18 +37,19 @@ class CheckedCluster(Cluster):
         self._warn = warn
 
     def load(self, placement: Placement, progress: LoadProgress) -> None:
-        ladder = Ladder(self.cards, placement.programs, self._warn)
+        ladder = Ladder(self.cards, placement, self._warn)
         ladder.choose_kernels()
         super().load(placement, progress)
         ladder.choose_manner(self, self.cards)
 
 
 class Ladder:
-    def __init__(self, cards: Sequence[GpuDevice], programs: Sequence[Program], warn: Warn) -> None:
-        self._cards, self._programs, self._warn = cards, programs, warn
+    def __init__(self, cards: Sequence[GpuDevice], placement: Placement, warn: Warn) -> None:
+        self._cards, self._programs, self._warn = cards, placement.programs, warn
         self._name = " and ".join(str(card.driver.card) for card in cards)
         self._safe, self._variants = cards[0].safe, cards[0].variants
-        self._scope = Scope.of(programs, self._variants)
+        share = max(placement.resident_experts) if placement.resident_experts else None
+        self._scope = Scope.of(self._programs, replace(self._variants, resident_experts=share))
         self._record = Record.open([card.driver.card for card in cards], self._safe, self._variants, self._scope)
 
     def choose_kernels(self) -> None:

@@ -12,7 +12,7 @@ from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
 from localspec.backends.gpu.checks.cases.ops import Weights, decoded_weight
 from localspec.backends.gpu.checks.cases.rows import Array, relative_error
-from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, INT8_GROUP, Case, every_case
+from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, EXPERT_CACHE_GROUP, INT8_GROUP, Case, every_case
 from localspec.backends.gpu.checks.isolation import ChildEndedError, Isolated
 from localspec.backends.gpu.checks.probe import wrong_primitives
 from localspec.backends.gpu.device import GpuDevice
@@ -43,6 +43,7 @@ FAMILIES = {
     "residual streams": ("mix_streams", "add_to_streams", "gate_streams", "dilated_conv"),
     "DeltaNet": ("delta_rule", "record_inputs"),
     "expert routing": ("route", "combine_experts"),
+    "expert cache": ("place_experts", "guess_experts", "fetch_experts", "gemv_fetching"),
     "draft head": ("pick_panels",),
     "drafter": ("load_hidden", "concat", "convolve_rows"),
     "sampler": (
@@ -162,7 +163,8 @@ def _families_of(programs: Sequence[Program], *variants: Variants) -> tuple[str,
 
 
 def _for_group(variants: Variants, group: str) -> Variants:
-    """Whatever the user has chosen, each case must reach the GEMM that it is for."""
+    """Whatever the user has chosen, each case must reach the kernels that it is for."""
+    variants = replace(variants, resident_experts=0.6 if group == EXPERT_CACHE_GROUP else None, prefetch_experts=True)
     return replace(variants, int8_prefill=group == INT8_GROUP, small_tile_rows=min(CHOICES["small_tile_rows"]))
 
 

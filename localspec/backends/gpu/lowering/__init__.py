@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from localspec.backends.gpu.calls import Call, constant
-from localspec.backends.gpu.lowering import attention, collectives, delta_rule, gemm, matmuls, rows, sampling
+from localspec.backends.gpu.lowering import attention, collectives, delta_rule, experts, gemm, matmuls, rows, sampling
 from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
+from localspec.backends.gpu.lowering.expert_cache import caching_experts
 from localspec.backends.gpu.lowering.gemv import fusing_conversions
 from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.program import ops
@@ -18,6 +19,7 @@ __all__ = [
     "collectives",
     "cut_at_verify",
     "delta_rule",
+    "experts",
     "lower",
     "matmuls",
     "row_caps",
@@ -46,7 +48,8 @@ def lower(program: Program, most_rows: int, variants: Variants) -> list[Call]:
     calls = (call for op in program.ops for call in calls_for(op, _rows_of(program, op, most_rows), arithmetic))
     joined = attention.joining_heads(gemm.quantizing_ahead(calls))
     uses = Counter(tensor for op in program.ops for tensor in op.operands(Tensor))  # of which one is the write
-    return fusing_conversions(joined, {tensor for tensor in uses if uses[tensor] == 2})
+    fused = fusing_conversions(joined, {tensor for tensor in uses if uses[tensor] == 2})
+    return caching_experts(fused, program, variants)
 
 
 def _rows_of(program: Program, op: ops.Op, rows: int) -> int:

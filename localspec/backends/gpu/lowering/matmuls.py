@@ -1,4 +1,4 @@
-"""Projections, gated feed-forwards and experts."""
+"""Projections and gated feed-forwards."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant, interface
-from localspec.backends.gpu.lowering.dispatch import ROW_THREADS, Arithmetic, calls_for
+from localspec.backends.gpu.lowering.dispatch import Arithmetic, calls_for
 from localspec.backends.gpu.lowering.gemm import gemm_calls
 from localspec.backends.gpu.lowering.gemv import expert_call, gemv_call, gemv_rows, prepare_call
 from localspec.backends.gpu.packing import panel_bytes
 from localspec.errors import LocalspecError
 from localspec.program import ops
-from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, TILE_ROWS, Activation, Matrix, RMSNorm, Tensor
+from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, Activation, Matrix, RMSNorm, Tensor
 
 
-def _width(matrix: Matrix) -> int:
+def input_width(matrix: Matrix) -> int:
     if (width := matrix.source.inputs) % 32:
         raise LocalspecError(
             f"The tensor {matrix.weight.name} has rows of {width}, and a GPU needs a multiple of 32. Use --device cpu."
@@ -26,10 +26,10 @@ def _width(matrix: Matrix) -> int:
 
 def _inputs(x: Tensor, matrix: Matrix, norm: RMSNorm | None) -> dict[str, Any]:
     bound = max(float(abs(norm.weight).max()), 1e-9) if norm else 1
-    return {"x": x, "width": _width(matrix), "norm": norm, "norm_bound": bound}
+    return {"x": x, "width": input_width(matrix), "norm": norm, "norm_bound": bound}
 
 
-def _outputs(
+def matmul_outputs(
     segments: Sequence[Matrix],
     out: Tensor | Workspace | None,
     *,
@@ -49,7 +49,7 @@ def _outputs(
 @calls_for.register
 def _project(op: ops.Project, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     inputs = _inputs(op.x, op.segments[0], op.norm)
-    outputs = _outputs((op.draft_head,) if op.draft_head else op.segments, op.out, add_to=op.add_to)
+    outputs = matmul_outputs((op.draft_head,) if op.draft_head else op.segments, op.out, add_to=op.add_to)
     if arithmetic.matmul != "gemv" and not op.last_row and not op.draft_head:
         yield from gemm_calls(inputs, outputs, rows, arithmetic, precise=op.precise)
         return
@@ -81,33 +81,13 @@ def _replace_best_estimates(
 
 @calls_for.register
 def _swiglu(op: ops.Swiglu, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    inputs, outputs = _inputs(op.x, op.gate, op.norm), _outputs((op.gate, op.up), op.out, activation=op.activation)
+    inputs, outputs = (
+        _inputs(op.x, op.gate, op.norm),
+        matmul_outputs((op.gate, op.up), op.out, activation=op.activation),
+    )
     if arithmetic.matmul != "gemv":
         yield from gemm_calls(inputs, outputs, rows, arithmetic, precise=False)
         return
     converted = gemv_rows(inputs["width"], op.norm, rows)
     yield prepare_call(op.x, converted, rows)
     yield gemv_call(converted, outputs, rows, arithmetic)
-
-
-@calls_for.register
-def _experts(op: ops.Experts, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    pairs = rows * op.used
-    tile_count = min(pairs, op.experts * ceil_div(rows, TILE_ROWS), op.experts + pairs // TILE_ROWS)
-    tiles = Workspace("expert tiles", tile_count * interface().sizeof("expert_tile"))
-    weights, chosen = Workspace("expert weights", 4 * pairs), Workspace("chosen experts", 4 * pairs)
-    converted = gemv_rows(_width(op.gate), op.norm, rows, scattered=True)
-    hidden = gemv_rows(_width(op.down), None, pairs, scattered=True)
-    results = Workspace("experts' results", 4 * pairs * op.width)
-    routing = {name: getattr(op, name) for name in ("routes", "route_width", "experts", "used")}
-    routing |= {"chosen": chosen, "weights": weights, "tiles": tiles, "tile_count": tile_count}
-    yield Call("route", (1,), constant("MAX_EXPERTS"), routing)
-    yield prepare_call(op.x, converted, rows)
-    gated, down = _outputs((op.gate, op.up), None, activation=op.activation), _outputs((op.down,), results)
-    shape = op.used, tile_count, arithmetic
-    yield expert_call(converted, gated, *shape, tiles=tiles, pairs_per_input=op.used, for_gemv=hidden)
-    yield expert_call(hidden, down, *shape, tiles=tiles, pairs_per_input=1)
-    grid = ceil_div(op.width, 2 * ROW_THREADS), rows
-    yield Call(
-        "combine_experts", grid, ROW_THREADS, {"op": op, "weights": weights, "results": results}, converts=op.out
-    )

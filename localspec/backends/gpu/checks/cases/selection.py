@@ -27,6 +27,7 @@ _MOST_SEGMENTS = 4
 _ACTIVATION = Activation(1.6, 0.07, 1.5, 0.5)  # with every term at work
 
 INT8_GROUP = "8-bit matmul"  # the cases that run with int8 prefill
+EXPERT_CACHE_GROUP = "expert cache"  # those that run with the experts in the host's memory
 CACHE_TYPES = (("q8_0", "q5_1"), ("q5_1", "q4_0"), ("q4_0", "q8_0"), ("f16", "f16"))  # of keys and of values
 
 
@@ -243,6 +244,7 @@ def every_case(
         RowsCase("fused matmuls", "a feed-forward", _F16, ops.feed_forward(weights, _ACTIVATION), batched=True),
         RowsCase("experts", "3 of 7", _F16, ops.experts(weights, rows=19), batched=True),
         RowsCase("experts", "with biases", _F16, ops.experts(weights, rows=19, activation=_ACTIVATION), batched=True),
+        RowsCase(EXPERT_CACHE_GROUP, "4 slots for 7", _F16, ops.experts(weights, rows=19), (17, 1, 1), batched=True),
     ]
     launches = -(-len(kinds) // _MOST_SEGMENTS)
     for together in (kinds[first::launches] for first in range(launches)):
