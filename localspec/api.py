@@ -46,6 +46,7 @@ class LoadOptions(TypedDict, total=False):
     split: str
     tensor_split: str
     device_draft: str
+    expert_vram: int
     chat_template_file: str
 
 

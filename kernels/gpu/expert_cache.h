@@ -191,6 +191,7 @@ LS_DEVICE void fetch_records(const expert_fetch& fetch, int wave, int waves) {
   constexpr int kDepth = LS_FETCH_PIECE_BYTES / (32 * 16);
   const int count = load_uniform(&fetch.copies->count);
   LS_ROLLED for (int i = 0; i < count; i++) {
+    LS_MARK("rare", 0);  // the cost model adds the bus's time from miss rates
     const expert_copy& copy = fetch.copies->list[i];
     const u8* from = fetch.records + u64(load_uniform(&copy.expert)) * fetch.record_bytes;
     u8* to = fetch.slots + load_uniform(&copy.offset);

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _ROWS = {
     "Weights": "weight_bytes",
+    "Experts": "expert_bytes",
     "Drafters": "drafter_bytes",
     "Cache": "cache_bytes",
     "State": "state_bytes",
@@ -55,6 +56,12 @@ def _describe(found: "Fit", served: "Fit") -> Iterator[str]:
     if served is not found and served.fits:
         gigabytes = f"{served.total_bytes / 1e9:.2f} GB"
         yield f"Without -np, serve takes {_slots(served)} and a context of {served.context:,}, in {gigabytes}."
+    if offloaded := found.resident_experts is not None:
+        host = found.places[-1]
+        yield (
+            f"Its experts live in the host's memory, which needs {host.total_bytes / 1e9:.2f} GB and has "
+            f"{host.free_bytes / 1e9:.2f} GB free. VRAM caches {found.resident_experts:.0%} of them."
+        )
     if found.cures:
         yield f"Try {', or '.join(found.cures)}."
     if found.estimated:
@@ -62,9 +69,11 @@ def _describe(found: "Fit", served: "Fit") -> Iterator[str]:
     yield ""
     yield f"{'GB':<10}" + "".join(f"{place.name:>10}" for place in found.places)
     for label, field in _ROWS.items():
-        yield f"{label:<10}" + "".join(f"{getattr(place, field) / 1e9:>10.2f}" for place in found.places)
+        if offloaded or label != "Experts":
+            yield f"{label:<10}" + "".join(f"{getattr(place, field) / 1e9:>10.2f}" for place in found.places)
     yield ""
-    yield f"The longest context that leaves {found.reserved_bytes / 1e9:.2f} GB free for the desktop:"
+    room = ", and the experts their cache" * offloaded
+    yield f"The longest context that leaves {found.reserved_bytes / 1e9:.2f} GB free for the desktop{room}:"
     for each in found.longest_contexts:
         tokens = f"{each.tokens:,}" if each.tokens else "none"
         yield f"  -ctk {each.cache_type_k:<4} -ctv {each.cache_type_v:<4} {tokens:>10}"

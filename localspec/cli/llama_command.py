@@ -13,7 +13,8 @@ from localspec.cli.llama_flags import CARDS, DRAFTER, FILE, MODEL, REPOSITORY, S
 from localspec.cli.output import note
 
 _SWITCH = re.compile("on|off|auto|true|false|enabled|disabled|-1|0|1", re.IGNORECASE)
-_RESPELLED = ("--device", "--device-draft", "--gpu-layers")  # ours too, but llama.cpp's values need the table
+# Ours too, but llama.cpp's values need the table.
+_RESPELLED = ("--device", "--device-draft", "--gpu-layers", "--n-cpu-moe")
 
 
 class FlagError(TyperException):

@@ -86,7 +86,8 @@ def _sampler_order(order: str, separator: str) -> Callable[[str], Outcome]:
 
 _ON, _OFF = "on 1 true enabled", "off 0 false disabled"
 _NO_SAMPLER = "The samplers here are --temp, --top-k, --top-p, --min-p and the three penalties."
-_ALL_ON_CARD = "The whole model goes on the cards, or with --device cpu on the CPU. localspec fit says what fits."
+_ALL_ON_CARD = "Only experts can leave the cards: see --expert-vram and localspec fit. --device cpu takes no card."
+_EVERY_LAYER = 9999
 _AS_IN_THE_FILE = Refused("A model runs as its file describes it. Leave it out.")
 _PINNING = Refused("Start localspec under taskset or numactl.")
 _SWITCHING = Refused("Put the models in models.toml. A request that names one switches to it.")
@@ -131,8 +132,11 @@ FLAGS: dict[str, Rule] = {
     "--list-devices": Refused("Run localspec doctor."),
     "-sm --split-mode KIND": _by_value({"none": [f"{CARDS}=1"], "row": ["--split=tensor"]}, _as("--split")),
     "-mg --main-gpu N": _unless("0", "Name the card with --device hip:N."),
-    "-cmoe --cpu-moe, -ot --override-tensor PATTERN, -nkvo --no-kv-offload, --rpc SERVERS": Refused(_ALL_ON_CARD),
-    "-ncmoe --n-cpu-moe N, -ncffn --n-cpu-ffn N, --moe-cache-mib N": _unless("0", _ALL_ON_CARD),
+    "-cmoe --cpu-moe": [f"--n-cpu-moe={_EVERY_LAYER}"],
+    "-ncmoe --n-cpu-moe N": _by_value({"0": ACCEPTED}, _as("--n-cpu-moe")),
+    "--moe-cache-mib N": _by_value({"0": ACCEPTED}, _as("--expert-vram")),
+    "-ot --override-tensor PATTERN, -nkvo --no-kv-offload, --rpc SERVERS": Refused(_ALL_ON_CARD),
+    "-ncffn --n-cpu-ffn N": _unless("0", _ALL_ON_CARD),
     "-C --cpu-mask M, -Cr --cpu-range RANGE, -Cb --cpu-mask-batch M, -Crb --cpu-range-batch RANGE": _PINNING,
     "--numa KIND": _PINNING,
     "--kv-unified-per-slot N": Refused("The slots share the context of -c, and each may use all of it."),

@@ -104,7 +104,16 @@ def engine_options(
     device_draft: Annotated[
         str | None, Option("--device-draft", metavar="NAME", help="Where a draft model runs, such as cpu.")
     ] = None,
+    expert_vram: Annotated[
+        int | None,
+        Option(
+            "--expert-vram",
+            metavar="MIB",
+            help="VRAM of each card for experts; the rest are fetched from RAM. By default, what is left.",
+        ),
+    ] = None,
     gpu_layers: Annotated[int | None, Option("--gpu-layers", hidden=True)] = None,
+    n_cpu_moe: Annotated[int | None, Option("--n-cpu-moe", hidden=True)] = None,
     chat_template_file: Annotated[
         str | None,
         Option("--chat-template-file", metavar="FILE", help="A Jinja template, in place of the model's own."),

@@ -8,7 +8,8 @@ from localspec.hub.resolve import look_up
 
 # An option that the user gives also sets aside the entry's options that were chosen to go with its value.
 _SETS_ASIDE = {
-    "device": ("kernels", "split", "tensor_split", "device_draft"),
+    "device": ("kernels", "split", "tensor_split", "device_draft", "expert_vram"),
+    "n_cpu_moe": ("expert_vram",),
     "draft": ("draft_max", "draft_len", "device_draft"),
     "draft_max": ("draft_len",),
     "draft_len": ("draft_max",),

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.device import Device
 from localspec.backends.liveness import note_progress
+from localspec.backends.placement import BUS_BYTES_A_SECOND, CARD_BYTES_A_SECOND, Placement
 from localspec.cache.disk.tier import DiskTier
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.defaults import chat_with, request_with, with_entry
@@ -241,7 +242,8 @@ class Engine:
         events: list[StepEvent] = []
         taken: dict[Sequence, tuple[Callable[[], Round], Outcome]] = {}
         aborted = [each for each in work.sequences if each.aborted]  # before this step, so the round is not theirs
-        for sequence, choice, result in zip(work.sequences, work.choices, await_results(), strict=True):
+        results, experts = await_results(), self.device.expert_counts()  # before another pass overwrites them
+        for sequence, choice, result in zip(work.sequences, work.choices, results, strict=True):
             try:
                 if sequence not in aborted:
                     taken[sequence] = self._commit(sequence, choice, result)
@@ -257,10 +259,12 @@ class Engine:
         if self.device.asynchronous and not events and not any(each.output.finish_reason for each in taken):
             coming = self.scheduler.schedule()
             self._ahead = _Ahead(coming, self._queue(coming) if coming and coming.task is Task.DECODE else None)
-        plain = self.scheduler.policy.observe_costs(outcomes) if outcomes else []
-        for (sequence, (read, outcome)), seconds in zip(taken.items(), plain, strict=True):
+        plain = self.scheduler.policy.observe_costs(outcomes, experts) if outcomes else []
+        for index, ((sequence, (read, outcome)), seconds) in enumerate(zip(taken.items(), plain, strict=True)):
+            hits, misses = ((each + index) // len(taken) for each in (experts.hits, experts.misses))  # which add up
+            done = replace(read(), expert_hits=hits, expert_misses=misses) if hits or misses else read()
             name = outcome.choice.drafter.name if outcome.choice.drafter else None
-            events.append((sequence.request_id, sequence.output.record(read(), name, seconds)))
+            events.append((sequence.request_id, sequence.output.record(done, name, seconds)))
         return events
 
     def _commit(
@@ -379,7 +383,8 @@ class Engine:
         self.device.open_copy_stream(2 * programs.layout.checkpoint_bytes)  # two are often taken a few tokens apart
         disk = open_disk_tier(options, plan, self.device, report, lambda text: self.warn(text))
         self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget, disk)
-        self.scheduler = Scheduler(cache, policy, programs.drafters, programs.prefill.max_rows, self._end_ids)
+        rows, offloaded = programs.prefill.max_rows, bool(plan.placement.resident_experts)
+        self.scheduler = Scheduler(cache, policy, programs.drafters, rows, self._end_ids, whole_chunks=offloaded)
         warnings = (*self._warnings, *info.warnings)
         thinking, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
         self.info = replace(
@@ -397,6 +402,11 @@ class Engine:
         setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
         self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
         state, position = 2 * programs.layout.checkpoint_bytes, info.cache_bytes_per_token  # the bytes that they move
-        policy.costs = self._saved_costs.read(
-            Load(*(each / info.pass_bytes for each in (state, position, _SCORE_SHARE * position)))
-        )
+        moved = state, position, _SCORE_SHARE * position, _miss_bytes(plan.placement)
+        policy.costs = self._saved_costs.read(Load(*(each / info.pass_bytes for each in moved)))
+
+
+def _miss_bytes(placement: Placement) -> float:
+    """Of the card's own memory, that could be read in the time that an expert takes to cross the bus."""
+    sizes = [size for usage in placement.usages for _, size in usage.experts.layers]
+    return sum(sizes) / max(len(sizes), 1) * CARD_BYTES_A_SECOND / BUS_BYTES_A_SECOND

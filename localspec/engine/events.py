@@ -92,6 +92,9 @@ class Round:
     plain_seconds: float | None = None  # what it would take without its own drafts, in the same company
     extended: int = 0  # the last so many drafts are lookup's, which extended the drafter's own
     replayed: bool = False  # lookup copied the draft from an earlier reply that the prompt does not hold
+    # Its equal share of the experts that the pass found in the card's cache, and of those that it had to fetch.
+    expert_hits: int = 0
+    expert_misses: int = 0
 
     @property
     def proposers(self) -> list[str]:
@@ -103,7 +106,11 @@ class Round:
         return self.proposers[index] if index < self.accepted else None
 
 
-ROUND_FIGURES = ("drafter", "drafted", "accepted", "seconds", "plain_seconds", "extended", "replayed")  # a server sends
+# That a server sends.
+ROUND_FIGURES = (
+    *("drafter", "drafted", "accepted", "seconds", "plain_seconds", "extended", "replayed"),
+    *("expert_hits", "expert_misses"),
+)
 
 
 @dataclass(frozen=True)

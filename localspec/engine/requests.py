@@ -32,6 +32,8 @@ class EngineOptions:
     tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
     device_draft: str | None = None  # where draft models run, if not with the target
     gpu_layers: int | None = None  # llama.cpp's -ngl. A card takes every layer, so fewer are refused
+    expert_vram: int | None = None  # MiB of each card for a cache of experts, which then live in the host's memory
+    n_cpu_moe: int | None = None  # llama.cpp's. The experts of all the other layers are added to that budget
     chat_template_file: str | None = None  # in place of the file's own template
     logits_all: bool = False  # a verify pass keeps every row's logits, for Engine.logits
     fetch_drafters: bool = True  # False leaves out, with a warning, an optional drafter that is not on disk
@@ -51,8 +53,10 @@ class EngineOptions:
     def for_another_model(self) -> "EngineOptions":
         """What was chosen for one model need not suit another."""
         draft = self.draft if self.draft in ("none", "lookup") else "auto"
-        own = replace(self, context=None, gpu_layers=None, chat_template_file=None, defaults=None)
-        return replace(own, draft=draft, given=self.given - {"context", "gpu_layers", "chat_template_file", "draft"})
+        unset: dict[str, Any] = dict.fromkeys(
+            ("context", "gpu_layers", "expert_vram", "n_cpu_moe", "chat_template_file")
+        )
+        return replace(self, **unset, defaults=None, draft=draft, given=self.given - {*unset, "draft"})
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,21 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: KVCache, policy: Policy, drafters: list[Drafter], prefill_rows: int, end_ids: Collection[int]
+        self,
+        cache: KVCache,
+        policy: Policy,
+        drafters: list[Drafter],
+        prefill_rows: int,
+        end_ids: Collection[int],
+        *,
+        whole_chunks: bool = False,
     ) -> None:
+        """`whole_chunks` cuts a prompt as seldom as it can, since each pass fetches the experts that the card lacks."""
         self.cache, self.policy, self._drafters, self._end_ids = cache, policy, drafters, end_ids
         self._requests: dict[int, Sequence] = {}  # waiting, running and swapped, in order of arrival
         self.finished: list[Sequence] = []  # they hold their slots until `free`, which no last event waits for
-        self._shares, self._chunk = FairShares(), ChunkSize(prefill_rows, cache.layout.slots)
+        self._shares, self._chunk = FairShares(), ChunkSize(prefill_rows, fixed=whole_chunks or cache.layout.slots == 1)
+        self._checkpoint_interval = prefill_rows if whole_chunks else None
         self._may_admit = False  # something has changed since the waiting were last looked at
         self._caught_up_last = self._company_is_near = False
 
@@ -183,7 +192,9 @@ class Scheduler:
             cached = self.cache.num_drafted(sequence, drafter.name)
             sequence.draft_cursors[drafter.name] = drafter.new_cursor(sequence, cached)
         if self.cache.has_state:
-            sequence.checkpoints_ahead = checkpoint_positions(tokens, start, sequence.matched, ends)
+            sequence.checkpoints_ahead = checkpoint_positions(
+                tokens, start, sequence.matched, ends, self._checkpoint_interval
+            )
         elif sequence.num_to_prefill:  # with no state to save, a checkpoint only publishes the pages
             sequence.checkpoints_ahead = [len(tokens) - 1]
 

@@ -34,15 +34,16 @@ class FairShares:
 
 
 class ChunkSize:
-    """The rows of prefill that take about CHUNK_SECONDS. With one slot nobody waits, so a chunk is the `most`."""
+    """The rows of prefill that take about CHUNK_SECONDS. A `fixed` chunk is always the `most`."""
 
-    def __init__(self, most: int, slots: int) -> None:
-        self._most, self.rows = most, most if slots == 1 else most // 2
-        self._step = most if slots == 1 else min(most, max(_FEWEST_CHUNK_ROWS, most // 8))
+    def __init__(self, most: int, *, fixed: bool) -> None:
+        self._most, self.rows = most, most if fixed else most // 2
+        self._waited_for = 1 if fixed else _CHUNKS_WORTH_WAITING_FOR  # a fixed one may take seconds
+        self._step = most if fixed else min(most, max(_FEWEST_CHUNK_ROWS, most // 8))
 
     def ends_soon(self, rows: int) -> bool:
         """Whether running replies had better wait for such a prefill, as their rounds cost less in its company."""
-        return rows <= _CHUNKS_WORTH_WAITING_FOR * self.rows
+        return rows <= self._waited_for * self.rows
 
     def observe(self, rows: int, seconds: float) -> None:
         if rows == self.rows or seconds > CHUNK_SECONDS:  # a chunk that was cut short is mostly its fixed cost

@@ -26,6 +26,8 @@ class Metrics:
         self._preemptions = self._counter("preemptions", "Times that a request was swapped out of the KV cache.")
         self._drafted = self._counter("draft_tokens", "Tokens drafted.", "drafter", "position")
         self._accepted = self._counter("draft_tokens_accepted", "Drafted tokens kept.", "drafter", "position")
+        self._expert_hits = self._counter("expert_cache_hits", "Experts that verify passes found in VRAM.")
+        self._expert_misses = self._counter("expert_cache_misses", "Experts that they fetched from the host's memory.")
         self._prompt_seconds = self._counter("prompt_seconds", "Wall time with any request in prefill.")
         self._predicted_seconds = self._counter("predicted_seconds", "Wall time with any request decoding.")
         self._request_seconds = self._counter("request_seconds", "Time in each state, summed over requests.", "state")
@@ -61,6 +63,8 @@ class Metrics:
             case Round():
                 self._rounds.inc()
                 self._predicted_tokens.inc(len(event.ids))
+                self._expert_hits.inc(event.expert_hits)
+                self._expert_misses.inc(event.expert_misses)
 
     def add_drafts(self, reply: Reply) -> None:
         for (drafter, drafted, accepted), count in Tally(

@@ -1,10 +1,11 @@
-"""A running estimate of what a pass costs, by its rows and by the contexts of its sequences."""
+"""A running estimate of what a pass costs, by its rows, the contexts of its sequences, and the experts it fetches."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from localspec.backends.device import ExpertCounts
 from localspec.program.operands import MAX_STEP_ROWS
 
 
@@ -14,10 +15,12 @@ class Load(NamedTuple):
     sequences: float = 0  # each has a recurrent state to read and write
     positions: float = 0  # of the KV cache that attention reads
     scores: float = 0  # the positions that each row attends to, summed over the rows
+    misses: float = 0  # experts that it fetches from the host's memory
 
     @classmethod
-    def of(cls, contexts: Sequence[int], rows: Sequence[int]) -> Self:
-        return cls(len(contexts), sum(contexts), sum(each * count for each, count in zip(contexts, rows, strict=True)))
+    def of(cls, contexts: Sequence[int], rows: Sequence[int], misses: int = 0) -> Self:
+        scores = sum(each * count for each, count in zip(contexts, rows, strict=True))
+        return cls(len(contexts), sum(contexts), scores, misses)
 
 
 IDLE = Load()
@@ -28,6 +31,30 @@ _EXTRA_ROW = 0.04  # the prior of each row's term after the first: hopeful, so t
 # So what the last timed rows cost carries on to the next, and a kernel's tile may still make a step.
 _DOUBLINGS = np.log2(_ROWS[:-1])
 _ROW_COVARIANCE = 0.1**2 + 0.04**2 * np.minimum.outer(_DOUBLINGS, _DOUBLINGS) + 0.02**2 * np.eye(len(_DOUBLINGS))
+
+
+class ExpertMisses:
+    """The recent misses of a cache of experts: for each sequence's first row, and those that each draft adds."""
+
+    KEPT_PER_PASS = 0.9
+    PRIOR_DRAFTS = 2.0  # which miss as often as a first row. That is all that is left after a long time without drafts
+
+    def __init__(self) -> None:
+        self._first_misses = self._sequences = self._draft_misses = self._drafts = 0.0
+
+    def observe(self, counts: ExpertCounts, sequences: int, drafts: int) -> None:
+        kept = self.KEPT_PER_PASS
+        self._first_misses = kept * self._first_misses + counts.misses - counts.draft_misses
+        self._draft_misses = kept * self._draft_misses + counts.draft_misses
+        self._sequences, self._drafts = kept * self._sequences + sequences, kept * self._drafts + drafts
+
+    @property
+    def a_sequence(self) -> float:
+        return self._first_misses / self._sequences if self._sequences else 0
+
+    @property
+    def a_draft(self) -> float:
+        return (self._draft_misses + self.PRIOR_DRAFTS * self.a_sequence) / (self._drafts + self.PRIOR_DRAFTS)
 
 
 class PassCosts:
@@ -58,6 +85,7 @@ class PassCosts:
         self._change[1:MAX_STEP_ROWS, 1:MAX_STEP_ROWS] += self.FORGOTTEN * _ROW_COVARIANCE / _ROW_COVARIANCE[0, 0]
         self._unit = 0.0  # the first row's seconds
         self.passes = 0  # timed in this run
+        self.misses = ExpertMisses()
         if earlier:
             rows, seconds = zip(*sorted(earlier.items()), strict=True)
             self._unit = seconds[0] / self._prior[: rows[0]].sum()
@@ -70,12 +98,15 @@ class PassCosts:
     @property
     def score_seconds(self) -> float:
         """What a row costs for each position that it attends to."""
-        return float(self._unit * self._terms[-1])
+        return float(self._unit * self._terms[MAX_STEP_ROWS + Load._fields.index("scores")])
 
     def up_to(self, most_rows: int, contexts: Sequence[int] = ()) -> list[float]:
         """The seconds of 1, 2, ... most_rows rows, each at the mean context. Until a pass is timed they are 0."""
-        sequence, position, score = self._terms[MAX_STEP_ROWS:]
+        sequence, position, score, miss = self._terms[MAX_STEP_ROWS:]
         fixed, row = sequence * len(contexts) + position * sum(contexts), score * sum(contexts) / max(1, len(contexts))
+        if contexts:  # every row is charged as a draft, and then the first rows the difference
+            fixed += miss * len(contexts) * (self.misses.a_sequence - self.misses.a_draft)
+            row += miss * self.misses.a_draft
         seconds: list[float] = (self._unit * (fixed + np.cumsum(self._terms[:most_rows] + row))).tolist()
         return seconds
 

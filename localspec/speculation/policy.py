@@ -8,6 +8,7 @@ from operator import mul
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+from localspec.backends.device import NO_EXPERTS, ExpertCounts
 from localspec.cache.sequence import CachedSequence
 from localspec.program.operands import MAX_DRAFTS, MAX_STEP_ROWS
 from localspec.program.step_buffers import StopRule
@@ -80,14 +81,15 @@ class Policy:
                 own, asked = (result, choice.asked) if drafter is choice.drafter else (None, 0)
                 estimator.observe(sequence, ids, own, asked, len(outcomes))
 
-    def observe_costs(self, outcomes: Sequence[Outcome]) -> list[float | None]:
+    def observe_costs(self, outcomes: Sequence[Outcome], experts: ExpertCounts = NO_EXPERTS) -> list[float | None]:
         """Learns from the same step's times. They change slowly, so the next step may have been chosen without them.
 
         Returns, for each sequence, what the verify pass would have taken without its drafts.
         """
         rows = [each.result.submitted + 1 for each in outcomes]
         contexts = [len(each.sequence.tokens) - len(each.ids) for each in outcomes]
-        self.costs.observe(sum(rows), outcomes[0].result.seconds, Load.of(contexts, rows))
+        self.costs.observe(sum(rows), outcomes[0].result.seconds, Load.of(contexts, rows, experts.misses))
+        self.costs.misses.observe(experts, len(rows), sum(rows) - len(rows))
         for drafter, estimator in self._latest.items():
             if results := [each.result for each in outcomes if drafter is each.choice.drafter]:
                 estimator.observe_step(results)

@@ -19,6 +19,8 @@ class Figures:
     drafter: str | None = None  # of the latest round that had a draft
     length: int = 0
     rounds_without_draft: int = 0
+    expert_hits: int = 0  # of the card's cache, if the experts live in the host's memory
+    expert_misses: int = 0
     _recent: deque[Rate] = field(default_factory=lambda: deque(maxlen=RECENT_ROUNDS))
 
     def add(self, done: Round) -> None:
@@ -29,6 +31,8 @@ class Figures:
         self._recent.append(rate)
         totals.add_round(len(done.ids), done.seconds, done.proposers, done.accepted)
         totals.replayed += done.accepted * done.replayed
+        self.expert_hits += done.expert_hits
+        self.expert_misses += done.expert_misses
         if done.drafted:
             self.drafter, self.length, self.rounds_without_draft = done.drafter, done.drafted, 0
         else:
@@ -40,6 +44,10 @@ class Figures:
     @property
     def recent(self) -> Rate:
         return sum(self._recent, Rate())
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        return self.expert_hits / needed if (needed := self.expert_hits + self.expert_misses) else None
 
     @property
     def paused(self) -> bool:

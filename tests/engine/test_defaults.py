@@ -27,6 +27,7 @@ ENTRY = {
     "tensor_split": "3,1",
     "kernels": "safe",
     "device_draft": "cpu",
+    "expert_vram": 2000,
     "cache_type_k": "q8_0",
     "cache_type_v": "q4_0",
     "cache_ram": -1,
@@ -46,7 +47,8 @@ def write_entry(catalogue, **keys):
     [
         ({}, []),
         ({"cache_type_k": "f16", "parallel": 4}, []),  # given, though they are the defaults
-        ({"device": "auto"}, ["split", "tensor_split", "kernels", "device_draft"]),
+        ({"device": "auto"}, ["split", "tensor_split", "kernels", "device_draft", "expert_vram"]),
+        ({"n_cpu_moe": 3}, ["expert_vram"]),
         ({"draft": "none"}, ["draft_max", "device_draft"]),
         ({"draft_len": 2, "split": "tensor"}, ["draft_max", "tensor_split"]),
     ],
@@ -62,7 +64,7 @@ def test_an_entry_can_hold_every_loading_option(user_catalogue):
 
     write_entry(user_catalogue, path="a.gguf", **ENTRY, draft="none", draft_len=1, chat_template_file="t.jinja")
     held = load_catalogue().entries["mine"].options
-    flags = set(inspect.signature(engine_options).parameters) - {"gpu_layers"}
+    flags = set(inspect.signature(engine_options).parameters) - {"gpu_layers", "n_cpu_moe"}
     assert {*held, "context"} == flags == set(localspec.LoadOptions.__annotations__)
     assert held["chat_template_file"] == str(user_catalogue.with_name("t.jinja"))
     assert with_entry(engine_options()("mine")).parallel == 1

@@ -19,12 +19,14 @@ ROWS = 128
 ROW_SECONDS, ROUND_SECONDS = 0.01, 0.05
 
 
-def new_scheduler(*drafters, recurrent=False, slots=1, context=8192, host_bytes=1 << 30, length=3):
+def new_scheduler(
+    *drafters, recurrent=False, slots=1, context=8192, host_bytes=1 << 30, length=3, rows=ROWS, **options
+):
     layout = CacheLayout(context, slots=slots)
     layout.add_layer(1, 16)
     if recurrent:
         layout.add_state("state", 16)
-    return Scheduler(KVCache(layout, host_bytes), Policy(fixed_length=length), list(drafters), ROWS, {END})
+    return Scheduler(KVCache(layout, host_bytes), Policy(fixed_length=length), list(drafters), rows, {END}, **options)
 
 
 def sequence_of(tokens, max_tokens=1, **fields):
@@ -252,3 +254,10 @@ def test_commit_rolls_each_model_back_to_what_it_got_right():
     assert cursors([1, 2], 4) == [11, 11, 0]
     assert cursors([1, 2, 3], 2) == [12, 11, 0]  # the draft stopped after two steps
     assert cursors([], 0) == [9, 9, 0]  # the round failed
+
+
+def test_whole_chunks_are_cut_neither_for_time_nor_at_old_turns():
+    scheduler = new_scheduler(recurrent=True, slots=2, context=16_384, rows=4096, whole_chunks=True)
+    prompt = [*[5] * 99, END] * 101 + [5] * 4
+    chunks = [work.rows for work in works(scheduler, sequence_of(prompt)) if work.task is Task.PREFILL]
+    assert chunks == [100, 4096, 4096, 1708, 100, 3]

@@ -9,6 +9,7 @@ from support.crowds import serve, use_clock
 from support.devices import ModelledDevice
 from support.replies import GREEDY, open_engine
 
+from localspec.backends.device import ExpertCounts
 from localspec.cache.sequence import CachedSequence
 from localspec.engine.requests import Request
 from localspec.program.operands import MAX_STEP_ROWS
@@ -191,3 +192,31 @@ def test_a_fixed_length_holds_beside_requests_under_the_policy(fixed):
         own, *others = chosen(count)
         assert own == min(fixed, MAX_STEP_ROWS // count - 1)
         assert min(others) > 2 and own + sum(others) + count <= MAX_STEP_ROWS
+
+
+def fetching_experts(policy, draft_misses, passes=60, longest=6):
+    """A first row misses about 20 experts, each draft about `draft_misses` more, and each miss takes 0.02."""
+    rng = random.Random(0)
+    for _ in range(passes):
+        drafts, luck = rng.randint(0, longest), rng.uniform(0.3, 1.7)
+        counts = ExpertCounts(0, round(luck * (20 + drafts * draft_misses)), round(luck * drafts * draft_misses))
+        result = VerifyResult([0], [0], None, None, 1 + 0.01 * drafts + 0.02 * counts.misses, drafts, [])
+        policy.observe_costs([Outcome(CachedSequence([0, 0]), Choice(), result, [0])], counts)
+    return policy
+
+
+def test_the_experts_that_drafts_miss_shorten_them():
+    shared, apart = Policy(), Policy()
+    shared.costs, apart.costs = (PassCosts(shares=Load(misses=0.01)) for _ in range(2))
+    [long], [short] = (lengths(fetching_experts(*each), Steady(), [0.7]) for each in ((shared, 0), (apart, 20)))
+    assert long >= short + 4 and short >= 1
+    plain, *_, five_rows = apart.costs.up_to(5, [1])
+    assert (plain, five_rows) == pytest.approx((1.4, 1.4 + 4 * 0.41), rel=0.15)
+    assert apart.costs.up_to(5)[-1] == pytest.approx(1.04, rel=0.15)  # which is what is saved for the next run
+
+
+def test_drafts_that_once_missed_much_are_tried_again():
+    policy = Policy()
+    policy.costs = PassCosts(shares=Load(misses=0.01))
+    assert lengths(fetching_experts(policy, 200), Steady(), [0.7]) == [0]
+    assert lengths(fetching_experts(policy, 0, longest=0), Steady(), [0.7]) != [0]

@@ -101,6 +101,10 @@ async def test_the_panel_shows_counts_and_no_rate_from_a_round_or_two():
         shown = words(user).replace("━", "")
         for text in ("1  100% 10/10", "2  10% 1/10", "3  – 1/1", "mtp 11/20 55%", "lookup 1/2 –", "100 at 400 tok/s"):
             assert text in shown
+        assert "expert" not in shown
+        for misses in (5, 15):
+            client.receive(Round("", (0,), None, 0, 0, 0.04, expert_hits=40, expert_misses=misses))
+        await until(lambda: "expert cache hits 80%" in words(user))
 
 
 @in_event_loop

@@ -15,8 +15,6 @@ from localspec.program import ops
 from localspec.program.recorder import Program
 
 _R9700_BYTES, _R9700_COMPUTE_UNITS = 32_624 << 20, 64
-# A long pass needs nearly every absent expert, however long it is. More rows would take their scratch from the cache.
-OFFLOADED_PREFILL_ROWS = 4096
 
 
 def card_capacity(
@@ -29,9 +27,11 @@ def card_capacity(
         mailboxes = peers * ceil_div(2 * box_bytes(programs), ALIGNMENT) * ALIGNMENT
         return replace(own, scratch_bytes=own.scratch_bytes + mailboxes)
 
-    card = Capacity(name, description, free_bytes, variants.most_prefill_rows, partial(usage, variants), compute_units)
-    without_experts = partial(usage, replace(variants, resident_experts=0))
-    return replace(card, offloading=replace(card, prefill_rows=OFFLOADED_PREFILL_ROWS, usage=without_experts))
+    whole, offloading = (
+        Capacity(name, description, free_bytes, each.most_prefill_rows, partial(usage, each), compute_units)
+        for each in (variants, replace(variants, resident_experts=0))
+    )
+    return replace(whole, offloading=offloading)
 
 
 def empty_r9700s(count: int) -> Capacities:

@@ -4,6 +4,9 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Any
 
+# A long pass fetches nearly every absent expert, however long it is. More rows would take their scratch from the cache.
+OFFLOADED_PREFILL_ROWS = 4096
+
 
 @dataclass(frozen=True)
 class Variants:
@@ -23,6 +26,8 @@ class Variants:
     @property
     def most_prefill_rows(self) -> int:
         """In int8 every pass rounds all the weights again, so the longest is always worth its scratch."""
+        if self.resident_experts is not None:
+            return OFFLOADED_PREFILL_ROWS
         return int(max(CHOICES["prefill_rows"])) if self.int8_prefill else self.prefill_rows
 
     def of_kernels(self) -> dict[str, Any]:

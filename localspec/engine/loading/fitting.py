@@ -9,7 +9,7 @@ from localspec.cache.disk.folder import Folder, default_path
 from localspec.engine.defaults import with_entry
 from localspec.engine.loading.devices import survey_devices
 from localspec.engine.loading.memory import CACHE_CHOICES, RESERVED_BYTES, FileEstimate, MemoryBreakdown, MemoryUse
-from localspec.engine.loading.planning import plan_model
+from localspec.engine.loading.offloading import plan_with_experts
 from localspec.engine.loading.sizing import SHORTEST_DEFAULT_CONTEXT, Names, choose_sizes, default_context
 from localspec.engine.loading.sources import MTP, drafters_are_optional, open_files
 from localspec.engine.requests import EngineOptions
@@ -43,6 +43,7 @@ class Fit:
     parallel: int  # slots
     total_bytes: int
     places: list[MemoryBreakdown]
+    resident_experts: float | None  # the share of them in the cards' caches; None unless they live on the host
     reserved_bytes: int  # of each place, left out of the longest contexts
     longest_contexts: list[LongestContext]
     checkpoint_bytes: int | None  # of one, in the host's memory; None if estimated
@@ -78,7 +79,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         description, checkpoint_bytes = capacities.describe(), None
     else:
         files = open_files(options, left_out={*unread, *unusable})
-        plan = plan_model(options, files, capacities, split_options, unread)
+        plan = plan_with_experts(options, files, capacities, split_options, unread)
         memory, checkpoint_bytes = plan.memory, plan.programs.layout.checkpoint_bytes
         description = plan.placement.capacities.describe(plan.placement.split)
         warnings += plan.files.warnings
@@ -93,6 +94,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         parallel=memory.parallel,
         total_bytes=memory.total_bytes,
         places=list(memory.places),
+        resident_experts=memory.resident_experts,
         reserved_bytes=RESERVED_BYTES,
         longest_contexts=[LongestContext(*types, memory.longest_fitting(types)) for types in CACHE_CHOICES],
         checkpoint_bytes=checkpoint_bytes,

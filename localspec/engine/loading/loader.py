@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from localspec.backends.device import Device, DeviceFaultError
 from localspec.engine.events import ModelInfo, Progress
-from localspec.engine.loading.planning import ModelPlan, plan_model
+from localspec.engine.loading.offloading import plan_with_experts
+from localspec.engine.loading.planning import ModelPlan
 from localspec.engine.loading.sources import ModelFiles, Report, drafters_are_optional
 from localspec.engine.requests import EngineOptions
 from localspec.engine.runner import ModelRunner
@@ -25,7 +26,7 @@ def load_model(
 
     An optional drafter that fails at any step is left out, with a warning. Afterwards nothing is read from the files.
     """
-    plan = plan_model(options, files, device.capacities(), device.split_options)
+    plan = plan_with_experts(options, files, device.capacities(), device.split_options)
     files, optional = plan.files, drafters_are_optional(options.draft)
     if not plan.memory.fits:
         raise LocalspecError(plan.memory.refusal())
@@ -58,10 +59,12 @@ def _warmed_up(plan: ModelPlan, device: Device, optional: bool) -> tuple[ModelPl
                 raise
             files = files.without([drafter.name], error)
             programs.drafters.remove(drafter)
+    share = plan.memory.resident_experts
+    caching = "" if share is None else f", {share:.0%} of the experts in VRAM"
     return replace(plan, files=files), ModelInfo(
         name=files.target.entry.name,
         path=files.target.file.path,
-        device=device.description,  # loading may have stepped down
+        device=device.description + caching,  # loading may have stepped down
         threads=device.threads,
         context=plan.memory.context,
         drafters=tuple(drafter.name for drafter in programs.drafters),

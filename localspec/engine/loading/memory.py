@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from localspec.backends.capacity import HOST, Capacity, Usage
-from localspec.backends.host import total_memory
+from localspec.backends.host import available_memory, total_memory
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.gguf.reader import GgufTensor
@@ -16,6 +16,8 @@ RESERVED_BYTES = 1 << 30  # of each memory, for the desktop and the GPU's runtim
 DEFAULT_CACHE_RAM = 8 << 30
 CACHE_CHOICES = (("f16", "f16"), ("q8_0", "q8_0"), ("q8_0", "q5_1"), ("q4_0", "q4_0"))
 _CONTEXT_STEP = 1024
+_CONTEXT_SHARE = 1 / 8  # that a default context takes of the room which it shares with a cache of experts
+_HOST_RESERVE = 2 << 30  # beside pinned experts, which cannot be paged out: for this process, its copies and the system
 _ID_BYTES = 4  # of a token, in each slot
 _TOKEN_BYTES = 1  # its share of the block tables and of rounding
 _PACKED_GROWTH = 1.02  # of a file's weights, as a device packs them
@@ -41,6 +43,8 @@ class MemoryBreakdown:
     cache_bytes: int  # of the KV cache, the drafters' included
     state_bytes: int  # of recurrent layers and windows
     scratch_bytes: int
+    expert_bytes: int = 0  # if they live in the host's memory: all of them there, and on a card their cache
+    offloaded_bytes: int = 0  # of a card: the experts that it caches
 
     @classmethod
     def of(cls, capacity: Capacity, usage: Usage, layout: CacheLayout, target: Collection[GgufTensor]) -> Self:
@@ -51,11 +55,13 @@ class MemoryBreakdown:
             usage.buffers.get(each, 0) for each in (*layout.states, *(ring.buffer for ring, _ in layout.tails))
         )
         rest = usage.total_bytes - weights - drafters - cache - states
-        return cls(capacity.memory, capacity.free_bytes, weights, drafters, cache, states, rest)
+        experts = capacity.expert_budget.of(usage.experts) if capacity.expert_budget else 0, usage.experts.total_bytes
+        return cls(capacity.memory, capacity.free_bytes, weights, drafters, cache, states, rest, *experts)
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.drafter_bytes + self.cache_bytes + self.state_bytes + self.scratch_bytes
+        weights = self.weight_bytes + self.expert_bytes + self.drafter_bytes
+        return weights + self.cache_bytes + self.state_bytes + self.scratch_bytes
 
     def plus(self, file: FileEstimate, share: float, f16_tokens: float) -> Self:
         return replace(
@@ -76,6 +82,7 @@ class MemoryUse:
     longest: int  # that the model allows
     host_budget: int  # of the prefix cache
     parallel: int
+    experts_yield: bool = False  # their cache takes what the context leaves, and has no budget of its own
 
     @classmethod
     def of(
@@ -92,7 +99,9 @@ class MemoryUse:
             raise LocalspecError(f"--cache-disk takes a number of MiB, or -1 for no limit, not {options.cache_disk}.")
         for file in estimates:
             places = [place.plus(file, place.free_bytes / free, context * _size_over_f16(types)) for place in places]
-        return cls(places, context, types, longest, _host_budget(options.cache_ram, places), options.parallel)
+        places, experts_yield = _with_pinned_experts(places), options.expert_vram is None and not options.n_cpu_moe
+        host_budget = _host_budget(options.cache_ram, places)
+        return cls(places, context, types, longest, host_budget, options.parallel, experts_yield)
 
     @property
     def total_bytes(self) -> int:
@@ -101,6 +110,22 @@ class MemoryUse:
     @property
     def fits(self) -> bool:
         return all(place.total_bytes <= place.free_bytes for place in self.places)
+
+    @property
+    def host(self) -> MemoryBreakdown:
+        """Only of a plan that puts something there."""
+        return next(place for place in self.places if place.name == HOST)
+
+    @property
+    def resident_experts(self) -> float | None:
+        """The share of them that the cards' caches hold, or None if they are not in the host's memory."""
+        cards = [place for place in self.places if place.offloaded_bytes]
+        return sum(card.expert_bytes for card in cards) / self.host.expert_bytes if cards else None
+
+    @property
+    def swaps(self) -> bool:
+        """Whether the experts are more than the host can pin."""
+        return self.resident_experts is not None and self.host.total_bytes > self.host.free_bytes
 
     def longest_fitting(self, cache_types: tuple[str, str] | None = None) -> int:
         """0 if nothing fits."""
@@ -111,20 +136,38 @@ class MemoryUse:
             room = place.free_bytes - RESERVED_BYTES - (place.total_bytes - place.cache_bytes - ids * self.context)
             if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
                 room -= min(self.host_budget, max(0, room) // 2)
+            elif place.offloaded_bytes and self.experts_yield:
+                room += place.expert_bytes
+                room = max(int(room * _CONTEXT_SHARE), room - place.offloaded_bytes)
             return room / (growth * place.cache_bytes / positions + ids + _TOKEN_BYTES)
 
-        fitting = min(map(tokens, self.places))
+        fitting = min(tokens(place) for place in self.places if place.cache_bytes or not place.expert_bytes)
         return self.longest if fitting >= self.longest else max(0, int(fitting) // _CONTEXT_STEP * _CONTEXT_STEP)
 
     def refusal(self) -> str:
         place = max(self.places, key=lambda each: each.total_bytes - each.free_bytes)
         *others, last = self.cures()
+        cause = f"Not enough memory on {place.name}: a context of {self.context:,} takes"
+        if self.swaps:
+            place, cause = self.host, "Not enough memory on the host, which would swap: the experts there need"
         return (
-            f"Not enough memory on {place.name}: a context of {self.context:,} takes {gigabytes(place.total_bytes)} "
-            f"in all, and {gigabytes(place.free_bytes)} is free.\nUse {', '.join(others)}{' or ' * bool(others)}{last}."
+            f"{cause} {gigabytes(place.total_bytes)} in all, and {gigabytes(place.free_bytes)} is free.\n"
+            f"Use {', '.join(others)}{' or ' * bool(others)}{last}."
         )
 
     def cures(self) -> Iterator[str]:
+        cards = [place for place in self.places if place.name != HOST]
+        if self.swaps:  # the host holds every expert, whatever the cards cache
+            resident = sum(card.total_bytes - card.expert_bytes + card.offloaded_bytes for card in cards)
+            if resident <= sum(card.free_bytes for card in cards) and not self.experts_yield:
+                yield "no limit on the VRAM for experts"
+            elif len(cards) == 1 and resident < 2 * cards[0].free_bytes:
+                yield "two cards"
+            yield from (f"{gigabytes(self.host.total_bytes - self.host.free_bytes)} more free RAM", "a smaller file")
+            return
+        if any(card.expert_bytes for card in cards):
+            room = min(card.free_bytes - RESERVED_BYTES - card.total_bytes + card.expert_bytes for card in cards)
+            yield from [f"--expert-vram {room >> 20}"] * (room >= 0)
         if fitting := self.longest_fitting():
             yield f"-c {fitting}"
         for keys, values in CACHE_CHOICES:
@@ -136,9 +179,18 @@ class MemoryUse:
             yield "-np 1"
         if all(place.total_bytes - place.drafter_bytes <= place.free_bytes for place in self.places):
             yield "--draft lookup"
-        if len(self.places) == 1 and self.places[0].name != HOST:
-            yield "two cards" if self.places[0].total_bytes < 2 * self.places[0].free_bytes else "--device cpu"
+        if len(cards) == 1 and (len(self.places) == 1 or cards[0].offloaded_bytes):
+            yield "two cards" if cards[0].total_bytes < 2 * cards[0].free_bytes else "--device cpu"
         yield "a smaller file"
+
+
+def _with_pinned_experts(places: Sequence[MemoryBreakdown]) -> Sequence[MemoryBreakdown]:
+    if not (pinned := sum(place.offloaded_bytes for place in places)):
+        return places
+    empty = MemoryBreakdown(HOST, available_memory(), 0, 0, 0, 0, 0)
+    host = next((place for place in places if place.name == HOST), empty)  # a draft model may be there already
+    host = replace(host, expert_bytes=pinned, scratch_bytes=host.scratch_bytes + _HOST_RESERVE)
+    return [*(place for place in places if place.name != HOST), host]
 
 
 def _host_budget(mebibytes: int | None, places: Sequence[MemoryBreakdown]) -> int:

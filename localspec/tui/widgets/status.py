@@ -68,6 +68,8 @@ class Status:
             fields.append(Text.assemble(self._speed, (" tok/s", muted)))
             fields += [Text.assemble(self._speed_up, (" est.", muted))] if totals.speed_up else []
             fields += [Text(self._drafting())] if figures.bars else []
+            if (hit_rate := figures.expert_hit_rate) is not None:
+                fields.append(Text.assemble(("expert hits ", muted), f"{hit_rate:.0%}"))
         elif info:
             fields.append(Text(printable(info.name)))
         fields += [Text.assemble(("ctx ", muted), f"{self._used / info.context:.0%}")] if info else []
@@ -121,6 +123,8 @@ class Status:
         yield self._field("tokens a round", self._a_round)
         yield self._field("over plain (estimate)", self._speed_up)
         yield self._field("drafting", self._drafting())
+        if (hit_rate := self._figures.expert_hit_rate) is not None:
+            yield self._field("expert cache hits", f"{hit_rate:.0%}")
         prefill, wait = self._totals.prefill_per_second, self._totals.first_token_seconds
         yield self._field("prefill", f"{self._totals.prefilled:,} at {prefill:,.0f} tok/s" if prefill else _UNKNOWN)
         yield self._field("first token", f"{wait:.2f} s" if wait else _UNKNOWN)
