@@ -36,13 +36,15 @@ def write_header(
     keys: Mapping[str, Any],
     tensors: Iterable[tuple[str, tuple[int, ...], GGMLQuantizationType]],
 ) -> None:
-    """An int is stored as u32, and a float as f32."""
+    """An int is stored as u32, a float as f32, and a numpy array as u64."""
     writer = GGUFWriter(path, architecture)
     for key, value in keys.items():
         if type(value) is int:
             writer.add_uint32(key, value)
         elif isinstance(value, np.int32):
             writer.add_int32(key, int(value))
+        elif isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), GGUFValueType.ARRAY, GGUFValueType.UINT64)
         elif value == []:  # the gguf package cannot store one
             continue
         elif isinstance(value, list):

@@ -1,6 +1,5 @@
 """Drafts with Gemma 4's assistant, which needs only the target's KV cache and its last hidden state."""
 
-from localspec.cache.sequence import CachedSequence
 from localspec.models.decoder import Tap
 from localspec.models.gemma4_assistant import Assistant
 from localspec.program.batch import Span
@@ -11,6 +10,11 @@ from localspec.program.step_buffers import StepBuffers
 from localspec.speculation.drafter import DraftBatch, Runner
 from localspec.speculation.neural import NeuralDrafter
 from localspec.speculation.neural_estimator import DraftStep
+
+
+def draft_span(anchor: int, index: int) -> Span:
+    """Every step has the anchor's RoPE position, and attends to what came before the anchor."""
+    return Span(anchor + index, 1, replayed=index, rope_offset=-index)
 
 
 class AssistantDrafter(NeuralDrafter):
@@ -30,8 +34,4 @@ class AssistantDrafter(NeuralDrafter):
         super().__init__(name, buffers, MAX_STEP_ROWS, lambda _: None, step, logits)
 
     def _draft(self, runner: Runner, batch: DraftBatch) -> list[DraftStep]:
-        def span_of(sequence: CachedSequence, index: int) -> Span:
-            """Every step has the anchor's RoPE position, and attends to what came before the anchor."""
-            return Span(len(sequence.tokens) - 1 + index, 1, replayed=index, rope_offset=-index)
-
-        return self._run_steps(runner, batch, span_of)
+        return self._run_steps(runner, batch, lambda sequence, index: draft_span(len(sequence.tokens) - 1, index))

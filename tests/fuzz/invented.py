@@ -16,18 +16,20 @@ from localspec.gguf.random_blocks import WEIGHT_TYPES, random_blocks
 from localspec.gguf.reader import GgufFile, GgufTensor
 from localspec.gguf.synthetic.vocabulary import tokenizer_keys
 from localspec.models.dflash import DFlash
-from localspec.models.families import FAMILIES
-from localspec.models.mtp import MtpHead
+from localspec.models.families import FAMILIES, MTP_HEADS
+from localspec.models.gemma4_assistant import Assistant
 from localspec.models.weights import Weights
 from localspec.program.cache_layout import CacheLayout
 
 TEMPLATE = (Path(__file__).parents[1] / "server/thinking_xml.jinja").read_text()
 _MOST_VALUES = 1 << 19  # of a tensor
+_NGRAM_ROWS = 26
 _SIGNS = {"ssm_a": -1, "rope_freqs.weight": 1}
 _OPTIONAL = (
     *("output.weight", "token_embd.weight", "rope_freqs.weight", ".bias", ".scale", "attn_qkv.weight"),
     *("attn_qkv_gate.weight", "ssm_beta_alpha.weight", "ffn_gate_up_exps.weight", "selector_hidden.weight"),
     *("embed_tokens.weight", "shared_head_norm.weight", "shared_head_head.weight"),
+    *("attn_v.weight", "ffn_gate_inp.weight", "layer_output_scale.weight", "_down_inject.weight"),
 )
 
 
@@ -62,7 +64,7 @@ def family_keys(choices, architecture, width, step=1):
     def size(*usual, past):
         return choices.pick(*past) if choices.one_in(64) else choices.pick(*usual)
 
-    kv_heads, head_size = choices.pick(1, 2, 3), size(16, 32, 48, 96, 256, past=(8, 272))
+    kv_heads, head_size = choices.pick(1, 2, 3), size(16, 32, 48, 96, 256, 512, past=(8, 272))
     kv_heads *= 2 if kv_heads * head_size % step else 1
     depth = choices.pick(2, 1, 3)
     keys = {
@@ -80,16 +82,29 @@ def family_keys(choices, architecture, width, step=1):
         "rope.scaling.factor": 2.0,
         "rope.scaling.yarn_beta_fast": 32.0,
     }
-    if architecture.endswith("moe"):
+    if architecture.endswith(("moe", "4exp", "oss")) or architecture == "gemma4":
         experts = size(2, 1, 17, 512, past=(513,))
         keys |= {"expert_count": experts, "expert_used_count": min(experts, size(2, 1, 16, past=(17,)))}
         keys |= {"expert_shared_feed_forward_length": row(32, 3)}
-    if architecture.startswith("qwen35"):
+    if architecture in MTP_HEADS:
         key_heads, state = choices.pick(1, 2), size(32, 64, 96, 128, past=(16, 160))
         heads = key_heads * choices.pick(1, 3)
         keys |= {"ssm.group_count": key_heads, "ssm.time_step_rank": heads, "ssm.state_size": state}
         keys |= {"ssm.inner_size": heads * state, "ssm.conv_kernel": size(4, 1, 2, past=(5,))}
         keys |= {"full_attention_interval": choices.pick(2, 1, 9), "block_count": depth + 1, "nextn_predict_layers": 1}
+    if architecture == "qwen4exp":
+        keys |= _flash_next_keys(choices, size, row, keys["rope.dimension_count"])
+    if architecture.startswith("gemma4"):
+        keys |= {"attention.key_length_swa": head_size, "attention.sliding_window_pattern": [True, False, True][:depth]}
+        keys |= {"final_logit_softcapping": choices.pick(30.0, 0.0, 1e-3), "embedding_length_out": width}
+    if architecture.startswith(("gemma4", "gpt-oss")):
+        keys["attention.sliding_window"] = choices.pick(17, 1, 240, 2**31 - 1)
+    keys |= {"logit_scale": 6.0, "attention.scale": 0.1} if architecture == "granitemoe" else {}
+    keys |= (
+        {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": 5}
+        if architecture == "mistral3"
+        else {}
+    )
     if architecture == "dflash":
         keys |= {"block_size": size(8, 2, 16, 99, past=(1,)), "target_layers": size([0], [0, 0, 0], past=([3], [-1]))}
         keys |= {"attention.sliding_window": choices.pick(0, 1, 17, 240, 2**31 - 1)}
@@ -97,6 +112,28 @@ def family_keys(choices, architecture, width, step=1):
         keys |= {"conv_group_size": choices.pick(width, 1), "selector_rank": size(32, 1, 33, 512, past=(513,))}
         keys |= {"selector_top_k": size(4, 1, 32, past=(33,))}
     return {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in keys.items()}
+
+
+def _flash_next_keys(choices, size, row, turned):
+    block_size, longest = size(4, 2, 32, 0, past=(1, 3, 64)), size(3, 2, 8, past=(1, 9))
+    heads = (longest - 1) * (each := choices.pick(2, 1))
+    return {
+        "hyper_connection.count": size(4, 1, 3, past=(9,)),
+        "hyper_connection.low_rank": row(32, 5),
+        "attention.indexer.head_count": size(2, 1, 4, past=(65,)),
+        "attention.indexer.key_length": max(size(16, 48, past=(8, 272)), -(-turned // 16) * 16),
+        "attention.indexer.top_k": max(1, block_size) * choices.pick(2, 1, 2**20),
+        "attention.compress_ratios": block_size,
+        "embedding_length_per_layer_input": row(32, 3),
+        "ple.layers": size([0], [], past=([0, 1], [9])),
+        "ple.ngram_size": longest,
+        "ple.heads_per_ngram": each,
+        "ple.conv_kernel": size(4, 1, past=(5,)),
+        "ple.eos_token_id": 2,
+        "ple.layer_multipliers": [2**62 + 1 + 2 * each for each in range(longest)],
+        "ple.head_offsets": [_NGRAM_ROWS // 2] * heads,
+        "ple.head_vocab_sizes": [size(_NGRAM_ROWS // 2, 1, past=(0, _NGRAM_ROWS))] * heads,
+    }
 
 
 class Invention(Weights):
@@ -112,6 +149,10 @@ class Invention(Weights):
         if wanted and name.endswith(".scale"):
             self.tensor(name, 1)
         return wanted or name in self.tensors
+
+    def shape_of(self, name):
+        """Only its first side and its rank are asked for."""
+        return (_NGRAM_ROWS,)
 
     def tensor(self, name, *shape):
         if math.prod(shape) > _MOST_VALUES:
@@ -136,8 +177,10 @@ class Invention(Weights):
         with suppress(LocalspecError):
             if self.architecture == "dflash":
                 DFlash(self, target, CacheLayout(1))
+            elif self.architecture == "gemma4-assistant":
+                Assistant(self, target)
             elif self.count("nextn_predict_layers"):
-                MtpHead(self, target, CacheLayout(1))
+                MTP_HEADS[self.architecture](self, target, CacheLayout(1))
 
     def parts(self):
         """The file's header, and its data."""

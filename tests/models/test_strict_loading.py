@@ -32,7 +32,7 @@ TERNARY = GgufTensor("", Type.TQ2_0, (256, 512), np.zeros(256 * 2 * 66, np.uint8
         ({"keys": {"llama.block_count": 2**31 - 1}}, "lacks the tensor blk.2"),
         ({"keys": {"llama.attention.head_count": 0}}, "head_count to 0"),
         ({"keys": {"llama.attention.head_count_kv": 3}}, "cannot share evenly"),
-        ({"keys": {"llama.attention.key_length": 512, "llama.attention.value_length": 512}}, "heads of size 512"),
+        ({"keys": {"llama.attention.key_length": 384, "llama.attention.value_length": 384}}, "heads of size 384"),
         ({"keys": {"llama.rope.dimension_count": 66}}, "turns 66 of a head's 64"),
         ({"keys": {"llama.rope.scaling.type": "longrope"}}, "'longrope'"),
         ({"keys": {"llama.embedding_length": None}}, "lacks the key llama.embedding_length"),
@@ -63,7 +63,7 @@ def test_weights_that_are_not_numbers_give_an_error_and_no_text(tiny_llama, tmp_
         ({"tokenizer.ggml.tokens": []}, Weights.vocabulary, "has 0 tokens"),
         ({"tokenizer.ggml.tokens": ["a"] * (2**20 + 1)}, Weights.vocabulary, "has 1048577 tokens"),
         (
-            {"llama.expert_count": 1, "llama.expert_feed_forward_length": 2**15 + 1},
+            {"llama.embedding_length": 32, "llama.expert_count": 1, "llama.expert_feed_forward_length": 2**15 + 1},
             lambda weights: Experts(weights, "blk.0", RMSNorm(np.ones(32), 1)),
             "expert_feed_forward_length to 32769",
         ),

@@ -199,9 +199,11 @@ def make_assistant(target: Path, weight_type: str = "F32"):
     import torch
     import transformers
 
-    own = {"hidden_size": 128, "num_hidden_layers": 2, "layer_types": _GEMMA["layer_types"][1:]}
+    shared = transformers.AutoConfig.from_pretrained(target.parent)
+    own = {"hidden_size": 96, "num_hidden_layers": 2, "layer_types": _GEMMA["layer_types"][1:]}
+    own |= {name: getattr(shared.per_layer_config[0], name) for name in ("head_dim", "num_key_value_heads")}
     text = transformers.AutoConfig.for_model("gemma4_text", **copy.deepcopy(DEFAULT_CONFIG | _GEMMA | own))
-    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=DEFAULT_CONFIG["hidden_size"])
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=shared.hidden_size)
     model = _randomized(transformers.Gemma4AssistantForCausalLM(config), "gemma4", torch.Generator().manual_seed(1))
     return model, write_gguf(model, "gemma4-assistant", target.parent, target.with_name("assistant.gguf"), weight_type)
 

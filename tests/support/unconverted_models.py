@@ -7,6 +7,7 @@ import numpy as np
 
 from localspec.gguf.convert.settings import Settings
 from localspec.gguf.convert.tokenizer import convert_tokenizer
+from localspec.gguf.writer import padding, write_header
 
 # In a layer: transformers' name, and the GGUF's. The first match wins.
 _LAYER_NAMES = {
@@ -235,18 +236,12 @@ def write_gguf(model, architecture, checkpoint, output, weight_type, **options):
     config = Settings(checkpoint / "config.json", model.config.get_text_config().to_dict())
     keys = {f"{architecture}.{key}": value for key, value in keys.items()}
     keys |= convert_tokenizer(checkpoint, config, Settings(checkpoint, {}), embedding=False)
-    writer, kinds = gguf.GGUFWriter(output, architecture), gguf.GGUFValueType
-    for key, value in keys.items():
-        if isinstance(value, np.ndarray):
-            writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
-        elif value != []:
-            writer.add_key_value(key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value))
-    for name, values in tensors.items():
-        exact = values.ndim == 1 or any(part in name for part in _KEPT_IN_F32)
-        kind = gguf.GGMLQuantizationType["F32" if exact else weight_type]
-        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values, np.float32), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    exact = {name for name, values in tensors.items() if values.ndim == 1 or any(map(name.count, _KEPT_IN_F32))}
+    kinds = {name: gguf.GGMLQuantizationType["F32" if name in exact else weight_type] for name in tensors}
+    write_header(output, architecture, keys, [(name, values.shape, kinds[name]) for name, values in tensors.items()])
+    with output.open("ab") as file:
+        for name, values in tensors.items():
+            file.write(padding(file.tell()))
+            file.write(gguf.quantize(np.ascontiguousarray(values, np.float32), kinds[name]).tobytes())
+        file.write(padding(file.tell()))
     return output

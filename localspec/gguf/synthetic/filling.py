@@ -37,7 +37,7 @@ class Filler:
 
 
 def _small_tensor(name: str, noise: NDArray[np.float64]) -> NDArray[np.float64]:
-    if name.endswith("norm.weight"):
+    if "norm" in name:
         return 1 + 0.1 * noise
     if name.endswith("ssm_a"):
         return -np.exp(noise - 1.5)  # negative, so that the state decays

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from localspec.gguf.synthetic.shapes import DFlash2, Hybrid
+from localspec.gguf.synthetic.shapes import DFlash2, FlashNext, Hybrid
 from localspec.gguf.synthetic.type_mix import TypeMix
 
 
@@ -16,6 +16,9 @@ _27B = Hybrid(
     layers=64, width=5120, hidden=17408, heads=24, kv_heads=4, key_heads=16, value_heads=48, vocabulary=248320
 )
 _2B = replace(_27B, layers=24, width=2048, hidden=6144, heads=8, kv_heads=2, value_heads=32, mtp=False, tied=True)
+_FLASH_NEXT = FlashNext(
+    layers=48, width=2560, hidden=640, heads=24, kv_heads=2, key_heads=16, value_heads=48, vocabulary=248320
+)
 _TINY = Hybrid(layers=4, width=512, hidden=768, heads=4, kv_heads=2, key_heads=2, value_heads=6, vocabulary=1024)
 
 _LETTERS = dict(zip("34568xns", ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ4_NL", "IQ3_S"), strict=True))
@@ -81,6 +84,16 @@ _UD_Q6_K_XL = TypeMix(
 )
 _MXFP4_NATIVE = TypeMix("MXFP4", {"token_embd": {"BF16": 1}, "output": {"BF16": 1}}, mtp="BF16")
 _Q4_K_M_DRAFTER = TypeMix("Q4_K", {"attn_v": {"Q6_K": 2, "Q4_K": 3}, "ffn_down": {"Q6_K": 2, "Q4_K": 3}})
+# Four bits for the experts and the n-gram table, as owners of one card run it. Rows of 640 and 160 take no K-quant.
+_FOUR_BIT_EXPERTS = TypeMix(
+    "Q8_0",
+    {
+        **{role: {"Q4_K": 1} for role in ("ffn_gate_exps", "ffn_up_exps")},
+        **{role: {"IQ4_NL": 1} for role in ("ffn_down_exps", "per_layer_token_embd")},
+        "ffn_gate_inp": {"BF16": 1},
+        "output": {"Q6_K": 1},
+    },
+)
 
 KINDS = {
     "UD-Q4_K_M": Kind(_27B, _UD_Q4_K_M),
@@ -91,5 +104,6 @@ KINDS = {
     "DFlash2": Kind(DFlash2(_27B, target_layers=(6, 20, 34, 48, 62), layers=5, heads=32, kv_heads=8), _Q4_K_M_DRAFTER),
     # Its embedding is also its head, and so takes the head's type.
     "2B": Kind(_2B, replace(_UD_Q4_K_XL, roles={**_UD_Q4_K_XL.roles, "token_embd": _UD_Q4_K_XL.roles["output"]})),
+    "Flash-Next": Kind(_FLASH_NEXT, _FOUR_BIT_EXPERTS),
     "tiny-MXFP4-native": Kind(_TINY, _MXFP4_NATIVE),
 }

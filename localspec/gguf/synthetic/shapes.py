@@ -1,7 +1,9 @@
-"""The keys and tensor shapes of a `qwen35` model and of its DFlash2 drafter."""
+"""The keys and tensor shapes of a `qwen35` model, its DFlash2 drafter, and a `qwen4exp` model."""
 
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from localspec.gguf.convert.hybrid import DeltaNet
 from localspec.gguf.convert.parts import Attention, Table, swiglu_table
@@ -66,6 +68,77 @@ class Hybrid:
             "ssm_conv1d.weight": (channels, _CONV_KERNEL),
             "ssm_norm.weight": (_DELTA_HEAD_SIZE,),
             "ssm_out.weight": (self.width, inner),
+        }
+
+
+@dataclass(frozen=True)
+class FlashNext(Hybrid):
+    """`hidden` is that of each expert, and of the shared one."""
+
+    experts: int = 512
+    used: int = 10
+    ngram_rows: int = 20_000_096  # of each head
+
+    architecture = "qwen4exp"
+    _STREAMS, _RANK, _INDEX_HEADS, _INDEX_SIZE, _NGRAM_HEADS, _NGRAM_LAYER = 4, 320, 4, 128, 16, 1
+
+    def keys(self) -> dict[str, Any]:
+        sparse = [(index + 1) % _ATTENTION_INTERVAL == 0 for index in range(self.layers)] + [True] * self.mtp
+        return super().keys() | {
+            "expert_count": self.experts,
+            "expert_used_count": self.used,
+            "expert_feed_forward_length": self.hidden,
+            "expert_shared_feed_forward_length": self.hidden,
+            "hyper_connection.count": self._STREAMS,
+            "hyper_connection.low_rank": self._RANK,
+            "attention.indexer.head_count": self._INDEX_HEADS,
+            "attention.indexer.key_length": self._INDEX_SIZE,
+            "attention.indexer.top_k": 2048,
+            "attention.compress_ratios": [4 * each for each in sparse],
+            "embedding_length_per_layer_input": self.width // self._NGRAM_HEADS,
+            "ple.layers": [self._NGRAM_LAYER],
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": self._NGRAM_HEADS // 2,
+            "ple.conv_kernel": _CONV_KERNEL,
+            "ple.eos_token_id": 0,
+            "ple.layer_multipliers": np.array([3**28, 5**19, 7**16], np.uint64),
+            "ple.head_offsets": np.arange(self._NGRAM_HEADS, dtype=np.uint64) * self.ngram_rows,
+            "ple.head_vocab_sizes": self.ngram_rows - np.arange(self._NGRAM_HEADS, dtype=np.uint64),
+        }
+
+    def shapes(self) -> Shapes:
+        width, wide = self.width, self._STREAMS * self.width
+        shapes: Shapes = dict.fromkeys(("token_embd.weight", "output.weight"), (self.vocabulary, width))
+        shapes["per_layer_token_embd.weight"] = self._NGRAM_HEADS * self.ngram_rows, width // self._NGRAM_HEADS
+        shapes |= self._mixer("output_hc")
+        attention = _shapes(Attention(width, self.heads, self.kv_heads, _HEAD_SIZE).table(head_norms=True, gated=True))
+        for name, heads in (("q", self._INDEX_HEADS), ("k", 1)):
+            attention[f"indexer.{name}_proj.weight"] = heads * self._INDEX_SIZE, width
+            attention[f"indexer.{name}_norm.weight"] = (self._INDEX_SIZE,)
+        rest = _shapes(swiglu_table(width, self.hidden, suffix="_shexp"))
+        rest |= {
+            name: (self.experts, *shape)
+            for name, shape in _shapes(swiglu_table(width, self.hidden, suffix="_exps")).items()
+        }
+        rest |= {"ffn_gate_inp.weight": (self.experts, width), "ffn_gate_inp_shexp.weight": (width,)}
+        for stem in ("hc_attn", "hc_ffn"):
+            rest |= self._mixer(stem) | {f"{stem}_inject.weight": (self._STREAMS, wide)}
+        for index in range(self.layers):
+            shapes |= _block(index, (self._delta_net() if (index + 1) % _ATTENTION_INTERVAL else attention) | rest)
+        ngrams: Shapes = {f"ple_norm_{name}.weight": (wide,) for name in ("key", "query", "conv")}
+        ngrams |= {"ple_key.weight": (wide, width), "ple_value.weight": (width, width)}
+        shapes |= _block(self._NGRAM_LAYER, ngrams | {"ple_conv1d.weight": (wide, _CONV_KERNEL)})
+        if self.mtp:
+            head = self._mixer("nextn.hc_head") | {"nextn.enorm.weight": (width,), "nextn.hnorm.weight": (wide,)}
+            shapes |= _block(self.layers, attention | rest | head | {"nextn.eh_proj.weight": (width, 2 * width)})
+        return shapes
+
+    def _mixer(self, stem: str) -> Shapes:
+        wide = self._STREAMS * self.width
+        return {
+            f"{stem}_norm.weight": (wide,),
+            f"{stem}_down.weight": (self._RANK, wide),
+            f"{stem}_up.weight": (wide, self._RANK),
         }
 
 

@@ -12,7 +12,7 @@ from fuzz.invented import Invention, family_keys, vocabulary_keys
 from fuzz.mutation import Choices
 from localspec.engine.engine import Engine
 from localspec.engine.requests import EngineOptions, Request, Sampling
-from localspec.models.families import FAMILIES
+from localspec.models.families import FAMILIES, MTP_HEADS
 
 _ODD_VALUES = (0, -1, 1, 3, 2**20, 2**31 - 1, 2**31, 2**63 - 1, 1e-30, 1 + 1e-15, 1e30, math.nan, True, [2**40])
 # As f16 and f32: NaN, infinity, the largest number, and zero
@@ -42,12 +42,21 @@ def try_model(folder, new_gpu, data):
     files = [model := invention(architecture, vocabulary)]
     decoder, drafts = model.as_model(), ["lookup"]
     if decoder and (kind := choices.pick(None, "dflash", "dflash", "model", "mtp")):
-        family = {"dflash": "dflash", "mtp": architecture, "model": choices.pick(*FAMILIES)}[kind]
+        family = {
+            "dflash": "dflash",
+            "mtp": architecture.replace("gemma4", "gemma4-assistant"),
+            "model": choices.pick(*FAMILIES),
+        }[kind]
         files.append(drafter := invention(family, choices.pick(vocabulary, vocabulary, 9, 300)))
+        if family == "gemma4-assistant":  # which must fit the target's caches
+            drafter.keys |= {
+                key.replace("gemma4", family): value for key, value in model.keys.items() if ".attention." in key
+            }
+            drafter.keys[drafter.key("block_count")] = model.size("block_count")
         drafter.as_model() if kind == "model" else drafter.as_drafter(decoder)
         _damage(choices, drafter)
         drafts.insert(0, str(drafter.write(folder / "drafter.gguf")) if drafter.tensors else "lookup")
-    elif decoder and architecture.startswith("qwen35"):
+    elif decoder and architecture in MTP_HEADS:
         drafts.insert(0, "mtp")
     cache_types = ["f16", *["f32"] * (not new_gpu)]
     if all(file.keys[file.key("attention.key_length")] in (32, 96, 256) for file in files):
