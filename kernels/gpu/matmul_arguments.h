@@ -193,7 +193,7 @@ typedef struct {
   int32_t context;
 } expert_history;
 
-// The distinct experts that one layer's rows chose, in the latest pass.
+// The distinct experts that one layer's rows chose, in the latest verify pass.
 typedef struct {
   uint32_t hits;
   uint32_t misses;

@@ -34,10 +34,7 @@ def open_device(
     """`warn` is called for each card, kernel or link that is passed over. Planning needs no `tested` link."""
     if kernels not in ("fast", "safe"):
         raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
-    if threads is None:
-        threads = default_threads()
-    if not 1 <= threads <= MAX_THREADS:
-        raise LocalspecError(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads}.")
+    threads = thread_count(threads)
     kind, _, detail = name.lower().partition(":")
     vendor, indexes = _cards(name, warn)
     if split_options == SplitOptions("layer") and len(indexes) < 2:  # llama.cpp's default: one device has every layer
@@ -58,6 +55,13 @@ def open_device(
     from localspec.backends.reference.device import ReferenceDevice
 
     return ReferenceDevice(detail or "cpu", threads)
+
+
+def thread_count(asked: int | None) -> int:
+    threads = default_threads() if asked is None else asked
+    if not 1 <= threads <= MAX_THREADS:
+        raise LocalspecError(f"The number of threads must be from 1 to {MAX_THREADS}, not {threads}.")
+    return threads
 
 
 def one_card(name: str, warn: Callable[[str], None]) -> Card:

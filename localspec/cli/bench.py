@@ -14,6 +14,8 @@ from localspec.cli.progress import ProgressDisplay
 from localspec.engine.events import LONGEST_DRAFT
 from localspec.errors import LocalspecError
 
+_FOR_EXPERTS = {"model", "draft", "context", "threads", "shrink_parallel", "given"}
+
 
 @option_group("options_for", engine_options, without=["draft_len", "cache_disk"])
 def bench(
@@ -27,9 +29,16 @@ def bench(
         Option(
             "--details",
             metavar="TOPIC",
-            help="With --project: round, prefill, int8, two-cards, files, batches, follow-ups, memory or anchors.",
+            help="With --project: round, prefill, int8, two-cards, files, batches, follow-ups, memory, experts "
+            "or anchors.",
         ),
     ] = None,
+    experts: Annotated[
+        bool,
+        Option(
+            "--experts", help="In place of timing, simulate caches of experts on the model's routing. Needs no card."
+        ),
+    ] = False,
     against: Annotated[
         Path | None, Option("--against", metavar="DIR", help="Compare with the llama.cpp whose commands are in DIR.")
     ] = None,
@@ -77,7 +86,8 @@ def bench(
     """Find out whether speculation pays, and with which drafter. Measure speed and memory too."""
     if project:
         given = {model, against, reply_tokens, depth, seed, draft_lengths, repetitions, report} - {None}
-        if any((quick, given, prompts, files, texts, chats, report_prompts)) or options_for("") != engine_options()(""):
+        others = quick, given, prompts, files, texts, chats, report_prompts, experts
+        if any(others) or options_for("") != engine_options()(""):
             raise LocalspecError(
                 "--project has its own models and settings. Give it no MODEL, and no option but --details and --json."
             )
@@ -97,6 +107,11 @@ def bench(
     from localspec.conversations.store import saved_paths
     from localspec.engine.defaults import with_entry
 
+    for_timing = against, draft_lengths, repetitions, report, report_prompts, depth
+    if experts and (any(for_timing) or options_for(model).chosen - _FOR_EXPERTS):
+        raise LocalspecError(
+            "--experts runs on the CPU. It takes prompts, --quick, -n, --seed, --draft, -c, -t and --json."
+        )
     options = with_entry(options_for(model))  # llama.cpp gets the same threads and cache types
     lengths = DRAFT_LENGTHS if draft_lengths is None else _lengths(draft_lengths)
     if draft_lengths and lengths and options.draft == "none":
@@ -109,6 +124,11 @@ def bench(
         _require_writable(report)
     chosen = gather(prompts or [], files or [], texts or [], saved_paths() * chats)
     chosen = chosen or {category: group[: 1 if quick else None] for category, group in read_prompts().items()}
+    if experts:
+        from localspec.cli import projection
+
+        asked = [prompt.chat for group in chosen.values() for prompt in group]
+        return projection.simulate_experts(options, asked, reply_tokens or (48 if quick else 256), seed or 0, json)
     plan = make_plan(chosen, reply_tokens, unless_minus_one(seed), quick, depth, lengths, repetitions)
     with ProgressDisplay() as display:
         results = run_benchmark(options, engine_flags(options), plan, against, display)

@@ -1,16 +1,21 @@
-"""What `bench --project` prints."""
+"""What `bench --project` and `bench --experts` print."""
 
 import gc
 import tempfile
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from localspec.bench.tables import table
 from localspec.cli.output import write_result
+from localspec.cli.progress import ProgressDisplay
 from localspec.cost_model.details import TOPICS, Table
+from localspec.cost_model.expert_hits import hit_tables
 from localspec.cost_model.pricing import Range
 from localspec.cost_model.summary import Figure, summarize
 from localspec.cost_model.workloads import DRAFTS, MODEL, NEW_TOKENS, TURN_ROUNDS
+from localspec.engine.requests import Chat, EngineOptions
 from localspec.errors import LocalspecError
 
 VERSION = 2
@@ -23,6 +28,18 @@ _NOTES = (
     "LOCALSPEC_PREFILL=int8. A range runs between two sets of published rates.",
     "--details TOPIC gives profiles and more; localspec doctor measures your card.",
 )
+_EXPERT_NOTES = (
+    "The routing is measured, the cache is simulated, and the times are projected.",
+    "Hits are of the distinct experts that a pass needs. Fetched is the experts a",
+    "pass, prefetched ones included, and ms is how long it waits for them.",
+)
+
+
+def simulate_experts(options: EngineOptions, chats: Sequence[Chat], tokens: int, seed: int, as_json: bool) -> None:
+    with ProgressDisplay() as display:
+        tables = hit_tables(options, chats, tokens, seed, display, partial(display.step, "Recording the routing"))
+    text = "\n\n".join([*map(format_table, tables), "\n".join(_EXPERT_NOTES)])
+    write_result({"version": VERSION, "tables": list(map(asdict, tables))}, text, as_json)
 
 
 def project(topic: str | None, as_json: bool) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from localspec.cost_model import offloaded
 from localspec.cost_model.anchors import anchors
 from localspec.cost_model.pricing import Cost, Range
 from localspec.cost_model.synthetic_models import synthetic_model
@@ -113,6 +114,24 @@ def _memory(folder: Path) -> Iterator[Table]:
     yield Table("The longest context of one slot", rows)
 
 
+def _experts(folder: Path) -> Iterator[Table]:
+    rows: list[Row] = [
+        {
+            "bus": each.bus,
+            "cache %": 100 * each.share,
+            "misses %": 100 * each.miss_rate,
+            "stall ms": 1000 * each.stall_seconds,
+            "if guessed": 1000 * each.least_stall_seconds,
+            "round ms": each.round_seconds * 1000,
+            "tok/s": offloaded.TOKENS_A_ROUND / each.round_seconds,
+            "prefill tok/s": each.prefill_tokens_a_second,
+        }
+        for each in offloaded.project_offloaded(folder)
+    ]
+    drafting = f"{offloaded.DRAFTS} MTP drafts and {offloaded.TOKENS_A_ROUND:g} tokens a round"
+    yield Table(f"Projected: {offloaded.MODEL} on one card at 1k of context, with {drafting}", rows)
+
+
 def _anchors(folder: Path) -> Iterator[Table]:
     rows: list[Row] = []
     for each in anchors(folder):
@@ -130,5 +149,6 @@ TOPICS: dict[str, Callable[[Path], Iterator[Table]]] = {
     "batches": _batches,
     "follow-ups": _follow_ups,
     "memory": _memory,
+    "experts": _experts,
     "anchors": _anchors,
 }

@@ -36,6 +36,7 @@ class Setup:
     cards: int = 1  # two are in a tensor split, with peer access
     slots: int = 1
     int8: bool = False
+    resident_experts: float | None = None  # the share that is cached, of experts that live in the host's memory
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Deployment:
     """Untuned cards that have loaded a synthetic model, whose sparse files go in `folder`."""
 
     def __init__(self, folder: Path, setup: Setup) -> None:
-        self._variants, self._cards = Variants(int8_prefill=setup.int8), setup.cards
+        self._variants = Variants(int8_prefill=setup.int8, resident_experts=setup.resident_experts)
+        self._cards = setup.cards
         options = EngineOptions(
             str(synthetic_model(folder, setup.model)),
             draft=str(synthetic_model(folder, "DFlash2")) if setup.drafter == "DFlash2" else setup.drafter,
@@ -76,9 +78,8 @@ class Deployment:
             cache_type_k=setup.cache_type,
             cache_type_v=setup.cache_type,
         )
-        self.programs = record_model(
-            options, _open(options.model, options.draft), _ROOM, self._variants.most_prefill_rows
-        )
+        rows = self._variants.most_prefill_rows
+        self.programs = record_model(options, _open(options.model, options.draft), _ROOM, rows)
         self._shards = cache(lambda: split_tensors(self.programs.all, setup.cards).programs)
         self._lower: Callable[[Program, int], list[Call]] = cache(lambda each, rows: lower(each, rows, self._variants))
 

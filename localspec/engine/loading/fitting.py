@@ -77,6 +77,10 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
     if _is_missing(entry):
         memory = _estimate(options, name, entry, unread, capacities, warnings.append)
         description, checkpoint_bytes = capacities.describe(), None
+        if memory.expert_flag:
+            warnings.append(
+                f"The estimate leaves out {memory.expert_flag}, which needs the file: localspec pull {name}"
+            )
     else:
         files = open_files(options, left_out={*unread, *unusable})
         plan = plan_with_experts(options, files, capacities, split_options, unread)

@@ -82,7 +82,7 @@ class MemoryUse:
     longest: int  # that the model allows
     host_budget: int  # of the prefix cache
     parallel: int
-    experts_yield: bool = False  # their cache takes what the context leaves, and has no budget of its own
+    expert_flag: str | None = None  # that sets the VRAM for experts. Without one they take what the context leaves
 
     @classmethod
     def of(
@@ -99,9 +99,9 @@ class MemoryUse:
             raise LocalspecError(f"--cache-disk takes a number of MiB, or -1 for no limit, not {options.cache_disk}.")
         for file in estimates:
             places = [place.plus(file, place.free_bytes / free, context * _size_over_f16(types)) for place in places]
-        places, experts_yield = _with_pinned_experts(places), options.expert_vram is None and not options.n_cpu_moe
-        host_budget = _host_budget(options.cache_ram, places)
-        return cls(places, context, types, longest, host_budget, options.parallel, experts_yield)
+        places = _with_pinned_experts(places)
+        flag = "--n-cpu-moe" if options.n_cpu_moe else None if options.expert_vram is None else "--expert-vram"
+        return cls(places, context, types, longest, _host_budget(options.cache_ram, places), options.parallel, flag)
 
     @property
     def total_bytes(self) -> int:
@@ -136,7 +136,7 @@ class MemoryUse:
             room = place.free_bytes - RESERVED_BYTES - (place.total_bytes - place.cache_bytes - ids * self.context)
             if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
                 room -= min(self.host_budget, max(0, room) // 2)
-            elif place.offloaded_bytes and self.experts_yield:
+            elif place.offloaded_bytes and not self.expert_flag:
                 room += place.expert_bytes
                 room = max(int(room * _CONTEXT_SHARE), room - place.offloaded_bytes)
             return room / (growth * place.cache_bytes / positions + ids + _TOKEN_BYTES)
@@ -159,15 +159,16 @@ class MemoryUse:
         cards = [place for place in self.places if place.name != HOST]
         if self.swaps:  # the host holds every expert, whatever the cards cache
             resident = sum(card.total_bytes - card.expert_bytes + card.offloaded_bytes for card in cards)
-            if resident <= sum(card.free_bytes for card in cards) and not self.experts_yield:
-                yield "no limit on the VRAM for experts"
+            if resident <= sum(card.free_bytes for card in cards) and self.expert_flag:
+                yield f"no {self.expert_flag}"
             elif len(cards) == 1 and resident < 2 * cards[0].free_bytes:
                 yield "two cards"
             yield from (f"{gigabytes(self.host.total_bytes - self.host.free_bytes)} more free RAM", "a smaller file")
             return
         if any(card.expert_bytes for card in cards):
             room = min(card.free_bytes - RESERVED_BYTES - card.total_bytes + card.expert_bytes for card in cards)
-            yield from [f"--expert-vram {room >> 20}"] * (room >= 0)
+            if room >= 0:
+                yield f"--expert-vram {room >> 20}" + " in place of --n-cpu-moe" * (self.expert_flag == "--n-cpu-moe")
         if fitting := self.longest_fitting():
             yield f"-c {fitting}"
         for keys, values in CACHE_CHOICES:

@@ -45,12 +45,14 @@ def choose_sizes(
         )
         return names, memory, warnings
 
-    def serves(parallel: int) -> bool:
+    def settles(parallel: int) -> bool:
         names, memory, _ = chosen(parallel)
+        if memory.swaps:  # which fewer slots would not cure
+            return True
         return memory.fits and (names == drafters or names == chosen(1)[0])
 
     fewest = 1 if options.shrink_parallel else options.parallel
-    parallel = next(filter(serves, range(options.parallel, fewest, -1)), fewest)
+    parallel = next(filter(settles, range(options.parallel, fewest, -1)), fewest)
     names, memory, warnings = chosen(parallel)
     if parallel < options.parallel and memory.fits:
         warn(

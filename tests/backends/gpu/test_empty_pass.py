@@ -40,7 +40,7 @@ def every_op():
 def writable_memory(device):
     regions = []
     device.wait()
-    for pool in (device.layout.buffers, device.layout.scratch):
+    for pool in (device.layout.buffers, device.layout.scratch, device.layout.slots):
         for key, size in pool.sizes.items():
             device.staging.queue_read(pool.addresses[key], region := np.empty(size, np.uint8))
             regions.append(region)
@@ -50,8 +50,9 @@ def writable_memory(device):
 
 def test_no_kernel_writes_without_rows(new_gpu):
     launched = set()
-    for rows, int8 in itertools.product(every_op(), (False, True)):
-        device = load(new_gpu(int8_prefill=int8, small_tile_rows=16), rows.programs)
+    cached = {"int8_prefill": True, "resident_experts": 0.5, "prefetch_experts": True}
+    for rows, variants in itertools.product(every_op(), ({}, cached)):
+        device = load(new_gpu(small_tile_rows=16, **variants), rows.programs)
         rows.attach(device)
         device.write(
             device.layout.batch, Batch(Span(3, 0, 2)).table(rows.programs[0].limits)

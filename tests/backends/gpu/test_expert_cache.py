@@ -26,6 +26,7 @@ from localspec.engine.requests import EngineOptions, Request, Sampling
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.batch import Span
 from localspec.program.operands import Matrix
+from localspec.program.ops import Trim
 from localspec.program.recorder import PassKind
 from localspec.server.metrics import Metrics
 from localspec.speculation.saved_costs import SavedCosts
@@ -49,7 +50,12 @@ class Layer:
 
         matrices, router = [matrix() for _ in range(3)], Matrix(cases.as_tensor(np.eye(EXPERTS, WIDTH)))
         self.x = self.x.astype(np.float16)  # so that the router's product is exact
-        self.rows = Rows(self.x, lambda p, x: p.experts(x, p.project(x, router), USED, *matrices))
+
+        def as_in_a_verify_pass(p, x):
+            p._ops.insert(0, Trim(p._state.sampler.control, drafting=False))
+            return p.experts(x, p.project(x, router), USED, *matrices)
+
+        self.rows = Rows(self.x, as_in_a_verify_pass)
         self.device = device
         device.load_programs(self.rows.programs)
         self.rows.attach(device)
@@ -152,6 +158,8 @@ def test_with_a_third_of_the_experts_resident_every_bit_is_as_with_all(new_gpu, 
     with open_engine(model, on=new_gpu(prefetch_experts=prefetch), **options, **THIRD) as cached:
         assert cached.info.device.endswith("33% of the experts in VRAM")
         assert answers(cached, 1)[0] == expected[:1]
+        [alone], _ = generate(cached, [5], max_tokens=1)
+        assert alone.expert_hits + alone.expert_misses == 2 * 3  # none is the drafter's
         found, served = answers(cached, 3)
     assert found == expected and max(map(len, served.steps)) == 3
     assert has_hits_and_misses(served)
@@ -162,7 +170,7 @@ def test_two_cards_each_cache_their_own_part_with_the_same_bits(emulator, model,
     emulator.set_cards("gfx1201:32624", "gfx1201:32624")
     found = []
     for limit in ({}, THIRD):
-        pair = Cluster([GuardedGpu(index, prefetch_experts=True) for index in (0, 1)], SplitOptions(split))
+        pair = Cluster([GuardedGpu(index, prefetch_experts=True) for index in (0, 1)], SplitOptions(split, [1, 3]))
         with open_engine(model, "mtp", on=pair, parallel=2, **limit) as engine:
             found.append(answers(engine, 2)[0])
             assert [bool(card.expert_counts().misses) for card in pair.cards] == [bool(limit)] * 2
@@ -177,7 +185,9 @@ def test_loading_as_planned_leaves_no_expert_on_the_card_but_in_its_cache(emulat
         card.expert_bytes * 3 == host.expert_bytes and whole.weight_bytes - card.weight_bytes > 0.7 * host.expert_bytes
     )
     with open_engine(model, device="hip:0", context=256, **THIRD) as engine:
-        assert not engine.info.warnings and 0 <= card.total_bytes - emulator.counters.device_bytes <= ALIGNMENT
+        [warning] = engine.info.warnings  # and no step down
+        assert warning.startswith("Without -cmoe")
+        assert 0 <= card.total_bytes - emulator.counters.device_bytes <= ALIGNMENT
         [first], _ = generate(engine, [5], max_tokens=1)
         assert (first.expert_hits, first.expert_misses) == (0, 2 * 3)
     assert fit(replace(options, expert_vram=1000)).places == [whole]

@@ -82,7 +82,7 @@ def caching_experts(calls: list[Call], program: Program, variants: Variants) -> 
     if (share := variants.resident_experts) is None:
         return calls
     decoding = program.kind is PassKind.DECODE
-    counted = decoding and not any(isinstance(op, ops.Propose) for op in program.ops)
+    verifies = any(isinstance(op, ops.Trim) and not op.drafting for op in program.ops)  # on any rank
     # Under a layer split only one card has the tokens.
     embed = next((op for op in program.ops if isinstance(op, ops.Embed) and variants.prefetch_experts), None)
     routes = [index for index, call in enumerate(calls) if call.kernel == "route"]
@@ -96,7 +96,7 @@ def caching_experts(calls: list[Call], program: Program, variants: Variants) -> 
         staging, copies = Workspace("staged experts", most_missed * end), _copies("missed experts")
         placing = {name: routing[name] for name in ("chosen", "tiles", "tile_count")}
         placing |= {"cache": cache.fields, "decoding": decoding, "staging": staging, "copies": copies}
-        placing["counts"] = cache.memory(Area.COUNTS, "expert_counts") if counted else None
+        placing["counts"] = cache.memory(Area.COUNTS, "expert_counts") if verifies else None
         placing["history"] = embed and cache.history(embed)
         fetch = cache.fetch(copies, 0, down_start, waves := constant("FETCH_WAVES"))
         launches[at] += [
