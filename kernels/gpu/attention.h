@@ -262,10 +262,12 @@ class SliceStream {
   // `following` is the next step's chunk.
   template <int Part>
   LS_DEVICE void step(Role& role, bool has_queries, int chunk, int following) {
-    const u32 physical = blocks_.physical(lesser(following, chunks_.end - 1));
+    u32 physical = blocks_.physical(lesser(following, chunks_.end - 1));
     next_.arrive();
     if (stages_)
       CacheFormats::with(place_.type(), [&]<class Format>(Format) { role.template stage<Format>(slice_, next_); });
+    // On every path, or a later wait for this load would cover the prefetch too.
+    if constexpr (Source::kByLane) physical = here(physical);
     if (following < chunks_.end) place_.read<Streaming, Source>(physical, (Part + 1) % Role::kParts, next_);
     meet_all_waves();
     if (has_queries) role.template take<Part>(chunk);

@@ -15,6 +15,8 @@ constexpr u32 kPageChunks = u32(LS_PAGE_TOKENS) / LS_CHUNK_TOKENS;
 // From a sequence's chunks to the cache's.
 class BlockTable {
  public:
+  static constexpr bool kByLane = false;
+
   LS_DEVICE BlockTable(const ls_kv_layer& cache, const ls_batch& batch, const ls_sequence& sequence)
       : cache_(cache), pages_(block_table(batch, sequence)), slot_(sequence.slot) {}
 
@@ -38,6 +40,8 @@ class BlockTable {
 // so neighbouring lanes still have neighbouring positions. Lanes past the end repeat the last block.
 class SelectedBlocks {
  public:
+  static constexpr bool kByLane = true;
+
   LS_DEVICE SelectedBlocks(const ls_selection& selection, int row, int positions)
       : blocks_(selection.blocks + u64(row) * (selection.budget + 1)),
         shift_(31 - leading_zeros(selection.block_size)),

@@ -99,7 +99,7 @@ class Engine:
         if request.max_tokens is not None and request.max_tokens < 1:
             raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
         defaults = self._sampling.not_thinking if prompt.thinking_off else self._sampling.thinking
-        banned = self._end_ids if request.ignore_eos else ()
+        banned = self._suppressed | self._end_ids if request.ignore_eos else self._suppressed
         sampling = SamplingParams(self.runner.vocabulary, request.sampling, defaults, banned, request.top_logprobs or 0)
         if unknown := set(request.drafters or ()) - set(self.info.drafters):
             loaded = ", ".join(self.info.drafters) or "none"
@@ -372,7 +372,8 @@ class Engine:
     ) -> None:
         plan, info = load_model(options, open_files(options, report), self.device, report, reopen)
         files, metadata, programs = plan.files, plan.files.target.file.metadata, plan.programs
-        self._end_ids = files.tokenizer.vocabulary.stop_ids
+        vocabulary = files.tokenizer.vocabulary
+        self._end_ids, self._suppressed = vocabulary.stop_ids, vocabulary.suppressed_ids
         width = programs.buffers.sampler.vocabulary
         self._prompter = prompter = Prompter(metadata, files.tokenizer, info.context, width, options.chat_template_file)
         self._defaults, self._system = options.defaults or Request(""), files.target.entry.system
@@ -384,7 +385,9 @@ class Engine:
         disk = open_disk_tier(options, plan, self.device, report, lambda text: self.warn(text))
         self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget, disk)
         rows, offloaded = programs.prefill.max_rows, bool(plan.placement.resident_experts)
-        self.scheduler = Scheduler(cache, policy, programs.drafters, rows, self._end_ids, whole_chunks=offloaded)
+        self.scheduler = Scheduler(
+            cache, policy, programs.drafters, rows, vocabulary.message_end_ids, whole_chunks=offloaded
+        )
         warnings = (*self._warnings, *info.warnings)
         thinking, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
         self.info = replace(

@@ -12,7 +12,7 @@ _DFLASH_WORDS = ("DFLASH", "DFLASH2")
 
 
 def side_drafters(model: Path) -> tuple[str, ...]:
-    """At most one DFlash file and one MTP file, each named for this model or for the start of its name."""
+    """At most one DFlash file and one MTP file or assistant, each named for this model or the start of its name."""
     if _drafter_kind(model.name):
         return ()
     own = model_words(model.name)
@@ -36,14 +36,17 @@ def is_named_for_embedding(name: str) -> bool:
 
 
 def model_words(name: str) -> list[str]:
-    """The upper-case words of a model's or file's name before its weight type, without MTP and DFlash."""
+    """The upper-case words of a model's or file's name before its weight type, without a drafter's kind."""
     before_type = WEIGHT_TYPE.split(_stem(name))[0].removesuffix(".")
-    return [word for word in _words(before_type) if word not in ("MTP", *_DFLASH_WORDS)]
+    return [word for word in _words(before_type) if word not in ("MTP", "ASSISTANT", *_DFLASH_WORDS)]
 
 
 def _drafter_kind(name: str) -> str | None:
     words = _words(_stem(name))
-    return "mtp" if words[:1] == ["MTP"] else "dflash" if any(word in _DFLASH_WORDS for word in words) else None
+    # Fine-tunes are called assistants too, but not straight after the "it" of Google's own name.
+    if words[:1] == ["MTP"] or (words[:2] == ["GEMMA", "4"] and "-IT-ASSISTANT" in _stem(name)):
+        return "mtp"
+    return "dflash" if any(word in _DFLASH_WORDS for word in words) else None
 
 
 def _stem(name: str) -> str:

@@ -20,6 +20,7 @@ from localspec.program.operands import (
 CACHE_TYPES = {name: GGMLQuantizationType[name.upper()] for name in ("f16", "q8_0", "q5_1", "q4_0", "f32")}
 TARGET = ""  # as an owner of buffers. A drafter goes by its name
 _CHUNK_BYTES = 8 << 20  # of a windowed layer in one slot, for the chunk of prefill that it holds beside its window
+_MOST_BLOCKS = 1 << 24  # a selection names them in fp32
 _UNDONE_ROWS = 2 * MAX_DECODE_ROWS  # no rollback goes further, a draft model's included
 
 
@@ -90,6 +91,8 @@ class CacheLayout:
         return self._layer(heads, head_size, (key_type, value_type), window + MAX_DECODE_ROWS)
 
     def add_index(self, heads: int, size: int, pairs: int, block_size: int) -> IndexLayer:
+        if self.positions > (most := _MOST_BLOCKS * block_size):
+            raise LocalspecError(f"Sparse attention takes a context of up to {most:,} tokens. Use a smaller -c.")
         keys = Buffer("index keys", np.dtype(np.uint8), (self.pages, 4 * size * PAGE_TOKENS // block_size))
         self.paged.append(keys)
         self.owners[keys] = self.owner

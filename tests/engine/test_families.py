@@ -128,6 +128,23 @@ def test_a_window_takes_the_same_memory_at_any_context(models, family):
     assert layouts[0].checkpoint_bytes == sum(short) * 2 // 17  # the window's pages, and not the chunk's
 
 
+def test_the_end_of_a_harmony_message_gets_a_checkpoint_and_ends_no_reply(models, words, tmp_path):
+    tokens = list(open_gguf(source := models["gpt-oss"][0]).metadata.strings("tokenizer.ggml.tokens"))
+    tokens[-3:] = "<|return|>", "<|call|>", "<|end|>"
+    merges = open_gguf(source).metadata.strings("tokenizer.ggml.merges")[:-3]
+    path = edited(source, tmp_path / "model.gguf", {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": merges})
+    with open_engine(path) as engine:
+        system, ends = [*words(100), len(tokens) - 1], Sampling(logit_bias={len(tokens) - 1: 1e3})
+        assert len(reply(engine, system + words(50), ends, 3, ignore_eos=False).ids) == 3
+        assert reply(engine, system + words(50)).timings.cache_n == len(system)
+
+
+def test_tokens_that_the_file_suppresses_are_never_sampled(models, words, tmp_path):
+    path = edited(models["gemma4"][0], tmp_path / "model.gguf", {"tokenizer.ggml.suppress_tokens": [3, 4]})
+    with open_engine(path) as engine:
+        assert set(reply(engine, words(9), SEEDED, 20, ignore_eos=False).ids) & {3, 4, 5} == {5}
+
+
 def test_wide_windows_shorten_the_chunks_of_prefill():
     layout = CacheLayout(65536, prefill_rows=4096)
     assert (layout.add_layer(16, 256, 1024).pages, layout.prefill_rows) == (6, 512)

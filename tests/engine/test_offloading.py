@@ -6,12 +6,13 @@ import pytest
 from support.replies import open_engine
 
 from localspec.cli.main import execute
-from localspec.engine.loading import memory
+from localspec.engine.loading import memory, overview
 from localspec.engine.loading.fitting import fit
 from localspec.engine.loading.memory import RESERVED_BYTES
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.gguf.synthetic.writer import write_synthetic_model
+from localspec.hub.inventory import list_models
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +67,17 @@ def test_experts_leave_a_large_card_only_for_a_context_that_needs_their_room(lar
     free_ram(60)
     refused = fit(long)
     assert not refused.fits and refused.cures[0].startswith("-c ") and "could leave the card" in refused.warnings[0]
+
+
+def test_list_counts_on_the_hosts_memory_too(large, emulator, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "localspec").mkdir()
+    (tmp_path / "localspec/models.toml").write_text(f'version = 1\n[models.large]\npath = "{large.model}"')
+    listed = [each for each in list_models() if each.name == "large"]
+    for gigabytes, fits in ((90, True), (60, False)):
+        monkeypatch.setattr(overview, "available_memory", lambda free=gigabytes * 10**9: free)
+        assert [each.fits for each in overview.overviews(listed, print)] == [fits]
 
 
 def test_what_would_swap_is_refused_before_anything_is_pinned(large, free_ram, emulator, capsys):

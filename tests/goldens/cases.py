@@ -30,7 +30,7 @@ SEEDED = Sampling(temperature=1.5, top_k=20, top_p=0.95, min_p=0.02, seed=5, log
 @dataclass(frozen=True)
 class Case:
     family: str
-    drafter: str = "none"  # or lookup, mtp, model, dflash, dflash2
+    drafter: str = "none"  # or lookup, mtp, model, dflash, dflash2, assistant
     prompt: int = 20  # tokens. A page holds 256, and a prompt of one token needs no prefill pass
     conversation: bool = False  # goes on with a follow-up, another conversation, and the first again
     cache: tuple[str, str] = ("f16", "f16")
@@ -53,8 +53,12 @@ _CASES = [
     Case("qwen35", "model", conversation=True),
     Case("qwen35", "dflash2", 40, conversation=True),
     Case("qwen35moe", "mtp"),
+    Case("qwen4exp", "mtp", conversation=True),
+    Case("gemma4", "assistant", conversation=True),
+    Case("gpt-oss", "model", cache=_QUANTIZED),
 ]
 _TWO_CARDS = [Case("qwen35", prompt=1), Case("llama", "model"), Case("qwen35moe", "mtp", conversation=True)]
+_TWO_CARDS += [Case("qwen4exp", "mtp"), Case("gemma4", "assistant"), Case("gpt-oss")]
 CASES = dict.fromkeys(BACKENDS, _CASES) | dict.fromkeys(GPUS[1:], _TWO_CARDS)
 # torch's last bits depend on the machine, and a cache that rounds would magnify them past the tolerance.
 CASES["torch"] = [replace(case, cache=("f32", "f32")) for case in _CASES]
@@ -62,7 +66,8 @@ CASES["torch"] = [replace(case, cache=("f32", "f32")) for case in _CASES]
 
 def run(backend, case, folder):
     """The hashes of the case's models, and each of its replies by name."""
-    draft = {"model": f"{case.family}-draft", "dflash": "dflash", "dflash2": "dflash2"}.get(case.drafter)
+    draft = {"model": f"{case.family}-draft", "dflash": "dflash", "dflash2": "dflash2", "assistant": "gemma4-assistant"}
+    draft = draft.get(case.drafter)
     files = [write_model(folder, name) for name in filter(None, (case.family, draft))]
     options = {"context": 512, "cache_ram": 64, "cache_type_k": case.cache[0], "cache_type_v": case.cache[1]}
     if case.drafter != "none":

@@ -12,15 +12,32 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-FAMILIES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
+FAMILIES = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3moe",
+    "qwen35",
+    "qwen35moe",
+    "qwen4exp",
+    "gemma4",
+    "gpt-oss",
+    "granitemoe",
+    "mistral3",
+)
 # Narrow enough for the emulator, with heads that two cards can share.
 WIDTH, HEADS, CACHE_HEADS, HEAD_SIZE, LAYERS, VOCABULARY = 64, 4, 2, 32, 2, 96
 HIDDEN, EXPERTS, EXPERT_HIDDEN, DELTA_KEY_HEADS, DELTA_HEADS, RANK = 128, 4, 64, 2, 4, 32
 _TYPES = {"attn_k": Type.F16, "attn_v": Type.BF16, "ffn_up": Type.Q4_0, "ffn_gate_inp": Type.F32}
-_TYPES["ssm_conv1d"] = Type.F32
+_TYPES |= {"ssm_conv1d": Type.F32, "ple_conv1d": Type.F32}
 # The gguf package cannot quantize to these. Any bytes are valid but for the f16 scales, given here by their offsets.
 _K_SCALES = {Type.Q4_K: {0: 2.0**-12, 2: 2.0**-9}, Type.Q6_K: {208: 2.0**-14}}
 _K_MATRICES = {"blk.0.ffn_down.weight": Type.Q4_K, "blk.1.ffn_down.weight": Type.Q6_K}
+_OUTER = dict.fromkeys(("token_embd.weight", "output.weight"), (VOCABULARY, WIDTH))
+_OWN_KEYS = {
+    "granitemoe": {"attention.scale": 0.1, "embedding_scale": 3.0, "residual_scale": 0.7, "logit_scale": 1.5},
+    "mistral3": {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": 8},
+}
 
 
 def integers(label, count, below):
@@ -28,15 +45,18 @@ def integers(label, count, below):
 
 
 def write_model(folder, name):
-    """Returns the path, and a hash of the keys and tensors. `name` is a family, FAMILY-draft, dflash or dflash2."""
+    """Returns the path, and a hash of the keys and tensors. `name` is a family, FAMILY-draft, or a drafter."""
     family = name.removesuffix("-draft")
     architecture = "dflash" if name.startswith("dflash") else family
-    keys, shapes = _dflash(name == "dflash2") if architecture == "dflash" else _family(family)
+    own = {"dflash": lambda: _dflash(name == "dflash2"), "gpt-oss": _gpt_oss, "qwen4exp": _flash_next}
+    own |= {"gemma4": _gemma, "gemma4-assistant": lambda: _gemma(assistant=True)}
+    keys, shapes = own.get(architecture, lambda: _family(family))()
     keys = {f"{architecture}.{key}": value for key, value in keys.items()} | _tokenizer()
     path, digest = folder / f"{name}.gguf", hashlib.sha256(repr(keys).encode())
-    writer = gguf.GGUFWriter(path, architecture)
+    writer, kinds = gguf.GGUFWriter(path, architecture), gguf.GGUFValueType
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     adders |= {str: writer.add_string, list: writer.add_array}
+    adders[tuple] = lambda key, value: writer.add_key_value(key, list(value), kinds.ARRAY, kinds.UINT64)
     for key, value in keys.items():
         adders[type(value)](key, value)
     for tensor, shape in shapes.items():
@@ -64,7 +84,9 @@ def _tensor(label, name, shape):
         kind = _TYPES.get(name.split(".")[-2], Type.Q8_0)
         unit_gain = noise if name == "token_embd.weight" else noise * math.sqrt(3 / shape[-1])
         return gguf.quantize(unit_gain.astype(np.float32), kind), kind
-    if name.endswith("norm.weight"):
+    if name.endswith("q_norm.weight") and "gemma4" in label:  # its scores are not scaled
+        values = (1 + 0.75 * noise) / math.sqrt(shape[0])
+    elif name.endswith("norm.weight"):
         values = 1 + 0.75 * noise
     elif name.endswith("ssm_a"):
         values = -0.01 - 0.2 * noise * noise  # slow decay, so that a wrong state lasts
@@ -98,7 +120,7 @@ def _shared_keys(hidden=HIDDEN):
 
 def _family(family):
     hybrid, hidden = family.startswith("qwen35"), 256 if family == "qwen3" else HIDDEN
-    keys = _shared_keys(hidden)
+    keys = _shared_keys(hidden) | _OWN_KEYS.get(family, {})
     attention = _attention(head_norms=family.startswith("qwen3"), gated=hybrid, biased=family == "qwen2")
     rest = _norms("attn_norm", "post_attention_norm" if hybrid else "ffn_norm")
     if family.endswith("moe"):
@@ -118,8 +140,92 @@ def _family(family):
         head = _norms("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
         head["nextn.eh_proj.weight"] = (WIDTH, 2 * WIDTH)
         blocks = [_delta_net() | rest, attention | rest, attention | rest | head]
-    outer = {"token_embd.weight": (VOCABULARY, WIDTH), "output.weight": (VOCABULARY, WIDTH)} | _norms("output_norm")
+    return keys, _OUTER | _norms("output_norm") | _numbered(blocks)
+
+
+def _gpt_oss():
+    keys = _shared_keys(EXPERT_HIDDEN) | {
+        "expert_count": EXPERTS,
+        "expert_used_count": 2,
+        "attention.sliding_window": 12,
+    }
+    keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
+    matrices = (
+        _attention(head_norms=False)
+        | _swiglu(EXPERT_HIDDEN, "_exps", EXPERTS)
+        | {"ffn_gate_inp.weight": (EXPERTS, WIDTH)}
+    )
+    block = matrices | {name.replace("weight", "bias"): shape[:-1] for name, shape in matrices.items()}
+    block |= _norms("attn_norm", "post_attention_norm") | {"attn_sinks.weight": (HEADS,)}
+    return keys, _OUTER | _norms("output_norm") | _numbered([block] * LAYERS)
+
+
+def _gemma(assistant=False):
+    """A windowed layer, and a global one whose keys are its values. The assistant is as wide as its target."""
+    keys = _shared_keys() | {"attention.sliding_window": 12, "attention.sliding_window_pattern": [True, False]}
+    keys |= {
+        f"attention.{side}_length{swa}": size
+        for side in ("key", "value")
+        for swa, size in (("", 512), ("_swa", HEAD_SIZE))
+    }
+    rest = _swiglu(HIDDEN) | _norms("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+    blocks = [_attention(head_norms=True, size=size) | rest for size in (HEAD_SIZE, 512)]
+    del blocks[1]["attn_v.weight"]
+    outer = _OUTER | _norms("output_norm")
+    if assistant:
+        keys["embedding_length_out"] = WIDTH
+        del outer["output.weight"]
+        outer |= {"nextn.pre_projection.weight": (WIDTH, 2 * WIDTH), "nextn.post_projection.weight": (WIDTH, WIDTH)}
+        blocks = [
+            {name: shape for name, shape in each.items() if not name.startswith(("attn_k", "attn_v"))}
+            for each in blocks
+        ]
+    else:
+        keys |= {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": EXPERT_HIDDEN}
+        keys["final_logit_softcapping"] = 3.0
+        blocks[0] |= _swiglu(EXPERT_HIDDEN, "_exps", EXPERTS) | _norms(
+            "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"
+        )
+        blocks[0] |= {"ffn_gate_inp.weight": (EXPERTS, WIDTH), "ffn_gate_inp.scale": (WIDTH,)}
     return keys, outer | _numbered(blocks)
+
+
+def _flash_next():
+    keys, shapes = _family("qwen35moe")
+    keys |= {"hyper_connection.count": 2, "hyper_connection.low_rank": RANK, "attention.compress_ratios": [0, 4, 4]}
+    keys |= {"attention.indexer.head_count": 4, "attention.indexer.key_length": 16, "attention.indexer.top_k": 12}
+    keys |= {
+        "ple.layers": [0],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": 1,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": 2,
+    }
+    keys |= {
+        "ple.layer_multipliers": (3**28, 5**19, 7**16),
+        "ple.head_offsets": (0, 47),
+        "ple.head_vocab_sizes": (47, 53),
+    }
+    keys["embedding_length_per_layer_input"], wide = WIDTH // 2, 2 * WIDTH
+
+    def mixer(stem):
+        return _norms(f"{stem}_norm", width=wide) | {
+            f"{stem}_down.weight": (RANK, wide),
+            f"{stem}_up.weight": (wide, RANK),
+        }
+
+    both = (
+        mixer("hc_attn") | mixer("hc_ffn") | dict.fromkeys(("hc_attn_inject.weight", "hc_ffn_inject.weight"), (2, wide))
+    )
+    indexer = _norms("indexer.q_norm", "indexer.k_norm", width=16)
+    indexer |= {"indexer.q_proj.weight": (64, WIDTH), "indexer.k_proj.weight": (16, WIDTH)}
+    ngrams = _norms("ple_norm_key", "ple_norm_query", "ple_norm_conv", width=wide) | {"ple_conv1d.weight": (wide, 4)}
+    ngrams |= {"ple_key.weight": (wide, WIDTH), "ple_value.weight": (WIDTH, WIDTH)}
+    head = mixer("nextn.hc_head") | _norms("nextn.hnorm", width=wide)
+    replaced = ("attn_norm.weight", "attention_norm.weight", "head_norm.weight", "output_norm.weight")
+    shapes = {name: shape for name, shape in shapes.items() if not name.endswith(replaced)}
+    shapes |= mixer("output_hc") | {"per_layer_token_embd.weight": (100, WIDTH // 2)}
+    return keys, shapes | _numbered([both | ngrams, both | indexer, both | indexer | head])
 
 
 def _dflash(second_version):
@@ -136,14 +242,14 @@ def _dflash(second_version):
     return keys, outer | _numbered([block] * LAYERS)
 
 
-def _attention(*, head_norms, gated=False, biased=False):
-    queries, keys = HEADS * HEAD_SIZE, CACHE_HEADS * HEAD_SIZE
+def _attention(*, head_norms, gated=False, biased=False, size=HEAD_SIZE):
+    queries, keys = HEADS * size, CACHE_HEADS * size
     outputs = {"attn_q": queries * (1 + gated), "attn_k": keys, "attn_v": keys}
-    shapes = {f"{stem}.weight": (size, WIDTH) for stem, size in outputs.items()}
+    shapes = {f"{stem}.weight": (rows, WIDTH) for stem, rows in outputs.items()}
     if biased:
-        shapes |= {f"{stem}.bias": (size,) for stem, size in outputs.items()}
+        shapes |= {f"{stem}.bias": (rows,) for stem, rows in outputs.items()}
     if head_norms:
-        shapes |= _norms("attn_q_norm", "attn_k_norm", width=HEAD_SIZE)
+        shapes |= _norms("attn_q_norm", "attn_k_norm", width=size)
     return shapes | {"attn_output.weight": (WIDTH, queries)}
 
 

@@ -65,6 +65,12 @@ def test_one_of_each_kind_is_chosen(tmp_path, others, expected):
     assert found(tmp_path, MODEL, *others) == [expected]
 
 
+@pytest.mark.parametrize("assistant", ["mtp-gemma-4-31B-it-Q8_0.gguf", "gemma-4-31B-it-assistant.Q8_0.gguf"])
+def test_gemma_finds_its_assistant(tmp_path, assistant):
+    others = "gemma-4-26B-A4B-it-assistant-Q4_0.gguf", "gemma-4-31B-Assistant-Q4_0.gguf"
+    assert found(tmp_path, "gemma-4-31B-it-Q4_K_M.gguf", *others, assistant) == [assistant]
+
+
 def test_a_drafter_has_no_drafters(tmp_path):
     assert found(tmp_path, DFLASH2, MTP) == []
 

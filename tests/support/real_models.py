@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct and its larger kin, downloaded once into the hub's standard cache."""
+"""SmolLM2-135M-Instruct, its larger kin and Granite, downloaded once into the hub's standard cache."""
 
 import functools
 from pathlib import Path
@@ -10,6 +10,7 @@ from localspec.gguf.reader import open_gguf
 from localspec.text.tokenizer.tokenizer import Tokenizer
 
 SMOLLM_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_REPO = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SAMPLE_TEXT = """\
 <|im_start|>user
 Why does the sea have tides? Then show me how to print the times of a day's high tides in Python.<|im_end|>
@@ -38,10 +39,13 @@ def sample_ids(path):
 
 
 def checkpoint(size):
+    return downloaded(SMOLLM_REPO.replace("135M", size))
+
+
+def downloaded(repo):
     """File by file, as a mirror may lack the listing of a commit that snapshot_download needs."""
     from huggingface_hub import hf_hub_download
 
-    repo = SMOLLM_REPO.replace("135M", size)
     settings = ["config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"]
     names = [*(f"{name}.json" for name in settings), "model.safetensors"]
     [folder] = {Path(hf_hub_download(repo, name)).parent for name in names}

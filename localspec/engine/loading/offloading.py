@@ -25,7 +25,7 @@ def plan_with_experts(
     def planned(capacities: Capacities) -> ModelPlan:
         return plan_model(options, files, capacities, split_options, absent_drafters)
 
-    budget, stored_bytes = _budget(options, files.target.file), _expert_bytes(files.target.file)
+    budget, stored_bytes = _budget(options, files.target.file), expert_bytes(files.target.file)
     cards = [replace(each.offloading, expert_budget=budget) for each in capacities.ranks if each.offloading]
     if not (cards and stored_bytes):
         reason = "the model has no experts" if cards else "no GPU is in use"
@@ -63,7 +63,7 @@ def _budget(options: EngineOptions, file: GgufFile) -> ExpertBudget | None:
     return ExpertBudget((mebibytes or 0) << 20, max(0, 1 - on_host / max(layers, 1)))
 
 
-def _expert_bytes(file: GgufFile) -> int:
+def expert_bytes(file: GgufFile) -> int:
     return sum(tensor.data.size for name, tensor in file.tensors.items() if name.endswith("_exps.weight"))
 
 

@@ -15,11 +15,13 @@ from typing import Any, TypedDict
 import platformdirs
 from pydantic_core import core_schema as cs
 
-from localspec.backends.capacity import Capacities
+from localspec.backends.capacity import HOST, Capacities
+from localspec.backends.host import available_memory
 from localspec.backends.placement import SplitOptions
 from localspec.engine.embedding.loading import context_of, plan_embedding_model
 from localspec.engine.loading.devices import survey_devices
 from localspec.engine.loading.fitting import fit
+from localspec.engine.loading.offloading import expert_bytes, plan_with_experts
 from localspec.engine.loading.planning import plan_model
 from localspec.engine.loading.sizing import SHORTEST_DEFAULT_CONTEXT
 from localspec.engine.loading.sources import ModelFiles, Source
@@ -37,10 +39,10 @@ from localspec.hub.side_files import is_named_for_embedding
 from localspec.models.families import Kind, kind_of
 from localspec.text.tokenizer.tokenizer import Tokenizer
 
-_VERSION = 1
+_VERSION = 2
 _MOST_UNUSED = 200  # saved facts of files that have since changed or gone
 _TEXT = cs.nullable_schema(cs.str_schema())
-_NEEDS = cs.dict_schema(cs.str_schema(), cs.int_schema())
+_NEEDS = cs.list_schema(cs.dict_schema(cs.str_schema(), cs.int_schema()))
 _FACTS = table({"kind": cs.str_schema(), "quantization": _TEXT, "needs": _NEEDS, "problem": _TEXT}, required=True)
 _SAVED = table({"files": cs.dict_schema(cs.str_schema(), _FACTS)}, required=True)
 
@@ -56,7 +58,7 @@ class Overview:
 class _Facts(TypedDict):
     kind: str
     quantization: str | None
-    needs: dict[str, int]  # the bytes of its smallest plan, in each memory
+    needs: list[dict[str, int]]  # the bytes of its smallest plan in each memory, and of one with experts on the host
     problem: str | None
 
 
@@ -78,8 +80,9 @@ def overviews(models: Iterable[Listed], warn: Callable[[str], None]) -> Iterator
                 facts = used[key] = (
                     used.get(key) or saved.get(key) or _facts(model, model.path, capacities, split_options)
                 )
-                free = {each.memory: each.free_bytes for each in capacities.ranks}
-                fits = all(size <= free[memory] for memory, size in facts["needs"].items()) if facts["needs"] else None
+                free = {HOST: available_memory()} | {each.memory: each.free_bytes for each in capacities.ranks}
+                verdicts = [all(size <= free[memory] for memory, size in plan.items()) for plan in facts["needs"]]
+                fits = any(verdicts) if verdicts else None
                 found = Overview(facts["kind"], quantization or facts["quantization"], fits, facts["problem"])
             if (found.kind == "model" and model.entry.options) or not (model.path or model.drafter):
                 found = replace(found, fits=None)
@@ -110,12 +113,12 @@ def _key(model: Listed, path: Path, capacities: Capacities) -> str:
 def _facts(model: Listed, path: Path, capacities: Capacities, split_options: SplitOptions) -> _Facts:
     """A file that cannot be opened raises its error, which is not kept: it may be a matter of permissions."""
     source = Source(ResolvedModel(**vars(model.entry), name=model.name, path=path), open_gguf(path))
-    facts = _Facts(kind="model", quantization=None, needs={}, problem=None)
+    facts = _Facts(kind="model", quantization=None, needs=[], problem=None)
     try:
         facts["quantization"] = stored_quantization(source.file)
         if pooling_of(source.file.metadata) != PoolingType.NONE:
             facts["kind"] = "embedding"
-            facts["needs"] = _needs_to_embed(source, capacities)
+            facts["needs"] = [_needs_to_embed(source, capacities)]
         elif kind_of(source.file) == Kind.MODEL:
             facts["needs"] = _least_needs(source, capacities, split_options)
         else:
@@ -125,12 +128,14 @@ def _facts(model: Listed, path: Path, capacities: Capacities, split_options: Spl
     return facts
 
 
-def _least_needs(source: Source, capacities: Capacities, split_options: SplitOptions) -> dict[str, int]:
+def _least_needs(source: Source, capacities: Capacities, split_options: SplitOptions) -> list[dict[str, int]]:
     context = min(source.entry.context or SHORTEST_DEFAULT_CONTEXT, SHORTEST_DEFAULT_CONTEXT)
     shortest = replace(source, entry=replace(source.entry, context=context))
     files = ModelFiles(shortest, Tokenizer(source.file.metadata, lazy=True), (), lookup=True, warnings=())
-    memory = plan_model(EngineOptions(source.entry.name), files, capacities, split_options).memory
-    return {place.name: place.total_bytes for place in memory.places}
+    plans = [plan_model(options := EngineOptions(source.entry.name), files, capacities, split_options)]
+    if capacities.ranks[0].offloading and expert_bytes(source.file):
+        plans.append(plan_with_experts(replace(options, expert_vram=0), files, capacities, split_options))
+    return [{place.name: place.total_bytes for place in plan.memory.places} for plan in plans]
 
 
 def _needs_to_embed(source: Source, capacities: Capacities) -> dict[str, int]:

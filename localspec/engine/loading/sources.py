@@ -131,12 +131,13 @@ def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:
             f"{source.file.path} cannot draft for this model, as their vocabularies differ: {difference}.\n"
             "Use a draft model of the same family, or --draft lookup."
         )
-    return DraftSource(MTP if kind == Kind.MTP else source.entry.name, kind, source.file, portable_name(name))
+    is_mtp = kind in (Kind.MTP, Kind.ASSISTANT)  # as llama.cpp counts them
+    return DraftSource(MTP if is_mtp else source.entry.name, kind, source.file, portable_name(name))
 
 
 def _side_head(target: Source, vocabulary: Vocabulary, report: Report) -> DraftSource:
     for name in sorted(target.entry.drafts, key=lambda name: MTP not in name.lower()):  # fetches the likeliest first
-        if (source := _open_draft(name, vocabulary, report)).kind == Kind.MTP:
+        if (source := _open_draft(name, vocabulary, report)).name == MTP:
             return source
     raise LocalspecError(
         f"{target.file.path} has no MTP head. Use a file that embeds one, or give --draft the path of its mtp-*.gguf."

@@ -75,6 +75,11 @@ class Vocabulary:
             self.types[token_id] = TokenType.CONTROL
         stops_by_key = [ids[name] for name in ("eos", "eot", "eom", *_SEPARATOR_TEXTS) if name in ids]
         self.stop_ids = frozenset(stops_by_text + stops_by_key)
+        # Harmony's <|end|> ends a message, and not the reply.
+        self.message_end_ids = self.stop_ids | {tokens.index("<|end|>")} if "<|end|>" in tokens else self.stop_ids
+        self.suppressed_ids = frozenset(metadata.integers("tokenizer.ggml.suppress_tokens", []))  # never sampled
+        if not all(0 <= token_id < len(tokens) for token_id in self.suppressed_ids):
+            raise damaged_tokenizer(metadata, f"it suppresses a token that is not among its {len(tokens)}")
         self.bos_id, self.eos_id, self.unknown_id = ids.get("bos"), ids.get("eos"), ids.get("unknown")
         self._named_ids = ids
 

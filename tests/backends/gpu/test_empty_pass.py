@@ -32,7 +32,11 @@ def every_op():
         ops.low_bit_head(),
         ops.experts(),
         ops.attention(),
+        ops.attention(2, 1, 512),
+        ops.sparse_attention(),
         ops.delta_rule(),
+        ops.norms_and_functions(),
+        ops.residual_streams(),
         *small,
     ]
 

@@ -85,6 +85,15 @@ def test_attention_reads_lds_ahead_of_its_matrix_instructions(flows, kernel, pro
     assert len(waits) >= 16 and min(int(each, 0) for each in waits) >= 2
 
 
+@pytest.mark.parametrize(("kernel", "steps"), [("attend_wide", 2), ("attend_sparse", 1)])
+@pytest.mark.parametrize("product", ["score", "gather"])
+def test_wide_and_sparse_attention_read_a_step_ahead_too(flows, kernel, steps, product):
+    """The sparse one has a load more, of the lane's block."""
+    flow = flows[kernel]
+    covers = [flow.cover(load, "s_barrier_wait") for load in flow.places(only_loop(flow, product), LOAD)]
+    assert covers.count(2) == 6 * steps == len(covers) - (kernel == "attend_sparse")
+
+
 def test_deltanet_reads_the_next_runs_inputs_while_this_one_goes_through_the_state(flows):
     """Four taps of q, k and v, the gates, beta and alpha. The two barriers are those around the run. The one
     load more is of the norm of a GEMV that follows, which no model has."""
@@ -161,8 +170,7 @@ def test_a_fetch_of_experts_has_four_reads_on_the_bus_at_once(flows, kernel):
 
 def test_no_other_loop_streams_or_feeds_the_matrix_instruction(flows):
     marks = {
-        "attend": [("score", 0), ("gather", 0)],
-        "attend_streaming": [("score", 0), ("gather", 0)],
+        **{f"attend{kind}": [("score", 0), ("gather", 0)] for kind in ("", "_streaming", "_wide", "_sparse")},
         "gemv": [("unit", layout) for layout in LAYOUTS],
         "gemv_deep": [("unit", layout) for layout in LAYOUTS],
         "gemv_cached": [("unit", layout) for layout in LAYOUTS],
