@@ -30,7 +30,8 @@ class GgufTensor:
         if not self.file:
             return self.data.reshape(-1, size)[rows]
         distinct, places = np.unique(rows, return_inverse=True)
-        return self.file.read_runs(self.data, (distinct.astype(np.int64) * size).tolist(), size).take(places, axis=0)
+        runs = self.file.read_runs(self.data, (distinct.astype(np.int64) * size).tolist(), size)
+        return runs[places]
 
     def keep_in_memory(self) -> None:
         """Replaces the view of the file with a copy, for a tensor that kernels read in place."""
