@@ -28,7 +28,7 @@ class GgufTensor:
         """Of a matrix, each once, and nothing between them."""
         size = self.data.size // self.shape[0]
         if not self.file:
-            return self.data.reshape(-1, size)[rows]
+            return self.data.reshape(-1, size).take(rows, axis=0)
         distinct, places = np.unique(rows, return_inverse=True)
         runs = self.file.read_runs(self.data, (distinct.astype(np.int64) * size).tolist(), size)
         return runs[places]
