@@ -148,9 +148,7 @@ class KVCache:
         orders = self._take_orders()
         if self.disk and visit and self.disk.wants_checkpoint(visit, sequence.pages, prefix.length):
             if not saved or (host := saved.host).dropped:
-                orders.append(
-                    CopyOrder("save", self.layout.state_regions(sequence.slot, prefix.length), host := HostCopy())
-                )
+                orders.append(self._saving(sequence.slot, prefix.length, host := HostCopy()))
             self.disk.save(visit, sequence.pages, prefix.length, host)
         return orders
 
@@ -164,9 +162,7 @@ class KVCache:
                 if length >= self.disk.shortest:
                     host = best.host if best else None
                     if in_slot:
-                        self._orders.append(
-                            CopyOrder("save", self.layout.state_regions(slot, length), host := HostCopy())
-                        )
+                        self._orders.append(self._saving(slot, length, host := HostCopy()))
                     self.disk.save(visit, page.path(), length, host)
         return self._take_orders()
 
@@ -227,8 +223,11 @@ class KVCache:
         if not (self.has_state and self.shares_prefixes and prefix.length > (latest.position if latest else 0)):
             return None
         added = self._checkpoints.add(slot, prefix.length, prefix.page, after_system_prompt=after_system_prompt)
-        self._orders.append(CopyOrder("save", self.layout.state_regions(slot, prefix.length), added.host))
+        self._orders.append(self._saving(slot, prefix.length, added.host))
         return added
+
+    def _saving(self, slot: int, position: int, host: HostCopy) -> CopyOrder:
+        return CopyOrder("save", self.layout.state_regions(slot, position), host)
 
     def _take_orders(self) -> list[CopyOrder]:
         self._evict()
