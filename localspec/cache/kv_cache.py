@@ -152,18 +152,17 @@ class KVCache:
             self.disk.save(visit, sequence.pages, prefix.length, host)
         return orders
 
-    def save_recent(self) -> list[CopyOrder]:
-        """Has the disk keep the latest conversations to their ends. None may be running."""
+    def save_end(self, visit: Visit) -> list[CopyOrder]:
+        """Has the disk keep a conversation to its end. None may be running."""
         assert self.disk
-        for visit in self.disk.recent:
-            tokens, (_, last_turn_end) = visit.chain.tokens, visit.landmarks
-            matches = (self._match(tokens[:end]) for end in (last_turn_end, -1)[not self.has_state :])
-            for _, (page, length), slot, best, in_slot in {each.prefix.length: each for each in matches}.values():
-                if length >= self.disk.shortest:
-                    host = best.host if best else None
-                    if in_slot:
-                        self._orders.append(self._saving(slot, length, host := HostCopy()))
-                    self.disk.save(visit, page.path(), length, host)
+        tokens, (_, last_turn_end) = visit.chain.tokens, visit.landmarks
+        matches = (self._match(tokens[:end]) for end in (last_turn_end, -1)[not self.has_state :])
+        for _, (page, length), slot, best, in_slot in {each.prefix.length: each for each in matches}.values():
+            if length >= self.disk.shortest:
+                host = best.host if best else None
+                if in_slot:
+                    self._orders.append(self._saving(slot, length, host := HostCopy()))
+                self.disk.save(visit, page.path(), length, host)
         return self._take_orders()
 
     def swap_out(self, sequence: CachedSequence) -> None:

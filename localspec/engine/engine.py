@@ -229,9 +229,11 @@ class Engine:
             disk.store.wait(deadline - time.monotonic(), for_all=True)
             return time.monotonic() < deadline and not self._mid_step
 
-        if finish():  # only now is it known which pages the disk has
-            self.runner.copy(self.scheduler.cache.save_recent())
-            finish()
+        in_time = finish()  # only now is it known which pages the disk has
+        for visit in disk.recent:  # one at a time, as a slot's state may be a gigabyte
+            if in_time:
+                self.runner.copy(self.scheduler.cache.save_end(visit))
+                in_time = finish()
 
     def _queue(self, work: Work) -> AwaitResults:
         self._copy(work)

@@ -1,7 +1,7 @@
 """What the disk is asked to keep, and when.
 
 A page is written once and stays of use. A checkpoint is as large as thousands of tokens, and the next turn outdates it.
-So a recurrent model's prefix is written only every CHECKPOINT_GAP tokens, and the ends of conversations at closing.
+So a recurrent model's prefix is written only every few thousand tokens, and the ends of conversations at closing.
 """
 
 from collections import deque
@@ -14,7 +14,8 @@ from localspec.cache.pages import Page
 from localspec.program.cache_layout import CacheLayout
 from localspec.program.operands import PAGE_TOKENS
 
-CHECKPOINT_GAP = 4096
+CHECKPOINT_GAP = 4096  # at least
+_WRITTEN_BYTES_A_TOKEN = 64 << 10  # larger checkpoints are further apart, so they wear the disk no more than pages do
 RECENT_CONVERSATIONS = 8  # whose ends are written at closing
 _CHECKPOINT_BYTES_A_TOKEN = 256 << 10  # reading so much costs a fraction of a token's prefill on a card
 
@@ -24,6 +25,7 @@ class DiskTier:
         self.store, self.parts, self.write_back = store, parts, WriteBack(store, parts, layout)
         self._has_state = any(each.state_bytes for each in parts)
         self.shortest = max(PAGE_TOKENS, layout.checkpoint_bytes // _CHECKPOINT_BYTES_A_TOKEN)  # prefix worth writing
+        self._gap = max(CHECKPOINT_GAP, layout.checkpoint_bytes // _WRITTEN_BYTES_A_TOKEN)
         self.recent: deque[Visit] = deque(maxlen=RECENT_CONVERSATIONS)  # the latest first
 
     def reset(self) -> None:
@@ -33,7 +35,7 @@ class DiskTier:
     def started(self, visit: Visit, pages: Sequence[Page]) -> None:
         """With these pages cached."""
         if pages:
-            self.write_back.refresh(visit, pages, CHECKPOINT_GAP // 2)
+            self.write_back.refresh(visit, pages, self._gap // 2)
 
     def published(self, visit: Visit, pages: Sequence[Page], position: int) -> None:
         """Without a state, each full page is of use at once."""
@@ -43,7 +45,7 @@ class DiskTier:
 
     def wants_checkpoint(self, visit: Visit, pages: Sequence[Page], position: int) -> bool:
         gain = position - max(visit.saved, self.write_back.length_on_disk(pages))
-        is_due = gain >= CHECKPOINT_GAP or (position == visit.landmarks[0] and position >= self.shortest)
+        is_due = gain >= self._gap or (position == visit.landmarks[0] and position >= self.shortest)
         return self._has_state and is_due and self._takes_more(visit)
 
     def save(self, visit: Visit, pages: Sequence[Page], position: int, state: HostCopy | None) -> None:

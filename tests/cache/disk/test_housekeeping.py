@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support.crowds import serve
 from support.disk_cache import END, disk_usage, entries, on_disk, once, outcome, settle
 
 from localspec.cache.disk.entries import Entry, Finder, TokenChain, packed
 from localspec.cache.disk.folder import Folder
 from localspec.cache.disk.tier import CHECKPOINT_GAP
+from localspec.engine.requests import Request
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
@@ -82,6 +84,30 @@ def test_a_long_session_writes_each_page_once_and_few_checkpoints(hybrid, words,
     written.clear()
     assert once(hybrid, history[:-13], context=16384)[0] > len(history) - 20
     assert written == []
+
+
+def test_large_checkpoints_are_written_further_apart(hybrid, words, cache_folder, monkeypatch):
+    with on_disk(hybrid) as engine:
+        checkpoint_bytes = engine.scheduler.cache.layout.checkpoint_bytes
+    monkeypatch.setattr("localspec.cache.disk.tier._WRITTEN_BYTES_A_TOKEN", checkpoint_bytes // 5000)
+    with on_disk(hybrid, context=16384) as engine:
+        outcome(engine, words(10000), 1)
+        settle(engine)
+        assert len(entries(cache_folder, "state")) == 1  # at 6,144, where the usual gap gives two
+
+
+def test_closing_holds_one_conversations_state_at_a_time(hybrid, words, cache_folder, monkeypatch):
+    with on_disk(hybrid, parallel=3, context=4096) as engine:
+        serve(engine, [Request(words(600), max_tokens=8, ignore_eos=True) for _ in range(3)])
+        settle(engine)
+        cache, on_disk_before = engine.scheduler.cache, []
+        save_end = cache.save_end
+        monkeypatch.setattr(
+            cache,
+            "save_end",
+            lambda visit: on_disk_before.append(len(entries(cache_folder, "state"))) or save_end(visit),
+        )
+    assert on_disk_before == [0, 2, 4] and len(entries(cache_folder, "state")) == 6
 
 
 def test_the_ends_that_many_unloads_leave_are_thinned(hybrid, words, cache_folder):
