@@ -147,8 +147,8 @@ def test_a_path_is_a_model(tmp_path, monkeypatch):
     ("name", "message"),
     [
         ("smollm2-1.7", "Did you mean smollm2-1.7b?"),
-        ("", "Choose from qwen3-embedding-0.6b, "),
-        ("x" * 5000, "Choose from qwen3-embedding-0.6b, "),
+        ("", "Choose from granite-3.1-1b-a400m, qwen3-"),
+        ("x" * 5000, "Choose from granite-3.1-1b-a400m, qwen3-"),
         ("models/absent.gguf", "absent.gguf does not exist"),
         (".", "is a folder"),
         ("owner/repo", "as in owner/repo:Q8_0"),

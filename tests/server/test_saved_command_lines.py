@@ -70,7 +70,7 @@ LINES = {
         "--spec-draft-ngl all --spec-draft-n-cpu-moe 0 --spec-type draft-dspark --spec-draft-n-max 3 --ctx-size 32768 "
         "--parallel 1 --cache-type-k q8_0 --cache-type-v q8_0 --cache-type-k-draft q8_0 --cache-type-v-draft q8_0 "
         "--kv-offload --flash-attn on --fit off --batch-size 2048 --ubatch-size 2048 --threads 16",
-        ["--device", "--n-cpu-moe", "--spec-type"],
+        ["--device", "--spec-type"],
         ["dflash2"],
     ),
     "alancqueiroz/qwen38-27b-R9700": (
