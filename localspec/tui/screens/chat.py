@@ -86,6 +86,9 @@ class ChatScreen(Screen[None]):
     def on_resize(self, event: events.Resize) -> None:
         self.fold_panel(self._folded_by_user)
 
+    def on_readout_resized(self) -> None:
+        self.redraw()
+
     def on_transcript_scrolled(self) -> None:
         self._hint.show(self._hint_line())
 

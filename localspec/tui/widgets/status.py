@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from rich.text import Text
 from textual.geometry import Region
+from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -29,9 +30,15 @@ class Readout(Widget):
     ALLOW_SELECT = False
     DEFAULT_CSS = "Readout { height: 1; padding: 0 1; }"
 
+    class Resized(Message):
+        """Its lines were fitted to another size. It is sent beneath a dialog too."""
+
     def __init__(self, id: str) -> None:
         super().__init__(id=id)
         self.lines: list[Text] = []
+
+    def on_resize(self) -> None:
+        self.post_message(self.Resized())
 
     def show(self, *lines: Text) -> None:
         earlier, self.lines = self.lines, list(lines)

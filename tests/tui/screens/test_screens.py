@@ -263,8 +263,9 @@ async def test_the_picker_recommends_and_asks_before_a_large_download(monkeypatc
     sizes = {"qwen3.8-27b": 18, "qwen3.8-27b-q6": 40}
     monkeypatch.setattr("localspec.engine.loading.fitting.fit", lambda options: fit_of(sizes.get(options.model, 0.5)))
     async with chat() as user:
-        await user.sees("With its drafters")
-        await user.sees("F1 help")  # the screen beneath is drawn on a timer
+        for text in ("recommended", "With its drafters", "F1 help"):  # which are drawn in any order
+            await user.sees(text)
+        await user.pause()
         check_snapshot(user, "picker")
         await user.press("enter")
         assert isinstance(user.app.screen, Confirm)
