@@ -1,7 +1,6 @@
 """What `bench --experts` prints: a model's real routing, replayed through simulated caches."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +31,7 @@ def hit_tables(
     """The replies share one cache, which starts empty. `step` is given the prompts done, and their number."""
     device = RoutingRecorder.for_instruction_set(None, thread_count(options.threads))
     traces: list[Trace] = [[], [], []]
-    with closing(Engine(replace(options, parallel=1, cache_disk=0), report, device=device)) as engine:
+    with Engine(replace(options, parallel=1, cache_disk=0), report, device=device) as engine:
         for index, chat in enumerate(chats):
             step(index, len(chats))
             device.passes.clear()

@@ -99,9 +99,12 @@ class Qwen4Exp(Decoder):
         self.streams, with_ngrams = stream_count(weights), weights.metadata.integers(weights.key("ple.layers"), [])
         layers: list[Layer] = []
         for index, recurrent in enumerate(recurrent_layers(weights)):
-            block, mixer = f"blk.{index}", partial(DeltaNet, normed=False, sigmoid_gate=True)
-            own: Block = mixer(weights, block, layout) if recurrent else SparseAttention(weights, index, layout)
-            layers.append(_connected(weights, block, own))
+            block = f"blk.{index}"
+            if recurrent:
+                mixer: Block = DeltaNet(weights, block, layout, normed=False, sigmoid_gate=True)
+            else:
+                mixer = SparseAttention(weights, index, layout)
+            layers.append(_connected(weights, block, mixer))
             if with_ngrams == [index]:
                 self.ngrams = NgramTable(weights, max(layout.prefill_rows, MAX_DECODE_ROWS), layout.slots)
                 layers[-1] = (NgramBlock(weights, block, self.ngrams, layout), *layers[-1])

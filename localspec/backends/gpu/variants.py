@@ -32,7 +32,8 @@ class Variants:
 
     def of_kernels(self) -> dict[str, Any]:
         """Without where the experts lie, which changes no bit."""
-        return {name: value for name, value in asdict(self).items() if not name.endswith("_experts")}
+        placing = "resident_experts", "prefetch_experts"
+        return {name: value for name, value in asdict(self).items() if name not in placing}
 
     def __str__(self) -> str:
         return ", ".join(f"{name} {json.dumps(value)}" for name, value in self.of_kernels().items())

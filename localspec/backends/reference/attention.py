@@ -99,9 +99,8 @@ def _index_keys(index: IndexLayer, frame: Frame) -> NDArray[np.float32]:
 
 
 def _cache_slots(positions: NDArray[Any], frame: Frame) -> NDArray[Any]:
-    return np.asarray(
-        np.take(frame.span.block_table(), positions // PAGE_TOKENS) * PAGE_TOKENS + positions % PAGE_TOKENS
-    )
+    blocks, offsets = _paged_places(positions, frame)
+    return np.asarray(blocks * PAGE_TOKENS + offsets)
 
 
 def _hadamard(heads: torch.Tensor, run: int) -> torch.Tensor:
@@ -127,5 +126,11 @@ def _pages(buffer: Buffer, cache: KVLayer, frame: Frame) -> NDArray[np.uint8]:
 
 
 def _places(cache: KVLayer, positions: NDArray[Any], frame: Frame) -> tuple[NDArray[Any], NDArray[Any]]:
-    blocks, offsets = np.divmod(positions, PAGE_TOKENS)
-    return np.array(frame.span.block_table())[blocks] if cache.paged else blocks % cache.pages, offsets
+    if cache.paged:
+        return _paged_places(positions, frame)
+    return positions // PAGE_TOKENS % cache.pages, positions % PAGE_TOKENS
+
+
+def _paged_places(positions: NDArray[Any], frame: Frame) -> tuple[NDArray[Any], NDArray[Any]]:
+    pages, offsets = np.divmod(positions, PAGE_TOKENS)
+    return np.array(frame.span.block_table())[pages], offsets
