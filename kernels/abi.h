@@ -26,6 +26,7 @@ typedef struct {
   int32_t first_row;
   int32_t rows;
   int32_t context;        // positions before its first row, from which the causal mask follows
+  int32_t ahead;          // positions after its last row that are cached already, for attention that is not causal
   int32_t replayed;       // positions just before the pass that the stored recurrent state lacks
   int32_t pending;        // last positions up to the end of the pass that it will lack afterwards
   int32_t noise_counter;  // of its first row's token
@@ -37,6 +38,8 @@ typedef struct {
   int32_t token;  // an index into its slot's token buffer, where drafts are written by the device
   int32_t rope_position;
   int32_t cache_slot;  // in paged layers: page * LS_PAGE_TOKENS + the offset in the page
+  int16_t y;           // its row in an image's grid, or -1 for text
+  int16_t x;           // and its column
 } ls_row;
 
 // The table that a pass reads. An ls_row for each row follows it, and then each sequence's block table.
@@ -254,8 +257,11 @@ typedef struct {
   float* out;
 } ls_experts;
 
+enum { LS_AXIS_TIME = 0, LS_AXIS_Y = 1, LS_AXIS_X = 2 };
+
 typedef struct {
   const float* frequencies;
+  const uint8_t* axes;
   int32_t pairs;
   float magnitude;
   float* out;
@@ -366,7 +372,7 @@ typedef struct {
   float* out;
 } ls_normalize;
 
-enum { LS_UNARY_COPY = 0, LS_UNARY_SILU = 1, LS_UNARY_SOFTCAP = 2 };
+enum { LS_UNARY_COPY = 0, LS_UNARY_SILU = 1, LS_UNARY_SOFTCAP = 2, LS_UNARY_GELU = 3, LS_UNARY_GELU_ERF = 4 };
 
 typedef struct {
   const float* x;
@@ -418,6 +424,39 @@ typedef struct {
 } ls_dilated_conv;
 
 typedef struct {
+  const float* x;
+  int32_t width;
+  const float* weight;
+  const float* bias;
+  float epsilon;
+  float* out;
+} ls_layer_norm;
+
+typedef struct {
+  const float* x;
+  int32_t heads;
+  int32_t size;
+  int32_t out_size;
+  float* out;
+} ls_pad_heads;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  const float* points;
+  const float* table;
+  int32_t side;
+  float* out;
+} ls_add_positions;
+
+typedef struct {
+  const float* x;
+  int32_t width;
+  ls_ring ring;
+  float* out;
+} ls_embed_images;
+
+typedef struct {
   const ls_control* control;
   int32_t drafting;
 } ls_trim;
@@ -459,6 +498,10 @@ enum {
   LS_ADD_TO_STREAMS,
   LS_GATE_STREAMS,
   LS_DILATED_CONV,
+  LS_LAYER_NORM,
+  LS_PAD_HEADS,
+  LS_ADD_POSITIONS,
+  LS_EMBED_IMAGES,
   LS_TRIM,
   LS_PROPOSE,
   LS_VERIFY

@@ -5,6 +5,9 @@
 static_assert(LS_MAX_DRAFTS + 1 == LS_MAX_DECODE_ROWS, "a verify pass has the last token and its drafts");
 static_assert(LS_MAX_DECODE_ROWS <= LS_MAX_REPLAY, "every row of a verify pass may be left to replay");
 
+// GELU in its tanh form is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.0713548163f;
+
 LS_ANYWHERE const ls_row& row_at(const ls_batch& batch, int row) {
   return reinterpret_cast<const ls_row*>(&batch + 1)[row];
 }
@@ -27,6 +30,16 @@ LS_ANYWHERE const ls_sequence& sequence_of(const ls_batch& batch, int row) {
 
 LS_ANYWHERE int position_of(const ls_sequence& sequence, int row) {
   return sequence.context + row - sequence.first_row;
+}
+
+// For one pair of a head's dimensions. With M-RoPE, an image's rows add their place along that pair's axis.
+LS_ANYWHERE int rope_position_of(const ls_rope_angles& op, const ls_row& row, int pair) {
+  if (row.y < 0 || !op.axes) return row.rope_position;
+  return row.rope_position + (op.axes[pair] == LS_AXIS_Y ? row.y : op.axes[pair] == LS_AXIS_X ? row.x : 0);
+}
+
+LS_ANYWHERE int cached_positions(const ls_sequence& sequence) {
+  return sequence.context + sequence.rows + sequence.ahead;
 }
 
 LS_ANYWHERE const int32_t* block_table(const ls_batch& batch, const ls_sequence& sequence) {
@@ -64,7 +77,7 @@ struct Attended {
 
 LS_ANYWHERE Attended attended_range(const ls_attend& op, const ls_sequence& sequence, int row_of_sequence) {
   const int next = sequence.context + (op.borrowed ? -sequence.replayed : row_of_sequence) + 1;
-  const int end = op.borrowed ? next - (next > 1) : op.causal ? next : sequence.context + sequence.rows;
+  const int end = op.borrowed ? next - (next > 1) : op.causal ? next : cached_positions(sequence);
   return {op.window && next > op.window ? next - op.window : 0, end};
 }
 

@@ -79,7 +79,8 @@ LS_ANYWHERE bool is_certain(const ls_control& control, int index) {
 LS_ANYWHERE void trim(const ls_trim& op, ls_batch& batch) {
   int rows = 0, count = 0;
   for (int i = 0; i < batch.sequence_count; i++) {
-    ls_sequence sequence = batch.sequences[i];
+    // In place, as a GPU's compiler would keep a copy in LDS, and read the dispatch packet to find it.
+    ls_sequence& sequence = batch.sequences[count] = batch.sequences[i];
     const ls_drafts& drafts = op.control[sequence.slot].drafts;
     const int kept = op.drafting ? 0 : 1 + drafts.submitted;
     if (const int cut = sequence.rows - kept; drafts.stopped && cut > 0) {
@@ -92,7 +93,6 @@ LS_ANYWHERE void trim(const ls_trim& op, ls_batch& batch) {
       const_cast<ls_row&>(row_at(batch, rows + row)) = moved;
     }
     sequence.first_row = rows;
-    batch.sequences[count] = sequence;
     rows += sequence.rows;
     count += sequence.rows > 0;
   }

@@ -227,7 +227,7 @@ void run(const ls_rope_angles& op, const Pass& pass) {
   pass.pool.for_each(pass.rows, [&](int row) {
     float* out = op.out + size_t(row) * 2 * op.pairs;
     for (int pair = 0; pair < op.pairs; pair++) {
-      const double angle = double(row_at(pass.batch, row).rope_position) * op.frequencies[pair];
+      const double angle = double(rope_position_of(op, row_at(pass.batch, row), pair)) * op.frequencies[pair];
       out[pair] = float(op.magnitude * std::cos(angle));
       out[op.pairs + pair] = float(op.magnitude * std::sin(angle));
     }

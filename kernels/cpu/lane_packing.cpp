@@ -43,7 +43,8 @@ __attribute__((noinline)) void fit_floats(const uint8_t* source, int width, ls_f
   if (formats::kSame<Format, formats::F16> || top == 0) return;
   float squares[32] = {};  // side by side, so that the loop is vectorised
   for (int first = 0; first < width; first += 32) {
-    LS_ROLLED for (int i = 0; i < 32; i++) {
+    const int count = std::min(32, width - first);
+    LS_ROLLED for (int i = 0; i < count; i++) {
       const float value = __builtin_bit_cast(float, uint32_t(bits_at(first + i)) << (32 - 8 * sizeof(Bits)));
       squares[i] += value * value;
     }
@@ -113,10 +114,13 @@ class RowPacker {
   void pack(const uint8_t* source, const uint8_t* grid, ls_f16_fit& fit) {
     if constexpr (formats::kIsFloat<Format>) {
       fit_floats<Format>(source, width_, fit);
-      for (int slice = 0; slice < width_ / 32; slice++) {
-        uint16_t halves[32];
-        for (uint16_t& half : halves) half = formats::float_to_half(Format::read(source)), source += Format::kBytes;
-        store_codes(slice, halves);
+      for (int first = 0; first < width_; first += 32) {
+        uint16_t halves[32] = {};  // a float matrix may end within a slice
+        for (int i = 0; i < std::min(32, width_ - first); i++, source += Format::kBytes) {
+          halves[i] = formats::kSame<Format, formats::F16> ? load<uint16_t>(source)
+                                                           : formats::float_to_half(Format::read(source));
+        }
+        store_codes(first / 32, halves);
       }
     } else {
       BlockRange<Format> range;

@@ -71,6 +71,9 @@ void run(const ls_unary& op, const Pass& pass) {
       Floats values = load_some(op.x + size_t(row) * op.width + op.first_column + i, end - i);
       if (op.function == LS_UNARY_SILU) values = silu(values);
       if (op.function == LS_UNARY_SOFTCAP) values = op.cap * (2.0f * sigmoid(values * (2 / op.cap)) - 1.0f);
+      if (op.function == LS_UNARY_GELU) values *= sigmoid(values * (kGeluLinear + kGeluCubic * values * values));
+      if (op.function == LS_UNARY_GELU_ERF)
+        for (int lane = 0; lane < kLanes; lane++) values[lane] *= 0.5f * std::erfc(-0.707106781f * values[lane]);
       store_some(op.out + size_t(row) * op.out_width + i, end - i, values);
     }
   });

@@ -50,6 +50,14 @@ void visit_op(const ls_op& op, Visit visit) {
       return visit(*static_cast<const ls_gate_streams*>(op.arguments));
     case LS_DILATED_CONV:
       return visit(*static_cast<const ls_dilated_conv*>(op.arguments));
+    case LS_LAYER_NORM:
+      return visit(*static_cast<const ls_layer_norm*>(op.arguments));
+    case LS_PAD_HEADS:
+      return visit(*static_cast<const ls_pad_heads*>(op.arguments));
+    case LS_ADD_POSITIONS:
+      return visit(*static_cast<const ls_add_positions*>(op.arguments));
+    case LS_EMBED_IMAGES:
+      return visit(*static_cast<const ls_embed_images*>(op.arguments));
     case LS_TRIM:
       return visit(*static_cast<const ls_trim*>(op.arguments));
     case LS_PROPOSE:

@@ -151,6 +151,28 @@ typedef struct {
   ls_gate_streams op;
 } gate_streams_arguments;
 
+// ---- Vision ----
+
+typedef struct {
+  const ls_batch* batch;
+  ls_layer_norm op;
+} layer_norm_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_pad_heads op;
+} pad_heads_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_add_positions op;
+} add_positions_arguments;
+
+typedef struct {
+  const ls_batch* batch;
+  ls_embed_images op;
+} embed_images_arguments;
+
 // ---- Two cards ----
 
 enum { LS_PACKET_PIECES = 31 };  // of 16 bytes. One more holds the packet's checksum

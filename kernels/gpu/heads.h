@@ -114,8 +114,9 @@ LS_DEVICE const float* query_in_row(const ls_attend& op, int row, int head) {
 LS_KERNEL(32) void rope_angles(const rope_angles_arguments args) {
   const int row = group_x(), pairs = args.op.pairs;
   if (row >= args.batch->rows) return;
-  const int position = row_at(*args.batch, row).rope_position;
+  const ls_row place = row_at(*args.batch, row);
   for (int pair = lane_id(); pair < pairs; pair += 32) {
+    const int position = rope_position_of(args.op, place, pair);
     const double turns = double(position) * args.op.frequencies[pair] * 0.15915494309189535;
     const float within_a_turn = float(turns - round_even(turns));
     args.op.out[(2 * row) * pairs + pair] = args.op.magnitude * cosine_of_turns(within_a_turn);
@@ -214,7 +215,7 @@ LS_KERNEL(32) void merge_splits(const merge_splits_arguments args) {
   Floats8 gates{}, sums{};
   if (op.gated) gates = read_head(query_in_row(op, row, head) + size + part, size - part);
   const ls_sequence& sequence = sequence_of(*args.batch, row);
-  const int positions = op.causal ? position_of(sequence, row) + 1 : sequence.context + sequence.rows;
+  const int positions = op.causal ? position_of(sequence, row) + 1 : cached_positions(sequence);
   const int reached = lesser(args.splits, ceil_div(positions, args.stripe * LS_CHUNK_TOKENS));
   keep_order();
 

@@ -19,3 +19,4 @@
 #include "rows.h"
 #include "sampling.h"
 #include "streams.h"
+#include "vision.h"

@@ -118,6 +118,14 @@ LS_KERNEL(kRowThreads) void normalize(const normalize_arguments args) {
   if (args.for_gemv.fragments) writer.write(row, values, columns.first < size);
 }
 
+// The standard normal distribution function, to 1e-7: formula 7.1.26 of Abramowitz and Stegun.
+LS_DEVICE float normal_cdf(float x) {
+  const float t = reciprocal(multiply_add(0.231641888f, absolute(x), 1));
+  const float series = 0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f)));
+  const float tail = t * series * fast_exp(-0.5f * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
 // Grid: blocks of columns, rows.
 LS_KERNEL(kRowThreads) void unary(const unary_arguments args) {
   const ls_unary& op = args.op;
@@ -130,6 +138,8 @@ LS_KERNEL(kRowThreads) void unary(const unary_arguments args) {
   LS_UNROLL for (float& value : values) {
     if (op.function == LS_UNARY_SILU) value = silu(value);
     if (op.function == LS_UNARY_SOFTCAP) value = op.cap * (2 * sigmoid(value * (2 * reciprocal(op.cap))) - 1);
+    if (op.function == LS_UNARY_GELU) value *= sigmoid(value * multiply_add(kGeluCubic * value, value, kGeluLinear));
+    if (op.function == LS_UNARY_GELU_ERF) value *= normal_cdf(value);
   }
   columns.store(values, op.out + u64(row) * op.out_width);
   if (args.for_gemv.fragments) writer.write(row, values, true);

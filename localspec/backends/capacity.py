@@ -82,6 +82,7 @@ class Capacity:
     compute_units: int = 0
     offloading: "Capacity | None" = None  # the same card, with experts in the host's memory
     expert_budget: ExpertBudget | None = None  # of such a card. None is what is left
+    streaming: "Capacity | None" = None  # the same card, holding the weights of one program at a time
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,13 @@ class Device(ABC):
         self.load(plan(programs, self.capacities(), self.split_options), lambda *_: None)
 
     @abstractmethod
+    def for_vision(self, placement: Placement) -> "Device":
+        """Once loaded: a new device on the same processor or card, to load this placement. It must be closed first."""
+
+    def allocate_deferred(self) -> None:  # noqa: B027
+        """Takes the memory that a streamed placement leaves until its first use. It may be called again."""
+
+    @abstractmethod
     def run(self, program: Program, batch: Batch) -> Stopwatch: ...
 
     def run_masked(

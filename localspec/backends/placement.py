@@ -37,6 +37,8 @@ class Placement:
     shards: Shards
     draft: "Placement | None" = None  # on capacities.draft
     resident_experts: Sequence[float] | None = None  # by rank, if they are in the host's memory: the share with slots
+    vision: "Placement | None" = None  # the tower's, on one rank. No usage counts it
+    streamed: bool = False  # its weights stay in the host's memory
 
     @property
     def programs(self) -> list[Program]:

@@ -36,6 +36,9 @@ class RoutedDevice(Device):
                 self._holders.setdefault(buffer, []).append(device)
         self.description = f"{self._main.description}, drafting on {self._draft.description}"
 
+    def for_vision(self, placement: Placement) -> Device:
+        return self._main.for_vision(placement)
+
     def run(self, program: Program, batch: Batch) -> Stopwatch:
         return (self._draft if program in self._drafting else self._main).run(program, batch)
 

@@ -1,7 +1,7 @@
 """The sequences of one pass, and the table from which the kernels read them (ls_batch in kernels/abi.h)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -12,7 +12,9 @@ from localspec.program.abi import CONSTANTS, dtype
 from localspec.program.operands import MAX_DECODE_ROWS, MAX_REPLAY, PAGE_TOKENS, Buffer, IndexLayer, KVLayer, Ring
 
 MAX_SEQUENCES = CONSTANTS["MAX_SEQUENCES"]
-_HEADER_WORDS, _ROW_WORDS = dtype("ls_batch").itemsize // 4, dtype("ls_row").itemsize // 4
+_ROW = dtype("ls_row")
+_HEADER_WORDS, _ROW_WORDS = dtype("ls_batch").itemsize // 4, _ROW.itemsize // 4
+_FIRST_EXCHANGE, _TEXT = 2, -1  # the place of that word in the header, and the word of a row whose y and x are -1
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,19 @@ class Span:
     blocks: Sequence[int] | None = None  # its block table. Without one, it takes the whole KV cache in order
     rope_offset: int = 0  # a token's RoPE position, less its position
     noise_offset: int = 0  # the counter of the noise that samples a token, less its position
+    ahead: int = 0  # the positions after the pass that are cached already
+    # Of a span with an image in it, [rows, 3]: each row's RoPE position, and its y and x in the image or -1 for text.
+    grid: NDArray[np.int64] | None = field(default=None, compare=False, repr=False)
+
+    def rope_positions(self) -> NDArray[np.int64]:
+        """As `grid` has them, whether or not there is an image."""
+        if self.grid is not None:
+            return self.grid
+        return np.stack(np.broadcast_arrays(self.position + self.rope_offset + np.arange(self.rows), -1, -1), axis=1)
 
     def block_table(self) -> Sequence[int]:
-        """The page of each PAGE_TOKENS positions, up to the end of the pass."""
-        count = -(-(self.position + self.rows) // PAGE_TOKENS)
+        """The page of each PAGE_TOKENS positions, as far as they are cached."""
+        count = -(-(self.position + self.rows + self.ahead) // PAGE_TOKENS)
         blocks = range(count) if self.blocks is None else self.blocks[:count]
         if len(blocks) < count:
             raise ValueError(f"{self} goes past the end of its block table")
@@ -80,6 +91,7 @@ class Batch:
 
     def __init__(self, *spans: Span) -> None:
         self.spans, self.rows = spans, sum(span.rows for span in spans)
+        self._tables: dict[bool, NDArray[np.int32]] = {}  # with and without block tables
 
     def check(self, limits: BatchLimits) -> None:
         if not 1 <= len(self.spans) <= MAX_SEQUENCES or self.rows > limits.rows:
@@ -104,17 +116,31 @@ class Batch:
             raise ValueError("Sequences that share a KV cache each need a block table")
 
     def table(self, limits: BatchLimits, first_exchange: int = 0) -> NDArray[np.int32]:
-        """For a batch that has passed check(). The words are in the order of the structs' fields."""
-        header, rows, tables = [self.rows, len(self.spans), first_exchange, 0], list[int](), list[int]()
+        """For a batch that has passed check(). It is worked out once, as each layer of a vision tower asks again."""
+        if (paged := bool(limits.pages)) not in self._tables:
+            self._tables[paged] = self._table(paged)
+        table = self._tables[paged].copy()
+        table[_FIRST_EXCHANGE] = first_exchange
+        return table
+
+    def _table(self, paged: bool) -> NDArray[np.int32]:
+        """The words are in the order of the structs' fields."""
+        header, rows, tables = [self.rows, len(self.spans), 0, 0], list[int](), list[int]()
         tables_at = _HEADER_WORDS + _ROW_WORDS * self.rows
         for index, span in enumerate(self.spans):
-            blocks = span.block_table() if limits.pages else ()
-            header += span.slot, len(rows) // _ROW_WORDS, span.rows, span.position, span.replayed, span.pending
-            header += span.position + span.noise_offset, tables_at + len(tables)
+            blocks = span.block_table() if paged else ()
+            header += span.slot, len(rows) // _ROW_WORDS, span.rows, span.position, span.ahead, span.replayed
+            header += span.pending, span.position + span.noise_offset, tables_at + len(tables)
             for position in range(span.position, span.position + span.rows):
                 cache_slot = blocks[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS if blocks else 0
-                rows += index, position, position + span.rope_offset, cache_slot
+                rows += index, position, position + span.rope_offset, cache_slot, _TEXT
             tables += blocks
         table = np.zeros(tables_at + len(tables), np.int32)
         table[: len(header)], table[_HEADER_WORDS:] = header, rows + tables
+        first = 0
+        for span in self.spans:
+            if span.grid is not None:
+                own = table[_HEADER_WORDS:tables_at].view(_ROW)[first : first + span.rows]
+                own["rope_position"], own["y"], own["x"] = span.grid.T
+            first += span.rows
         return table

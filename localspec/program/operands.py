@@ -194,6 +194,7 @@ class Ring:
     """
 
     buffer: Buffer
+    fold: int = 1  # rows of the buffer that make one of its own. Only ops may use a ring of more
 
     @classmethod
     def of(cls, name: str, rows: int, width: int, slots: int = 1) -> Self:
@@ -201,11 +202,11 @@ class Ring:
 
     @property
     def rows(self) -> int:
-        return self.buffer.slot_rows
+        return self.buffer.slot_rows // self.fold
 
     @property
     def width(self) -> int:
-        return self.buffer.shape[1]
+        return self.buffer.shape[1] * self.fold
 
     @property
     def shared(self) -> bool:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from localspec.gguf.reader import GgufTensor
 from localspec.program.abi import CONSTANTS
 from localspec.program.operands import (
@@ -134,13 +137,23 @@ class Experts(RowOp):
         return self.routes.width
 
 
+class Axis(IntEnum):
+    TIME = CONSTANTS["AXIS_TIME"]
+    Y = CONSTANTS["AXIS_Y"]
+    X = CONSTANTS["AXIS_X"]
+
+
 @dataclass(frozen=True, eq=False)
 class RopeAngles(Op):
-    """magnitude * cos, then magnitude * sin, of RoPE position * frequencies, an angle formed in double precision."""
+    """magnitude * cos, then magnitude * sin, of RoPE position * frequencies, an angle formed in double precision.
+
+    `axes` gives each pair an Axis, for M-RoPE. A row of an image adds its y or its x to such a pair's position.
+    """
 
     frequencies: Vector
     magnitude: float
     out: Tensor
+    axes: NDArray[np.uint8] | None = None
 
     @property
     def pairs(self) -> int:
@@ -171,7 +184,7 @@ class Attend(RowOp):
     cache: KVLayer
     out: Tensor
     gated: bool = False  # each query is followed by as many gates, whose sigmoid multiplies its result
-    causal: bool = True  # else a row attends to its sequence's later rows too
+    causal: bool = True  # else a row attends to its sequence's later rows too, and to the span's positions `ahead`
     window: int = 0  # unless it is 0, a sliding window: only positions less than this far behind a row
     # The cache is another model's, which lacks this pass and the span's `replayed` positions. Each row attends as if it
     # stood at the first of those, and not to itself, unless that is position 0.
@@ -303,6 +316,8 @@ class Function(IntEnum):
     COPY = CONSTANTS["UNARY_COPY"]
     SILU = CONSTANTS["UNARY_SILU"]
     SOFTCAP = CONSTANTS["UNARY_SOFTCAP"]  # cap * tanh(x / cap)
+    GELU = CONSTANTS["UNARY_GELU"]  # in its tanh form
+    GELU_ERF = CONSTANTS["UNARY_GELU_ERF"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -373,6 +388,53 @@ class DilatedConv(RowOp):
     @property
     def taps(self) -> int:
         return len(self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm(RowOp):
+    """weight * (x - mean(x)) / sqrt(variance(x) + epsilon) + bias"""
+
+    weight: Vector
+    bias: Vector
+    epsilon: float
+    out: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class PadHeads(RowOp):
+    """Each of x's heads, padded with zeros or cut to the size of out's. Both sizes are even."""
+
+    heads: int
+    out: Tensor
+
+    @property
+    def size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def out_size(self) -> int:
+        return self.out.width // self.heads
+
+
+@dataclass(frozen=True, eq=False)
+class AddPositions(RowOp):
+    """x + the table, interpolated bilinearly at each row's point: a y and an x, from 0 to side - 1."""
+
+    points: Tensor
+    table: Vector  # [side, side, width]
+    out: Tensor
+
+    @property
+    def side(self) -> int:
+        return len(self.table)
+
+
+@dataclass(frozen=True, eq=False)
+class EmbedImages(RowOp):
+    """x, but for the rows of images, which are the ring's for their positions."""
+
+    ring: Ring
+    out: Tensor
 
 
 @dataclass(frozen=True, eq=False)

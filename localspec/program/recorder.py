@@ -6,6 +6,9 @@ from enum import Enum
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from localspec.program import ops
 from localspec.program.batch import BatchLimits
 from localspec.program.operands import (
@@ -79,7 +82,7 @@ class Recorder:
         self._state = state
         self._ops: list[ops.Op] = []
         self._block_outputs: set[Tensor] = set()
-        self._angles: dict[tuple[bytes, float], Tensor] = {}
+        self._angles: dict[tuple[bytes, float, bytes], Tensor] = {}
 
     def finish(self, max_rows: int, kind: PassKind) -> Program:
         """Leaves out the ops whose output nothing reads, such as the end of the last layer in prefill."""
@@ -162,11 +165,11 @@ class Recorder:
         self._ops.append(ops.Experts(x, norm, routes, used, gate, up, down, shared, add_to, out, sharding, activation))
         return out
 
-    def rope_angles(self, frequencies: Vector, magnitude: float) -> Tensor:
+    def rope_angles(self, frequencies: Vector, magnitude: float, axes: NDArray[np.uint8] | None = None) -> Tensor:
         """Layers with the same settings share one op."""
-        if (key := (frequencies.tobytes(), magnitude)) not in self._angles:
+        if (key := (frequencies.tobytes(), magnitude, b"" if axes is None else axes.tobytes())) not in self._angles:
             self._angles[key] = Tensor(2 * len(frequencies))
-            self._ops.append(ops.RopeAngles(frequencies, magnitude, self._angles[key]))
+            self._ops.append(ops.RopeAngles(frequencies, magnitude, self._angles[key], axes))
         return self._angles[key]
 
     def write_kv(self, x: Tensor, cache: KVLayer, rope: Rope, *, norm: RMSNorm | None = None, **options: Any) -> None:
@@ -231,6 +234,9 @@ class Recorder:
         self._ops.append(ops.Unary(x, function, 1.0, columns.start, False, out := Tensor(len(columns))))
         return out
 
+    def unary(self, x: Tensor, function: ops.Function) -> Tensor:
+        return self.columns(x, range(x.width), function)
+
     def softcap(self, x: Tensor, cap: float, *, last_row: bool = False) -> Tensor:
         self._ops.append(ops.Unary(x, ops.Function.SOFTCAP, cap, 0, last_row, out := Tensor(x.width)))
         return out
@@ -252,6 +258,24 @@ class Recorder:
     def dilated_conv(self, x: Tensor, weights: Vector, dilation: int, recent: Ring, add_to: Tensor) -> Tensor:
         self._ops.append(ops.DilatedConv(x, weights, dilation, recent, add_to, out := Tensor(x.width)))
         self.save_hidden(x, recent)
+        return out
+
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
+        self._ops.append(ops.LayerNorm(x, weight, bias, epsilon, out := Tensor(x.width)))
+        return out
+
+    def pad_heads(self, x: Tensor, heads: int, size: int) -> Tensor:
+        if x.width == heads * size:
+            return x
+        self._ops.append(ops.PadHeads(x, heads, out := Tensor(heads * size)))
+        return out
+
+    def add_positions(self, x: Tensor, points: Tensor, table: Vector) -> Tensor:
+        self._ops.append(ops.AddPositions(x, points, table, out := Tensor(x.width)))
+        return out
+
+    def embed_images(self, x: Tensor, ring: Ring) -> Tensor:
+        self._ops.append(ops.EmbedImages(x, ring, out := Tensor(x.width)))
         return out
 
     def propose(self, logits: Tensor, *, block: bool = False, selector: Selector | None = None) -> None:

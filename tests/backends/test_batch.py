@@ -269,7 +269,8 @@ def test_the_table_has_the_layout_of_the_header():
     layout, ffi = CacheLayout(1024, slots=3), interface()
     program = record(StepBuffers(VOCABULARY, 1024, 3), 8, lambda p: p.verify(attending(p, layout)))
     second = Span(255, 2, 3, 4, slot=2, blocks=[3, 1, 2], rope_offset=1000, noise_offset=20)
-    words = Batch(Span(0, 1, blocks=[0]), second).table(program.limits, first_exchange=9)
+    first = Span(0, 1, blocks=[0, 2], ahead=300, grid=np.array([[7, 32767, 5]]))
+    words = Batch(first, second).table(program.limits, first_exchange=9)
     batch = ffi.from_buffer("ls_batch*", words)
     rows = ffi.cast("ls_row*", batch + 1)
 
@@ -279,6 +280,9 @@ def test_the_table_has_the_layout_of_the_header():
     assert (batch.rows, batch.sequence_count, batch.first_exchange) == (3, 2, 9)
     assert words[(start := batch.sequences[1].block_table) :].tolist() == [3, 1]
     counts = {"slot": 2, "first_row": 1, "rows": 2, "context": 255, "replayed": 3, "pending": 4}
-    assert fields(batch.sequences[1]) == counts | {"noise_counter": 275, "block_table": start}
-    assert fields(rows[1]) == {"sequence": 1, "token": 255, "rope_position": 1255, "cache_slot": 3 * 256 + 255}
-    assert fields(rows[2]) == {"sequence": 1, "token": 256, "rope_position": 1256, "cache_slot": 256}
+    assert fields(batch.sequences[1]) == counts | {"ahead": 0, "noise_counter": 275, "block_table": start}
+    assert batch.sequences[0].ahead == 300 and words[start - 2 : start].tolist() == [0, 2]
+    assert fields(rows[0]) == {"sequence": 0, "token": 0, "rope_position": 7, "cache_slot": 0, "y": 32767, "x": 5}
+    text = {"sequence": 1, "y": -1, "x": -1}
+    assert fields(rows[1]) == text | {"token": 255, "rope_position": 1255, "cache_slot": 3 * 256 + 255}
+    assert fields(rows[2]) == text | {"token": 256, "rope_position": 1256, "cache_slot": 256}

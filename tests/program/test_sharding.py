@@ -124,6 +124,9 @@ class ReferenceCluster(Device):
     def arithmetic(self, *, drafting=False):
         return [rank.arithmetic() for rank in self.ranks]
 
+    def for_vision(self, placement):
+        raise NotImplementedError
+
     def close(self):
         for rank in self.ranks:
             rank.close()

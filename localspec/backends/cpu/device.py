@@ -75,6 +75,9 @@ class CpuDevice(HostDevice):
         self._pack_weights(progress)
         self._choose_readings()
 
+    def for_vision(self, placement: Placement) -> "CpuDevice":
+        return CpuDevice(self._library, self.threads)
+
     def read_bandwidth(self) -> float:
         """The best of several ways to read, since processors differ in how many streams they need."""
 

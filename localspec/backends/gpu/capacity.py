@@ -6,7 +6,7 @@ from functools import partial
 
 from localspec.backends.capacity import Capacities, Capacity, Usage
 from localspec.backends.gpu.calls import ceil_div
-from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.layout import Layout, StreamedLayout
 from localspec.backends.gpu.lowering.collectives import payload_bytes
 from localspec.backends.gpu.runtime.driver import ALIGNMENT
 from localspec.backends.gpu.tuning_file import switched
@@ -31,7 +31,8 @@ def card_capacity(
         Capacity(name, description, free_bytes, each.most_prefill_rows, partial(usage, each), compute_units)
         for each in (variants, replace(variants, resident_experts=0))
     )
-    return replace(whole, offloading=offloading)
+    streaming = replace(whole, usage=lambda programs: StreamedLayout(programs, variants).usage())
+    return replace(whole, offloading=replace(offloading, streaming=streaming), streaming=streaming)
 
 
 def empty_r9700s(count: int) -> Capacities:

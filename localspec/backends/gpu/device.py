@@ -1,10 +1,10 @@
 """Runs each pass as one replay of a prepared list of launches, or as two under a grammar."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.capacity import card_capacity
 from localspec.backends.gpu.expert_layers import Area, LayerMemory
-from localspec.backends.gpu.layout import Layout
+from localspec.backends.gpu.layout import Layout, Pool
 from localspec.backends.gpu.lowering import cut_at_verify
 from localspec.backends.gpu.runtime.copy_stream import CopyStream
 from localspec.backends.gpu.runtime.driver import Driver, Prepared
@@ -31,6 +31,14 @@ from localspec.program.recorder import Program
 Item = TypeVar("Item")
 
 
+class WeightSink(Protocol):
+    """Where packed weights go: a card's Staging, or else the host's memory."""
+
+    def upload(self, address: int, size: int, fill: Callable[[NDArray[np.uint8]], object]) -> None: ...
+
+    def write(self, address: int, values: NDArray[Any]) -> None: ...
+
+
 def for_rows(by_most_rows: Mapping[int, Item], rows: int) -> Item:
     return by_most_rows[min(most for most in by_most_rows if most >= rows)]
 
@@ -42,7 +50,7 @@ class GpuDevice(Device):
 
     def __init__(self, driver: Driver, threads: int, variants: Variants, *, safe: bool = False) -> None:
         self.description = str(driver.card) + ", safe kernels" * safe + ", int8 prefill" * variants.int8_prefill
-        self.threads = threads
+        self.threads, self.memory = threads, f"{driver.card.kind}:{driver.card.index}"
         self.driver, self.variants, self.safe, self._graphs = driver, variants, safe, variants.graphs and not safe
         self.stepped_down: Collection[str] = ()  # kernels that loading is to take from the safe build
         self._prepared: dict[Program, dict[int, Prepared]] = {}
@@ -50,21 +58,25 @@ class GpuDevice(Device):
         self._copies: CopyStream | None = None
 
     def capacities(self, *, fast_link: bool = False) -> Capacities:
-        card, free = self.driver.card, self.driver.free_bytes()
-        name, units = f"{card.kind}:{card.index}", card.compute_units
+        name, free, units = self.memory, self.driver.free_bytes(), self.driver.card.compute_units
         return Capacities([card_capacity(name, self.description, free, units, self.variants, fast_link=fast_link)])
 
     def load(self, placement: Placement, progress: LoadProgress) -> None:
         self.take_share(placement, 0)
         self.upload(placement.programs, progress)
-        for program, lists in self.layout.calls.items():
-            self._prepared[program] = {rows: self.prepare(self.framed(calls)) for rows, calls in lists.items() if calls}
-            if program.verifies:
-                self._masked[program] = {
-                    rows: [self.prepare(self.framed(part)) for part in cut_at_verify(calls)]
-                    for rows, calls in lists.items()
-                }
+        for program in self.layout.calls:
+            self._prepare_lists(program)
         self.wait()
+
+    def for_vision(self, placement: Placement) -> "GpuDevice":
+        """A tower's launches are long, so graphs would gain nothing."""
+        from localspec.backends.gpu.streaming import StreamedGpu  # which is one of these
+
+        kind, variants = StreamedGpu if placement.streamed else GpuDevice, replace(self.variants, resident_experts=None)
+        device = kind(self.driver.another_stream(), self.threads, replace(variants, graphs=False), safe=self.safe)
+        device.stepped_down = self.stepped_down
+        device.driver.set_manner("marked" if self.safe or self.stepped_down else "plain")
+        return device
 
     def run(self, program: Program, batch: Batch) -> Stopwatch:
         with self.passing(program, batch) as stopwatch:
@@ -99,9 +111,7 @@ class GpuDevice(Device):
         """All of loading but the launches."""
         self.layout = self.lay_out(programs)
         self.driver.load_kernels(self.safe, self.stepped_down)
-        self.layout.allocate(self.driver)
-        self._passes = PassQueue(self.driver)
-        self.staging = Staging(self.driver, self._passes.note_idle)
+        self._allocate()
         self._expert_counts = [each.data.cast("I") for each in self.layout.pinned_for(Area.COUNTS).values()]
         self._upload_weights(progress)
 
@@ -203,6 +213,19 @@ class GpuDevice(Device):
     def close(self) -> None:
         self.driver.close()
 
+    def _allocate(self) -> None:
+        self.layout.allocate(self.driver)
+        self._passes = PassQueue(self.driver)
+        self.staging = Staging(self.driver, self._passes.note_idle)
+
+    def _prepare_lists(self, program: Program) -> None:
+        lists = self.layout.calls[program].items()
+        self._prepared[program] = {rows: self.prepare(self.framed(calls)) for rows, calls in lists if calls}
+        if program.verifies:
+            self._masked[program] = {
+                rows: [self.prepare(self.framed(part)) for part in cut_at_verify(calls)] for rows, calls in lists
+            }
+
     def _row_address(self, buffer: Buffer, row: int) -> int:
         return self.layout.address_of(buffer) + row * (buffer.size_bytes // buffer.shape[0])
 
@@ -218,25 +241,10 @@ class GpuDevice(Device):
             self.staging.write(address, np.frombuffer(data, np.uint8))
 
     def _upload_weights(self, progress: LoadProgress) -> None:
-        pool, packer = self.layout.weights, packing.Packer(self.threads)
-        records = self.layout.pinned_for(Area.RECORDS)
-        done, total = 0, sum(pool.sizes.values()) + sum(array.size for array in records.values())
-        try:
-            for key, size in pool.sizes.items():
-                address = pool.addresses[key]
-                if isinstance(key, WeightRows):
-                    for piece in packing.pieces(replace(key, tensor=self.contents_of(key.tensor)), HALF_BYTES):
-                        fill = functools.partial(packer.pack, piece)
-                        self.staging.upload(address + piece.offset, piece.size_bytes, fill)
-                        progress(done + piece.offset, total)
-                elif isinstance(key, GgufTensor):
-                    table = self.contents_of(key)
-                    for start in range(0, size, HALF_BYTES):
-                        self.staging.write(address + start, table.read(start, start + HALF_BYTES))
-                        progress(done + start, total)
-                else:
-                    self.staging.write(address, self.layout.constants[key])
-                done += size
+        records, done = self.layout.pinned_for(Area.RECORDS), sum(self.layout.weights.sizes.values())
+        total = done + sum(array.size for array in records.values())
+        self._pack_weights(self.layout.weights, self.staging, lambda packed: progress(packed, total))
+        with closing(packing.Packer(self.threads)) as packer:
             for layer, array in records.items():
                 for source, start in zip(layer.matrices, layer.starts, strict=False):
                     parts = array.reshape(layer.experts, -1)[:, start:]  # [expert, from this matrix on]
@@ -245,9 +253,25 @@ class GpuDevice(Device):
                         packer.pack(piece, parts[piece.expert, first : first + piece.size_bytes])
                     progress(done + layer.experts * start, total)
                 done += array.size
-            progress(total, total)
-        finally:
-            packer.close()
+        progress(total, total)
+
+    def _pack_weights(self, pool: Pool, sink: WeightSink, progress: Callable[[int], None]) -> None:
+        done = 0
+        with closing(packing.Packer(self.threads)) as packer:
+            for key, size in pool.sizes.items():
+                address = pool.addresses[key]
+                if isinstance(key, WeightRows):
+                    for piece in packing.pieces(replace(key, tensor=self.contents_of(key.tensor)), HALF_BYTES):
+                        sink.upload(address + piece.offset, piece.size_bytes, functools.partial(packer.pack, piece))
+                        progress(done + piece.offset)
+                elif isinstance(key, GgufTensor):
+                    table = self.contents_of(key)
+                    for start in range(0, size, HALF_BYTES):
+                        sink.write(address + start, table.read(start, start + HALF_BYTES))
+                        progress(done + start)
+                else:
+                    sink.write(address, self.layout.constants[key])
+                done += size
 
 
 def _array_for(buffer: Buffer, start: int, count: int | None) -> NDArray[Any]:

@@ -1,7 +1,8 @@
 """The layout of some programs' weights, buffers and scratch in a card's memory. Working it out needs no card."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from localspec.program.planner import aligned, place_by_lifetime, plan_memory
 from localspec.program.recorder import Program
 
 TENSORS, WORKSPACES = "tensors", "workspaces"  # the two regions of scratch, which all launch lists share
+_SLOT = "one program's weights"
 
 
 class Pool:
@@ -45,6 +47,9 @@ class Pool:
         address = driver.allocate(self.size_bytes)
         if zeroed:
             driver.zero(address, self.size_bytes)
+        self.place(address)
+
+    def place(self, address: int) -> None:
         for key, size in self.sizes.items():
             self.addresses[key] = address
             address += aligned(size)
@@ -152,3 +157,34 @@ class Layout:
 
         Binder(interface(), find, packing.expert_bytes).bind(call.arguments, interface().typeof(call.struct))
         return workspaces
+
+
+class StreamedLayout(Layout):
+    """The programs' weights take turns in one slot of the scratch."""
+
+    def __init__(self, programs: Sequence[Program], variants: Variants) -> None:
+        super().__init__(programs, variants)
+        self.weights, self.weights_of = Pool(), {program: Pool() for program in programs}
+        for program, pool in self.weights_of.items():
+            with self.holding(program):
+                for call in self.calls[program][program.max_rows]:
+                    self._find_operands(call)
+            self.scratch.need(_SLOT, pool.size_bytes)
+
+    @property
+    def slot(self) -> int:
+        return self.scratch.addresses[_SLOT]
+
+    def allocate(self, driver: Driver) -> None:
+        super().allocate(driver)
+        for pool in self.weights_of.values():
+            pool.place(self.slot)
+
+    @contextmanager
+    def holding(self, program: Program) -> Iterator[None]:
+        """Meanwhile, the weights are that program's."""
+        none, self.weights = self.weights, self.weights_of[program]
+        try:
+            yield
+        finally:
+            self.weights = none

@@ -13,7 +13,10 @@ from localspec.program.operands import PAGE_TOKENS, Buffer, IndexLayer, KVLayer,
 
 
 def rope_angles(op: ops.RopeAngles, frame: Frame) -> None:
-    angles = np.outer(frame.positions + frame.span.rope_offset, op.frequencies.astype(np.float64))
+    places = frame.span.rope_positions()
+    offsets = places.clip(0) * [0, 1, 1]  # by Axis
+    positions = places[:, :1] + (0 if op.axes is None else offsets[:, op.axes])
+    angles = positions * op.frequencies.astype(np.float64)
     table = op.magnitude * np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
     frame.tensors[op.out] = frame.upload(table.astype(np.float32))
 
@@ -38,14 +41,14 @@ def attend(op: ops.Attend, frame: Frame) -> None:
     queries = torch.unflatten(_hadamard(queries, cache.key_rotation), 1, (cache.heads, -1))
     span = frame.span
     positions = np.full(span.rows, span.position - span.replayed) if op.borrowed else frame.positions
-    end = max(1, positions[-1] + 1 - op.borrowed)
+    end = max(1, positions[-1] + 1 - op.borrowed) + span.ahead
     seen = np.arange(max(0, positions[0] - op.window + 1) if op.window else 0, end)
     keys, values = (
         frame.upload(gguf.dequantize(_pages(buffer, cache, frame)[_places(cache, seen, frame)], kind))
         for buffer, kind in ((cache.keys, cache.key_type), (cache.values, cache.value_type))
     )
     # r: row, h: KV head, g: query head in its group, p: position seen, d: dimension
-    warmth = 1 + op.temperature_scale * np.log1p((frame.positions + span.rope_offset) // op.temperature_length)
+    warmth = 1 + op.temperature_scale * np.log1p(span.rope_positions()[:, 0] // op.temperature_length)
     scales = frame.upload((op.gain * cache.head_size**-0.5 * warmth[:, None]).astype(np.float32))
     scores = torch.einsum("rhgd,phd->hgrp", queries, keys) * scales
     behind = positions[:, None] - seen

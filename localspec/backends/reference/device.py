@@ -7,7 +7,7 @@ from localspec.backends.device import LoadProgress
 from localspec.backends.host import available_memory
 from localspec.backends.host_device import HostDevice
 from localspec.backends.placement import Placement
-from localspec.backends.reference import attention, delta_rule, projections, rows, sampling, streams
+from localspec.backends.reference import attention, delta_rule, projections, rows, sampling, streams, vision
 from localspec.backends.reference.frame import Frame, decode
 from localspec.errors import LocalspecError
 from localspec.program import ops
@@ -29,6 +29,10 @@ _FUNCTIONS = {
     ops.MixStreams: streams.mix_streams,
     ops.AddToStreams: streams.add_to_streams,
     ops.GateStreams: streams.gate_streams,
+    ops.LayerNorm: vision.layer_norm,
+    ops.PadHeads: vision.pad_heads,
+    ops.AddPositions: vision.add_positions,
+    ops.EmbedImages: vision.embed_images,
     ops.Project: projections.project,
     ops.Swiglu: projections.swiglu,
     ops.Experts: projections.experts,
@@ -80,6 +84,9 @@ class ReferenceDevice(HostDevice):
             if done <= room:
                 self._decoded[key] = decode(*key).to(self._device)
             progress(done, total)
+
+    def for_vision(self, placement: Placement) -> "ReferenceDevice":
+        return ReferenceDevice(str(self._device), self.threads)
 
     def arithmetic(self, *, drafting: bool = False) -> object:
         return [self.description, torch.__version__, torch.backends.cpu.get_cpu_capability(), self.threads]

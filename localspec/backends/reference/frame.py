@@ -45,7 +45,7 @@ class Frame:
         return self.upload(decode_rows(table.tensor, np.where(known, tokens, 0)) * known[:, None]) * table.scale
 
     def load_hidden(self, ring: Ring, positions: NDArray[np.int64]) -> torch.Tensor:
-        rows = self.buffers[ring.buffer][positions % ring.rows]
+        rows = self.buffers[ring.buffer].reshape(-1, ring.width)[positions % ring.rows]
         return self.upload(np.where(positions[:, None] >= 0, rows, np.float32(0)))
 
     def rms_norm(self, x: torch.Tensor, norm: RMSNorm | None) -> torch.Tensor:

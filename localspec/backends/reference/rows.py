@@ -40,9 +40,16 @@ def normalize(op: ops.Normalize, frame: Frame) -> None:
 
 def unary(op: ops.Unary, frame: Frame) -> None:
     x = frame.tensors[op.x][:, op.first_column :][:, : op.out_width]
-    if op.function is ops.Function.SOFTCAP:
-        x = op.cap * torch.tanh(x / op.cap)
-    frame.tensors[op.out] = functional.silu(x) if op.function is ops.Function.SILU else x
+    match op.function:
+        case ops.Function.SILU:
+            x = functional.silu(x)
+        case ops.Function.SOFTCAP:
+            x = op.cap * torch.tanh(x / op.cap)
+        case ops.Function.GELU:
+            x = functional.gelu(x, approximate="tanh")
+        case ops.Function.GELU_ERF:
+            x = functional.gelu(x)
+    frame.tensors[op.out] = x
 
 
 def dilated_conv(op: ops.DilatedConv, frame: Frame) -> None:

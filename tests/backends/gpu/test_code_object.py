@@ -50,6 +50,10 @@ def test_no_access_is_flat_and_nothing_is_called(assembly):
     assert {name for name, lines in assembly.items() if count(lines, ("flat_", "scratch_", "s_swappc"))} == set()
 
 
+def test_no_kernel_reads_the_dispatch_packet_which_lies_across_the_bus():
+    assert set(re.findall(r"user_sgpr_dispatch_ptr (\d)", modules.assembly())) == {"0"}
+
+
 def test_the_matrix_instruction_is_where_it_should_be(assembly):
     users = {name for name, lines in assembly.items() if count(lines, "v_wmma")}
     gemms = {"gemm_f16", "gemm_f16_small", "gemm_int8", "gemm_int8_small", "quantize_weights"}

@@ -49,7 +49,8 @@ class Ladder:
         self._name = " and ".join(str(card.driver.card) for card in cards)
         self._safe, self._variants = cards[0].safe, cards[0].variants
         share = max(placement.resident_experts) if placement.resident_experts else None
-        self._scope = Scope.of(self._programs, replace(self._variants, resident_experts=share))
+        tested = [*self._programs, *(placement.vision.programs if placement.vision else ())]
+        self._scope = Scope.of(tested, replace(self._variants, resident_experts=share))
         self._record = Record.open([card.driver.card for card in cards], self._safe, self._variants, self._scope)
 
     def choose_kernels(self) -> None:

@@ -44,6 +44,7 @@ FAMILIES = {
     "DeltaNet": ("delta_rule", "record_inputs"),
     "expert routing": ("route", "combine_experts"),
     "expert cache": ("place_experts", "guess_experts", "fetch_experts", "gemv_fetching"),
+    "vision": ("layer_norm", "pad_heads", "add_positions", "embed_images"),
     "draft head": ("pick_panels",),
     "drafter": ("load_hidden", "concat", "convolve_rows"),
     "sampler": (

@@ -16,17 +16,19 @@ from localspec.program import ops
 from localspec.program.operands import DRAFT_HEAD_PICKS, PANEL_ROWS, Activation, Matrix, RMSNorm, Tensor
 
 
-def input_width(matrix: Matrix) -> int:
-    if (width := matrix.source.inputs) % 32:
+def input_width(matrix: Matrix, step: int = 32) -> int:
+    if (width := matrix.source.inputs) % step:
         raise LocalspecError(
-            f"The tensor {matrix.weight.name} has rows of {width}, and a GPU needs a multiple of 32. Use --device cpu."
+            f"The tensor {matrix.weight.name} has rows of {width}, and a GPU needs a multiple of {step}. "
+            "Use --device cpu."
         )
     return width
 
 
-def _inputs(x: Tensor, matrix: Matrix, norm: RMSNorm | None) -> dict[str, Any]:
+def _inputs(x: Tensor, matrix: Matrix, norm: RMSNorm | None, *, in_gemm: bool) -> dict[str, Any]:
+    """A GEMM's threads read 8 columns at a time, and a GEMV's 32."""
     bound = max(float(abs(norm.weight).max()), 1e-9) if norm else 1
-    return {"x": x, "width": input_width(matrix), "norm": norm, "norm_bound": bound}
+    return {"x": x, "width": input_width(matrix, 8 if in_gemm else 32), "norm": norm, "norm_bound": bound}
 
 
 def matmul_outputs(
@@ -48,9 +50,10 @@ def matmul_outputs(
 
 @calls_for.register
 def _project(op: ops.Project, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
-    inputs = _inputs(op.x, op.segments[0], op.norm)
+    in_gemm = arithmetic.matmul != "gemv" and not op.last_row and not op.draft_head
+    inputs = _inputs(op.x, op.segments[0], op.norm, in_gemm=in_gemm)
     outputs = matmul_outputs((op.draft_head,) if op.draft_head else op.segments, op.out, add_to=op.add_to)
-    if arithmetic.matmul != "gemv" and not op.last_row and not op.draft_head:
+    if in_gemm:
         yield from gemm_calls(inputs, outputs, rows, arithmetic, precise=op.precise)
         return
     converted = gemv_rows(inputs["width"], op.norm, rows)
@@ -82,7 +85,7 @@ def _replace_best_estimates(
 @calls_for.register
 def _swiglu(op: ops.Swiglu, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     inputs, outputs = (
-        _inputs(op.x, op.gate, op.norm),
+        _inputs(op.x, op.gate, op.norm, in_gemm=arithmetic.matmul != "gemv"),
         matmul_outputs((op.gate, op.up), op.out, activation=op.activation),
     )
     if arithmetic.matmul != "gemv":

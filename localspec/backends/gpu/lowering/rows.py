@@ -70,5 +70,25 @@ def _gate_streams(op: ops.GateStreams, rows: int, arithmetic: Arithmetic) -> Ite
     yield _by_column_pairs("gate_streams", op, op.width, rows, op.streams)
 
 
+@calls_for.register
+def _layer_norm(op: ops.LayerNorm, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
+    yield Call("layer_norm", (rows,), 32, {"op": op})
+
+
+@calls_for.register
+def _pad_heads(op: ops.PadHeads, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
+    yield _by_column_pairs("pad_heads", op, op.out.width, rows)
+
+
+@calls_for.register
+def _add_positions(op: ops.AddPositions, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
+    yield _by_column_pairs("add_positions", op, op.width, rows)
+
+
+@calls_for.register
+def _embed_images(op: ops.EmbedImages, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
+    yield _by_column_pairs("embed_images", op, op.width, rows)
+
+
 def _by_column_pairs(kernel: str, op: ops.Op, width: int, *grid: int, converts: Tensor | None = None) -> Call:
     return Call(kernel, (ceil_div(width, 2 * ROW_THREADS), *grid), ROW_THREADS, {"op": op}, converts)

@@ -86,6 +86,10 @@ class Cluster(Device):
         self.connect(Link(self.cards, self._transport))
         return self.wait()
 
+    def for_vision(self, placement: Placement) -> Device:
+        [card] = (each for each in self.cards if each.memory == placement.capacities.ranks[0].memory)
+        return card.for_vision(placement)
+
     def connect(self, link: Link) -> None:
         self._link = link
         self._replays: dict[Program, dict[int, Replay]] = defaultdict(dict)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from localspec.backends.gpu.checks.cases.rows import Array, Rows, as_tensor, sam
 from localspec.gguf.random_blocks import WEIGHT_TYPES
 from localspec.gguf.reader import GgufTensor
 from localspec.program.batch import Batch, Span
-from localspec.program.operands import MAX_DECODE_ROWS, Activation, Buffer, Ring, Selector, Table, Tensor
-from localspec.program.ops import Embed, Propose, Trim, Verify
+from localspec.program.cache_layout import CacheLayout
+from localspec.program.operands import MAX_DECODE_ROWS, Activation, Buffer, Matrix, Ring, Rope, Selector, Table, Tensor
+from localspec.program.ops import Embed, Function, Propose, Trim, Verify
 from localspec.program.recorder import PassKind, Program, Recorder, record
 from localspec.program.step_buffers import CONTROL, StepBuffers, dense_proposals
 
@@ -226,6 +227,58 @@ class LastRowsCase(Case):
         return [device.read(self._out.buffer, self._SPANS[0].slot * self._out.rows, len(self._SPANS))]
 
 
+class VisionCase(Case):
+    """A layer of a tower, with heads of 72 and rows that end within a slice, on text with an image in the middle."""
+
+    group, name, limit = "vision", "every op", _F16
+    _ROWS, _WIDTH, _HIDDEN, _SIDE = 45, 144, 200, 5
+    _SPANS = (Span(0, 28, ahead=17), Span(28, 17))
+
+    def __init__(self) -> None:
+        rng, rows, width = np.random.default_rng(9), self._ROWS, self._WIDTH
+        self._inputs = {Ring.of(name, rows, width): rng.standard_normal((rows, width)) + 3 for name in ("x", "images")}
+        self._inputs[Ring.of("points", rows, 2)] = rng.uniform(-1, self._SIDE, (rows, 2)).clip(0, self._SIDE - 1)
+        (texts, images, points), self._out = self._inputs, Ring.of("outputs", rows, self._HIDDEN + 2 * width)
+        weight, bias, table = (
+            rng.standard_normal((*shape, width), np.float32) for shape in ((), (), (self._SIDE, self._SIDE))
+        )
+        kv, up, down = (
+            Matrix(as_tensor(rng.standard_normal((outputs, inputs)) / inputs**0.5))
+            for outputs, inputs in ((2 * width, width), (self._HIDDEN, width), (width, self._HIDDEN))
+        )
+        cache, axes = CacheLayout(rows).add_layer(2, 80), np.arange(36, dtype=np.uint8) % 3
+
+        def start(p: Recorder) -> tuple[Tensor, Rope]:
+            x = p.add_positions(p.embed_images(p.load_hidden(texts), images), p.load_hidden(points), table)
+            angles = p.rope_angles(np.geomspace(1, 0.01, 36, dtype=np.float32), 1.0, axes)
+            return p.layer_norm(x, weight, bias, 1e-6), Rope(angles, neighbours=False)
+
+        def write_kv(p: Recorder) -> None:
+            x, rope = start(p)
+            p.write_kv(p.pad_heads(p.project(x, kv), 4, 80), cache, rope)
+
+        def attend(p: Recorder) -> None:
+            x, rope = start(p)
+            mixed = p.pad_heads(p.attend(p.pad_heads(x, 2, 80), 2, cache, rope, causal=False, gain=0.5), 2, 72)
+            hidden = p.unary(p.project(x, up), Function.GELU)
+            outputs, column = (mixed, hidden, p.unary(p.project(hidden, down), Function.GELU_ERF)), 0
+            for each in outputs:
+                p.save_hidden(each, self._out, column=column)
+                column += each.width
+
+        self.programs = [record(StepBuffers(1, 1), rows, each, PassKind.PREFILL) for each in (write_kv, attend)]
+
+    def results(self, device: Device) -> list[Array]:
+        for ring, values in self._inputs.items():
+            device.write(ring.buffer, values)
+        grid = Span(0, self._ROWS).rope_positions()
+        grid[5:40] = [(5, y, x) for y in range(5) for x in range(7)]
+        for program in self.programs:
+            for span in self._SPANS:
+                device.run(program, Batch(replace(span, grid=grid[span.position :][: span.rows])))
+        return np.split(device.read(self._out.buffer), [self._WIDTH, self._WIDTH + self._HIDDEN], axis=1)
+
+
 def every_case(
     any_weights: ops.Weights, kinds: Sequence[Type] = WEIGHT_TYPES, caches: Sequence[tuple[str, str]] = CACHE_TYPES
 ) -> list[Case]:
@@ -301,4 +354,4 @@ def every_case(
             limit = _QUANTIZED_CACHE if name == "attention" else _F16
             cases.append(DecodeCase("rows for the GEMV", f"from {name}", limit, maker.projected()))
     cases.append(RowsCase("drafters' ops", "a sketched head", _F16, ops.low_bit_head(), (2, 1), steady_from=None))
-    return [*cases, LastRowsCase(), SamplingCase(301, copies=3), SamplingCase(8300)]
+    return [*cases, VisionCase(), LastRowsCase(), SamplingCase(301, copies=3), SamplingCase(8300)]
