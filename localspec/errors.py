@@ -40,5 +40,9 @@ class ContextOverflowError(LocalspecError):
     """The prompt leaves no room in the context for a reply."""
 
 
+class ImageError(LocalspecError):
+    """An image cannot be seen: it is damaged or past a limit, or the model has no vision tower."""
+
+
 # What is shown without a traceback.
 USER_ERRORS = (LocalspecError, OSError, MemoryError)

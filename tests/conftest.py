@@ -18,6 +18,7 @@ pytest_plugins = [
     "support.tiny_models",
     "support.disk_cache",
     "support.trained",
+    "support.vision_models",
 ]
 
 

@@ -131,7 +131,7 @@ class KVCache:
         for page in reversed(pages):
             if len(page.tokens) == PAGE_TOKENS:
                 break
-            page.tokens = sequence.tokens[page.start : min(end, page.start + PAGE_TOKENS)]
+            page.tokens = sequence.keys[page.start : min(end, page.start + PAGE_TOKENS)]
         for name, cursor in sequence.draft_cursors.items():
             for page in reversed(pages[: -(-cursor.num_computed // PAGE_TOKENS)]):
                 if (held := page.drafted.get(name, 0)) == PAGE_TOKENS:
@@ -189,15 +189,15 @@ class KVCache:
 
     def _look_on_disk(self, sequence: CachedSequence) -> None:
         if self.disk and sequence.cache_prompt:
-            sequence.visit = sequence.visit or Visit(TokenChain(sequence.tokens))
-            matched, (_, resumable), *_ = self._match(sequence.tokens[:-1])
+            sequence.visit = sequence.visit or Visit(TokenChain(sequence.keys))
+            matched, (_, resumable), *_ = self._match(sequence.keys[:-1])
             sequence.restore = find_restore(self.disk.store, self.disk.parts, sequence.visit.chain, resumable, matched)
 
     def _match_of(self, sequence: CachedSequence) -> _Match:
         """The disk brings its own checkpoint, so a restore takes every page that memory has."""
         if not (restore := sequence.restore):
-            return self._match(sequence.tokens[:-1] if sequence.cache_prompt else [])
-        match = self._match(sequence.tokens[: restore.position], pages_alone=True)
+            return self._match(sequence.keys[:-1] if sequence.cache_prompt else [])
+        match = self._match(sequence.keys[: restore.position], pages_alone=True)
         return match._replace(length=restore.matched)
 
     def _match(self, tokens: list[int], *, pages_alone: bool = False) -> _Match:

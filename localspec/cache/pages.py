@@ -16,7 +16,7 @@ class Page:
 
     parent: "Page | None"
     start: int  # the position of its first token
-    tokens: list[int] = field(default_factory=list)  # that the target has computed
+    tokens: list[int] = field(default_factory=list)  # that the target has computed, as their sequence's `keys`
     drafted: dict[str, int] = field(default_factory=dict)  # how many of them each drafter has computed
     children: list["Page"] = field(default_factory=list)
     block: int | None = None

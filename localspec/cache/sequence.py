@@ -1,9 +1,11 @@
 """How far a sequence has got, in the target and in each drafter. Plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from localspec.cache.disk.restore import Restore
 from localspec.cache.disk.write_back import Visit
+from localspec.cache.images import PromptImage, cache_keys
 from localspec.cache.pages import Page
 from localspec.program.batch import Span
 
@@ -43,9 +45,16 @@ class CachedSequence:
     swapped: bool = False  # it keeps its slot and its pages, but not their blocks
     visit: Visit | None = None  # if it uses the disk
     restore: Restore | None = None  # what the disk adds to its cached prefix. Until that is loaded it has no state
+    images: Sequence[PromptImage] = ()  # of the prompt, in order
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.tokens)
+        self.keys = cache_keys(self.tokens, self.images) if self.images else self.tokens  # what is cached by
+
+    def extend(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        if self.images:
+            self.keys += tokens
 
     @property
     def num_generated(self) -> int:

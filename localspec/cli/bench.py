@@ -29,8 +29,8 @@ def bench(
         Option(
             "--details",
             metavar="TOPIC",
-            help="With --project: round, prefill, int8, two-cards, files, batches, follow-ups, memory, experts "
-            "or anchors.",
+            help="With --project: round, prefill, int8, two-cards, files, batches, follow-ups, memory, experts, "
+            "images or anchors.",
         ),
     ] = None,
     experts: Annotated[

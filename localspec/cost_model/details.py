@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from localspec.cost_model import offloaded
+from localspec.cost_model import offloaded, vision
 from localspec.cost_model.anchors import anchors
 from localspec.cost_model.pricing import Cost, Range
 from localspec.cost_model.synthetic_models import synthetic_model
@@ -132,6 +132,18 @@ def _experts(folder: Path) -> Iterator[Table]:
     yield Table(f"Projected: {offloaded.MODEL} on one card at 1k of context, with {drafting}", rows)
 
 
+def _images(folder: Path) -> Iterator[Table]:
+    tower, rows = vision.Tower(folder), list[Row]()
+    yield profile(f"{vision.TOWER} on {vision.SIDE**2:,} tokens", tower.encode(vision.SIDE, vision.SIDE).resident)
+    for height, width in ((16, 16), (32, 32), (34, 60), (64, 64)):
+        encoding = tower.encode(height, width)
+        resident, name = encoding.resident.seconds, f"{32 * width} x {32 * height}"
+        times = {"in VRAM ms": resident * 1000, "streamed ms": (resident + encoding.streaming) * 1000}
+        rows.append({"pixels": name, "tokens": height * width, **times})
+    memory = f"{tower.resident_bytes / 1e9:.2f} GB of VRAM, or {tower.streamed_bytes / 1e9:.2f} GB if it is streamed"
+    yield Table(f"The tower takes {memory}", rows)
+
+
 def _anchors(folder: Path) -> Iterator[Table]:
     rows: list[Row] = []
     for each in anchors(folder):
@@ -150,5 +162,6 @@ TOPICS: dict[str, Callable[[Path], Iterator[Table]]] = {
     "follow-ups": _follow_ups,
     "memory": _memory,
     "experts": _experts,
+    "images": _images,
     "anchors": _anchors,
 }

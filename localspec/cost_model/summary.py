@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from localspec.cost_model import vision
 from localspec.cost_model.pricing import Range
 from localspec.cost_model.workloads import (
     AGENT,
@@ -57,4 +58,7 @@ def summarize(folder: Path) -> list[Figure]:
             figure("  of 2k on two cards, over one", "times", first / pair.prefill(0).seconds, 1.5),
             figure(f"An agent's turn, prefill in {name}", "s", last + at_turn * TURN_ROUNDS),
         ]
-    return figures
+    encoding = vision.Tower(folder).encode(vision.SIDE, vision.SIDE)
+    image, resident = f"Encoding an image of {vision.SIDE**2:,} tokens", encoding.resident.seconds
+    streamed = figure("  with the tower streamed from RAM", "ms", (resident + encoding.streaming) * 1000, 400)
+    return [*figures, figure(image, "ms", resident * 1000, 400), streamed]

@@ -44,7 +44,7 @@ def _follows_a_prefill(cache: KVCache, sequence: Sequence, cached: int, running:
         return False
     follows = False
     for leader in (each for each in running if each.num_to_prefill):
-        shared = min(common_prefix(sequence.tokens, leader.tokens), len(sequence.tokens) - 1, len(leader.tokens) - 1)
+        shared = min(common_prefix(sequence.keys, leader.keys), len(sequence.tokens) - 1, len(leader.tokens) - 1)
         if shared > leader.cursor.num_computed and shared >= cached + _LEAST_SHARED:
             if not any(0 <= shared - position < _LEAST_SHARED for position in leader.checkpoints_ahead):
                 bisect.insort(leader.checkpoints_ahead, shared)

@@ -3,9 +3,9 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -18,10 +18,14 @@ from localspec.cache.disk.tier import DiskTier
 from localspec.cache.kv_cache import KVCache
 from localspec.engine.defaults import chat_with, request_with, with_entry
 from localspec.engine.events import SAVE_SECONDS, Event, Finished, Round, Swapped, TokenizedText
+from localspec.engine.images.encoder import ImageEncoder
+from localspec.engine.images.placeholders import Vision
 from localspec.engine.loading.devices import open_devices
 from localspec.engine.loading.disk_cache import open_disk_tier
 from localspec.engine.loading.loader import load_model
+from localspec.engine.loading.planning import ModelPlan
 from localspec.engine.loading.sources import Report, make_policy, open_files
+from localspec.engine.loading.vision import load_vision
 from localspec.engine.output import Output
 from localspec.engine.prompts import Prompter
 from localspec.engine.requests import Chat, Detokenize, EngineOptions, Query, Render, Request
@@ -69,9 +73,10 @@ class Engine:
         self._costs_saved_at = -_SAVE_COSTS_SECONDS
         self._ahead = _Ahead()
         self._began = 0.0  # when the work under way did
+        self.encoder: ImageEncoder | None = None
         self.device = device or open_devices(options, self._warnings.append)
         with ExitStack() as on_failure:
-            on_failure.callback(lambda: self.device.close())
+            on_failure.callback(self._close_devices)
             self._load(
                 options, policy, progress or (lambda _: None), None if device else partial(self._reopen, options)
             )
@@ -85,7 +90,7 @@ class Engine:
 
     def close(self) -> None:
         with ExitStack() as stack:
-            stack.callback(self.device.close)
+            stack.callback(self._close_devices)
             self._save_costs()
             if disk := self.scheduler.cache.disk:
                 stack.callback(disk.store.close)
@@ -122,6 +127,7 @@ class Engine:
         return Sequence(
             prompt.ids,
             request.cache_prompt,
+            images=prompt.images,
             max_tokens=min(room, request.max_tokens or room),
             sampling=sampling,
             constraints=prompt.constraints,
@@ -179,7 +185,7 @@ class Engine:
 
     def _execute(self, work: Work) -> list[StepEvent]:
         self._copy(work)
-        sequence, events = work.sequences[0], list[Event]()
+        sequence, events = work.sequences[0], list[Event | Failure]()
         match work.task:
             case Task.ADMIT | Task.RESTORE:
                 sequence.admitted_at = sequence.admitted_at or self._began
@@ -188,7 +194,9 @@ class Engine:
                     note_progress()
                 if sequence.admitted and not sequence.restore:
                     self.runner.start(sequence, sequence.sampling)
-                    events = sequence.output.started(sequence, self.info.name, sequence.admitted_at)
+                    events += sequence.output.started(sequence, self.info.name, sequence.admitted_at)
+            case Task.ENCODE:
+                events += self._encode(sequence)
             case Task.PREFILL:
                 self.runner.prefill(sequence, work.rows)
                 self.scheduler.cache.publish(sequence)
@@ -204,6 +212,20 @@ class Engine:
                 events = [Swapped(out=False)]
         self._charge(work)
         return [(sequence.request_id, event) for event in events]
+
+    def _encode(self, sequence: Sequence) -> list[Failure]:
+        """The tower has a device of its own, so its failure spares the other requests."""
+        image = sequence.next_to_encode(len(sequence.tokens))
+        assert self.encoder and image
+        encoding, sequence.encoding = sequence.encoding, None
+        try:
+            if not next(encoding := encoding or self.encoder.encoding(image, cached=sequence.cache_prompt)):
+                sequence.encoding = encoding
+        except DeviceLostError:
+            raise
+        except USER_ERRORS as error:
+            return [error]
+        return []
 
     def _copy(self, work: Work) -> None:
         """On a CPU, copying and writing would take cores from a round, so they wait for a prefill or an idle step."""
@@ -332,6 +354,8 @@ class Engine:
         """Forgets every earlier request. None may be running."""
         self._ahead = _Ahead()
         self.scheduler.reset()
+        if self.encoder:
+            self.encoder.forget()
 
     def forget_replies(self) -> None:
         """Drafters treat the next request as the first, but the prefix cache stays. None may be running."""
@@ -363,6 +387,24 @@ class Engine:
             self._saved_costs.write(self.scheduler.policy.costs)
             self._costs_saved_at = time.monotonic()
 
+    def _close_devices(self) -> None:
+        with closing(self.device):
+            if self.encoder:
+                self.encoder.device.close()
+
+    def _load_vision(self, options: EngineOptions, plan: ModelPlan, report: Report) -> Vision | str:
+        """Or else the reason why the model sees no images."""
+        if not plan.tower:
+            return plan.files.no_vision
+        try:
+            self.encoder, vision = load_vision(options, plan, self.device, report)
+        except USER_ERRORS as error:
+            if options.mmproj_choice != "auto" or isinstance(error, DeviceLostError):
+                raise
+            self._warnings.append(cause := plan.files.without_vision(error).no_vision)
+            return cause
+        return vision
+
     def _reopen(self, options: EngineOptions) -> Device:
         self.device.close()
         self._warnings.clear()
@@ -377,7 +419,10 @@ class Engine:
         vocabulary = files.tokenizer.vocabulary
         self._end_ids, self._suppressed = vocabulary.stop_ids, vocabulary.suppressed_ids
         width = programs.buffers.sampler.vocabulary
-        self._prompter = prompter = Prompter(metadata, files.tokenizer, info.context, width, options.chat_template_file)
+        vision, warn_once = self._load_vision(options, plan, report), lru_cache(lambda text: self.warn(text))
+        self._prompter = prompter = Prompter(
+            metadata, files.tokenizer, info.context, width, options.chat_template_file, vision, warn_once
+        )
         self._defaults, self._system = options.defaults or Request(""), files.target.entry.system
         flags = given_settings(self._defaults.sampling)
         self._sampling = SamplingDefaults(
@@ -400,6 +445,7 @@ class Engine:
             sampling=thinking,
             sampling_without_thinking={name: value for name, value in direct.items() if value != thinking[name]},
             draft_len=options.draft_len,
+            vision=self.encoder is not None,
             cache_disk_bytes=disk.store.limit_bytes if disk else None,
         )
         if options.chat_template_file or (isinstance(usual := self._defaults.prompt, Chat) and usual != Chat(())):

@@ -44,6 +44,7 @@ class ModelSummary:
     sampling: Mapping[str, float] = field(default_factory=dict)  # of a request that sets nothing
     sampling_without_thinking: Mapping[str, float] = field(default_factory=dict)  # where that differs
     draft_len: int | None = None  # likewise; None is the policy's
+    vision: bool = False  # it sees images
 
 
 @dataclass(frozen=True)

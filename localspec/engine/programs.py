@@ -17,12 +17,14 @@ class ModelPrograms:
         layout: CacheLayout,
         *,
         logits_all: bool = False,
+        images: bool = False,
     ) -> None:
         self.drafters, self.buffers, self.layout = drafters, buffers, layout
         self.ngrams = model.ngrams
         taps = [tap for drafter in drafters for tap in drafter.taps]
         prefill_taps = [tap for drafter in drafters for tap in drafter.prefill_taps]
         self.logits = Ring.of("logits", MAX_DECODE_ROWS, model.vocabulary, buffers.slots) if logits_all else None
+        self.images = Ring.of("a chunk's image embeddings", layout.prefill_rows, model.width) if images else None
 
         def verify(p: Recorder) -> None:
             logits = model.logits(p, taps)
@@ -30,7 +32,9 @@ class ModelPrograms:
                 p.save_hidden(logits, self.logits)
             p.verify(logits)
 
-        self.prefill = record(buffers, layout.prefill_rows, lambda p: model.hidden(p, prefill_taps), PassKind.PREFILL)
+        self.prefill = record(
+            buffers, layout.prefill_rows, lambda p: model.hidden(p, prefill_taps, self.images), PassKind.PREFILL
+        )
         self.verify = record(buffers, buffers.step_rows, verify)
         self.commit_state = state_committing(self.verify)
         self.all = [self.prefill, self.verify, self.commit_state, *(each for one in drafters for each in one.programs)]

@@ -1,13 +1,15 @@
 """The text side of a request: its prompt's ids, and its reply's parser and constraints. It touches no device."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from localspec.cache.images import PromptImage
 from localspec.engine.constraints import Constraints
 from localspec.engine.events import PromptTooLongError, TokenizedText
+from localspec.engine.images.placeholders import Placeholders, Vision
 from localspec.engine.infill import infill_ids
 from localspec.engine.requests import Chat, Detokenize, Infill, Query, RawPrompt, Render, Request, Tokenize, Tool
 from localspec.errors import LocalspecError
@@ -34,6 +36,7 @@ class Prompt:
     reader: ReplyReader
     constraints: Constraints
     thinking_off: bool
+    images: Sequence[PromptImage] = ()
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,19 @@ class _Opening:
 
 
 class Prompter:
-    """Safe to share between threads. `width` is that of the model's logits."""
+    """Safe to share between threads. `width` is that of the model's logits, and `vision` may say why it has none."""
 
     def __init__(
-        self, metadata: Metadata, tokenizer: Tokenizer, context: int, width: int, template_file: str | None = None
+        self,
+        metadata: Metadata,
+        tokenizer: Tokenizer,
+        context: int,
+        width: int,
+        template_file: str | None = None,
+        vision: Vision | str = "",
+        warn: Callable[[str], None] = lambda _: None,
     ) -> None:
+        self._vision, self._warn = vision, warn
         self._tokenizer, self._context, self._width = tokenizer, context, width
         self.template = ChatTemplate(metadata, tokenizer, template_file)
         self._dialect = ChatDialect(self.template)
@@ -83,11 +94,11 @@ class Prompter:
         if request.grammar is not None and (request.schema is not None or (tools and chat.tool_choice != "none")):
             raise LocalspecError("A grammar cannot be combined with a schema or with tools. Leave one out.")
         if isinstance(request.prompt, Chat):
-            ids, _, opening = self._render(chat, bound)
+            ids, images, _, opening = self._render(chat, bound, self._context)
             is_direct = opening.phase == Phase.ANSWER or not opening.may_think
             thinking_off = self._dialect.thinks and is_direct and opening.thought is None
         else:
-            ids, opening, thinking_off = self._raw_ids(request.prompt), _Opening(Phase.ANSWER), False
+            ids, images, opening, thinking_off = self._raw_ids(request.prompt), [], _Opening(Phase.ANSWER), False
         if not ids:
             raise LocalspecError("The prompt is empty. Give some text to continue.")
         if len(ids) >= self._context:
@@ -102,7 +113,7 @@ class Prompter:
             is_call = opening.answer.lstrip().startswith(self._format.parser.tags)
             reader.continue_from(opening.answer, is_json=fits and not is_call)
         budget = chat.thinking_budget if opening.may_think else 0
-        return Prompt(ids, reader, Constraints(reader, self._encode, budget, matcher), thinking_off)
+        return Prompt(ids, reader, Constraints(reader, self._encode, budget, matcher), thinking_off, images)
 
     def answer(self, query: Query) -> TokenizedText:
         if isinstance(query, Tokenize):
@@ -111,7 +122,7 @@ class Prompter:
         if isinstance(query, Detokenize):
             ids = self._raw_ids(query.ids)
             return TokenizedText(tuple(ids), b"".join(self._pieces(ids)).decode(errors="replace"))
-        ids, text, _ = self._render(query.chat, _needs_grammar(query.chat, query))
+        ids, _, text, _ = self._render(query.chat, _needs_grammar(query.chat, query), None)
         return TokenizedText(tuple(ids), text)
 
     def _pieces(self, ids: Sequence[int]) -> tuple[bytes, ...]:
@@ -146,14 +157,19 @@ class Prompter:
         thought, closed, answer = chat.answer_start.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
         return (thought.strip() or None, answer.lstrip("\n")) if closed else (thought.lstrip("\n"), None)
 
-    def _render(self, chat: Chat, bound: bool) -> tuple[list[int], str, _Opening]:
-        """The prompt's ids and its text: the template's, and then whatever the reply is to continue."""
+    def _render(
+        self, chat: Chat, bound: bool, context: int | None
+    ) -> tuple[list[int], list[PromptImage], str, _Opening]:
+        """The prompt's ids, its images and its text: the template's, and then whatever the reply is to continue."""
         thought, answer = self._begun(chat)
         effort = "none" if thought is None and answer is not None else chat.effort
         given = {**chat.variables} | ({} if thought is None else {"enable_thinking": True})
         variables = self._dialect.variables(chat.tools, effort, given)
         variables |= {"add_generation_prompt": chat.generation_prompt}
-        ids, rendered = self.template.render(self._dialect.messages(chat.messages, chat.tools), **variables)
+        placeholders = Placeholders(chat, self._vision, context, self._warn)
+        messages = self._dialect.messages(placeholders.messages(self.template), chat.tools)
+        ids, rendered = self.template.render(messages, **variables)
+        ids, images = placeholders.expanded(ids)
         tail = b"".join(self._pieces(ids[-_TAIL_TOKENS:])).decode(errors="replace").rstrip()
         form, tags = self._format, self._format.thinking
         is_open = tags is not None and tail.endswith(tags.open)
@@ -175,7 +191,7 @@ class Prompter:
             (answer or "", False),
         ]
         ids += (token for text, trusted in pieces for token in self._encode(text, trusted=trusted))
-        return ids, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer, thought, wanted)
+        return ids, images, rendered + "".join(text for text, _ in pieces), _Opening(phase, answer, thought, wanted)
 
     def _format_of(self, request: Request) -> ReplyFormat:
         """A raw prompt's reply is plain text, as that of a model with no template is."""

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from localspec.text.parts import Schema
 from localspec.text.parts import Tool as Tool
 
+MAX_IMAGES = 500  # in one request
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -26,7 +28,7 @@ class EngineOptions:
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of host memory for other conversations and checkpoints
     cache_disk: int | None = None  # MiB of disk for them
-    long_lived: bool = False  # a server or a chat, for which the disk has a budget by default
+    long_lived: bool = False  # a server or a chat, for which the disk and the vision tower are on by default
     kernels: str = "fast"  # or safe, on a GPU
     split: str | None = None  # tensor or layer, for two cards
     tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
@@ -34,9 +36,12 @@ class EngineOptions:
     gpu_layers: int | None = None  # llama.cpp's -ngl. A card takes every layer, so fewer are refused
     expert_vram: int | None = None  # MiB of each card for a cache of experts, which then live in the host's memory
     n_cpu_moe: int | None = None  # llama.cpp's. The experts of all the other layers are added to that budget
+    mmproj: str | None = None  # the vision tower: auto, none, or its file
+    image_min_tokens: int | None = None  # an image is scaled to take at least so many
+    image_max_tokens: int | None = None  # and at most
     chat_template_file: str | None = None  # in place of the file's own template
     logits_all: bool = False  # a verify pass keeps every row's logits, for Engine.logits
-    fetch_drafters: bool = True  # False leaves out, with a warning, an optional drafter that is not on disk
+    fetch_drafters: bool = True  # False leaves out, with a warning, an optional drafter or tower that is not on disk
     defaults: "Request | None" = field(default=None, hash=False)  # a server's, for what a request leaves out
     given: frozenset[str] = field(default=frozenset(), compare=False)  # fields that the model's entry must not set
 
@@ -50,12 +55,17 @@ class EngineOptions:
     def uses_cache_disk(self) -> bool:
         return self.long_lived if self.cache_disk is None else self.cache_disk != 0
 
+    @property
+    def mmproj_choice(self) -> str:
+        return self.mmproj or ("auto" if self.long_lived else "none")
+
     def for_another_model(self) -> "EngineOptions":
         """What was chosen for one model need not suit another."""
         draft = self.draft if self.draft in ("none", "lookup") else "auto"
         unset: dict[str, Any] = dict.fromkeys(
             ("context", "gpu_layers", "expert_vram", "n_cpu_moe", "chat_template_file")
         )
+        unset |= {} if self.mmproj in ("auto", "none") else {"mmproj": None}
         return replace(self, **unset, defaults=None, draft=draft, given=self.given - {*unset, "draft"})
 
 
@@ -77,8 +87,17 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Image:
+    """A PNG, JPEG, WebP or GIF file. If the model cannot see it, a new one is an ImageError, and any other a note."""
+
+    data: bytes = field(repr=False)
+    is_new: bool = True  # the user has only now sent it, and would be misled by a reply without it
+    name: str = ""  # for that error: its file, or where it stands in the request
+
+
+@dataclass(frozen=True)
 class Chat:
-    """Messages for the model's chat template, each with a "role" and a string as its "content".
+    """Messages for the model's chat template, each with a "role" and a "content": a string, or strings and Images.
 
     An assistant's message may add "reasoning_content", and "tool_calls" of {"id", "name", "arguments"}, the arguments
     as an object or as JSON text. A message with the role "tool" may add "tool_call_id".

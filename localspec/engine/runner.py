@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.backends.device import Device, Stopwatch
 from localspec.cache.copies import CopyOrder, HostCopy
+from localspec.cache.images import images_within, with_rope_positions
 from localspec.cache.sequence import CachedSequence, Cursor
 from localspec.engine.programs import ModelPrograms
 from localspec.engine.requests import Sampling
@@ -16,7 +17,7 @@ from localspec.engine.sampling import SamplingParams
 from localspec.engine.sequence import Sequence
 from localspec.errors import LocalspecError
 from localspec.program.batch import Batch, Span
-from localspec.program.operands import Buffer, Region
+from localspec.program.operands import Buffer, Region, Ring
 from localspec.program.recorder import Program
 from localspec.program.step_buffers import Fault
 from localspec.speculation.drafter import Drafter, HostDrafter, Part, VerifyResult
@@ -104,7 +105,13 @@ class ModelRunner:
             yield np.concatenate(self.device.read_many(ring.regions(scratch.slot, end, end - position)))
 
     def prefill(self, sequence: CachedSequence, rows: int) -> None:
-        end = sequence.cursor.num_computed + rows
+        """Its images must be encoded that far."""
+        start, end = sequence.cursor.num_computed, sequence.cursor.num_computed + rows
+        for image in images_within(sequence.images, start, end):
+            assert self.programs.images and image.embeddings is not None
+            own = image.embeddings[max(0, start - image.start) : end - image.start]
+            self._write_ring(self.programs.images, 0, min(end, image.end), own)
+            image.embeddings = image.embeddings if end < image.end else None
         self.run(self.programs.prefill, (sequence, sequence.cursor.advance(end, real=end)))
         for drafter in self.programs.drafters:
             drafter.follow_prefill(self, sequence)
@@ -180,9 +187,8 @@ class ModelRunner:
                 drafter.catch_up(self, [sequence], whole=True)
 
     def run(self, program: Program, *parts: Part) -> Stopwatch:
-        if program in (self.programs.prefill, self.programs.verify):
-            self._write_ngrams(parts)
-        return self.device.run(program, _batch(parts))
+        is_target = program in (self.programs.prefill, self.programs.verify)
+        return self.device.run(program, self._target_batch(parts) if is_target else _batch(parts))
 
     def write_tokens(self, sequence: CachedSequence, tokens: abc.Sequence[int], position: int) -> None:
         self._write(sequence, self._buffers.tokens, np.array(tokens, np.int32), position)
@@ -192,6 +198,16 @@ class ModelRunner:
 
     def _write(self, sequence: CachedSequence, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
         self.device.write(buffer, values, sequence.slot * buffer.slot_rows + start)
+
+    def _write_ring(self, ring: Ring, slot: int, end: int, rows: NDArray[Any]) -> None:
+        for buffer, start, count in ring.regions(slot, end, len(rows)):
+            self.device.write(buffer, rows[:count], start)
+            rows = rows[count:]
+
+    def _target_batch(self, parts: abc.Sequence[Part]) -> Batch:
+        """With M-RoPE's positions. A drafter takes an image for its pad tokens, and goes by plain ones."""
+        self._write_ngrams(parts)
+        return _batch([(each, with_rope_positions(span, each.images) if each.images else span) for each, span in parts])
 
     def _write_ngrams(self, parts: abc.Sequence[Part]) -> None:
         """For the target's next pass. Drafts are on the device, so a round that has any waits for its drafters."""
@@ -207,9 +223,7 @@ class ModelRunner:
         for sequence, span in parts:
             known = sequence.tokens[max(0, span.position - table.longest) : ends[sequence]]
             rows = table.embeddings([*known, *drafts.get(sequence, ())], span.rows)
-            for buffer, start, count in table.ring.regions(sequence.slot, ends[sequence], span.rows):
-                self.device.write(buffer, rows[:count], start)
-                rows = rows[count:]
+            self._write_ring(table.ring, sequence.slot, ends[sequence], rows)
 
     def _draft_regions(self, sequence: Sequence, choice: Choice) -> list[Region]:
         """Its drafts, the control that tells where they stopped, and q if rejection sampling needs that."""
@@ -243,8 +257,7 @@ class ModelRunner:
                     errors[sequence] = error
 
         regions = [region for each in drawn for region in self._draft_regions(each, masked[each])[:2]]
-        self._write_ngrams(parts)
-        return self.device.run_masked(self.programs.verify, _batch(parts), regions, write_masks)
+        return self.device.run_masked(self.programs.verify, self._target_batch(parts), regions, write_masks)
 
 
 def _batch(parts: abc.Sequence[Part]) -> Batch:

@@ -18,6 +18,7 @@ from localspec.speculation.policy import Candidate, Choice, Policy
 class Task(Enum):
     ADMIT = auto()  # take a slot, and what memory has of the prompt
     RESTORE = auto()  # some of what the disk adds to that
+    ENCODE = auto()  # a slice of the vision tower's work on an image that the next chunk has
     PREFILL = auto()  # one chunk of the rest
     CATCH_UP = auto()  # one pass of the chosen drafter's backlog. Each shows what the rest would cost
     DECODE = auto()  # one round of each sequence: draft and verify
@@ -94,7 +95,11 @@ class Scheduler:
             return None
         prefilling = [each for each in running if each.num_to_prefill or each.restore]
         shortest = min(prefilling, key=lambda each: each.num_to_prefill, default=None)
-        self._company_is_near = shortest is not None and self._chunk.ends_soon(shortest.num_to_prefill)
+        self._company_is_near = (
+            shortest is not None
+            and self._chunk.ends_soon(shortest.num_to_prefill)
+            and not shortest.next_to_encode(len(shortest.tokens))
+        )
         lanes = {
             Lane.SHORTEST_PREFILL: [each for each in prefilling[1:] if each is shortest],
             Lane.DECODE: [each for each in running if each not in prefilling],
@@ -109,7 +114,7 @@ class Scheduler:
             self._chunk.observe(work.rows, seconds)
         elif work.task is Task.DECODE and self._company_is_near:
             seconds = max(seconds, CHUNK_SECONDS)  # so that a chunk follows each round
-        if work.task in (Task.RESTORE, Task.PREFILL, Task.CATCH_UP, Task.DECODE):
+        if work.task in (Task.RESTORE, Task.ENCODE, Task.PREFILL, Task.CATCH_UP, Task.DECODE):
             self._shares.charge(seconds)
 
     def checkpoint_due(self, sequence: Sequence) -> bool:
@@ -203,6 +208,8 @@ class Scheduler:
             return Work(Task.RESTORE, [sequence])
         computed = sequence.cursor.num_computed
         rows = min(self._chunk.rows, sequence.checkpoints_ahead[0] - computed)
+        if sequence.next_to_encode(computed + rows):  # the tower finishes an image before it takes another
+            return Work(Task.ENCODE, [next((each for each in self.admitted if each.encoding), sequence)])
         copies = self._reserve({sequence: computed + rows})
         return None if copies is None else Work(Task.PREFILL, [sequence], copies, rows)
 

@@ -52,9 +52,10 @@ class Decoder:
             self.head = self.head.times(logit_scale)
         self.draft_head = draft_head_of(self.head)  # takes memory only if a drafter uses it
 
-    def hidden(self, p: Recorder, taps: Sequence[Tap] = ()) -> Tensor:
-        """What the final RMSNorm takes, for the tokens of the pass."""
-        x = self._embed(p)
+    def hidden(self, p: Recorder, taps: Sequence[Tap] = (), images: Ring | None = None) -> Tensor:
+        """What the final RMSNorm takes, for the tokens of the pass. `images` has the embeddings of any image's rows."""
+        x = p.embed(self.embedding)
+        x = self._input(p, p.embed_images(x, images) if images else x)
         for index, blocks in enumerate([*self.layers, ()]):
             for tap in (tap for tap in taps if tap.layer == index):
                 p.save_hidden(self._tapped(p, x, index), tap.ring, column=tap.column)
@@ -78,8 +79,8 @@ class Decoder:
 
     # A family with another form of residual stream replaces these three.
 
-    def _embed(self, p: Recorder) -> Tensor:
-        return p.embed(self.embedding)
+    def _input(self, p: Recorder, x: Tensor) -> Tensor:
+        return x
 
     def _tapped(self, p: Recorder, x: Tensor, layer: int) -> Tensor:
         return x

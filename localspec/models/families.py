@@ -62,6 +62,8 @@ def kind_of(file: GgufFile) -> Kind:
     weights.refuse_keys(["prism.hadamard."], "holds rotated weights")
     if name in _DRAFTERS:
         return _DRAFTERS[name]
+    if name == "clip":
+        raise LocalspecError(f"{file.path} is a vision tower. Name its model, and give this file with --mmproj.")
     if name in _OTHER_DRAFTERS:
         raise weights.refusal(f"is {_OTHER_DRAFTERS[name]} ({name}), which localspec does not implement")
     if pooling_of(file.metadata) == PoolingType.RANK:

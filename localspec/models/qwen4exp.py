@@ -113,8 +113,8 @@ class Qwen4Exp(Decoder):
         self.final = HyperConnection(weights, "output_hc")
         super().__init__(weights, layers, normed=False)
 
-    def _embed(self, p: Recorder) -> Tensor:
-        return p.add_to_streams(super()._embed(p), self.streams)
+    def _input(self, p: Recorder, x: Tensor) -> Tensor:
+        return p.add_to_streams(x, self.streams)
 
     def _tapped(self, p: Recorder, x: Tensor, layer: int) -> Tensor:
         """DFlash reads the streams' mean, and the MTP head all of them after the last layer."""

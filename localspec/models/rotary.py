@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.models.weights import Weights
 from localspec.program.operands import Rope, Vector
+from localspec.program.ops import Axis
 from localspec.program.recorder import Recorder
 
 
@@ -16,6 +18,7 @@ class Rotary:
     frequencies: Vector
     magnitude: float
     neighbours: bool
+    axes: NDArray[np.uint8] | None = None
 
     @classmethod
     def read(
@@ -56,10 +59,10 @@ class Rotary:
             raise weights.refusal(f"scales its positions by {kind!r}, which localspec does not implement")
         if max(frequencies.max(), magnitude) > float(np.finfo(np.float32).max):
             raise weights.refusal("scales its positions beyond the range of fp32, which is impossible")
-        return cls(frequencies.astype(np.float32), magnitude, neighbours)
+        return cls(frequencies.astype(np.float32), magnitude, neighbours, _mrope_axes(weights, size // 2))
 
     def record(self, p: Recorder) -> Rope:
-        return Rope(p.rope_angles(self.frequencies, self.magnitude), self.neighbours)
+        return Rope(p.rope_angles(self.frequencies, self.magnitude, self.axes), self.neighbours)
 
 
 def original_context(weights: Weights) -> int:
@@ -71,6 +74,15 @@ def longest_context(weights: Weights) -> int:
     """The most tokens that the model was made for."""
     kind, factor, original = _scaling(weights)
     return max(weights.size("context_length"), int(min(original * factor, 2**30)) if kind == "yarn" else 0)
+
+
+def _mrope_axes(weights: Weights, pairs: int) -> NDArray[np.uint8] | None:
+    """Interleaved M-RoPE: the pairs take time, y and x in turn, as far as each one's section goes, and else time."""
+    sections = weights.metadata.integers(weights.key("rope.dimension_sections"), list[int]())
+    if len(sections) < len(Axis):
+        return None
+    axes = (pair % 3 if pair // 3 < sections[pair % 3] else Axis.TIME for pair in range(pairs))
+    return np.fromiter(axes, np.uint8)
 
 
 def _scaling(weights: Weights) -> tuple[str, float, int]:

@@ -223,7 +223,9 @@ def _add_mtp_head(folder, config, random_parameter):
     save_file(tensors | {name: random_parameter(name, shapes[name]) for name in shapes}, path, {"format": "pt"})
 
 
-def make_checkpoint(folder: Path, family: str, *, seed: int = 0, mtp: bool = False, **config_overrides) -> Path:
+def make_checkpoint(
+    folder: Path, family: str, *, seed: int = 0, mtp: bool = False, more_tokens=(), **config_overrides
+) -> Path:
     """Saves a model into `folder` and returns it. Models of one family share a tokenizer, whatever the seed.
 
     `mtp` adds a random MTP head to a qwen35 or qwen35moe model, and changes none of its other weights.
@@ -248,6 +250,7 @@ def make_checkpoint(folder: Path, family: str, *, seed: int = 0, mtp: bool = Fal
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
         chat_template=CHAT_TEMPLATE,
+        **({"extra_special_tokens": list(more_tokens)} if more_tokens else {}),
     ).save_pretrained(folder)
     return folder
 

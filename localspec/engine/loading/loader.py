@@ -8,6 +8,7 @@ from localspec.engine.events import ModelInfo, Progress
 from localspec.engine.loading.offloading import plan_with_experts
 from localspec.engine.loading.planning import ModelPlan
 from localspec.engine.loading.sources import ModelFiles, Report, drafters_are_optional
+from localspec.engine.loading.vision import with_vision
 from localspec.engine.requests import EngineOptions
 from localspec.engine.runner import ModelRunner
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
@@ -26,7 +27,7 @@ def load_model(
 
     An optional drafter that fails at any step is left out, with a warning. Afterwards nothing is read from the files.
     """
-    plan = plan_with_experts(options, files, device.capacities(), device.split_options)
+    plan = with_vision(options, plan_with_experts(options, files, device.capacities(), device.split_options))
     files, optional = plan.files, drafters_are_optional(options.draft)
     if not plan.memory.fits:
         raise LocalspecError(plan.memory.refusal())

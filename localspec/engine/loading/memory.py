@@ -33,6 +33,15 @@ class FileEstimate:
 
 
 @dataclass(frozen=True)
+class VisionMemory:
+    place: str
+    size_bytes: int  # there
+    streamed_bytes: int = (
+        0  # of weights that stay in the host's memory. The place then gives its bytes at the first image
+    )
+
+
+@dataclass(frozen=True)
 class MemoryBreakdown:
     """Of the host's memory, or a card's."""
 
@@ -45,6 +54,7 @@ class MemoryBreakdown:
     scratch_bytes: int
     expert_bytes: int = 0  # if they live in the host's memory: all of them there, and on a card their cache
     offloaded_bytes: int = 0  # of a card: the experts that it caches
+    vision_bytes: int = 0  # of a vision tower that is held there from the start
 
     @classmethod
     def of(cls, capacity: Capacity, usage: Usage, layout: CacheLayout, target: Collection[GgufTensor]) -> Self:
@@ -60,8 +70,12 @@ class MemoryBreakdown:
 
     @property
     def total_bytes(self) -> int:
-        weights = self.weight_bytes + self.expert_bytes + self.drafter_bytes
+        weights = self.weight_bytes + self.expert_bytes + self.drafter_bytes + self.vision_bytes
         return weights + self.cache_bytes + self.state_bytes + self.scratch_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.free_bytes - RESERVED_BYTES - self.total_bytes
 
     def plus(self, file: FileEstimate, share: float, f16_tokens: float) -> Self:
         return replace(
@@ -83,6 +97,7 @@ class MemoryUse:
     host_budget: int  # of the prefix cache
     parallel: int
     expert_flag: str | None = None  # that sets the VRAM for experts. Without one they take what the context leaves
+    vision: VisionMemory | None = None
 
     @classmethod
     def of(
@@ -114,7 +129,7 @@ class MemoryUse:
     @property
     def host(self) -> MemoryBreakdown:
         """Only of a plan that puts something there."""
-        return next(place for place in self.places if place.name == HOST)
+        return self.place(HOST)
 
     @property
     def resident_experts(self) -> float | None:
@@ -127,6 +142,22 @@ class MemoryUse:
         """Whether the experts are more than the host can pin."""
         return self.resident_experts is not None and self.host.total_bytes > self.host.free_bytes
 
+    def with_vision(self, vision: VisionMemory, cache_ram: int | None) -> Self:
+        held = 0 if vision.streamed_bytes else vision.size_bytes
+        places = [replace(each, vision_bytes=held) if each.name == vision.place else each for each in self.places]
+        return replace(self, places=places, host_budget=_host_budget(cache_ram, places), vision=vision)
+
+    @property
+    def vision_shortfall(self) -> int:
+        """The bytes that the tower lacks, even with the reserve."""
+        if not self.vision:
+            return 0
+        place = self.place(self.vision.place)
+        return max(0, place.total_bytes - place.vision_bytes + self.vision.size_bytes - place.free_bytes)
+
+    def place(self, name: str) -> MemoryBreakdown:
+        return next(place for place in self.places if place.name == name)
+
     def longest_fitting(self, cache_types: tuple[str, str] | None = None) -> int:
         """0 if nothing fits."""
         growth = _size_over_f16(cache_types or self.cache_types) / _size_over_f16(self.cache_types)
@@ -134,6 +165,7 @@ class MemoryUse:
 
         def tokens(place: MemoryBreakdown) -> float:
             room = place.free_bytes - RESERVED_BYTES - (place.total_bytes - place.cache_bytes - ids * self.context)
+            room += place.vision_bytes  # which gives way to the context
             if place.name == HOST:  # the prefix cache lives there too, but may not crowd the context out
                 room -= min(self.host_budget, max(0, room) // 2)
             elif place.offloaded_bytes and not self.expert_flag:
@@ -166,7 +198,7 @@ class MemoryUse:
             yield from (f"{gigabytes(self.host.total_bytes - self.host.free_bytes)} more free RAM", "a smaller file")
             return
         if any(card.expert_bytes for card in cards):
-            room = min(card.free_bytes - RESERVED_BYTES - card.total_bytes + card.expert_bytes for card in cards)
+            room = min(card.spare_bytes + card.expert_bytes for card in cards)
             if room >= 0:
                 yield f"--expert-vram {room >> 20}" + " in place of --n-cpu-moe" * (self.expert_flag == "--n-cpu-moe")
         if fitting := self.longest_fitting():
@@ -206,7 +238,7 @@ def _host_budget(mebibytes: int | None, places: Sequence[MemoryBreakdown]) -> in
     budget = min(DEFAULT_CACHE_RAM, total_memory() // 4)
     for place in places:
         if place.name == HOST:
-            spare = place.free_bytes - RESERVED_BYTES - place.total_bytes
+            spare = place.spare_bytes
             budget = min(budget, max(0, spare, (spare + place.cache_bytes) // 2))
     return budget
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from localspec.backends.capacity import Capacities, ExpertBudget
 from localspec.backends.placement import SplitOptions
-from localspec.engine.loading.memory import RESERVED_BYTES, FileEstimate, MemoryBreakdown, gigabytes
+from localspec.engine.loading.memory import RESERVED_BYTES, FileEstimate, gigabytes
 from localspec.engine.loading.planning import ModelPlan, plan_model
 from localspec.engine.loading.sources import ModelFiles
 from localspec.engine.requests import EngineOptions
@@ -39,15 +39,11 @@ def plan_with_experts(
     if resident and not offloaded.memory.fits and resident.memory.longest_fitting():
         needed = f"{gigabytes(offloaded.memory.host.total_bytes)} of the host's memory"
         return _warned(resident, f"Its experts could leave the card if {needed} were free.", offloaded.memory.swaps)
-    unused = min(_left_on(place) for place in offloaded.memory.places if place.offloaded_bytes)
+    unused = min(place.spare_bytes for place in offloaded.memory.places if place.offloaded_bytes)
     advice = (
         f"Without -cmoe or --n-cpu-moe, up to {gigabytes(unused)} more of a card would hold experts, which is faster."
     )
     return _warned(offloaded, advice, bool(options.n_cpu_moe) and unused > RESERVED_BYTES)
-
-
-def _left_on(card: MemoryBreakdown) -> int:
-    return card.free_bytes - RESERVED_BYTES - card.total_bytes
 
 
 def _budget(options: EngineOptions, file: GgufFile) -> ExpertBudget | None:
@@ -72,7 +68,7 @@ def _with_slots(plan: ModelPlan) -> ModelPlan:
     placement, places, shares = plan.placement, list(plan.memory.places), []
     for rank, (capacity, usage) in enumerate(zip(placement.capacities.ranks, placement.usages, strict=True)):
         place = places[rank]
-        shares.append(usage.experts.share_within(place.expert_bytes if capacity.expert_budget else _left_on(place)))
+        shares.append(usage.experts.share_within(place.expert_bytes if capacity.expert_budget else place.spare_bytes))
         places[rank] = replace(place, expert_bytes=usage.experts.cache_bytes(shares[-1]))
     memory = replace(plan.memory, places=places)
     return replace(plan, placement=replace(placement, resident_experts=shares), memory=memory)

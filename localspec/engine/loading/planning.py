@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from localspec.backends.capacity import HOST, Capacities
 from localspec.backends.placement import Placement, SplitOptions, plan
+from localspec.engine.images.programs import TowerPrograms
 from localspec.engine.loading.memory import FileEstimate, MemoryBreakdown, MemoryUse
 from localspec.engine.loading.sizing import choose_sizes, default_context
 from localspec.engine.loading.sources import DraftSource, ModelFiles
@@ -40,6 +41,7 @@ class ModelPlan:
     programs: ModelPrograms
     placement: Placement
     memory: MemoryUse
+    tower: TowerPrograms | None = None
 
 
 def plan_model(
@@ -95,7 +97,7 @@ def record_model(options: EngineOptions, files: ModelFiles, context: int, prefil
     buffers = StepBuffers(model.vocabulary, context, options.parallel)
     drafters = [_drafter(source, model, buffers, layout) for source in files.drafts]
     drafters += [Lookup()] * files.lookup
-    return ModelPrograms(model, drafters, buffers, layout, logits_all=options.logits_all)
+    return ModelPrograms(model, drafters, buffers, layout, logits_all=options.logits_all, images=bool(files.vision))
 
 
 def _drafter(source: DraftSource, target: Decoder, buffers: StepBuffers, layout: CacheLayout) -> Drafter:

@@ -1,18 +1,22 @@
-"""From options to open model files: the target, and the drafters that may draft for it."""
+"""From options to open model files: the target, the drafters that may draft for it, and its vision tower."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from localspec.engine.events import Progress
+from localspec.engine.images.placeholders import ImageTokens
 from localspec.engine.requests import EngineOptions
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.gguf.reader import GgufFile, open_gguf
 from localspec.hub.installed import is_on_disk
+from localspec.hub.mmproj import find_mmproj
 from localspec.hub.resolve import ResolvedModel, portable_name, resolve_model
 from localspec.models.families import Kind, embeds_mtp, kind_of, model_weights
+from localspec.models.vision import IMAGE_FAMILIES, VisionTower
 from localspec.program.operands import MAX_DRAFTS
 from localspec.speculation.lookup import Lookup
 from localspec.speculation.policy import Policy
+from localspec.text.templates.template import IMAGE_TOKENS
 from localspec.text.tokenizer.tokenizer import Tokenizer
 from localspec.text.tokenizer.vocabulary import Vocabulary
 
@@ -36,12 +40,20 @@ class DraftSource:
 
 
 @dataclass(frozen=True)
+class VisionSource:
+    tower: VisionTower
+    tokens: ImageTokens
+
+
+@dataclass(frozen=True)
 class ModelFiles:
     target: Source
     tokenizer: Tokenizer
     drafts: Sequence[DraftSource]
     lookup: bool  # --draft asks for it
-    warnings: tuple[str, ...]  # of the drafters that are left out
+    warnings: tuple[str, ...]  # of what is left out
+    vision: VisionSource | None = None
+    no_vision: str = ""  # why not, and the cure
 
     @property
     def all(self) -> list[GgufFile]:
@@ -50,6 +62,10 @@ class ModelFiles:
     def without(self, names: Sequence[str], cause: object) -> "ModelFiles":
         warnings = *self.warnings, *(drafter_warning(name, cause) for name in names)
         return replace(self, drafts=[source for source in self.drafts if source.name not in names], warnings=warnings)
+
+    def without_vision(self, cause: object) -> "ModelFiles":
+        warning = f"The vision tower is left out, so the model sees no images. {cause}"
+        return replace(self, vision=None, no_vision=warning, warnings=(*self.warnings, warning))
 
 
 def open_source(name: str, report: Report) -> Source:
@@ -120,7 +136,35 @@ def open_files(options: EngineOptions, report: Report = lambda _: None, left_out
             if not drafters_are_optional(draft):
                 raise
             warnings.append(drafter_warning(name, error))
-    return ModelFiles(target, tokenizer, list(sources.values()), Lookup.name in names, tuple(warnings))
+    files = ModelFiles(target, tokenizer, list(sources.values()), Lookup.name in names, tuple(warnings))
+    try:
+        return _with_vision(files, options, report)
+    except USER_ERRORS as error:
+        if options.mmproj_choice != "auto":
+            raise
+        return files.without_vision(error)
+
+
+def _with_vision(files: ModelFiles, options: EngineOptions, report: Report) -> ModelFiles:
+    weights, name, choice = model_weights(files.target.file), files.target.entry.name, options.mmproj_choice
+    if weights.architecture not in IMAGE_FAMILIES:
+        cause = f"localspec has no vision tower for {name}. Use a model of Qwen3.5 or later, such as qwen3.8-27b."
+        if choice in ("auto", "none"):
+            return replace(files, no_vision=cause)
+        raise LocalspecError(f"--mmproj cannot be used: {cause}")
+    if choice == "none":
+        return replace(files, no_vision=f"{name} was loaded without its vision tower. Start it without --no-mmproj.")
+    path = find_mmproj(files.target.entry, choice, lambda *step: report(Progress(*step)), fetch=options.fetch_drafters)
+    if path is None:
+        cure = "Put its mmproj file beside it, or name that with --mmproj FILE, and start it again."
+        return replace(files, no_vision=f"No vision tower was found for {name}. {cure}")
+    tower = VisionTower(open_gguf(path), weights.size("embedding_length"))
+    ids = [each for each in files.tokenizer.split_at_special("".join(IMAGE_TOKENS)) if isinstance(each, int)]
+    if len(ids) != len(IMAGE_TOKENS):
+        raise weights.refusal(f"lacks the tokens of an image: {', '.join(IMAGE_TOKENS)}")
+    if len(weights.metadata.integers(key := weights.key("rope.dimension_sections"), list[int]())) < 3:
+        raise weights.refusal(f"lacks {key}, which places an image's tokens")
+    return replace(files, vision=VisionSource(tower, ImageTokens(*ids)))
 
 
 def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:

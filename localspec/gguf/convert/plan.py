@@ -89,7 +89,7 @@ class Weights:
             )
         return PlannedTensor(gguf_name, shape, stored.read)
 
-    def require_all_taken(self) -> None:
-        if self._left:
-            more = f" and {len(self._left) - 1} more" if len(self._left) > 1 else ""
-            raise unsupported(self._folder, f"the unknown tensor {min(self._left)!r}{more}")
+    def require_all_taken(self, prefix: str = "") -> None:
+        if left := [name for name in self._left if name.startswith(prefix)]:
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise unsupported(self._folder, f"the unknown tensor {min(left)!r}{more}")

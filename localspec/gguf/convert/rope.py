@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import core_schema as cs
 
+from localspec.files.validation import number
 from localspec.gguf.convert.plan import PlannedTensor
 from localspec.gguf.convert.settings import Keys, Settings, damaged, unsupported
 
+_SECTIONS = cs.list_schema(number(0, 1 << 16, whole=True), min_length=3, max_length=3)
 _YARN_OPTIONS = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow", "attention_factor": "yarn_attn_factor"}
 
 
@@ -25,8 +28,11 @@ def convert_partial_rope(config: Settings, head_size: int) -> tuple[Keys, list[P
     if rotated % 2 or not 0 < rotated <= head_size:
         raise damaged(config.path, f"its partial_rotary_factor turns {rotated} of a head's {head_size} values")
     pairs = rotated // 2
-    # Text has the same position on all three axes, so any split gives the same result. Of 32 pairs: 11, 11, 10.
-    sections = [len(range(axis, pairs, 3)) for axis in range(3)]
+    if not rope.get("mrope_interleaved", bool, True):
+        raise unsupported(config.path, "M-RoPE that is not interleaved")
+    _, *asked = rope.validated("mrope_section", _SECTIONS, [11, 11, 10])
+    y, x = (min(count, len(range(axis, pairs, 3))) for axis, count in enumerate(asked, 1))
+    sections = [pairs - y - x, y, x]  # llama.cpp needs them to add up
     keys, tensors = _convert(config, rotated)
     return keys | {"rope.dimension_sections": [*sections, 0]}, tensors
 

@@ -15,10 +15,12 @@ from localspec.files.disk import atomic_output
 from localspec.gguf.conversion_types import CONVERSION_VERSION, conversion_type
 from localspec.gguf.convert.encode import encode
 from localspec.gguf.convert.families import convert_network, language_model_config, require_known_family
+from localspec.gguf.convert.parts import Network
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.pooling import read_pooling
 from localspec.gguf.convert.settings import Keys, Settings, damaged
 from localspec.gguf.convert.tokenizer import convert_tokenizer
+from localspec.gguf.convert.vision import convert_tower, has_tower
 from localspec.gguf.writer import padding, require_replaceable, stored_bytes, write_header
 
 _MAX_THREADS = 4  # beyond this they contend for the GIL
@@ -43,9 +45,26 @@ def convert_checkpoint(
         config.values["tie_word_embeddings"] = True  # which is how a GGUF has no head
     network = convert_network(config, weights)
     keys = _general_keys(checkpoint, weight_type, generation)
-    keys |= {f"{network.architecture}.{key}": value for key, value in network.keys.items()}
     keys |= {f"{network.architecture}.pooling_type": int(pooling)} if pooling else {}
     keys |= convert_tokenizer(checkpoint, config, generation, embedding=bool(pooling))
+    _write(checkpoint, output, network, keys, weight_type, progress)
+
+
+def convert_mmproj(
+    checkpoint: Path, output: Path, weight_type: str = "F16", progress: Callable[[int, int], None] = lambda *_: None
+) -> bool:
+    """Likewise for the vision tower. False, with nothing written, if the checkpoint has none."""
+    if not has_tower(weights := Weights(checkpoint)):
+        return False
+    keys = _general_keys(checkpoint, weight_type, Settings(checkpoint, {})) | {"general.type": "mmproj"}
+    _write(checkpoint, output, convert_tower(checkpoint, weights), keys, weight_type, progress)
+    return True
+
+
+def _write(
+    checkpoint: Path, output: Path, network: Network, keys: Keys, weight_type: str, progress: Callable[[int, int], None]
+) -> None:
+    keys = keys | {f"{network.architecture}.{key}": value for key, value in network.keys.items()}
     head = "output.weight" if any(each.name == "output.weight" for each in network.tensors) else "token_embd.weight"
     tensors = [(each, _stored_type(each, GGMLQuantizationType[weight_type], head)) for each in network.tensors]
     table = [(tensor.name, tensor.shape, tensor_type) for tensor, tensor_type in tensors]

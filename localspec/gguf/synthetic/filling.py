@@ -1,6 +1,7 @@
 """Random weights at the speed of a disk. Every matrix has unit gain, so activations stay small at any depth."""
 
 import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from localspec.gguf.random_blocks import random_blocks
 
-_RUN_VALUES = 256  # whole blocks of every type, and a divisor of every row
+_RUN_VALUES = 256  # whole blocks of every type, and a divisor of every matrix
 _POOL_RUNS = 1 << 12
 _CHUNK_RUNS = 1 << 13
 
@@ -37,10 +38,10 @@ class Filler:
 
 
 def _small_tensor(name: str, noise: NDArray[np.float64]) -> NDArray[np.float64]:
-    if "norm" in name:
+    if "norm" in name or re.search(r"ln\d?\.weight", name):
         return 1 + 0.1 * noise
     if name.endswith("ssm_a"):
         return -np.exp(noise - 1.5)  # negative, so that the state decays
     if name.endswith("ssm_dt.bias"):
         return noise - 1.5
-    return 0.5 * noise  # a convolution's taps
+    return 0.5 * noise  # a convolution's taps, a bias or a position table

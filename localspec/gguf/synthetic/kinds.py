@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from localspec.gguf.convert.vision import Tower
 from localspec.gguf.synthetic.shapes import DFlash2, FlashNext, Hybrid
 from localspec.gguf.synthetic.type_mix import TypeMix
 
 
 class Kind(NamedTuple):
-    model: Hybrid | DFlash2
+    model: Hybrid | DFlash2 | Tower
     mix: TypeMix
 
 
@@ -19,6 +20,7 @@ _2B = replace(_27B, layers=24, width=2048, hidden=6144, heads=8, kv_heads=2, val
 _FLASH_NEXT = FlashNext(
     layers=48, width=2560, hidden=640, heads=24, kv_heads=2, key_heads=16, value_heads=48, vocabulary=248320
 )
+_TOWER = Tower(layers=27, width=1152, hidden=4304, heads=16, output_width=_27B.width)
 _TINY = Hybrid(layers=4, width=512, hidden=768, heads=4, kv_heads=2, key_heads=2, value_heads=6, vocabulary=1024)
 
 _LETTERS = dict(zip("34568xns", ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS", "IQ4_NL", "IQ3_S"), strict=True))
@@ -94,6 +96,8 @@ _FOUR_BIT_EXPERTS = TypeMix(
         "output": {"Q6_K": 1},
     },
 )
+_POSITIONS = {"v.position_embd": {"F32": 1}}
+_Q8_0_TOWER = TypeMix("Q8_0", _POSITIONS | {"v.patch_embd": {"F32": 1}, "ffn_down": {"F16": 1}})
 
 KINDS = {
     "UD-Q4_K_M": Kind(_27B, _UD_Q4_K_M),
@@ -105,5 +109,10 @@ KINDS = {
     # Its embedding is also its head, and so takes the head's type.
     "2B": Kind(_2B, replace(_UD_Q4_K_XL, roles={**_UD_Q4_K_XL.roles, "token_embd": _UD_Q4_K_XL.roles["output"]})),
     "Flash-Next": Kind(_FLASH_NEXT, _FOUR_BIT_EXPERTS),
+    "mmproj-F16": Kind(_TOWER, TypeMix("F16", _POSITIONS)),
+    "mmproj-BF16": Kind(_TOWER, TypeMix("BF16", _POSITIONS | {"v.patch_embd": {"F32": 1}})),
+    "mmproj-Q8_0": Kind(_TOWER, _Q8_0_TOWER),
+    # The least that can take the output of those.
+    "tiny-wide": Kind(replace(_TINY, width=_27B.width, mtp=False), TypeMix("Q8_0")),
     "tiny-MXFP4-native": Kind(_TINY, _MXFP4_NATIVE),
 }

@@ -30,7 +30,7 @@ class TypeMix:
             elif self.mtp and name.startswith(mtp_blocks):
                 types[name] = self.mtp
             else:
-                names_of_role[re.sub(r"^blk\.\d+\.|\.weight$", "", name)].append(name)
+                names_of_role[re.sub(r"^(v\.)?blk\.\d+\.|\.weight(\.1)?$", "", name)].append(name)
         for role, names in names_of_role.items():
             known = {name: self.known[name] for name in names if name in self.known}
             assigned = _apportion(self.roles.get(role, Counter(known.values()) or {self.usual: 1}), len(names))

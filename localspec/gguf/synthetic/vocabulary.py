@@ -12,6 +12,7 @@ from gguf.vocab import bytes_to_unicode
 # The vocabulary ends with special and filler tokens. Of 248,320 tokens, the first of those has the id 248044.
 _TAIL_LENGTH = 276
 _CONTROL = {0: "<|endoftext|>", 1: "<|im_start|>", 2: "<|im_end|>"}  # by place in the tail
+_CONTROL |= {9: "<|vision_start|>", 10: "<|vision_end|>", 12: "<|image_pad|>"}
 _LITERAL = {
     14: "<tool_call>",
     15: "</tool_call>",

@@ -8,6 +8,7 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
+from localspec.gguf.convert.vision import Tower
 from localspec.gguf.reader import open_gguf
 from localspec.gguf.synthetic.filling import Filler
 from localspec.gguf.synthetic.kinds import KINDS
@@ -15,7 +16,7 @@ from localspec.gguf.synthetic.shapes import DFlash2
 from localspec.gguf.synthetic.vocabulary import tokenizer_keys
 from localspec.gguf.writer import padding, require_replaceable, stored_bytes, write_header
 
-_VERSION = 2  # raise it when a kind's bytes change, as figures measured on the old file then no longer compare
+_VERSION = 3  # raise it when a kind's bytes change, as figures measured on the old file then no longer compare
 _VERSION_KEY = "localspec.stand_in_version"
 
 
@@ -34,7 +35,8 @@ def write_synthetic_model(path: Path, kind: str, *, random: bool = False) -> Non
         _VERSION_KEY: _VERSION,
     }
     keys |= {f"{model.architecture}.{key}": value for key, value in model.keys().items()}
-    keys |= tokenizer_keys(model.vocabulary, with_mask=isinstance(model, DFlash2))
+    if not isinstance(model, Tower):
+        keys |= tokenizer_keys(model.vocabulary, with_mask=isinstance(model, DFlash2))
 
     with atomic_output(path, data_bytes if random else 0) as temporary:
         _require_no_real_model(path)
