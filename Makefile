@@ -51,6 +51,7 @@ fuzz: .venv/installed-for-tests
 
 # The CPU kernels under ASan and UBSan. make sanitize ARGS=--instruction-set=avx2
 SANITIZED_TESTS := tests/backends --ignore=tests/backends/gpu tests/models/test_layouts.py tests/models/test_strict_loading.py \
+	tests/engine/images/test_caching.py \
 	tests/fuzz/test_targets.py::test_models_of_odd_shapes_run_or_are_refused
 sanitize: .venv/installed-for-tests
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

@@ -29,6 +29,12 @@ def seconds_to_first_token(model: str, engine_flags: Sequence[str]) -> float:
     return seconds
 
 
+def reset_peak() -> int:
+    """To the present RSS, which it returns."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_resident_bytes()
+
+
 def peak_resident_bytes() -> int:
     """This process's peak RSS, which includes mapped files."""
     if sys.platform == "linux":

@@ -8,10 +8,20 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from localspec.cli.completion import model_argument
-from localspec.cli.options import Json, OptionsFor, Seed, engine_flags, engine_options, option_group, unless_minus_one
+from localspec.cli.options import (
+    FOR_IMAGES,
+    Json,
+    OptionsFor,
+    Seed,
+    engine_flags,
+    engine_options,
+    option_group,
+    unless_minus_one,
+)
 from localspec.cli.output import note, version_text, write_result
 from localspec.cli.progress import ProgressDisplay
 from localspec.engine.events import LONGEST_DRAFT
+from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 
 _FOR_EXPERTS = {"model", "draft", "context", "threads", "shrink_parallel", "given"}
@@ -38,6 +48,9 @@ def bench(
         Option(
             "--experts", help="In place of timing, simulate caches of experts on the model's routing. Needs no card."
         ),
+    ] = False,
+    images: Annotated[
+        bool, Option("--images", help="In place of text, time the model's vision tower, and measure its memory.")
     ] = False,
     against: Annotated[
         Path | None, Option("--against", metavar="DIR", help="Compare with the llama.cpp whose commands are in DIR.")
@@ -86,7 +99,7 @@ def bench(
     """Find out whether speculation pays, and with which drafter. Measure speed and memory too."""
     if project:
         given = {model, against, reply_tokens, depth, seed, draft_lengths, repetitions, report} - {None}
-        others = quick, given, prompts, files, texts, chats, report_prompts, experts
+        others = quick, given, prompts, files, texts, chats, report_prompts, experts, images
         if any(others) or options_for("") != engine_options()(""):
             raise LocalspecError(
                 "--project has its own models and settings. Give it no MODEL, and no option but --details and --json."
@@ -98,6 +111,14 @@ def bench(
         raise LocalspecError("--details goes with --project.")
     if model is None:
         raise LocalspecError("bench needs a MODEL to measure, or --project.")
+
+    if images:
+        for_text = reply_tokens, depth, draft_lengths, report, prompts, files, texts, chats, report_prompts, experts
+        if any(for_text) or seed is not None or options_for(model).chosen & {"draft", "draft_max", "device_draft"}:
+            raise LocalspecError("--images has its own images, and writes no text. Give it no prompt and no drafter.")
+        return _bench_images(options_for(model), against, repetitions or (1 if quick else 3), quick, json)
+    if options_for(model).chosen.intersection(FOR_IMAGES) and options_for(model).mmproj != "none":
+        raise LocalspecError("The vision tower's options go with --images.")
 
     from localspec.bench.benchmark import run_benchmark
     from localspec.bench.html_report import default_path, write_report
@@ -138,6 +159,15 @@ def bench(
     finally:
         write_result(asdict(results), format_report(results), json)
     note(f"\nThe report, with plots: {report}")
+
+
+def _bench_images(options: EngineOptions, against: Path | None, turns: int, quick: bool, json: bool) -> None:
+    from localspec.bench.images import format_images, measure_images
+    from localspec.bench.peer_runner import find_commands
+
+    with ProgressDisplay() as display:
+        results = measure_images(options, against and find_commands(against), turns, quick, display, display.step)
+    write_result(asdict(results), format_images(results), json)
 
 
 def _lengths(listed: str) -> list[int]:

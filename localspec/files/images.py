@@ -1,19 +1,30 @@
 """Image files as people have them, decoded by Pillow to what a viewer shows."""
 
 import io
+import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from localspec.errors import ImageError
 
-MAX_PIXELS = 8192 * 8192
+MAX_PIXELS, MAX_SIDE = 8192 * 8192, 65535  # scaling takes memory for each pixel of a side too
 _MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
-_TOO_LARGE = f"It has more than {MAX_PIXELS:,} pixels. Scale it down."
+_TOO_LARGE = f"It has more than {MAX_PIXELS:,} pixels, or a side of more than {MAX_SIDE:,}. Scale it down."
+# By EXIF orientation. ImageOps.exif_transpose would also write the other tags back, and fails on many a camera's.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged EXIF data, and of sizes that are refused here anyway
 
@@ -34,15 +45,17 @@ def decode_image(data: bytes) -> Image.Image:
     """In 8-bit RGB, upright, and on white where it is transparent. Of an animation, the first frame."""
     with _opened(data) as image:
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _in_rgb(image)
+        turn = None
+        with suppress(SyntaxError, struct.error):  # as a viewer does, with EXIF data that is damaged
+            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _in_rgb(image) if turn is None else _in_rgb(image).transpose(turn)
 
 
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
         image = Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES))
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise ImageError(_TOO_LARGE)
         yield image
     except Image.DecompressionBombError:
@@ -60,8 +73,9 @@ def _in_rgb(image: Image.Image) -> Image.Image:
         values, clear = np.asarray(image), image.info.get("transparency", -1)
         image = Image.fromarray(np.where(values == clear, 255, values >> 8).astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):  # inks mean little without it
-        srgb = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        with suppress(ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer, page = image if image.mode == "RGBA" else image.convert("RGBA"), Image.new("RGB", image.size, "white")

@@ -80,3 +80,19 @@ def test_against_llama_cpp(cli, tiny_llama, llama_cpp, prompts, monkeypatch):
     assert "A pass of 8 rows takes localspec" in outcome.out
     assert [line[-1] for line in outcome.out.splitlines() if "after 300 tokens" in line] == ["x", "x"]
     assert [line.partition(":")[0] for line in outcome.out.splitlines() if "Skipped" in line] == ["Skipped unknown"]
+
+
+def test_images_are_timed_beside_llama_cpp(cli, seeing, llama_cpp):
+    arguments = ("bench", seeing.path, "--images", "--mmproj", seeing.mmproj, "--quick", "-t", 1)
+    outcome = cli(*arguments, "--against", llama_cpp.parent)
+    assert re.search(r"1,024 tokens take \d.*\nllama.cpp takes \d.*x as fast", outcome.out), outcome.err
+    results = json.loads(cli(*arguments, "--json").out)
+    assert [each["tokens"] for each in results["sizes"]] == [256, 512] and not results["peer_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [("--images", "No vision tower was found"), ("--images -n 5", "no prompt"), ("--mmproj a.gguf", "with --images")],
+)
+def test_the_benchmark_of_images_refuses_what_it_cannot_use(cli, seeing, arguments, cause):
+    assert cause in cli("bench", seeing.path, "-t", 1, *arguments.split()).err

@@ -10,6 +10,8 @@ TARGETS = (
     "metadata",
     "models",
     "gpu_models",
+    "towers",
+    "images",
     "safetensors",
     "sentencepiece",
     "checkpoint",

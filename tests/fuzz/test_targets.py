@@ -21,7 +21,7 @@ def test_seeds_are_taken_and_their_mutations_are_taken_or_refused(name, tmp_path
             attempt(mutator.mutated(rng.choice(mutator.seeds), rng))
 
 
-@pytest.mark.parametrize("name", ["models", pytest.param("gpu_models", marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", ["models", "towers", pytest.param("gpu_models", marks=pytest.mark.full)])
 def test_models_of_odd_shapes_run_or_are_refused(name, tmp_path):
     """Any bytes are a model, so new ones go further than changed ones."""
     rng = random.Random(0)

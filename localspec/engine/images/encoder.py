@@ -23,7 +23,7 @@ class ImageEncoder:
     """The device has loaded the programs. It holds one image at a time, so starting an encoding spoils any other."""
 
     def __init__(self, device: Device, programs: TowerPrograms) -> None:
-        self.device, self._programs = device, programs
+        self.device, self._programs, self.path = device, programs, programs.tower.file.path
         self._encoded = LRUCache[bytes, Vector](_REMEMBERED_BYTES, attrgetter("nbytes"))
 
     def forget(self) -> None:
@@ -38,9 +38,8 @@ class ImageEncoder:
             parts: list[Vector] = []
             yield from self._slices(image, parts)
             if not np.isfinite(embeddings := np.concatenate(parts)).all():
-                path = self._programs.tower.file.path
                 raise ImageError(
-                    f"The vision tower's output is not a number. {path} may be damaged: download it again."
+                    f"The vision tower's output is not a number. {self.path} may be damaged: download it again."
                 )
             if embeddings.nbytes <= _REMEMBERED_BYTES:
                 self._encoded[image.digest] = embeddings

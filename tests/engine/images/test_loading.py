@@ -87,12 +87,12 @@ def test_two_cards_see_what_one_does(seeing, emulator, split):
 
 def test_a_faulty_vision_kernel_is_found_at_load_and_stepped_down(seeing, emulator, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with opened(seeing, device="cpu") as engine:
+    with opened(seeing, device="torch") as engine:
         ids, logprobs = answer(engine)
     emulator.set_defects("layer_norm:partial:fast")
     with opened(seeing, device="hip:0") as engine:
         assert "safe vision kernels" in engine.info.warnings[0]
-        assert answer(engine) == (ids, pytest.approx(logprobs, abs=0.05))
+        assert answer(engine) == (ids, pytest.approx(logprobs, abs=0.01))
 
 
 @pytest.fixture(scope="module")
