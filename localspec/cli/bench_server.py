@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +11,7 @@ import typer
 from typer import BadParameter, Option
 
 from localspec.cli.completion import Model
-from localspec.cli.options import Json, OptionsFor, engine_flags, engine_options, for_serving, option_group
+from localspec.cli.options import FOR_IMAGES, Json, OptionsFor, engine_flags, engine_options, for_serving, option_group
 from localspec.cli.output import note, write, write_json
 from localspec.cli.progress import ProgressDisplay
 from localspec.errors import LocalspecError
@@ -20,7 +20,7 @@ Measurement = Literal["follow-up", "overhead", "clients", "restart", "soak"]
 _SEED = 1  # so that a reply can be compared with the one that it gets alone
 
 
-@option_group("options_for", engine_options)
+@option_group("options_for", engine_options, without=FOR_IMAGES)
 def bench_server(
     model: Model,
     *,
@@ -92,7 +92,7 @@ def bench_server(
     if against_args is not None and against is None:
         raise LocalspecError("--against-args needs --against, the folder that holds llama-server.")
 
-    options = options_for(model)
+    options = replace(options_for(model), mmproj="none")
     arguments = [*engine_flags(options), "--", model]
     plan = make_plan(read_prompts([prompts or PACKAGED]), reply_tokens, _SEED, quick=False)
     workload = Workload(

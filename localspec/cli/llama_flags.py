@@ -115,14 +115,20 @@ FLAGS: dict[str, Rule] = {
     ),
     "--lora FILE, --lora-scaled FILE, --lora-init-without-apply, --control-vector FILE, --control-vector-scaled FILE, "
     "--control-vector-layer-range START END": Refused("Merge it into the model, as llama-export-lora does."),
-    "-mm --mmproj FILE, -mmu --mmproj-url URL, --mmproj-auto, --media-path PATH": Refused(
-        "localspec reads text only. Leave it out."
-    ),
     "--embedding --embeddings, --pooling KIND": Refused(
         "Give --embedding-model MODEL, which runs beside the chat model."
     ),
     "--embd-normalize N": _unless("2", "Send embd_normalize in the request."),
     "--rerank --reranking": Refused("There is no reranking."),
+    # Images. A command that takes them has the first spellings as options of its own
+    "-mm --mmproj FILE, -mmu --mmproj-url URL": _as("--mmproj"),
+    "--image-min-tokens N": _as("--image-min-tokens"),
+    "--image-max-tokens N": _as("--image-max-tokens"),
+    "--no-mmproj --no-mmproj-auto": ACCEPTED,
+    "--media-path PATH": Refused("The server reads no file for a request. Send each image inline, as base64."),
+    # The tower takes only the VRAM that the context leaves, wherever these would put it. A video is always an error
+    "--mmproj-offload --no-mmproj-offload, -mmdev --mmproj-device NAME, --mtmd-batch-max-tokens N, --video-fps N, "
+    "--video-timestamp-interval N, --video-ffmpeg-dir PATH": ACCEPTED,
     # Where it runs
     "-ngl --gpu-layers --n-gpu-layers N": _by_value(
         {"0": [f"{CARDS}=0"], "-1 -2 all auto": ACCEPTED}, _as("--gpu-layers")
@@ -219,7 +225,7 @@ FLAGS: dict[str, Rule] = {
     "--jinja, --metrics, --slots, --cache-prompt, --prefill-assistant, --models-autoload, -cb --cont-batching, "
     "-kvu --kv-unified, -kvo --kv-offload, --no-context-shift, --no-skip-chat-parsing, --no-ui --no-webui, "
     "-no-ag --no-agent, --no-ui-mcp-proxy --no-webui-mcp-proxy, --no-cors-credentials, --no-log-jsonl, "
-    "--no-mmproj --no-mmproj-auto": ACCEPTED,
+    "--mmproj-auto": ACCEPTED,
     # How llama.cpp batches, caches, loads and waits. localspec has its own ways
     "-b --batch-size N, -ub --ubatch-size N, -fa --flash-attn [SWITCH], -tb --threads-batch N, -fit --fit [SWITCH], "
     "-fitc --fit-ctx N, --mmap --no-mmap, --mlock, -dio --direct-io -ndio --no-direct-io, -lm --load-mode KIND, "
@@ -229,11 +235,10 @@ FLAGS: dict[str, Rule] = {
     "-cms --checkpoint-min-step N, -cpent --checkpoint-every-n-tokens N, --cache-idle-slots --no-cache-idle-slots, "
     "-sps --slot-prompt-similarity X, --cpu-strict N, --cpu-strict-batch N, --prio N, --prio-batch N, --poll N, "
     "--poll-batch N, --threads-http N, -to --timeout N, --sse-ping-interval N": ACCEPTED,
-    # Its log, and what matters only with images
+    # Its log
     "-v --verbose --log-verbose, -lv --verbosity --log-verbosity N, --log-colors [SWITCH], --perf --no-perf, "
-    "--log-prefix --no-log-prefix, --log-timestamps --no-log-timestamps, --tags LIST, -e --escape --no-escape, "
-    "--mmproj-offload --no-mmproj-offload, -mmdev --mmproj-device NAME, --image-min-tokens N, --image-max-tokens N, "
-    "--mtmd-batch-max-tokens N, --video-fps N, --video-timestamp-interval N, --video-ffmpeg-dir PATH": ACCEPTED,
+    "--log-prefix --no-log-prefix, --log-timestamps --no-log-timestamps, --tags LIST, "
+    "-e --escape --no-escape": ACCEPTED,
 }
 
 

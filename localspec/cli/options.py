@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from typer import Option
+from typer import BadParameter, Option
 
 from localspec.engine.requests import EngineOptions
 
@@ -17,9 +17,12 @@ System = Annotated[str | None, Option("--system", metavar="TEXT", help="The syst
 Seed = Annotated[
     int | None, Option("--seed", "-s", metavar="N", help="Gives the same reply each time, whatever the drafter.")
 ]
+NoMmproj = Annotated[bool, Option("--no-mmproj", "--no-mmproj-auto", help="Leave out the vision tower.")]
 
 SERVE_PARALLEL = 4
-_AUTOMATIC = {"context": 0, "threads": -1, "parallel": -1}  # as llama.cpp spells it
+FOR_IMAGES = ("mmproj", "no_mmproj", "image_min_tokens", "image_max_tokens")
+# As llama.cpp spells it.
+_AUTOMATIC = {"context": 0} | dict.fromkeys(("threads", "parallel", "image_min_tokens", "image_max_tokens"), -1)
 
 Result = TypeVar("Result")
 OptionsFor = Callable[[str], EngineOptions]  # completes the options with a model's name
@@ -118,9 +121,26 @@ def engine_options(
         str | None,
         Option("--chat-template-file", metavar="FILE", help="A Jinja template, in place of the model's own."),
     ] = None,
+    mmproj: Annotated[
+        str | None,
+        Option("--mmproj", "-mm", metavar="FILE", help="The vision tower, for images. By default, the model's own."),
+    ] = None,
+    no_mmproj: NoMmproj = False,
+    image_min_tokens: Annotated[
+        int | None, Option("--image-min-tokens", metavar="N", help="Enlarge an image to this many tokens: 64.")
+    ] = None,
+    image_max_tokens: Annotated[
+        int | None, Option("--image-max-tokens", metavar="N", help="Shrink an image to this many tokens: 4096.")
+    ] = None,
 ) -> OptionsFor:
-    """Each parameter has the name of its field in EngineOptions."""
+    """Each parameter but no_mmproj has the name of its field in EngineOptions."""
     given: dict[str, Any] = dict(locals())
+    if mmproj == "":
+        raise BadParameter("Name a file, or leave it out.", param_hint="--mmproj")
+    if given.pop("no_mmproj"):
+        if mmproj not in (None, "none"):
+            raise BadParameter("Give one or the other.", param_hint="--mmproj and --no-mmproj")
+        given["mmproj"] = "none"
     given = {name: value for name, value in given.items() if value not in (None, _AUTOMATIC.get(name))}
     if chat_template_file is not None:
         given["chat_template_file"] = str(Path(os.path.expanduser(chat_template_file)).absolute())  # noqa: PTH111
@@ -137,7 +157,8 @@ def engine_flags(options: EngineOptions) -> list[str]:
     chosen = options.chosen
     values = {name: getattr(options, name) for name in inspect.signature(engine_options).parameters if name in chosen}
     values["ctx_size"] = values.pop("context", None)  # the other flags are spelled like their fields
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    return ["--no-mmproj" if flag == "--mmproj=none" else flag for flag in flags]
 
 
 def unless_minus_one(value: int | None) -> int | None:

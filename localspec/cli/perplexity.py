@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from localspec.cli.completion import Model, any_model
-from localspec.cli.options import Json, OptionsFor, engine_options, option_group
+from localspec.cli.options import FOR_IMAGES, Json, OptionsFor, engine_options, option_group
 from localspec.cli.output import write_result
 from localspec.cli.progress import ProgressDisplay
 from localspec.errors import LocalspecError
@@ -21,7 +21,7 @@ _LARGEST_MIB = 8
 _FOR_REPLIES = ("draft", "draft_max", "draft_len", "device_draft", "parallel", "cache_ram", "chat_template_file")
 
 
-@option_group("options_for", engine_options, without=(*_FOR_REPLIES, "cache_disk", "context"))
+@option_group("options_for", engine_options, without=(*_FOR_REPLIES, *FOR_IMAGES, "cache_disk", "context"))
 def perplexity(
     model: Model,
     text: Annotated[Path | None, Argument(metavar="TEXT", help="A text file, such as wiki.test.raw.")] = None,

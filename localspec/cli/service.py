@@ -39,7 +39,8 @@ def install(*, options: EngineOptions, settings: Settings) -> None:
         raise LocalspecError("The service needs a fixed place: an IP address as --host, and a --port above 0.")
     settings.require_key_for(settings.host)
     drafters = ",".join(_absolute(name.strip()) for name in options.draft.split(","))
-    options = replace(options, model=_absolute(options.model), draft=drafters)
+    mmproj = options.mmproj and _absolute(options.mmproj)
+    options = replace(options, model=_absolute(options.model), draft=drafters, mmproj=mmproj)
     settings = replace(settings, embedding_model=settings.embedding_model and _absolute(settings.embedding_model))
     manager.check_manager()
     # A download is better watched here, and a wrong option better refused here, than in the journal.

@@ -83,6 +83,10 @@ def test_the_manual_names_only_flags_that_exist():
         ("--spec-type draft-mtp --spec-type draft-dflash -hfd o/r", {"draft": "mtp,hf.co/o/r"}),
         ("--spec-type none --spec-draft-n-max 3", {"draft": "none", "draft_max": None}),
         ("--chat-template-file t.jinja", {"chat_template_file": str(Path("t.jinja").absolute())}),
+        ("-mm a.gguf --mmproj-auto --image-min-tokens 1024", {"mmproj": "a.gguf", "image_min_tokens": 1024}),
+        ("-mmu https://hf.co/o/r/blob/main/a.gguf", {"mmproj": "https://hf.co/o/r/blob/main/a.gguf"}),
+        ("--no-mmproj-auto --image_max_tokens -1", {"mmproj": "none", "image_max_tokens": None}),
+        ("--no-mmproj-offload -mmdev Vulkan0", {"mmproj_choice": "auto"}),
         ("-- -m", {"model": "-m"}),
     ],
 )
@@ -107,6 +111,19 @@ def test_flags_become_the_defaults_of_requests_and_survive_a_service_s_unit(serv
         ("http://a.test",),
     )
     assert served([*server_flags(settings), *engine_flags(options), *reply_flags(defaults), "m"]) == (options, settings)
+
+
+@pytest.mark.parametrize("line", ["m --no-mmproj", "m -mm a.gguf --image-min-tokens 9 --image-max-tokens 99"])
+def test_the_flags_for_images_survive_a_service_s_unit(served, line):
+    options, _ = served(line)
+    assert options != served("m")[0] and served([*engine_flags(options), "m"])[0] == options
+
+
+@pytest.mark.parametrize("command", ["perplexity", "bench-server", "show"])
+def test_a_command_without_images_takes_only_the_flag_that_leaves_them_out(cli, command):
+    for flag in ("-mm", "--mmproj", "--image-min-tokens", "--image-max-tokens"):
+        assert f"{flag} is not an option of this command" in cli(command, "m", flag, "1").refusal()
+    assert cli(command, "--no-mmproj", "--help").status == 0
 
 
 def test_flags_that_change_nothing_are_named_once(served):
@@ -135,6 +152,9 @@ def test_flags_that_change_nothing_are_named_once(served):
         ("--chat-template-kwargs {enable_thinking:false}", "put it in single quotes"),
         ("--chat-template-kwargs []", "must be a JSON object"),
         ("--reasoning-effort most", "one of none, minimal"),
+        ("-mm a.gguf --no-mmproj", "one or the other"),
+        ("--mmproj=", "Name a file"),
+        ("--media-path .", "--media-path is not supported. The server reads no file"),
         ("-n 0", "at least 1"),
     ],
 )
