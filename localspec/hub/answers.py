@@ -1,6 +1,7 @@
 """Which file the hub has said that a name means, where the names on this disk cannot tell. It is asked only once."""
 
 import hashlib
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from localspec.hub.sources import HubGguf
 
 _VERSION = 1
 _ANSWER = table(dict.fromkeys(("file", "path"), cs.str_schema()), required=True)
+_MMPROJ_ANSWER = table({"file": cs.str_schema(), "expires": cs.int_schema()}, required=True)
 
 
 class Answer(NamedTuple):
@@ -37,6 +39,29 @@ def recall_answer(source: HubGguf) -> Answer | None:
     return None
 
 
-def _record(source: HubGguf) -> Path:
-    key = hashlib.sha256(ascii(f"{source.repo}:{source.wanted}".lower()).encode()).hexdigest()
+def remember_mmproj(source: HubGguf, file: str, expires: int = 0) -> None:
+    """`file` is empty if the hub gave none. After a failure that may pass, that holds until the Unix time `expires`."""
+    with suppress(OSError):
+        write_versioned(_mmproj_record(source), _VERSION, {"file": file, "expires": expires})
+
+
+def recall_mmproj(source: HubGguf) -> str | None:
+    with suppress(OSError, ValueError):
+        record = read_versioned(_mmproj_record(source), _VERSION, _MMPROJ_ANSWER)
+        if not record["expires"] or time.time() < record["expires"]:
+            return str(record["file"])
+    return None
+
+
+def is_settled(source: HubGguf) -> bool:
+    """Whether the hub has given no vision tower, and is not to be asked again."""
+    return recall_mmproj(source) == ""
+
+
+def _mmproj_record(source: HubGguf) -> Path:
+    return _record(source, f" mmproj at {source.known_revision}")
+
+
+def _record(source: HubGguf, subject: str = "") -> Path:
+    key = hashlib.sha256(ascii(f"{source.repo}:{source.wanted}{subject}".lower()).encode()).hexdigest()
     return platformdirs.user_data_path("localspec") / "answers" / f"{key[:32]}.json"

@@ -22,6 +22,14 @@ def repo_folder(repo: Repo) -> Path:
     return cache_folder() / f"models--{repo.id.replace('/', '--')}"
 
 
+def place_in_cache(path: Path) -> tuple[Repo, str, str] | None:
+    """Of a file in a snapshot: its repository, the commit, and its name."""
+    parts = path.relative_to(cache_folder()).parts if path.is_relative_to(cache_folder()) else ()
+    if len(parts) < 4 or not parts[0].startswith("models--") or parts[1] != "snapshots":
+        return None
+    return Repo(parts[0].removeprefix("models--").replace("--", "/")), parts[2], "/".join(parts[3:])
+
+
 def download_lock(blob_name: str) -> Path:
     return cache_folder() / ".locks" / f"{blob_name}.localspec.lock"
 

@@ -37,9 +37,9 @@ _LOADING = (
 )
 _ENTRY = table(
     dict.fromkeys((*_SOURCE_OPTIONS, *_OPTIONS), _TEXT)
-    | dict.fromkeys(("context", "size_bytes", "cache_bytes_per_token"), _COUNT)
+    | dict.fromkeys(("context", "size_bytes", "cache_bytes_per_token", "mmproj_size_bytes"), _COUNT)
     | dict.fromkeys(("sampling", "sampling_without_thinking"), table(SAMPLING_KEYS))
-    | {"draft": _LIST, "draft_only": _LIST, "aliases": _LIST, "system": cs.str_schema()}
+    | {"draft": _LIST, "draft_only": _LIST, "aliases": _LIST, "system": cs.str_schema(), "mmproj": _TEXT}
     | _LOADING
 )
 _DOCUMENT = table({"version": _COUNT, "default": _TEXT, "models": cs.dict_schema(values_schema=cs.dict_schema())})
@@ -56,9 +56,11 @@ class Entry:
     options: Mapping[str, str | int] = field(default_factory=dict)  # for loading, where the command line is silent
     system: str | None = None  # for a conversation that brings no system prompt
     aliases: tuple[str, ...] = ()  # in lower case, with * for any text
+    mmproj: str | None = None  # its vision tower: a name, not yet resolved, or none. Else that is looked for
     # For an estimate of what fits, before the file is on disk:
     size_bytes: int | None = None
     cache_bytes_per_token: int | None = None  # in f16
+    mmproj_size_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,9 @@ def _read_entry(name: str, values: dict[str, Any], base: Entry | None, path: Pat
     source = _read_source(name, values, base.source if base else None, path)
     base = base or Entry(source)
     same_file = base if source == base.source else Entry(source)  # sizes describe one file
+    same_model = base if _origin(source) == _origin(base.source) else Entry(source)  # its weight types share a tower
+    mmproj = values.get("mmproj", same_model.mmproj or "auto")
+    mmproj = {"auto": None, "none": "none"}.get(mmproj.lower(), _model_name(mmproj, path))
     options = {key: values[key] for key in _LOADING if key in values}
     if "chat_template_file" in options:
         options["chat_template_file"] = str(_local_path(options["chat_template_file"], path))
@@ -145,7 +150,15 @@ def _read_entry(name: str, values: dict[str, Any], base: Entry | None, path: Pat
         aliases=tuple(alias.lower() for alias in values.get("aliases", base.aliases)),
         size_bytes=values.get("size_bytes", same_file.size_bytes),
         cache_bytes_per_token=values.get("cache_bytes_per_token", same_file.cache_bytes_per_token),
+        mmproj=mmproj,
+        mmproj_size_bytes=values.get(
+            "mmproj_size_bytes", same_model.mmproj_size_bytes if mmproj == same_model.mmproj else None
+        ),
     )
+
+
+def _origin(source: Source) -> Path | str:
+    return source if isinstance(source, Path) else source.repo.id
 
 
 def _require_distinct_aliases(entries: Mapping[str, Entry]) -> None:

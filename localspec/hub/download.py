@@ -49,9 +49,10 @@ class Listing:
         return repo_folder(self.repo) / "snapshots" / self.commit
 
 
-def list_repo(repo: Repo, report: Report = lambda *_: None) -> Listing:
+def list_repo(repo: Repo, report: Report = lambda *_: None, *, retry: bool = True) -> Listing:
     with hub_session(repo):
-        return _with_retries(partial(_list, repo), Retries(repo, partial(report, 0, 0), first_contact=True))
+        retries = Retries(repo, partial(report, 0, 0), first_contact=True, allowed=retry)
+        return _with_retries(partial(_list, repo), retries)
 
 
 def list_known_revision(source: HubGguf, report: Report = lambda *_: None) -> Listing | None:

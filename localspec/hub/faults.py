@@ -40,16 +40,18 @@ class HubError(Exception):
 
 
 class Retries:
-    def __init__(self, repo: Repo, waiting: Callable[[str], None], *, first_contact: bool = False) -> None:
+    def __init__(
+        self, repo: Repo, waiting: Callable[[str], None], *, first_contact: bool = False, allowed: bool = True
+    ) -> None:
         """`waiting` takes a status, such as "retry 1 of 5 in 2 s"."""
-        self._repo, self._waiting, self._first_contact = repo, waiting, first_contact
+        self._repo, self._waiting, self._first_contact, self._allowed = repo, waiting, first_contact, allowed
         self.failures = 0  # in a row
 
     def wait_after(self, error: HubError | httpx2.HTTPError) -> None:
         """Raises a HubError when no retry is left."""
         fault = error if isinstance(error, HubError) else diagnose(error, self._repo)
         allowed = _FIRST_CONTACT_RETRIES if self._first_contact and fault.unreachable else len(RETRY_DELAYS)
-        if not fault.retryable or self.failures >= allowed:
+        if not (fault.retryable and self._allowed) or self.failures >= allowed:
             raise fault from None
         seconds = max(RETRY_DELAYS[self.failures], fault.asked_wait)
         self.failures += 1

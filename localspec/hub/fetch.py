@@ -66,10 +66,10 @@ def fetch_gguf(source: HubGguf, report: Report) -> Path:
         return found
     checkpoint = conversion_of(source)
     convertible = checkpoint.weight_type in CONVERSION_TYPES
-    if convertible and (converted_path(checkpoint).exists() or _cached_checkpoint(source.repo)):
+    if convertible and (converted_path(checkpoint).exists() or cached_checkpoint(source.repo)):
         return fetch_converted(checkpoint, report)
 
-    _check_timeouts()
+    check_timeouts()
     from localspec.hub.download import list_known_revision, list_repo
 
     downloading = partial(report, "download")
@@ -115,7 +115,7 @@ def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
 
     from localspec.gguf.convert.writer import convert_checkpoint
 
-    folder = _cached_checkpoint(source.repo) or _download_checkpoint(source.repo, report)
+    folder = cached_checkpoint(source.repo) or download_checkpoint(source.repo, report)
     with exclusive_lock(output.with_name(f".{output.name}.lock")):
         if not output.exists():  # another process may have made it while this one waited
             convert_checkpoint(
@@ -124,7 +124,7 @@ def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
     return output
 
 
-def _cached_checkpoint(repo: Repo) -> Path | None:
+def cached_checkpoint(repo: Repo) -> Path | None:
     """The weights are downloaded last, so a snapshot with all of them lacks no optional file either."""
     for snapshot, names in cached_snapshots(repo):
         has_tokenizer = "tokenizer_config.json" in names and names & {"tokenizer.json", "tokenizer.model"}
@@ -133,8 +133,9 @@ def _cached_checkpoint(repo: Repo) -> Path | None:
     return None
 
 
-def _download_checkpoint(repo: Repo, report: Report) -> Path:
-    _check_timeouts()
+def download_checkpoint(repo: Repo, report: Report, prefix: str = "") -> Path:
+    """Of its shards, those with a tensor whose name starts with `prefix`."""
+    check_timeouts()
     from localspec.gguf.convert.families import require_known_family
     from localspec.gguf.convert.settings import Settings
     from localspec.hub.download import download, list_repo
@@ -147,19 +148,19 @@ def _download_checkpoint(repo: Repo, report: Report) -> Path:
     download(listing, ["config.json", *index], downloading)
     require_known_family(Settings.load(listing.snapshot / "config.json"))
     names = [name for name in CHECKPOINT_SETTINGS if name in listing.names]
-    names += _weight_files(listing.snapshot, listing.names)
+    names += _weight_files(listing.snapshot, listing.names, prefix)
     download(listing, names, downloading)
     return listing.snapshot
 
 
-def _check_timeouts() -> None:
+def check_timeouts() -> None:
     """huggingface-hub cannot even be imported unless these are integers."""
     for variable in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
         if not re.fullmatch(r"\s*\+?\d+\s*", value := os.environ.get(variable, "0")):
             raise LocalspecError(f"{variable} must be a whole number of seconds, not {value!r}. Correct or unset it.")
 
 
-def _weight_files(snapshot: Path, names: Collection[str]) -> list[str]:
+def _weight_files(snapshot: Path, names: Collection[str], prefix: str = "") -> list[str]:
     from localspec.gguf.convert.safetensors import shard_names
 
-    return [SINGLE_WEIGHTS] if SINGLE_WEIGHTS in names else shard_names(snapshot / WEIGHTS_INDEX)
+    return [SINGLE_WEIGHTS] if SINGLE_WEIGHTS in names else shard_names(snapshot / WEIGHTS_INDEX, prefix)

@@ -20,6 +20,7 @@ CHECKPOINT_SETTINGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "preprocessor_config.json",
     "modules.json",
     "1_Pooling/config.json",
 )
@@ -44,7 +45,7 @@ def gguf_parts(source: HubGguf, names: Collection[str]) -> list[str]:
         # As in llama.cpp, any words of a name will do, so Q4_K_XL finds UD-Q4_K_XL.
         words = re.compile(rf"(?<![A-Z0-9]){re.escape(wanted)}[.-]", re.IGNORECASE)
         exact = [name for name in names if weight_type_of(name) == wanted.upper()]
-        matches = exact or [name for name in names if _is_main_model(name) and words.search(name)]
+        matches = exact or [name for name in names if is_main_model(name) and words.search(name)]
     models = {parts[0]: parts for parts in map(all_parts, matches)}
     if len(models) > 1:
         raise LocalspecError(
@@ -56,17 +57,17 @@ def gguf_parts(source: HubGguf, names: Collection[str]) -> list[str]:
 
 def default_parts(repo: Repo, names: Collection[str]) -> list[str]:
     """llama.cpp's choice among all of a repository's files: Q4_K_M, else Q8_0, else the first."""
-    choices = (*_DEFAULT_TYPES, *sorted(filter(_is_main_model, names))[:1])
+    choices = (*_DEFAULT_TYPES, *sorted(filter(is_main_model, names))[:1])
     return next(filter(None, (gguf_parts(HubGguf(repo, wanted), names) for wanted in choices)), [])
 
 
-def _is_main_model(name: str) -> bool:
+def is_main_model(name: str) -> bool:
     return is_gguf_name(name) and not _SIDE_FILE.search(PurePosixPath(name).name)
 
 
 def weight_type_of(name: str) -> str | None:
     """The type that a main model's path spells out; None for any other file, such as a drafter or a projector."""
-    if not _is_main_model(name):
+    if not is_main_model(name):
         return None
     found: list[str] = WEIGHT_TYPE.findall(name.upper())
     return found[-1] if found else None

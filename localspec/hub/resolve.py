@@ -13,7 +13,7 @@ from localspec.gguf.conversion_types import conversion_type
 from localspec.gguf.split_names import parse_split_name
 from localspec.hub.addresses import parse_address
 from localspec.hub.catalogue import Entry, load_catalogue
-from localspec.hub.fetch import Stage, fetch_converted, fetch_gguf, gguf_on_disk
+from localspec.hub.fetch import Report, Stage, fetch_converted, fetch_gguf, gguf_on_disk
 from localspec.hub.other_runners.search import Others, find_others, named
 from localspec.hub.side_files import side_drafters
 from localspec.hub.sources import HubCheckpoint, HubGguf, Repo, is_address, is_repo_id, looks_like_path
@@ -32,10 +32,7 @@ class ResolvedModel(Entry):
 def resolve_model(name: str, progress: Progress = lambda *_: None) -> ResolvedModel:
     """Takes any name that docs/models.md lists. Downloads and converts what is missing."""
     name, entry = look_up(name)
-
-    def report(stage: Stage, done: int, total: int, remark: str) -> None:
-        progress(stage, f"{name} ({remark})" if remark else name, done, total)
-
+    report = reporting(name, progress)
     try:
         match entry.source:
             case HubGguf():
@@ -47,6 +44,10 @@ def resolve_model(name: str, progress: Progress = lambda *_: None) -> ResolvedMo
     except (PermissionError, NotADirectoryError) as error:
         raise read_error(error.filename, error) from None
     return ResolvedModel(**vars(entry), name=name, path=path)
+
+
+def reporting(name: str, progress: Progress) -> Report:
+    return lambda stage, done, total, remark: progress(stage, f"{name} ({remark})" if remark else name, done, total)
 
 
 def look_up(name: str, others: Others | None = None) -> tuple[str, Entry]:

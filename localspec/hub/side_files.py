@@ -27,6 +27,10 @@ def side_drafters(model: Path) -> tuple[str, ...]:
 
 def is_drafter(source: Source) -> bool:
     name = source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
+    return is_drafter_name(name)
+
+
+def is_drafter_name(name: str) -> bool:
     return _drafter_kind(Path(name).name) is not None
 
 

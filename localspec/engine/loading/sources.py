@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from localspec.engine.events import Progress
 from localspec.engine.images.placeholders import ImageTokens
@@ -79,6 +80,11 @@ def open_target(name: str, report: Report) -> Source:
     return target
 
 
+def can_see(file: GgufFile) -> bool:
+    """Given a vision tower."""
+    return file.metadata.string("general.architecture") in IMAGE_FAMILIES and kind_of(file) == Kind.MODEL
+
+
 def make_policy(options: EngineOptions) -> Policy:
     if not 0 <= (options.draft_len or 0) <= MAX_DRAFTS:
         raise LocalspecError(f"--draft-len must be from 0 to {MAX_DRAFTS}, not {options.draft_len}.")
@@ -147,7 +153,7 @@ def open_files(options: EngineOptions, report: Report = lambda _: None, left_out
 
 def _with_vision(files: ModelFiles, options: EngineOptions, report: Report) -> ModelFiles:
     weights, name, choice = model_weights(files.target.file), files.target.entry.name, options.mmproj_choice
-    if weights.architecture not in IMAGE_FAMILIES:
+    if not can_see(files.target.file):
         cause = f"localspec has no vision tower for {name}. Use a model of Qwen3.5 or later, such as qwen3.8-27b."
         if choice in ("auto", "none"):
             return replace(files, no_vision=cause)
@@ -156,8 +162,7 @@ def _with_vision(files: ModelFiles, options: EngineOptions, report: Report) -> M
         return replace(files, no_vision=f"{name} was loaded without its vision tower. Start it without --no-mmproj.")
     path = find_mmproj(files.target.entry, choice, lambda *step: report(Progress(*step)), fetch=options.fetch_drafters)
     if path is None:
-        cure = "Put its mmproj file beside it, or name that with --mmproj FILE, and start it again."
-        return replace(files, no_vision=f"No vision tower was found for {name}. {cure}")
+        return replace(files, no_vision=_why_no_tower(files.target.entry))
     tower = VisionTower(open_gguf(path), weights.size("embedding_length"))
     ids = [each for each in files.tokenizer.split_at_special("".join(IMAGE_TOKENS)) if isinstance(each, int)]
     if len(ids) != len(IMAGE_TOKENS):
@@ -165,6 +170,16 @@ def _with_vision(files: ModelFiles, options: EngineOptions, report: Report) -> M
     if len(weights.metadata.integers(key := weights.key("rope.dimension_sections"), list[int]())) < 3:
         raise weights.refusal(f"lacks {key}, which places an image's tokens")
     return replace(files, vision=VisionSource(tower, ImageTokens(*ids)))
+
+
+def _why_no_tower(model: ResolvedModel) -> str:
+    if model.mmproj == "none":
+        cause = f'{model.name} has mmproj = "none" in models.toml. Remove that'
+    elif isinstance(model.source, Path) and not model.mmproj:
+        cause = f"No vision tower was found for {model.name}. Put its mmproj file beside it"
+    else:
+        cause = f"No vision tower of {model.name} is on this disk. Fetch it with 'localspec pull {model.name}'"
+    return f"{cause}, or name one with --mmproj FILE, and start it again."
 
 
 def _open_draft(name: str, target: Vocabulary, report: Report) -> DraftSource:

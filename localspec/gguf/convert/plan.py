@@ -61,12 +61,11 @@ def stacked(tensors: Sequence[PlannedTensor]) -> PlannedTensor:
 class Weights:
     """Hands out each of a checkpoint's tensors once, so that a missing, misshapen or unknown one is noticed."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, prefix: str = "") -> None:
+        """Only the shards with a tensor whose name starts with `prefix` need be there."""
+        self._folder, tensors = folder, open_tensors(folder, prefix)
         # Older checkpoints store the RoPE frequencies, which follow from the configuration.
-        self._left = {
-            name: tensor for name, tensor in open_tensors(folder).items() if not name.endswith(".rotary_emb.inv_freq")
-        }
+        self._left = {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")}
 
     def __contains__(self, name: str) -> bool:
         return name in self._left

@@ -39,15 +39,15 @@ class StoredTensor:
         return stored.astype(np.float32, copy=False)
 
 
-def shard_names(index: Path) -> list[str]:
-    """The files that a model.safetensors.index.json lists."""
-    names = Settings.load(index).get("weight_map", dict).values()
+def shard_names(index: Path, prefix: str = "") -> list[str]:
+    """The files that a model.safetensors.index.json lists, for the tensors whose names start with `prefix`."""
+    names = [name for key, name in Settings.load(index).get("weight_map", dict).items() if key.startswith(prefix)]
     if not all(isinstance(name, str) and name.isprintable() and name == Path(name).name for name in names):
         raise damaged(index, "its weight_map names something other than a file beside it")
     return sorted(set(names))
 
 
-def open_tensors(folder: Path) -> dict[str, StoredTensor]:
+def open_tensors(folder: Path, prefix: str = "") -> dict[str, StoredTensor]:
     index = folder / "model.safetensors.index.json"
     single = folder / "model.safetensors"
     if single.exists():
@@ -55,7 +55,7 @@ def open_tensors(folder: Path) -> dict[str, StoredTensor]:
     if not index.exists():
         raise LocalspecError(f"{folder} holds no {single.name}. Only safetensors checkpoints can be converted.")
     tensors: dict[str, StoredTensor] = {}
-    for name in shard_names(index):
+    for name in shard_names(index, prefix):
         shard = _read_table(folder / name)
         if repeated := tensors.keys() & shard.keys():
             raise damaged(folder / name, f"it repeats the tensor {min(repeated)!r} of another shard")

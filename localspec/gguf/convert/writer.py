@@ -4,6 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +22,69 @@ from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.pooling import read_pooling
 from localspec.gguf.convert.settings import Keys, Settings, damaged
 from localspec.gguf.convert.tokenizer import convert_tokenizer
-from localspec.gguf.convert.vision import convert_tower, has_tower
+from localspec.gguf.convert.vision import STORED_PREFIX, convert_tower, has_tower
 from localspec.gguf.writer import padding, require_replaceable, stored_bytes, write_header
 
 _MAX_THREADS = 4  # beyond this they contend for the GIL
 _CHUNKS_AHEAD = 32  # bounds the memory in use
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
+Progress = Callable[[int, int], None]  # the bytes of weights written, and their total
 
-def convert_checkpoint(
-    checkpoint: Path, output: Path, weight_type: str, progress: Callable[[int, int], None] = lambda *_: None
-) -> None:
-    """`output` appears whole or not at all. `progress` gets the bytes of weights written, and their total."""
+
+@dataclass(frozen=True)
+class Conversion:
+    """A file whose settings and tensors' shapes have been checked, and that is yet to be written."""
+
+    checkpoint: Path
+    network: Network
+    keys: Keys
+    weight_type: str
+
+    @contextmanager
+    def staged(self, output: Path, progress: Progress) -> Iterator[None]:
+        """Writes it on entry. `output` appears whole once the block has ended without an error, or not at all."""
+        network, wanted = self.network, GGMLQuantizationType[self.weight_type]
+        keys = self.keys | {f"{network.architecture}.{key}": value for key, value in network.keys.items()}
+        head = "output.weight" if any(each.name == "output.weight" for each in network.tensors) else "token_embd.weight"
+        tensors = [(each, _stored_type(each, wanted, head)) for each in network.tensors]
+        table = [(tensor.name, tensor.shape, tensor_type) for tensor, tensor_type in tensors]
+        total = sum(stored_bytes(shape, tensor_type) for _, shape, tensor_type in table)
+
+        with atomic_output(output, total) as temporary:
+            require_replaceable(output)
+            try:
+                write_header(temporary, network.architecture, keys, table)
+            except UnicodeEncodeError:
+                raise damaged(self.checkpoint, "a token or a chat template holds half a surrogate pair") from None
+            threads = min(_MAX_THREADS, os.cpu_count() or 1)
+            with temporary.open("ab") as file, ThreadPoolExecutor(threads) as pool:
+                done = 0
+                for tensor, tensor_type in tensors:
+                    file.write(padding(file.tell()))
+                    for chunk in _encoded_chunks(pool, tensor, tensor_type, self.checkpoint):
+                        done += file.write(chunk.data)
+                        progress(done, total)
+                file.write(padding(file.tell()))
+            yield
+
+
+def convert_checkpoint(checkpoint: Path, output: Path, weight_type: str, progress: Progress = lambda *_: None) -> None:
+    with model_conversion(checkpoint, weight_type).staged(output, progress):
+        pass
+
+
+def convert_mmproj(
+    checkpoint: Path, output: Path, weight_type: str = "F16", progress: Progress = lambda *_: None
+) -> bool:
+    """False, with nothing written, if the checkpoint has no vision tower."""
+    if not (conversion := mmproj_conversion(checkpoint, weight_type)):
+        return False
+    with conversion.staged(output, progress):
+        return True
+
+
+def model_conversion(checkpoint: Path, weight_type: str) -> Conversion:
     weight_type = conversion_type(weight_type)
     if not checkpoint.is_dir():
         raise LocalspecError(f"{checkpoint} is not a folder. Name the folder that holds config.json.")
@@ -47,44 +100,14 @@ def convert_checkpoint(
     keys = _general_keys(checkpoint, weight_type, generation)
     keys |= {f"{network.architecture}.pooling_type": int(pooling)} if pooling else {}
     keys |= convert_tokenizer(checkpoint, config, generation, embedding=bool(pooling))
-    _write(checkpoint, output, network, keys, weight_type, progress)
+    return Conversion(checkpoint, network, keys, weight_type)
 
 
-def convert_mmproj(
-    checkpoint: Path, output: Path, weight_type: str = "F16", progress: Callable[[int, int], None] = lambda *_: None
-) -> bool:
-    """Likewise for the vision tower. False, with nothing written, if the checkpoint has none."""
-    if not has_tower(weights := Weights(checkpoint)):
-        return False
+def mmproj_conversion(checkpoint: Path, weight_type: str) -> Conversion | None:
+    if not has_tower(weights := Weights(checkpoint, STORED_PREFIX)):
+        return None
     keys = _general_keys(checkpoint, weight_type, Settings(checkpoint, {})) | {"general.type": "mmproj"}
-    _write(checkpoint, output, convert_tower(checkpoint, weights), keys, weight_type, progress)
-    return True
-
-
-def _write(
-    checkpoint: Path, output: Path, network: Network, keys: Keys, weight_type: str, progress: Callable[[int, int], None]
-) -> None:
-    keys = keys | {f"{network.architecture}.{key}": value for key, value in network.keys.items()}
-    head = "output.weight" if any(each.name == "output.weight" for each in network.tensors) else "token_embd.weight"
-    tensors = [(each, _stored_type(each, GGMLQuantizationType[weight_type], head)) for each in network.tensors]
-    table = [(tensor.name, tensor.shape, tensor_type) for tensor, tensor_type in tensors]
-    total = sum(stored_bytes(shape, tensor_type) for _, shape, tensor_type in table)
-
-    with atomic_output(output, total) as temporary:
-        require_replaceable(output)
-        try:
-            write_header(temporary, network.architecture, keys, table)
-        except UnicodeEncodeError:
-            raise damaged(checkpoint, "a token or a chat template holds half a surrogate pair") from None
-        threads = min(_MAX_THREADS, os.cpu_count() or 1)
-        with temporary.open("ab") as file, ThreadPoolExecutor(threads) as pool:
-            done = 0
-            for tensor, tensor_type in tensors:
-                file.write(padding(file.tell()))
-                for chunk in _encoded_chunks(pool, tensor, tensor_type, checkpoint):
-                    done += file.write(chunk.data)
-                    progress(done, total)
-            file.write(padding(file.tell()))
+    return Conversion(checkpoint, convert_tower(checkpoint, weights), keys, weight_type)
 
 
 def _general_keys(checkpoint: Path, weight_type: str, generation: Settings) -> Keys:

@@ -30,6 +30,7 @@ class Found:
     file: str = ""  # its name there
     read_entry: Callable[[], Entry] | None = None  # where the owner keeps settings for it
     refusal: str = ""  # why it cannot be run, after its name
+    mmproj: Path | None = None  # where the owner says which vision tower is its
 
 
 def children(folder: Path, warn: Warn) -> list[Path]:

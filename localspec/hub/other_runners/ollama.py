@@ -65,7 +65,8 @@ def _found(manifest: Path, blobs: Path) -> Found:
     if host.lower() in HUB_HOSTS:  # the tag is the file's name, or its weight type, which by custom ends that name
         repo = f"{namespace}/{model}"
         file = tag if is_gguf_name(tag) else f"{re.sub('(?i)-GGUF$', '', model)}-{tag}.gguf"
-    return Found(name, OLLAMA, layers["model"][0], aliases, repo, file, partial(_entry, name, layers))
+    mmproj = next(filter(is_file, layers.get("projector", [])), None)
+    return Found(name, OLLAMA, layers["model"][0], aliases, repo, file, partial(_entry, name, layers), mmproj=mmproj)
 
 
 def _layers(manifest: Path, blobs: Path) -> dict[str, list[Path]]:
