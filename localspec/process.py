@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 CLEAN_UP_SECONDS = 3.0  # what a child gets to remove half-written files before it is killed
 _HEADER_BYTES = 8
+_SLICE_BYTES = 1 << 18
 _OUTPUT_BYTES = 4000  # of a dead child's output, from its end
 _CHILD_CODE = "import sys; from localspec.process import run_child; run_child(*sys.argv[1:])"
 
@@ -65,7 +66,7 @@ class Channel:
     def _read(self, count: int) -> bytes:
         pieces = []
         with suppress(ConnectionError):
-            while count and (piece := self.socket.recv(min(count, 1 << 18))):
+            while count and (piece := self.socket.recv(min(count, _SLICE_BYTES))):
                 pieces.append(piece)
                 count -= len(piece)
         if count:
@@ -77,10 +78,20 @@ class AsyncChannel:
     """A Channel for an event loop. A send never waits, even for a peer that has stopped."""
 
     def __init__(self, reader: "StreamReader", writer: "StreamWriter") -> None:
+        import asyncio
+
         self._reader, self._writer = reader, writer
+        self._unsent = asyncio.Queue[bytes | memoryview]()
+        self._writing = asyncio.create_task(self._write())
 
     def send(self, message: object) -> None:
-        self._writer.write(_framed(pickle.dumps(message)))
+        self.send_bytes(pickle.dumps(message))
+
+    def send_bytes(self, data: bytes) -> None:
+        """The transport copies what it cannot send at once, so it is given a slice at a time."""
+        self._unsent.put_nowait(len(data).to_bytes(_HEADER_BYTES))
+        for start in range(0, len(data), _SLICE_BYTES):
+            self._unsent.put_nowait(memoryview(data)[start : start + _SLICE_BYTES])
 
     async def receive(self) -> Any:
         try:
@@ -90,7 +101,14 @@ class AsyncChannel:
         return pickle.loads(data)
 
     def close(self) -> None:
+        self._writing.cancel()
         self._writer.transport.abort()
+
+    async def _write(self) -> None:
+        with suppress(ConnectionError):  # the next receive raises
+            while True:
+                self._writer.write(await self._unsent.get())
+                await self._writer.drain()
 
 
 class ChildProcess:

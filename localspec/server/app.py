@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from localspec.engine.events import ModelInfo, TokenizedText
 from localspec.engine.requests import Detokenize, Query, Render, Tokenize
+from localspec.engine.requests import Request as EngineRequest
 from localspec.errors import LocalspecError
 from localspec.server import discovery
 from localspec.server.body import Fields, JsonAnswer, read_body, read_body_and
@@ -31,6 +32,7 @@ from localspec.server.protocols.content import Json
 from localspec.server.protocols.messages import Messages
 from localspec.server.protocols.native import NativeCompletion, NativeInfill
 from localspec.server.protocols.responses import Responses
+from localspec.server.protocols.writer import Writer
 from localspec.server.refusals import refuse
 from localspec.server.routing import CheckRoute, FindRoute
 from localspec.server.settings import Settings
@@ -77,10 +79,14 @@ class _Routes:
         self._metrics, self._first_load = metrics, first_load
 
     def generating(self, api: type[Generation]) -> Callable[[Request], Awaitable[Response]]:
+        def translate(body: Generation) -> tuple[str | None, list[EngineRequest], Writer, bool]:
+            asked, writer = body.translate()
+            return body.model, body.each_choice(asked), writer, bool(body.stream)
+
         async def generate(request: Request) -> Response:
-            body, (asked, writer) = await read_body_and(request, api, lambda body: (body, body.translate()))
-            ticket = self._dispatcher.submit(self._models.key_for(body.model), body.each_choice(asked))
-            return Exchange(self._dispatcher, ticket, writer, stream=bool(body.stream))
+            model, choices, writer, stream = await read_body_and(request, api, translate)
+            ticket = self._dispatcher.submit(self._models.key_for(model), choices)
+            return Exchange(self._dispatcher, ticket, writer, stream=stream)
 
         return generate
 
@@ -172,8 +178,10 @@ class _Routes:
         return discovery.model_list(self._models, await self._current(), self._embeddings)
 
     async def _render(self, request: Request, api: type[Messages | ChatCompletion | Responses]) -> TokenizedText:
-        body, chat = await read_body_and(request, api, lambda body: (body, body.chat()))
-        return await self._ask(body.model, Render(chat, body.wanted_schema(), body.grammar or None))
+        def translate(body: Messages | ChatCompletion | Responses) -> tuple[str | None, Render]:
+            return body.model, Render(body.chat(), body.wanted_schema(), body.grammar or None)
+
+        return await self._ask(*await read_body_and(request, api, translate))
 
     async def _ask(self, model: str | None, query: Query) -> TokenizedText:
         return await self._dispatcher.ask(self._models.key_for(model), query)

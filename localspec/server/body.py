@@ -7,19 +7,23 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from localspec.server.errors import ApiError
-from localspec.server.settings import MAX_BODY_BYTES, MAX_CONTAINERS, MAX_NESTING, MAX_VALUES
+from localspec.server.large_bodies import Share, lift_files
+from localspec.server.settings import MAX_CONTAINERS, MAX_NESTING, MAX_TEXT_BYTES, MAX_VALUES
 
-Model = TypeVar("Model", bound=BaseModel)
+Model = TypeVar("Model", bound="Fields")
 Result = TypeVar("Result")
+
+SILENCE_SECONDS = 60.0  # in the midst of a body that has a share of the budget
 
 _UNION_MEMBER = re.compile(r"^(str|int|float|bool)$|^_|\[")  # pydantic puts types in a field's path
 # Finds every lone surrogate. It may also match some that are paired.
@@ -45,6 +49,7 @@ class Fields(BaseModel):
     """Unknown fields are harmless, and null is the same as absent. A list or a dict is given up at its first error."""
 
     model_config = ConfigDict(extra="allow")
+    MOST_BYTES: ClassVar[int] = MAX_TEXT_BYTES  # of a body
 
     @model_validator(mode="before")
     @classmethod
@@ -73,27 +78,60 @@ async def read_body(request: Request, model: type[Model]) -> Model:
 async def read_body_and(request: Request, model: type[Model], use: Callable[[Model], Result]) -> Result:
     """Whatever the Content-Type, so that `curl -d` works. The Origin check is what keeps web pages out.
 
-    `use` is further work that grows with the body. It may run on another thread.
+    `use` is further work that grows with the body. It may run on another thread, and gives all that is to be kept.
     """
-    _require_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        _require_size(len(data))
     coding = request.headers.get("content-encoding", "").lower()
     charset = _LEGACY_CHARSET.search(request.headers.get("content-type", ""))
+    data, share = bytearray(), Share()
 
-    def work() -> Result | ApiError:
+    def admit(size: int) -> None:
+        _require_size(size, model.MOST_BYTES)
+        share.grow(size)
+
+    def parsed() -> dict[str, Any]:
+        rest, files = lift_files(data) if share.size else (bytes(data), ())
+        data.clear()
+        return parse_json(rest, charset[1] if charset else None, files)
+
+    def work() -> Result:
+        result = use(_validate(model, parsed()))
+        if share.size:
+            share.pass_to(result)
+        return result
+
+    try:
+        admit(int(request.headers.get("content-length", 0)))
+        async with asyncio.timeout(None) as silence:
+            _wait_for_more(silence, share)
+            async for chunk in request.stream():
+                admit(len(data) + len(chunk))
+                data += chunk
+                _wait_for_more(silence, share)
+        if coding:
+            data = await _off_the_loop(lambda: _decompress(data, coding, model.MOST_BYTES))
+            admit(len(data))
+        return await _off_the_loop(work) if len(data) > _SLICE else work()
+    except BaseException as error:
+        data, share.size = bytearray(), 0  # this frame may outlive it
+        if isinstance(error, TimeoutError):
+            raise ApiError(408, f"No more of the body came for {SILENCE_SECONDS:g} s. Send it again.") from None
+        raise
+
+
+def _wait_for_more(silence: asyncio.Timeout, share: Share) -> None:
+    if share.size:
+        silence.reschedule(asyncio.get_running_loop().time() + SILENCE_SECONDS)
+
+
+async def _off_the_loop(work: Callable[[], Result]) -> Result:
+    def outcome() -> Result | ApiError:
         try:
-            return use(_validate(model, parse_json(_decompress(data, coding), charset[1] if charset else None)))
+            return work()
         except ApiError as error:  # its frames hold the parsed body, and in a future they would be part of a cycle
             error.__context__ = None
             return error.with_traceback(None)
-        finally:
-            data.clear()
 
-    result = await asyncio.wrap_future(_large_bodies.submit(work)) if coding or len(data) > _SLICE else work()
-    if isinstance(result, ApiError):
+    if isinstance(result := await asyncio.wrap_future(_large_bodies.submit(outcome)), ApiError):
         raise result
     return result
 
@@ -102,12 +140,15 @@ def parse_body(data: bytes, model: type[Model]) -> Model:
     return _validate(model, parse_json(data))
 
 
-def parse_json(data: bytes | bytearray, charset: str | None = None) -> dict[str, Any]:
-    """`charset` counts only for what is not Unicode, as clients often label UTF-8 with their library's default."""
-    text = _decode(data, charset)
+def parse_json(data: bytes | bytearray, charset: str | None = None, files: Iterable[str] = ()) -> dict[str, Any]:
+    """`charset` counts only for what is not Unicode, as clients often label UTF-8 with their library's default.
+
+    `files` take the places of its NaNs. Any other NaN is one too many.
+    """
+    text, lifted = _decode(data, charset), iter(files)
     _require_few_values(text)
     try:
-        body = json.loads(text, parse_constant=finite, parse_float=finite)
+        body = json.loads(text, parse_constant=lambda name: next(lifted, None) or finite(name), parse_float=finite)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -120,11 +161,7 @@ def parse_json(data: bytes | bytearray, charset: str | None = None) -> dict[str,
         level = [child for each in children for child in each if type(child) is dict or type(child) is list]
     if level:
         raise _too_deep()
-    if _HALF_A_PAIR.search(text):  # JavaScript leaves one where it cuts a string short
-        text = json.dumps(body, ensure_ascii=False)
-        body.clear()
-        return dict(json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")))
-    return body
+    return dict(_mended(body)) if _HALF_A_PAIR.search(text) else body
 
 
 def finite(number: str) -> float:
@@ -133,29 +170,50 @@ def finite(number: str) -> float:
     return value
 
 
-def _require_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The request is larger than {MAX_BODY_BYTES >> 20} MiB. Shorten it.")
+def _mended(value: Any) -> Any:
+    """Without lone surrogates. JavaScript leaves one where it cuts a string short."""
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {_mended(key): _mended(each) for key, each in value.items()}
+    return [*map(_mended, value)] if isinstance(value, list) else value
+
+
+def _require_size(size: int, most: int) -> None:
+    if size > most:
+        raise ApiError(413, f"The request is larger than {most >> 20} MiB. Shorten it.")
 
 
 def _too_deep() -> ApiError:
     return ApiError(400, f"The request is nested more than {MAX_NESTING} levels deep. Flatten it.")
 
 
-def _decompress(data: bytearray, coding: str) -> bytes | bytearray:
+def _decompress(data: bytearray, coding: str, most: int) -> bytearray:
+    if coding in ("identity", "utf-8", "utf8"):  # Apache's HttpClient invites a charset here
+        return data
+    if coding not in ("gzip", "x-gzip", "deflate"):
+        raise ApiError(415, f"The Content-Encoding {coding[:40]} is not supported. Use gzip, deflate or none.")
     try:
-        if coding in ("gzip", "x-gzip"):
-            plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BODY_BYTES + 1)
-        elif coding == "deflate":
-            plain = zlib.decompressobj().decompress(data, MAX_BODY_BYTES + 1)
-        elif coding in ("", "identity", "utf-8", "utf8"):  # Apache's HttpClient invites a charset here
-            return data
-        else:
-            raise ApiError(415, f"The Content-Encoding {coding[:40]} is not supported. Use gzip, deflate or none.")
+        size = 0
+        for piece in _inflated(data, coding):  # so that too large a body takes no memory
+            _require_size(size := size + len(piece), most)
     except (OSError, EOFError, zlib.error):
         raise ApiError(400, "The request's body is damaged, or not compressed as its Content-Encoding says.") from None
-    _require_size(len(plain))
+    plain = bytearray()
+    for piece in _inflated(data, coding):
+        plain += piece
     return plain
+
+
+def _inflated(data: bytearray, coding: str) -> Iterator[bytes]:
+    if coding != "deflate":
+        yield from iter(partial(gzip.GzipFile(fileobj=io.BytesIO(data)).read, _SLICE), b"")
+        return
+    stream = zlib.decompressobj()
+    for start in range(0, len(data), 1024):  # each gives a megabyte at most
+        yield stream.decompress(data[start : start + 1024])
+        if stream.eof:
+            return
 
 
 def _decode(data: bytes | bytearray, charset: str | None) -> str:

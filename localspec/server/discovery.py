@@ -18,7 +18,7 @@ _EPOCH = "1970-01-01T00:00:00Z"  # as Anthropic writes a date that is not known
 def model_list(models: Models, current: ModelInfo, embeddings: Embeddings) -> list[Json]:
     """The current model first, with OpenAI's, Anthropic's and llama-server's fields.
 
-    A context is known only for a model that has been loaded.
+    A context and the kinds of input are known only for a model that has been loaded.
     """
     known: dict[str, ModelSummary] = {info.name: info for info in [current, *models.known.values()]}
     statuses = {current.name: "loaded" if models.pid else "sleeping"}
@@ -33,6 +33,7 @@ def model_list(models: Models, current: ModelInfo, embeddings: Embeddings) -> li
             lengths = ("context_length", "context_window", "max_model_len", "max_input_tokens", "max_tokens")
             entry |= dict.fromkeys(lengths, info.context)
             entry["meta"] = {"n_ctx": info.context} | ({"size": info.file_bytes} if isinstance(info, ModelInfo) else {})
+            entry["architecture"] = {"input_modalities": ["text", *["image"] * info.vision]}
         entries.append(entry | {"status": {"value": statuses.get(name, "unloaded")}})
     return entries
 
@@ -44,7 +45,7 @@ def properties(models: Models, current: ModelInfo, embeddings: Embeddings) -> Js
         "total_slots": current.parallel,
         "chat_template": current.chat_template,
         "chat_template_caps": current.template_caps,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": current.vision, "audio": False},
         "build_info": f"localspec {metadata.version('localspec')}",
         "threads": current.threads,
         "drafters": current.drafters,

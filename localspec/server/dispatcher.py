@@ -199,6 +199,7 @@ class Dispatcher:
         if outcome and (ticket.generates or job.call.state == "unsent"):
             self._metrics.requests.labels(outcome).inc()
         ticket.jobs.remove(job)
+        job.call.receive = lambda _: None  # it made a cycle, which would keep the request's images
         if not ticket.jobs:
             self._tickets.remove(ticket)
         self._count_states()

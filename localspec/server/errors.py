@@ -1,12 +1,13 @@
 """The error responses."""
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from localspec.engine.events import PromptTooLongError
 from localspec.engine.worker.client import WorkerCrashError, WorkerHangError
-from localspec.errors import ContextOverflowError, LocalspecError, gist_of
+from localspec.errors import ContextOverflowError, ImageError, LocalspecError, gist_of
 from localspec.server.settings import MAX_WAITING
 
 _TYPES = {
@@ -49,6 +50,12 @@ def unsupported(param: str, cure: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"{param} is not supported. {cure}", param, "unsupported_parameter")
 
 
+def unreadable(message: str, param: str | None, kind: str, gist: str) -> ApiError:
+    """For a part of a message. Claude Code drops the file from its history when an error has the added words."""
+    hint = {"image": " Could not process image.", "document": " Could not process PDF."}.get(kind, "")
+    return ApiError(400, message + hint, param, "unsupported_content", gist=gist)
+
+
 def model_in_use() -> ApiError:
     return ApiError(409, "Requests are under way. Wait for them, or end them with force.", code="model_in_use")
 
@@ -74,6 +81,9 @@ def api_error(error: Exception) -> ApiError:
                 f"length is {error.context} tokens; the request exceeds the available context size."
             )
         return ApiError(400, message, "messages", "context_length_exceeded", details, gist="The prompt is too long.")
+    if isinstance(error, ImageError):
+        named = re.match(r"The image at (\S+)", str(error))
+        return unreadable(str(error), named[1] if named else None, "image", error.gist)
     if isinstance(error, WorkerHangError):
         return ApiError(500, f"{error} Send the request again.", code="engine_crashed", gist="The engine hung.")
     if isinstance(error, WorkerCrashError):

@@ -9,7 +9,9 @@ from localspec.errors import LocalspecError
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 9931
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 128 << 20  # of a conversation
+MAX_TEXT_BYTES = 16 << 20  # of any other body, and of a conversation without its images
+MAX_HELD_BYTES = 512 << 20  # of all the bodies above MAX_TEXT_BYTES that are being read, wait or run
 MAX_HEADER_BYTES = 128 << 10
 MAX_NESTING = 64
 MAX_VALUES = 1_200_000  # in a body: room for the ids of a context of 2**20 tokens

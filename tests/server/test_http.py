@@ -94,7 +94,7 @@ UNREADABLE = {
     "another encoding": (400, message(body=TEXT.encode("cp1252"))),
     "zstd is not supported": (415, message("Content-Encoding: zstd")),
     "Content-Encoding says": (400, message("Content-Encoding: gzip", body=gzip.compress(BODY)[:-9])),
-    "16 MiB": (413, message("Content-Encoding: gzip", body=gzip.compress(b" " * (MAX_BODY_BYTES + 1), 1))),
+    "128 MiB": (413, message("Content-Encoding: gzip", body=gzip.compress(b" " * (MAX_BODY_BYTES + 1), 1))),
     "128 KiB": (431, message("Cookie: " + "a" * 8 * MAX_HEADER_BYTES)),
     "TLS": (400, b"\x16\x03\x01\x02\x00\x01"),
     "not valid HTTP": (400, message("Transfer-Encoding: chunked", body=b"no size\r\n", usual=["Host: localhost"])),

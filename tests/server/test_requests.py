@@ -157,7 +157,7 @@ def test_log_probabilities_on_the_other_routes(scripted):
         assert "".join(each["token"] for each in part["logprobs"]) == part["text"] == text
 
 
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "?"}}
 IMAGE_URL, INPUT_IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "input_image", "image_url": ""}
 USED = assistant([{"type": "tool_use", "id": "1", "name": "read", "input": {}}])
 SEARCHED = [{"type": "server_tool_use", "id": "1"}, {"type": "web_search_tool_result", "content": {"error_code": "x"}}]
@@ -188,10 +188,10 @@ def test_what_localspec_lacks_is_left_out_and_logged(scripted, path, body, kind)
 
 def test_the_model_is_told_what_was_left_out_and_reads_what_is_text(scripted):
     data = "data:text/plain;base64," + base64.b64encode("café".encode()).decode()
-    parts = [IMAGE_URL, {"type": "file", "file": {"filename": "a.txt", "file_data": data}}]
+    parts = [{"type": "input_audio"}, {"type": "file", "file": {"filename": "a.txt", "file_data": data}}]
     parts.append({"type": "document", "title": "Menu", "source": {"type": "text", "data": "soup"}})
     prompt = prompt_of(scripted, user(parts) + user("So?"), tools=[{"type": "file_search"}])
-    assert "[Content of type image_url was left out here: you cannot read it.]\na.txt\ncafé\nMenu\nsoup" in prompt
+    assert "[Content of type input_audio was left out here: you cannot read it.]\na.txt\ncafé\nMenu\nsoup" in prompt
     assert prompt.index("not available here: file_search.") < prompt.index("<|im_start|>user")
 
 

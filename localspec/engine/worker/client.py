@@ -12,6 +12,7 @@ from localspec.engine.embedding.messages import Embed, Vectors
 from localspec.engine.events import SAVE_SECONDS, Finished, ModelInfo, Progress, Round, Started, Swapped, TokenizedText
 from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.worker.heartbeat import TICK_SECONDS
+from localspec.engine.worker.images import SentImages
 from localspec.engine.worker.messages import Abort, Check, Load, Notice, Output, Pulse, Queued
 from localspec.engine.worker.watchdog import Watchdog
 from localspec.errors import LocalspecError
@@ -48,6 +49,7 @@ class EngineWorker:
     """The async client of the server and the chat. It belongs to one event loop."""
 
     engine_factory: str = "localspec.engine.engine:Engine"  # the worker imports it, and calls it as it would Engine
+    _images: SentImages  # that the present process holds
 
     def __init__(
         self,
@@ -111,7 +113,7 @@ class EngineWorker:
     def submit(self, call: Call) -> None:
         """The worker must be `ready`."""
         assert self._channel
-        self._channel.send((call.id, call.body))
+        self._channel.send((call.id, self._images.send(call.id, call.body)))
         call.state, self._calls[call.id] = "sent", call
 
     def abort(self, call: Call) -> None:
@@ -177,6 +179,7 @@ class EngineWorker:
         self.info, self._hang, self._watchdog = None, None, Watchdog()
         try:
             self._channel = AsyncChannel(*await asyncio.open_unix_connection(sock=child.channel.socket.dup()))
+            self._images = SentImages(self._channel)
             self._receiving = asyncio.create_task(self._receive(child, self._channel))
             outputs: asyncio.Queue[Output | Dropped] = asyncio.Queue()
             self.submit(Call(self._load, outputs.put_nowait))
@@ -220,7 +223,8 @@ class EngineWorker:
     async def _watch(self, child: ChildProcess) -> None:
         while child.alive and not self._hang:
             await asyncio.sleep(TICK_SECONDS)
-            self._watchdog.tick(self._preparing.id if self._preparing else None)
+            preparing = self._preparing.id if self._preparing else None
+            self._watchdog.tick(preparing, 0 if preparing is None else self._images.count(preparing))
             self._hang = self._watchdog.hang and f"The engine {self._watchdog.hang}, so it was ended."
         await asyncio.to_thread(child.stop)
 
@@ -244,6 +248,7 @@ class EngineWorker:
             elif isinstance(output, Finished | Vectors | ModelInfo | TokenizedText | Exception):
                 call.state = "over"
                 del self._calls[call_id]
+                self._images.release(call_id)
                 self._watchdog.note_end(call_id)
             call.receive(output)
 
@@ -265,6 +270,7 @@ class EngineWorker:
             lost += [preparing] * preparing.suspect
             preparing.suspect = True
         for call in calls:
+            self._images.release(call.id)
             call.state = "over" if call in lost else "unsent"
             call.receive(error if call in lost else Dropped())
 

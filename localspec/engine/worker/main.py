@@ -18,7 +18,8 @@ from localspec.engine.embedding.messages import Embed
 from localspec.engine.events import SAVE_SECONDS
 from localspec.engine.requests import Query, Request
 from localspec.engine.worker.heartbeat import send_pulses
-from localspec.engine.worker.messages import Abort, Load, Notice, Output, Queued
+from localspec.engine.worker.images import with_files
+from localspec.engine.worker.messages import Abort, Forget, Keep, Load, Notice, Output, Queued
 from localspec.engine.worker.outbox import Outbox
 from localspec.errors import USER_ERRORS, DeviceLostError
 from localspec.process import CLEAN_UP_SECONDS, Channel, ChannelClosedError, exit_after
@@ -125,6 +126,7 @@ class _Worker:
 
     def _receive(self) -> None:
         """It also ends the process once the parent is gone."""
+        files: dict[int, bytes] = {}
         with suppress(ChannelClosedError):
             while True:
                 request_id, body = self._channel.receive()
@@ -132,8 +134,12 @@ class _Worker:
                     with self._adding:
                         self._engine.abort(request_id)
                     self._wake.set()
+                elif isinstance(body, Keep):
+                    files[request_id] = self._channel.receive_bytes()
+                elif isinstance(body, Forget):
+                    del files[request_id]
                 else:
-                    self._arrivals.put((request_id, body))
+                    self._arrivals.put((request_id, with_files(body, files)))
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(CLEAN_UP_SECONDS)
         time.sleep(SAVE_SECONDS * self._ending)

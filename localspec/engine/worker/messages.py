@@ -1,7 +1,7 @@
 """What crosses the worker's channel.
 
 The parent sends (request id, Load), and once that is answered, (request id, Request | Query | Abort) at any time,
-or to the worker of an embedding model, (request id, Embed | Abort).
+or to the worker of an embedding model, (request id, Embed | Abort). Images come apart, as (key, Keep | Forget).
 The worker sends lists of (request id, output), a Pulse each tick, and a Notice at any time.
 An exception is a request's last output.
 
@@ -31,6 +31,14 @@ class Load:
 
 class Abort:
     """For a request that has been Queued. It still ends with Finished, or Vectors."""
+
+
+class Keep:
+    """The next message is an image's file, not pickled. Later requests and queries name it by this key."""
+
+
+class Forget:
+    """No later one names it."""
 
 
 class Queued:

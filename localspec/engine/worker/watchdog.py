@@ -6,6 +6,7 @@ from localspec.engine.worker.heartbeat import TICK_SECONDS
 
 STALL_SECONDS = 5.0  # from here on, the front ends say so
 HANG_SECONDS = 45.0  # above the deadline of a wait for the card, whose error says more
+IMAGE_SECONDS = 2.0  # more to prepare a request, for each image that may have to be decoded
 # After an abort, one report may be in the channel and one pass under way, however long that takes.
 _REPORTS_AFTER_ABORT = 2
 
@@ -17,11 +18,11 @@ class Watchdog:
         self._aborted: dict[int, float] = {}  # by request id: when
         self._reports: Counter[int] = Counter()  # since the abort
 
-    def tick(self, preparing: int | None = None) -> None:
+    def tick(self, preparing: int | None = None, images: int = 0) -> None:
         """`preparing` is the id of the request or query that has waited longest to be prepared or answered."""
         self._now += TICK_SECONDS
         if preparing != self._preparing:
-            self._preparing, self._preparing_since = preparing, self._now
+            self._preparing, self._preparing_since = preparing, self._now + images * IMAGE_SECONDS
 
     def note_progress(self) -> None:
         """Any pulse counts as progress while the worker has nothing to do."""

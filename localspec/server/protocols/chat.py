@@ -12,7 +12,7 @@ from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.chunks import ChoiceFormat, ChunkFields, ChunkWriter
 from localspec.server.protocols.client_tools import custom_input, custom_tool
 from localspec.server.protocols.common import Conversation, Function, Reasoning, ToolChoice, ToolName, first
-from localspec.server.protocols.content import Content, Json, Omissions, text_of
+from localspec.server.protocols.content import Content, Json, Omissions, content_of, newest
 from localspec.server.protocols.unsupported import Unsupported, empty_or
 from localspec.server.protocols.writer import Writer, logprob_entries, new_id
 
@@ -91,12 +91,14 @@ class ChatCompletion(ChunkFields, Conversation):
 
     def chat(self) -> Chat:
         omissions, roles = Omissions(), [message.role for message in self.messages]
-        # Agents pass on a tool's image in a user's message after the result, as that is where this API allows one.
-        newest = len(roles) - 1 if roles[-1] == "user" and roles[-2:-1] != ["tool"] else None
+        continues = self._continues()
+        new = newest(roles[:-1] if continues else roles)
         messages: list[Json] = [
             {
                 "role": message.role,
-                "content": text_of(message.content, f"messages.{at}.content", None if at == newest else omissions),
+                "content": content_of(
+                    message.content, message.role, f"messages.{at}.content", None if at == new else omissions
+                ),
                 "reasoning_content": message.reasoning_content or message.reasoning,
                 "tool_calls": [call.replayed() for call in message.tool_calls or ()],
                 "tool_call_id": message.tool_call_id,
@@ -104,7 +106,7 @@ class ChatCompletion(ChunkFields, Conversation):
             }
             for at, message in enumerate(self.messages)
         ]
-        begun = messages.pop() if self._continues() else {}
+        begun = messages.pop() if continues else {}
         tools = []
         for at, entry in enumerate(self.tools or ()):
             if tool := entry.tool(f"tools.{at}"):

@@ -94,7 +94,9 @@ class PrefillProgress:
 class ChunkWriter(Writer):
     def __init__(self, fields: ChunkFields, logprobs: bool, new_format: Callable[[], ChoiceFormat]) -> None:
         super().__init__()
-        self._fields, self._logprobs, self.tells_of_waits = fields, logprobs, bool(fields.return_waits)
+        self._logprobs, self.tells_of_waits = logprobs, bool(fields.return_waits)
+        self._with_progress, self._with_rounds = fields.return_progress, fields.return_rounds
+        self._with_usage = fields.stream_options and fields.stream_options.include_usage
         self._formats = [new_format() for _ in range(fields.choices)]
         self._id = new_id(self._formats[0].ID_PREFIX)
         self._progress = PrefillProgress()
@@ -109,7 +111,7 @@ class ChunkWriter(Writer):
         return [self._chunk(index, wait=wait)]
 
     def prefill(self, index: int, event: Started | Progress) -> Iterator[str]:
-        if self._fields.return_progress and (progress := self._progress.of(index, event)):
+        if self._with_progress and (progress := self._progress.of(index, event)):
             yield self._chunk(index, prompt_progress=progress)
 
     def round(self, index: int, done: Round) -> Iterator[str]:
@@ -120,7 +122,7 @@ class ChunkWriter(Writer):
             for part in done.parts
             if (choice := own.part(part))
         ]
-        extras = {"round": _statistics(done)} if self._fields.return_rounds else {}
+        extras = {"round": _statistics(done)} if self._with_rounds else {}
         if choices or extras:
             *others, last = choices or [own.empty()]
             yield from (self._chunk(index, choice) for choice in others)
@@ -133,7 +135,7 @@ class ChunkWriter(Writer):
         if len(self._replies) < len(self._formats):
             return [self._chunk(index, choice)]
         totals = _totals(sorted(self._replies, key=lambda each: each.index))
-        if self._fields.stream_options and self._fields.stream_options.include_usage:
+        if self._with_usage:
             usage = frame(self._envelope(self._formats[0].CHUNK_OBJECT, []) | totals)
             return [self._chunk(index, choice), usage, "data: [DONE]\n\n"]
         # A client that did not ask for the chunk without choices may not expect one.
@@ -150,7 +152,7 @@ class ChunkWriter(Writer):
             for own, reply in zip(self._formats, replies, strict=True)
         ]
         answer = self._envelope(self._formats[0].WHOLE_OBJECT, choices) | _totals(replies)
-        if self._fields.return_rounds:
+        if self._with_rounds:
             answer["rounds"] = [_statistics(done) | {"index": each.index} for each in replies for done in each.rounds]
         return answer
 

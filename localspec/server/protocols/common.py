@@ -15,7 +15,7 @@ from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.content import Json
 from localspec.server.protocols.unsupported import EVERY_API, Unsupported
 from localspec.server.protocols.writer import Writer
-from localspec.server.settings import MAX_STOP_STRINGS
+from localspec.server.settings import MAX_BODY_BYTES, MAX_STOP_STRINGS
 
 ToolChoice = Literal["auto", "none", "required"]
 ToolName = Annotated[str, Field(pattern=r'^[^\s<>"\\]+$')]
@@ -117,6 +117,8 @@ class Generation(Fields, ABC):
 
 class Conversation(Generation, ABC):
     """The fields of every API that goes through the chat template."""
+
+    MOST_BYTES: ClassVar[int] = MAX_BODY_BYTES
 
     chat_template_kwargs: Json | None = None
     thinking_budget_tokens: int | None = None

@@ -1,21 +1,22 @@
-"""Turns a message's parts into text. Clients resend their history, so a part that cannot be read must not fail it."""
+"""Turns a message's parts into text and images. Clients resend their history, so an old part must not fail it."""
 
-import base64
 import logging
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from localspec.server.errors import ApiError
+from localspec.engine.requests import Image
+from localspec.server.errors import ApiError, unreadable
+from localspec.server.protocols.inline import Inline
 from localspec.server.refusals import Repeats
 
 Json = dict[str, Any]
 Content = str | list[Json] | None
 
-# Claude Code drops the file from its history when an error has these words.
-_MEDIA_HINTS = {"image": " Could not process image.", "document": " Could not process PDF."}
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_TEXT_FILE = re.compile(r"data:(?:text/[^,]*|application/json[^,]*);base64,(.*)", re.DOTALL)
+_IMAGE_PARTS = ("image_url", "input_image", "image")
+_FILE_PARTS = ("file", "input_file", "document")
 _MOST_LOGGED = 8
 
 log = logging.getLogger(__name__)
@@ -29,9 +30,9 @@ class Omissions:
         self._kinds: dict[str, None] = {}
         self._tools: dict[str, None] = {}
 
-    def content(self, kind: str) -> str:
+    def content(self, kind: str, cause: str = "you cannot read it") -> str:
         self._kinds[name := _plain(kind)] = None
-        return f"[Content of type {name} was left out here: you cannot read it.]"
+        return f"[Content of type {name} was left out here: {cause}.]"
 
     def tool(self, kind: str) -> None:
         self._tools[_plain(kind)] = None
@@ -50,38 +51,75 @@ class Omissions:
         return [*messages[:at], {"role": "system", "content": note}, *messages[at:]]
 
 
-def text_of(content: object, param: str, omissions: Omissions | None) -> str:
+def newest(roles: Sequence[str]) -> int | None:
+    """The index of the message that the user has only now sent, if any. `roles` leave out a turn to be continued."""
+    turns = [at for at, role in enumerate(roles) if role not in ("system", "developer")][-2:]
+    last = [roles[at] for at in turns]
+    # Agents pass on a tool's image in a user's message after the result, as that is where every API allows one.
+    return turns[-1] if last[-1:] == ["user"] and last[0] != "tool" else None
+
+
+def content_of(content: object, role: str, param: str, omissions: Omissions | None) -> str | list[str | Image]:
     """Without `omissions`, what cannot be read is refused: the user has only now sent it, and would be misled."""
-    texts = []
-    for part in content if isinstance(content, list) else [content or ""]:
+    parts = list(_parts(content, param, omissions, sees=role in ("user", "tool")))
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def text_of(content: object, param: str, omissions: Omissions | None) -> str:
+    return "\n".join(map(str, _parts(content, param, omissions, sees=False)))
+
+
+def _parts(content: object, param: str, omissions: Omissions | None, *, sees: bool) -> Iterator[str | Image]:
+    for part in content or [""] if isinstance(content, list) else [content or ""]:
         part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type") or "text")
+        kind = str(part.get("type") or ("image_url" if "image_url" in part else "text"))
+        source, file = (each if isinstance(each := part.get(key), dict) else part for key in ("source", "file"))
+        labels = (part.get("title"), file.get("filename"), part.get("source"), part.get("context"))
+        names = [each for each in labels if isinstance(each, str)]
+        inline = _inline(part, source, file)
         if kind in _TEXT_PARTS:
-            text = part.get(_TEXT_PARTS[kind]) or ""
-            if not isinstance(text, str):
+            if not isinstance(text := part.get(_TEXT_PARTS[kind]) or "", str):
                 raise ApiError(400, f"The text of a part of {param} must be a string.", param)
-        elif (text := _attached_text(kind, part, param, omissions)) is None:
-            if omissions is None:
-                message = f"Content of type {kind[:40]} is not supported: localspec reads only text. Leave it out."
-                raise ApiError(400, message + _MEDIA_HINTS.get(kind, ""), param, "unsupported_content")
-            text = omissions.content(kind)
-        texts.append(text)
-    return "\n".join(texts)
+            yield text
+        elif kind == "document" and source.get("type") == "text":
+            yield from (*names, text_of(source.get("data"), param, omissions))
+        elif kind == "search_result" or (kind == "document" and source.get("type") == "content"):
+            yield from (*names, *_parts(source.get("content"), param, omissions, sees=sees))
+        elif kind in _FILE_PARTS and (text := _text_file(inline)) is not None:
+            yield from (*names, text)
+        elif sees and kind in _IMAGE_PARTS:
+            yield _image(inline, kind, param, omissions)
+        elif sees and kind in _FILE_PARTS and inline.is_image:
+            yield from (*names, _image(inline, kind, param, omissions))
+        elif omissions:
+            yield omissions.content(kind)
+        else:
+            cause = "is not supported: localspec reads only text and images, as inline base64 data. Leave it out."
+            raise unreadable(f"Content of type {kind[:40]} {cause}", param, kind, f"Content of type … {cause}")
 
 
-def _attached_text(kind: str, part: Json, param: str, omissions: Omissions | None) -> str | None:
-    """A document, a file or a search result that is text, under its name."""
-    source, file = (each if isinstance(each := part.get(key), dict) else part for key in ("source", "file"))
-    text = None
-    if kind == "document" and source.get("type") == "text":
-        text = text_of(source.get("data"), param, omissions)
-    elif kind == "search_result" or (kind == "document" and source.get("type") == "content"):
-        text = text_of(source.get("content"), param, omissions)
-    elif kind in ("file", "input_file") and (found := _TEXT_FILE.fullmatch(str(file.get("file_data")))):
-        with suppress(ValueError):
-            text = base64.b64decode(found[1]).decode("utf-8-sig")
-    labels = (part.get("title"), file.get("filename"), part.get("source"), part.get("context"))
-    return None if text is None else "\n".join([*(each for each in labels if isinstance(each, str)), text])
+def _inline(part: Json, source: Json, file: Json) -> Inline:
+    link = part.get("image_url")
+    urls = (link.get("url") if isinstance(link, dict) else link, source.get("url"), file.get("file_url"))
+    data = source.get("data") or file.get("file_data")
+    return Inline(data, is_base64=True) if data else Inline(next(filter(None, urls), None))
+
+
+def _text_file(inline: Inline) -> str | None:
+    with suppress(ValueError):
+        return inline.data().decode("utf-8-sig") if inline.is_text else None
+    return None
+
+
+def _image(inline: Inline, kind: str, param: str, omissions: Omissions | None) -> Image | str:
+    try:
+        return Image(inline.data(), is_new=omissions is None, name=f"at {param}")
+    except ValueError as error:
+        if omissions:
+            return omissions.content(kind, str(error))
+        cause = f"cannot be read, because {error}. Send it as data:image/png;base64,DATA."
+        raise unreadable(f"The image at {param} {cause}", param, "image", f"The image at … {cause}") from None
 
 
 def _plain(kind: str) -> str:

@@ -13,7 +13,7 @@ from localspec.server.body import Fields, finite
 from localspec.server.errors import ApiError
 from localspec.server.protocols.client_tools import MESSAGES_TOOLS
 from localspec.server.protocols.common import Conversation, Format, ToolChoice, ToolName, first
-from localspec.server.protocols.content import Content, Json, Omissions, text_of
+from localspec.server.protocols.content import Content, Json, Omissions, content_of, newest, text_of
 from localspec.server.protocols.writer import Writer, frame, new_id, outcome, timings
 from localspec.server.tickets import Reply
 
@@ -45,6 +45,10 @@ class _Block(Fields):
 class _Message(Fields):
     role: Literal["system", "user", "assistant"]
     content: str | list[_Block]
+
+    @property
+    def blocks(self) -> list[_Block]:
+        return [_Block(text=self.content)] if isinstance(self.content, str) else self.content
 
 
 class _Tool(Fields):
@@ -93,12 +97,13 @@ class Messages(Conversation):
         system, omissions = self.system, Omissions()
         if isinstance(system, list):
             system = [block for block in system if not str(block.get("text")).startswith(_ATTRIBUTION)]
-        messages = [{"role": "system", "content": text_of(system, "system", omissions)}] if system else []
+        messages: list[Json] = [{"role": "system", "content": text_of(system, "system", omissions)}] if system else []
+        roles = [message.role for message in self.messages]
+        continued = roles[-1] == "assistant" and all(each.type != "tool_use" for each in self.messages[-1].blocks)
+        new = newest(roles[:-1] if continued else roles)
         for index, message in enumerate(self.messages):
-            is_new = index == len(self.messages) - 1 and message.role == "user"
-            messages += _turns(message, f"messages.{index}.content", omissions, is_new=is_new)
-        continued = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
-        begun = messages.pop() if continued else {}
+            messages += _turns(message, f"messages.{index}.content", omissions, is_new=index == new)
+        begun = messages.pop() if continued and messages[-1]["role"] == "assistant" else {}
 
         # As with Anthropic's own models, there is thinking only on request.
         effort = self.output_config.effort if self.output_config else None
@@ -110,7 +115,7 @@ class Messages(Conversation):
             (at, each) for at, each in enumerate(self.tools or ()) if not each.defer_loading or each.name in loaded
         ]
         tools = [tool for at, each in offered if (tool := _tool(each, f"tools.{at}", omissions))]
-        if offered and not tools and messages and messages[-1]["content"].startswith(_SEARCH_REQUEST):
+        if offered and not tools and messages and str(messages[-1]["content"]).startswith(_SEARCH_REQUEST):
             raise ApiError(
                 400, "Web search is not available: localspec cannot search.", "tools", "unsupported_parameter"
             )
@@ -169,13 +174,12 @@ def _reference_as_text(part: Json) -> Json:
 
 def _turns(message: _Message, param: str, omissions: Omissions, *, is_new: bool) -> list[Json]:
     """Tool results come inside a user's message, and become messages of their own before it."""
-    blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
     results, thoughts, calls, texts = [], [], [], []
-    for block in blocks:
+    for block in message.blocks:
         if block.type == "tool_result":
             content = [*map(_reference_as_text, block.content)] if isinstance(block.content, list) else block.content
-            text = text_of(content, param, omissions)
-            results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
+            result = content_of(content, "tool", param, omissions)
+            results.append({"role": "tool", "content": result, "tool_call_id": block.tool_use_id})
         elif block.type == "thinking":
             thoughts.append(block.thinking)
         elif block.type == "tool_use":
@@ -186,7 +190,7 @@ def _turns(message: _Message, param: str, omissions: Omissions, *, is_new: bool)
             )
     own = {
         "role": message.role,
-        "content": text_of(texts, param, None if is_new and not results else omissions),
+        "content": content_of(texts, message.role, param, None if is_new and not results else omissions),
         "reasoning_content": "\n".join(thoughts) or None,
         "tool_calls": calls,
     }

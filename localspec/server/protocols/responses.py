@@ -11,7 +11,7 @@ from localspec.server.body import Fields
 from localspec.server.errors import ApiError, unsupported
 from localspec.server.protocols.client_tools import RESPONSES_TOOLS, custom_tool
 from localspec.server.protocols.common import Conversation, Format, Function, Reasoning, ToolChoice, first
-from localspec.server.protocols.content import Json, Omissions, text_of
+from localspec.server.protocols.content import Json, Omissions, content_of, newest, text_of
 from localspec.server.protocols.responses_writer import Offer, ResponseWriter
 from localspec.server.protocols.unsupported import Unsupported, empty_or
 from localspec.server.protocols.writer import Writer
@@ -30,6 +30,12 @@ class _Item(Fields):
     arguments: Any = None
     output: Any = None
     input: Any = None
+
+    @property
+    def speaker(self) -> str:
+        if self.type == "message":
+            return self.role or "user"
+        return "tool" if self.type.endswith("_output") else "assistant"
 
 
 class _Tool(Fields):
@@ -73,11 +79,9 @@ class Responses(Conversation):
         if items and items[-1].type == "item_reference":
             raise unsupported("input that ends in an item_reference", "Nothing is stored, so send the item itself.")
         omissions = Omissions()
-        # Agents pass on a tool's image in a user's message after the result.
-        follows_result = len(items) > 1 and items[-2].type.endswith("_output")
+        new = newest([item.speaker for item in items])
         for index, item in enumerate(items):
-            is_new = index == len(items) - 1 and item.role == "user" and not follows_result
-            _add_item(messages, item, f"input.{index}", None if is_new and item.type == "message" else omissions)
+            _add_item(messages, item, f"input.{index}", None if index == new else omissions)
         if not messages:
             raise ApiError(400, "input is empty. Give at least one message.", "input")
         tools = [tool for tool, _ in self._offers(omissions)]
@@ -164,12 +168,13 @@ def _add_item(messages: list[Json], item: _Item, param: str, omissions: Omission
         # The results of shell and apply_patch are records, not parts.
         record = item.model_dump(include={"status", "output"}, exclude_none=True)
         is_record = item.type in ("shell_call_output", "apply_patch_call_output")
-        text = json.dumps(record, ensure_ascii=False) if is_record else text_of(item.output, param, omissions)
-        messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id})
+        output = json.dumps(record, ensure_ascii=False) if is_record else item.output
+        content = content_of(output, "tool", param, omissions)
+        messages.append({"role": "tool", "content": content, "tool_call_id": item.call_id})
     elif item.type == "message" and item.role == "assistant":
         turn(fresh=answered)["content"] += text_of(item.content, param, omissions)
     elif item.type == "message":
-        messages.append({"role": item.role or "user", "content": text_of(item.content, param, omissions)})
+        messages.append({"role": item.speaker, "content": content_of(item.content, item.speaker, param, omissions)})
     else:
         # As a tool result: the model would copy an assistant's note, and a user's would end the turn.
         messages.append({"role": "tool", "content": text_of([{"type": item.type}], param, omissions)})
