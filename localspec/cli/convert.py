@@ -1,11 +1,14 @@
 """localspec convert"""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from localspec.cli.output import write
+from localspec.cli.options import NoMmproj
+from localspec.cli.output import note, write
 from localspec.cli.progress import ProgressDisplay
 from localspec.engine.events import Progress
 from localspec.errors import LocalspecError
@@ -21,10 +24,12 @@ def convert(
         Option("--outfile", "-o", metavar="FILE", help="By default CHECKPOINT-TYPE.gguf, in the current folder."),
     ] = None,
     outtype: Annotated[str, Option("--outtype", metavar="TYPE", help=", ".join(CONVERSION_TYPES) + ".")] = "Q8_0",
-    force: Annotated[bool, Option("--force", help="Replace the output file if it exists.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace the output files if they exist.")] = False,
+    no_mmproj: NoMmproj = False,
 ) -> None:
-    """Turn a safetensors checkpoint into a GGUF file."""
-    from localspec.gguf.convert.writer import convert_checkpoint
+    """Turn a safetensors checkpoint into a GGUF file, and its vision tower into an mmproj file beside that."""
+    from localspec.gguf.convert.writer import mmproj_conversion, model_conversion
+    from localspec.hub.mmproj_names import mmproj_name
 
     weight_type = conversion_type(outtype)
     output = (outfile or Path(f"{checkpoint.resolve().name}-{weight_type}.gguf")).expanduser()
@@ -32,10 +37,22 @@ def convert(
         raise LocalspecError(f"{output} is a folder. Give --outfile the name of a file.")
     if output.exists() and not force:
         raise LocalspecError(f"{output} exists. Choose another --outfile, or add --force to replace it.")
-    with ProgressDisplay() as display:
+    model = model_conversion(checkpoint := checkpoint.expanduser(), weight_type)
+    tower_type = weight_type if weight_type in ("F32", "BF16") else "F16"
+    mmproj = output.with_name(mmproj_name(output.name, tower_type))
+    with ProgressDisplay() as display, ExitStack() as staged:  # neither file appears before both are written
 
-        def report(done: int, total: int) -> None:
-            display(Progress("convert", output.name, done, total))
+        def reporting(path: Path) -> Callable[[int, int], None]:
+            return lambda done, total: display(Progress("convert", path.name, done, total))
 
-        convert_checkpoint(checkpoint.expanduser(), output, weight_type, report)
-    write(f"{output}\n")
+        try:
+            if tower := None if no_mmproj else mmproj_conversion(checkpoint, tower_type):
+                if mmproj.exists() and not force:
+                    raise LocalspecError(f"{mmproj} exists. Add --force to replace it.")
+                staged.enter_context(tower.staged(mmproj, reporting(mmproj)))
+        except LocalspecError as error:
+            raise LocalspecError(f"{error}\nTo convert the model without its vision tower, add --no-mmproj.") from None
+        staged.enter_context(model.staged(output, reporting(output)))
+    write(f"{output}\n{mmproj}\n" if tower else f"{output}\n")
+    if not (tower or no_mmproj) and mmproj.exists():
+        note(f"Warning: The checkpoint has no vision tower, but {mmproj} will be taken for its own. Move that away.")

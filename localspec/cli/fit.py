@@ -1,7 +1,7 @@
 """localspec fit"""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,6 +18,7 @@ _ROWS = {
     "Weights": "weight_bytes",
     "Experts": "expert_bytes",
     "Drafters": "drafter_bytes",
+    "Vision": "vision_bytes",
     "Cache": "cache_bytes",
     "State": "state_bytes",
     "Scratch": "scratch_bytes",
@@ -39,7 +40,7 @@ def fit(
     """Say what fits where, without loading or downloading. The exit status is 1 if it does not fit."""
     from localspec.engine.loading import fitting
 
-    options = options_for(model)
+    options = replace(options_for(model), long_lived=True)  # as serve and chat load it
     found = fitting.fit(options, cards)
     served = found if for_serving(options) == options else fitting.fit(for_serving(options), cards)
     for warning in found.warnings:
@@ -62,14 +63,22 @@ def _describe(found: "Fit", served: "Fit") -> Iterator[str]:
             f"Its experts live in the host's memory, which needs {host.total_bytes / 1e9:.2f} GB and has "
             f"{host.free_bytes / 1e9:.2f} GB free. VRAM caches {found.resident_experts:.0%} of them."
         )
+    if (vision := found.vision) and vision.streamed_bytes:
+        yield (
+            f"Its vision tower is streamed from {vision.streamed_bytes / 1e9:.2f} GB of RAM, and takes "
+            f"{vision.size_bytes / 1e9:.2f} GB of {vision.place} at the first image."
+        )
+    elif vision:
+        yield f"Its vision tower is resident, in {vision.size_bytes / 1e9:.2f} GB of {vision.place}."
     if found.cures:
         yield f"Try {', or '.join(found.cures)}."
     if found.estimated:
         yield f"This is an estimate: {found.download_bytes / 1e9:.1f} GB is not downloaded yet."
     yield ""
     yield f"{'GB':<10}" + "".join(f"{place.name:>10}" for place in found.places)
+    shown = {"Experts": offloaded, "Vision": vision and not vision.streamed_bytes}
     for label, field in _ROWS.items():
-        if offloaded or label != "Experts":
+        if shown.get(label, True):
             yield f"{label:<10}" + "".join(f"{getattr(place, field) / 1e9:>10.2f}" for place in found.places)
     yield ""
     room = ", and the experts their cache" * offloaded

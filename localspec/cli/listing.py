@@ -43,7 +43,7 @@ def one_line(text: str) -> str:
 
 
 def _row(model: "Listed", overview: "Overview") -> tuple[str, ...]:
-    size = "-" if model.size_bytes is None else describe_size(model.size_bytes)
+    size = "-" if model.size_bytes is None else describe_size(model.size_bytes + (model.mmproj_size_bytes or 0))
     fits = "error" if overview.problem else {True: "yes", False: "no", None: "-"}[overview.fits]
     return one_line(model.name), size, overview.quantization or "-", fits, overview.kind, model.origin
 
@@ -53,6 +53,8 @@ def _fields(model: "Listed", overview: "Overview") -> dict[str, object]:
         "name": model.name,
         "path": model.path and str(model.path),
         "size_bytes": model.size_bytes,
+        "mmproj": model.mmproj and str(model.mmproj),
+        "mmproj_size_bytes": model.mmproj_size_bytes,
         "drafter": overview.kind == "drafter",
         "origin": model.origin,
     } | vars(overview)

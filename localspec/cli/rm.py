@@ -19,7 +19,8 @@ def rm(
 ) -> None:
     """Delete a model that localspec fetched or converted.
 
-    It asks first. Drafters stay, and so does every file that you or another tool, such as ollama, put there.
+    It asks first. Its vision tower goes too, unless another model uses that. Drafters stay, and so does every file
+    that you or another tool, such as ollama, put there.
     """
     from localspec.hub.removal import files_of
 

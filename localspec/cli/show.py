@@ -37,6 +37,8 @@ def show(
         write(found.template)
     else:
         write_result(asdict(found), "\n\n".join(_sections(found)), json)
+    if found.vision_problem:
+        note(f"Warning: It sees no images. {found.vision_problem}")
     if found.problem or not found.path:
         note(f"Warning: It cannot be loaded. {found.problem}" if found.problem else absent)
 
@@ -55,6 +57,7 @@ def _sections(found: "Description") -> Iterator[str]:
         "from": found.origin,
         "repository": found.repository,
         "path": found.path,
+        "vision tower": found.mmproj,
     }
     sections = {
         "Model": _table({label: value for label, value in about.items() if value}),

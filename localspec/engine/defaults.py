@@ -13,6 +13,8 @@ _SETS_ASIDE = {
     "draft": ("draft_max", "draft_len", "device_draft"),
     "draft_max": ("draft_len",),
     "draft_len": ("draft_max",),
+    "image_min_tokens": ("image_max_tokens",),
+    "image_max_tokens": ("image_min_tokens",),
     "split": ("tensor_split",),
     "tensor_split": ("split",),
 }

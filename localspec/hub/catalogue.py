@@ -31,7 +31,7 @@ _LIST = cs.custom_error_schema(_NAMES, "names", custom_error_message='a list suc
 _LOADING = (
     dict.fromkeys(("device", "kernels", "split", "tensor_split", "device_draft", "cache_type_k", "cache_type_v"), _TEXT)
     | dict.fromkeys(("draft_max", "draft_len", "expert_vram"), cs.int_schema(ge=0))
-    | dict.fromkeys(("parallel", "threads"), _COUNT)
+    | dict.fromkeys(("parallel", "threads", "image_min_tokens", "image_max_tokens"), _COUNT)
     | dict.fromkeys(("cache_ram", "cache_disk"), cs.int_schema(ge=-1))
     | {"chat_template_file": _TEXT}
 )
@@ -82,7 +82,7 @@ class Catalogue:
 def check_loading_options(options: Mapping[str, object]) -> None:
     """For options that come from a program, not from a file."""
     try:
-        validate(table(_LOADING | {"context": _COUNT, "draft": _TEXT}), dict(options))
+        validate(table(_LOADING | {"context": _COUNT, "draft": _TEXT, "mmproj": _TEXT}), dict(options))
     except InvalidError as error:
         raise LocalspecError(f"The option {error}") from None
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from localspec.errors import LocalspecError
 from localspec.hub.catalogue import load_catalogue
 from localspec.hub.fetch import conversion_of, converted_path, gguf_on_disk
+from localspec.hub.mmproj_names import is_mmproj
 from localspec.hub.other_runners.llama_cpp import SHARED_CACHE
 from localspec.hub.other_runners.search import Others, find_others
 from localspec.hub.resolve import look_up, look_up_name
@@ -21,7 +22,7 @@ def installed_models() -> list[str]:
     for each in others:
         if not (each.refusal or (each.owner == SHARED_CACHE and each.path in paths.values())):
             paths.setdefault(each.name, each.path)
-    return [name for name, path in paths.items() if path and not is_drafter(path)]
+    return [name for name, path in paths.items() if path and _is_model(path)]
 
 
 def is_installed(name: str) -> bool:
@@ -32,7 +33,11 @@ def is_installed(name: str) -> bool:
     except LocalspecError:
         return False
     path = found and file_on_disk(found[1].source, others)
-    return path is not None and not is_drafter(path)
+    return path is not None and _is_model(path)
+
+
+def _is_model(path: Path) -> bool:
+    return not (is_drafter(path) or is_mmproj(path.name))
 
 
 def file_on_disk(source: Source, others: Others | None = None) -> Path | None:

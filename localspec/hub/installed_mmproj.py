@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from localspec.errors import LocalspecError
@@ -28,8 +29,8 @@ def mmproj_on_disk(entry: Entry, path: Path | None, others: Others) -> Path | No
         return projector
     if not (home := _home(entry, path, others)):
         return _beside(path) if path else None
-    files, question = _repo_files(home.repo, others), mmproj_question(entry, path, others)
-    return files.get(mmproj_in_repo(home.wanted, files) or (recall_mmproj(question) if question else "") or "")
+    files = _repo_files(home.repo, others)
+    return files.get(mmproj_in_repo(home.wanted, files) or recall_mmproj(home) or "")
 
 
 def sure_mmproj(entry: Entry, path: Path | None, others: Others) -> Path | None:
@@ -55,23 +56,13 @@ def mmproj_source(name: str, others: Others) -> Path | HubGguf:
 
 
 def mmproj_question(entry: Entry, path: Path | None, others: Others) -> HubGguf | None:
-    """The tower that the entry names, or the model whose tower to look for, at the model's revision if that is known.
-
-    None for a model that gets no tower from the hub.
-    """
-    source = entry.source
-    named = mmproj_source(entry.mmproj, others) if entry.mmproj and entry.mmproj != "none" else None
-    if entry.mmproj and not isinstance(named, HubGguf):
+    """The tower that the entry names, or else the model whose tower to look for. None if the hub has no say."""
+    source, home = entry.source, None if isinstance(entry.source, Path) else _home(entry, path, others)
+    if not entry.mmproj:
+        return HubGguf(source.repo, path.name) if path and not (home or isinstance(source, Path)) else home
+    if entry.mmproj == "none" or isinstance(named := mmproj_source(entry.mmproj, others), Path):
         return None
-    if isinstance(named, HubGguf) and (isinstance(source, Path) or named.repo != Repo(source.repo.id)):
-        return named
-    if isinstance(source, Path):
-        return None
-    if not (home := _home(entry, path, others)):
-        return named if isinstance(named, HubGguf) else HubGguf(source.repo, path.name) if path else None
-    cached = place_in_cache(path) if path else None
-    commit = cached[1] if cached else source.known_revision if isinstance(source, HubGguf) else None
-    return HubGguf(source.repo, (named if isinstance(named, HubGguf) else home).wanted, commit)
+    return replace(home, wanted=named.wanted) if home and named.repo == Repo(home.repo.id) else named
 
 
 def converted_from(entry: Entry, path: Path | None) -> HubCheckpoint | None:
@@ -86,17 +77,18 @@ def converted_mmproj(source: HubCheckpoint) -> Path:
 
 
 def _home(entry: Entry, path: Path | None, others: Others) -> HubGguf | None:
-    """The repository that the model's file came from, and its name there."""
+    """The repository that the model's file came from, its name there, and its commit as far as that is known."""
     source = entry.source
     if converted_from(entry, path):
         return None
-    found = next((HubGguf(Repo(each.repo), each.file) for each in others if each.path == path and each.repo), None)
     if path and (cached := place_in_cache(path)):
-        found = HubGguf(cached[0], cached[2])
+        repo, commit, name = cached
+        return HubGguf(source.repo if isinstance(source, HubGguf) else repo, name, commit)
+    copy = next((HubGguf(Repo(each.repo), each.file) for each in others if each.path == path and each.repo), None)
     if not isinstance(source, HubGguf):
-        return found
+        return copy
     answer = recall_answer(source)
-    return HubGguf(source.repo, answer.file if answer and answer.path == path else (found or source).wanted)
+    return replace(source, wanted=answer.file if answer and answer.path == path else (copy or source).wanted)
 
 
 def _repo_files(repo: Repo, others: Others) -> dict[str, Path]:

@@ -11,13 +11,15 @@ from localspec.hub.cache import cache_folder
 from localspec.hub.catalogue import Entry, load_catalogue
 from localspec.hub.fetch import converted_folder
 from localspec.hub.installed import file_on_disk
+from localspec.hub.installed_mmproj import sure_mmproj
+from localspec.hub.mmproj_names import is_mmproj
 from localspec.hub.other_runners.found import Warn
 from localspec.hub.other_runners.llama_cpp import SHARED_CACHE
 from localspec.hub.other_runners.search import Others, find_others, owner_of
 from localspec.hub.receipts import fetched_files, was_fetched
 from localspec.hub.resolve import look_up
 from localspec.hub.side_files import is_drafter
-from localspec.hub.sources import HubCheckpoint, Source, is_gguf_name
+from localspec.hub.sources import HubCheckpoint, Source, file_name, is_gguf_name
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,14 @@ class Listed:
     drafter: bool
     origin: str
     entry: Entry
+    mmproj: Path | None  # of a model that is on this disk
+    mmproj_size_bytes: int | None
 
 
 def list_models(warn: Warn = lambda _: None) -> list[Listed]:
     """The catalogue's entries, then whatever else localspec has fetched or converted, then other runners' models."""
     entries, others = load_catalogue().entries, find_others(warn)
-    listed = [_listed(name, entry, others) for name, entry in entries.items()]
+    listed = [_listed(name, entry, others) for name, entry in entries.items() if not is_mmproj(file_name(entry.source))]
     for name in _own_names(entries):
         if (own := _named(name, others)) and own.path and all(own.path != each.path for each in listed):
             listed.append(own)
@@ -61,8 +65,10 @@ def _own_names(entries: Mapping[str, Entry]) -> Iterator[str]:
     checkpoints = {
         each.source.repo.id: name for name, each in entries.items() if isinstance(each.source, HubCheckpoint)
     }
-    yield from (f"{repo.id}:{name}" for repo, name in fetched_files() if is_gguf_name(name))
+    yield from (f"{repo.id}:{name}" for repo, name in fetched_files() if is_gguf_name(name) and not is_mmproj(name))
     for path in sorted(converted_folder().glob("*/*.gguf")):
+        if is_mmproj(path.name):
+            continue
         repo_id, _, weight_type = f"{path.parent.name}/{path.stem.partition('@')[0]}".rpartition("-")
         yield f"{checkpoints.get(repo_id, repo_id)}:{weight_type}"
 
@@ -82,4 +88,7 @@ def _listed(name: str, entry: Entry, others: Others) -> Listed:
         for part in all_parts(path.name):
             with suppress(OSError):  # loading names the part that is missing
                 size += path.with_name(part).stat().st_size
-    return Listed(name, path, size, is_drafter(path or source), origin_of(source, path, others), entry)
+    drafter = is_drafter(path or source)
+    tower = sure_mmproj(entry, path, others) if path and not drafter else None
+    tower_size = tower.stat().st_size if tower else None
+    return Listed(name, path, size, drafter, origin_of(source, path, others), entry, tower, tower_size)

@@ -51,11 +51,13 @@ def find_mmproj(
         return None
     try:
         if not model.mmproj and (checkpoint := converted_from(model, model.path)):
-            return _convert(checkpoint, report, insist)
+            return _convert(question, checkpoint, report, insist)
         return _download(question, bool(model.mmproj), report, insist)
     except LocalspecError as error:
         if not is_settled(question):
             remember_mmproj(question, "", int(time.time()) + _PAUSE_SECONDS)
+        if insist:
+            raise
         raise LocalspecError(f"{error} To try again, run: localspec pull {model.name}") from None
 
 
@@ -99,7 +101,7 @@ def _listing(question: HubGguf, report: Callable[[int, int, str], None], retry: 
         raise
 
 
-def _convert(source: HubCheckpoint, report: Report, insist: bool) -> Path | None:
+def _convert(question: HubGguf, source: HubCheckpoint, report: Report, insist: bool) -> Path | None:
     """A checkpoint that was deleted once its model was converted is too large to fetch unasked."""
     from localspec.gguf.convert.vision import STORED_PREFIX
     from localspec.gguf.convert.writer import convert_mmproj
@@ -109,5 +111,10 @@ def _convert(source: HubCheckpoint, report: Report, insist: bool) -> Path | None
         return None
     output = converted_mmproj(source)
     with exclusive_lock(output.with_name(f".{output.name}.lock")):
-        made = output.exists() or convert_mmproj(folder, output, "F16", lambda *done: report("convert", *done, ""))
-    return output if made else None
+        if output.exists() or convert_mmproj(
+            folder, output, "F16", lambda done, total: report("convert", done, total, "")
+        ):
+            remember_mmproj(question, output.name)
+            return output
+    remember_mmproj(question, "")
+    return None

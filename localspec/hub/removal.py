@@ -9,15 +9,27 @@ from pathlib import Path
 from localspec.errors import LocalspecError
 from localspec.gguf.conversion_types import CONVERSION_TYPES
 from localspec.hub.answers import recall_answer
-from localspec.hub.cache import PARTIAL_SUFFIX, cached_gguf, cached_snapshots, download_lock, repo_folder
-from localspec.hub.fetch import conversion_of, converted_path
+from localspec.hub.cache import (
+    PARTIAL_SUFFIX,
+    cached_gguf,
+    cached_snapshots,
+    download_lock,
+    place_in_cache,
+    repo_folder,
+)
+from localspec.hub.catalogue import Entry
+from localspec.hub.fetch import conversion_of, converted_folder, converted_path
 from localspec.hub.installed import file_on_disk
+from localspec.hub.installed_mmproj import sure_mmproj
+from localspec.hub.inventory import list_models
+from localspec.hub.mmproj_names import is_mmproj
 from localspec.hub.other_runners.llama_cpp import SHARED_CACHE
 from localspec.hub.other_runners.ollama import OLLAMA
 from localspec.hub.other_runners.search import find_others
 from localspec.hub.receipts import receipt_path, was_fetched
 from localspec.hub.repo_files import CHECKPOINT_SETTINGS, WEIGHTS_INDEX, gguf_parts
 from localspec.hub.resolve import look_up
+from localspec.hub.side_files import is_drafter
 from localspec.hub.sources import HubCheckpoint, HubGguf, Repo
 
 
@@ -56,7 +68,22 @@ def files_of(name: str) -> list[ModelFile]:
             f"localspec did not fetch {files[0].path}, so it is left alone.\n"
             f"To delete the whole repository from the cache, run: hf cache rm model/{source.repo.id}"
         )
+    files += _mmproj(entry, {file.path.resolve() for file in files if file.to_delete})
     return list({file.path.resolve(): file for file in files}.values())
+
+
+def _mmproj(entry: Entry, going: set[Path]) -> Iterator[ModelFile]:
+    """The vision tower is deleted with the last model that uses it."""
+    path = file_on_disk(entry.source, others := find_others())
+    if not path or is_drafter(path) or is_mmproj(path.name) or not (tower := sure_mmproj(entry, path, others)):
+        return
+    users = [each.path for each in list_models() if each.mmproj and each.mmproj.samefile(tower)]
+    if all(user and user.resolve() in going for user in users):
+        if cached := place_in_cache(tower):
+            yield _cached(cached[0], repo_folder(cached[0]) / "snapshots" / cached[1], cached[2])
+        else:
+            own = tower.is_relative_to(converted_folder()) and not tower.is_symlink()
+            yield ModelFile(tower, tower.stat().st_size, (tower,) if own else ())
 
 
 def _refuse_if_anothers(name: str, path: Path) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from localspec.gguf.split_names import all_parts, parse_split_name
 from localspec.hub.repo_files import WEIGHT_TYPE
-from localspec.hub.sources import HubGguf, Source, is_gguf_name
+from localspec.hub.sources import Source, file_name, is_gguf_name
 
 _DFLASH_WORDS = ("DFLASH", "DFLASH2")
 
@@ -26,8 +26,7 @@ def side_drafters(model: Path) -> tuple[str, ...]:
 
 
 def is_drafter(source: Source) -> bool:
-    name = source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
-    return is_drafter_name(name)
+    return is_drafter_name(file_name(source))
 
 
 def is_drafter_name(name: str) -> bool:

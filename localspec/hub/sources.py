@@ -36,6 +36,11 @@ class HubCheckpoint:
 Source = Path | HubGguf | HubCheckpoint
 
 
+def file_name(source: Source) -> str:
+    """Or what stands for one."""
+    return source.name if isinstance(source, Path) else source.wanted if isinstance(source, HubGguf) else ""
+
+
 def is_repo_id(text: str) -> bool:
     return _REPO_ID.fullmatch(text) is not None and "--" not in text and ".." not in text
 

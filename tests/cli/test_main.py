@@ -57,7 +57,7 @@ def test_a_server_has_four_slots_as_memory_allows_unless_it_is_told(given, serve
 
 
 def test_every_engine_option_reaches_another_process():
-    values = dict.fromkeys(inspect.signature(engine_options).parameters, 7)
+    values = dict.fromkeys(inspect.signature(engine_options).parameters.keys() - {"no_mmproj"}, 7)
     flags = engine_flags(EngineOptions("m", **values))
     options = parse(engine_options, flags)("m")
     assert {name: int(Path(str(getattr(options, name))).name) for name in values} == values

@@ -61,11 +61,11 @@ def test_the_command_line_wins_over_the_entry(user_catalogue, given, set_aside):
 
 
 def test_an_entry_can_hold_every_loading_option(user_catalogue):
-
-    write_entry(user_catalogue, path="a.gguf", **ENTRY, draft="none", draft_len=1, chat_template_file="t.jinja")
+    more = {"draft": "none", "draft_len": 1, "image_min_tokens": 1, "image_max_tokens": 2, "mmproj": "none"}
+    write_entry(user_catalogue, path="a.gguf", **ENTRY, **more, chat_template_file="t.jinja")
     held = load_catalogue().entries["mine"].options
-    flags = set(inspect.signature(engine_options).parameters) - {"gpu_layers", "n_cpu_moe"}
-    assert {*held, "context"} == flags == set(localspec.LoadOptions.__annotations__)
+    flags = set(inspect.signature(engine_options).parameters) - {"gpu_layers", "n_cpu_moe", "no_mmproj"}
+    assert {*held, "context", "mmproj"} == flags == set(localspec.LoadOptions.__annotations__)
     assert held["chat_template_file"] == str(user_catalogue.with_name("t.jinja"))
     assert with_entry(engine_options()("mine")).parallel == 1
 

@@ -96,7 +96,7 @@ def test_auto_takes_two_cards_when_they_are_faster_or_needed(emulator, headline,
 
 
 def test_an_entry_that_is_not_downloaded_is_a_labelled_estimate_close_to_the_plan(headline, capsys):
-    assert execute(["fit", "qwen3.8-27b", "--cards", "1", "-c", "100000", "--json"]) == 0
+    assert execute(["fit", "qwen3.8-27b", "--cards", "1", "-c", "100000", "--no-mmproj", "--json"]) == 0
     estimate = json.loads(capsys.readouterr().out)
     assert estimate["estimated"] and estimate["download_bytes"] == 17_659_407_264 + 1_143_006_816
     assert estimate["total_bytes"] == pytest.approx(fit(replace(headline, context=100_000), 1).total_bytes, rel=0.02)

@@ -58,10 +58,10 @@ LINES = {
         ["mtp"],
     ),
     "chrisjohnson/strix-halo-r9700-llm-builds": (
-        "-m {model} -dev Vulkan0 -ngl 999 -fa 1 --spec-type draft-mtp --spec-draft-n-max 4 --spec-draft-p-min 0.6 "
-        "-np 1 -c 32768 -n 16384 -ctk q4_0 -ctv q4_0 --cache-ram 8192 --mmproj mmproj-F16.gguf "
+        "-m {seeing} -dev Vulkan0 -ngl 999 -fa 1 --spec-type draft-mtp --spec-draft-n-max 4 --spec-draft-p-min 0.6 "
+        "-np 1 -c 32768 -n 16384 -ctk q4_0 -ctv q4_0 --cache-ram 8192 --mmproj {mmproj} "
         "--mmproj-device Vulkan0 --host 0.0.0.0 -a dirk-qwen3.8-27b-q6kxl-r9700-mtp --metrics",
-        ["-dev", "--mmproj", "--host"],
+        ["-dev", "--host"],
         ["mtp"],
     ),
     "kyuz0/amd-r9700-ai-toolboxes": ("-m {model} -c 8192 -ngl 999 -fa 1", [], ["mtp", "lookup"]),
@@ -83,15 +83,16 @@ LINES = {
 QUICK = ("0xSero/local-ai-registry", "aguaishuo/AMD-Radeon-AI-PRO-R9700-llama-cpp-Vulkan-MTP, DFlash2")
 
 
-def words_of(line, trained):
+def words_of(line, trained, seeing):
     files = {"model": trained.target_with_mtp, "plain": trained.target, "mtp": trained.mtp_side}
+    files |= {"seeing": seeing.path, "mmproj": seeing.mmproj}
     return [word.format(**files, dflash=trained.dflash2) for word in shlex.split(line)]
 
 
 @pytest.mark.parametrize("source", [source for source, (_, refused, _) in LINES.items() if refused])
-def test_a_line_that_cannot_start_names_its_flags(source, trained, localspec):
+def test_a_line_that_cannot_start_names_its_flags(source, trained, seeing, localspec):
     line, refused, _ = LINES[source]
-    status, _, errors = localspec("serve", *words_of(line, trained), "--port=0")
+    status, _, errors = localspec("serve", *words_of(line, trained, seeing), "--port=0")
     named = [each.removeprefix("localspec: ").split()[0] for each in errors.splitlines() if "not supported" in each]
     assert status and named == [flag for flag in refused if flag != "--host"]
     assert named or "--host" in errors.splitlines()[-1]
@@ -100,9 +101,9 @@ def test_a_line_that_cannot_start_names_its_flags(source, trained, localspec):
 @pytest.mark.parametrize(
     "source", [pytest.param(source, marks=[] if source in QUICK else [pytest.mark.full]) for source in LINES]
 )
-def test_without_those_it_starts_and_answers(source, trained):
+def test_without_those_it_starts_and_answers(source, trained, seeing):
     line, refused, drafters = LINES[source]
-    words = words_of(line, trained)
+    words = words_of(line, trained, seeing)
     for flag in refused:
         del words[words.index(flag) : words.index(flag) + 2]
     with running_server(*words) as server:

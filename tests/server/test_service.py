@@ -225,6 +225,12 @@ def test_an_install_takes_a_llama_server_line_and_ps_does_not_start_it(home, loc
     assert localspec("stop")[0] == 0
 
 
+def test_an_install_names_the_vision_tower_from_any_folder(home, localspec, seeing, monkeypatch):
+    monkeypatch.chdir(seeing.mmproj.parent)
+    assert localspec("service", "install", seeing.path, "-mm", seeing.mmproj.name, "-c", 256, "--port=4321")[0] == 0
+    assert f'"--mmproj={seeing.mmproj}"' in units_in(home)[0].read_text()
+
+
 def test_install_status_and_uninstall(home, localspec, tiny_llama, monkeypatch):
     assert localspec("service", "status")[0] == 3
     monkeypatch.chdir(tiny_llama.parent)

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from localspec.engine.loading.sources import draft_names
+from localspec.engine.loading.sources import can_see, draft_names, open_vision
 from localspec.errors import LocalspecError
 from localspec.gguf.pooling import PoolingType, pooling_of
 from localspec.gguf.reader import GgufFile, open_gguf
 from localspec.hub.catalogue import Entry
 from localspec.hub.installed import file_on_disk
+from localspec.hub.installed_mmproj import mmproj_on_disk
 from localspec.hub.inventory import origin_of
 from localspec.hub.other_runners.search import find_others
 from localspec.hub.quantization import named_quantization, stored_quantization
@@ -43,6 +44,8 @@ class Description:
     parameters: int | None = None
     context: int | None = None  # the longest that it was made for
     embedding_length: int | None = None
+    mmproj: str | None = None  # the file of its vision tower
+    vision_problem: str | None = None  # why a tower that is here is not used
     capabilities: list[str] = field(default_factory=list)
     template: str | None = None
     problem: str | None = None  # why it cannot be loaded
@@ -103,10 +106,18 @@ def _with_abilities(found: Description, model: ResolvedModel, file: GgufFile) ->
         return replace(found, capabilities=["embedding"])
 
     template_file = str(model.options.get("chat_template_file", ""))
-    template = ChatTemplate(file.metadata, Tokenizer(file.metadata, lazy=True), template_file).source
+    tokenizer = Tokenizer(file.metadata, lazy=True)
+    template = ChatTemplate(file.metadata, tokenizer, template_file).source
+    try:
+        if can_see(file) and (tower := mmproj_on_disk(model, model.path, find_others())):
+            open_vision(tower, file, tokenizer)
+            found = replace(found, mmproj=str(tower))
+    except LocalspecError as error:
+        found = replace(found, vision_problem=str(error))
     thinks = knows_thinking(template)
     # Tools are described in the system prompt to a model whose template does not know them.
     has = {"completion": True, "chat": template, "tools": template, "thinking": thinks, "mtp": embeds_mtp(file)}
+    has["vision"] = found.mmproj
     usual = {name: each.default for name, each in SAMPLER_SETTINGS.items()}
     thinking, not_thinking = ({**usual, **each} for each in sampling_defaults(model, file.metadata))
     return replace(

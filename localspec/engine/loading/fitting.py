@@ -8,10 +8,19 @@ from localspec.backends.capacity import HOST, Capacities
 from localspec.cache.disk.folder import Folder, default_path
 from localspec.engine.defaults import with_entry
 from localspec.engine.loading.devices import survey_devices
-from localspec.engine.loading.memory import CACHE_CHOICES, RESERVED_BYTES, FileEstimate, MemoryBreakdown, MemoryUse
+from localspec.engine.loading.memory import (
+    CACHE_CHOICES,
+    RESERVED_BYTES,
+    FileEstimate,
+    MemoryBreakdown,
+    MemoryUse,
+    VisionMemory,
+)
 from localspec.engine.loading.offloading import plan_with_experts
 from localspec.engine.loading.sizing import SHORTEST_DEFAULT_CONTEXT, Names, choose_sizes, default_context
 from localspec.engine.loading.sources import MTP, drafters_are_optional, open_files
+from localspec.engine.loading.vision import token_limits, with_vision
+from localspec.engine.loading.vision_estimate import estimate_tower, with_estimate
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.hub.catalogue import Entry
@@ -44,6 +53,7 @@ class Fit:
     total_bytes: int
     places: list[MemoryBreakdown]
     resident_experts: float | None  # the share of them in the cards' caches; None unless they live on the host
+    vision: VisionMemory | None
     reserved_bytes: int  # of each place, left out of the longest contexts
     longest_contexts: list[LongestContext]
     checkpoint_bytes: int | None  # of one, in the host's memory; None if estimated
@@ -73,6 +83,8 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         absent += [draft] * _is_missing(draft)
         if _is_missing(draft) or _is_missing(entry):
             unread[each] = FileEstimate(0, size, draft.cache_bytes_per_token or 0)
+    token_limits(options)
+    tower = estimate_tower(options, name, entry, warnings.append)
     capacities, split_options = survey_devices(options, warnings.append, cards)
     if _is_missing(entry):
         memory = _estimate(options, name, entry, unread, capacities, warnings.append)
@@ -82,23 +94,28 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
                 f"The estimate leaves out {memory.expert_flag}, which needs the file: localspec pull {name}"
             )
     else:
-        files = open_files(options, left_out={*unread, *unusable})
-        plan = plan_with_experts(options, files, capacities, split_options, unread)
+        on_disk = replace(options, fetch_drafters=False, mmproj="none" if tower else options.mmproj)
+        files = open_files(on_disk, left_out={*unread, *unusable})
+        plan = with_vision(options, plan_with_experts(options, files, capacities, split_options, unread))
+        capacities = plan.placement.capacities
         memory, checkpoint_bytes = plan.memory, plan.programs.layout.checkpoint_bytes
-        description = plan.placement.capacities.describe(plan.placement.split)
+        description = capacities.describe(plan.placement.split)
         warnings += plan.files.warnings
+    if tower:
+        memory = with_estimate(options, memory, tower, capacities, warnings.append)
     return Fit(
         model=name,
         device=description,
         where=" and ".join(place.name for place in memory.places),
         fits=memory.fits,
-        estimated=bool(absent),
-        download_bytes=sum(map(_download_bytes, absent)),
+        estimated=bool(absent or tower),
+        download_bytes=sum(map(_download_bytes, absent)) + (tower.download_bytes if tower else 0),
         context=memory.context,
         parallel=memory.parallel,
         total_bytes=memory.total_bytes,
         places=list(memory.places),
         resident_experts=memory.resident_experts,
+        vision=memory.vision,
         reserved_bytes=RESERVED_BYTES,
         longest_contexts=[LongestContext(*types, memory.longest_fitting(types)) for types in CACHE_CHOICES],
         checkpoint_bytes=checkpoint_bytes,

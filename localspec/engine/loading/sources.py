@@ -152,7 +152,7 @@ def open_files(options: EngineOptions, report: Report = lambda _: None, left_out
 
 
 def _with_vision(files: ModelFiles, options: EngineOptions, report: Report) -> ModelFiles:
-    weights, name, choice = model_weights(files.target.file), files.target.entry.name, options.mmproj_choice
+    name, choice = files.target.entry.name, options.mmproj_choice
     if not can_see(files.target.file):
         cause = f"localspec has no vision tower for {name}. Use a model of Qwen3.5 or later, such as qwen3.8-27b."
         if choice in ("auto", "none"):
@@ -163,13 +163,18 @@ def _with_vision(files: ModelFiles, options: EngineOptions, report: Report) -> M
     path = find_mmproj(files.target.entry, choice, lambda *step: report(Progress(*step)), fetch=options.fetch_drafters)
     if path is None:
         return replace(files, no_vision=_why_no_tower(files.target.entry))
+    return replace(files, vision=open_vision(path, files.target.file, files.tokenizer))
+
+
+def open_vision(path: Path, model: GgufFile, tokenizer: Tokenizer) -> VisionSource:
+    weights = model_weights(model)
     tower = VisionTower(open_gguf(path), weights.size("embedding_length"))
-    ids = [each for each in files.tokenizer.split_at_special("".join(IMAGE_TOKENS)) if isinstance(each, int)]
+    ids = [each for each in tokenizer.split_at_special("".join(IMAGE_TOKENS)) if isinstance(each, int)]
     if len(ids) != len(IMAGE_TOKENS):
         raise weights.refusal(f"lacks the tokens of an image: {', '.join(IMAGE_TOKENS)}")
     if len(weights.metadata.integers(key := weights.key("rope.dimension_sections"), list[int]())) < 3:
         raise weights.refusal(f"lacks {key}, which places an image's tokens")
-    return replace(files, vision=VisionSource(tower, ImageTokens(*ids)))
+    return VisionSource(tower, ImageTokens(*ids))
 
 
 def _why_no_tower(model: ResolvedModel) -> str:

@@ -9,13 +9,17 @@ from pathlib import Path
 from localspec.gguf.convert.families import convert_network, language_model_config
 from localspec.gguf.convert.plan import PlannedTensor
 from localspec.gguf.convert.settings import Settings
-from localspec.gguf.convert.writer import convert_checkpoint
+from localspec.gguf.convert.vision import STORED_PREFIX, Tower
+from localspec.gguf.convert.writer import convert_checkpoint, convert_mmproj
 from localspec.gguf.reader import open_gguf
 
 IS_JSON = True
 
 _SHARD = "shard.safetensors"
 _FILES = ("config", "generation_config", "tokenizer", "tokenizer_config", "added_tokens", "model.safetensors.index")
+_FILES += ("preprocessor_config",)
+_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8, "patch_size": 2}
+_TOWER |= {"spatial_merge_size": 2, "num_position_embeddings": 4}
 _CONFIG = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -99,7 +103,18 @@ def seeds():
             "table": table,
         }
         checkpoints.append(json.dumps(files).encode())
-    return checkpoints
+    return [*checkpoints, json.dumps(_with_tower(files)).encode()]
+
+
+def _with_tower(files):
+    shapes = dict(Tower(1, 8, 8, 2, 8, 2, 2, 2).table().values()) | {"patch_embed.proj.weight": (8, 3, 2, 2, 2)}
+    for name, shape in shapes.items():
+        files["table"].take(STORED_PREFIX + name, "", shape)
+    return files | {
+        "config": files["config"] | {"vision_config": _TOWER},
+        "preprocessor_config": {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.5, 0.5, 0.5]},
+        "model.safetensors.index": {"weight_map": {f"{STORED_PREFIX}any": _SHARD}},
+    }
 
 
 @contextmanager
@@ -115,6 +130,8 @@ def target(folder):
             (checkpoint / f"{name}.json").write_text(json.dumps(files[name]))
         table = json.dumps(files.get("table")).encode()
         (checkpoint / _SHARD).write_bytes(len(table).to_bytes(8, "little") + table + bytes(8192))
+        if convert_mmproj(checkpoint, output):
+            assert open_gguf(output).tensors
         convert_checkpoint(checkpoint, output, "F16")
         assert open_gguf(output).tensors
 
