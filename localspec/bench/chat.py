@@ -28,7 +28,7 @@ from typing import Literal
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Token
-from localspec.engine.requests import EngineOptions, Request
+from localspec.engine.requests import Chat, EngineOptions, Request
 from localspec.tui.client import FinishReason, Receive
 
 TURNS, EXPORTED_TURNS = 200, 2000
@@ -86,6 +86,9 @@ class _ScriptedClient:
 
     async def count_tokens(self, text: str) -> int:
         return len(text.split())
+
+    async def count_prompt(self, chat: Chat) -> int:
+        return len(chat.messages)
 
     def close(self) -> None:
         pass

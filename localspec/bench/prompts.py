@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from localspec.conversations.store import Saved
+from localspec.conversations.store import read_without_images
 from localspec.engine.requests import Chat
 from localspec.errors import LocalspecError
 from localspec.files.text import read_text
@@ -94,8 +94,8 @@ def _in_lines(path: Path, text: str) -> Found:
 
 
 def _in_conversation(path: Path) -> Found:
-    """Its last message, with all that the model saw before it."""
-    conversation = Saved.open(path).conversation
+    """Its last message, with all that the model saw before it. A benchmark sends tokens, so each image is a note."""
+    conversation = read_without_images(path)
     if not (questions := conversation.questions):
         raise LocalspecError(f"{path} holds no prompts.")
     yield _CHATS, Prompt.of(conversation.up_to(len(questions) - 1).messages(questions[-1]))

@@ -1,5 +1,6 @@
-"""Reads the text files that the user names: by their paths, their folder or a glob."""
+"""Reads the text files and images that the user names: by their paths, their folder or a glob."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -9,13 +10,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
-from localspec.conversations.records import Attachment
+from localspec.conversations.images import LARGEST_IMAGE_BYTES, SIGNATURE_BYTES, media_type, read_image
+from localspec.conversations.records import Attached, AttachedImage, Attachment
 from localspec.errors import LocalspecError
 from localspec.files.disk import read_error
 from localspec.files.text import decode_text
 
 _LARGEST_BYTES = 4_000_000  # about a million tokens
 _MOST_FILES, _MOST_ENTRIES = 1000, 50_000  # that are attached, and that are looked at
+_IMAGE_KINDS = "An image must be a PNG, JPEG, WebP or GIF."
 _WILDCARD = re.compile(r"[*?[]")
 _GENERATED = ("node_modules", "__pycache__")
 _MARKS_OF_GENERATED = ("pyvenv.cfg", "CACHEDIR.TAG", "CMakeCache.txt")
@@ -32,24 +35,20 @@ def typed_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (unlike Path's method, it never raises)
 
 
-def read_attachments(typed: str) -> tuple[list[Attachment], list[str]]:
-    """The attachments, and why each other file of a folder or a glob is left out. A file that is named must be text."""
-    attachments: dict[Path, Attachment] = {}
-    left_out, size = [], 0
+def read_attachments(typed: str) -> tuple[list[Attached], list[str]]:
+    """The attachments, and why each other file of a folder or a glob is left out. A file that is named must do."""
+    attachments: dict[Path, Attached] = {}
+    left_out: list[str] = []
+    text_size = image_size = 0
     for place in _places(typed):
-        is_named = not place.is_dir() and (os.path.lexists(place) or not _WILDCARD.search(str(place)))
-        found = [place] if is_named else _files(place)
-        if not found:
-            raise LocalspecError(f"No file matches {place}. Hidden and generated ones count only if they are named.")
-        for path in (path for path in found if path not in attachments):
-            try:
-                attachments[path] = read_attachment(path, _name(path, place, is_named))
-            except LocalspecError as error:
-                if is_named:
-                    raise
-                left_out.append(str(error).partition(". ")[0].removesuffix("."))
+        for path, file in _read_place(place, left_out):
+            if attachments.setdefault(path, file) is not file:
                 continue
-            if (size := size + len(attachments[path].text)) > _LARGEST_BYTES or len(attachments) > _MOST_FILES:
+            if isinstance(file, Attachment):
+                text_size += len(file.text)
+            elif (image_size := image_size + len(file.data)) > LARGEST_IMAGE_BYTES:
+                raise LocalspecError(f"{place} comes to over {LARGEST_IMAGE_BYTES >> 20} MiB of images. Attach a part.")
+            if text_size > _LARGEST_BYTES or len(attachments) > _MOST_FILES:
                 limits = f"{_LARGEST_BYTES // 10**6} MB or {_MOST_FILES:,} files"
                 raise LocalspecError(f"{place} comes to over {limits}, more than a context holds. Attach a part.")
     if not attachments:
@@ -57,25 +56,55 @@ def read_attachments(typed: str) -> tuple[list[Attachment], list[str]]:
     return list(attachments.values()), left_out
 
 
-def read_attachment(path: Path, name: str | None = None) -> Attachment:
+def read_attachment(path: Path, name: str | None = None) -> Attached:
+    name = os.fsencode(name or path.name).decode(errors="replace")
     try:
         if path.exists() and not path.is_file():
-            raise LocalspecError(f"{path} is not a plain file. Name a text file.")
+            raise LocalspecError(f"{path} is not a plain file. Name a text file or an image.")
         with path.open("rb") as file:
+            if _is_image(path):
+                data, size = read_image(file, str(path))
+                return AttachedImage(name, hashlib.sha256(data).hexdigest(), *size, data=data)
             content = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
         raise read_error(path, error) from None
     if len(content) > _LARGEST_BYTES:
-        raise LocalspecError(f"{path} is over {_LARGEST_BYTES // 10**6} MB, more than a context holds. Attach a part.")
+        limit = f"{_LARGEST_BYTES // 10**6} MB"
+        raise LocalspecError(f"{path} is over {limit}, more than a context holds. Attach a part. {_IMAGE_KINDS}")
     try:
         text = decode_text(content)
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
-        raise LocalspecError(f"{path} is not UTF-8 text. If it is text, save it as UTF-8.")
+        raise LocalspecError(f"{path} is not UTF-8 text. If it is text, save it as UTF-8. {_IMAGE_KINDS}")
     if not text.strip():
         raise LocalspecError(f"{path} is empty.")
-    return Attachment(os.fsencode(name or path.name).decode(errors="replace"), text)
+    return Attachment(name, text)
+
+
+def _read_place(place: Path, left_out: list[str]) -> Iterator[tuple[Path, Attached]]:
+    """A folder or a glob gives its images only if it has no text: a project's icons are not meant."""
+    if not place.is_dir() and (os.path.lexists(place) or not _WILDCARD.search(str(place))):
+        yield place, read_attachment(place, _name(place, place, is_named=True))
+        return
+    if not (found := _files(place)):
+        raise LocalspecError(f"No file matches {place}. Hidden and generated ones count only if they are named.")
+    images, has_text = set(filter(_is_image, found)), False
+    for path in sorted(found, key=images.__contains__):
+        if path in images and has_text:
+            left_out.append(f"{path} is an image among text files")
+            continue
+        try:
+            yield path, read_attachment(path, _name(path, place, is_named=False))
+            has_text = path not in images
+        except LocalspecError as error:
+            left_out.append(str(error).partition(". ")[0].removesuffix("."))
+
+
+def _is_image(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:  # reading it whole reports that
+        return media_type(file.read(SIGNATURE_BYTES)) is not None
+    return False
 
 
 def _places(typed: str) -> list[Path]:

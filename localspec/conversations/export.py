@@ -9,8 +9,9 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
+from localspec.conversations.images import data_url
 from localspec.conversations.printable import printable
-from localspec.conversations.records import Conversation, Question, Reply, Setup, Turn
+from localspec.conversations.records import AttachedImage, Conversation, Question, Reply, Setup, Turn
 from localspec.conversations.store import Continued, Record, Retry, records_of
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
@@ -24,9 +25,11 @@ _OPENING = re.compile("|".join(map(re.escape, ["```", "~~~", *_HTML_ENDS])), re.
 
 
 def as_markdown(conversation: Conversation) -> str:
-    """With the chosen version of each reply."""
+    """With the chosen version of each reply. The images follow the text as data URLs, so it stays one file."""
     chosen = replace(conversation, turns=[Turn(turn.question, turn.reply) for turn in conversation.turns])
-    return f"# {printable(conversation.title)}\n\n{records_as_markdown(records_of(chosen))}"
+    images = {_label(image): image.data for image in conversation.images if image.data}
+    definitions = "".join(f"\n[{label}]: {data_url(data)}\n" for label, data in images.items())
+    return f"# {printable(conversation.title)}\n\n{records_as_markdown(records_of(chosen))}{definitions}"
 
 
 def records_as_markdown(records: Iterable[Record]) -> str:
@@ -68,13 +71,21 @@ def _parts(record: Record) -> Iterator[str]:
         case Setup(system=str(system)) if system:
             yield from ("## System", _closed(system))
         case Question():
-            yield from ("## You", _closed(record.content()))
+            yield from ("## You", *map(_reference, record.images), _closed(record.content()))
         case Retry(reply) | Continued(reply):
             yield from _parts(reply)
         case Reply(answer, thinking):
             lines = ["*Thinking*", "", *printable(thinking).split("\n")] if thinking else []
             yield f"## Assistant ({_literal(record.model)})" if record.model else "## Assistant"
             yield from ("\n".join(f"> {line}".rstrip() for line in lines), _closed(answer), _figures(record))
+
+
+def _reference(image: AttachedImage) -> str:
+    return f"![{_literal(image.name)}][{_label(image)}]" if image.data else f"*Lost image: {_literal(image.name)}*"
+
+
+def _label(image: AttachedImage) -> str:
+    return f"image-{image.sha256[:12]}"
 
 
 def _figures(reply: Reply) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from localspec.conversations.records import Conversation
-from localspec.conversations.store import Saved, saved_paths
+from localspec.conversations.store import read_without_images, saved_paths
 from localspec.errors import LocalspecError
 
 
@@ -18,6 +18,6 @@ def fork(conversation: Conversation, turns: int) -> Conversation:
     taken = {conversation.title}
     for path in saved_paths():
         with suppress(LocalspecError):  # /chats reports an unreadable one
-            taken.add(Saved.open(path).conversation.title)
+            taken.add(read_without_images(path).title)
     titled = (replace(copy, setup=replace(copy.setup, title=f"Fork {n} of {original}")) for n in itertools.count(1))
     return next(each for each in titled if each.title not in taken)

@@ -1,8 +1,9 @@
 """What a conversation holds. These fields are the stored format: see store.py before changing one."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from localspec.conversations.totals import Count, Totals
 
@@ -27,12 +28,40 @@ class Attachment:
 
 
 @dataclass(frozen=True)
+class AttachedImage:
+    name: str
+    sha256: str
+    width: Count
+    height: Count
+    tokens: Count | None = field(default=None, compare=False)
+    data: bytes = field(default=b"", compare=False, repr=False)  # has a line of its own. Empty if that is lost
+
+    def note(self) -> str:
+        return f"[The image {self.name} was left out here: you cannot see it.]"
+
+
+Attached = Attachment | AttachedImage
+ImagePart = Callable[[AttachedImage, bool], object]  # makes a part of a message; the flag is set in the last message
+
+
+@dataclass(frozen=True)
 class Question:
     text: str
-    attachments: tuple[Attachment, ...] = ()
+    attachments: tuple[Attached, ...] = ()
+
+    @property
+    def images(self) -> list[AttachedImage]:
+        return [each for each in self.attachments if isinstance(each, AttachedImage)]
 
     def content(self) -> str:
-        return "\n\n".join([*(attachment.fenced() for attachment in self.attachments), self.text])
+        """Without its images."""
+        return "\n\n".join([*(each.fenced() for each in self.attachments if isinstance(each, Attachment)), self.text])
+
+    def message(self, image_part: ImagePart | None, *, is_last: bool) -> dict[str, Any]:
+        seen = [image_part(image, is_last) for image in self.images if image_part and image.data]
+        notes = [image.note() for image in self.images if not (image_part and image.data)]
+        text = "\n\n".join([*notes, self.content()])
+        return {"role": "user", "content": [*seen, text] if seen else text}
 
 
 @dataclass
@@ -99,6 +128,10 @@ class Conversation:
         return [turn.question for turn in self.turns] + ([self.unanswered] if self.unanswered else [])
 
     @property
+    def images(self) -> list[AttachedImage]:
+        return [image for question in self.questions for image in question.images]
+
+    @property
     def title(self) -> str:
         opening = self.setup.title or (self.questions[0].text if self.questions else "")
         return " ".join(opening[: 4 * TITLE_LENGTH].split())[:TITLE_LENGTH] or "Untitled"
@@ -107,16 +140,17 @@ class Conversation:
         """A copy with only the first turns."""
         return Conversation(replace(self.setup, trimmed=min(self.setup.trimmed, count)), self.turns[:count])
 
-    def messages(self, question: Question) -> list[dict[str, str]]:
-        """What the model sees when it is asked `question` next."""
+    def messages(self, question: Question, image_part: ImagePart | None = None) -> list[dict[str, Any]]:
+        """What the model sees when it is asked `question` next. Without `image_part`, each image is a note."""
         messages = [] if self.setup.system is None else [{"role": "system", "content": self.setup.system}]
         for turn in self.turns[self.setup.trimmed :]:
             thought = {"reasoning_content": turn.reply.thinking} if turn.reply.thinking else {}
-            messages.append({"role": "user", "content": turn.question.content()})
+            messages.append(turn.question.message(image_part, is_last=False))
             messages.append({"role": "assistant", "content": turn.reply.answer, **thought})
-        return [*messages, {"role": "user", "content": question.content()}]
+        return [*messages, question.message(image_part, is_last=True)]
 
     def searchable_text(self) -> str:
         answers = (reply.answer for turn in self.turns for reply in turn.versions)
         questions = (question.content() for question in self.questions)
-        return "\n".join([*answers, *questions, self.setup.title or "", self.setup.model])
+        names = (image.name for image in self.images)
+        return "\n".join([*answers, *questions, *names, self.setup.title or "", self.setup.model])

@@ -1,14 +1,15 @@
 """One file of JSON lines for each conversation. It only grows, so a kill or a full disk can tear only its last line.
 
-{"version": 2}
+{"version": 3}
 {"setup": {...}}                  replaces the setup
 {"question": {...}}               is unanswered until a reply follows
+{"image": {...}}                  holds an image, once, after the first question that has it: see image_lines.py
 {"reply": {...}}                  answers that question
 {"retry": {"reply": {...}}}       adds a version of the last reply, and chooses it
 {"chosen": {"index": 0}}          chooses another of those
 {"continued": {"reply": {...}}}   replaces the chosen one with a longer one
 
-Version 1 lacks the last two, and some fields. Its header is raised when the file is next added to.
+Version 2 lacks images, and version 1 also the last two and some fields. The header is raised when a file is added to.
 """
 
 import errno
@@ -27,16 +28,19 @@ import platformdirs
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
+from localspec.conversations import image_lines
+from localspec.conversations.image_lines import ImageData
 from localspec.conversations.records import Conversation, Question, Reply, Setup, Turn
 from localspec.conversations.totals import Count
 from localspec.errors import LocalspecError
 from localspec.files.disk import read_error, write_error
 from localspec.hub.sources import is_gguf_name
 
-VERSION = 2
+VERSION = 3
 
 _HEADER = b'{"version": %d}\n' % VERSION
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ABANDONED_SECONDS = 600  # since the last write to an unfinished copy
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Continued:
     reply: Reply
 
 
-Record = Setup | Question | Reply | Retry | Chosen | Continued
+Record = Setup | Question | ImageData | Reply | Retry | Chosen | Continued
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,16 @@ def saved_paths() -> list[Path]:
     return sorted(changed, key=lambda path: (changed[path], path), reverse=True)
 
 
+def read_without_images(path: Path) -> Conversation:
+    """For listing and searching: the images' data is skipped unread."""
+    return Saved.open(path, images=False).conversation
+
+
+def delete(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _remove_abandoned_copies()
+
+
 class Saved:
     """A conversation and its file, which is made at the first question."""
 
@@ -93,26 +107,33 @@ class Saved:
         self.failure: LocalspecError | None = None  # why the file lacks `unwritten`
         self.unwritten: list[Record] = []
         self._size = 0  # of the file's whole lines, when this object last read or wrote it
+        self._images: set[str] = set()  # the hashes of those that are intact in the file, or in `unwritten`
 
     @classmethod
-    def open(cls, path: Path) -> "Saved":
+    def open(cls, path: Path, *, images: bool = True) -> "Saved":
         try:
             with path.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)  # a line that is being written is not torn
-                content = file.read()
+                lines, size = list(file if images else image_lines.skipping_images(file)), file.tell()
         except OSError as error:
             raise read_error(path, error) from None
         saved = cls(Conversation())
-        saved.path, saved._size = path, content.rfind(b"\n") + 1
-        header, *lines = content.split(b"\n")
-        _check_header(path, header)
+        lines += [b""] * (not lines or lines[-1].endswith(b"\n"))
+        saved.path, saved._size = path, size - len(lines[-1])
+        _check_header(path, lines.pop(0))
+        records: list[Record] = []
         for number, line in enumerate(lines[:-1], 2):
-            if (records := _decode(line)) is None:
+            if (decoded := _decode(line)) is None and not image_lines.is_damaged_image(line, records):
                 raise LocalspecError(f"Line {number} of {path} is damaged. Correct or remove that line.")
-            for record in records:
-                _apply(saved.conversation, record)
-        if lines:
-            saved._take_last_line(lines[-1])
+            records += decoded or []
+        saved.unwritten = saved._last_records(lines[-1]) if lines else []
+        records += saved.unwritten
+        found = {each.sha256: each.data for each in records if isinstance(each, ImageData)}
+        for record in records:
+            _apply(saved.conversation, image_lines.filled(record, found) if isinstance(record, Question) else record)
+        saved._images = set(found)
+        if images and (lost := dict.fromkeys(each.name for each in saved.conversation.images if not each.data)):
+            saved.notes.append(f"The saved copy of {', '.join(lost)} is damaged or missing, so the model gets a note.")
         return saved
 
     def add(self, record: Record) -> None:
@@ -124,7 +145,8 @@ class Saved:
     def amend(self, record: Record) -> None:
         """The file gets it with the next record."""
         _apply(self.conversation, record)
-        self.unwritten += [record] * bool(self.conversation.questions)
+        if self.conversation.questions:
+            self.unwritten += _with_images(record, self._images)
 
     def flush(self) -> None:
         """If the file cannot be appended to, as when another window has added to it, a new one is started."""
@@ -145,6 +167,8 @@ class Saved:
         unfinished = path.with_suffix(".partial")
         try:
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            _remove_abandoned_copies()
+            unfinished.touch(0o600)
             unfinished.write_bytes(content)
             unfinished.rename(path)
         except OSError as error:
@@ -152,16 +176,15 @@ class Saved:
                 unfinished.unlink()
             raise write_error(folder(), error) from None
         self.path, self._size, self.unwritten = path, len(content), []
+        self._images = {image.sha256 for image in self.conversation.images if image.data}
 
-    def _take_last_line(self, line: bytes) -> None:
+    def _last_records(self, line: bytes) -> list[Record]:
         """It has no line end, so the next write replaces it with what is read from it here."""
         if (records := _decode(line)) is None:
             records = _salvage(line)
             kept = "What could be read of it is kept, with all before it." if records else "All before it is kept."
             self.notes.append(f"The last entry of this conversation was cut short by a crash or a full disk. {kept}")
-        for record in records:
-            _apply(self.conversation, record)
-        self.unwritten = records
+        return records
 
     def _append(self, path: Path) -> str | None:
         """Returns why the file can no longer be appended to, or None."""
@@ -176,7 +199,7 @@ class Saved:
                     _raise_header(file.fileno())
                 file.seek(self._size)
                 while self.unwritten:
-                    line = _HEADER * (not self._size) + _encode(self.unwritten[0])
+                    line = memoryview(_HEADER * (not self._size) + _encode(self.unwritten[0]))
                     while line:
                         line = line[file.write(line) :]
                     self._size = file.tell()
@@ -204,7 +227,26 @@ def records_of(conversation: Conversation) -> Iterator[Record]:
 
 
 def as_file(conversation: Conversation) -> bytes:
-    return b"".join([_HEADER, *map(_encode, records_of(conversation))])
+    written: set[str] = set()
+    records = (each for record in records_of(conversation) for each in _with_images(record, written))
+    return b"".join([_HEADER, *map(_encode, records)])
+
+
+def _with_images(record: Record, written: set[str]) -> Iterator[Record]:
+    """A question comes first, so that a crash or a full disk spares its text. It adds to `written`."""
+    yield record
+    for image in record.images if isinstance(record, Question) else ():
+        if image.data and image.sha256 not in written:
+            written.add(image.sha256)
+            yield ImageData(image.data)
+
+
+def _remove_abandoned_copies() -> None:
+    """A kill leaves one, which no listing shows."""
+    for path in folder().glob("*.partial"):
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _apply(conversation: Conversation, record: Record) -> None:
@@ -233,13 +275,20 @@ def _named(reply: Reply, setup: Setup) -> Reply:
 
 
 def _raise_header(descriptor: int) -> None:
-    if old := re.match(rb'\{\s*"version"\s*:\s*1(?=\s*\})', os.pread(descriptor, 64, 0)):
+    if old := re.match(rb'\{\s*"version"\s*:\s*[12](?=\s*\})', os.pread(descriptor, 64, 0)):
         os.pwrite(descriptor, b"%d" % VERSION, old.end() - 1)
 
 
 def _encode(record: Record) -> bytes:
-    line = json.dumps({type(record).__name__.lower(): record}, default=vars, ensure_ascii=False, separators=(",", ":"))
+    if isinstance(record, ImageData):
+        return record.line()
+    entry = {type(record).__name__.lower(): record}
+    line = json.dumps(entry, default=_fields, ensure_ascii=False, separators=(",", ":"))
     return line.encode(errors="backslashreplace") + b"\n"  # which spells a lone surrogate as JSON does
+
+
+def _fields(value: object) -> dict[str, object]:
+    return {name: each for name, each in vars(value).items() if not isinstance(each, bytes)}
 
 
 def _check_header(path: Path, header: bytes) -> None:
@@ -254,7 +303,10 @@ def _check_header(path: Path, header: bytes) -> None:
 def _decode(text: bytes) -> list[Record] | None:
     """None if it is damaged."""
     try:
-        line = _LINE.validate_python(json.loads(text)) if text.strip() else _Line()
+        value = json.loads(text) if text.strip() else {}
+        if image := ImageData.of(value):
+            return [image]
+        line = _LINE.validate_python(value)
     except (ValueError, RecursionError):
         return None
     return [record for record in vars(line).values() if record]

@@ -18,7 +18,7 @@ from localspec.files.suggestions import suggest
 from localspec.hub.installed import is_installed
 from localspec.text.formats.choice import knows_thinking
 from localspec.text.parts import EFFORTS
-from localspec.tui import attaching, preferences
+from localspec.tui import attaching, hints, preferences
 from localspec.tui.client import LocalClient
 from localspec.tui.commands import COMMANDS, OTHER_KEYS
 from localspec.tui.desktop import edit_text
@@ -165,13 +165,16 @@ class Actions:
 
     async def attach(self, typed: str) -> None:
         screen = self._screen
-        files, left_out = read_attachments(typed)  # on this thread, so that a message typed next cannot overtake them
-        screen.attachments = [*(each for each in screen.attachments if each not in files), *files]
-        await screen.count_attachments()
+        async with screen.holding_messages():
+            files, left_out = await asyncio.to_thread(read_attachments, typed)
+            screen.attachments = [*(each for each in screen.attachments if each not in files), *files]
+        unseen = await screen.count_attachments()
         lines = [attaching.describe_files([each for each in screen.attachments if each in files])]
         lines += [f"Left out {counted(len(left_out), 'file')}: {'; '.join(left_out[:3])}."] if left_out else []
         if text := "\n".join(filter(None, lines)):
             screen.say(text)
+        if unseen:
+            screen.say(hints.for_unseen(unseen), error=True)
         totals, info = self._session.figures.totals, self._session.info
         used = 0 if self._session.conversation.setup.trimmed else totals.prompt + totals.tokens
         if info and (blame := attaching.blame(screen.attachments, used, info.context)):

@@ -16,7 +16,7 @@ from textual import events, work
 from textual.app import App, SystemCommand
 from textual.screen import Screen
 
-from localspec.conversations.store import Saved, saved_paths
+from localspec.conversations.store import Saved, read_without_images, saved_paths
 from localspec.engine.requests import EngineOptions, Request
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.hub.installed import is_on_disk
@@ -142,5 +142,5 @@ def _earlier_messages() -> list[str]:
     texts: list[str] = []
     for path in saved_paths()[:_CONVERSATIONS_IN_HISTORY]:
         with suppress(LocalspecError):  # /chats reports an unreadable one
-            texts += [question.text for question in reversed(Saved.open(path).conversation.questions)]
+            texts += [question.text for question in reversed(read_without_images(path).questions)]
     return list(dict.fromkeys(texts))[::-1]

@@ -1,35 +1,52 @@
-"""What the chat says of attachments and their tokens."""
+"""What the chat sends and says of attachments and their tokens."""
 
 from collections.abc import Sequence
 
-from localspec.conversations.records import Attachment
-from localspec.tui.wording import counted, counted_lines, printable
+from localspec.conversations.records import Attached, AttachedImage, Attachment
+from localspec.engine.requests import Image
+from localspec.errors import LocalspecError
+from localspec.tui.wording import counted, counted_lines, describe_size, printable
 
 _MOST_LISTED = 8
 
 
-def describe_file(file: Attachment) -> str:
-    return f"+ {file.name}, {counted_lines(file.text)}" + (f", {counted(file.tokens, 'token')}" if file.tokens else "")
+def image_part(image: AttachedImage, is_new: bool) -> Image:
+    return Image(image.data, is_new, image.name)
 
 
-def describe_files(files: Sequence[Attachment]) -> str:
+def require_intact(files: Sequence[Attached]) -> None:
+    for file in files:
+        if isinstance(file, AttachedImage) and not file.data:
+            raise LocalspecError(f"The saved copy of {file.name} is lost. /attach it again, or /detach it.")
+
+
+def describe_file(file: Attached) -> str:
+    if isinstance(file, Attachment):
+        return f"+ {file.name}, {counted_lines(file.text)}{_with_tokens([file])}"
+    size = f"{describe_size(max(len(file.data), 1000))}{_with_tokens([file])}" if file.data else "lost"
+    return f"+ {file.name}, image, {file.width}×{file.height}, {size}"
+
+
+def describe_files(files: Sequence[Attached]) -> str:
     """A line for each. Of many, only for the largest."""
     if len(files) <= _MOST_LISTED:
         return "\n".join(map(describe_file, files))
-    largest = sorted(files, key=lambda file: -(file.tokens or len(file.text)))
+    largest = sorted(
+        files, key=lambda file: -(file.tokens or len(file.text if isinstance(file, Attachment) else file.data))
+    )
     rest = largest[_MOST_LISTED - 1 :]
     return "\n".join([*map(describe_file, largest[: -len(rest)]), f"+ {len(rest):,} smaller files{_with_tokens(rest)}"])
 
 
-def in_short(files: Sequence[Attachment]) -> str:
+def in_short(files: Sequence[Attached]) -> str:
     return f"+ {printable(files[0].name) if len(files) == 1 else counted(len(files), 'file')}{_with_tokens(files)}"
 
 
-def tokens_of(files: Sequence[Attachment]) -> int:
+def tokens_of(files: Sequence[Attached]) -> int:
     return sum(file.tokens or 0 for file in files)
 
 
-def blame(files: Sequence[Attachment], others: int, context: int) -> str | None:
+def blame(files: Sequence[Attached], others: int, context: int) -> str | None:
     """Why the message does not fit, if it would without its attachments. `others` are the prompt's other tokens."""
     if not others < context <= others + (own := tokens_of(files)):
         return None
@@ -47,5 +64,5 @@ def blame(files: Sequence[Attachment], others: int, context: int) -> str | None:
     )
 
 
-def _with_tokens(files: Sequence[Attachment]) -> str:
+def _with_tokens(files: Sequence[Attached]) -> str:
     return f", {counted(tokens_of(files), 'token')}" if all(file.tokens for file in files) else ""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal, Protocol
 
 from localspec.engine.events import ModelSummary, Progress, Round, Started, Swapped
-from localspec.engine.requests import EngineOptions, Request, Tokenize
+from localspec.engine.requests import Chat, EngineOptions, Image, Render, Request, Tokenize
 from localspec.engine.worker.client import EngineWorker
 from localspec.engine.worker.messages import Queued
 from localspec.errors import LocalspecError
@@ -31,7 +31,15 @@ class Client(Protocol):
 
     async def count_tokens(self, text: str) -> int: ...
 
+    async def count_prompt(self, chat: Chat) -> int: ...
+
     def close(self) -> None: ...
+
+
+async def count_image(client: Client, image: Image) -> int:
+    """What it adds to a prompt. It raises an ImageError if the model cannot see it."""
+    seeing, bare = (Chat([{"role": "user", "content": content}]) for content in ([image, "?"], "?"))
+    return await client.count_prompt(seeing) - await client.count_prompt(bare)
 
 
 class LocalClient:
@@ -54,6 +62,9 @@ class LocalClient:
 
     async def count_tokens(self, text: str) -> int:
         return len((await self.worker.ask(Tokenize(text, parse_special=False))).ids)
+
+    async def count_prompt(self, chat: Chat) -> int:
+        return len((await self.worker.ask(Render(chat))).ids)
 
     def close(self) -> None:
         self.worker.close()

@@ -51,7 +51,7 @@ COMMANDS = {
         Command("fork", "[N]", "Go on in a copy, after reply N"),
         Command("copy", "[N]", "Copy the last reply, or reply N", "ctrl+y"),
         Command("code", "[N]", "Copy a code block of the last reply", "ctrl+b"),
-        Command("attach", "PATH", "Add a file, folder or glob to the next message"),
+        Command("attach", "PATH", "Add a file, image, folder or glob to the message"),
         Command("detach", "[NAME]", "Take attached files off again"),
         Command("editor", "", "Write the message in $EDITOR", "ctrl+g"),
         Command("system", "[TEXT]", "Set the system prompt; none removes it"),

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from localspec.conversations.records import Attachment
+from localspec.conversations.records import Attached
 from localspec.engine.events import PromptTooLongError
 from localspec.engine.worker.client import WorkerCrashError
-from localspec.errors import ContextOverflowError
+from localspec.errors import ContextOverflowError, ImageError
 from localspec.tui.attaching import blame, tokens_of
 from localspec.tui.commands import COMMANDS, completions
 from localspec.tui.rendering.look import Palette
@@ -60,8 +60,13 @@ def for_wait(session: Session) -> str | None:
     return _WAITS[wait] if wait and isinstance(session.client, ServerClient) and not session.is_loading else None
 
 
+def for_unseen(error: ImageError, *, is_sent: bool = False) -> str:
+    way_on = "/edit and /detach ask again without the image" if is_sent else "/detach takes the image off"
+    return f"{error}\n{way_on}, and /model chooses another model."
+
+
 def closing_notice(
-    live: LiveReply, error: Exception | None, session: Session, attached: Sequence[Attachment]
+    live: LiveReply, error: Exception | None, session: Session, attached: Sequence[Attached]
 ) -> Notice | None:
     """`attached` are those of a message that has come back unanswered."""
     again = "/continue" if live.begun else "Ctrl+R" if live.has_text or live.retry else "Enter"
@@ -77,6 +82,8 @@ def closing_notice(
     if isinstance(error, ServerLostError):
         way_on = f"The conversation is kept. {again} tries again, and /local loads the model here."
         return Notice(f"{error}\n{way_on}", error=True)
+    if isinstance(error, ImageError):
+        return Notice(for_unseen(error, is_sent=live.retry), error=True)
     if error:
         return Notice(describe_error(error), error=True)
     if live.reply.ending == "length" and live.new_tokens == session.settings.max_tokens:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx2
 
+from localspec.conversations.images import data_url
 from localspec.engine.events import (
     ROUND_FIGURES,
     ModelSummary,
@@ -23,9 +24,9 @@ from localspec.engine.events import (
     Swapped,
     Token,
 )
-from localspec.engine.requests import Chat, Request
+from localspec.engine.requests import Chat, Image, Request
 from localspec.engine.worker.messages import Queued
-from localspec.errors import ContextOverflowError, LocalspecError
+from localspec.errors import ContextOverflowError, ImageError, LocalspecError
 from localspec.files.suggestions import suggest
 from localspec.tui.client import FinishReason, Receive, Update
 
@@ -33,6 +34,7 @@ Json = dict[str, Any]
 
 _SILENCE_SECONDS = 900  # an answer may wait for a load
 _PROBE_SECONDS = 1.0
+_SMALLER = "Every image is sent again with each message. /trim hides the older half, and /detach takes files off."
 
 
 class ServerLostError(LocalspecError):
@@ -71,6 +73,8 @@ class ServerClient:
     def __init__(self, server: Server, model: str = "") -> None:
         """Without a model, it takes the one that the server holds."""
         self.server, self.model = server, model
+        self.warn: Callable[[str], None] = lambda _: None
+        self._hides_images = False  # unknown to the user: a server says so only in its log
 
     async def models(self) -> list[str]:
         return [entry["id"] for entry in (await self._ask("/v1/models"))["data"]]
@@ -88,7 +92,8 @@ class ServerClient:
                 )
             await self._ask("/tokenize", {"model": self.model, "content": ""})  # loads it
             properties = await self._ask("/props")
-        self.model = properties["model_alias"]
+        self.model, vision = properties["model_alias"], bool(properties.get("modalities", {}).get("vision"))
+        self._hides_images = not vision
         return ModelSummary(
             name=self.model,
             path=Path(properties["model_path"]),
@@ -103,6 +108,7 @@ class ServerClient:
             sampling=properties["default_generation_settings"].get("params", {}),
             sampling_without_thinking=properties.get("sampling_without_thinking", {}),
             draft_len=properties.get("draft_len"),
+            vision=vision,
         )
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
@@ -120,12 +126,19 @@ class ServerClient:
             (await self._ask("/tokenize", {"model": self.model, "content": text, "parse_special": False}))["tokens"]
         )
 
+    async def count_prompt(self, chat: Chat) -> int:
+        body = {"model": self.model, "messages": [*map(_message, chat.messages)]}
+        return int((await self._ask("/v1/chat/completions/input_tokens", body))["input_tokens"])
+
     def close(self) -> None:
         """It holds no connection between replies."""
 
     async def _stream(self, request: Request, receive: Receive) -> FinishReason:
-        reader = _ChunkReader()
-        async with self._request("/v1/chat/completions", _body(request) | {"model": self.model}) as response:
+        reader, body = _ChunkReader(), await asyncio.to_thread(_body, request)
+        async with self._request("/v1/chat/completions", body | {"model": self.model}) as response:
+            if self._hides_images and any(isinstance(each["content"], list) for each in body["messages"]):
+                self._hides_images = False
+                self.warn(f"The server's {self.model} sees no images, so an earlier one reaches it only as a note.")
             async for line in response.aiter_lines():
                 if not line.startswith("data: {"):
                     continue
@@ -165,6 +178,11 @@ class ServerClient:
             return PromptTooLongError(error["n_prompt_tokens"], error["n_ctx"])
         if error["code"] == "context_length_exceeded":
             return ContextOverflowError("The conversation is too long for the server's context.")
+        if error["code"] == "unsupported_content":  # without the words that are meant for programs
+            message = error["message"].removesuffix(" Could not process image.").replace(f" at {error['param']}", "")
+            return ImageError(f"The server answers: {message}")
+        if error.get("type") == "request_too_large":
+            return LocalspecError(f"The server answers: {error['message']}\n{_SMALLER}")
         if error["code"] == "invalid_api_key":
             return LocalspecError(f"The server at {self.server.url} needs its key. Give --api-key-file or --api-key.")
         return LocalspecError(f"The server answers: {error['message']}")
@@ -213,7 +231,7 @@ def _body(request: Request) -> Json:
     biases = {str(token): bias != -math.inf and bias for token, bias in request.sampling.logit_bias.items()}
     return asdict(request.sampling) | {
         "logit_bias": biases,  # false bans a token
-        "messages": [*chat.messages, *[begun] * bool(chat.answer_start or chat.thinking_start)],
+        "messages": [*map(_message, chat.messages), *[begun] * bool(chat.answer_start or chat.thinking_start)],
         "reasoning_effort": chat.effort,
         "max_tokens": request.max_tokens,
         "stop": request.stop,
@@ -222,6 +240,17 @@ def _body(request: Request) -> Json:
         "draft_len": request.draft_len,
         **dict.fromkeys(("stream", "return_progress", "return_rounds", "return_waits"), True),
     }
+
+
+def _message(message: Mapping[str, Any]) -> Json:
+    content = message["content"]
+    return {**message, "content": content if isinstance(content, str) else [*map(_part, content)]}
+
+
+def _part(part: str | Image) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image_url", "image_url": {"url": data_url(part.data)}}
 
 
 def _is_localspec(properties: Json) -> bool:

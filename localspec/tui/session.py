@@ -13,6 +13,7 @@ from localspec.conversations.store import Continued, Record, Retry, Saved
 from localspec.engine.events import ModelSummary, Progress
 from localspec.engine.requests import Chat, Request
 from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.tui.attaching import image_part
 from localspec.tui.client import Client
 from localspec.tui.figures import Figures
 from localspec.tui.reply import LiveReply
@@ -118,7 +119,8 @@ class Session:
         client, loading = self.client, self._load()
         earlier = self.conversation.up_to(len(self.conversation.turns) - live.retry)
         begun = live.begun or Reply()
-        prompt = Chat(earlier.messages(live.question), thinking_start=begun.thinking, answer_start=begun.answer)
+        messages = earlier.messages(live.question, image_part)
+        prompt = Chat(messages, thinking_start=begun.thinking, answer_start=begun.answer)
         stopped = asyncio.create_task(live.stop.wait())
         await asyncio.wait([loading, stopped], return_when=asyncio.FIRST_COMPLETED)
         stopped.cancel()

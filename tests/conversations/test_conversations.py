@@ -61,8 +61,19 @@ def test_version_1_is_raised_in_place_when_it_is_added_to(tmp_path):
     saved = Saved.open(path)
     assert path.read_bytes() == old
     saved.add(Reply("Milk."))
-    assert path.read_bytes().startswith(old.replace(b'{"version": 1}', b'{"version": 2}'))
+    assert path.read_bytes().startswith(old.replace(b'{"version": 1}', b'{"version": 3}'))
     assert (Saved.open(path).conversation, answers(path)) == (saved.conversation, ["Coffee.", "Milk."])
+
+
+def test_version_2_opens_and_goes_on(tmp_path):
+    (path := tmp_path / "old.jsonl").write_bytes(old := SAMPLE.with_name("version-2.jsonl").read_bytes())
+    saved = Saved.open(path)
+    (turn,) = saved.conversation.turns
+    assert turn.question == Question("What is this?", (Attachment("café.txt", "au lait\n"),))
+    assert ([each.answer for each in turn.versions], turn.reply.answer) == (["Tea, hot.", "Coffee."], "Tea, hot.")
+    talk(saved, "Milk.")
+    assert path.read_bytes().startswith(old.replace(b'{"version": 2}', b'{"version": 3}'))
+    assert (Saved.open(path).conversation, answers(path)) == (saved.conversation, ["Tea, hot.", "Milk."])
 
 
 def test_versions_and_settings_are_read_back_from_the_file_and_from_a_copy(tmp_path):
@@ -207,7 +218,7 @@ def test_two_windows_and_a_deletion_lose_nothing():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"version": 3}\n', "Upgrade localspec"),
+        ('{"version": 4}\n', "Upgrade localspec"),
         ("[]", "not a saved conversation"),
         ('{"version": 1}\n{"question": {"text": 3}}\n', "Line 2"),
         ('{"version": 1}\n{"setup": {"trimmed": -1}}\n', "Line 2"),

@@ -13,7 +13,7 @@ from textual._context import visible_screen_stack
 from localspec.conversations.records import Conversation
 from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.events import ModelSummary, Part, Round, Started, Token
-from localspec.engine.requests import EngineOptions, Request, Sampling
+from localspec.engine.requests import EngineOptions, Image, Request, Sampling
 from localspec.tui.app import ChatApp
 from localspec.tui.widgets.blocks import Notice
 
@@ -91,7 +91,7 @@ class Driver:
         await self.press("enter")
 
     async def settle(self):
-        await until(lambda: not self.session.live and not self.session.is_loading)
+        await until(lambda: not self.session.live and not self.session.is_loading and self.chat.held is None)
         await self.pause()
 
     async def send(self, text):
@@ -124,6 +124,9 @@ class PuppetClient:
 
     async def count_tokens(self, text):
         return len(text.split())
+
+    async def count_prompt(self, chat):
+        return 1 + 100 * sum(isinstance(part, Image) for message in chat.messages for part in message["content"])
 
     def close(self):
         pass

@@ -4,8 +4,8 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,17 +16,18 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
 
-from localspec.conversations.records import Attachment, Conversation, Question, Reply
+from localspec.conversations.records import Attached, Attachment, Conversation, Question, Reply
 from localspec.conversations.store import Saved
 from localspec.engine.events import ModelSummary
 from localspec.engine.requests import Request
-from localspec.errors import USER_ERRORS, LocalspecError
+from localspec.errors import USER_ERRORS, ImageError, LocalspecError
 from localspec.tui import attaching, commands, hints, preferences
-from localspec.tui.client import Client, LocalClient
+from localspec.tui.client import Client, LocalClient, count_image
 from localspec.tui.desktop import copy_to_desktop
 from localspec.tui.pace import KEY_HEAD_START, Pace, engine_takes_every_core, no_full_collections
 from localspec.tui.rendering.look import Look, Palette
 from localspec.tui.reply import LiveReply
+from localspec.tui.server_client import ServerClient
 from localspec.tui.session import Session
 from localspec.tui.settings import describe_given
 from localspec.tui.widgets.blocks import Block, Notice, QuestionBlock, ReplyBlock
@@ -63,7 +64,8 @@ class ChatScreen(Screen[None]):
         self.session = Session(saved, flags, lambda warning: self.say(warning, error=True))
         self.transcript = Transcript(Look(palette))
         self.box = MessageBox()
-        self.attachments: list[Attachment] = []  # for the next message
+        self.attachments: list[Attached] = []  # for the next message
+        self.held: list[str] | None = None  # while attachments are read: what has been entered since
         self._editing: Conversation | None = None  # the fork that the question in the box would go on from
         self._folded_by_user: bool | None = None
         self.key_time = 0.0  # of the latest key
@@ -95,14 +97,8 @@ class ChatScreen(Screen[None]):
     def on_text_area_changed(self) -> None:
         self._hint.show(self._hint_line())
 
-    def on_message_box_submitted(self, message: MessageBox.Submitted) -> None:
-        try:
-            if parsed := commands.parse(message.text):
-                self._run_command(parsed[0].name, parsed[1], message.text)
-            else:
-                self._send(message.text)
-        except LocalspecError as error:
-            self.refuse(error, message.text)
+    async def on_message_box_submitted(self, message: MessageBox.Submitted) -> None:
+        await self._submit(message.text)
 
     def action_run(self, name: str) -> None:
         if commands.COMMANDS[name].needs_argument:
@@ -228,13 +224,33 @@ class ChatScreen(Screen[None]):
         self.transcript.show([*self.transcript.blocks, *shown])
         self._exchange(live, shown)
 
-    async def count_attachments(self, *, again: bool = False) -> None:
-        """They stay uncounted until a model is loaded."""
-        client = self.session.client
+    @asynccontextmanager
+    async def holding_messages(self) -> AsyncIterator[None]:
+        """What is entered meanwhile waits for the block to end. If that fails, it returns to the box."""
+        self.held = held = list[str]()
+        self.redraw()
+        try:
+            yield
+        except USER_ERRORS:
+            if held:
+                self.box.take_back("\n".join(held))
+            raise
+        finally:
+            self.held = None
+        for text in held:
+            await self._submit(text)
+
+    async def count_attachments(self, *, again: bool = False) -> ImageError | None:
+        """They stay uncounted until a model is loaded. It returns why the model cannot see an image among them."""
+        client, unseen = self.session.client, None
         for file in [file for file in self.attachments if client and self.session.info and (again or not file.tokens)]:
             assert client
-            counted = replace(file, tokens=await client.count_tokens(file.fenced()))
+            try:
+                counted = replace(file, tokens=await _count(client, file))
+            except ImageError as error:
+                counted, unseen = replace(file, tokens=None), error
             self.attachments = [counted if each is file else each for each in self.attachments]
+        return unseen
 
     async def connect(self, client: Client) -> None:
         """If it does not load, it raises the cause and goes back to the model that there was."""
@@ -268,6 +284,8 @@ class ChatScreen(Screen[None]):
             session.settings = replace(session.settings, drafters=None)
         if isinstance(client, LocalClient):
             client.worker.warn = lambda warning: self.say(warning, error=True)
+        elif isinstance(client, ServerClient):
+            client.warn = lambda warning: self.say(warning, error=True)
         loading = session.connect(client)
         await self._keep_drawing(loading)
         if loading.cancelled():
@@ -283,7 +301,8 @@ class ChatScreen(Screen[None]):
             except LocalspecError as error:
                 self.say(str(error), error=True)
         with suppress(*USER_ERRORS):  # sending them reports it
-            await self.count_attachments(again=True)
+            if unseen := await self.count_attachments(again=True):
+                self.say(hints.for_unseen(unseen), error=True)
         self.redraw()
 
     def _adopt(self, info: ModelSummary, shown_before: Collection[str] = ()) -> None:
@@ -300,8 +319,21 @@ class ChatScreen(Screen[None]):
         if isinstance(client, LocalClient) and known and (info := client.worker.info) and info is not known:
             self._adopt(info, known.warnings)
 
+    async def _submit(self, text: str) -> None:
+        try:
+            if self.held is not None:
+                self.held.append(text)
+            elif parsed := commands.parse(text):
+                self._run_command(parsed[0].name, parsed[1], text)
+                await asyncio.sleep(0)  # it starts before the next line is taken
+            else:
+                self._send(text)
+        except LocalspecError as error:
+            self.refuse(error, text)
+
     def _send(self, text: str) -> None:
         self.require_idle()
+        attaching.require_intact(self.attachments)
         if self._editing is not None:
             fork = self.session.conversation.up_to(len(self._editing.turns))  # with any setting changed since
             self.open(Saved(replace(fork, setup=replace(fork.setup, title=self._editing.setup.title))))
@@ -358,9 +390,16 @@ class ChatScreen(Screen[None]):
         if progress := self.session.progress:
             return progress_line(progress, look)
         notes = ["Not saved"] * bool(session.unsaved) + ["Loading the model…"] * session.is_loading
+        notes += ["Reading the attachments…"] * (self.held is not None)
         if self._editing is not None:
             notes.append(f"Editing message {len(self._editing.turns) + 1}: Enter forks, Esc gives up")
         notes += [attaching.in_short(self.attachments)] if self.attachments else []
         notes += [] if self.transcript.following else ["↓ More below: Ctrl+End"]
         parts = [Text(note, look.palette.accent) for note in notes] + ([legend(look)] if look.origins else [])
         return Text("   ").join(parts)
+
+
+async def _count(client: Client, file: Attached) -> int | None:
+    if isinstance(file, Attachment):
+        return await client.count_tokens(file.fenced())
+    return await count_image(client, attaching.image_part(file, is_new=True)) if file.data else None

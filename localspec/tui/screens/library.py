@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Input, OptionList
 
 from localspec.conversations.export import export
-from localspec.conversations.store import Saved, saved_paths
+from localspec.conversations.store import Saved, delete, read_without_images, saved_paths
 from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.tui.screens.dialogs import Dialog, confirmed, one_line, plain
 from localspec.tui.wording import counted, describe_error, printable
@@ -99,7 +99,7 @@ class Library(Dialog[Path]):
         cached = "Its text may stay in the prefix cache for two weeks, or until: localspec cache clear"
         if (entry := self._chosen()) and await confirmed(self.app, f"Delete “{entry.title}”?\n{cached}"):
             try:
-                entry.path.unlink(missing_ok=True)
+                delete(entry.path)
             except OSError as error:
                 self._say(describe_error(error))
                 return
@@ -125,7 +125,7 @@ class Library(Dialog[Path]):
 def _read_entry(path: Path) -> _Entry:
     """A file that cannot be read is listed too: choosing it shows the error, and it can be deleted."""
     try:
-        conversation, changed = Saved.open(path).conversation, time.localtime(path.stat().st_mtime)
+        conversation, changed = read_without_images(path), time.localtime(path.stat().st_mtime)
     except (LocalspecError, OSError):
         return _Entry(path, path.name, one_line(f"Unreadable: {path.name}"), [path.name], path.name.casefold())
     details = f"{time.strftime('%Y-%m-%d %H:%M', changed)} {counted(len(conversation.turns), 'turn'):>9}  "
