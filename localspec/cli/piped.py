@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from localspec.cli.output import note
+from localspec.conversations.images import SIGNATURE_BYTES, media_type
 from localspec.errors import LocalspecError
 
 MAX_BYTES = 16 << 20  # several times the longest context
@@ -54,6 +55,8 @@ class PipedInput:
             if self._wait():
                 if not (more := self._read(1 << 16)):
                     return data.decode("utf-8-sig", errors="surrogateescape")
+                if len(data) < SIGNATURE_BYTES and media_type(bytes(data) + more):
+                    raise LocalspecError("Standard input is an image, not text. To show it to the model, add --image -")
                 data += more
         raise LocalspecError(
             f"Standard input is larger than {MAX_BYTES >> 20} MiB, which no context holds. Shorten it."

@@ -1,7 +1,11 @@
 """localspec run"""
 
-from collections.abc import Iterable
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
@@ -12,14 +16,17 @@ from localspec.cli.output import note, write, write_json
 from localspec.cli.piped import PipedInput
 from localspec.cli.progress import ProgressDisplay
 from localspec.cli.reply_options import format_options, reply_options, thinking_options
+from localspec.conversations.images import read_image
 from localspec.engine.events import Event, Finished, Progress, Round
-from localspec.engine.requests import Chat, Request
+from localspec.engine.requests import MAX_IMAGES, Chat, Image, Request
 from localspec.errors import LocalspecError
+from localspec.files.disk import read_error
 from localspec.text.parts import Schema
 from localspec.tui.wording import describe_acceptance
 
 _JSON_FIELDS = ("prompt_ids", "ids", "logprobs", "finish_reason", "timings")
 _PROMPT_HELP = "What is piped in goes before it. Add - to wait for standard input however long it takes."
+_IMAGE_HELP = "A PNG, JPEG, WebP or GIF, which goes before the prompt; - is standard input. May be repeated."
 _HOW_TO_WAIT = "To wait for it, add - after the prompt."
 
 
@@ -31,6 +38,7 @@ def run(
     model: Model,
     prompt: Annotated[list[str] | None, Argument(metavar="PROMPT", help=_PROMPT_HELP)] = None,
     *,
+    image_files: Annotated[list[str] | None, Option("--image", metavar="FILE", help=_IMAGE_HELP)] = None,
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Use no chat template, and parse the prompt's special tokens.")] = False,
     json: Json = False,
@@ -52,11 +60,19 @@ def run(
     texts = [word for word in words if word != "-"]
     if len(texts) > 1:
         raise BadParameter("It must be one argument. Put it in quotes.", param_hint="PROMPT")
-    argument, options, piped = "".join(texts), options_for(model), PipedInput.open()
+    argument, options, image_files = "".join(texts), options_for(model), image_files or []
+    if image_files:
+        if raw:
+            raise LocalspecError("--image needs the chat template, which --raw turns off. Drop one of them.")
+        if options.mmproj == "none":
+            raise LocalspecError("--image needs the vision tower, which --no-mmproj leaves out. Drop one of them.")
+        options = replace(options, mmproj=options.mmproj or "auto")
+    images, took_input = _read_images(image_files, input_is_prompt="-" in words)
+    piped = None if took_input else PipedInput.open()
 
     def build(source: PipedInput | None) -> Request:
         text = _join(source, argument, raw) if source else argument
-        return replace(settings, prompt=_build_prompt(text, system, None if raw else thinking))
+        return replace(settings, prompt=_build_prompt(text, images, system, None if raw else thinking))
 
     # A producer is waited for before the load, as it may be another model that needs the card.
     pending = piped if piped and "-" not in words and not piped.wait_for_producer() else None
@@ -80,6 +96,38 @@ def run(
         raise LocalspecError(f"Standard input came too late, so the reply was made without it. {_HOW_TO_WAIT}")
 
 
+def _read_images(names: Sequence[str], *, input_is_prompt: bool) -> tuple[list[Image], bool]:
+    """And whether one was standard input."""
+    if not names:
+        return [], False
+    from localspec.conversations.attachments import typed_path
+
+    if len(names) > MAX_IMAGES:
+        raise LocalspecError(f"--image is given {len(names):,} times, and the most is {MAX_IMAGES}. Leave some out.")
+    paths = [None if name == "-" or _is_input(path := typed_path(name)) else path for name in names]
+    if paths.count(None) + input_is_prompt > 1:
+        raise LocalspecError("Standard input holds one image or the prompt. Give the prompt after the model's name.")
+    if None in paths and (not sys.stdin or sys.stdin.isatty()):
+        raise LocalspecError("No image is piped in. Pipe one, or give --image its path.")
+    return [*map(_read_image, paths)], None in paths
+
+
+def _is_input(path: Path) -> bool:
+    """As /dev/stdin is."""
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(0))
+    return False
+
+
+def _read_image(path: Path | None) -> Image:
+    name = str(path or "on standard input")
+    try:
+        with path.open("rb") if path else open(0, "rb", closefd=False) as file:
+            return Image(read_image(file, name)[0], name=name)
+    except OSError as error:
+        raise read_error(path or Path("/dev/stdin"), error) from None
+
+
 def _join(source: PipedInput, argument: str, raw: bool) -> str:
     text = source.read()
     if not argument:
@@ -100,14 +148,14 @@ def _require_text(text: str) -> None:
         raise LocalspecError("The prompt is not UTF-8 text. Convert it first, with iconv for example.") from None
 
 
-def _build_prompt(text: str, system: str | None, chat: Chat | None) -> Chat | str:
+def _build_prompt(text: str, images: Sequence[Image], system: str | None, chat: Chat | None) -> Chat | str:
     if not text:
         raise LocalspecError("The prompt is empty. Give it after the model's name, or on standard input.")
     _require_text(text + (system or ""))
     if chat is None:
         return text
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return replace(chat, messages=[*opening, {"role": "user", "content": text}])
+    return replace(chat, messages=[*opening, {"role": "user", "content": [*images, text] if images else text}])
 
 
 def _show(events: Iterable[Event], display: ProgressDisplay, json: bool) -> Finished:

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 from server.scripted import say
 from server.scripted_engine import ScriptedEngine
 from server.synthetic import TEMPLATE, make_synthetic_model
+from support.vision_models import PAD, picture
 from tokenizers import Tokenizer
 
 from localspec.cli import piped
@@ -211,3 +213,57 @@ def test_a_full_disk_under_standard_output_is_one_line(spawn, tiny_llama):
     assert process.wait() == 1
     (line,) = process.stderr.read().splitlines()
     assert b"disk space" in line
+
+
+def test_images_come_from_files_and_pipes(cli, spawn, seeing, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for seed, name in enumerate(("a b.png", "c.png")):
+        (tmp_path / name).write_bytes(picture(seed=seed))
+    command = ("run", seeing.path, "What?", "--mmproj", seeing.mmproj, "-n", "2", "--json", *GREEDY)
+    both = reply(cli(*command, "--image", "~/a b.png", "--image", tmp_path / "c.png"))
+    swapped = reply(cli(*command, "--image", "~/c.png", "--image", f"file://{tmp_path}/a%20b.png"))
+    assert both["prompt_ids"].count(PAD) == 160 and both["logprobs"] != swapped["logprobs"]
+    for name in ("-", "/dev/stdin"):
+        process = spawn(*command, "--image", name, "--image", "~/c.png", stdin=subprocess.PIPE)
+        assert json.loads(process.communicate(picture())[0])["logprobs"] == both["logprobs"]
+
+
+def test_the_tower_beside_a_model_is_read_only_for_an_image(cli, seeing, tmp_path):
+    model, image = shutil.copy(seeing.path, tmp_path), tmp_path / "a.png"
+    image.write_bytes(picture())
+    outcome = cli("run", model, "What?", "--image", image)
+    assert outcome.status == 1 and "--mmproj FILE" in outcome.err and not outcome.out
+    tower = Path(shutil.copy(seeing.mmproj, tmp_path))
+    assert PAD in reply(cli("run", model, "What?", "--image", image, "-n", 1, "--json"))["prompt_ids"]
+    os.truncate(tower, tower.stat().st_size // 2)
+    assert "Warning" not in cli("run", model, "What?", "-n", 1).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("Hi --image absent.png", "absent.png: No such file"),
+        ("Hi --image .", "Is a directory"),
+        ("Hi --image cut.png", "cut.png cannot be read. It is damaged"),
+        ("Hi --image huge.png", "over 64 MiB"),
+        ("Hi --image /dev/zero", "no PNG, JPEG, WebP or GIF"),
+        ("Hi --image empty.png", "It is empty"),
+        ("Hi --image a.png --raw", "--raw turns off"),
+        ("Hi --image a.png --no-mmproj", "--no-mmproj leaves out"),
+        ("--image -", "one image or the prompt"),
+        ("Hi --image - --image /dev/stdin", "one image or the prompt"),
+        pytest.param("Hi" + " --image a.png" * 501, "the most is 500", id="many"),
+    ],
+)
+def test_a_bad_image_is_refused_before_the_model_is_opened(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name, data in {"a": picture(), "cut": picture()[:-900], "huge": picture(), "empty": b""}.items():
+        Path(f"{name}.png").write_bytes(data)
+    os.truncate("huge.png", 1 << 36)
+    outcome = cli("run", "absent.gguf", *arguments.split())
+    assert outcome.status == 1 and message in outcome.err
+
+
+def test_an_image_piped_as_text_names_the_option(spawn):
+    process = spawn("run", "absent.gguf", "What?", "-", stdin=subprocess.PIPE)
+    assert b"add --image -" in process.communicate(picture())[1]
