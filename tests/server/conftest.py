@@ -18,6 +18,13 @@ def scripted(synthetic_model):
         yield server
 
 
+@pytest.fixture(scope="session")
+def seeing_server(seeing):
+    """Its model, m, sees images."""
+    with running_server(seeing.path, "--mmproj", seeing.mmproj, "-c", 4096, "--alias=m", "--cache-disk=0") as server:
+        yield server
+
+
 @pytest.fixture
 def localspec(capfd):
     """Runs a command line in this process. Gives its status, its output and its errors."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import httpx2
+from support.vision_models import data_url, picture
 
 from fuzz.invented import Invention, family_keys, talking_vocabulary_keys
 from fuzz.mutation import Choices
@@ -38,13 +39,16 @@ _SCHEMA = {
 _FUNCTION = {"name": "write", "description": "Writes.", "parameters": _SCHEMA, "strict": True}
 _CALL = {"name": "write", "arguments": '{"path": "a"}'}
 _TEXT = [{"type": "text", "text": "a"}]
+_URL = data_url(picture(8, 8, kind="GIF"), "image/gif")
+_IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/gif", "data": _URL.partition(",")[2]}}
+_IMAGES = [{"type": "image_url", "image_url": {"url": _URL}}, {"type": "file", "file": {"file_data": _URL}}]
 _SAMPLING = {"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "seed": 1, "repeat_last_n": 8, "n": 2}
 _SAMPLING |= {"presence_penalty": 1, "logit_bias": {"5": -1}, "stop": ["x"], "drafters": ["lookup"], "max_tokens": 2}
 _CHAT = {
     "messages": [
         {"role": "developer", "content": _TEXT},
         {"role": "assistant", "reasoning_content": "b", "tool_calls": [{"id": "1", "function": _CALL}]},
-        {"role": "tool", "content": "c", "tool_call_id": "1"},
+        {"role": "tool", "content": [*_TEXT, *_IMAGES], "tool_call_id": "1"},
     ],
     "tools": [{"type": "function", "function": _FUNCTION}],
     "reasoning_effort": "none",
@@ -54,7 +58,9 @@ _MESSAGES = {
     "system": _TEXT,
     "messages": [
         {"role": "assistant", "content": [{"type": "thinking"}, {"type": "tool_use", "name": "write", "input": {}}]},
-        {"role": "user", "content": [{"type": "tool_result", "content": _TEXT}, *_TEXT]},
+        {"role": "user", "content": [{"type": "tool_result", "content": [*_TEXT, _IMAGE]}, *_TEXT]},
+        {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": [_IMAGE]}}]},
+        {"role": "user", "content": "d"},
     ],
     "tools": [{"name": "write", "input_schema": _SCHEMA}],
     "tool_choice": {"type": "tool", "name": "write"},
@@ -67,6 +73,7 @@ _RESPONSES = {
         {"type": "reasoning", "summary": _TEXT},
         {"type": "function_call", "namespace": "files", **_CALL},
         {"type": "function_call_output", "output": "b"},
+        {"type": "custom_tool_call_output", "output": [{"type": "input_image", "image_url": _URL, "detail": "low"}]},
         {"role": "assistant", "content": [{"type": "output_text", "text": "c"}]},
     ],
     "tools": [{"type": "namespace", "name": "files", "tools": [{"type": "function", **_FUNCTION}]}],
