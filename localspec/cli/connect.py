@@ -25,6 +25,10 @@ def connect(
     context: Annotated[
         int | None, Option("--ctx-size", "-c", metavar="N", min=4, help="The context that goes with --model.")
     ] = None,
+    vision: Annotated[
+        bool | None,
+        Option("--vision/--no-vision", help="Whether the model sees images. By default, what the server says."),
+    ] = None,
     key: str | None,
 ) -> None:
     """Print an agent harness's configuration for the server."""
@@ -39,11 +43,12 @@ def connect(
     if (model is None) != (context is None):
         raise BadParameter("Give both, or neither to ask the server.", param_hint="--model and -c")
     if model is None or context is None:
-        model, context = served_model(url, key)
+        model, context, sees = served_model(url, key)
+        vision = sees if vision is None else vision
     if re.search("[\ud800-\udfff]", model + url):
         raise BadParameter("The model's name and the address must be UTF-8.")
 
-    configuration = HARNESSES[harness.lower()](Server(url, model, context, key))
+    configuration = HARNESSES[harness.lower()](Server(url, model, context, key, vision))
     warnings = [configuration.warning]
     if merge:
         written = merging.write(configuration)

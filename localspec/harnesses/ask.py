@@ -7,8 +7,8 @@ from localspec.errors import LocalspecError
 _LOAD_SECONDS = 900  # the answer waits for the first load
 
 
-def served_model(url: str, key: str | None) -> tuple[str, int]:
-    """Its name and its context."""
+def served_model(url: str, key: str | None) -> tuple[str, int, bool]:
+    """Its name, its context, and whether it sees images."""
     headers = {"authorization": f"Bearer {key}"} if key else {}
     try:
         # A proxy from the environment would not reach this machine's loopback, and would see the key.
@@ -27,7 +27,8 @@ def served_model(url: str, key: str | None) -> tuple[str, int]:
         properties = answer.json()
         if answer.is_error:
             raise LocalspecError(f"The server at {url} answers: {properties['error']['message']}")
-        return str(properties["model_alias"]), int(properties["default_generation_settings"]["n_ctx"])
+        name, context = str(properties["model_alias"]), int(properties["default_generation_settings"]["n_ctx"])
+        return name, context, bool(properties["modalities"]["vision"])
     except (ValueError, KeyError, TypeError):
         raise LocalspecError(
             f"What answers at {url} is not a localspec server. Check --url or LOCALSPEC_URL."

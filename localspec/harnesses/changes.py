@@ -18,12 +18,16 @@ class Tagged:
 def changes(theirs: Any, ours: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """The values to set, in order. Tables merge by key, and lists of tables by their "id".
 
-    All of a path but its last step exists in `theirs`, and a table or a list is never replaced.
+    All of a path but its last step exists in `theirs`, and a table or a list is never replaced, but for a list of
+    words by another.
     """
     if isinstance(ours, dict) and isinstance(theirs, dict):
         for key, value in ours.items():
             yield from changes(theirs.get(key), value, (*path, key))
-    elif isinstance(ours, list) and isinstance(theirs, list):
+    elif is_words(ours) and isinstance(theirs, list) and all(isinstance(each, str) for each in theirs):
+        if sorted(theirs) != sorted(ours):
+            yield path, ours
+    elif isinstance(ours, list) and isinstance(theirs, list) and not is_words(ours):
         length = len(theirs)
         for entry in ours:
             same_id = [at for at, each in enumerate(theirs) if isinstance(each, dict) and each.get("id") == entry["id"]]
@@ -39,6 +43,10 @@ def changes(theirs: Any, ours: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPat
         raise ValueError(f"{place} is {_kind(theirs)}, where {_kind(ours)} is needed")
     elif not same(theirs, ours):
         yield path, ours
+
+
+def is_words(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(each, str) for each in value)
 
 
 def with_value(data: Any, path: KeyPath, value: object) -> Any:
@@ -83,4 +91,6 @@ def _would_be_lost(theirs: object, ours: object) -> bool:
 def _kind(value: object) -> str:
     if isinstance(value, Tagged):
         return "tagged " + value.tag.replace("tag:yaml.org,2002:", "!!")
+    if is_words(value):
+        return "a list of words"
     return "a table" if isinstance(value, dict) else "a list" if isinstance(value, list) else "a single value"

@@ -24,6 +24,7 @@ class Server:
     model: str
     context: int
     key: str | None = None
+    vision: bool | None = None  # None is not known, and leaves a harness's setting as it is
 
     @property
     def api(self) -> str:
@@ -33,6 +34,13 @@ class Server:
     def longest_reply(self) -> int:
         """Harnesses set this much of the context aside."""
         return min(_LONGEST_REPLY, self.context // 4)
+
+    @property
+    def inputs(self) -> list[str]:
+        return ["text", "image"] if self.vision else ["text"]
+
+    def if_vision_is_known(self, **settings: object) -> dict[str, object]:
+        return {} if self.vision is None else settings
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ def _pi(server: Server) -> Configuration:
         "thinkingLevelMap": {"off": "none"},  # else Pi sends no effort for "off", and the model thinks by default
         "contextWindow": server.context,
         "maxTokens": server.longest_reply,
+        **server.if_vision_is_known(input=server.inputs),
     }
     key = re.sub(r"\$|^!", r"$\g<0>", server.key or NO_KEY)  # else Pi expands $NAME, and runs !COMMAND
     provider = {"baseUrl": server.api, "api": "openai-completions", "apiKey": key, "models": [model]}
@@ -70,12 +79,13 @@ def _pi(server: Server) -> Configuration:
 
 
 def _dsh(server: Server) -> Configuration:
+    model = {"id": server.model, "contextWindow": server.context, "maxTokens": server.longest_reply}
     provider = {
         "api": "openai-completions",
         "baseURL": server.api,
         "apiKeyEnv": KEY_VARIABLE,
         "streamIdleTimeoutMs": _PREFILL_PATIENCE_MS,  # it ignores keep-alives
-        "models": [{"id": server.model, "contextWindow": server.context, "maxTokens": server.longest_reply}],
+        "models": [model | server.if_vision_is_known(input=server.inputs)],
     }
     patches = [
         {"id": "llm-pi-ai", "config": {"providers": {_PROVIDER: provider}}},
@@ -100,6 +110,7 @@ def _hermes(server: Server) -> Configuration:
         "api_key": server.key or NO_KEY,
         "default": server.model,
         "context_length": server.context,
+        **server.if_vision_is_known(supports_vision=server.vision),
     }
     warning = None
     if server.context < _HERMES_LEAST_CONTEXT:
@@ -112,10 +123,14 @@ def _hermes(server: Server) -> Configuration:
 
 
 def _opencode(server: Server) -> Configuration:
+    model = {
+        "limit": {"context": server.context, "output": server.longest_reply},
+        **server.if_vision_is_known(attachment=server.vision, modalities={"input": server.inputs, "output": ["text"]}),
+    }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": server.api, "apiKey": server.key or NO_KEY},
-        "models": {server.model: {"limit": {"context": server.context, "output": server.longest_reply}}},
+        "models": {server.model: model},
     }
     settings = {"model": f"{_PROVIDER}/{server.model}", "provider": {_PROVIDER: provider}}
     path = _folder("XDG_CONFIG_HOME", "~/.config") / "opencode/opencode.jsonc"  # it overrides opencode.json
@@ -138,6 +153,7 @@ def _codex(server: Server) -> Configuration:
         "model_provider": _PROVIDER,
         "model_context_window": server.context,
         "model_providers": {_PROVIDER: provider},
+        **server.if_vision_is_known(features={"view_image": server.vision}),
     }
     path = _folder("CODEX_HOME", "~/.codex") / "config.toml"
     return Configuration(path, TOML, settings, f"{_key_prefix(server)} codex", overruled=_default_profile)

@@ -3,7 +3,7 @@
 import re
 
 from localspec.harnesses import splice
-from localspec.harnesses.changes import KeyPath
+from localspec.harnesses.changes import KeyPath, is_words
 from localspec.harnesses.yaml_nodes import Node, parse
 
 _PROPERTIES = re.compile(r"(?:[&!]\S*(?:\s+|\Z)(?:#[^\r\n]*\s*)*)*")  # an anchor and a tag, ahead of a node
@@ -35,7 +35,7 @@ def put(text: str, path: KeyPath, value: object) -> str:
             if node.in_flow or not re.fullmatch(r"\[\s*\]|\{\s*\}", text[node.start : node.end]):
                 return _add(text, node, _flow(entry)[1:-1])
             value = entry  # an empty [] or {} has no style to keep
-    if node.in_flow or not isinstance(value, dict | list):
+    if node.in_flow or not isinstance(value, dict | list) or (is_words(value) and not node.is_block):
         return _replace(text, node, _flow(value))
     indent = " " * (_column(text, parent) + 2 if parent else 0)
     return _replace_with_block(text, node, splice.indented(_block(value), indent))

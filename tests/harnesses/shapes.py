@@ -38,7 +38,7 @@ def near(rng, ours):
         kept = {key: value if key == "id" else near(rng, value) for key, value in ours.items()}
         items = [*their_keys(rng).items(), *(item for item in kept.items() if item[0] == "id" or rng.random() < 0.75)]
         return dict(rng.sample(items, len(items)))
-    if isinstance(ours, list):
+    if isinstance(ours, list) and isinstance(ours[0], dict):
         entries = [near(rng, each) for each in [*ours, {"id": "theirs"}] if rng.random() < 0.7]
         return rng.sample(entries, len(entries))
     return rng.choice([ours, rng.choice(WORDS), 3])

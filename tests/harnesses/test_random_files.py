@@ -12,7 +12,7 @@ from harnesses.shapes import Json, Toml, Yaml, near
 
 from localspec.harnesses.known import HARNESSES, Server
 
-SERVER = Server("http://127.0.0.1:1", "no: #é", 65536, "k")
+SERVER = Server("http://127.0.0.1:1", "no: #é", 65536, "k", vision=True)
 
 
 def read_json(text):
@@ -31,7 +31,7 @@ FORMATS = {"JSON": (Json, read_json), "TOML": (Toml, tomllib.loads), "YAML": (Ya
 def expected(theirs, ours):
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return theirs | {key: expected(theirs.get(key), value) for key, value in ours.items()}
-    if isinstance(ours, list) and isinstance(theirs, list):
+    if isinstance(ours, list) and isinstance(theirs, list) and isinstance(ours[0], dict):
         by_id = {each["id"]: each for each in copy.deepcopy(ours)}
         return [expected(each, by_id.pop(each.get("id"), {})) for each in theirs] + list(by_id.values())
     return ours

@@ -76,6 +76,41 @@ def test_pi_is_told_how_to_turn_thinking_off(localspec):
     assert model["thinkingLevelMap"] == {"off": "none"}
 
 
+DECLARED = {
+    "pi": lambda data: "image" in data["providers"]["localspec"]["models"][0]["input"],
+    "dsh": lambda data: "image" in data[0]["config"]["providers"]["localspec"]["models"][0]["input"],
+    "hermes": lambda data: data["model"]["supports_vision"],
+    "opencode": lambda data: "image" in data["provider"]["localspec"]["models"]["m"]["modalities"]["input"],
+    "codex": lambda data: data["features"]["view_image"],
+}
+
+
+@pytest.mark.parametrize("harness", DECLARED)
+def test_image_input_is_declared_and_withdrawn(home, localspec, scripted, seeing_server, harness):
+    def declared(*options):
+        assert localspec("connect", harness, "--write", *options)[0] == 0
+        name, parse = FILES[harness]
+        return DECLARED[harness](parse((home / name).read_text()))
+
+    offline = ("--url", scripted.url, "--model=m", "-c", 65536)
+    assert declared("--url", seeing_server.url) and declared(*offline)
+    assert not declared(*offline, "--no-vision") and not declared(*offline) and declared(*offline, "--vision")
+    assert not declared("--url", seeing_server.url, "--no-vision")
+
+
+def test_a_server_that_sees_no_images_withdraws_them(localspec, scripted):
+    assert not DECLARED["pi"](json.loads(localspec("connect", "pi", "--url", scripted.url)[1]))
+
+
+@pytest.mark.parametrize("words", [" [text]", " []", " text", "\n- text", "\n    - text\n    - audio", " &a\n  - text"])
+def test_a_list_of_inputs_is_replaced_in_any_style(home, localspec, words):
+    head = "- id: llm-pi-ai\n  config:\n    providers:\n      localspec:\n        models:\n        - id: qwen3.8-27b"
+    path = existing(home, "dsh", head + f"\ninput:{words} # mine\nname: Q".replace("\n", "\n" + " " * 10) + "\n")
+    assert localspec("connect", "dsh", "--write", "--vision", *OFFLINE)[0] == 0 and "# mine" in path.read_text()
+    [model] = yaml.safe_load(path.read_text())[0]["config"]["providers"]["localspec"]["models"]
+    assert (model["input"], model["name"]) == (["text", "image"], "Q")
+
+
 def test_a_json_merge_keeps_the_rest_and_every_backup(home, localspec):
     mine = {
         "providers": {

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 from server.running import running_server
 from server.scripted import say, xml_call
+from support.vision_models import SMALL, make_seeing_model, picture
 
 pytestmark = pytest.mark.harness
 
@@ -32,6 +34,7 @@ MEDIA = {
 class Harness:
     arguments: list
     call: str
+    viewer: tuple  # the tool that reads an image, and its parameter
     variables: dict = field(default_factory=dict)
     quiet_file: tuple = ()  # its name and text: the user's own settings, which turn off all other traffic
 
@@ -40,16 +43,19 @@ HARNESSES = {
     "pi": Harness(
         ["--provider", "localspec", "--model", "{model}", "-p"],
         xml_call("bash", command=SHELL_COMMAND, timeout=60),
+        ("read", "path"),
         {"PI_OFFLINE": "1", "PI_SKIP_VERSION_CHECK": "1", "PI_TELEMETRY": "0"},
     ),
     "dsh": Harness(
         ["--profile", "headless"],
         xml_call("write", file_path="proof.txt", content="made-by-a-tool\n"),
+        ("read_image", "file_path"),
         {"DSH_TELEMETRY_DISABLED": "1"},
     ),
     "hermes": Harness(
         ["chat", "-Q", "-q"],
         xml_call("write_file", path="proof.txt", content="made-by-a-tool\n"),
+        ("vision_analyze", "image_url"),
         quiet_file=(
             ".hermes/config.yaml",
             "model_catalog: {enabled: false}\nsecurity: {allow_lazy_installs: false, tirith_enabled: false}\n",
@@ -58,16 +64,19 @@ HARNESSES = {
     "opencode": Harness(
         ["run"],
         xml_call("bash", command=SHELL_COMMAND, description="Writes a file"),
+        ("read", "filePath"),
         {f"OPENCODE_DISABLE_{name}": "1" for name in OPENCODE_OFF},
     ),
     "codex": Harness(
         ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write"],
         xml_call("exec_command", cmd=SHELL_COMMAND),
+        ("view_image", "path"),
         quiet_file=(".codex/config.toml", "check_for_update_on_startup = false\n\n[analytics]\nenabled = false\n"),
     ),
     "claude": Harness(
         ["--allowedTools=Bash", "-p"],
         xml_call("Bash", command=SHELL_COMMAND, description="Writes a file", timeout=60000),
+        ("Read", "file_path"),
         {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_AUTOUPDATER": "1"},
     ),
 }
@@ -108,7 +117,7 @@ class Recorder(ThreadingHTTPServer):
         def relay(self):
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             self.server.bodies += [json.loads(body)] if body else []
-            key = {"authorization": self.headers["authorization"]}
+            key = {"authorization": self.headers.get("authorization", "")}
             answer = self.server.behind.http.request(self.command, self.path, content=body, headers=key)
             self.send_response(answer.status_code)
             self.send_header("content-type", answer.headers["content-type"])
@@ -142,12 +151,20 @@ def server(synthetic_model):
         yield running
 
 
+@contextmanager
+def recording(server):
+    with Recorder(server) as recorder:
+        threading.Thread(target=recorder.serve_forever).start()
+        try:
+            yield recorder
+        finally:
+            recorder.shutdown()
+
+
 @pytest.fixture
 def recorder(server):
-    with Recorder(server) as recording:
-        threading.Thread(target=recording.serve_forever).start()
-        yield recording
-        recording.shutdown()
+    with recording(server) as recorder:
+        yield recorder
 
 
 @pytest.mark.parametrize("name", HARNESSES)
@@ -175,7 +192,56 @@ def test_claude_code_goes_on_after_reading_a_file_that_is_not_text(server, tmp_p
     user = User("claude", tmp_path, server)
     (user.project / name).write_bytes(MEDIA[name])
     assert "The task is done." in user.ask(scripted_task(xml_call("Read", file_path=user.project / name)))
-    assert "Left out content" in server.log and "Refused" not in server.log
+    assert re.search("Left out content|only as a note", server.log) and "Refused" not in server.log
+
+
+@pytest.fixture(scope="module")
+def long_sighted(tmp_path_factory):
+    """The options of a server that sees images. A token of its model is about a byte, so it needs a long context."""
+    sizes = SMALL | {"max_position_embeddings": 262144, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = make_seeing_model(tmp_path_factory.mktemp("long-sighted"), "qwen35", "Q8_0", **sizes)
+    template = Path(__file__).with_name("thinking_xml.jinja")
+    return model.path, "--mmproj", model.mmproj, "--chat-template-file", template, "--alias=synthetic", "--cache-disk=0"
+
+
+@pytest.mark.parametrize("name", HARNESSES)
+def test_a_png_that_a_harness_reads_reaches_the_model_as_an_image(long_sighted, tmp_path, name):
+    with (
+        running_server(*long_sighted, "-c", 200_000, f"--api-key={KEY}", scripted=True) as server,
+        recording(server) as recorder,
+    ):
+        user = User(name, tmp_path, recorder)
+        (path := user.project / "shot.png").write_bytes(picture())
+        tool, parameter = HARNESSES[name].viewer
+        more = {"question": "What is it?"} if name == "hermes" else {}
+        assert "The task is done." in user.ask(scripted_task(xml_call(tool, **{parameter: path}, **more)))
+        route = {"codex": "/v1/responses/input_tokens", "claude": "/v1/messages/count_tokens"}
+        route = route.get(name, "/v1/chat/completions/input_tokens")
+        last = max(map(json.dumps, recorder.bodies), key=len)
+        larger = re.sub(r'iVBOR[^"]+', base64.b64encode(picture(640)).decode(), last)
+        headers = {"x-api-key": KEY}
+        one, other = (server.http.post(route, content=each, headers=headers).json() for each in (last, larger))
+        assert other["input_tokens"] - one["input_tokens"] == 80
+        assert one["input_tokens"] in [prompt for prompt, *_ in replies_in(server.log)]
+        assert not re.search("Left out content|Refused POST|as a note", server.log)
+
+
+@pytest.mark.parametrize("name", ["pi", "dsh", "opencode", "codex"])
+def test_a_harness_sends_no_image_to_a_model_that_sees_none(recorder, tmp_path, name):
+    user = User(name, tmp_path, recorder)
+    (path := user.project / "shot.png").write_bytes(picture())
+    tool, parameter = HARNESSES[name].viewer
+    assert "The task is done." in user.ask(scripted_task(xml_call(tool, **{parameter: path})))
+    assert "iVBOR" not in json.dumps(recorder.bodies)
+
+
+def test_an_image_that_claude_codes_user_attaches_is_new(recorder, tmp_path):
+    """It puts a system message after the user's. On the error it goes on without the image."""
+    user = User("claude", tmp_path, recorder)
+    (user.project / "shot.png").write_bytes(picture())
+    user.ask(say("Hm.</think>Done.") + " @shot.png")
+    assert ["iVBOR" in json.dumps(body) for body in recorder.bodies] == [True, False]
+    assert "Refused POST /v1/messages (400, unsupported_content" in recorder.log
 
 
 def test_claude_codes_web_search_is_refused_rather_than_made_up(server, tmp_path):
