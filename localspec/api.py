@@ -48,14 +48,19 @@ class LoadOptions(TypedDict, total=False):
     device_draft: str
     expert_vram: int
     chat_template_file: str
+    mmproj: str | os.PathLike[str]
+    image_min_tokens: int
+    image_max_tokens: int
 
 
 def load(model: str | os.PathLike[str], **options: Unpack[LoadOptions]) -> "Model":
     """Loads a model, named as on the command line, and fetches what is missing. Use it in a `with` block."""
     if unknown := sorted(options.keys() - LoadOptions.__annotations__.keys()):
         raise TypeError(f"load() has no option {unknown[0]!r}. {suggest(unknown[0], LoadOptions.__annotations__)}")
-    check_loading_options(options)
-    return Model(EngineOptions(os.fspath(model), **options, given=frozenset(options)))
+    given: Json = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in options.items()}
+    check_loading_options(given)
+    given.setdefault("mmproj", "auto")
+    return Model(EngineOptions(os.fspath(model), **given, given=frozenset(options)))
 
 
 class Model:
@@ -64,6 +69,7 @@ class Model:
     name: str
     device: str
     context: int  # tokens
+    vision: bool  # it sees images
 
     def __init__(self, options: EngineOptions) -> None:
         metrics = Metrics()
@@ -81,7 +87,7 @@ class Model:
         except BaseException:
             self.close()
             raise
-        self.name, self.device, self.context = info.name, info.device, info.context
+        self.name, self.device, self.context, self.vision = info.name, info.device, info.context, info.vision
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from server.running import is_running, user, wait_until
+from support.vision_models import data_url, picture
 
 import localspec
 
@@ -64,6 +66,22 @@ def test_closing_ends_a_stream_and_then_the_worker(tiny_llama):
         list(cut)
     with pytest.raises(localspec.LocalspecError, match="closed"):
         model.chat(user("Hi"))
+
+
+def test_a_tower_is_found_or_named_or_left_out(seeing, tmp_path):
+    def image_tokens(path, **options):
+        with localspec.load(path, threads=1, context=512, **options) as model:
+            parts = [{"type": "image_url", "image_url": {"url": data_url(picture())}}]
+            counts = [model.chat(user(each), max_tokens=1)["usage"]["prompt_tokens"] for each in (parts, "")]
+            assert model.vision
+            return counts[0] - counts[1] - 2
+
+    beside = shutil.copy(seeing.path, tmp_path / "model.gguf")
+    shutil.copy(seeing.mmproj, tmp_path / "mmproj-model.gguf")
+    assert image_tokens(beside, image_min_tokens=320) == 320
+    assert image_tokens(seeing.path, mmproj=seeing.mmproj, image_max_tokens=20) == 20
+    with pytest.raises(localspec.LocalspecError, match="without its vision tower"):
+        image_tokens(beside, mmproj="none")
 
 
 def test_bad_options_are_named(tiny_llama):
