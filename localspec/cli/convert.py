@@ -40,19 +40,21 @@ def convert(
     model = model_conversion(checkpoint := checkpoint.expanduser(), weight_type)
     tower_type = weight_type if weight_type in ("F32", "BF16") else "F16"
     mmproj = output.with_name(mmproj_name(output.name, tower_type))
+    is_kept = mmproj.exists() and not force  # a model's weight types share one
     with ProgressDisplay() as display, ExitStack() as staged:  # neither file appears before both are written
 
         def reporting(path: Path) -> Callable[[int, int], None]:
             return lambda done, total: display(Progress("convert", path.name, done, total))
 
         try:
-            if tower := None if no_mmproj else mmproj_conversion(checkpoint, tower_type):
-                if mmproj.exists() and not force:
-                    raise LocalspecError(f"{mmproj} exists. Add --force to replace it.")
+            tower = None if no_mmproj else mmproj_conversion(checkpoint, tower_type)
+            if tower and not is_kept:
                 staged.enter_context(tower.staged(mmproj, reporting(mmproj)))
         except LocalspecError as error:
             raise LocalspecError(f"{error}\nTo convert the model without its vision tower, add --no-mmproj.") from None
         staged.enter_context(model.staged(output, reporting(output)))
-    write(f"{output}\n{mmproj}\n" if tower else f"{output}\n")
-    if not (tower or no_mmproj) and mmproj.exists():
+    write(f"{output}\n")
+    if tower:
+        note(f"Its vision tower is {mmproj}" + ", which was there already. --force replaces it" * is_kept + ".")
+    elif mmproj.exists() and not no_mmproj:
         note(f"Warning: The checkpoint has no vision tower, but {mmproj} will be taken for its own. Move that away.")

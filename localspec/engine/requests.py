@@ -41,7 +41,7 @@ class EngineOptions:
     image_max_tokens: int | None = None  # and at most
     chat_template_file: str | None = None  # in place of the file's own template
     logits_all: bool = False  # a verify pass keeps every row's logits, for Engine.logits
-    fetch_drafters: bool = True  # False leaves out, with a warning, an optional drafter or tower that is not on disk
+    fetch_drafters: bool = True  # False leaves out an optional drafter or vision tower that is not on disk
     defaults: "Request | None" = field(default=None, hash=False)  # a server's, for what a request leaves out
     given: frozenset[str] = field(default=frozenset(), compare=False)  # fields that the model's entry must not set
 

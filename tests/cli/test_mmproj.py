@@ -131,13 +131,15 @@ def test_convert_writes_it_where_it_is_found(cli, seeing, tiny_llama, tmp_path):
     def convert(name, *flags):
         return cli("convert", seeing.checkpoint, "-o", tmp_path / name, *flags)
 
-    model, tower = convert("a-Q8_0.gguf").out.split()
-    assert tower == str(tmp_path / "mmproj-a-F16.gguf") == printed(cli, "show", model)["mmproj"]
-    assert "--force" in convert("a-Q4_0.gguf").refusal() and not (tmp_path / "a-Q4_0.gguf").exists()
-    assert len(convert("a-Q4_0.gguf", "--no-mmproj").out.split()) == 1
-    assert convert("a-Q4_0.gguf", "--force").out.split()[1] == tower
-    exact = Path(convert("b.gguf", "--outtype", "f32").out.split()[1])
-    assert (exact.name, open_gguf(exact).tensors["mm.0.weight"].type.name) == ("mmproj-b-F32.gguf", "F32")
+    first, tower = convert("a-Q8_0.gguf"), tmp_path / "mmproj-a-F16.gguf"
+    [model] = first.out.split()
+    assert f"is {tower}.\n" in first.err and printed(cli, "show", model)["mmproj"] == str(tower)
+    written = tower.stat().st_ino
+    assert "there already" in convert("a-Q4_0.gguf").err and tower.stat().st_ino == written
+    assert convert("a-Q4_0.gguf", "--force").status == 0 and tower.stat().st_ino != written
+    assert convert("b.gguf", "--no-mmproj").status == 0 and not list(tmp_path.glob("mmproj-b*"))
+    assert convert("b.gguf", "--outtype", "f32", "--force").status == 0
+    assert open_gguf(tmp_path / "mmproj-b-F32.gguf").tensors["mm.0.weight"].type.name == "F32"
     assert "will be taken for its own" in cli("convert", tiny_llama.parent, "-o", model, "--force").err
 
 

@@ -4,7 +4,7 @@ import json
 from contextlib import ExitStack
 from dataclasses import replace
 
-from localspec.backends.capacity import HOST, Capacities
+from localspec.backends.capacity import HOST, Capacities, Capacity
 from localspec.backends.device import Device
 from localspec.backends.placement import SplitOptions, plan
 from localspec.engine.events import Progress
@@ -12,7 +12,7 @@ from localspec.engine.images.encoder import ImageEncoder
 from localspec.engine.images.placeholders import Vision
 from localspec.engine.images.preprocessing import Preprocessor
 from localspec.engine.images.programs import TowerPrograms
-from localspec.engine.loading.memory import VisionMemory, gigabytes
+from localspec.engine.loading.memory import MemoryUse, VisionMemory, gigabytes
 from localspec.engine.loading.planning import ModelPlan
 from localspec.engine.loading.sources import Report
 from localspec.engine.requests import EngineOptions
@@ -37,14 +37,22 @@ def token_limits(options: EngineOptions) -> tuple[int, int]:
     return fewest, most
 
 
+def emptiest(capacities: Capacities, memory: MemoryUse) -> Capacity:
+    return max(capacities.ranks, key=lambda each: memory.place(each.memory).spare_bytes)
+
+
+def must_stream(capacity: Capacity, memory: MemoryUse, resident: VisionMemory) -> Capacity | None:
+    """The context comes first: a card holds the tower only if it has that much to spare."""
+    return capacity.streaming if resident.size_bytes > memory.place(capacity.memory).spare_bytes else None
+
+
 def with_vision(options: EngineOptions, model: ModelPlan) -> ModelPlan:
-    """The context comes first: a card holds the tower only if it has that much to spare, and else streams it."""
     if not (source := model.files.vision):
         return model
     tower, memory, most = source.tower, model.memory, token_limits(options)[1]
     if most * tower.merge_size > _LONGEST_SIDE:
         raise LocalspecError(f"This vision tower takes an --image-max-tokens of {_LONGEST_SIDE // tower.merge_size:,}.")
-    capacity = max(model.placement.capacities.ranks, key=lambda each: memory.place(each.memory).spare_bytes)
+    capacity = emptiest(model.placement.capacities, memory)
     on_host = capacity.memory == HOST
     cache_type = "f32" if options.cache_type_k.lower() == "f32" else "f16"
     rows = capacity.prefill_rows if on_host else CARD_ROWS
@@ -52,8 +60,8 @@ def with_vision(options: EngineOptions, model: ModelPlan) -> ModelPlan:
     placement = plan(programs.all, Capacities([capacity]), SplitOptions())
     [usage] = placement.usages
     needs = VisionMemory(capacity.memory, usage.total_bytes)
-    if capacity.streaming and usage.total_bytes > memory.place(capacity.memory).spare_bytes:
-        placement = replace(plan(programs.all, Capacities([capacity.streaming]), SplitOptions()), streamed=True)
+    if streaming := must_stream(capacity, memory, needs):
+        placement = replace(plan(programs.all, Capacities([streaming]), SplitOptions()), streamed=True)
         needs = VisionMemory(capacity.memory, placement.usages[0].total_bytes, sum(usage.weights.values()))
     seeing = memory.with_vision(needs, options.cache_ram)
     if memory.fits and (lacking := seeing.vision_shortfall):

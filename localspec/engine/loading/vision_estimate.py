@@ -7,7 +7,7 @@ from pathlib import Path
 from localspec.backends.capacity import HOST, Capacities
 from localspec.engine.loading.memory import MemoryUse, VisionMemory, gigabytes
 from localspec.engine.loading.sources import can_see
-from localspec.engine.loading.vision import token_limits
+from localspec.engine.loading.vision import emptiest, must_stream, token_limits
 from localspec.engine.requests import EngineOptions
 from localspec.errors import LocalspecError
 from localspec.gguf.reader import open_gguf
@@ -63,11 +63,10 @@ def estimate_tower(
 def with_estimate(
     options: EngineOptions, memory: MemoryUse, tower: TowerEstimate, capacities: Capacities, warn: Callable[[str], None]
 ) -> MemoryUse:
-    """By the rule of `with_vision`."""
-    capacity = max(capacities.ranks, key=lambda each: memory.place(each.memory).spare_bytes)
+    capacity = emptiest(capacities, memory)
     place, scratch = capacity.memory, _TOKEN_BYTES * min(token_limits(options)[1], memory.context)
     needs = VisionMemory(place, tower.size_bytes + scratch + _RESIDENT_BYTES * (place != HOST))
-    if capacity.streaming and needs.size_bytes > memory.place(place).spare_bytes:
+    if must_stream(capacity, memory, needs):
         needs = VisionMemory(place, scratch + _STREAMED_BYTES, tower.size_bytes)
     seeing = memory.with_vision(needs, options.cache_ram)
     if memory.fits and (lacking := seeing.vision_shortfall):
