@@ -165,11 +165,12 @@ def _replay(
     """Each wait lasts for what is left of its load's latency, after the work that was issued since."""
     wave, now, lines, streamed = _Wave(), 0.0, set[tuple[int, int]](), list[float]()
     pending: dict[str, deque[float]] = {counter: deque() for counter in ("load", "store", "km", "ds")}
+    last_read: dict[tuple[int, int], int] = {}  # the address of each scalar load, by its node and its place there
     barred = flow_of(work.launch.kernel).loops_with_barriers
     for visit in group.longest:
         began, accesses, loops = now, iter(visit.accesses), visit.node.loops
         in_step = not loops or loops[-1] in barred
-        for cycles, kind, counter, number in visit.node.issue.events:
+        for index, (cycles, kind, counter, number) in enumerate(visit.node.issue.events):
             now += cycles / clock
             queue, until = pending[counter], now
             if kind == "ask":
@@ -178,9 +179,15 @@ def _replay(
                     use, start, offsets, active, _ = next(accesses)
                     latency, far = latencies.get(use, (rates.l2_wait, False))
                     if counter == "km" and start is not None and isinstance(offsets, int):
-                        line = use[0], (start + offsets) // _SCALAR_LINE_BYTES
-                        latency = rates.near_wait if line in lines else latency
+                        address, load = start + offsets, (id(visit.node), index)
+                        line = use[0], address // _SCALAR_LINE_BYTES
+                        miss_rate: float = line not in lines
+                        # One turn stands for many, so it must not matter whether that one starts a line.
+                        if visit.times > 1 and load in last_read:
+                            miss_rate = min(1, abs(address - last_read[load]) / _SCALAR_LINE_BYTES)
+                        latency = rates.near_wait + miss_rate * (latency - rates.near_wait)
                         lines.add(line)
+                        last_read[load] = address
                     elif far and active:
                         streamed.append(wave.total + visit.times * (now - began) + latency)
                     latency *= bool(active)

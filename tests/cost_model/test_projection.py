@@ -162,7 +162,7 @@ def test_the_command_prints_one_screen_with_each_targets_verdict(quickly, capfd)
     assert len(lines) < 24 and max(map(len, lines)) <= 80 and lines[0].startswith("Projected, not measured")
     assert execute(["bench", "--project", "--json"]) == 0
     figures = json.loads(capfd.readouterr().out)["figures"]
-    assert sum(each["target"] is not None for each in figures) == 11
+    assert sum(each["target"] is not None for each in figures) == 13
     for each, line in zip(figures, lines[3:], strict=False):
         assert 0 < each["low"] <= each["middle"] <= each["high"] and line.startswith(each["name"])
         assert line.endswith("met") == (each["met"] is True) and line.endswith("MISSED") == (each["met"] is False)

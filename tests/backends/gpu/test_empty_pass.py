@@ -10,6 +10,7 @@ from support.passes import load
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.checks.cases import ops
 from localspec.backends.gpu.checks.cases.rows import Rows
+from localspec.backends.gpu.checks.cases.selection import VisionCase
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.batch import Batch, Span
 from localspec.program.operands import Matrix
@@ -38,6 +39,7 @@ def every_op():
         ops.norms_and_functions(),
         ops.residual_streams(),
         *small,
+        VisionCase(),
     ]
 
 
@@ -57,7 +59,8 @@ def test_no_kernel_writes_without_rows(new_gpu):
     cached = {"int8_prefill": True, "resident_experts": 0.5, "prefetch_experts": True}
     for rows, variants in itertools.product(every_op(), ({}, cached)):
         device = load(new_gpu(small_tile_rows=16, **variants), rows.programs)
-        rows.attach(device)
+        if isinstance(rows, Rows):
+            rows.attach(device)
         device.write(
             device.layout.batch, Batch(Span(3, 0, 2)).table(rows.programs[0].limits)
         )  # with positions to replay
