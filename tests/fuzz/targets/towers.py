@@ -25,6 +25,7 @@ def seeds():
 def try_tower(folder, new_device, data):
     choices, rng = Choices(data), np.random.default_rng(0)
     heads, size = choices.pick(2, 1, 3, 5), choices.pick(8, 72, 4, 12, 16, 40, 256, 6, 260)
+    heads = min(heads, 2 if size > 72 else 5)  # or the merger alone has 500 MB, and is slow enough to pass for a hang
     sizes = choices.pick(24, 8, 200, 64, 9), heads, choices.pick(32, 8, 70), choices.pick(4, 16, 8, 2)
     tower = Tower(choices.pick(1, 2), heads * size, *sizes, choices.pick(2, 1, 3), choices.pick(3, 1, 2, 48))
     keys = {f"clip.{key}": value for key, value in tower.keys().items()}
