@@ -5,7 +5,6 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -13,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from localspec.errors import ImageError
 
 MAX_PIXELS, MAX_SIDE = 8192 * 8192, 65535  # scaling takes memory for each pixel of a side too
-_MEDIA_TYPES = {"PNG": "image/png", "JPEG": "image/jpeg", "WEBP": "image/webp", "GIF": "image/gif"}
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _TOO_LARGE = f"It has more than {MAX_PIXELS:,} pixels, or a side of more than {MAX_SIDE:,}. Scale it down."
 # By EXIF orientation. ImageOps.exif_transpose would also write the other tags back, and fails on many a camera's.
 _UPRIGHT = {
@@ -29,16 +28,10 @@ _UPRIGHT = {
 warnings.filterwarnings("ignore", module=r"PIL\.")  # of damaged EXIF data, and of sizes that are refused here anyway
 
 
-class ImageHeader(NamedTuple):
-    media_type: str
-    width: int  # as stored, before any EXIF rotation
-    height: int
-
-
-def read_header(data: bytes) -> ImageHeader:
-    """It decodes no pixel, so a file that passes may yet be damaged."""
+def stored_size(data: bytes) -> tuple[int, int]:
+    """Its width and height before any EXIF rotation. It decodes no pixel, so a file that passes may yet be damaged."""
     with _opened(data) as image:
-        return ImageHeader(_MEDIA_TYPES.get(image.format or "", "image/jpeg"), *image.size)  # a camera's MPO is a JPEG
+        return image.size
 
 
 def decode_image(data: bytes) -> Image.Image:
@@ -54,7 +47,7 @@ def decode_image(data: bytes) -> Image.Image:
 @contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     try:
-        image = Image.open(io.BytesIO(data), formats=list(_MEDIA_TYPES))
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise ImageError(_TOO_LARGE)
         yield image

@@ -11,8 +11,9 @@ import pytest
 from PIL import Image, ImageOps
 from support.vision_models import picture
 
+from localspec.conversations.images import media_type
 from localspec.errors import ImageError
-from localspec.files.images import MAX_PIXELS, decode_image, read_header
+from localspec.files.images import MAX_PIXELS, decode_image, stored_size
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:::PIL\.")  # as localspec does
 
@@ -48,7 +49,7 @@ def assert_shows(data, expected, within=0):
 def test_each_format_is_known_by_its_content(kind):
     image = ORIGINAL.quantize(200).convert("RGB")
     data = saved(image, kind)
-    assert read_header(data) == (f"image/{kind.lower()}", 48, 30)
+    assert (media_type(data), *stored_size(data)) == (f"image/{kind.lower()}", 48, 30)
     assert_shows(data, np.asarray(image), within=4 * (kind == "JPEG"))
 
 
@@ -152,7 +153,7 @@ def test_of_several_frames_the_first_is_taken(kind):
         append_images=[ImageOps.invert(first)],
     )
     assert_shows(data, np.asarray(first), within=4 * (kind == "MPO"))
-    assert read_header(data).media_type == f"image/{kind.lower().replace('mpo', 'jpeg')}"
+    assert media_type(data) == f"image/{kind.lower().replace('mpo', 'jpeg')}"
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
@@ -172,7 +173,7 @@ def test_another_format_is_refused_by_naming_the_four(kind):
 @pytest.mark.parametrize("size", [(8192, 8193), (10_000, 10_000), (2**31 - 1, 2**31 - 1), (65_536, 1)])
 def test_too_many_pixels_are_refused_from_the_header(size):
     with pytest.raises(ImageError, match=f"{MAX_PIXELS:,} pixels"):
-        read_header(png(*size, 8, 6, [b""]))
+        stored_size(png(*size, 8, 6, [b""]))
 
 
 def test_a_bomb_and_a_large_stump_are_refused_in_little_memory():

@@ -243,8 +243,8 @@ class GpuDevice(Device):
     def _upload_weights(self, progress: LoadProgress) -> None:
         records, done = self.layout.pinned_for(Area.RECORDS), sum(self.layout.weights.sizes.values())
         total = done + sum(array.size for array in records.values())
-        self._pack_weights(self.layout.weights, self.staging, lambda packed: progress(packed, total))
         with closing(packing.Packer(self.threads)) as packer:
+            self._pack_weights(packer, self.layout.weights, self.staging, lambda packed: progress(packed, total))
             for layer, array in records.items():
                 for source, start in zip(layer.matrices, layer.starts, strict=False):
                     parts = array.reshape(layer.experts, -1)[:, start:]  # [expert, from this matrix on]
@@ -255,23 +255,24 @@ class GpuDevice(Device):
                 done += array.size
         progress(total, total)
 
-    def _pack_weights(self, pool: Pool, sink: WeightSink, progress: Callable[[int], None]) -> None:
+    def _pack_weights(
+        self, packer: packing.Packer, pool: Pool, sink: WeightSink, progress: Callable[[int], None]
+    ) -> None:
         done = 0
-        with closing(packing.Packer(self.threads)) as packer:
-            for key, size in pool.sizes.items():
-                address = pool.addresses[key]
-                if isinstance(key, WeightRows):
-                    for piece in packing.pieces(replace(key, tensor=self.contents_of(key.tensor)), HALF_BYTES):
-                        sink.upload(address + piece.offset, piece.size_bytes, functools.partial(packer.pack, piece))
-                        progress(done + piece.offset)
-                elif isinstance(key, GgufTensor):
-                    table = self.contents_of(key)
-                    for start in range(0, size, HALF_BYTES):
-                        sink.write(address + start, table.read(start, start + HALF_BYTES))
-                        progress(done + start)
-                else:
-                    sink.write(address, self.layout.constants[key])
-                done += size
+        for key, size in pool.sizes.items():
+            address = pool.addresses[key]
+            if isinstance(key, WeightRows):
+                for piece in packing.pieces(replace(key, tensor=self.contents_of(key.tensor)), HALF_BYTES):
+                    sink.upload(address + piece.offset, piece.size_bytes, functools.partial(packer.pack, piece))
+                    progress(done + piece.offset)
+            elif isinstance(key, GgufTensor):
+                table = self.contents_of(key)
+                for start in range(0, size, HALF_BYTES):
+                    sink.write(address + start, table.read(start, start + HALF_BYTES))
+                    progress(done + start)
+            else:
+                sink.write(address, self.layout.constants[key])
+            done += size
 
 
 def _array_for(buffer: Buffer, start: int, count: int | None) -> NDArray[Any]:

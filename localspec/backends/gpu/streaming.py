@@ -1,6 +1,7 @@
 """A card for long programs that run seldom. Their weights stay in the host's memory, and it has room for one's."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from localspec.backends.device import LoadProgress, Stopwatch
 from localspec.backends.gpu.device import GpuDevice
 from localspec.backends.gpu.layout import StreamedLayout
+from localspec.backends.gpu.packing import Packer
 from localspec.backends.gpu.runtime.driver import OutOfMemoryError
 from localspec.backends.placement import Placement
 from localspec.program.batch import Batch
@@ -42,11 +44,12 @@ class StreamedGpu(GpuDevice):
         self._weights: dict[Program, NDArray[np.uint8]] = {}
         self._on_card: Program | None = None
         done, total = 0, sum(pool.size_bytes for pool in self.layout.weights_of.values())
-        for program, pool in self.layout.weights_of.items():
-            self._weights[program] = self.driver.allocate_pinned(pool.size_bytes)
-            pool.place(0)
-            self._pack_weights(pool, _PinnedWeights(self._weights[program]), lambda _: None)
-            progress(done := done + pool.size_bytes, total)
+        with closing(Packer(self.threads)) as packer:
+            for program, pool in self.layout.weights_of.items():
+                self._weights[program] = self.driver.allocate_pinned(pool.size_bytes)
+                pool.place(0)
+                self._pack_weights(packer, pool, _PinnedWeights(self._weights[program]), lambda _: None)
+                progress(done := done + pool.size_bytes, total)
 
     def allocate_deferred(self) -> None:
         if self._prepared:

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 from PIL.Image import Resampling
 
-from localspec.files.images import decode_image, read_header
+from localspec.files.images import decode_image, stored_size
 
 _REMEMBERED_FILES = 4096
 _REMEMBERED_BYTES = 256 << 20  # of pixels that may yet be encoded. Any others are decoded again
@@ -51,7 +51,7 @@ class Preprocessor:
 
     def tokens(self, data: bytes) -> int:
         """From the header alone. Turning an image does not change the number."""
-        _, width, height = read_header(data)
+        width, height = stored_size(data)
         return math.prod(grid_of(height, width, self._token_size, *self._limits))
 
     def scaled(self, data: bytes) -> ScaledImage:

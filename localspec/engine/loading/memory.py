@@ -36,9 +36,8 @@ class FileEstimate:
 class VisionMemory:
     place: str
     size_bytes: int  # there
-    streamed_bytes: int = (
-        0  # of weights that stay in the host's memory. The place then gives its bytes at the first image
-    )
+    # Of weights that stay in the host's memory. The place then gives its bytes at the first image.
+    streamed_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,9 @@ def estimate_tower(
     options: EngineOptions, name: str, entry: Entry, warn: Callable[[str], None]
 ) -> TowerEstimate | None:
     """None if there is none to count, or if it can be planned."""
-    choice, others = options.mmproj_choice, find_others()
-    if choice == "none":
+    if (choice := options.mmproj_choice) == "none":
         return None
-    model = file_on_disk(entry.source, others)
+    model = file_on_disk(entry.source, others := find_others())
     if tower := sure_mmproj(entry, model, others) if choice == "auto" else named_on_disk(choice, others):
         return None if model else TowerEstimate(tower.stat().st_size)
     if choice != "auto":
