@@ -54,6 +54,7 @@ async def ask(user, text="How does binary search work?"):
 async def test_the_chat(size):
     async with chat(client=(client := PuppetClient()), size=size) as user:
         await ask(user)
+        user.session.live.reply.totals.first_token_seconds = 0.1  # the one figure that would come from the clock
         client.say("They want a short answer, with code.", "thinking")
         client.say(ANSWER)
         client.finish()
