@@ -173,34 +173,45 @@ typedef struct {
   ls_embed_images op;
 } embed_images_arguments;
 
-// ---- Two cards ----
+// ---- Several cards ----
 
+enum { LS_MAX_RANKS = 4 };
 enum { LS_PACKET_PIECES = 31 };  // of 16 bytes. One more holds the packet's checksum
 
 typedef struct {
-  const float* x;
+  int32_t first;
   int32_t width;
-  int32_t peer_width;
-  int32_t reduce;  // else the ranks' rows are gathered side by side
+} column_range;
+
+// The ranges are by rank, this one included. An empty one moves nothing.
+typedef struct {
+  const float* x;
+  int32_t x_width;
+  int32_t out_width;
+  column_range sent[LS_MAX_RANKS];      // of x
+  column_range received[LS_MAX_RANKS];  // of out
+  int32_t widest;                       // of those
+  int32_t reduce;                       // all that is received has the same range, and is summed in rank order
   int32_t rank;
+  int32_t world;
   int32_t last_row;
   int32_t whole_buffer;   // there is one row, whatever the pass
   int32_t values_a_word;  // on the bus: 1 is fp32, 2 have 15 bits each, and 3 have 10
   const float* add_to;
-  float* out;
+  float* out;  // without it, nothing is received
 } collective_op;
 
-// A mailbox is two boxes, used in turn. Without an outbox nothing is sent; without an inbox, received.
+// A mailbox leads from one rank to another. It is two boxes, used in turn.
 typedef struct {
   const ls_batch* batch;
   collective_op op;
-  uint32_t index;  // in its pass
-  uint32_t* outbox;
-  const uint32_t* inbox;
-  uint32_t box_packets;
-  uint32_t patience;   // the most looks at a packet
-  uint32_t* fault;     // in the host's memory
-  gemv_rows for_gemv;  // of an all-reduce of whole units, at two values a word
+  uint32_t index;                    // in its pass
+  uint32_t* outboxes[LS_MAX_RANKS];  // without one, nothing is sent to that rank
+  const uint32_t* inboxes[LS_MAX_RANKS];
+  uint32_t box_packets;  // from the first box to the second
+  uint32_t patience;     // the most looks at a packet
+  uint32_t* fault;       // in the host's memory
+  gemv_rows for_gemv;    // if the received ranges are whole units, at two values a word
 } collective_arguments;
 
 // ---- Sampling ----

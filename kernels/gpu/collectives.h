@@ -1,11 +1,11 @@
-// All-reduce, all-gather, send and receive between two ranks.
+// All-reduce, reduce-scatter, all-gather, send and receive.
 //
 // A wave sends a packet with one store: 16 bytes of values from each of 31 lanes, and from the last a 64-bit checksum
 // of them, of their place and of the collective's number. There is no ready flag, since one can arrive before its data:
 // the receiver polls until the checksum holds. A stale, torn or damaged packet is therefore never used, and one that
 // never comes right is a fault after a bounded wait.
 //
-// A rank cannot send in collective n + 2 before it has received n + 1, which its peer sent after reading all of n.
+// A rank cannot send in collective n + 2 before it has received n + 1, which each peer sent after reading all of n.
 // So two boxes are enough.
 #pragma once
 #include "gemv_rows.h"
@@ -54,18 +54,21 @@ struct Piece {
   }
 };
 
-// Where a piece lies in `rows` rows of `width`. It has consecutive columns.
+// Where a piece lies in one range of the columns of `rows` rows, which are `stride` apart. Its own are consecutive.
 template <int PerWord>
 struct PiecePlace {
-  int width, row, first;
+  int width, row, first;  // within the range
+  u32 start;              // of the range in that row
   bool exists;
 
   // By default, this lane's piece of the packet.
-  LS_DEVICE PiecePlace(int packet, int rows, int width, int index = lane_id(), int count = LS_PACKET_PIECES)
-      : width(width) {
+  LS_DEVICE PiecePlace(int packet, int rows, column_range columns, int stride, int index = lane_id(),
+                       int count = LS_PACKET_PIECES)
+      : width(columns.width) {
     const u32 piece = packet * LS_PACKET_PIECES + index, in_a_row = ceil_div(width, 4 * PerWord);
     exists = index < count && piece < rows * in_a_row;
     row = exists ? piece / in_a_row : 0, first = exists ? (piece - row * in_a_row) * 4 * PerWord : 0;
+    start = row * stride + columns.first;
   }
 
   // With zeros for what lies outside the rows. Rows of whole fours are read and written four at a time.
@@ -73,19 +76,18 @@ struct PiecePlace {
     Piece<PerWord> piece;
     if (width % 4 == 0) {
       LS_UNROLL for (int i = 0; i < 4 * PerWord; i++) {
-        piece.values[i] = (x + u32(row * width + lesser(first + i / 4 * 4, width - 4)))[i % 4];
+        piece.values[i] = (x + (start + lesser(first + i / 4 * 4, width - 4)))[i % 4];
       }
     } else {
-      LS_UNROLL for (int i = 0; i < 4 * PerWord; i++) piece.values[i] =
-          x[u32(row * width + lesser(first + i, width - 1))];
+      LS_UNROLL for (int i = 0; i < 4 * PerWord; i++) piece.values[i] = x[start + lesser(first + i, width - 1)];
     }
     keep_order();
     LS_UNROLL for (int i = 0; i < 4 * PerWord; i++) piece.values[i] = has(i) ? piece.values[i] : 0;
     return piece;
   }
 
-  LS_DEVICE void store(const Piece<PerWord>& piece, float* out, int out_width) const {
-    out += u32(row * out_width + first);
+  LS_DEVICE void store(const Piece<PerWord>& piece, float* out) const {
+    out += start + first;
     LS_UNROLL for (int four = 0; four < 4 * PerWord; four += 4) {
       if (has(four + 3)) {
         LS_UNROLL for (int i = four; i < four + 4; i++) out[i] = piece.values[i];
@@ -107,18 +109,18 @@ class Mailboxes {
   LS_DEVICE explicit Mailboxes(const collective_arguments& args)
       : args_(args), number_(args.batch->first_exchange + args.index), patience_(args.patience) {}
 
-  LS_DEVICE void send(int packet, Words4 words) const {
+  LS_DEVICE void send(int rank, int packet, Words4 words) const {
     const Words2 check = checksum(packet, words);
     if (lane_id() == LS_PACKET_PIECES) words = Words4{check[0], check[1], 0, 0};
-    store_shared(reinterpret_cast<Words4*>(args_.outbox) + place_of(packet), words);
+    store_shared(reinterpret_cast<Words4*>(args_.outboxes[rank]) + place_of(packet), words);
   }
 
   // After a fault the values are not numbers, so that nothing made from them can become a token.
-  LS_DEVICE Words4 receive(int packet) {
+  LS_DEVICE Words4 receive(int rank, int packet) {
     constexpr u32 kLooksBetweenFaultChecks = 1024;
     Words4* const fault = reinterpret_cast<Words4*>(args_.fault);
     LS_ROLLED for (u32 look = kLooksAPoll;; look += kLooksAPoll) {
-      const Words4 words = load_shared(reinterpret_cast<const Words4*>(args_.inbox) + place_of(packet));
+      const Words4 words = load_shared(reinterpret_cast<const Words4*>(args_.inboxes[rank]) + place_of(packet));
       const Words2 check = checksum(packet, words);
       if (ballot(words[0] == check[0] && words[1] == check[1]) >> LS_PACKET_PIECES) return words;
       if (look >= patience_ || (look % kLooksBetweenFaultChecks == 0 && ballot(load_shared(fault)[0]))) break;
@@ -155,8 +157,9 @@ class PiecesForGemv {
   static constexpr int kPieces = kCollectiveThreads / 32 * LS_PACKET_PIECES;
 
  public:
-  LS_DEVICE PiecesForGemv(const gemv_rows& to, int first_packet, int rows)
-      : place_(first_packet, rows, to.width, thread_id(), kPieces), writer_(to, place_.first) {}
+  LS_DEVICE PiecesForGemv(const gemv_rows& to, int first_packet, int rows, column_range columns)
+      : place_(first_packet, rows, columns, to.width, thread_id(), kPieces),
+        writer_(to, columns.first + place_.first) {}
 
   LS_DEVICE void write(const Piece<2>& own) const {
     LS_SHARED Piece<2> pieces[kPieces];
@@ -172,7 +175,7 @@ class PiecesForGemv {
   const GemvRowWriter<8> writer_;
 };
 
-// A rank uses its own values as it sent them, so both get the same bits. A wave sends one packet ahead of the one that
+// A rank uses its own values as it sent them, so all get the same bits. A wave sends one packet ahead of the one that
 // it waits for, which keeps the bus busy while it adds.
 template <int PerWord>
 LS_DEVICE void exchange(const collective_arguments& args) {
@@ -181,43 +184,58 @@ LS_DEVICE void exchange(const collective_arguments& args) {
   // A pass that was trimmed to nothing still sends a row, which nothing reads: the boxes rely on every collective.
   const int rows = op.whole_buffer ? 1 : greater(output_rows(*args.batch, op.last_row), 1);
   const auto packets_of = [&](int width) { return ceil_div(rows * ceil_div(width, 4 * PerWord), LS_PACKET_PIECES); };
-  const int own_packets = packets_of(op.width), peer_packets = packets_of(op.peer_width);
-  const int waves = groups_x() * (kCollectiveThreads / 32), out_width = op.reduce ? op.width : op.width + op.peer_width;
+  const int waves = groups_x() * (kCollectiveThreads / 32), end = packets_of(op.widest);
   Mailboxes boxes(args);
-  const auto take = [&](int packet, const Piece<PerWord>& own) {
-    if (packet >= peer_packets) return own;
-    const Place place(packet, rows, op.peer_width);
+
+  // Returns what this rank sends to itself.
+  const auto give = [&](int packet) {
+    Words4 words{}, own{};
+    int loaded = -1;  // the first column of the range that `words` is of
+    LS_ROLLED for (int rank = 0; rank < op.world; rank++) {
+      const column_range columns = op.sent[rank];
+      if (packet >= packets_of(columns.width)) continue;
+      if (columns.first != loaded) words = Place(packet, rows, columns, op.x_width).load(op.x).encoded();
+      loaded = columns.first;
+      if (rank == op.rank) own = words;
+      if (args.outboxes[rank]) boxes.send(rank, packet, words);
+    }
+    return own;
+  };
+  // Stores what one rank has sent, or the sum of what all have.
+  const auto take = [&](int packet, int source, const Words4& own) {
+    Piece<PerWord> result{};
+    if (packet >= packets_of(op.received[source].width)) return result;
+    const Place place(packet, rows, op.received[source], op.out_width);
     const Piece<PerWord> added = op.add_to ? place.load(op.add_to) : Piece<PerWord>{};
-    Piece<PerWord> result = Piece<PerWord>::decoded(boxes.receive(packet));
-    if (op.reduce) {
+    LS_ROLLED for (int rank = source; rank < (op.reduce ? op.world : source + 1); rank++) {
+      const Piece<PerWord> piece = Piece<PerWord>::decoded(rank == op.rank ? own : boxes.receive(rank, packet));
       LS_UNROLL for (int i = 0; i < 4 * PerWord; i++) {
-        result.values[i] = added.values[i] + (own.values[i] + result.values[i]);  // the inner sum commutes
+        result.values[i] = rank == source ? piece.values[i] : result.values[i] + piece.values[i];
       }
     }
-    place.store(result, op.out + (op.rank || op.reduce ? 0 : op.width), out_width);
+    if (op.add_to) {
+      LS_UNROLL for (int i = 0; i < 4 * PerWord; i++) result.values[i] += added.values[i];
+    }
+    place.store(result, op.out);
     return result;
   };
 
   Words4 ahead{};
-  const int end = greater(own_packets, peer_packets);
   LS_ROLLED for (int first = group_x() * (kCollectiveThreads / 32) - waves; first < end; first += waves) {
     const int packet = first + wave_id();
-    const Piece<PerWord> own = Piece<PerWord>::decoded(ahead);
-    if (packet + waves < own_packets) {
-      ahead = Place(packet + waves, rows, op.width).load(op.x).encoded();
-      if (args.outbox) boxes.send(packet + waves, ahead);
-    }
-    if (first < 0 || !args.inbox || !op.out) continue;
-    if constexpr (PerWord == 2) {
-      if (args.for_gemv.fragments) {
-        const PiecesForGemv pieces(args.for_gemv, first, rows);
-        pieces.write(take(packet, own));
-        continue;
+    const Words4 own = ahead;
+    if (packet + waves < end) ahead = give(packet + waves);
+    if (first < 0 || !op.out) continue;
+    LS_ROLLED for (int source = 0; source < (op.reduce ? 1 : op.world); source++) {
+      if constexpr (PerWord == 2) {
+        if (args.for_gemv.fragments) {
+          const PiecesForGemv pieces(args.for_gemv, first, rows, op.received[source]);
+          pieces.write(take(packet, source, own));
+          continue;
+        }
       }
+      take(packet, source, own);
     }
-    if (!op.reduce && packet < own_packets)
-      Place(packet, rows, op.width).store(own, op.out + (op.rank ? op.peer_width : 0), out_width);
-    take(packet, own);
   }
 }
 

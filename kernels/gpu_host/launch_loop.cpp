@@ -47,20 +47,21 @@ typedef struct {
   ls_launch* launches;
 } ls_side;
 
-// Queues two cards' launches in turns; after turn t, side s has queued ends[t][s] of them. If they `meet`, a turn
-// starts only when the other card has finished the turn before. Returns the first error, or 0.
-__attribute__((visibility("default"))) int ls_launch_pair(const ls_driver_calls* calls, void* end_mark,
-                                                          const ls_side* sides, const int32_t (*ends)[2], int32_t turns,
-                                                          int32_t meet) {
-  for (int32_t turn = 0; turn < turns; turn++) {
-    for (int side = 0; side < 2; side++) {
+// Queues the cards' launches in turns; after turn t, side s has queued ends[t * count + s] of them. If they `meet`, a
+// turn starts only when every card has finished the turn before. Returns the first error, or 0.
+__attribute__((visibility("default"))) int ls_launch_in_turns(const ls_driver_calls* calls, void* end_mark,
+                                                              const ls_side* sides, int32_t count, const int32_t* ends,
+                                                              int32_t turns, int32_t meet) {
+  for (int32_t turn = 0; turn < turns; turn++, ends += count) {
+    for (int32_t side = 0; side < count; side++) {
       const ls_side& own = sides[side];
-      int32_t first = turn ? ends[turn - 1][side] : 0, queued;
+      int32_t first = turn ? ends[side - count] : 0, queued;
       int error = calls->select(own.card);
-      if (!error && meet && turn) error = calls->follow(own.stream, sides[1 - side].events[(turn - 1) % 2], 0);
+      for (int32_t other = 0; other < count && meet && turn && !error; other++) {
+        if (other != side) error = calls->follow(own.stream, sides[other].events[(turn - 1) % 2], 0);
+      }
       if (!error)
-        error =
-            ls_launch_all(calls->launch, end_mark, own.stream, own.launches + first, ends[turn][side] - first, &queued);
+        error = ls_launch_all(calls->launch, end_mark, own.stream, own.launches + first, ends[side] - first, &queued);
       if (!error && meet && turn + 1 < turns) error = calls->record(own.events[turn % 2], own.stream);
       if (error) return error;
     }

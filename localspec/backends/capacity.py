@@ -11,9 +11,11 @@ from localspec.program.operands import Buffer
 from localspec.program.recorder import Program
 
 HOST = "cpu"  # the name of the host's memory
+MAX_CARDS = 4  # LS_MAX_RANKS
 
 # Of collectives. The mailboxes of "fast" are on the cards, and the others' in the host's memory. "safe" never polls.
-Transport = Literal["fast", "host", "safe"]
+# Cards of two vendors have only "relay", in which the host moves the data.
+Transport = Literal["fast", "host", "safe", "relay"]
 
 
 def slots_for(experts: int, share: float) -> int:
@@ -102,5 +104,5 @@ class Capacities:
     def describe(self, split: str | None = None) -> str:
         parts = [self.name or " and ".join(each.description for each in self.ranks)]
         if split:
-            parts += [f"{split} split"] + [f"{self.transport} exchange"] * (not self.name)
+            parts += [split] + [f"{self.transport} exchange"] * (not self.name)
         return ", ".join([*parts, f"drafting on {self.draft.description}"] if self.draft else parts)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from localspec.backends.capacity import Capacities, Capacity, Usage
+from localspec.errors import LocalspecError
 from localspec.program.ops import AllReduce
 from localspec.program.parallel.layer_split import split_layers
 from localspec.program.parallel.sharding import IndivisibleError
@@ -29,6 +30,15 @@ class SplitOptions:
     shares: Sequence[float] | None = None  # by rank, for a layer split; None goes by free memory
     one_will_do: bool = False  # more cards are used only if that is faster or needed
 
+    def check(self, cards: int, example: str) -> None:
+        """For options that the user gave."""
+        if cards < 2:
+            raise LocalspecError(f"--split and --tensor-split need two cards or more, {example}.")
+        if self.shares and len(self.shares) != cards:
+            raise LocalspecError(
+                f"--tensor-split has {len(self.shares)} shares for {cards} cards. Give one for each, such as 3,1 for two."
+            )
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -39,6 +49,11 @@ class Placement:
     resident_experts: Sequence[float] | None = None  # by rank, if they are in the host's memory: the share with slots
     vision: "Placement | None" = None  # the tower's, on one rank. No usage counts it
     streamed: bool = False  # its weights stay in the host's memory
+    why_not_tensor: str | None = None  # of a layer split that was not asked for
+
+    def describe(self, capacities: Capacities) -> str:
+        split = self.split and f"{self.split} split" + (f" ({self.why_not_tensor})" if self.why_not_tensor else "")
+        return capacities.describe(split)
 
     @property
     def programs(self) -> list[Program]:
@@ -48,7 +63,7 @@ class Placement:
     @cached_property
     def usages(self) -> list[Usage]:
         """By rank. A rank's part of a buffer is listed under the whole buffer."""
-        wholes = {part: whole for whole, parts in self.shards.parts.items() for part in parts}
+        wholes = {part.buffer: whole for whole, parts in self.shards.parts.items() for part in parts}
         ranks = zip(self.capacities.ranks, self.shards.programs, strict=True)
         usages = (capacity.usage(list(programs.values())) for capacity, programs in ranks)
         return [
@@ -78,20 +93,24 @@ def _place(programs: Sequence[Program], capacities: Capacities, options: SplitOp
     ranks = capacities.ranks
     if len(ranks) == 1:
         return _unsplit(programs, capacities)
-    tensor = None
-    if options.split == "tensor" or (not options.split and _alike(ranks)):
+    tensor, obstacle, relayed = None, None, capacities.transport == "relay"
+    if options.split == "tensor" or (not options.split and not relayed and _alike(ranks)):
         try:
             tensor = Placement(capacities, "tensor", split_tensors(programs, len(ranks)))
-        except IndivisibleError:
+        except IndivisibleError as error:
             if options.split:
                 raise
+            obstacle = error.cause
+    elif not options.split:
+        obstacle = "the cards differ"
     if options.one_will_do and not (tensor and _is_faster(tensor)):
         alone = _unsplit(programs, capacities)
         if alone.usages[0].total_bytes <= ranks[0].free_bytes and not alone.usages[0].experts.layers:
             return alone
     shares = options.shares or [each.free_bytes for each in ranks]
-    # A layer split sends in one direction at a time, which only the safe transport's events keep in step.
-    return tensor or Placement(replace(capacities, transport="safe"), "layer", split_layers(programs, shares))
+    # A layer split sends in one direction at a time, so no transport that polls can keep it in step.
+    in_step = replace(capacities, transport="relay" if relayed else "safe")
+    return tensor or Placement(in_step, "layer", split_layers(programs, shares), why_not_tensor=obstacle)
 
 
 def _unsplit(programs: Sequence[Program], capacities: Capacities) -> Placement:

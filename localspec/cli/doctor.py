@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def doctor(
     device: Annotated[
-        str, typer.Option("--device", metavar="NAME", help="auto (every card), cpu, hip[:N], cuda[:N] or torch.")
+        str,
+        typer.Option("--device", metavar="NAME", help="auto (every card), cpu, hip[:N,...], cuda[:N,...] or torch."),
     ] = "auto",
     kernels: Annotated[
         str, typer.Option("--kernels", metavar="KIND", help="The GPU kernels to test: fast or safe.")
@@ -60,7 +61,7 @@ def _describe(found: "Diagnosis") -> Iterator[str]:
     for report in found.cards:
         yield from _describe_card(report)
     for check in found.link.checks if found.link else ():
-        yield _row("Two cards", f"{check.name}: {check.detail}")
+        yield _row("Link", f"{check.name}: {check.detail}")
     for label, findings in (("Advice", found.advice), ("Problem", found.problems)):
         for finding in findings:
             yield ""

@@ -32,7 +32,7 @@ def fit(
     model: Model,
     *,
     cards: Annotated[
-        int | None, typer.Option("--cards", metavar="N", help="Plan for 1 or 2 empty R9700s, and not for this machine.")
+        int | None, typer.Option("--cards", metavar="N", help="Plan for 1 to 4 empty R9700s, and not for this machine.")
     ] = None,
     json: Json = False,
     options_for: OptionsFor,

@@ -56,7 +56,9 @@ def _device(option: str) -> Callable[[str], Outcome]:
         for kind, theirs in (("hip", "(?:rocm|hip)"), ("cuda", "cuda")):
             if re.fullmatch(rf"{theirs}\d+(,{theirs}\d+)*", value, re.IGNORECASE):
                 return [f"{option}={kind}:{','.join(re.findall('[0-9]+', value))}"]
-        return [f"{option}={'cpu' if value.lower() == 'none' else value}"]
+        if re.fullmatch(r"(rocm|hip|cuda)\d+(,(rocm|hip|cuda)\d+)*", value := value.lower()):
+            value = re.sub(r"(\d+)", r":\1", value.replace("rocm", "hip"))
+        return [f"{option}={'cpu' if value == 'none' else value}"]
 
     return outcome
 

@@ -52,7 +52,8 @@ def option_group(
 
 def engine_options(
     device: Annotated[
-        str | None, Option("--device", metavar="NAME", help="auto (default), cpu, hip:0, hip:0,1, cuda:0 or torch.")
+        str | None,
+        Option("--device", metavar="NAME", help="auto (default), cpu, hip:0, hip:0,1,2,3, hip:0,cuda:0 or torch."),
     ] = None,
     draft: Annotated[
         str | None,
@@ -99,10 +100,10 @@ def engine_options(
         Option("--kernels", metavar="KIND", help="fast (default), or safe: a GPU's plain kernels, if those fail."),
     ] = None,
     split: Annotated[
-        str | None, Option("--split", metavar="KIND", help="How two cards share a model: tensor or layer.")
+        str | None, Option("--split", metavar="KIND", help="How several cards share a model: tensor or layer.")
     ] = None,
     tensor_split: Annotated[
-        str | None, Option("--tensor-split", "-ts", metavar="A,B", help="The two cards' shares of a layer split.")
+        str | None, Option("--tensor-split", "-ts", metavar="A,B,...", help="The cards' shares of a layer split.")
     ] = None,
     device_draft: Annotated[
         str | None, Option("--device-draft", metavar="NAME", help="Where a draft model runs, such as cpu.")

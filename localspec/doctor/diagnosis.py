@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from localspec.backends import host
+from localspec.backends.capacity import MAX_CARDS
 from localspec.backends.choice import open_device
 from localspec.backends.gpu.checks.self_test_record import take_faults
 from localspec.backends.gpu.parallel import link_test
+from localspec.backends.gpu.parallel.peer_record import forget_peer_faults
 from localspec.backends.gpu.runtime import cards, deadlines, libraries, system
 from localspec.backends.gpu.runtime.driver import Card, Kind
 from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, PREFILL_SWITCH
@@ -66,7 +68,7 @@ class Diagnosis:
     host_device: str | None = None  # such as "cpu (avx2, 8 threads)"
     runtimes: list[Runtime] = field(default_factory=list)
     cards: list[CardReport] = field(default_factory=list)
-    link: SelfTest | None = None  # between the first two cards that were tested
+    link: SelfTest | None = None  # among each vendor's first four cards, and between the vendors
     problems: list[Finding] = field(default_factory=list)
     advice: list[Finding] = field(default_factory=list)
     earlier_faults: list[dict[str, Any]] = field(default_factory=list)  # the records of loads that stepped down
@@ -88,10 +90,9 @@ def diagnose(
     """`on_step` gets all that is known so far, before each step and after the last. `on_card` gets a line to show."""
     if kernels not in ("fast", "safe"):
         raise LocalspecError(f"--kernels takes fast or safe, not {kernels!r}.")
-    choice = re.fullmatch(r"auto|(cpu|torch)(?::.+)?|(hip|cuda)(?::([0-9]{1,4}(?:,[0-9]{1,4})*))?", device.lower())
-    if not choice:
+    named, on_host = cards.named_cards(device), re.fullmatch(r"(cpu|torch)(:.+)?", device.lower())
+    if not (named or on_host or device.lower() == "auto"):
         raise LocalspecError(f"Unknown device {device!r}. Use auto, cpu, hip[:N], cuda[:N] or torch[:DEVICE].")
-    on_host, asked_kind, indices = choice.groups()
     environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     found = Diagnosis(kernels, _versions(), _processor(), host.total_memory(), environment)
     doctor = _Doctor(found, on_step, on_card, profiled, sizes or Sizes())
@@ -102,24 +103,30 @@ def diagnose(
         opened.close()
     except LocalspecError as error:
         found.problems.append(_finding(str(error)))
-    obstacles = []
+    obstacles, by_vendor = [], []
     for kind in () if on_host else cards.KINDS:
-        if kind == asked_kind or (asked_kind is None and cards.is_worth_surveying(kind)):
+        indices = [index for vendor, index in named if vendor == kind]
+        if indices or (not named and cards.is_worth_surveying(kind)):
             doctor.announce(f"starting the {kind.upper()} runtime")
             survey = cards.survey(kind)
-            obstacles += [] if asked_kind else survey.obstacles()
-            doctor.examine(survey, _choose(survey, indices, found.problems) if asked_kind else survey.usable())
+            obstacles += [] if named else survey.obstacles()
+            by_vendor.append(_choose(survey, indices, found.problems) if named else survey.usable())
+            doctor.examine(survey, by_vendor[-1])
+    forget_peer_faults([card for chosen in by_vendor for card in chosen])
+    for together in (*by_vendor, [chosen[0] for chosen in by_vendor if chosen]):
+        if len(together) > 1:
+            doctor.examine_link(together[:MAX_CARDS])
     # A card that cannot be used is no fault so long as another can.
     (found.advice if any(each.self_test for each in found.cards) else found.problems).extend(map(_finding, obstacles))
     doctor.announce(None)
     return found
 
 
-def _choose(survey: cards.Survey, indices: str | None, problems: list[Finding]) -> list[Card]:
-    if indices is None and survey.usable():
+def _choose(survey: cards.Survey, indices: list[int | None], problems: list[Finding]) -> list[Card]:
+    if indices == [None] and survey.usable():
         return survey.usable()
     chosen = []
-    for index in map(int, indices.split(",")) if indices else [None]:
+    for index in indices:
         try:
             chosen.append(cards.choose_card(survey, index))
         except LocalspecError as error:
@@ -153,15 +160,16 @@ class _Doctor:
                 self._examine_card(report)
             elif problem := cards.card_problem(report.card):
                 report.unused_because = _finding(problem).cause
-        if len(chosen) > 1:
-            found.link = SelfTest()
-            self.announce(f"exchanging data between {chosen[0]} and {chosen[1]}")
-            examination.run_link_test(chosen[:2], found.kernels == "safe", found.link)
-            if not found.link.passed:
-                cause = f"{chosen[0]} and {chosen[1]} cannot exchange data."
-                found.problems.append(Finding(cause, f"Use one card. {deadlines.REPORT_CURE}"))
         if survey.kind == "hip" and chosen:
             found.advice += _advice_for_amd([report for report in reports if report.card in chosen])
+
+    def examine_link(self, together: list[Card]) -> None:
+        found, names = self.found, examination.listed(together)
+        found.link = found.link or SelfTest()
+        self.announce(f"exchanging data among {names}")
+        examination.run_link_test(together, found.kernels == "safe", found.link)
+        if not found.link.checks[-1].passed:
+            found.problems.append(Finding(f"{names} cannot exchange data.", f"Use one card. {deadlines.REPORT_CURE}"))
 
     def _examine_card(self, report: CardReport) -> None:
         found, card, safe = self.found, report.card, self.found.kernels == "safe"

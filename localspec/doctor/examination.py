@@ -11,9 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from localspec.backends.gpu.checks import self_test, speeds
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import FAMILIES, Check, Scope, Setup
-from localspec.backends.gpu.device import GpuDevice
-from localspec.backends.gpu.parallel.link_test import LinkReport, try_link
-from localspec.backends.gpu.runtime.cards import open_driver
+from localspec.backends.gpu.parallel.link_test import try_link
 from localspec.backends.gpu.runtime.driver import Card, Manner
 from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.gpu.variants import Variants
@@ -82,13 +80,17 @@ def run_self_test(card: Card, safe: bool, sizes: Sizes, result: SelfTest, announ
 
 
 def run_link_test(cards: Sequence[Card], safe: bool, result: SelfTest) -> None:
-    with Isolated() as child, _as_failed_check(result):
-        link = child.call(_try_link, cards, safe)
+    with _as_failed_check(result):
+        link = try_link(cards, safe_kernels=safe)
         latencies = (f"{1e6 * speed.all_reduce_seconds:.0f} us the {way} way" for way, speed in link.speeds.items())
         values = f"{1e12 * link.speeds[link.way].value_seconds:.0f} us a million values in prefill"
         parts = f"{' and '.join(latencies)}, for 8 rows of 5,120", values, link.why_not_fast
-        detail = "; ".join(filter(None, parts))
+        detail = "; ".join(filter(None, (*parts, f"on {listed(cards)}")))
         result.checks.append(Check(f"the {link.way} exchange is in use", True, detail))
+
+
+def listed(cards: Sequence[Card]) -> str:
+    return ",".join(f"{card.kind}:{card.index}" for card in cards)
 
 
 def run_profile(card: Card, safe: bool, sizes: Sizes, result: Profile, announce: Announce) -> None:
@@ -127,10 +129,3 @@ def _as_failed_check(result: SelfTest) -> Iterator[None]:
         yield
     except LocalspecError as error:
         result.checks.append(Check("the self-test runs to its end", False, " ".join(str(error).splitlines())))
-
-
-def _try_link(cards: Sequence[Card], safe: bool) -> LinkReport:
-    def open_card(card: int) -> GpuDevice:
-        return GpuDevice(open_driver(cards[card].kind, cards[card].index), 1, Variants(), safe=safe)
-
-    return try_link(open_card, safe_kernels=safe)

@@ -30,7 +30,7 @@ class EngineOptions:
     cache_disk: int | None = None  # MiB of disk for them
     long_lived: bool = False  # a server or a chat, for which the disk and the vision tower are on by default
     kernels: str = "fast"  # or safe, on a GPU
-    split: str | None = None  # tensor or layer, for two cards
+    split: str | None = None  # tensor or layer, for several cards
     tensor_split: str | None = None  # the shares of a layer split, such as "3,1"
     device_draft: str | None = None  # where draft models run, if not with the target
     gpu_layers: int | None = None  # llama.cpp's -ngl. A card takes every layer, so fewer are refused

@@ -89,7 +89,8 @@ class Attention:
             for name in "qk"
         )
         self.output = weights.matrix(f"{block}.attn_output", width, queries)
-        self.sharding = Sharding("KV heads", sizes.kv_heads, tuple(each // sizes.kv_heads for each in parts.values()))
+        sections, group = tuple(each // sizes.kv_heads for each in parts.values()), sizes.heads // sizes.kv_heads
+        self.sharding = Sharding("KV heads", sizes.kv_heads, sections, queries=group, replicated=len(sections) - 1)
         self._writing: dict[str, Any] = {"value_norm": value_norm, "keys_as_values": "v" not in projected}
         self._options = options | {"borrowed": self.borrowed}
 

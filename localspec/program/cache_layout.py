@@ -120,7 +120,7 @@ class CacheLayout:
         return KVLayer(not ring, self.slots, keys, values, *types, heads, head_size)
 
     def add_state(self, name: str, *shape: int) -> Buffer:
-        """It is one row a slot, so that two cards can divide it as they divide the rows of every other buffer."""
+        """It is one row a slot, so that cards can divide it as they divide the rows of every other buffer."""
         self.states.append(Buffer.per_slot(name, np.float32, self.slots, 1, math.prod(shape)))
         self.owners[self.states[-1]] = self.owner
         return self.states[-1]

@@ -179,7 +179,7 @@ class Recorder:
         self, x: Tensor, heads: int, cache: KVLayer, rope: Rope, *, norm: RMSNorm | None = None, **options: Any
     ) -> Tensor:
         group_width = heads // cache.heads * cache.head_size  # of the query heads that share a KV head
-        out = Tensor(heads * cache.head_size, x.sharding and replace(x.sharding, sections=(group_width,)))
+        out = Tensor(heads * cache.head_size, x.sharding and replace(x.sharding, sections=(group_width,), replicated=0))
         self._ops.append(ops.Attend(x, heads, norm, rope, cache, out, **options))
         return out
 

@@ -1,10 +1,11 @@
-// What lies between two cards: separate memory, and a bus that can be made to misbehave.
+// What lies between cards: separate memory, and a bus that can be made to misbehave.
 //
 //   EMULATOR_BUS   "late": the last word of a lane's store lands first, and the rest only after its reader has looked
 //                  "damaged": one store in a hundred to another card has a bit flipped
 //                  "damaged on the host": the same of stores to pinned memory
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -21,6 +22,7 @@ struct LateWords {
 
 std::set<std::pair<int, int>> allowed;
 std::set<const void*> shared_blocks;
+std::map<const void*, bool> pinned_by_cuda;
 std::vector<LateWords> on_the_bus;
 std::string bus;
 int running_card;
@@ -30,8 +32,9 @@ bool can_give_way, has_given_way, has_moved;
 
 void allow_access(int card, int peer) { allowed.emplace(card, peer); }
 void mark_shared(const void* start) { shared_blocks.insert(start); }
+void mark_pinned(const void* start, bool cuda) { pinned_by_cuda[start] = cuda; }
 
-std::string begin_launch(int card, const std::vector<char>& arguments, bool may_give_way) {
+std::string begin_launch(int card, bool cuda, const std::vector<char>& arguments, bool may_give_way) {
   running_card = card, can_give_way = may_give_way, has_given_way = false;
   bus = getenv("EMULATOR_BUS") ? getenv("EMULATOR_BUS") : "";
   for (size_t at = 0; at + sizeof(void*) <= arguments.size(); at += sizeof(void*)) {
@@ -40,6 +43,8 @@ std::string begin_launch(int card, const std::vector<char>& arguments, bool may_
     const int owner = owner_of(address);
     if (owner >= 0 && owner != card && !(allowed.contains({card, owner}) && shared_blocks.contains(address)))
       return "an argument points into another card's memory, at " + describe_address(address);
+    if (owner == kPinned && std::prev(pinned_by_cuda.upper_bound(address))->second != cuda)
+      return "an argument points into memory that another vendor pinned, at " + describe_address(address);
   }
   return "";
 }

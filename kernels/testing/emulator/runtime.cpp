@@ -8,7 +8,7 @@
 //   EMULATOR_DEFECTS         KERNEL:EFFECT[:CONDITION], separated by spaces. See defects.cpp
 //   EMULATOR_MISALIGNED      if set, device memory is aligned only to a page
 //   EMULATOR_NO_GRAPHS       if set, no graph can be instantiated
-//   EMULATOR_NO_PEERS        if set, no card can reach another's memory
+//   EMULATOR_NO_PEERS        if set, no card can reach another's memory. With "hang" or "abort", trying does that
 //   EMULATOR_STALLED_CARD    a card that moves only when nothing else can
 //   EMULATOR_COUNTERS        a file that holds Counters, shared by all processes
 #include <dlfcn.h>
@@ -65,6 +65,7 @@ using Graph = std::shared_ptr<std::vector<Launch>>;
 
 struct Stream {
   int card;
+  bool cuda;
   std::deque<std::function<bool()>> queue;  // each tells whether it is done, or must wait for another stream
   uint64_t queued = 0, done = 0;
   Graph capture;
@@ -117,6 +118,8 @@ std::vector<Card> cards() {
   }
   return found;
 }
+
+bool is_cuda(int card) { return cards().at(card).architecture.starts_with("sm_"); }
 
 // The places in cards() of those that one driver sees.
 std::vector<int> visible(bool cuda) {
@@ -209,7 +212,7 @@ int wait_until(Stream* stream, uint64_t position) {
 // `graph_nodes` is 0 for a plain launch.
 bool execute(Stream* stream, Launch launch, size_t graph_nodes) {
   const uint64_t seed = strtoull(setting("EMULATOR_SEED", "0").c_str(), nullptr, 10);
-  stream->fault = begin_launch(stream->card, launch.arguments, stream->patient);
+  stream->fault = begin_launch(stream->card, stream->cuda, launch.arguments, stream->patient);
   if (stream->fault.empty()) stream->fault = apply_defects(launch, graph_nodes);
   if (stream->fault.empty()) {
     stream->fault = run(launch, seed << 32 | stream->done);
@@ -328,8 +331,11 @@ ENTRY(hipExtMallocWithFlags, (void** result, size_t bytes, unsigned flags),
       { return allocate_on_card(result, bytes, flags); })
 ENTRY(cuMemAlloc_v2, (void** result, size_t bytes), { return allocate_on_card(result, bytes, true); })
 
-BOTH(hipDeviceCanAccessPeer, cuDeviceCanAccessPeer, (int* possible, int, int),
-     { return *possible = !getenv("EMULATOR_NO_PEERS"), kSuccess; })
+BOTH(hipDeviceCanAccessPeer, cuDeviceCanAccessPeer, (int* possible, int, int), {
+  while (setting("EMULATOR_NO_PEERS") == "hang") sleep(1);
+  if (setting("EMULATOR_NO_PEERS") == "abort") abort();
+  return *possible = !getenv("EMULATOR_NO_PEERS"), kSuccess;
+})
 ENTRY(hipDeviceEnablePeerAccess, (int peer, unsigned),
       { return allow_access(current_card, visible(false).at(peer)), kSuccess; })
 ENTRY(cuCtxEnablePeerAccess, (size_t context, unsigned),
@@ -345,6 +351,7 @@ BOTH(hipHostMalloc, cuMemHostAlloc, (void** result, size_t bytes, unsigned), {
   const size_t host_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   *result = bytes < host_bytes ? allocate(kPinned, bytes, false) : nullptr;
   if (!*result) return fail(kOutOfMemory, "out of memory");
+  mark_pinned(*result, is_cuda(current_card));
   counters->allocations++, held()->pinned_bytes += bytes;
   return kSuccess;
 })
@@ -374,7 +381,7 @@ ENTRY(emulator_forbid, (char* start, size_t bytes), { return forbid(start, bytes
 // ---- Streams and events ----
 
 BOTH(hipStreamCreateWithFlags, cuStreamCreate, (Stream * *result, unsigned), {
-  create(result, {current_card});
+  create(result, {current_card, is_cuda(current_card)});
   return streams.insert(*result), kSuccess;
 })
 BOTH(hipStreamDestroy, cuStreamDestroy_v2, (Stream * stream), { return streams.erase(stream), destroy(stream); })
@@ -389,6 +396,8 @@ BOTH(hipEventRecord, cuEventRecord, (Event * event, Stream* stream), {
 })
 
 BOTH(hipStreamWaitEvent, cuStreamWaitEvent, (Stream * stream, Event* event, unsigned), {
+  if (streams.contains(event->stream) && event->stream->cuda != stream->cuda)
+    return fail(kInvalidValue, "the event is another vendor's");
   return enqueue_retried(stream, [=, then = *event] {
     if (!streams.contains(then.stream)) return true;
     stream->fault = then.stream->fault;
@@ -429,7 +438,7 @@ BOTH(hipModuleLaunchKernel, cuLaunchKernel,
       unsigned dynamic_lds, Stream* stream, void** parameters, void** options),
      {
        const Kernel* kernel = function->kernel;
-       const size_t end_mark = cards().at(stream->card).architecture.starts_with("sm_") ? 0 : 3;
+       const size_t end_mark = is_cuda(stream->card) ? 0 : 3;
        if (parameters || size_t(options[0]) != 1 || size_t(options[2]) != 2 || size_t(options[4]) != end_mark)
          return fail(kInvalidValue, "malformed options");
        const char* arguments = static_cast<char*>(options[1]);

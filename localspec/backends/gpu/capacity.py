@@ -7,7 +7,7 @@ from functools import partial
 from localspec.backends.capacity import Capacities, Capacity, Usage
 from localspec.backends.gpu.calls import ceil_div
 from localspec.backends.gpu.layout import Layout, StreamedLayout
-from localspec.backends.gpu.lowering.collectives import payload_bytes
+from localspec.backends.gpu.lowering.collectives import exchanges
 from localspec.backends.gpu.runtime.driver import ALIGNMENT
 from localspec.backends.gpu.tuning_file import switched
 from localspec.backends.gpu.variants import Variants
@@ -42,10 +42,12 @@ def empty_r9700s(count: int) -> Capacities:
         card_capacity(f"R9700 {rank + 1}", "R9700", _R9700_BYTES, _R9700_COMPUTE_UNITS, variants, fast_link=True)
         for rank in range(count)
     ]
-    return Capacities(cards, transport="fast", name={1: "one R9700", 2: "two R9700s"}.get(count, f"{count} R9700s"))
+    return Capacities(
+        cards, transport="fast", name=("one", "two", "three", "four")[count - 1] + " R9700" + "s" * (count > 1)
+    )
 
 
 def box_bytes(programs: Sequence[Program]) -> int:
     """Of one of a mailbox's two boxes."""
-    payloads = (payload_bytes(op, each.rows_of(op, each.max_rows)) for each in programs for op in each.collectives)
-    return max(payloads, default=0)
+    collectives = ((op, each.rows_of(op, each.max_rows)) for each in programs for op in each.collectives)
+    return max((each.payload_bytes(rows) for op, rows in collectives for each in exchanges(op, rows)), default=0)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from localspec.backends.binding import Binder
 from localspec.backends.gpu import packing
 from localspec.backends.gpu.calls import Call, Workspace, interface
 from localspec.backends.gpu.expert_layers import LayerMemory
+from localspec.backends.gpu.lowering.collectives import Exchange
 from localspec.cost_model.machine_code import kernel_metadata
 from localspec.cost_model.tracing.memory import Memory
 from localspec.cost_model.tracing.wave import address_of
@@ -24,7 +24,7 @@ class Home(Enum):
     CONTROL = auto()  # the sampler's settings
     COLD = auto()  # weights, KV cache and state, which a whole pass has evicted since their last use
     SCRATCH = auto()  # what one launch leaves for the next
-    PEER = auto()  # the other card's mailbox
+    PEER = auto()  # another card's mailbox
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def bind(call: Call) -> BoundLaunch:
             operands.append(_describe(operand))
         return address_of(numbers[key])
 
-    fields = _given_at_load(call.struct) | call.arguments
+    fields = _given_at_load(call) | call.arguments
     struct = ffi.new(
         f"{call.struct}*", Binder(ffi, address, packing.expert_bytes).bind(fields, ffi.typeof(call.struct))
     )
@@ -71,11 +71,13 @@ def bind(call: Call) -> BoundLaunch:
     return BoundLaunch(call.kernel, (x, y, z), call.threads, tuple(memoryview(arguments).cast("I")), tuple(operands))
 
 
-@cache
-def _given_at_load(struct: str) -> dict[str, Operand]:
-    """The fields that the device and the link between two cards fill in."""
-    homes = {"batch": Home.BATCH, "outbox": Home.PEER, "inbox": Home.COLD, "fault": Home.COLD}
-    return {name: Operand(homes[name]) for name, _ in interface().typeof(struct).fields if name in homes}
+def _given_at_load(call: Call) -> dict[str, object]:
+    """The fields that the device and the link between the cards fill in."""
+    fields: dict[str, object] = {"batch": Operand(Home.BATCH)}
+    if isinstance(op := call.arguments.get("op"), Exchange):
+        fields["outboxes"] = [Operand(Home.PEER) if rank in op.destinations else None for rank in range(op.world)]
+        fields |= {"inboxes": [Operand(Home.COLD) for _ in range(op.world)], "fault": Operand(Home.COLD)}
+    return fields
 
 
 def _describe(operand: object) -> Operand:

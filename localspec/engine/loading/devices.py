@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from localspec.backends.capacity import Capacities
+from localspec.backends.capacity import MAX_CARDS, Capacities
 from localspec.backends.choice import open_device
 from localspec.backends.device import Device
 from localspec.backends.gpu.capacity import empty_r9700s
@@ -34,10 +34,10 @@ def survey_devices(
         with closing(open_devices(options, warn, tested=False)) as device:
             return device.capacities(), device.split_options
     split_options, draft = _split_options(options), None
-    if cards not in (1, 2) or options.device != "auto":
-        raise LocalspecError("--cards takes 1 or 2, in place of --device.")
-    if cards == 1 and split_options:
-        raise LocalspecError("--split and --tensor-split need two cards. Use --cards 2, or leave them out.")
+    if not 1 <= cards <= MAX_CARDS or options.device != "auto":
+        raise LocalspecError(f"--cards takes 1 to {MAX_CARDS}, in place of --device.")
+    if split_options:
+        split_options.check(cards, "as in --cards 2")
     if options.device_draft is not None:
         with closing(_open_draft_device(options.device_draft, options, warn)) as device:
             [draft] = device.capacities().ranks
@@ -60,10 +60,10 @@ def _split_options(options: EngineOptions) -> SplitOptions | None:
         shares = [float(share) for share in options.tensor_split.replace("/", ",").split(",")]
     except ValueError:
         shares = []
-    if not (len(shares) == 2 and min(shares) > 0 and math.isfinite(sum(shares))):
-        raise LocalspecError(f"--tensor-split takes the two cards' shares, such as 3,1, not {options.tensor_split!r}.")
+    if not (len(shares) > 1 and min(shares) > 0 and math.isfinite(sum(shares))):
+        raise LocalspecError(f"--tensor-split takes the cards' shares, such as 3,1, not {options.tensor_split!r}.")
     if split != "tensor":
         return SplitOptions("layer", shares)
-    if shares[0] != shares[1]:
-        raise LocalspecError("--split tensor gives each card half. An uneven --tensor-split goes with --split layer.")
-    return SplitOptions("tensor")
+    if len(set(shares)) > 1:
+        raise LocalspecError("--split tensor shares evenly. An uneven --tensor-split goes with --split layer.")
+    return SplitOptions("tensor", shares)

@@ -99,7 +99,7 @@ def fit(options: EngineOptions, cards: int | None = None) -> Fit:
         plan = with_vision(options, plan_with_experts(options, files, capacities, split_options, unread))
         capacities = plan.placement.capacities
         memory, checkpoint_bytes = plan.memory, plan.programs.layout.checkpoint_bytes
-        description = capacities.describe(plan.placement.split)
+        description = plan.placement.describe(capacities)
         warnings += plan.files.warnings
     if tower:
         memory = with_estimate(options, memory, tower, capacities, warnings.append)

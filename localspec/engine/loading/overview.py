@@ -105,7 +105,7 @@ def _key(model: Listed, path: Path, capacities: Capacities) -> str:
     files = [Path(__file__), *(part for part in map(path.with_name, all_parts(path.name)) if part.exists())]
     stamps = [(str(file), (status := file.stat()).st_size, status.st_ctime_ns) for file in files]
     parts: list[Any] = [stamps, model.entry.context, [(each.memory, each.description) for each in capacities.ranks]]
-    if len(capacities.ranks) > 1:  # how two cards share a model follows what each has free
+    if len(capacities.ranks) > 1:  # how several cards share a model follows what each has free
         parts += [each.free_bytes >> 28 for each in capacities.ranks]
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 

@@ -12,7 +12,7 @@ from itertools import chain
 from localspec.program import ops
 from localspec.program.operands import Buffer, Columns, KVLayer, Matrix, Recurrence, Ring, Tensor
 from localspec.program.parallel.sharding import IndivisibleError, Shard, Sharding
-from localspec.program.parallel.shards import Shards
+from localspec.program.parallel.shards import Part, Shards
 from localspec.program.recorder import Program
 
 
@@ -27,7 +27,7 @@ class _Rank:
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
-        self.parts: dict[Buffer, Buffer] = {}
+        self.parts: dict[Buffer, Part] = {}
         self._local: dict[Tensor, tuple[Tensor, Columns]] = {}  # a sharded tensor: this rank's part, and its columns
         self._cache, self._recurrence = functools.cache(self._shard_cache), functools.cache(self._shard_recurrence)
         self._rows: Callable[[Matrix, Columns], Matrix] = functools.cache(lambda matrix, runs: matrix.picked(*runs))
@@ -59,10 +59,9 @@ class _Rank:
                 yield replace(op, x=self._local[op.x][0], cache=self._cache(op.cache, sharding.owned(self._shard)))
             case ops.Attend(x=Tensor(sharding=Sharding() as sharding)):
                 cache, out = self._cache(op.cache, sharding.owned(self._shard)), self._part(op.out)[0]
-                heads = op.heads // op.cache.heads * cache.heads
-                first = sharding.owned(self._shard).start * heads // cache.heads
-                sinks = None if op.sinks is None else op.sinks[first : first + heads]
-                yield replace(op, x=self._local[op.x][0], heads=heads, cache=cache, sinks=sinks, out=out)
+                heads = sharding.owned_queries(self._shard)
+                sinks = None if op.sinks is None else op.sinks[heads.start : heads.stop]
+                yield replace(op, x=self._local[op.x][0], heads=len(heads), cache=cache, sinks=sinks, out=out)
             case ops.DeltaRule() if op.x.sharding:
                 out = self._part(op.out)[0]
                 yield replace(op, x=self._local[op.x][0], recurrence=self._recurrence(op.recurrence), out=out)
@@ -105,21 +104,22 @@ class _Rank:
         yield replace(op, segments=self._segments(op.segments, own), draft_head=draft_head, out=part)
         yield ops.AllGather(self._shard, part, widths, op.last_row, op.precise, op.out)
 
-    def _buffer(self, whole: Buffer, own_heads: int, heads: int) -> Buffer:
-        self.parts[whole] = replace(whole, shape=(whole.shape[0], whole.shape[1] // heads * own_heads))
-        return self.parts[whole]
+    def _buffer(self, whole: Buffer, owned: range, heads: int) -> Buffer:
+        size = whole.shape[1] // heads
+        self.parts[whole] = Part(replace(whole, shape=(whole.shape[0], len(owned) * size)), owned.start * size)
+        return self.parts[whole].buffer
 
     def _shard_cache(self, cache: KVLayer, heads: range) -> KVLayer:
-        keys, values = (self._buffer(each, len(heads), cache.heads) for each in (cache.keys, cache.values))
+        keys, values = (self._buffer(each, heads, cache.heads) for each in (cache.keys, cache.values))
         return replace(cache, keys=keys, values=values, heads=len(heads))
 
     def _shard_recurrence(self, layer: Recurrence) -> Recurrence:
-        key_heads = len(layer.sharding().owned(self._shard))
+        key_heads = layer.sharding().owned(self._shard)
         heads = list(chain(*layer.sharding(value_sizes=[1]).columns(self._shard)))
         channels = layer.sharding([layer.size] * 2, [layer.size]).columns(self._shard)
         return replace(
             layer,
-            key_heads=key_heads,
+            key_heads=len(key_heads),
             value_heads=len(heads),
             convolution=layer.convolution.take(list(chain(*channels)), axis=1),
             decay_rates=layer.decay_rates[heads],

@@ -3,7 +3,7 @@
 1. The self-test, on what this model uses. A family of kernels that fails is taken from the safe build.
 2. The model's own launch lists, plainly and then as graphs. Unless the bits are the same, launches stay plain.
 
-Two cards repeat some work and must get the same bits from it, so they step down together.
+Several cards repeat some work and must get the same bits from it, so they step down together.
 """
 
 import time

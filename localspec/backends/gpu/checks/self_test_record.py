@@ -38,9 +38,10 @@ class Record:
     @classmethod
     def open(cls, cards: Sequence[Card], safe: bool, variants: Variants, scope: Scope) -> Self:
         """A new one, if none was saved or it is damaged."""
-        api = libraries.load(cards[0].kind)
-        kernels = [hashlib.sha256(api.module_path(card, safe).read_bytes()).hexdigest() for card in cards]
-        subject = {"version": VERSION, "cards": list(map(asdict, cards)), "runtime": [api.path, api.version()]}
+        apis = {card.kind: libraries.load(card.kind) for card in cards}
+        kernels = [apis[card.kind].module_digest(card, safe) for card in cards]
+        runtimes = [each for api in apis.values() for each in (api.path, api.version())]
+        subject = {"version": VERSION, "cards": list(map(asdict, cards)), "runtime": runtimes}
         new = cls(subject | {"kernels": kernels} | asdict(variants) | asdict(scope))
         with suppress(OSError, ValueError):
             saved = read_versioned(new.path, VERSION, table(_FINDINGS, required=True, closed=False))

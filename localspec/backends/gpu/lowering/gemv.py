@@ -10,16 +10,16 @@ from localspec.program.operands import TILE_ROWS, RMSNorm, Tensor
 
 Fields = dict[str, Any]
 
-_UNIT_COLUMNS = 64
+UNIT_COLUMNS = 64
 _BUSY_WAVES = 512  # four on each SIMD, which keep several times the loads in flight that the memory's latency needs
 
 
 def gemv_rows(width: int, norm: RMSNorm | None, rows: int, *, scattered: bool = False) -> Fields:
     """Rows that workgroups pick one by one lie apart, unless they all fit in one tile."""
-    units, tile_rows = ceil_div(width, _UNIT_COLUMNS), 1 if scattered and rows > TILE_ROWS else TILE_ROWS
+    units, tile_rows = ceil_div(width, UNIT_COLUMNS), 1 if scattered and rows > TILE_ROWS else TILE_ROWS
     block_rows = constant("GEMV_ROWS")
     return {
-        "fragments": Workspace("fragments", 2 * ceil_div(rows, tile_rows) * tile_rows * units * _UNIT_COLUMNS),
+        "fragments": Workspace("fragments", 2 * ceil_div(rows, tile_rows) * tile_rows * units * UNIT_COLUMNS),
         "exponents": Workspace("exponents", ceil_div(rows, block_rows) * block_rows * units),
         "squares": Workspace("squares", 4 * rows * units) if norm else None,
         "width": width,
@@ -30,7 +30,7 @@ def gemv_rows(width: int, norm: RMSNorm | None, rows: int, *, scattered: bool = 
 
 def in_whole_units(out: Tensor, columns: int) -> Tensor | None:
     """The `converts` of a launch whose waves each make that many consecutive columns."""
-    return None if columns % _UNIT_COLUMNS else out
+    return None if columns % UNIT_COLUMNS else out
 
 
 def prepare_call(x: Tensor, converted: Fields, rows: int, *, last_row: bool = False) -> Call:
@@ -67,7 +67,7 @@ def _waves(inputs: Fields, outputs: Fields, panels: int, arithmetic: Arithmetic)
     """
     if arithmetic.gemv_waves:
         return arithmetic.gemv_waves
-    waves, units = 4, ceil_div(inputs["width"], _UNIT_COLUMNS) * (1 + outputs.get("gated", False))
+    waves, units = 4, ceil_div(inputs["width"], UNIT_COLUMNS) * (1 + outputs.get("gated", False))
     while waves < constant("GEMV_MOST_WAVES") and waves * panels < _BUSY_WAVES and units >= 4 * waves:
         waves *= 2
     return waves

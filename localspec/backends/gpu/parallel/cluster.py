@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import accumulate, permutations
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ from localspec.program.recorder import Program
 
 
 class Cluster(Device):
-    """Owns its cards, by rank. The host waits only for the last, whose stream is made to wait for the others."""
+    """Owns its cards, by rank. The host waits for the last, whose stream waits for its vendor's other cards."""
 
     asynchronous = True
 
@@ -43,20 +43,16 @@ class Cluster(Device):
         transport: Transport = "safe",
         link_speed: LinkSpeed = Capacities.link_speed,
     ) -> None:
-        """`cards` may open them one by one. Test the transport first. Without peer access, "fast" becomes "host"."""
+        """`cards` may open them one by one. Test the transport first: loading enables any peer access it needs."""
         self.cards: list[GpuDevice] = []
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             self.cards.extend(cards)
-            self._transport = "host" if transport == "fast" and not self.enable_peer_access() else transport
             on_failure.pop_all()
         self.threads, self.split_options = self.cards[0].threads, split_options
-        self._link_speed = link_speed
+        self._transport, self._link_speed = transport, link_speed
         self._link: Link | None = None
         self._collectives_run = 0
-
-    def enable_peer_access(self) -> bool:
-        return all(card.driver.reach(peer.driver.card) for card, peer in permutations(self.cards, 2))
 
     def capacities(self) -> Capacities:
         ranks = [card.capacities(fast_link=self._transport == "fast").ranks[0] for card in self.cards]
@@ -68,7 +64,7 @@ class Cluster(Device):
         for card in self.cards[world:]:
             card.close()
         self.cards, self._transport = self.cards[:world], placement.capacities.transport
-        self.description = self.capacities().describe(placement.split)
+        self.description = placement.describe(self.capacities())
         self._split = placement.split
         self._done = [card.driver.new_event() for card in self.cards[:-1]]
         if world == 1:
@@ -82,7 +78,6 @@ class Cluster(Device):
         for rank, card in enumerate(self.cards):
             card.take_share(placement, rank)
             card.upload(list(self._shards.programs[rank].values()), functools.partial(report, rank))
-        self._collectives = {whole: len(own.collectives) for whole, own in self._shards.programs[0].items()}
         self.connect(Link(self.cards, self._transport))
         return self.wait()
 
@@ -94,14 +89,14 @@ class Cluster(Device):
         self._link = link
         self._replays: dict[Program, dict[int, Replay]] = defaultdict(dict)
         self._masked: dict[Program, dict[int, list[Replay]]] = defaultdict(dict)  # the same lists, cut at Verify
-        for whole in self._collectives:
+        for whole in self._shards.programs[0]:
             lists = [card.layout.calls[own[whole]] for card, own in zip(self.cards, self._shards.programs, strict=True)]
             for rows in {rows for calls in lists for rows in calls}:
                 by_rank = [for_rows(calls, rows) for calls in lists]
-                self._replays[whole][rows] = link.prepare(self._framed(by_rank))
+                self._replays[whole][rows] = link.prepare(self._framed(by_rank), rows)
                 if whole.verifies:
                     parts = zip(*map(cut_at_verify, by_rank), strict=True)
-                    self._masked[whole][rows] = [link.prepare(self._framed(part)) for part in parts]
+                    self._masked[whole][rows] = [link.prepare(self._framed(part), rows) for part in parts]
 
     def run(self, program: Program, batch: Batch) -> Stopwatch:
         if not self._link:
@@ -123,7 +118,7 @@ class Cluster(Device):
         with ExitStack() as stack:
             for card in self.cards:
                 stack.enter_context(card.timing(stopwatch if card is self.cards[-1] else Stopwatch()))
-            verify()
+            verify.queue()
         return stopwatch
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
@@ -177,14 +172,20 @@ class Cluster(Device):
         for card, done in zip(others, self._done, strict=True):
             card.join_copies()
             card.driver.record(done)
-            last.driver.follow(done)
+            if card.driver.card.kind == last.driver.card.kind:
+                last.driver.follow(done)
+            else:
+                card.driver.wait(done)
         last.wait()
         for card in others:
             card.staging.note_idle()
             card.note_copies_done()
         if self._link and self._link.failed:
             message = self._link.fault_message
-            self.connect(Link(self.cards, "safe"))
+            if self._link.polls:
+                self.connect(Link(self.cards, "safe"))
+            else:
+                self._link.clear_faults()
             raise DeviceFaultError(message)
 
     def expert_counts(self) -> ExpertCounts:
@@ -205,8 +206,8 @@ class Cluster(Device):
         """`replay` has all the program's collectives."""
         with ExitStack() as stack:
             times = [stack.enter_context(card.passing(program, batch, self._collectives_run)) for card in self.cards]
-            replay()
-        self._collectives_run = (self._collectives_run + self._collectives[program]) % 2**31
+            replay.queue()
+        self._collectives_run = (self._collectives_run + replay.exchanges) % 2**31
         return times[-1]
 
     def _queue_reads(self, regions: Sequence[Region]) -> list[list[NDArray[Any]]]:
@@ -221,9 +222,9 @@ class Cluster(Device):
         return [(card, part, own) for card, (part, own) in shares if part in card.layout.buffers.sizes]
 
     def _sources(self, buffer: Buffer) -> list[tuple[GpuDevice, Buffer]]:
-        """Every part of a sharded buffer, or the last copy of a replicated one."""
-        if parts := self._shards.parts.get(buffer):
-            return list(zip(self.cards, parts, strict=True))
+        """The parts of a sharded buffer, or the last copy of a replicated one."""
+        if buffer in self._shards.parts:
+            return [(self.cards[rank], part) for rank, part in self._shards.gather(buffer)]
         return [[(card, buffer) for card in self.cards if buffer in card.layout.buffers.sizes][-1]]
 
 

@@ -1,6 +1,7 @@
 """The calls that HIP and CUDA have in common, which differ only in name."""
 
 import ctypes
+import hashlib
 from abc import ABC, abstractmethod
 from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from pathlib import Path
@@ -123,3 +124,6 @@ class Api(ABC):
 
     @abstractmethod
     def module_path(self, card: Card, safe: bool) -> Path: ...
+
+    def module_digest(self, card: Card, safe: bool) -> str:
+        return hashlib.sha256(self.module_path(card, safe).read_bytes()).hexdigest()

@@ -1,8 +1,10 @@
 """Which cards there are, which can be used, and why the others cannot."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.runtime import libraries, system
@@ -82,6 +84,22 @@ def card_problem(card: Card) -> str | None:
             "Use --device cpu."
         )
     return None
+
+
+def named_cards(name: str) -> list[tuple[Kind, int | None]]:
+    """Of a --device value such as hip, hip:0,1 or hip:0,cuda:0. It is empty for any other kind of device."""
+    if (bare := (name := name.lower()).removesuffix(":")) in KINDS:
+        return [(cast(Kind, bare), None)]
+    if name.partition(":")[0] not in KINDS:
+        return []
+    cards: list[tuple[Kind, int | None]] = []
+    for item in name.split(","):
+        if not (found := re.fullmatch(r" ?(?:(hip|cuda):)?([0-9]{1,4})", item)):
+            raise LocalspecError(f"Unknown device {name!r}. Name cards as in hip:0, hip:0,1 or hip:0,cuda:0.")
+        cards.append((cast(Kind, found[1] or cards[-1][0]), int(found[2])))
+    if len(set(cards)) < len(cards):
+        raise LocalspecError(f"{name} names one card twice. Name different cards.")
+    return cards
 
 
 def is_worth_surveying(kind: Kind) -> bool:

@@ -76,7 +76,7 @@ def limited(function: Callable[..., int], action: str) -> Callable[..., int]:
 
 
 def lost_work() -> str:
-    """What each card was running, to append to an error. Two cards wait for each other, so either may be the cause."""
+    """What each card was running, to append to an error. Cards wait for each other, so any may be the cause."""
     return "".join(f"; {work}" for driver in list(drivers) if (work := driver.give_up()))
 
 

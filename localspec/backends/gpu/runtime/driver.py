@@ -1,6 +1,6 @@
 """What the GPU back end needs of a card. HIP and CUDA both give it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NewType, Protocol, Self
 
@@ -111,7 +111,7 @@ class Driver(Protocol):
     def drain(self) -> None:
         """Waits for the stream, and reports no fault. Harmless once closed."""
 
-    # ---- With another card ----
+    # ---- With other cards of the same vendor ----
 
     def reach(self, peer: Card) -> bool:
         """Enables peer access: this card's kernels may write the peer's shared memory, if the board allows it."""
@@ -123,9 +123,9 @@ class Driver(Protocol):
         """Later work on this stream waits for the event as it was last recorded, by any card. The host does not."""
 
     def replay_beside(
-        self, prepared: Prepared, peer: "Driver", peers: Prepared, meetings: Sequence[tuple[int, int]] = ()
+        self, prepared: Prepared, peers: Mapping["Driver", Prepared], meetings: Sequence[Sequence[int]] = ()
     ) -> None:
-        """Interleaves both cards' launches. A meeting is a barrier, after that many launches of each."""
+        """Interleaves the cards' launches. A meeting is a barrier, after that many launches of each."""
 
     def close(self) -> None:
         """Frees everything, even after a fault. Closing twice is harmless."""

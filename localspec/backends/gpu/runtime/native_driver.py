@@ -1,12 +1,11 @@
 """The driver, over either vendor's library."""
 
 import ctypes
-import hashlib
 import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from ctypes import byref, c_float, c_int32, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -81,7 +80,7 @@ class NativeDriver(Driver):
         self.card = card
         self._api = api
         self._launch_all = deadlines.limited(_launch_loop().ls_launch_all, "take a launch")
-        self._launch_pair = deadlines.limited(_launch_loop().ls_launch_pair, "take a launch")
+        self._launch_in_turns = deadlines.limited(_launch_loop().ls_launch_in_turns, "take a launch")
         self._launcher = ctypes.cast(api.entry_points["launch"], c_void_p)
         self._closed = False
         self._owned: list[tuple[str, int]] = []  # each handle, after the call that frees it
@@ -111,8 +110,7 @@ class NativeDriver(Driver):
         return self._other_streams[-1]
 
     def kernels_digest(self) -> list[str]:
-        paths = (self._api.module_path(self.card, build) for build in sorted(self._modules))
-        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+        return [self._api.module_digest(self.card, build) for build in sorted(self._modules)]
 
     def load_kernels(self, safe: bool, stepped_down: Collection[str] = ()) -> None:
         for build in {safe, safe or bool(stepped_down)} - self._modules.keys():
@@ -233,24 +231,24 @@ class NativeDriver(Driver):
         self._call("follow_event", self._stream, event, 0)
 
     def replay_beside(
-        self, prepared: Prepared, peer: Driver, peers: Prepared, meetings: Sequence[tuple[int, int]] = ()
+        self, prepared: Prepared, peers: Mapping[Driver, Prepared], meetings: Sequence[Sequence[int]] = ()
     ) -> None:
-        drivers, lists = (self, cast(NativeDriver, peer)), (cast(_Prepared, prepared), cast(_Prepared, peers))
-        if not meetings and all(self._in_graph(each) or not each.launches for each in lists):
-            for driver, each in zip(drivers, lists, strict=True):
+        lists = cast(dict[NativeDriver, _Prepared], {self: prepared, **peers})
+        if not meetings and all(self._in_graph(each) or not each.launches for each in lists.values()):
+            for driver, each in lists.items():
                 driver.replay(each)
             return
-        first, second = (len(each.launches) for each in lists)
-        turns = range(_LAUNCHES_A_TURN, max(first, second), _LAUNCHES_A_TURN)
-        ends = self._entries_a_launch * np.array(
-            [*(meetings or ((min(end, first), min(end, second)) for end in turns)), (first, second)], np.int32
-        )
-        sides = (_Side * 2)(*(driver._side(each) for driver, each in zip(drivers, lists, strict=True)))
+        lengths = [len(each.launches) for each in lists.values()]
+        turns = (np.minimum(lengths, end) for end in range(_LAUNCHES_A_TURN, max(lengths), _LAUNCHES_A_TURN))
+        ends = self._entries_a_launch * np.array([*(meetings or turns), lengths], np.int32)
+        sides = (_Side * len(lists))(*(driver._side(each) for driver, each in lists.items()))
         roles = ("select", "launch", "record_event", "follow_event")
         calls = (c_void_p * len(roles))(*(ctypes.cast(self._api.entry_points[role], c_void_p) for role in roles))
         _thread.card = None
-        status = self._launch_pair(calls, self._api.end_of_options, sides, ends.ctypes.data, len(ends), bool(meetings))
-        self._check(status, f"queue its work beside {peer.card}")
+        status = self._launch_in_turns(
+            calls, self._api.end_of_options, sides, len(sides), ends.ctypes.data, len(ends), bool(meetings)
+        )
+        self._check(status, "queue its work beside the other cards'")
 
     def close(self) -> None:
         if self._closed:
@@ -424,7 +422,7 @@ class NativeDriver(Driver):
 def _launch_loop() -> Any:
     library = ctypes.CDLL(str(modules.installed("launch_loop.so")))
     library.ls_launch_all.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_void_p]
-    library.ls_launch_pair.argtypes = [c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32]
+    library.ls_launch_in_turns.argtypes = [c_void_p, c_void_p, c_void_p, c_int32, c_void_p, c_int32, c_int32]
     return library
 
 
