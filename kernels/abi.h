@@ -17,6 +17,7 @@ enum { LS_MAX_INDEX_QUERY = 1024 };  // the values of all an indexer's query hea
 enum { LS_MAX_DELTA_SIZE = 128, LS_MAX_TAPS = 4, LS_MAX_EXPERTS = 512, LS_MAX_EXPERTS_USED = 16 };
 enum { LS_MAX_SELECTOR_RANK = 512, LS_MAX_SELECTOR_CANDIDATES = 32, LS_CONFIDENCE_BUCKETS = 8 };
 enum { LS_DRAFT_HEAD_CLASSES = 256, LS_DRAFT_HEAD_PICKS = 32 };
+enum { LS_ROTATION_GROUP = 128, LS_ROTATION_ROUNDS = 8 };
 
 // ---- What changes between passes ----
 
@@ -117,13 +118,21 @@ typedef struct {
   float offset;
 } ls_activation;
 
+// ParoQuant's transform of one group of a matrix's inputs. It is defined in localspec/program/rotation.py.
+typedef struct {
+  float scales[LS_ROTATION_GROUP];
+  uint8_t pairs[LS_ROTATION_ROUNDS][LS_ROTATION_GROUP];
+  float turns[LS_ROTATION_ROUNDS][LS_ROTATION_GROUP];  // each pair's cosine and sine
+} ls_rotation;
+
 typedef struct {
   const uint8_t* packed;  // from ls_pack
   int32_t type;
   int32_t outputs;
   const float* bias;  // [expert][outputs]
   const float* scales;
-  size_t expert_bytes;  // from one expert's packed matrix to the next
+  size_t expert_bytes;          // from one expert's packed matrix to the next
+  const ls_rotation* rotation;  // [group]
 } ls_matrix;
 
 typedef struct {

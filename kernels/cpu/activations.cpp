@@ -46,6 +46,18 @@ void quantize_slices(const float* __restrict x, int count, ActivationSlice* __re
   }
 }
 
+void rotate(const ls_rotation& rotation, float* __restrict x) {
+  for (int i = 0; i < LS_ROTATION_GROUP; i++) x[i] *= rotation.scales[i];
+  for (int round = 0; round < LS_ROTATION_ROUNDS; round++) {
+    for (int i = 0; i < LS_ROTATION_GROUP; i += 2) {
+      float &first = x[rotation.pairs[round][i]], &second = x[rotation.pairs[round][i + 1]];
+      const float cosine = rotation.turns[round][i], sine = rotation.turns[round][i + 1], a = first, b = second;
+      first = a * cosine + b * sine;
+      second = b * cosine - a * sine;
+    }
+  }
+}
+
 bool is_quantized(const ls_matrix& matrix) {
   bool quantized = false;
   formats::Weights::with(matrix.type, [&]<class Format>(Format) { quantized = !formats::kIsFloat<Format>; });
@@ -68,9 +80,12 @@ Activations::Activations(void* memory, int rows, int width, int terms)
       slices(reinterpret_cast<ActivationSlice*>(static_cast<char*>(memory) + float_bytes(rows, width))) {}
 
 void Activations::set_row(int row, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers) const {
-  if (norm.weight || !std::all_of(readers.begin(), readers.end(), is_quantized)) {
-    rms_norm(x, width, norm, floats + size_t(row) * width);
-    x = floats + size_t(row) * width;
+  const ls_rotation* rotation = readers[0].rotation;
+  if (norm.weight || rotation || !std::all_of(readers.begin(), readers.end(), is_quantized)) {
+    float* const own = floats + size_t(row) * width;
+    rms_norm(x, width, norm, own);
+    for (int first = 0; rotation && first < width; first += LS_ROTATION_GROUP) rotate(*rotation++, own + first);
+    x = own;
   }
   if (std::none_of(readers.begin(), readers.end(), is_quantized)) return;
   const size_t stride = size_t(rows) * terms;

@@ -25,6 +25,6 @@ struct Activations {
   static size_t bytes(int rows, int width, int terms);
   Activations(void* memory, int rows, int width, int terms);
 
-  // Fills one row, for these matrices.
+  // Fills one row, for these matrices, which have the same rotation if any.
   void set_row(int row, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers) const;
 };

@@ -114,8 +114,9 @@ void run(const ls_experts& op, const Pass& pass) {
     memory.input(group, op.width).set_row(choice.place - group.first, x, op.norm, std::array{op.gate, op.up});
   });
   for_each_panel(hidden, [&](const Group& group, int panel) {
-    swiglu_panel(of_expert(op.gate, group.expert), of_expert(op.up, group.expert), op.activation, panel,
-                 memory.input(group, op.width), memory.hidden + size_t(group.first) * hidden);
+    const Activations input = memory.input(group, op.width);
+    swiglu_panel(of_expert(op.gate, group.expert), of_expert(op.up, group.expert), op.activation, panel, input, input,
+                 memory.hidden + size_t(group.first) * hidden);
   });
   pass.pool.for_each(places, [&](int index) {
     const Choice& choice = memory.choices[index];

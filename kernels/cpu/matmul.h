@@ -14,9 +14,9 @@ struct alignas(64) PanelSums {
 void multiply_panel(const ls_matrix& matrix, int panel, const Activations& input, int first, int count,
                     PanelSums& sums);
 
-// One panel's columns of out[row] = activation(gate row, up row), for every row of the input.
+// One panel's columns of out[row] = activation(gate row, up row), for every row of their inputs.
 void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, const ls_activation& activation, int panel,
-                  const Activations& input, float* out);
+                  const Activations& input, const Activations& up_input, float* out);
 
 // One panel's columns of out[row] = matrix row + add_to[row], whose rows are `stride` apart. add_to may be null.
 void project_panel(const ls_matrix& matrix, int panel, const Activations& input, const float* add_to, float* out,

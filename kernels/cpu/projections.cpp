@@ -4,12 +4,36 @@
 
 namespace {
 
-void fill(const Activations& input, const float* x, const ls_rms_norm& norm, std::span<const ls_matrix> readers,
-          const Pass& pass, bool last_row = false) {
-  pass.pool.for_each(input.rows, [&](int row) {
-    input.set_row(row, x + size_t(input_row(pass.batch, last_row, row)) * input.width, norm, readers);
-  });
-}
+// The activations of an op's matrices: one copy for all, or one for each if they are rotated.
+class Inputs {
+ public:
+  Inputs(std::span<const ls_matrix> readers, int rows, int width, int terms)
+      : readers_(readers),
+        copies_(std::ranges::any_of(readers, &ls_matrix::rotation) ? readers.size() : 1),
+        rows_(rows),
+        width_(width),
+        terms_(terms) {}
+
+  size_t bytes() const { return copies_ * Activations::bytes(rows_, width_, terms_); }
+
+  void fill(const float* x, const ls_rms_norm& norm, const Pass& pass, bool last_row = false) {
+    memory_ = static_cast<char*>(pass.workspace);
+    pass.pool.for_each(copies_ * rows_, [&](int task) {
+      const int copy = task / rows_, row = task % rows_;
+      const float* own = x + size_t(input_row(pass.batch, last_row, row)) * width_;
+      (*this)[copy].set_row(row, own, norm, copies_ > 1 ? readers_.subspan(copy, 1) : readers_);
+    });
+  }
+
+  Activations operator[](int reader) const {
+    return {memory_ + reader % copies_ * Activations::bytes(rows_, width_, terms_), rows_, width_, terms_};
+  }
+
+ private:
+  const std::span<const ls_matrix> readers_;
+  const int copies_, rows_, width_, terms_;
+  char* memory_ = nullptr;
+};
 
 int terms_of(const ls_project& op) { return op.precise ? 2 : 1; }
 
@@ -85,14 +109,14 @@ void project_panel(const ls_matrix& matrix, int panel, const Activations& input,
 }
 
 void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, const ls_activation& activation, int panel,
-                  const Activations& input, float* out) {
+                  const Activations& input, const Activations& up_input, float* out) {
   const int outputs = std::min(kPanelRows, gate.outputs - panel * kPanelRows);
   PanelSums gates, ups;
   for (int first = 0; first < input.rows; first += kBatchRows) {
     const int count = std::min(kBatchRows, input.rows - first);
     multiply_panel(gate, panel, input, first, count, gates);
     prefetch_columns(out + size_t(first) * gate.outputs + panel * kPanelRows, gate.outputs, count);
-    multiply_panel(up, panel, input, first, count, ups);
+    multiply_panel(up, panel, up_input, first, count, ups);
     for (int row = 0; row < count; row++) {
       float* columns = out + size_t(first + row) * gate.outputs + panel * kPanelRows;
       for (int i = 0; i < outputs; i += kLanes)
@@ -102,16 +126,17 @@ void swiglu_panel(const ls_matrix& gate, const ls_matrix& up, const ls_activatio
   }
 }
 
-size_t workspace_bytes(const ls_project& op, int rows) { return Activations::bytes(rows, op.width, terms_of(op)); }
+size_t workspace_bytes(const ls_project& op, int rows) {
+  return Inputs(std::span(op.segments, op.segment_count), rows, op.width, terms_of(op)).bytes();
+}
 
 void run(const ls_project& op, const Pass& pass) {
   const std::span segments(op.segments, op.segment_count);
-  const Activations input(pass.workspace, output_rows(pass.batch, op.last_row), op.width, terms_of(op));
-  if (op.draft_head.packed) {
-    fill(input, op.x, op.norm, std::array{op.draft_head, op.segments[0]}, pass, op.last_row);
-    return project_through_draft_head(op, input, pass.pool);
-  }
-  fill(input, op.x, op.norm, segments, pass, op.last_row);
+  const ls_matrix heads[] = {op.draft_head, op.segments[0]};
+  Inputs inputs(op.draft_head.packed ? std::span<const ls_matrix>(heads) : segments,
+                output_rows(pass.batch, op.last_row), op.width, terms_of(op));
+  inputs.fill(op.x, op.norm, pass, op.last_row);
+  if (op.draft_head.packed) return project_through_draft_head(op, inputs[0], pass.pool);
   int panels = 0, out_width = 0;
   for (const ls_matrix& matrix : segments) {
     panels += ceil_div(matrix.outputs, kPanelRows);
@@ -124,15 +149,20 @@ void run(const ls_project& op, const Pass& pass) {
       panel -= ceil_div(matrix->outputs, kPanelRows);
       column += matrix->outputs;
     }
-    project_panel(*matrix, panel, input, op.add_to ? op.add_to + column : nullptr, op.out + column, out_width);
+    project_panel(*matrix, panel, inputs[matrix - op.segments], op.add_to ? op.add_to + column : nullptr,
+                  op.out + column, out_width);
   });
 }
 
-size_t workspace_bytes(const ls_swiglu& op, int rows) { return Activations::bytes(rows, op.width, 1); }
+size_t workspace_bytes(const ls_swiglu& op, int rows) {
+  return Inputs(std::array{op.gate, op.up}, rows, op.width, 1).bytes();
+}
 
 void run(const ls_swiglu& op, const Pass& pass) {
-  const Activations input(pass.workspace, pass.rows, op.width, 1);
-  fill(input, op.x, op.norm, std::array{op.gate, op.up}, pass);
-  pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows),
-                     [&](int panel) { swiglu_panel(op.gate, op.up, op.activation, panel, input, op.out); });
+  const std::array matrices{op.gate, op.up};
+  Inputs inputs(matrices, pass.rows, op.width, 1);
+  inputs.fill(op.x, op.norm, pass);
+  pass.pool.for_each(ceil_div(op.gate.outputs, kPanelRows), [&](int panel) {
+    swiglu_panel(op.gate, op.up, op.activation, panel, inputs[0], inputs[1], op.out);
+  });
 }

@@ -149,7 +149,7 @@ LS_DEVICE void store_tile(const matmul_outputs& outputs, const Panel& panel, int
     u32 offsets[8];  // in bytes from the corner
     LS_UNROLL for (int e = 0; e < 8; e++) {
       const int row = lesser(lane / 16 * 8 + e, live - 1);
-      factors[e] = row_scales[first_row + row] * scale;
+      factors[e] = row_scales[panel.first_row + first_row + row] * scale;
       offsets[e] = 4 * (row * outputs.out_width + lane % 16);
     }
     LS_UNROLL for (int tile = 0; tile < Tile::kWaves; tile++) {

@@ -2,7 +2,7 @@
 #pragma once
 #include "gemm.h"
 
-// Grid: fours of rows.
+// Grid: fours of rows, segments that have rows of their own.
 LS_KERNEL(LS_CONVERT_THREADS) void convert_rows(const convert_rows_arguments args) {
   const int rows = load_uniform(&args.batch->rows), width = args.inputs.width;
   if (group_x() * LS_CONVERT_ROWS >= rows) return;
@@ -64,7 +64,7 @@ LS_DEVICE void multiply_in_f16(const gemm_f16_arguments& args) {
     Floats8 sums[Tile::kRowTiles][Tile::kWaves] = {};
     formats::LaneLayouts::with(decoding.layout, [&]<class Format>(Format) {
       const PackedTile<Format> weights{own.weights<Format>(0, width), units, wave_id() % kPanelTiles, table};
-      multiply_tile<Tile>(weights, args.fragments, rows, units, stages, sums);
+      multiply_tile<Tile>(weights, stages_of(args.fragments, panel.first_row, units), rows, units, stages, sums);
     });
     store_tile<Tile>(args.outputs, panel, part, rows, args.row_scales, decoding.scale, [](int) { return 1.0f; }, sums);
   }

@@ -52,7 +52,7 @@ LS_DEVICE Floats8 mixed_eight(Floats8 values, int eighth) {
   return values;
 }
 
-// Grid: fours of rows.
+// Grid: as for convert_rows.
 LS_KERNEL(LS_CONVERT_THREADS) void quantize_rows(const quantize_rows_arguments args) {
   const int rows = load_uniform(&args.batch->rows), width = args.inputs.width, stages = byte_stages(width);
   if (group_x() * LS_CONVERT_ROWS >= rows) return;
@@ -222,8 +222,8 @@ LS_DEVICE void multiply_in_int8(const gemm_int8_arguments& args) {
     };
     const int count = byte_stages(args.width);
     Ints8 sums[Tile::kRowTiles][Tile::kWaves] = {};
-    multiply_tile<Tile>(ByteTile{stages_of(args.weights, rounded(16 * wave_id()), count)}, args.fragments, rows, count,
-                        stages, sums);
+    multiply_tile<Tile>(ByteTile{stages_of(args.weights, rounded(16 * wave_id()), count)},
+                        stages_of(args.fragments, panel.first_row, count), rows, count, stages, sums);
     store_tile<Tile>(
         args.outputs, panel, part, rows, args.row_scales, 1,
         [&](int output) { return args.weight_scales[rounded(output)]; }, sums);

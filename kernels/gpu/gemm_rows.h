@@ -29,10 +29,10 @@ struct RowSweep {
 
   LS_DEVICE RowSweep(const matmul_inputs& inputs, int rows)
       : inputs(inputs),
-        row(group_x() * LS_CONVERT_ROWS + lane_id() / 8),
+        row(group_y() * inputs.segment_rows + group_x() * LS_CONVERT_ROWS + lane_id() / 8),
         own_eighth(lane_id() % 8),
-        writes_scale(row < rows && wave_id() == 0 && own_eighth == 0),
-        x(inputs.x + u64(lesser(row, rows - 1)) * inputs.width) {}
+        writes_scale(row < end_of(rows) && wave_id() == 0 && own_eighth == 0),
+        x(inputs.x + u64(lesser(row, end_of(rows) - 1)) * inputs.width) {}
 
   // The first sweep, which gives the row's sum of squares. It calls see(transform(values)) for the thread's share of
   // that many units, weighted by the norm. Past the row's end, the values are zeros.
@@ -79,6 +79,7 @@ struct RowSweep {
   }
 
  private:
+  LS_DEVICE int end_of(int rows) const { return group_y() * inputs.segment_rows + rows; }
   static LS_DEVICE int unit_of(int turn) { return turn * kWaves + wave_id(); }
   LS_DEVICE int column_of(int unit) const { return formats::kUnitValues * unit + 8 * own_eighth; }
 

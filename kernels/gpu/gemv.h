@@ -138,7 +138,7 @@ LS_DEVICE void multiply_tile(const gemv_arguments& args, int index, u32* lds) {
   const TileRows rows(args, panel, index);
   if (rows.count <= 0) return;
   // Lanes without a row of their own repeat the last.
-  TileSums<Depth, Streaming> tile(args.inputs, rows.input(lesser(lane_id() % 16, rows.count - 1)));
+  TileSums<Depth, Streaming> tile(args.inputs, panel.first_row() + rows.input(lesser(lane_id() % 16, rows.count - 1)));
   const float scale = panel.with_weights(rows.expert, [&]<class Format>(Format, const u8* weights) {
     tile.template multiply<Format>(panel, weights + rows.offset);
   });

@@ -14,9 +14,9 @@ class BlockSums {
   Floats8 sums[kBlockTiles][kPanelTiles] = {};
   u32 exponents = kUsualExponent * 0x01010101;  // of the scales that the lane's sums are in, a byte for each tile
 
-  LS_DEVICE BlockSums(const gemv_rows& rows, int units, int count)
-      : fragments_(rows.fragments + u64(group_y()) * kBlockTiles * units * kUnitBytes),
-        exponents_(rows.exponents + group_y() * units * LS_GEMV_ROWS),
+  LS_DEVICE BlockSums(const gemv_rows& rows, u32 block, int units, int count)
+      : fragments_(rows.fragments + u64(block) * kBlockTiles * units * kUnitBytes),
+        exponents_(rows.exponents + block * units * LS_GEMV_ROWS),
         units_(units),
         count_(count) {
     // In place of a tile with no rows, the last with any is read again, from the nearest cache.
@@ -149,7 +149,7 @@ LS_KERNEL(32 * LS_GEMV_MOST_WAVES) LS_ROOM_FOR(6) void gemv_64(const gemv_64_arg
   const int count = lesser(LS_GEMV_ROWS, load_uniform(&args.batch->rows) - first_row);
   panel.request_matrix(count);
   if (count <= 0) return;
-  BlockSums block(args.inputs, panel.units, count);
+  BlockSums block(args.inputs, u32(panel.first_row() + first_row) / LS_GEMV_ROWS, panel.units, count);
   const float scale =
       panel.with_weights(0, [&]<class Format>(Format, const u8* weights) { block.multiply<Format>(panel, weights); });
   LS_ROLLED for (int done = 0; done < count; done += LS_TILE_ROWS) {

@@ -54,7 +54,8 @@ class GemvPanel {
     const matmul_outputs& outputs = args.outputs;
     request_uniform(args.batch, args.tiles, args.last_row, args.waves, args.inputs.width, args.inputs.tile_shift,
                     args.inputs.fragments, args.inputs.exponents, outputs.gated, outputs.segment_count,
-                    outputs.segments[0].outputs, outputs.segments[1].outputs, outputs.segments[2].outputs);
+                    outputs.segment_rows, outputs.segments[0].outputs, outputs.segments[1].outputs,
+                    outputs.segments[2].outputs);
   }
 
   LS_DEVICE GemvPanel(const gemv_arguments& args, u32* lds)
@@ -65,6 +66,8 @@ class GemvPanel {
         args_(args),
         panel_(args.outputs, group_x(), wave_id() & args.outputs.gated),
         sums_(reinterpret_cast<float*>(lds) + 2 * kTableWords) {}
+
+  LS_DEVICE int first_row() const { return panel_.first_row; }
 
   LS_DEVICE void request_matrix(int rows) const {
     const ls_matrix& matrix = panel_.matrix;

@@ -16,6 +16,7 @@
 #include "indexer.h"
 #include "passes.h"
 #include "probe.h"
+#include "rotation.h"
 #include "rows.h"
 #include "sampling.h"
 #include "streams.h"

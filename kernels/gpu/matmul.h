@@ -33,8 +33,9 @@ LS_DEVICE float up_factor(const ls_activation& activation, float up) {
 // One of an op's panels.
 struct Panel {
   ls_matrix matrix;
-  int index;   // in its matrix
-  int column;  // of its matrix's first output in the op's
+  int index;      // in its matrix
+  int column;     // of its matrix's first output in the op's
+  int first_row;  // of its matrix's input
 
   // Part 0 is the only one, or the gate; part 1 is the up projection.
   LS_DEVICE Panel(const matmul_outputs& outputs, int panel, int part) : index(panel), column(0) {
@@ -48,6 +49,7 @@ struct Panel {
       }
     }
     matrix = outputs.segments[segment];
+    first_row = segment * outputs.segment_rows;
   }
 
   template <class Format>

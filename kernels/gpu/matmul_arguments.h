@@ -39,6 +39,7 @@ typedef struct {
 typedef struct {
   int32_t gated;  // the two segments are a gate and its up projection, and do not lie side by side
   int32_t segment_count;
+  int32_t segment_rows;  // segment i takes the input's rows from i times this on. It is 0 unless their rotations differ
   ls_matrix segments[LS_MAX_SEGMENTS];
   const float* add_to;
   float* out;
@@ -51,6 +52,7 @@ typedef struct {
   int32_t width;
   ls_rms_norm norm;
   float norm_bound;  // no weight of the norm is larger
+  int32_t segment_rows;
 } matmul_inputs;
 
 enum { LS_GEMV_MOST_WAVES = 16, LS_PREPARE_GEMV_VALUES = 512 };
@@ -72,6 +74,22 @@ typedef struct {
   int32_t last_row;
   gemv_rows for_gemv;
 } prepare_gemv_arguments;
+
+enum { LS_ROTATE_ROWS = 4 };  // of a wave
+
+// Writes a copy of x for each segment, times the norm's weights and rotated, as `out` or `for_gemv`.
+typedef struct {
+  const ls_batch* batch;
+  const float* x;
+  int32_t width;
+  int32_t pairs_per_row;  // x has this many rows for each of the pass
+  const float* norm_weight;
+  float* squares;  // of x, as in a gemv_rows; only with a norm
+  const ls_rotation* rotations[LS_MAX_SEGMENTS];
+  int32_t segment_rows;
+  float* out;
+  gemv_rows for_gemv;  // without a norm
+} rotate_rows_arguments;
 
 typedef struct {
   const ls_batch* batch;

@@ -36,7 +36,7 @@ class SplitOptions:
             raise LocalspecError(f"--split and --tensor-split need two cards or more, {example}.")
         if self.shares and len(self.shares) != cards:
             raise LocalspecError(
-                f"--tensor-split has {len(self.shares)} shares for {cards} cards. Give one for each, such as 3,1 for two."
+                f"--tensor-split has {len(self.shares)} shares for {cards} cards. Give one for each, such as 3,1."
             )
 
 

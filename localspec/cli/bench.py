@@ -39,7 +39,8 @@ def bench(
         Option(
             "--details",
             metavar="TOPIC",
-            help="With --project: round, prefill, int8, two-cards, files, batches, follow-ups, memory, experts, "
+            help="With --project: round, prefill, int8, two-cards, cards, paroquant, "
+            "files, batches, follow-ups, memory, experts, "
             "images or anchors.",
         ),
     ] = None,

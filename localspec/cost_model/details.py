@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from localspec.backends.capacity import MAX_CARDS
 from localspec.cost_model import offloaded, vision
 from localspec.cost_model.anchors import anchors
 from localspec.cost_model.pricing import Cost, Range
@@ -69,6 +70,35 @@ def _two_cards(folder: Path) -> Iterator[Table]:
     deployment = Deployment(folder, Setup(cards=2))
     yield profile("A round at 1k of context, on the slower card", deployment.round(SHORT))
     yield profile(f"Prefill of {NEW_TOKENS:,} tokens in f16, on the slower card", deployment.prefill(0))
+
+
+def _cards(folder: Path) -> Iterator[Table]:
+    rows: list[Row] = []
+    for cards in range(1, MAX_CARDS + 1):
+        f16, int8 = (Deployment(folder, Setup(cards=cards, int8=each)) for each in (False, True))
+        rounds = {f"{each >> 10}k": f16.round(each).seconds * 1000 for each in (SHORT, AGENT)}
+        prefills = {
+            "f16 tok/s": NEW_TOKENS / f16.prefill(0).seconds,
+            "int8 tok/s": NEW_TOKENS / int8.prefill(0).seconds,
+        }
+        rows.append({"cards": cards, **rounds, **prefills})
+    yield Table(f"A tensor split: ms a round at each context, and a prefill of {NEW_TOKENS:,} tokens", rows)
+    yield profile(f"A round at 1k of context, on the slowest of {MAX_CARDS} cards", f16.round(SHORT))
+
+
+def _paroquant(folder: Path) -> Iterator[Table]:
+    rotated, plain = (Deployment(folder, Setup(model)) for model in ("PARO", "PARO-unrotated"))
+    works: dict[str, Callable[[Deployment], Projection]] = {
+        f"A round at 1k, {DRAFTS} DFlash2 drafts": lambda each: each.round(SHORT),
+        "With no drafts": lambda each: each.round(SHORT, 0),
+        f"Prefill of {NEW_TOKENS:,} tokens in f16": lambda each: each.prefill(0),
+    }
+    rows: list[Row] = []
+    for name, work in works.items():
+        own, base = work(rotated).seconds, work(plain).seconds
+        rows.append({"work": name, "ms": own * 1000, "unrotated": base * 1000, "more %": (own - base) / base * 100})
+    yield Table("ParoQuant, beside the same weights without their rotations", rows)
+    yield profile("Its round", rotated.round(SHORT))
 
 
 def _files(folder: Path) -> Iterator[Table]:
@@ -157,6 +187,8 @@ TOPICS: dict[str, Callable[[Path], Iterator[Table]]] = {
     "prefill": lambda folder: _prefill(folder, Setup()),
     "int8": lambda folder: _prefill(folder, Setup(int8=True)),
     "two-cards": _two_cards,
+    "cards": _cards,
+    "paroquant": _paroquant,
     "files": _files,
     "batches": _batches,
     "follow-ups": _follow_ups,

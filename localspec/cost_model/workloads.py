@@ -33,7 +33,7 @@ class Setup:
     model: str = MODEL
     drafter: Literal["none", "DFlash2", "mtp"] = "DFlash2"
     cache_type: str = "f16"
-    cards: int = 1  # two are in a tensor split, with peer access
+    cards: int = 1  # several are in a tensor split, with peer access
     slots: int = 1
     int8: bool = False
     resident_experts: float | None = None  # the share that is cached, of experts that live in the host's memory
@@ -41,7 +41,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Projection:
-    """Of two cards, the launches are the slower one's in each pass."""
+    """Of several cards, the launches are the slowest one's in each pass."""
 
     target: Priced
     drafter: Priced

@@ -159,7 +159,8 @@ class Experts:
             self.gate, self.up = (both.picked(range(first, first + hidden)) for first in (0, hidden))
         else:
             self.gate = weights.expert_matrix(f"{block}.ffn_gate_exps", count, hidden, width)
-            self.up = weights.expert_matrix(f"{block}.ffn_up_exps", count, hidden, width)
+            up = weights.expert_matrix(f"{block}.ffn_up_exps", count, hidden, width)
+            self.up = replace(up, rotation=self.gate.rotation)
         self.down = weights.expert_matrix(f"{block}.ffn_down_exps", count, width, hidden)
         self.shared = None
         if shared:

@@ -2,19 +2,24 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from localspec.errors import LocalspecError
+from localspec.gguf import rotations
 from localspec.gguf.dequantize import decode_rows
 from localspec.gguf.metadata import LARGEST_AMOUNT
 from localspec.gguf.reader import GgufFile, GgufTensor
 from localspec.program.operands import Matrix, RMSNorm, Table, Vector
+from localspec.program.rotation import GROUP, Rotation, pack_rotation
 
 _NAMES_SHOWN = 4
 # Far above any real model. Kernels count the values of a pass's rows in 32 bits, and these keep them in range.
 MAX_INPUTS, MAX_VOCABULARY = 1 << 17, 1 << 20
 MAX_HEADS, MAX_EXPERT_HIDDEN = 1 << 10, 1 << 15
+
+_ROTATIONS: WeakKeyDictionary[GgufTensor, Rotation] = WeakKeyDictionary()  # planning reads a model many times
 
 
 class Weights:
@@ -119,7 +124,8 @@ class Weights:
         return self.vector(f"{stem}.bias", *shape) if f"{stem}.bias" in self else None
 
     def matrix(self, stem: str, outputs: int, inputs: int) -> Matrix:
-        return Matrix(self.tensor(f"{stem}.weight", outputs, inputs), self.bias(stem, outputs), self._scales(stem, 1))
+        weight = self.tensor(f"{stem}.weight", outputs, inputs)
+        return Matrix(weight, self.bias(stem, outputs), self._scales(stem, 1), rotation=self._rotation(stem, inputs))
 
     def row(self, stem: str, inputs: int) -> Matrix:
         """A matrix of one output, which files store as a vector."""
@@ -134,7 +140,8 @@ class Weights:
 
     def expert_matrix(self, stem: str, experts: int, outputs: int, inputs: int) -> Matrix:
         weight = self.tensor(f"{stem}.weight", experts, outputs, inputs)
-        return Matrix(weight, self.bias(stem, experts, outputs), self._scales(stem, experts))
+        rotation = None if stem.endswith("ffn_up_exps") else self._rotation(stem, inputs)  # which takes the gate's
+        return Matrix(weight, self.bias(stem, experts, outputs), self._scales(stem, experts), rotation=rotation)
 
     def table(self, stem: str, entries: int, width: int) -> Table:
         scales = self._scales(stem, 1)
@@ -146,6 +153,23 @@ class Weights:
         if name not in self:
             return None
         return np.resize(self.vector(name, 1 if self._file.tensors[name].shape == (1,) else experts), experts)
+
+    def _rotation(self, stem: str, inputs: int) -> Rotation | None:
+        """Only a layer's matrices may have one."""
+        shapes = rotations.rotation_shapes(stem, inputs)
+        if not (stem.startswith("blk.") and any(name in self for name in shapes)):
+            return None
+        if (version := self.metadata.integer(rotations.VERSION_KEY, 0)) != rotations.VERSION:
+            raise self.refusal(f"has rotations of version {version}, and this localspec reads {rotations.VERSION}")
+        if inputs % GROUP:
+            raise self.refusal(f"rotates the {inputs} inputs of {stem}, which are no whole groups of {GROUP}")
+        tensors = [self.tensor(name, *shape) for name, shape in shapes.items()]
+        if tensors[0] not in _ROTATIONS:
+            scales, pairs, angles = (self.vector(name, *shape) for name, shape in shapes.items())
+            if not (np.sort(pairs) == np.arange(GROUP)).all():
+                raise self.refusal(f"is damaged: a round of {stem}.paro_pairs does not hold each column once")
+            _ROTATIONS[tensors[0]] = pack_rotation(scales, pairs, angles)
+        return _ROTATIONS[tensors[0]]
 
     def skip(self, *stems: str) -> None:
         self._unused = {name: None for name in self._unused if not {name, name.rpartition(".")[0]} & {*stems}}

@@ -14,6 +14,7 @@ from localspec.gguf.dequantize import grid_ranks
 from localspec.gguf.reader import GgufTensor
 from localspec.program.abi import CONSTANTS
 from localspec.program.parallel.sharding import Sharding
+from localspec.program.rotation import GROUP, Rotation
 
 MAX_DRAFTS, MAX_DECODE_ROWS, MAX_REPLAY = CONSTANTS["MAX_DRAFTS"], CONSTANTS["MAX_DECODE_ROWS"], CONSTANTS["MAX_REPLAY"]
 TILE_ROWS, PANEL_ROWS, PAGE_TOKENS = CONSTANTS["TILE_ROWS"], CONSTANTS["PANEL_ROWS"], CONSTANTS["PAGE_TOKENS"]
@@ -126,13 +127,14 @@ class WeightRows:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """x -> scale * (weight x) + bias, with the weight as the file stores it."""
+    """x -> scale * (weight rotation(x)) + bias, with the weight as the file stores it."""
 
     weight: GgufTensor
     bias: Vector | None = None  # [outputs], or [experts, outputs]
     scales: Vector | None = None  # one, or one for each expert
     rows: Rows | None = None  # of the weight; None is all
     columns: Columns | None = None
+    rotation: Rotation | None = None  # of those columns. An output head has none, and experts' gate and up share one
 
     @property
     def source(self) -> WeightRows:
@@ -149,7 +151,7 @@ class Matrix:
     @property
     def block(self) -> int:
         """Its inputs can be sharded at multiples of this."""
-        return max(32, GGML_QUANT_SIZES[self.type][0])
+        return max(32 if self.rotation is None else GROUP, GGML_QUANT_SIZES[self.type][0])
 
     def picked(self, *runs: range) -> Self:
         """With only these of its outputs."""

@@ -7,7 +7,7 @@ import pytest
 from fuzz.targets.towers import try_tower
 from support.passes import relative_error, same_bits
 
-from localspec.backends.gpu.checks.cases.selection import VisionCase
+from localspec.backends.gpu.checks.cases.kinds import VisionCase
 from localspec.backends.reference.device import ReferenceDevice
 from localspec.errors import LocalspecError
 

@@ -33,8 +33,16 @@ SHAPES = {
     "qwen35moe": _DENSE
     | {"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 160, "mtp": True},
+    # Fewer KV heads than ranks, with a sink for each query head.
+    "gpt-oss": {
+        "hidden_size": 96,
+        "intermediate_size": 128,
+        "num_attention_heads": 8,
+        "head_dim": 32,
+        "num_hidden_layers": 4,
+    },
 }
-DRAFTERS = {"llama": "none", "qwen35moe": "mtp"}
+DRAFTERS = {"llama": "none", "gpt-oss": "none", "qwen35moe": "mtp"}
 SEEDED = Sampling(temperature=1, seed=4, logit_bias=dict.fromkeys(range(3, 7), 8.0))
 
 
@@ -108,8 +116,8 @@ class ReferenceCluster(Device):
 
     def read_many(self, regions):
         def read(buffer, *rows):
-            if parts := self.shards.parts.get(buffer):
-                return np.hstack([rank.read(part, *rows) for rank, part in zip(self.ranks, parts, strict=True)])
+            if buffer in self.shards.parts:
+                return np.hstack([self.ranks[rank].read(part, *rows) for rank, part in self.shards.gather(buffer)])
             return [rank for rank in self.ranks if buffer in rank.arrays][-1].read(buffer, *rows)
 
         return [read(*region) for region in regions]
@@ -169,7 +177,7 @@ def test_the_shards_cover_each_weight_and_buffer_once(model, world):
         assert len(counts) == tensor.shape[-2] * tensor.shape[-1], tensor.name
         assert set(counts.values()) == {world if replicated else 1}, tensor.name
     for buffer in (*programs.layout.paged, *programs.layout.states):
-        assert sum(part.size_bytes for part in shards.parts[buffer]) == buffer.size_bytes
+        assert sum(part.buffer.size_bytes for part in shards.parts[buffer]) == buffer.size_bytes
 
 
 def test_a_rank_owns_whole_granules_in_every_section():
@@ -180,3 +188,11 @@ def test_a_rank_owns_whole_granules_in_every_section():
     assert sharding.columns(Shard(1, 3)) == (range(64, 128), range(232, 264))
     with pytest.raises(IndivisibleError, match="Too few heads to share among 5 cards: only 4"):
         sharding.owned(Shard(0, 5))
+
+
+def test_ranks_that_share_a_kv_head_share_out_its_query_heads_evenly():
+    sharding = Sharding("KV heads", 2, (60, 10, 10), queries=6, replicated=2)
+    assert [sharding.owned_queries(Shard(rank, 3)) for rank in range(3)] == [range(3), range(3, 6), range(6, 12)]
+    assert sharding.columns(Shard(3, 4)) == (range(90, 120), range(130, 140), range(150, 160))
+    with pytest.raises(IndivisibleError, match="Too few KV heads to share among 4 cards: only 1"):
+        replace(sharding, units=1).owned(Shard(0, 4))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from localspec.gguf.dequantize import decode_rows
 from localspec.program.batch import Span
 from localspec.program.operands import Buffer, Matrix, Ring, RMSNorm, Table, Tensor, WeightRows
+from localspec.program.rotation import GROUP, ROUNDS, Rotation
 
 
 def decode(source: WeightRows, expert: int) -> torch.Tensor:
@@ -35,10 +36,20 @@ class Frame:
 
     def multiply(self, matrix: Matrix, x: torch.Tensor, expert: int = 0) -> torch.Tensor:
         key = matrix.source, expert
+        x = x if matrix.rotation is None else self._rotate(matrix.rotation, x)
         out = x @ (self.decoded[key] if key in self.decoded else decode(*key).to(self.device)).T
         if matrix.scales is not None:
             out = out * float(matrix.scales[expert])
         return out if matrix.bias is None else out + self.upload(np.atleast_2d(matrix.bias)[expert])
+
+    def _rotate(self, rotation: Rotation, x: torch.Tensor) -> torch.Tensor:
+        x = x * self.upload(rotation["scales"].ravel())
+        for each in range(ROUNDS):
+            columns = self.upload((rotation["pairs"][:, each] + GROUP * np.arange(len(rotation))[:, None]).ravel())
+            i, j = columns.reshape(-1, 2).T
+            cos, sin = self.upload(rotation["turns"][:, each]).reshape(-1, 2).T
+            x[:, i], x[:, j] = x[:, i] * cos + x[:, j] * sin, x[:, j] * cos - x[:, i] * sin
+        return x
 
     def look_up(self, table: Table, tokens: NDArray[Any]) -> torch.Tensor:
         known = tokens < table.entries

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.gguf.convert.granite import GraniteExperts, granite_scales
 from localspec.gguf.convert.hybrid import convert_hybrid
+from localspec.gguf.convert.paroquant import is_paroquant
 from localspec.gguf.convert.parts import Attention, Block, Experts, Network, Table, embedding_and_head, swiglu_table
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.rope import convert_rope
@@ -31,7 +32,8 @@ def convert_network(config: Settings, weights: Weights) -> Network:
         raise unsupported(config.path, f"the activation {activation!r}")
     network = _FAMILIES[config.get("model_type", str)](config, weights)
     weights.require_all_taken()
-    return replace(network, keys=_common_keys(config, Attention.of(config)) | network.keys)
+    tensors = [each for tensor in network.tensors for each in (tensor, *tensor.rotation)]
+    return replace(network, keys=_common_keys(config, Attention.of(config)) | network.keys, tensors=tensors)
 
 
 def require_known_family(config: Settings) -> None:
@@ -39,8 +41,7 @@ def require_known_family(config: Settings) -> None:
     model_type = config.get("model_type", str)
     if model_type not in _FAMILIES:
         raise unsupported(config.path, f"the model_type {model_type!r} (known: {', '.join(_FAMILIES)})")
-    if "quantization_config" in language_model_config(config).values:
-        raise unsupported(config.path, "weights that are already quantized (quantization_config)")
+    is_paroquant(language_model_config(config))
 
 
 def _common_keys(config: Settings, attention: Attention) -> Keys:

@@ -9,6 +9,7 @@ from localspec.gguf.convert.parts import Attention, Block, Experts, Network, Tab
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.rope import convert_partial_rope
 from localspec.gguf.convert.settings import Keys, Settings, damaged, unsupported
+from localspec.gguf.rotations import GROUP
 
 _MOST_LAYERS = 1 << 16
 _IS_RECURRENT = {"linear_attention": True, "full_attention": False}
@@ -145,6 +146,11 @@ class DeltaNet:
         ]
 
         value_order = np.arange(heads).reshape(self.key_heads, -1).T.ravel().tolist()
+        if value_order != sorted(value_order):
+            if output.codes and size % GROUP:
+                raise unsupported(block.weights.folder, f"rotations that span DeltaNet heads of size {size}")
+            output = output.mapped(lambda rows: rows.reshape(len(rows), heads, -1)[:, value_order].reshape(rows.shape))
+            output = replace(output, rotation=tuple(each.reordered(value_order) for each in output.rotation))
         qkv_order = [*range(2 * self.key_heads), *(2 * self.key_heads + head for head in value_order)]
         return [
             qkv.reordered(qkv_order),
@@ -152,5 +158,5 @@ class DeltaNet:
             convolution.reordered(qkv_order),
             *(tensor.reordered(value_order) for tensor in per_head),
             take("ssm_norm.weight", "norm.weight", size),
-            output.mapped(lambda rows: rows.reshape(-1, heads, size)[:, value_order].reshape(rows.shape)),
+            output,
         ]

@@ -13,7 +13,8 @@ from localspec.errors import LocalspecError
 from localspec.files.disk import read_error
 from localspec.gguf.convert.settings import Settings, damaged, unsupported
 
-_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+FLOATS = ("F32", "F16", "BF16")
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I32": "<i4", "I16": "<i2"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -24,8 +25,8 @@ class StoredTensor:
     shape: tuple[int, ...]
     offset: int  # in the file
 
-    def read(self, start: int, stop: int) -> NDArray[np.float32]:
-        """tensor[start:stop]. Read rather than mapped, so that resident memory stays small."""
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """tensor[start:stop], with floats as fp32. Read rather than mapped, so that resident memory stays small."""
         stored = np.empty((stop - start, *self.shape[1:]), _STORAGE[self.dtype])
         try:
             with self.path.open("rb") as file:
@@ -36,7 +37,7 @@ class StoredTensor:
             raise read_error(self.path, error) from None
         if self.dtype == "BF16":
             return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-        return stored.astype(np.float32, copy=False)
+        return stored.astype(np.float32, copy=False) if self.dtype in FLOATS else stored
 
 
 def shard_names(index: Path, prefix: str = "") -> list[str]:
@@ -90,7 +91,7 @@ def _read_table(path: Path) -> dict[str, StoredTensor]:
         if (
             len(span) != 2
             or not all(type(number) is int and number >= 0 for number in (*shape, *span))
-            or span[1] - span[0] != math.prod(shape) * _STORAGE[dtype].itemsize
+            or span[1] - span[0] != math.prod(shape) * np.dtype(_STORAGE[dtype]).itemsize
         ):
             raise damaged(path, f"the size of tensor {name!r} does not match its shape")
         if data_start + span[1] > file_bytes:

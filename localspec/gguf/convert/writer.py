@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
+from localspec.gguf import rotations
 from localspec.gguf.conversion_types import CONVERSION_VERSION, conversion_type
 from localspec.gguf.convert.encode import encode
 from localspec.gguf.convert.families import convert_network, language_model_config, require_known_family
+from localspec.gguf.convert.paroquant import ParoWeights, encode_codes, is_paroquant
 from localspec.gguf.convert.parts import Network
 from localspec.gguf.convert.plan import PlannedTensor, Weights
 from localspec.gguf.convert.pooling import read_pooling
@@ -91,7 +93,7 @@ def model_conversion(checkpoint: Path, weight_type: str) -> Conversion:
     config = language_model_config(Settings.load(checkpoint / "config.json"))
     generation = Settings.load(checkpoint / "generation_config.json", optional=True)
     require_known_family(config)
-    weights = Weights(checkpoint)
+    weights = ParoWeights(checkpoint, config) if is_paroquant(config) else Weights(checkpoint)
     if pooling := read_pooling(checkpoint, config):
         weights.leave_out("lm_head.")
         weights.nest_under("model.")
@@ -99,6 +101,7 @@ def model_conversion(checkpoint: Path, weight_type: str) -> Conversion:
     network = convert_network(config, weights)
     keys = _general_keys(checkpoint, weight_type, generation)
     keys |= {f"{network.architecture}.pooling_type": int(pooling)} if pooling else {}
+    keys |= {rotations.VERSION_KEY: rotations.VERSION} if isinstance(weights, ParoWeights) else {}
     keys |= convert_tokenizer(checkpoint, config, generation, embedding=bool(pooling))
     return Conversion(checkpoint, network, keys, weight_type)
 
@@ -129,6 +132,8 @@ def _general_keys(checkpoint: Path, weight_type: str, generation: Settings) -> K
 
 
 def _stored_type(tensor: PlannedTensor, wanted: GGMLQuantizationType, head: str) -> GGMLQuantizationType:
+    if tensor.codes:  # a float type asks to lose nothing
+        return GGMLQuantizationType.Q4_1 if GGML_QUANT_SIZES[wanted][0] > 1 else GGMLQuantizationType.Q5_0
     if len(tensor.shape) == 1 or tensor.keep_f32:
         return GGMLQuantizationType.F32
     if tensor.shape[-1] % GGML_QUANT_SIZES[wanted][0]:
@@ -143,7 +148,7 @@ def _encoded_chunks(
 ) -> Iterator[NDArray[np.uint8]]:
     def encode_rows(start: int, stop: int) -> NDArray[np.uint8]:
         try:
-            return encode(tensor.read(start, stop), tensor_type)
+            return (encode_codes if tensor.codes else encode)(tensor.read(start, stop), tensor_type)
         except FloatingPointError:
             raise LocalspecError(
                 f"{checkpoint}: {tensor.name} holds values that are NaN, infinite or too large for "

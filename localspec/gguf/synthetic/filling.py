@@ -38,10 +38,12 @@ class Filler:
 
 
 def _small_tensor(name: str, noise: NDArray[np.float64]) -> NDArray[np.float64]:
-    if "norm" in name or re.search(r"ln\d?\.weight", name):
+    if name.endswith("paro_pairs"):
+        return noise.argsort().astype(noise.dtype)
+    if "norm" in name or name.endswith("paro_scales") or re.search(r"ln\d?\.weight", name):
         return 1 + 0.1 * noise
     if name.endswith("ssm_a"):
         return -np.exp(noise - 1.5)  # negative, so that the state decays
     if name.endswith("ssm_dt.bias"):
         return noise - 1.5
-    return 0.5 * noise  # a convolution's taps, a bias or a position table
+    return 0.5 * noise  # a convolution's taps, a bias, an angle or a position table

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from localspec.gguf.convert.vision import Tower
-from localspec.gguf.synthetic.shapes import DFlash2, FlashNext, Hybrid
+from localspec.gguf.synthetic.shapes import PAROQUANT_ROLES, DFlash2, FlashNext, Hybrid
 from localspec.gguf.synthetic.type_mix import TypeMix
 
 
@@ -96,6 +96,7 @@ _FOUR_BIT_EXPERTS = TypeMix(
         "output": {"Q6_K": 1},
     },
 )
+_PAROQUANT = TypeMix("Q8_0", {role: {"Q4_1": 1} for role in PAROQUANT_ROLES})
 _POSITIONS = {"v.position_embd": {"F32": 1}}
 _Q8_0_TOWER = TypeMix("Q8_0", _POSITIONS | {"v.patch_embd": {"F32": 1}, "ffn_down": {"F16": 1}})
 
@@ -105,6 +106,8 @@ KINDS = {
     "UD-Q6_K_XL": Kind(_27B, _UD_Q6_K_XL),
     "MXFP4": Kind(_27B, TypeMix("MXFP4", {"output": {"Q6_K": 1}})),
     "MXFP4-native": Kind(_27B, _MXFP4_NATIVE),
+    "PARO": Kind(replace(_27B, mtp=False, rotated=True), _PAROQUANT),
+    "PARO-unrotated": Kind(replace(_27B, mtp=False), _PAROQUANT),
     "DFlash2": Kind(DFlash2(_27B, target_layers=(6, 20, 34, 48, 62), layers=5, heads=32, kv_heads=8), _Q4_K_M_DRAFTER),
     # Its embedding is also its head, and so takes the head's type.
     "2B": Kind(_2B, replace(_UD_Q4_K_XL, roles={**_UD_Q4_K_XL.roles, "token_embd": _UD_Q4_K_XL.roles["output"]})),

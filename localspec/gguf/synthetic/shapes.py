@@ -7,9 +7,22 @@ import numpy as np
 
 from localspec.gguf.convert.hybrid import DeltaNet
 from localspec.gguf.convert.parts import Attention, Table, swiglu_table
+from localspec.gguf.rotations import rotation_shapes
 
 Shapes = dict[str, tuple[int, ...]]
 
+PAROQUANT_ROLES = (
+    "attn_q",
+    "attn_k",
+    "attn_v",
+    "attn_output",
+    "attn_qkv",
+    "attn_gate",
+    "ssm_out",
+    "ffn_gate",
+    "ffn_up",
+    "ffn_down",
+)
 _ATTENTION_INTERVAL = 4
 _HEAD_SIZE = 256
 _DELTA_HEAD_SIZE = 128
@@ -28,6 +41,7 @@ class Hybrid:
     vocabulary: int
     mtp: bool = True
     tied: bool = False
+    rotated: bool = False  # by ParoQuant
 
     architecture = "qwen35"
 
@@ -53,6 +67,9 @@ class Hybrid:
         if self.mtp:
             head: Shapes = {f"nextn.{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head_norm")}
             shapes |= _block(self.layers, attention | rest | head | {"nextn.eh_proj.weight": (width, 2 * width)})
+        for name, shape in list(shapes.items()) if self.rotated else ():
+            if (stem := name.removesuffix(".weight")).endswith(PAROQUANT_ROLES):
+                shapes |= rotation_shapes(stem, shape[-1])
         return shapes
 
     def _delta_net(self) -> Shapes:

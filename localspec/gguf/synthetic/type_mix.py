@@ -25,7 +25,7 @@ class TypeMix:
         mtp_blocks = tuple(name.partition("nextn.")[0] for name in shapes if "nextn." in name)
         types, names_of_role = {}, defaultdict(list)
         for name, shape in shapes.items():
-            if len(shape) == 1 or name.endswith(("conv1d.weight", "conv_base")):
+            if len(shape) == 1 or name.endswith(("conv1d.weight", "conv_base")) or ".paro_" in name:
                 types[name] = "F32"
             elif self.mtp and name.startswith(mtp_blocks):
                 types[name] = self.mtp

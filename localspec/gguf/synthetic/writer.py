@@ -8,6 +8,7 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType
 
 from localspec.errors import LocalspecError
 from localspec.files.disk import atomic_output
+from localspec.gguf import rotations
 from localspec.gguf.convert.vision import Tower
 from localspec.gguf.reader import open_gguf
 from localspec.gguf.synthetic.filling import Filler
@@ -35,6 +36,8 @@ def write_synthetic_model(path: Path, kind: str, *, random: bool = False) -> Non
         _VERSION_KEY: _VERSION,
     }
     keys |= {f"{model.architecture}.{key}": value for key, value in model.keys().items()}
+    if any(".paro_" in name for name in shapes):
+        keys[rotations.VERSION_KEY] = rotations.VERSION
     if not isinstance(model, Tower):
         keys |= tokenizer_keys(model.vocabulary, with_mask=isinstance(model, DFlash2))
 

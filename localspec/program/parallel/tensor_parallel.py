@@ -14,6 +14,7 @@ from localspec.program.operands import Buffer, Columns, KVLayer, Matrix, Recurre
 from localspec.program.parallel.sharding import IndivisibleError, Shard, Sharding
 from localspec.program.parallel.shards import Part, Shards
 from localspec.program.recorder import Program
+from localspec.program.rotation import GROUP
 
 
 def split_tensors(programs: Sequence[Program], world: int) -> Shards:
@@ -31,6 +32,7 @@ class _Rank:
         self._local: dict[Tensor, tuple[Tensor, Columns]] = {}  # a sharded tensor: this rank's part, and its columns
         self._cache, self._recurrence = functools.cache(self._shard_cache), functools.cache(self._shard_recurrence)
         self._rows: Callable[[Matrix, Columns], Matrix] = functools.cache(lambda matrix, runs: matrix.picked(*runs))
+        self._columns = functools.cache(self._shard_columns)
 
     def program(self, program: Program) -> Program:
         # A shared expert's partial sum is added to the routed experts', and all-reduced with it.
@@ -84,11 +86,13 @@ class _Rank:
             start += matrix.outputs
         return tuple(picked)
 
-    def _columns(self, matrix: Matrix, columns: Columns) -> Matrix:
+    def _shard_columns(self, matrix: Matrix, columns: Columns) -> Matrix:
         """Rank 0 adds the bias."""
         if any(run.start % matrix.block or run.stop % matrix.block for run in columns):
             raise IndivisibleError(f"A card's heads end within a block of {matrix.weight.name}.\nUse --split layer.")
-        return replace(matrix, columns=columns, bias=None if self._shard.rank else matrix.bias)
+        groups = [group // GROUP for run in columns for group in run[::GROUP]]
+        rotation = None if matrix.rotation is None else matrix.rotation[groups]
+        return replace(matrix, columns=columns, bias=None if self._shard.rank else matrix.bias, rotation=rotation)
 
     def _all_reduced(self, op: ops.Project | ops.Experts) -> Iterator[ops.Op]:
         """The residual is added afterwards, so it is never sent, and never rounded."""

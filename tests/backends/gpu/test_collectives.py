@@ -1,4 +1,4 @@
-"""What crosses the bus between two emulator cards: its precision, its range and its size."""
+"""What crosses the bus between emulator cards: its precision, its range and its size."""
 
 import numpy as np
 import pytest
@@ -23,8 +23,8 @@ each_precision = pytest.mark.parametrize(("int8", "bits"), [(False, 15), (True, 
 
 @pytest.fixture
 def exchange(emulator, monkeypatch):
-    """Runs one collective on each rank's rows, in passes of `cut` rows, and returns what both ranks agree on."""
-    emulator.set_cards("gfx1201:32624", "gfx1201:32624")
+    """Runs one collective on each rank's rows, in passes of `cut` rows, and returns what all ranks agree on."""
+    emulator.set_cards(*["gfx1201:32624"] * 4)
     monkeypatch.setattr(collectives, "_MOST_GROUPS", 1)  # so that each wave has several packets
     pairs = []
 
@@ -35,13 +35,14 @@ def exchange(emulator, monkeypatch):
         for rank, ring in enumerate(rings):
             x, add_to, out = Tensor(ring.width), Tensor(added.width), Tensor(results.width)
             loads = ops.LoadHidden(ring, 0, x), ops.LoadHidden(added, 0, add_to)
-            own = [*loads, collective(Shard(rank, 2), x, add_to, out)]
+            own = [*loads, collective(Shard(rank, len(inputs)), x, add_to, out)]
             if matrix:
                 norm = RMSNorm(np.linspace(0.5, 2, out.width, dtype=np.float32), 0)
                 own.append(ops.Project(out, norm, (matrix,), None, False, False, out := Tensor(results.width)))
             kind = PassKind.DECODE if matrix else PassKind.PREFILL
             programs.append(Program((*own, ops.SaveHidden(out, None, results, 0)), ROWS, kind))
-        pairs.append(pair := Cluster([GuardedGpu(rank, int8_prefill=int8) for rank in range(2)], transport=transport))
+        cards = [GuardedGpu(rank, int8_prefill=int8) for rank in range(len(inputs))]
+        pairs.append(pair := Cluster(cards, transport=transport))
         shards = Shards([{programs[0]: own} for own in programs])
         pair.load(Placement(pair.capacities(), "tensor", shards), lambda *_: None)
         for ring, values in zip((*rings, added), (*inputs, residual), strict=True):
@@ -49,8 +50,8 @@ def exchange(emulator, monkeypatch):
         for first in range(0, ROWS, cut):
             pair.run(programs[0], Batch(Span(first, min(cut, ROWS - first))))
         pair.wait()
-        first, second = (card.read(results.buffer) for card in pair.cards)
-        assert np.array_equal(first, second, equal_nan=True)
+        first, *others = (card.read(results.buffer) for card in pair.cards)
+        assert all(np.array_equal(first, other, equal_nan=True) for other in others)
         return first
 
     yield run
@@ -77,6 +78,20 @@ def test_an_all_reduce_keeps_its_bits_at_any_size_however_it_is_cut(exchange, in
 
 
 @each_precision
+@pytest.mark.parametrize(("world", "width"), [(3, WIDTH), (4, WIDTH), (4, 400)])
+def test_more_ranks_sum_in_rank_order_and_round_once_more(exchange, int8, bits, world, width):
+    *inputs, residual = (rows_of_every_size(seed, width) / 4 for seed in range(world + 1))
+    summed = exchange(ops.AllReduce, inputs, residual, int8=int8)
+    scatter, _ = collectives.exchanges(ops.AllReduce(Shard(0, world), Tensor(width), None, Tensor(width)), ROWS)
+    for own in (slice(first, first + count) for first, count in scatter.sent):
+        total = sum(on_the_bus(each[:, own], bits) for each in inputs)
+        assert np.array_equal(summed[:, own], on_the_bus(total, bits).numpy() + residual[:, own])
+    for transport, cut in (("fast", 7), ("safe", 33), ("relay", 13)):
+        again = exchange(ops.AllReduce, inputs, residual, int8=int8, transport=transport, cut=cut)
+        assert again.tobytes() == summed.tobytes()
+
+
+@each_precision
 def test_the_residual_is_not_rounded_and_nothing_wraps_or_hides_a_nan(exchange, int8, bits):
     inputs, residual = np.zeros((2, ROWS, WIDTH), np.float32), rows_of_every_size(0)
     most = np.finfo(np.float32).max
@@ -87,9 +102,8 @@ def test_the_residual_is_not_rounded_and_nothing_wraps_or_hides_a_nan(exchange, 
 
 
 @pytest.mark.parametrize("precise", [True, False])
-def test_an_all_gather_of_unequal_parts_is_exact_if_it_must_be(exchange, precise):
-    widths = WIDTH, 64
-
+@pytest.mark.parametrize("widths", [(WIDTH, 64), (5, WIDTH, 64, 130)])
+def test_an_all_gather_of_unequal_parts_is_exact_if_it_must_be(exchange, precise, widths):
     def gather(shard, x, _, out):
         return ops.AllGather(shard, x, widths, last_row=False, precise=precise, out=out)
 
@@ -98,12 +112,14 @@ def test_an_all_gather_of_unequal_parts_is_exact_if_it_must_be(exchange, precise
     assert error.max() == 0 if precise else 0 < error.max() < 2.0**-14
 
 
-@pytest.mark.parametrize(("transport", "cut"), [("fast", 13), ("safe", ROWS)])
+@pytest.mark.parametrize(("transport", "cut", "world"), [("fast", 13, 2), ("safe", ROWS, 2), ("fast", ROWS, 3)])
 def test_an_all_reduce_converts_the_next_gemvs_rows_as_a_launch_of_their_own_would(
-    exchange, monkeypatch, transport, cut
+    exchange, monkeypatch, transport, cut, world
 ):
-    rng, width, kernels = np.random.default_rng(0), 192, []
-    *inputs, residual = (rng.standard_normal((3, ROWS, width)) * np.logspace(-9, 9, ROWS)[:, None]).astype(np.float32)
+    rng, width, kernels = np.random.default_rng(0), 64 * (world + 1), []
+    *inputs, residual = (rng.standard_normal((world + 1, ROWS, width)) * np.logspace(-9, 9, ROWS)[:, None]).astype(
+        np.float32
+    )
     matrix, fuse = Matrix(as_tensor(rng.standard_normal((width, width)))), lowering.fusing_conversions
 
     def results(fusing):
@@ -122,5 +138,7 @@ def test_an_all_reduce_converts_the_next_gemvs_rows_as_a_launch_of_their_own_wou
 
 def test_a_value_takes_little_more_than_two_bytes_with_its_checksum():
     op = ops.AllReduce(Shard(0, 2), Tensor(5120), None, Tensor(5120))
-    sizes = [collectives.payload_bytes(op, 1024, int8=int8) / (1024 * 5120) for int8 in (False, True)]
+    sizes = [
+        collectives.exchanges(op, 1024, int8=int8)[0].payload_bytes(1024) / (1024 * 5120) for int8 in (False, True)
+    ]
     assert sizes == pytest.approx([2 * 32 / 31, 4 / 3 * 32 / 31], rel=1e-3)

@@ -9,8 +9,8 @@ from support.passes import load
 
 from localspec.backends.gpu import modules
 from localspec.backends.gpu.checks.cases import ops
+from localspec.backends.gpu.checks.cases.kinds import VisionCase
 from localspec.backends.gpu.checks.cases.rows import Rows
-from localspec.backends.gpu.checks.cases.selection import VisionCase
 from localspec.gguf.random_blocks import random_weight
 from localspec.program.batch import Batch, Span
 from localspec.program.operands import Matrix
@@ -30,6 +30,8 @@ def every_op():
     return [
         last_row,
         ops.fused_matmuls(),
+        ops.rotated_matmuls(),
+        ops.experts(rotated=True),
         ops.low_bit_head(),
         ops.experts(),
         ops.attention(),

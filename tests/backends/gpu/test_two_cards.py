@@ -168,12 +168,6 @@ def test_a_long_read_waits_once_for_each_staging_area(emulator, new_gpu):
     assert emulator.counters.waits - before == 3 and np.vstack(read).tobytes() == values.tobytes()
 
 
-def test_three_cards_can_be_planned_for_but_not_linked(emulator, small_model):
-    emulator.set_cards(*["gfx1201:32624"] * 3)
-    with pytest.raises(LocalspecError, match="one card or two, not on 3"):
-        open_engine(small_model("llama"), on=Cluster([GuardedGpu(index) for index in range(3)]))
-
-
 def test_every_transport_gives_the_same_bits_and_only_the_safe_one_lacks_graphs(emulator, new_pair, small_model):
     def logprobs_and_graphs(way, **options):
         engine, before = (
@@ -240,20 +234,20 @@ def test_the_fast_way_must_pass_its_test_on_the_pair(emulator, monkeypatch):
 )
 def test_the_ways_down_never_try_peer_access(emulator, monkeypatch, setting, safe_kernels, stalled, way, reason):
     monkeypatch.setenv("LOCALSPEC_EXCHANGE", setting)
-    monkeypatch.delattr(Cluster, "enable_peer_access")
+    monkeypatch.setenv("EMULATOR_NO_PEERS", "abort")
     if stalled:
         emulator.stall_card(1)
-    report = link_test.try_link(GuardedGpu, safe_kernels=safe_kernels)
-    assert report.way == way and reason in report.why_not_fast
+    report = link_test.try_link(survey("hip").cards, safe_kernels=safe_kernels)
+    assert report.way == way and reason in report.why_not_fast and "peer access" not in report.why_not_fast
 
 
 def test_a_bad_setting_and_damage_in_the_hosts_memory_are_errors(emulator, monkeypatch):
     emulator.set_bus("damaged on the host")
     with pytest.raises(LocalspecError, match="through the host's memory comes out wrong"):
-        link_test.try_link(GuardedGpu, safe_kernels=False)
+        link_test.try_link(survey("hip").cards, safe_kernels=False)
     monkeypatch.setenv("LOCALSPEC_EXCHANGE", "quick")
     with pytest.raises(LocalspecError, match="must be auto, host or safe"):
-        link_test.try_link(GuardedGpu, safe_kernels=False)
+        link_test.try_link(survey("hip").cards, safe_kernels=False)
 
 
 def test_two_nvidia_cards(emulator, small_model, monkeypatch, tmp_path):
@@ -273,11 +267,11 @@ def test_even_shares_suit_either_split(split, expected):
 
 
 def test_shapes_that_do_not_divide_take_a_layer_split(tmp_path):
-    model = make_gguf(tmp_path, "llama", "Q8_0", hidden_size=64, num_attention_heads=2, num_key_value_heads=1)
+    model = make_gguf(tmp_path, "llama", "Q8_0", hidden_size=64, num_attention_heads=1, num_key_value_heads=1)
     with pytest.raises(LocalspecError, match=r"(?s)KV heads.*only 1.*--split layer"):
         open_engine(model, device="hip:0,1", split="tensor")
     with open_engine(model, device="hip:0,1") as engine:
-        assert "layer split" in engine.info.device
+        assert "layer split (too few KV heads" in engine.info.device
 
 
 @pytest.mark.parametrize(
@@ -304,7 +298,7 @@ def test_a_draft_model_on_another_device(small_model, tmp_path, device, draft_de
         ({"device": "hip:0", "split": "tensor"}, "need two cards"),
         ({"device": "cpu", "tensor_split": "1,1"}, "need two cards"),
         ({"device": "hip:0,0"}, "twice"),
-        ({"device": "hip:0,1,2"}, "one card's number or two"),
+        ({"device": "hip:0,1,2"}, "no hip:2"),
         ({"split": "row"}, "tensor or layer"),
         ({"split": "tensor", "tensor_split": "3,1"}, "goes with --split layer"),
         *(({"tensor_split": shares}, "such as 3,1") for shares in ("3", "1,0", "a,b", "nan,1", "inf,1", "1,1,1")),
@@ -339,4 +333,4 @@ def test_a_cut_falls_between_quantization_blocks(new_pair, kind):
 def test_doctor_reports_the_exchange_in_use(monkeypatch, capfd):
     monkeypatch.setattr(examination, "run_self_test", lambda *_: None)  # which is tested elsewhere, and is slow here
     assert execute(["doctor"]) == 0
-    assert re.search(r"Two cards +the fast exchange is in use: \d+ us the fast way", capfd.readouterr().out)
+    assert re.search(r"Link +the fast exchange is in use: \d+ us the fast way", capfd.readouterr().out)

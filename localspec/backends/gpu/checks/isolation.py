@@ -14,7 +14,6 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _TIMEOUTS_A_CALL = 10  # the child's own deadlines come first, and say more
-_LEAST_SECONDS = 60
 
 
 class ChildEndedError(LocalspecError):
@@ -40,7 +39,7 @@ class Isolated:
     def call(self, function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # It stays in this process's group, so that it ends with a worker that crashes.
         self._child = self._child or ChildProcess(f"{__name__}:serve", own_session=False)
-        seconds = max(_LEAST_SECONDS, round(_TIMEOUTS_A_CALL * deadlines.timeout_seconds()))
+        seconds = max(60, round(_TIMEOUTS_A_CALL * deadlines.timeout_seconds()))
         message = pickle.dumps((function, args, kwargs))
         try:
             # The wait has a deadline of its own, so the watchdog may count it as progress.

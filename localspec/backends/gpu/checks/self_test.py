@@ -10,9 +10,10 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.backends.cpu.device import CpuDevice
 from localspec.backends.device import Device
+from localspec.backends.gpu.checks.cases.kinds import Case
 from localspec.backends.gpu.checks.cases.ops import Weights, decoded_weight
 from localspec.backends.gpu.checks.cases.rows import Array, relative_error
-from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, EXPERT_CACHE_GROUP, INT8_GROUP, Case, every_case
+from localspec.backends.gpu.checks.cases.selection import CACHE_TYPES, EXPERT_CACHE_GROUP, INT8_GROUP, every_case
 from localspec.backends.gpu.checks.isolation import ChildEndedError, Isolated
 from localspec.backends.gpu.checks.probe import wrong_primitives
 from localspec.backends.gpu.device import GpuDevice
@@ -36,6 +37,7 @@ FAMILIES = {
     "decode matmul": ("prepare_gemv", "gemv", "gemv_deep", "gemv_cached", "gemv_64"),
     "f16 prefill matmul": ("convert_rows", "gemm_f16", "gemm_f16_small"),
     "8-bit prefill matmul": ("quantize_rows", "quantize_weights", "gemm_int8", "gemm_int8_small"),
+    "rotation": ("rotate_rows",),
     "attention": ("rope_angles", "prepare_heads", "attend", "attend_streaming", "merge_splits"),
     "wide attention": ("prepare_wide_heads", "attend_wide"),
     "sparse attention": ("write_index", "score_blocks", "select_blocks", "attend_sparse"),

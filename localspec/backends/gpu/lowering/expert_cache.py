@@ -91,7 +91,9 @@ def caching_experts(calls: list[Call], program: Program, variants: Variants) -> 
     for op, at in zip((op for op in program.ops if isinstance(op, ops.Experts)), routes, strict=True):
         cache, routing = _Cache(op, share), calls[at].arguments
         tiles, (_, _, down_start, end) = routing["tiles"], cache.layer.starts
-        gated, down = [index for index in range(at + 1, at + 4) if calls[index].arguments.get("tiles") is tiles]
+        gated, down = [
+            i for i, call in enumerate(calls[at + 1 : at + 5], at + 1) if call.arguments.get("tiles") is tiles
+        ]
         most_missed = min(op.experts, routing["chosen"].size_bytes // 4)
         staging, copies = Workspace("staged experts", most_missed * end), _copies("missed experts")
         placing = {name: routing[name] for name in ("chosen", "tiles", "tile_count")}

@@ -23,11 +23,13 @@ def gemm_calls(
     (fields, panels), width = outputs, inputs["width"]
     in_int8 = arithmetic.matmul == "gemm_int8" and not precise and _takes_int8(fields["segments"])
     row_bytes = ceil_div(width * (1 if in_int8 else 2), _STAGE_BYTES) * _STAGE_BYTES
+    copies = fields["segment_count"] if fields["segment_rows"] else 1
+    all_rows = (copies - 1) * fields["segment_rows"] + rows
     converted = {
-        "fragments": Workspace("fragments", ceil_div(rows, TILE_ROWS) * TILE_ROWS * row_bytes),
-        "row_scales": Workspace("row scales", 4 * rows),
+        "fragments": Workspace("fragments", ceil_div(all_rows, TILE_ROWS) * TILE_ROWS * row_bytes),
+        "row_scales": Workspace("row scales", 4 * all_rows),
     }
-    grid, threads = (ceil_div(rows, constant("CONVERT_ROWS")),), constant("CONVERT_THREADS")
+    grid, threads = (ceil_div(rows, constant("CONVERT_ROWS")), copies), constant("CONVERT_THREADS")
     yield Call("quantize_rows" if in_int8 else "convert_rows", grid, threads, converted | {"inputs": inputs})
     small = rows <= arithmetic.small_tile_rows
     waves = constant("SMALL_GEMM_WAVES" if small else "GEMM_WAVES")

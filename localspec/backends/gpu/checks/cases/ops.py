@@ -28,6 +28,7 @@ from localspec.program.operands import (
 )
 from localspec.program.ops import Function
 from localspec.program.recorder import Recorder
+from localspec.program.rotation import GROUP, ROUNDS, Rotation, pack_rotation
 
 Weights = Callable[[Type, int, int, np.random.Generator], GgufTensor]
 
@@ -91,6 +92,25 @@ def fused_matmuls(weights: Weights = random_weight, rows: int = SMALL_TILE_ROWS)
     return Rows(x, lambda p, x: p.swiglu(p.project(x, segments, norm=norm, add_to=x), gate, up, norm=norm))
 
 
+def rotation(rng: np.random.Generator, width: int) -> Rotation:
+    columns = np.broadcast_to(np.arange(GROUP), (width // GROUP, ROUNDS, GROUP))
+    angles = rng.uniform(-np.pi, np.pi, columns[..., ::2].shape)
+    return pack_rotation(rng.uniform(0.5, 1.5, (width // GROUP, GROUP)), rng.permuted(columns, axis=2), angles)
+
+
+def rotated_matmuls(weights: Weights = random_weight, rows: int = SMALL_TILE_ROWS) -> Rows:
+    """A gated pair with a rotation each, and then segments of which one has none."""
+    rng, width, hidden = np.random.default_rng(11), 256, 128
+
+    def matrix(outputs: int, inputs: int) -> Matrix:
+        return Matrix(weights(Type.Q4_1, outputs, inputs, rng), rotation=rotation(rng, inputs))
+
+    gate, up, norm = matrix(hidden, width), matrix(hidden, width), RMSNorm(_near_one(rng, width), 1e-5)
+    segments = [matrix(70, hidden), replace(matrix(7, hidden), rotation=None), matrix(51, hidden)]
+    x = rng.standard_normal((rows, width)) * np.resize([1e-2, 1, 1e6], (rows, 1))
+    return Rows(x, lambda p, x: p.project(p.swiglu(x, gate, up, norm=norm), segments))
+
+
 def heads(rng: np.random.Generator, panels: int = 40) -> tuple[Matrix, Matrix]:
     """An output head and its draft head.
 
@@ -114,14 +134,16 @@ def experts(
     rows: int = 40,
     spoil: Sequence[int] = (),
     activation: Activation = SILU,
+    rotated: bool = False,
 ) -> Rows:
     """With another activation, the experts have biases too."""
-    rng, count, width, hidden = np.random.default_rng(3), 7, 256, 96
+    rng, count, width, hidden = np.random.default_rng(3), 7, 256, GROUP if rotated else 96
 
     def matrix(kind: Type, outputs: int, inputs: int) -> Matrix:
         weight = replace(weights(kind, count * outputs, inputs, rng), shape=(count, outputs, inputs))
         bias = None if activation is SILU else rng.standard_normal((count, outputs), np.float32)
-        return Matrix(weight, bias, rng.uniform(0.5, 2, count).astype(np.float32))
+        scales = rng.uniform(0.5, 2, count).astype(np.float32)
+        return Matrix(weight, bias, scales, rotation=rotation(rng, inputs) if rotated else None)
 
     fused, down = matrix(kinds[0], 2 * hidden, width), matrix(kinds[1], width, hidden)
     gate, up = (fused.picked(range(first, first + hidden)) for first in (0, hidden))
