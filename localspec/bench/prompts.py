@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,8 +21,7 @@ _UNNAMED, _CHATS = "prompts", "chats"  # a file's name or a chat's title would p
 _SHAPE = 'Write it as ["prompt", ...], as {"category": ["prompt", ...], ...}, or as JSON lines of {"messages": [...]}.'
 _PROMPT_FIELDS = ("tools", "reasoning_effort", "chat_template_kwargs")  # that shape a prompt, beside its messages
 _SPACE = re.compile(r"\s*")
-# A fence, an indented line, or paragraphs of several lines.
-_SIGNS_OF_ONE_TEXT = re.compile(r"^```|^(?:\t| {2}).*\S|\S.*\n.*\S.*\n\s*\n.*\S|\S.*\n\s*\n.*\S.*\n.*\S", re.MULTILINE)
+_CODE = re.compile(r"^```|^(?:\t| {2}).*\S", re.MULTILINE)  # a fence, or an indented line
 _WORDS = "the file holds a list of rivers and their lengths, so that each one can be found by name again".split()  # noqa: SIM905
 
 
@@ -85,12 +85,18 @@ def _in_file(path: Path) -> Found:
 def _in_lines(path: Path, text: str) -> Found:
     if not text.strip():
         raise LocalspecError(f"{path} holds no prompts.")
-    if _SIGNS_OF_ONE_TEXT.search(text):
+    if _CODE.search(text) or _has_paragraphs(text):
         raise LocalspecError(
             f"{path} has paragraphs or code, but in plain text --prompts takes each line as a prompt.\n"
             "For one long prompt use -f FILE, and for several use JSON."
         )
     return ((_UNNAMED, Prompt.of_text(line.strip(), str(path))) for line in text.split("\n") if line.strip())
+
+
+def _has_paragraphs(text: str) -> bool:
+    """Two or more, of which one has several lines."""
+    lengths = [len(list(lines)) for has_text, lines in groupby(text.split("\n"), _is_text) if has_text]
+    return len(lengths) > 1 and max(lengths) > 1
 
 
 def _in_conversation(path: Path) -> Found:

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -58,6 +59,20 @@ def test_a_text_with_code_is_one_prompt_or_refused(tmp_path):
     with pytest.raises(LocalspecError, match="use -f FILE"):
         read_prompts([path])
     assert texts(gather([], [path], ["b"], [])) == {"prompts": [text, "b"]}
+
+
+@pytest.mark.parametrize("text", ["a\nb\n\nc", "a\n \n\nb\nc\n", "a\n```\nb"])
+def test_paragraphs_of_several_lines_and_fences_are_refused(tmp_path, text):
+    (path := tmp_path / "p.txt").write_text(text)
+    with pytest.raises(LocalspecError, match="use -f FILE"):
+        read_prompts([path])
+
+
+def test_long_lines_are_read_at_once(tmp_path):
+    (path := tmp_path / "p.txt").write_text(f"{'word ' * 300}\n" * 3)
+    start = time.process_time()
+    assert len(read_prompts([path])["prompts"]) == 3
+    assert time.process_time() - start < 0.5
 
 
 @pytest.mark.parametrize(
