@@ -9,6 +9,7 @@ from typing import NamedTuple
 import platformdirs
 from pydantic_core import core_schema as cs
 
+from localspec.errors import LocalspecError
 from localspec.files.validation import table
 from localspec.files.versioned import read_versioned, write_versioned
 from localspec.gguf.split_names import all_parts
@@ -25,7 +26,7 @@ class Answer(NamedTuple):
 
 
 def remember_answer(source: HubGguf, answer: Answer) -> None:
-    with suppress(OSError):  # then the hub is asked again
+    with suppress(LocalspecError, OSError):  # then the hub is asked again
         write_versioned(_record(source), _VERSION, {"file": answer.file, "path": str(answer.path)})
 
 
@@ -41,7 +42,7 @@ def recall_answer(source: HubGguf) -> Answer | None:
 
 def remember_mmproj(source: HubGguf, file: str, expires: int = 0) -> None:
     """`file` is empty if the hub gave none. After a failure that may pass, that holds until the Unix time `expires`."""
-    with suppress(OSError):
+    with suppress(LocalspecError, OSError):
         write_versioned(_mmproj_record(source), _VERSION, {"file": file, "expires": expires})
 
 

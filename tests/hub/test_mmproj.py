@@ -98,6 +98,13 @@ def test_a_repositorys_is_downloaded_once(hub, towers):
     assert find(MODEL) == find(MODEL, fetch=False) == find(resolve_model(MODEL).path) == path and hub.requests == 0
 
 
+def test_answers_that_cannot_be_kept_are_asked_for_again(hub, tmp_path):
+    hub.files = {FILE: b"model", TOWER: b"tower"}
+    (folder := tmp_path / "data/localspec").mkdir(parents=True)
+    (folder / "answers").touch()
+    assert find(f"hf.co/{REPO}").read_text() == "tower"
+
+
 def test_a_repository_of_several_models_pairs_them(hub):
     hub.files = {name: name.encode() for name in ("a-Q8_0.gguf", "b-Q8_0.gguf", "mmproj-b-F16.gguf")}
     assert find(f"{REPO}:b-Q8_0.gguf").name == "mmproj-b-F16.gguf" and find(f"{REPO}:a-Q8_0.gguf") is None
