@@ -69,7 +69,8 @@ def _own_names(entries: Mapping[str, Entry]) -> Iterator[str]:
     for path in sorted(converted_folder().glob("*/*.gguf")):
         if is_mmproj(path.name):
             continue
-        repo_id, _, weight_type = f"{path.parent.name}/{path.stem.partition('@')[0]}".rpartition("-")
+        name, _, weight_type = path.stem.rpartition("-")  # NAME[@REVISION]-TYPE
+        repo_id = f"{path.parent.name}/{name.partition('@')[0]}"
         yield f"{checkpoints.get(repo_id, repo_id)}:{weight_type}"
 
 

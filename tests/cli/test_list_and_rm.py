@@ -116,6 +116,13 @@ def test_a_checkpoint_goes_with_its_last_conversion(cli, tiny_llama, request):
     assert (on_disk(cli), blobs()) == ({}, [])
 
 
+def test_list_shows_every_conversion_of_a_pinned_checkpoint(cli, user_catalogue):
+    user_catalogue.write_text(f'[models.big]\ncheckpoint = "{REPO}"\nrevision = "v1-final"')
+    (converted := converted_folder() / f"{REPO}@v1-final-Q4_0.gguf").parent.mkdir(parents=True)
+    converted.touch()
+    assert set(on_disk(cli)) == {"big:Q4_0"}
+
+
 def test_an_unfinished_download_goes_unless_it_is_under_way(cli):
     with pytest.raises(KeyboardInterrupt):
         resolve_model(MODEL, interrupt)
