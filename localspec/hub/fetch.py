@@ -116,12 +116,15 @@ def fetch_converted(source: HubCheckpoint, report: Report) -> Path:
     from localspec.gguf.convert.writer import convert_checkpoint
 
     folder = cached_checkpoint(source.repo) or download_checkpoint(source.repo, report)
+    convert_once(partial(convert_checkpoint, folder, output, source.weight_type), output, report)
+    return output
+
+
+def convert_once(convert: Callable[[Callable[[int, int], None]], object], output: Path, report: Report) -> None:
+    """`convert` writes `output`, and takes a function for its progress."""
     with exclusive_lock(output.with_name(f".{output.name}.lock")):
         if not output.exists():  # another process may have made it while this one waited
-            convert_checkpoint(
-                folder, output, source.weight_type, lambda done, total: report("convert", done, total, "")
-            )
-    return output
+            convert(lambda done, total: report("convert", done, total, ""))
 
 
 def cached_checkpoint(repo: Repo) -> Path | None:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from localspec.errors import LocalspecError
-from localspec.files.disk import exclusive_lock
 from localspec.hub.answers import is_settled, remember_mmproj
-from localspec.hub.fetch import Report, cached_checkpoint, check_timeouts, download_checkpoint
+from localspec.hub.fetch import Report, cached_checkpoint, check_timeouts, convert_once, download_checkpoint
 from localspec.hub.installed_mmproj import (
     converted_from,
     converted_mmproj,
@@ -110,11 +109,7 @@ def _convert(question: HubGguf, source: HubCheckpoint, report: Report, insist: b
     if not (folder := folder or (download_checkpoint(source.repo, report, STORED_PREFIX) if insist else None)):
         return None
     output = converted_mmproj(source)
-    with exclusive_lock(output.with_name(f".{output.name}.lock")):
-        if output.exists() or convert_mmproj(
-            folder, output, "F16", lambda done, total: report("convert", done, total, "")
-        ):
-            remember_mmproj(question, output.name)
-            return output
-    remember_mmproj(question, "")
-    return None
+    convert_once(partial(convert_mmproj, folder, output, "F16"), output, report)
+    has_tower = output.exists()
+    remember_mmproj(question, output.name if has_tower else "")
+    return output if has_tower else None

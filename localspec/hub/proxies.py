@@ -53,7 +53,7 @@ def proxy_for(url: httpx2.URL) -> Proxy | None:
     variable = f"{kind}_proxy" if os.environ.get(f"{kind}_proxy") else f"{kind.upper()}_PROXY"
     scheme, _, address = settings[kind].strip().rpartition("://")
     scheme = {"": "http", "socks": "socks5"}.get(scheme.lower(), scheme)  # GNOME writes socks://
-    if not (proxy := parse_address(f"{scheme}://{address}", _PROXY_SCHEMES)):  # its text may hold a password
+    if not (proxy := parse_url(f"{scheme}://{address}", _PROXY_SCHEMES)):  # its text may hold a password
         raise LocalspecError(
             f"{variable} is not the address of an HTTP or SOCKS5 proxy. "
             "Write it as http://HOST:PORT or socks5://HOST:PORT, or unset it."
@@ -61,7 +61,7 @@ def proxy_for(url: httpx2.URL) -> Proxy | None:
     return Proxy(variable, proxy)
 
 
-def parse_address(text: str, schemes: tuple[str, ...]) -> httpx2.URL | None:
+def parse_url(text: str, schemes: tuple[str, ...]) -> httpx2.URL | None:
     """None unless it is a valid URL with one of these schemes."""
     with suppress(httpx2.InvalidURL, UnicodeError):
         url = httpx2.URL(text)

@@ -12,7 +12,7 @@ from localspec.errors import LocalspecError
 from localspec.files.disk import write_error
 from localspec.hub.cache import repo_folder
 from localspec.hub.faults import HubError
-from localspec.hub.proxies import RoutedTransport, parse_address
+from localspec.hub.proxies import RoutedTransport, parse_url
 from localspec.hub.sources import Repo
 
 
@@ -25,7 +25,7 @@ def hub_session(repo: Repo) -> Iterator[None]:
     """Within it, a response with a bad status is an HTTPStatusError."""
     if constants.is_offline_mode():
         raise LocalspecError(f"{repo} is not downloaded, and HF_HUB_OFFLINE is set. Unset it.")
-    if not parse_address(constants.ENDPOINT, ("http", "https")):
+    if not parse_url(constants.ENDPOINT, ("http", "https")):
         raise LocalspecError("HF_ENDPOINT is not a web address. Write it as https://HOST, or unset it.")
     # Telemetry costs a request of its own, whose answer the library keeps for a day and trusts, whoever gave it.
     constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -56,7 +56,7 @@ def _check_response(response: httpx2.Response) -> None:
         return
     if response.has_redirect_location:
         with contextlib.suppress(httpx2.InvalidURL, ValueError):
-            if parse_address(str(response.url.join(response.headers["Location"])), ("http", "https")):
+            if parse_url(str(response.url.join(response.headers["Location"])), ("http", "https")):
                 return
         raise HubError("the request was redirected to an invalid address")
     if response.is_redirect:
