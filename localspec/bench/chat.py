@@ -14,7 +14,6 @@ import re
 import select
 import struct
 import subprocess
-import sys
 import tempfile
 import termios
 import threading
@@ -25,6 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from localspec.bench.command import COMMAND, PYTHON
 from localspec.conversations.records import Conversation, Question, Reply, Turn
 from localspec.conversations.store import Saved, saved_paths
 from localspec.engine.events import ModelSummary, Part, Progress, Round, Started, Token
@@ -178,7 +178,7 @@ class _Terminal:
 def _chat(case: str, columns: int, rows: int) -> Iterator[_Terminal]:
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-    command = [sys.executable, "-c", f"from localspec.bench.chat import _run_chat; _run_chat({case!r})"]
+    command = [*PYTHON, "-c", f"from localspec.bench.chat import _run_chat; _run_chat({case!r})"]
     with tempfile.TemporaryDirectory() as data:
         variables = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
         variables |= {"XDG_DATA_HOME": data, "TERM": "xterm-256color", "COLORTERM": "truecolor"}
@@ -240,6 +240,6 @@ def time_help(runs: int = 10) -> list[float]:
     times = []
     for _ in range(runs):
         start = _now_ms()
-        subprocess.run([sys.executable, "-m", "localspec", "--help"], stdout=subprocess.DEVNULL, check=True)
+        subprocess.run([*COMMAND, "--help"], stdout=subprocess.DEVNULL, check=True)
         times.append(_now_ms() - start)
     return times

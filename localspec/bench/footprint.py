@@ -3,18 +3,18 @@
 import re
 import resource
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from localspec.bench.command import COMMAND
 from localspec.errors import LocalspecError
 
 
 def seconds_to_first_token(model: str, engine_flags: Sequence[str]) -> float:
     """From starting a fresh `localspec run` on a short prompt to the first byte that it prints."""
-    command = [sys.executable, "-m", "localspec", "run", *engine_flags, "-n", "1", "--", model, "Hello"]
+    command = [*COMMAND, "run", *engine_flags, "-n", "1", "--", model, "Hello"]
     with tempfile.TemporaryFile() as errors:
         started = time.perf_counter()
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as process:
@@ -37,8 +37,7 @@ def reset_peak() -> int:
 
 def peak_resident_bytes() -> int:
     """This process's peak RSS, which includes mapped files."""
-    if sys.platform == "linux":
-        # There getrusage counts the peak of the parent too, from before the exec.
-        if match := re.search(r"^VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
-            return int(match[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # getrusage counts the peak of the parent too, from before the exec.
+    if match := re.search(r"^VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE):
+        return int(match[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.tiny_models import make_gguf
 
+from localspec.bench.footprint import seconds_to_first_token
 from localspec.bench.peer_runner import SETTINGS
 
 
@@ -68,6 +69,12 @@ def test_a_context_too_small_is_refused(cli, tiny_llama, flag):
     outcome = cli("bench", tiny_llama, "-c", 1024, flag, 1000, "-t", 1)
     assert (outcome.status, outcome.out) == (1, "")
     assert "Raise -c" in outcome.err.splitlines()[-1]
+
+
+def test_the_timed_start_imports_nothing_from_the_working_folder(tiny_llama, tmp_path, monkeypatch):
+    (tmp_path / "gguf.py").write_text("raise SystemExit('a script of the user')")
+    monkeypatch.chdir(tmp_path)
+    assert seconds_to_first_token(str(tiny_llama), ["--threads=1"]) > 0
 
 
 def test_against_llama_cpp(cli, tiny_llama, llama_cpp, prompts, monkeypatch):

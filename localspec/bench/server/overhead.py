@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
-from localspec.bench.server.process import COMMAND, chunks_of, running_server
+from localspec.bench.command import COMMAND
+from localspec.bench.server.process import chunks_of, running_server
 from localspec.errors import LocalspecError
 
 _PROMPT = "Tell me a long story about a lighthouse keeper."

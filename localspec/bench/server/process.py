@@ -5,7 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from localspec.bench.command import COMMAND
 from localspec.cache.disk.folder import PLACE_SETTING, default_path
 from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST
-
-COMMAND = (sys.executable, "-P", "-m", "localspec")
 
 
 @dataclass(frozen=True)
