@@ -17,8 +17,8 @@ from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, PLAIN
 from localspec.bench.results import Deep
 from localspec.engine.events import ModelInfo
 from localspec.engine.requests import EngineOptions, Sampling
+from localspec.engine.sampling import given_settings
 from localspec.errors import LocalspecError
-from localspec.hub.sampler_settings import SAMPLER_SETTINGS
 
 _DRAFT_ROOM = 128  # context beyond the reply, for llama.cpp's longest draft
 _DRAFTER_KINDS = {"draft-simple": "model", "draft-mtp": "mtp", "draft-dflash": "dflash"}
@@ -82,8 +82,9 @@ def model_arguments(info: ModelInfo, options: EngineOptions) -> list[str]:
     return arguments + ["-ctk", options.cache_type_k, "-ctv", options.cache_type_v] + ["-dev", "none"] * is_on_cpu(info)
 
 
-def sampler_fields(sampling: Sampling) -> dict[str, Any]:
-    return {name: value for name in SAMPLER_SETTINGS if (value := getattr(sampling, name)) is not None}
+def build_of(server: LlamaServer) -> PeerBuild:
+    """It must run with `-lv 4`, since only a wordy log names the instruction sets."""
+    return assess_build(server.ask("/props").get("build_info", "unknown"), server.log(), machine_flags())
 
 
 class PeerRunner:
@@ -105,7 +106,7 @@ class PeerRunner:
 
     def build(self) -> PeerBuild:
         with self._server(PLAIN, _DRAFT_ROOM, "-lv", "4") as server:
-            return assess_build(server.ask("/props").get("build_info", "unknown"), server.log(), machine_flags())
+            return build_of(server)
 
     def refusal(self, setting: str) -> str | None:
         """Why llama-server will not start with a setting, if it will not."""
@@ -133,7 +134,7 @@ class PeerRunner:
         return {test["n_prompt"]: test["avg_ns"] / 1e9 for test in tests}
 
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded:
-        body = sampler_fields(sampling) | {"prompt": list(prompt), "n_predict": tokens}
+        body = given_settings(sampling) | {"prompt": list(prompt), "n_predict": tokens}
         with self._server(setting, len(prompt) + tokens + _DRAFT_ROOM) as server:
             timings = server.ask("/completion", body)["timings"]
         # llama-server's first token comes from the prefill, before the clock of predicted_ms starts.

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from localspec.bench.peer_build import PeerBuild
-from localspec.bench.peer_runner import sampler_fields
 from localspec.bench.prompts import Prompt, Prompts
 from localspec.bench.server.contenders import Contenders, FlagsOf, Peer
 from localspec.bench.server.long_prefill import LongPrefill, measure_long_prefill
@@ -16,6 +15,7 @@ from localspec.bench.tables import method_section, table
 from localspec.bench.turns import Announce
 from localspec.engine.events import Progress
 from localspec.engine.requests import EngineOptions, Sampling
+from localspec.engine.sampling import given_settings
 from localspec.engine.worker.client import EngineWorker
 from localspec.errors import LocalspecError
 
@@ -152,7 +152,7 @@ def _time_waves(
 
     Every server gets a wave before any gets the next, in an order that reverses each time.
     """
-    fields = sampler_fields(workload.sampling) | {"seed": workload.sampling.seed, "max_tokens": workload.reply_tokens}
+    fields = given_settings(workload.sampling) | {"seed": workload.sampling.seed, "max_tokens": workload.reply_tokens}
     # Taking turns is as fast with any number of clients, so it is timed with one, and with the most that -np serves.
     in_turns = {1, max(count for count in workload.clients if count <= least_slots)}
     timed: dict[tuple[int, str], list[list[Wave]]] = {}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from localspec.bench import llama_server
-from localspec.bench.peer_build import PeerBuild, assess_build, machine_flags
-from localspec.bench.peer_runner import is_on_cpu, model_arguments
+from localspec.bench.peer_build import PeerBuild
+from localspec.bench.peer_runner import build_of, is_on_cpu, model_arguments
 from localspec.bench.server.process import ServerProcess, running_server
 from localspec.bench.server.streams import complete_together
 from localspec.engine.events import ModelInfo
@@ -62,10 +62,10 @@ class Contenders(AbstractContextManager["Contenders"]):
         return self._peers[slots]
 
     def peer_build(self) -> PeerBuild:
-        """From a process of its own, since only a wordy log names the instruction sets."""
+        """From a process of its own, so that the wordy log slows no timing."""
         self._make_room()
         with self._peer_process(1, "-lv", "4") as server:
-            return assess_build(server.ask("/props").get("build_info", "unknown"), server.log(), machine_flags())
+            return build_of(server)
 
     def _peer_process(self, slots: int, *extra: str) -> AbstractContextManager[llama_server.LlamaServer]:
         assert self._peer

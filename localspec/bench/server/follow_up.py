@@ -50,8 +50,7 @@ def measure_follow_up(arguments: Sequence[str], tokens: int) -> FollowUp:
             turns = len(messages) // 4
             for _ in range(max(1, (tokens - size) * turns // max(size, 1) // 2)):
                 messages += _turn(generator, 300)
-            prompt = json.loads(server.ask("/apply-template", body))["prompt"]
-            size = len(json.loads(server.ask("/tokenize", {"content": prompt}))["tokens"])
+            size = len(server.prompt_ids(body))
         history = len(messages)
         server.ask("/v1/chat/completions", body)
 

@@ -1,13 +1,11 @@
 """How long a short request waits for its first token while another's long prompt is prefilled."""
 
-import json
 import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from localspec.bench.prompts import filler
 from localspec.bench.server.process import ServerProcess
 from localspec.bench.server.streams import complete, stream
 
@@ -45,7 +43,7 @@ class LongPrefill:
 def measure_long_prefill(server: ServerProcess, short_prompt: Sequence[int], tokens: int) -> LongPrefill:
     """Each short request is sent as a chunk of the prefill begins, which is the worst moment."""
     short = {"prompt": list(short_prompt), "max_tokens": 1}
-    ids = json.loads(server.ask("/tokenize", {"content": filler(random.Random(0), tokens)}))["tokens"][:tokens]
+    ids = server.filler_ids(random.Random(0), tokens)
     alone = median(complete(server.port, short).first_token_seconds for _ in range(_ALONE_RUNS))
 
     marks = [tokens * _LAST_ARRIVAL * number / (_ARRIVALS - 1) for number in range(_ARRIVALS)]

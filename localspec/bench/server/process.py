@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import random
 import re
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec.bench.command import COMMAND
+from localspec.bench.prompts import filler
 from localspec.cache.disk.folder import PLACE_SETTING, default_path
 from localspec.errors import LocalspecError
 from localspec.server.settings import DEFAULT_HOST
@@ -42,13 +44,18 @@ class ServerProcess:
 
     def prompt_ids(self, body: Mapping[str, Any]) -> list[int]:
         """Of a chat request."""
-        prompt = json.loads(self.ask("/apply-template", dict(body)))["prompt"]
-        return list(json.loads(self.ask("/tokenize", {"content": prompt}))["tokens"])
+        return self._tokenize(json.loads(self.ask("/apply-template", dict(body)))["prompt"])
+
+    def filler_ids(self, generator: random.Random, tokens: int) -> list[int]:
+        return self._tokenize(filler(generator, tokens))[:tokens]
 
     def metric(self, name: str) -> float:
         line = re.search(rf"(?m)^{name} (\S+)$", self.ask("/metrics").decode())
         assert line
         return float(line[1])
+
+    def _tokenize(self, text: str) -> list[int]:
+        return list(json.loads(self.ask("/tokenize", {"content": text}))["tokens"])
 
 
 def chunks_of(stream: bytes) -> list[dict[str, Any]]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from localspec.bench.intervals import Interval, geometric_mean
-from localspec.bench.prompts import filler
 from localspec.bench.server import disk_lookup
 from localspec.bench.server.process import ServerProcess, own_cache_folder, running_server
 from localspec.cache.disk.folder import Folder, default_path
@@ -70,7 +69,7 @@ def measure_restart(arguments: Sequence[str], tokens: int, pairs: int) -> Restar
     with running_server(with_budget(0)) as server:
         if server.properties()["default_generation_settings"]["n_ctx"] < needed:
             raise LocalspecError(f"A restart on {tokens:,} tokens needs -c {needed}. Or lower --cached.")
-        prompt, other = (_ids(server, generator, each) for each in (tokens, _HISTORY_TOKENS + TURN_TOKENS))
+        prompt, other = (server.filler_ids(generator, each) for each in (tokens, _HISTORY_TOKENS + TURN_TOKENS))
         without, expected = _first_token(server, prompt)
     with own_cache_folder() as folder:
         with running_server(with_budget(-1), folder) as server:
@@ -120,17 +119,13 @@ def _decoding_ratio(server: ServerProcess, generator: random.Random, pairs: int,
     for pair in range(pairs):
         speeds = {}
         for writes in (True, False) if pair % 2 else (False, True):
-            prompt = _ids(server, generator, _SHORT_PROMPT)
+            prompt = server.filler_ids(generator, _SHORT_PROMPT)
             reply = _complete(server, prompt, REPLY_TOKENS, cache_prompt=writes, drafters=[])
             speeds[writes] = reply["timings"]["predicted_per_second"]
             time.sleep(_QUIET_SECONDS)
             most_bytes = max(most_bytes, sum(_files(folder).values()))
         ratios.append(speeds[True] / speeds[False])
     return geometric_mean(ratios), most_bytes
-
-
-def _ids(server: ServerProcess, generator: random.Random, tokens: int) -> list[int]:
-    return list(json.loads(server.ask("/tokenize", {"content": filler(generator, tokens)}))["tokens"][:tokens])
 
 
 def _complete(server: ServerProcess, prompt: list[int], tokens: int, **fields: object) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def short_case(generator: random.Random) -> Case:
 
 
 def long_case(server: ServerProcess, generator: random.Random) -> Case:
-    ids = json.loads(server.ask("/tokenize", {"content": filler(generator, _LONG_PROMPT)}))["tokens"][:_LONG_PROMPT]
+    ids = server.filler_ids(generator, _LONG_PROMPT)
     body = {"prompt": ids, "max_tokens": _LONG_REPLY, "ignore_eos": True}
     return Case.of("/v1/completions", _common_fields(generator) | body)
 
