@@ -17,8 +17,7 @@ def infill_ids(infill: Infill, tokenizer: Tokenizer) -> list[int]:
             parts += [fim["sep"], f"{name}\n", text] if "sep" in fim else ["\n\n--- snippet ---\n\n", text]
         parts += [fim["sep"], "filename\n"] if "sep" in fim else []
     parts += [fim["pre"], infill.prefix, infill.line, fim["suf"], infill.suffix, fim["mid"]]
-    bos = tokenizer.vocabulary.bos_id
-    ids = [token for token in tokenizer.encode("", add_special=True, parse_special=False)[:1] if token == bos]
+    ids = [*tokenizer.added_bos]
     for part in parts:
         ids += [part] if isinstance(part, int) else tokenizer.encode(part, add_special=False, parse_special=False)
     return ids

@@ -138,7 +138,7 @@ class _Run:
 
 def _chunks(tokenizer: Tokenizer, text: str, context: int) -> Chunks:
     """As in llama-perplexity: the last line end and the last partial chunk go, and a BOS replaces each first token."""
-    bos = tokenizer.encode("", add_special=True, parse_special=False)[:1]
+    bos = tokenizer.added_bos
     ids = tokenizer.encode(text.removesuffix("\n"), add_special=True, parse_special=False)
     if len(ids) < context:
         raise LocalspecError(f"The text has {len(ids):,} tokens, and a chunk takes {context:,}. Add text, or lower -c.")

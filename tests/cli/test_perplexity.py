@@ -67,6 +67,15 @@ def test_the_base_keeps_f16_so_a_model_can_be_its_own(cli, tiny_llama, text):
     assert "Same top token          100.00% ± 0.00%" in shown and "62 tokens scored, in 2 chunks of 64" in shown
 
 
+def test_an_added_eos_does_not_open_the_chunks(cli, tiny_llama, text, tmp_path):
+    def perplexity(adds_eos):
+        keys = {"tokenizer.ggml.add_bos_token": False, "tokenizer.ggml.add_eos_token": adds_eos}
+        model = edited(tiny_llama, tmp_path / f"{adds_eos}.gguf", keys)
+        return measured(cli, model, text, "-c", 16, "--chunks", 2)["perplexity"]
+
+    assert perplexity(True) == perplexity(False)
+
+
 @pytest.mark.parametrize("cards", [("hip:0,1", "--split", "tensor"), ("hip:0,1", "--split", "layer")])
 def test_cards_agree_with_the_cpu(cli, emulator, tiny_llama, text, cards):
     emulator.set_cards("gfx1201:32624", "gfx1201:32624")

@@ -15,17 +15,15 @@ class InputEncoder:
     def __init__(self, metadata: Metadata, context: int) -> None:
         self._tokenizer, self._context = Tokenizer(metadata), context
         self._most_characters = _MOST_COMPOSED * max(map(len, self._tokenizer.vocabulary.tokens))  # of one token
-        # Unlike a prompt, a text gets its BOS and EOS even if it has them already, as it does in llama.cpp.
-        plain, marked = (self._tokenizer.encode("a", add_special=add, parse_special=False) for add in (False, True))
-        start = marked.index(plain[0])
-        self._before, self._after = marked[:start], marked[start + len(plain) :]
 
     def encode(self, index: int, given: str | Sequence[int]) -> list[int]:
         """`index` is its place in the request, for errors."""
         if isinstance(given, str):
             if len(given) > self._context * self._most_characters:
                 raise self._too_long(index, f"{len(given):,} characters")
-            ids = self._before + self._tokenizer.encode(given, add_special=False, parse_special=True) + self._after
+            # Unlike a prompt, a text gets its BOS and EOS even if it has them already, as it does in llama.cpp.
+            plain = self._tokenizer.encode(given, add_special=False, parse_special=True)
+            ids = self._tokenizer.added_bos + plain + self._tokenizer.added_eos
         else:
             ids = list(given)
         if not ids:

@@ -46,8 +46,9 @@ class Tokenizer:
         # Gemma 4's first files say not to add BOS, though the model needs it.
         adds_bos = metadata.flag("tokenizer.ggml.add_bos_token", self._encoder.adds_bos) or vocabulary.model == GEMMA4
         adds_eos = metadata.flag("tokenizer.ggml.add_eos_token", False)
-        self._added_bos = _added_token(metadata, "bos", vocabulary.bos_id) if adds_bos else None
-        self._added_eos = _added_token(metadata, "eos", vocabulary.eos_id) if adds_eos else None
+        # What `add_special` puts around a text: one id, or none.
+        self.added_bos = [_added_token(metadata, "bos", vocabulary.bos_id)] if adds_bos else []
+        self.added_eos = [_added_token(metadata, "eos", vocabulary.eos_id)] if adds_eos else []
 
     def encode(self, text: str, *, add_special: bool, parse_special: bool, continues: bool = False) -> list[int]:
         """`add_special` adds the BOS and EOS that the file asks for, unless the text already has them there.
@@ -59,10 +60,10 @@ class Tokenizer:
         ids: list[int] = []
         for part in self.split_at_special(text) if parse_special else self._user_defined.split(text):
             ids += [part] if isinstance(part, int) else self._encoder.encode(part, continues=continues)
-        if add_special and self._added_bos is not None and ids[:1] != [self._added_bos]:
-            ids.insert(0, self._added_bos)
-        if add_special and self._added_eos is not None and ids[-1:] != [self._added_eos]:
-            ids.append(self._added_eos)
+        if add_special and ids[:1] != self.added_bos:
+            ids[:0] = self.added_bos
+        if add_special and ids[-1:] != self.added_eos:
+            ids += self.added_eos
         return ids
 
     def split_at_special(self, text: str) -> list[str | int]:
