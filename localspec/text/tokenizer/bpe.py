@@ -28,6 +28,10 @@ class Bpe:
     def _tokenizer(self) -> tokenizers.Tokenizer:
         return self._build()
 
+    def token_id(self, text: str) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(text)
+        return token_id
+
     def encode(self, texts: list[str]) -> list[list[int]]:
         if (length := sum(map(len, texts))) > MAX_CHARACTERS:
             raise ContextOverflowError(

@@ -20,13 +20,16 @@ class Gemma4Encoder:
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, *, lazy: bool = False) -> None:
         self._bpe = Bpe(partial(_build_tokenizer, metadata, vocabulary), lazy=lazy)
-        # A run of line breaks that is itself a token skips merging.
-        self._runs = {text: [token_id] for token_id, text in enumerate(vocabulary.tokens) if not text.strip("\n")}
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
         spans = _SPAN.findall(text.replace(" ", SPACE_MARK))
         merged = zip(spans, self._bpe.encode(spans), strict=True)
-        return [token_id for span, ids in merged for token_id in self._runs.get(span, ids)]
+        return [token_id for span, ids in merged for token_id in self._whole_run(span) or ids]
+
+    def _whole_run(self, span: str) -> list[int]:
+        """A run of line breaks that is itself a token skips merging."""
+        token_id = self._bpe.token_id(span) if span.startswith("\n") else None
+        return [] if token_id is None else [token_id]
 
 
 def _build_tokenizer(metadata: Metadata, vocabulary: Vocabulary) -> tokenizers.Tokenizer:
