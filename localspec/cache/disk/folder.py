@@ -8,6 +8,7 @@ Readers take no lock. Whoever adds or deletes holds the folder's, which the kern
 import errno
 import fcntl
 import json
+import math
 import os
 import re
 import secrets
@@ -136,34 +137,24 @@ class Folder:
             self._delete(paths)
 
     def trim(self) -> None:
-        """To its limit, which an earlier process's may have been above."""
-        self.expire()
-        with self._writing():
+        """Deletes what has expired, and what exceeds its limit: an earlier process's may have been higher."""
+        self.create()
+        with self.locked():
+            _, kept = self._clear(_expiry_ns())
+            self._become_writer(kept)
             if self._used > (limit := self.limit(self._used)) - _FOLDER_OVERHEAD:
-                self._evict(self.scan(), self._used + _FOLDER_OVERHEAD - limit)
+                self._evict(kept, self._used + _FOLDER_OVERHEAD - limit)
 
     def expire(self) -> None:
         with suppress(OSError):  # whoever writes next reports it
-            self.clear(time.time_ns() - LIFETIME_DAYS * 24 * _HOUR_NS)
+            self.clear(_expiry_ns())
 
-    def clear(self, used_before_ns: int | None = None) -> list[Stored]:
+    def clear(self, used_before_ns: float = math.inf) -> list[Stored]:
         """Returns what it has deleted. It writes nothing, so it works on a full disk."""
         if not self.path.exists():
             return []
         with self.locked():
-            old = [each for each in self.scan() if used_before_ns is None or each.used_ns < used_before_ns]
-            if old:
-                (self.path / _WRITER).unlink(missing_ok=True)
-            self._delete(each.path for each in old)
-            for namespace in _children(self.path, _DIRECTORY):
-                for directory in _children(namespace, _DIRECTORY):
-                    with suppress(OSError):  # it is not empty
-                        Path(directory).rmdir()
-                if not _children(namespace, _DIRECTORY):
-                    with suppress(OSError):
-                        Path(namespace, _LABEL).unlink(missing_ok=True)
-                        Path(namespace).rmdir()
-        return old
+            return self._clear(used_before_ns)[0]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -183,20 +174,37 @@ class Folder:
         with self.locked():
             writer = self.path / _WRITER
             if not (writer.exists() and writer.read_bytes() == self._id):
-                self._used = sum(each.size_bytes for each in self.scan())
-                with suppress(OSError):  # on a full disk, deleting must still work
-                    write_direct(writer, [self._id])
-                    if not (self.path / _TAG).exists():
-                        write_direct(self.path / _TAG, [_TAG_TEXT])
+                self._become_writer(self.scan())
             yield
+
+    def _become_writer(self, stored: list[Stored]) -> None:
+        self._used = sum(each.size_bytes for each in stored)
+        with suppress(OSError):  # on a full disk, deleting must still work
+            write_direct(self.path / _WRITER, [self._id])
+            if not (self.path / _TAG).exists():
+                write_direct(self.path / _TAG, [_TAG_TEXT])
+
+    def _clear(self, used_before_ns: float) -> tuple[list[Stored], list[Stored]]:
+        """The entries that it has deleted, and the others. Empty directories go too."""
+        stored = self.scan()
+        if old := [each for each in stored if each.used_ns < used_before_ns]:
+            (self.path / _WRITER).unlink(missing_ok=True)
+        self._delete(each.path for each in old)
+        for namespace in _children(self.path, _DIRECTORY):
+            for directory in _children(namespace, _DIRECTORY):
+                with suppress(OSError):  # it is not empty
+                    Path(directory).rmdir()
+            if not _children(namespace, _DIRECTORY):
+                with suppress(OSError):
+                    Path(namespace, _LABEL).unlink(missing_ok=True)
+                    Path(namespace).rmdir()
+        return old, stored[len(old) :]
 
     def _make_room(self, size: int, limit: int, used_ns: int) -> None:
         stored = self.scan()
         self._used = sum(each.size_bytes for each in stored)
-        older, excess = (
-            [each for each in stored if each.used_ns < used_ns],
-            self._used + size + _FOLDER_OVERHEAD - limit,
-        )
+        older = [each for each in stored if each.used_ns < used_ns]
+        excess = self._used + size + _FOLDER_OVERHEAD - limit
         if excess > sum(each.size_bytes for each in older):
             asked = DEFAULT_BUDGET if self._mebibytes is None else self._mebibytes << 20
             if limit == asked:
@@ -228,6 +236,10 @@ def touch(path: str, used_ns: int) -> bool:
         with suppress(OSError):
             os.utime(path, ns=(used_ns, used_ns))
     return True
+
+
+def _expiry_ns() -> int:
+    return time.time_ns() - LIFETIME_DAYS * 24 * _HOUR_NS
 
 
 def _children(directory: Path | os.DirEntry[str], name: re.Pattern[str]) -> list[os.DirEntry[str]]:

@@ -152,6 +152,15 @@ def test_a_smaller_budget_holds_from_the_start(plain, words, cache_folder):
     assert 0.5 < disk_usage(cache_folder) / (1 << 20) <= 1
 
 
+def test_one_scan_expires_and_trims(plain, words, cache_folder, monkeypatch):
+    once(plain, words(5000), context=8192)
+    age([expired := entries(cache_folder)[0]], 15)
+    scans, scan = [], Folder.scan
+    monkeypatch.setattr(Folder, "scan", lambda self: scans.append(self) or scan(self))
+    Folder(cache_folder, 1).trim()
+    assert len(scans) == 1 and not expired.exists() and 0.5 < disk_usage(cache_folder) / (1 << 20) <= 1
+
+
 @pytest.mark.parametrize(
     ("mebibytes", "free", "used", "expected"),
     [
