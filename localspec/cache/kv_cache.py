@@ -9,7 +9,7 @@ from typing import NamedTuple
 from localspec.cache.checkpoints import Checkpoint, Checkpoints
 from localspec.cache.copies import CopyOrder, HostCopy
 from localspec.cache.disk.entries import TokenChain
-from localspec.cache.disk.restore import find_restore
+from localspec.cache.disk.restore import Restore, find_restore
 from localspec.cache.disk.tier import DiskTier
 from localspec.cache.disk.write_back import Visit
 from localspec.cache.pages import Page, PageTree
@@ -62,8 +62,9 @@ class KVCache:
         if sequence.swapped:
             length, pages = sequence.cursor.num_computed, sequence.pages
         else:
-            self._look_on_disk(sequence)
-            page, length = self._match_of(sequence).prefix
+            match = self._match_in_memory(sequence)
+            sequence.restore = self._find_on_disk(sequence, match)
+            page, length = (self._match_of(sequence) if sequence.restore else match).prefix
             pages = page.path()
         return length, sum(page.references > 0 for page in pages[: length // PAGE_TOKENS])
 
@@ -187,18 +188,21 @@ class KVCache:
         sequence.pages, sequence.block_table, sequence.swapped, sequence.restore = [], [], False, None
         self._evict()
 
-    def _look_on_disk(self, sequence: CachedSequence) -> None:
-        if self.disk and sequence.cache_prompt:
-            sequence.visit = sequence.visit or Visit(TokenChain(sequence.keys))
-            matched, (_, resumable), *_ = self._match(sequence.keys[:-1])
-            sequence.restore = find_restore(self.disk.store, self.disk.parts, sequence.visit.chain, resumable, matched)
+    def _find_on_disk(self, sequence: CachedSequence, in_memory: _Match) -> Restore | None:
+        if not (self.disk and sequence.cache_prompt):
+            return None
+        visit = sequence.visit = sequence.visit or Visit(TokenChain(sequence.keys))
+        return find_restore(self.disk.store, self.disk.parts, visit.chain, in_memory.prefix.length, in_memory.length)
 
     def _match_of(self, sequence: CachedSequence) -> _Match:
         """The disk brings its own checkpoint, so a restore takes every page that memory has."""
         if not (restore := sequence.restore):
-            return self._match(sequence.keys[:-1] if sequence.cache_prompt else [])
+            return self._match_in_memory(sequence)
         match = self._match(sequence.keys[: restore.position], pages_alone=True)
         return match._replace(length=restore.matched)
+
+    def _match_in_memory(self, sequence: CachedSequence) -> _Match:
+        return self._match(sequence.keys[:-1] if sequence.cache_prompt else [])
 
     def _match(self, tokens: list[int], *, pages_alone: bool = False) -> _Match:
         ends = dict(self.pages.matches(tokens))
