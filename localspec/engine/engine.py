@@ -428,9 +428,10 @@ class Engine:
         self._sampling = SamplingDefaults(
             *({**each, **flags} for each in sampling_defaults(files.target.entry, metadata))
         )
-        self.device.open_copy_stream(2 * programs.layout.checkpoint_bytes)  # two are often taken a few tokens apart
         disk = open_disk_tier(options, plan, self.device, report, lambda text: self.warn(text))
         self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget, disk)
+        staged = 2 if disk or cache.shares_prefixes else 0  # checkpoints: two are often taken a few tokens apart
+        self.device.open_copy_stream(staged * programs.layout.checkpoint_bytes)
         rows, offloaded = programs.prefill.max_rows, bool(plan.placement.resident_experts)
         self.scheduler = Scheduler(
             cache, policy, programs.drafters, rows, vocabulary.message_end_ids, whole_chunks=offloaded

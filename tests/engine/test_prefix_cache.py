@@ -8,6 +8,7 @@ from support.disk_cache import END
 from support.gguf_edit import with_noisy_output
 from support.replies import GREEDY, generate, open_engine, reply
 
+from localspec.backends.device import Device
 from localspec.engine.requests import Request
 
 
@@ -157,3 +158,11 @@ def test_any_history_of_forks_and_cancels_gives_the_rounds_of_an_empty_cache(
         texts.append([*prompt, *finished.ids])
         hits += finished.timings.cache_n > 0
     assert hits > (20 if cache_ram else 3)
+
+
+@pytest.mark.parametrize(("cache_ram", "checkpoints"), [(64, 2), (0, 0)])
+def test_memory_is_pinned_for_checkpoints_only_if_any_are_kept(hybrid, monkeypatch, cache_ram, checkpoints):
+    sizes = []
+    monkeypatch.setattr(Device, "open_copy_stream", lambda _, size: sizes.append(size))
+    with open_engine(hybrid, cache_ram=cache_ram) as engine:
+        assert sizes == [checkpoints * engine.runner.programs.layout.checkpoint_bytes]
