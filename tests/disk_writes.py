@@ -65,7 +65,7 @@ def session(target, drafter):
         return [*rng.integers(1000, size=count - 1).tolist(), end]
 
     with start() as engine:
-        end, turns = min(engine._end_ids), []
+        end, turns = min(engine._inputs._end_ids), []
         history = words(SYSTEM_TOKENS)
         for _ in range(TURNS):
             history += [*words(TURN_TOKENS - 3), 5, 6, 7]

@@ -13,41 +13,35 @@ from numpy.typing import NDArray
 
 from localspec.backends.device import Device
 from localspec.backends.liveness import note_progress
-from localspec.backends.placement import BUS_BYTES_A_SECOND, CARD_BYTES_A_SECOND, Placement
 from localspec.cache.disk.tier import DiskTier
 from localspec.cache.kv_cache import KVCache
-from localspec.engine.defaults import chat_with, request_with, with_entry
+from localspec.engine.costs import load_shares, saved_costs
+from localspec.engine.defaults import with_entry
 from localspec.engine.events import SAVE_SECONDS, Event, Finished, Round, Swapped, TokenizedText
 from localspec.engine.images.encoder import ImageEncoder
 from localspec.engine.images.placeholders import Vision
+from localspec.engine.input_processor import InputProcessor
 from localspec.engine.loading.devices import open_devices
 from localspec.engine.loading.disk_cache import open_disk_tier
 from localspec.engine.loading.loader import load_model
 from localspec.engine.loading.planning import ModelPlan
 from localspec.engine.loading.sources import Report, make_policy, open_files
 from localspec.engine.loading.vision import load_vision
-from localspec.engine.output import Output
-from localspec.engine.prompts import Prompter
-from localspec.engine.requests import Chat, Detokenize, EngineOptions, Query, Render, Request
+from localspec.engine.requests import EngineOptions, Query, Request
 from localspec.engine.runner import AwaitResults, ModelRunner, NotFiniteError
-from localspec.engine.sampling import SamplingParams, given_settings
 from localspec.engine.scheduler import Scheduler, Task, Work
 from localspec.engine.sequence import Sequence
 from localspec.errors import USER_ERRORS, DeviceLostError, LocalspecError
-from localspec.hub.sampling_defaults import SamplingDefaults, sampling_defaults
 from localspec.program.batch import Span
-from localspec.program.operands import MAX_DECODE_ROWS, MAX_DRAFTS
+from localspec.program.operands import MAX_DECODE_ROWS
 from localspec.speculation.drafter import VerifyResult
-from localspec.speculation.pass_costs import Load
 from localspec.speculation.policy import Choice, Outcome, Policy
-from localspec.speculation.saved_costs import SavedCosts
 
 Failure = LocalspecError | OSError | MemoryError
 StepEvent = tuple[int, Event | Failure]  # with its request's id
 
 _SAVE_COSTS_SECONDS = 60.0
 _WRITER_WAIT_SECONDS = 0.005  # of an idle step, which a new request then waits for
-_SCORE_SHARE = 0.15  # a prior: what a row's attention costs, as a share of reading its keys and values
 
 
 class _Ahead(NamedTuple):
@@ -100,41 +94,7 @@ class Engine:
 
     def prepare(self, request: Request) -> Sequence:
         """Checks a request, and renders and tokenizes its prompt. It touches neither the device nor the cache."""
-        prompt = self._prompter.prepare(request := request_with(request, self._defaults, self._system))
-        if request.max_tokens is not None and request.max_tokens < 1:
-            raise LocalspecError(f"The limit on a reply must be at least 1 token, not {request.max_tokens}.")
-        defaults = self._sampling.not_thinking if prompt.thinking_off else self._sampling.thinking
-        banned = self._suppressed | self._end_ids if request.ignore_eos else self._suppressed
-        sampling = SamplingParams(self.runner.vocabulary, request.sampling, defaults, banned, request.top_logprobs or 0)
-        if unknown := set(request.drafters or ()) - set(self.info.drafters):
-            loaded = ", ".join(self.info.drafters) or "none"
-            raise LocalspecError(f"No drafter named {min(unknown)!r} is loaded. Those loaded: {loaded}.")
-        if isinstance(length := request.draft_len, int):
-            if not 0 <= length <= MAX_DRAFTS:
-                raise LocalspecError(f"draft_len must be auto, or from 0 to {MAX_DRAFTS}, not {length}.")
-            if length and not self.info.drafters:
-                raise LocalspecError("A draft length needs a drafter, and none is loaded.")
-        room = self.info.context - len(prompt.ids)
-        output = Output(
-            prompt.reader,
-            self._prompter.piece,
-            self._end_ids,
-            request.top_logprobs,
-            context=self.info.context,
-            prompt=self.answer(Detokenize(prompt.ids)).text if request.return_prompt else "",
-            sampling=sampling.settings,
-        )
-        return Sequence(
-            prompt.ids,
-            request.cache_prompt,
-            images=prompt.images,
-            max_tokens=min(room, request.max_tokens or room),
-            sampling=sampling,
-            constraints=prompt.constraints,
-            output=output,
-            drafters=request.drafters,
-            draft_len=request.draft_len,
-        )
+        return self._inputs.prepare(request)
 
     def add_request(self, request_id: int, sequence: Sequence) -> None:
         """Its events are Started, prefill's Progress, the Rounds and Finished, and perhaps Swapped in between.
@@ -346,9 +306,7 @@ class Engine:
             self.abort(own)
 
     def answer(self, query: Query) -> TokenizedText:
-        if isinstance(query, Render):
-            query = replace(query, chat=chat_with(query.chat, self._defaults, self._system))
-        return self._prompter.answer(query)
+        return self._inputs.answer(query)
 
     def reset_cache(self) -> None:
         """Forgets every earlier request. None may be running."""
@@ -415,50 +373,22 @@ class Engine:
         self, options: EngineOptions, policy: Policy, report: Report, reopen: Callable[[], Device] | None
     ) -> None:
         plan, info = load_model(options, open_files(options, report), self.device, report, reopen)
-        files, metadata, programs = plan.files, plan.files.target.file.metadata, plan.programs
-        vocabulary = files.tokenizer.vocabulary
-        self._end_ids, self._suppressed = vocabulary.stop_ids, vocabulary.suppressed_ids
-        width = programs.buffers.sampler.vocabulary
-        vision, warn_once = self._load_vision(options, plan, report), lru_cache(lambda text: self.warn(text))
-        self._prompter = prompter = Prompter(
-            metadata, files.tokenizer, info.context, width, options.chat_template_file, vision, warn_once
-        )
-        self._defaults, self._system = options.defaults or Request(""), files.target.entry.system
-        flags = given_settings(self._defaults.sampling)
-        self._sampling = SamplingDefaults(
-            *({**each, **flags} for each in sampling_defaults(files.target.entry, metadata))
-        )
+        programs, vision = plan.programs, self._load_vision(options, plan, report)
+        width, warn_once = programs.buffers.sampler.vocabulary, lru_cache(lambda text: self.warn(text))
+        self._inputs = InputProcessor(options, plan.files, info, width, vision, warn_once)
         disk = open_disk_tier(options, plan, self.device, report, lambda text: self.warn(text))
         self.runner, cache = ModelRunner(self.device, programs), KVCache(programs.layout, plan.memory.host_budget, disk)
         staged = 2 if disk or cache.shares_prefixes else 0  # checkpoints: two are often taken a few tokens apart
         self.device.open_copy_stream(staged * programs.layout.checkpoint_bytes)
         rows, offloaded = programs.prefill.max_rows, bool(plan.placement.resident_experts)
-        self.scheduler = Scheduler(
-            cache, policy, programs.drafters, rows, vocabulary.message_end_ids, whole_chunks=offloaded
-        )
-        warnings = (*self._warnings, *info.warnings)
-        thinking, direct = (SamplingParams(width, self._defaults.sampling, each).settings for each in self._sampling)
+        end_ids = plan.files.tokenizer.vocabulary.message_end_ids
+        self.scheduler = Scheduler(cache, policy, programs.drafters, rows, end_ids, whole_chunks=offloaded)
         self.info = replace(
-            info,
-            warnings=warnings,
-            chat_template=prompter.template.source,
-            template_caps=prompter.template_caps,
-            sampling=thinking,
-            sampling_without_thinking={name: value for name, value in direct.items() if value != thinking[name]},
+            self._inputs.info,
+            warnings=(*self._warnings, *info.warnings),
             draft_len=options.draft_len,
             vision=self.encoder is not None,
             cache_disk_bytes=disk.store.limit_bytes if disk else None,
         )
-        if options.chat_template_file or (isinstance(usual := self._defaults.prompt, Chat) and usual != Chat(())):
-            self.answer(Render(Chat([{"role": "user", "content": "Hello"}])))  # else every request would fail
-        setup = {"model": str(self.info.path.absolute()), "bytes": self.info.file_bytes, "device": self.info.device}
-        self._saved_costs = SavedCosts(setup | {"cache": [options.cache_type_k, options.cache_type_v]})
-        state, position = 2 * programs.layout.checkpoint_bytes, info.cache_bytes_per_token  # the bytes that they move
-        moved = state, position, _SCORE_SHARE * position, _miss_bytes(plan.placement)
-        policy.costs = self._saved_costs.read(Load(*(each / info.pass_bytes for each in moved)))
-
-
-def _miss_bytes(placement: Placement) -> float:
-    """Of the card's own memory, that could be read in the time that an expert takes to cross the bus."""
-    sizes = [size for usage in placement.usages for _, size in usage.experts.layers]
-    return sum(sizes) / max(len(sizes), 1) * CARD_BYTES_A_SECOND / BUS_BYTES_A_SECOND
+        self._saved_costs = saved_costs(options, info)
+        policy.costs = self._saved_costs.read(load_shares(plan, info))

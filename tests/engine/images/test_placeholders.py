@@ -85,7 +85,7 @@ def test_a_resent_file_is_not_decoded_again(engine, decodings):
 def test_pixels_that_were_dropped_are_decoded_again(engine, decodings):
     [image] = engine.prepare(Request(asking([picture(seed=12)]))).images
     pixels = image.pixels()
-    engine._prompter._vision.preprocessor._pixels.clear()
+    engine._inputs._prompter._vision.preprocessor._pixels.clear()
     assert (image.pixels() == pixels).all() and len(decodings) == 2
 
 
