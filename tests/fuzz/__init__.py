@@ -18,4 +18,7 @@ TARGETS = (
     "replies",
     "requests",
     "conversations",
+    "documents",
+    "files",
+    "notations",
 )
