@@ -98,7 +98,8 @@ def _read_place(place: Path, left_out: list[str]) -> Iterator[tuple[Path, Attach
             yield path, read_attachment(path, _name(path, place, is_named=False))
             has_text = path not in images
         except LocalspecError as error:
-            left_out.append(str(error).partition(". ")[0].removesuffix("."))
+            before, name, after = str(error).partition(str(path))  # which may itself hold a full stop
+            left_out.append(before + name + after.partition(". ")[0].removesuffix("."))
 
 
 def _is_image(path: Path) -> bool:

@@ -56,6 +56,11 @@ def test_what_is_no_text_is_told_of():
             read_attachments(typed)
 
 
+def test_a_file_that_is_left_out_keeps_a_full_stop_in_its_name():
+    Path("src/lib/1. Intro.pdf").write_bytes(b"%PDF\0")
+    assert read_attachments("src/lib")[1] == ["src/lib/1. Intro.pdf is not UTF-8 text"]
+
+
 @pytest.mark.parametrize("limit", ["_MOST_FILES", "_MOST_ENTRIES", "_LARGEST_BYTES"])
 def test_a_folder_past_a_limit_is_refused(monkeypatch, limit):
     monkeypatch.setattr(attachments, limit, 4)
