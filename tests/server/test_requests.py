@@ -12,6 +12,8 @@ from server.scripted import say, xml_call
 from support.gguf_edit import edited
 from support.tiny_models import CHAT_TEMPLATE
 
+from localspec.server.protocols.responses import Responses
+
 PATH = {"type": "object", "properties": {"path": {"type": "string", "maxLength": 3}}, "required": ["path"]}
 READ = {"name": "read", "parameters": PATH}
 TOOLS = [{"type": "function", "function": READ}]
@@ -193,6 +195,16 @@ def test_the_model_is_told_what_was_left_out_and_reads_what_is_text(scripted):
     prompt = prompt_of(scripted, user(parts) + user("So?"), tools=[{"type": "file_search"}])
     assert "[Content of type input_audio was left out here: you cannot read it.]\na.txt\ncafé\nMenu\nsoup" in prompt
     assert prompt.index("not available here: file_search.") < prompt.index("<|im_start|>user")
+
+
+def test_all_of_a_turns_reasoning_items_are_replayed():
+    def thought(*texts):
+        return {"type": "reasoning", "summary": [{"text": text} for text in texts]}
+
+    call = {"type": "function_call", "name": "read", "arguments": "{}"}
+    items = [*user("Hi"), thought("First."), call, thought("Second."), call, thought()]
+    _, turn = Responses.model_validate({"input": items}).chat().messages
+    assert (turn["reasoning_content"], len(turn["tool_calls"])) == ("First.\nSecond.", 2)
 
 
 PATCH = '*** Begin Patch\n+"é"\n*** End Patch'

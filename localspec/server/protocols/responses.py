@@ -161,7 +161,9 @@ def _add_item(messages: list[Json], item: _Item, param: str, omissions: Omission
     if item.type == "reasoning":
         parts = item.content if isinstance(item.content, list) and item.content else item.summary or []
         texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-        turn(fresh=answered)["reasoning_content"] = text_of(texts, param, omissions)
+        own = turn(fresh=answered)
+        thoughts = own.get("reasoning_content"), text_of(texts, param, omissions)
+        own["reasoning_content"] = "\n".join(filter(None, thoughts))
     elif item.type in _CALLS:
         turn(fresh=False)["tool_calls"].append(_replayed_call(item))
     elif item.type.removesuffix("_output") in _CALLS:
