@@ -30,9 +30,8 @@ class Served:
 
     def answers_to(self, name: str) -> bool:
         paths = {os.path.realpath(os.path.expanduser(each)) for each in (name, self.path or "/")}  # noqa: PTH111
-        return len(paths) == 1 or name.lower().removesuffix(":latest") == (self.name or "").lower().removesuffix(
-            ":latest"
-        )
+        names = {each.lower().removesuffix(":latest") for each in (name, self.name or "")}
+        return len(paths) == 1 or len(names) == 1
 
 
 def served_models(url: str | None, key: str | None) -> list[tuple[Server, Served]]:
@@ -42,13 +41,17 @@ def served_models(url: str | None, key: str | None) -> list[tuple[Server, Served
         if (models := _models_of(server))[0].state == "no answer":
             raise LocalspecError(f"No localspec server answers at {server.url}. Check --url.")
         return [(server, model) for model in models]
-    places = [*running_servers(), *map(base_url, filter(None, [os.environ.get("LOCALSPEC_URL")]))]
-    servers = {place: server_at(place, key) for place in places}
-    found = []
+    servers = {place: server_at(place, key) for place in running_servers()}
     if service := service_server(key):
         servers[service.url] = service
-        if not ((state := manager.status()) and state.running):  # a connection would start it
-            found.append((servers.pop(service.url), Served(service.url, "sleeping")))
+    if named := os.environ.get("LOCALSPEC_URL"):
+        place = base_url(named)
+        spellings = (place.replace("//localhost:", f"//{host}:") for host in ("localhost", "127.0.0.1", "[::1]"))
+        if servers.keys().isdisjoint(spellings):
+            servers[place] = server_at(place, key)
+    found = []
+    if service and not ((state := manager.status()) and state.running):  # a connection would start it
+        found.append((servers.pop(service.url), Served(service.url, "sleeping")))
     return found + [(server, model) for server in servers.values() for model in _models_of(server)]
 
 

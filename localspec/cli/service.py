@@ -43,15 +43,16 @@ def install(*, options: EngineOptions, settings: Settings) -> None:
     options = replace(options, model=_absolute(options.model), draft=drafters, mmproj=mmproj)
     settings = replace(settings, embedding_model=settings.embedding_model and _absolute(settings.embedding_model))
     manager.check_manager()
-    # A download is better watched here, and a wrong option better refused here, than in the journal.
-    with manager.paused(), ProgressDisplay() as display:
-        asyncio.run(Embeddings(options, settings, display, require_card).load_once())
-        info = EngineWorker(options, display, check=require_card).load_once()
-    for warning in info.warnings:
-        note(f"Warning: {warning}")
     defaults = reply_flags(options.defaults) if options.defaults else []
     arguments = [*server_flags(settings), *engine_flags(options), *defaults, "--", options.model]
-    manager.install(arguments, str(address), settings.port, settings.api_key, card_record(info.device))
+    with manager.paused():
+        # A download is better watched here, and a wrong option better refused here, than in the journal.
+        with ProgressDisplay() as display:
+            asyncio.run(Embeddings(options, settings, display, require_card).load_once())
+            info = EngineWorker(options, display, check=require_card).load_once()
+        for warning in info.warnings:
+            note(f"Warning: {warning}")
+        manager.install(arguments, str(address), settings.port, settings.api_key, card_record(info.device))
     write(f"Installed in {manager.unit_folder()}. The first connection starts the server.\n")
     status()
 

@@ -22,7 +22,7 @@ from localspec.engine.worker.client import EngineWorker
 from localspec.errors import LocalspecError
 from localspec.server import listening
 from localspec.server.settings import Settings
-from localspec.service import unit_files
+from localspec.service import manager, unit_files
 from localspec.service.card import card_record, require_card
 from localspec.service.unit_files import PACKAGED, SERVICE, SOCKET
 
@@ -223,6 +223,29 @@ def test_an_install_takes_a_llama_server_line_and_ps_does_not_start_it(home, loc
     monkeypatch.setattr("httpx2.Client", lambda **_: pytest.fail("A connection would start the service."))
     assert localspec("ps")[1].split()[-7:] == ["-", "sleeping", "-", "-", "-", "-", "http://127.0.0.1:4321"]
     assert localspec("stop")[0] == 0
+
+
+def test_ps_does_not_start_a_service_that_the_variable_calls_localhost(home, localspec, monkeypatch):
+    manager.install([], "127.0.0.1", 4321, None, {})
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    monkeypatch.setenv("LOCALSPEC_URL", "localhost:4321/v1")
+    monkeypatch.setattr("httpx2.Client", lambda **_: pytest.fail("A connection would start the service."))
+    assert [line.split()[-1] for line in localspec("ps")[1].splitlines()] == ["SERVER", "http://127.0.0.1:4321"]
+
+
+@pytest.mark.parametrize("name", ["LOCALSPEC_OWN_MODELS_ONLY", "LMSTUDIO_HOME", "CUDA_HOME", "CUDA_PATH"])
+def test_the_unit_sees_the_models_and_the_toolkit_that_the_install_saw(home, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    manager.install([], "127.0.0.1", 4321, None, {})
+    assert [f"{name}=1"] in settings_of(units_in(home)[0], "Environment")
+
+
+def test_the_old_service_listens_again_if_the_new_units_cannot_be_written(home, localspec, tiny_llama, monkeypatch):
+    manager.install([], "127.0.0.1", 4321, None, {})
+    monkeypatch.setenv("ROCM_PATH", "/caf\udce9")
+    status, _, errors = localspec("service", "install", tiny_llama, "-c", 256, "-t", 1, "--port=4321")
+    assert status == 1 and "must be UTF-8" in errors
+    assert changes(home)[-2:] == ["stop localspec.socket localspec.service", "start localspec.socket"]
 
 
 def test_an_install_names_the_vision_tower_from_any_folder(home, localspec, seeing, monkeypatch):
