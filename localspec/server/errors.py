@@ -51,9 +51,13 @@ def unsupported(param: str, cure: str = "Leave it out.") -> ApiError:
 
 
 def unreadable(message: str, param: str | None, kind: str, gist: str) -> ApiError:
-    """For a part of a message. Claude Code drops the file from its history when an error has the added words."""
+    """For a part of a message. Claude Code drops the file from its history when an error has the added words.
+
+    `reason` is for a client to show its user, so it has neither those words nor the place in the request.
+    """
     hint = {"image": " Could not process image.", "document": " Could not process PDF."}.get(kind, "")
-    return ApiError(400, message + hint, param, "unsupported_content", gist=gist)
+    reason = message.replace(f" at {param}", "")
+    return ApiError(400, message + hint, param, "unsupported_content", {"reason": reason}, gist=gist)
 
 
 def model_in_use() -> ApiError:

@@ -178,9 +178,8 @@ class ServerClient:
             return PromptTooLongError(error["n_prompt_tokens"], error["n_ctx"])
         if error["code"] == "context_length_exceeded":
             return ContextOverflowError("The conversation is too long for the server's context.")
-        if error["code"] == "unsupported_content":  # without the words that are meant for programs
-            message = error["message"].removesuffix(" Could not process image.").replace(f" at {error['param']}", "")
-            return ImageError(f"The server answers: {message}")
+        if error["code"] == "unsupported_content":
+            return ImageError(f"The server answers: {error['reason']}")
         if error.get("type") == "request_too_large":
             return LocalspecError(f"The server answers: {error['message']}\n{_SMALLER}")
         if error["code"] == "invalid_api_key":

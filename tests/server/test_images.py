@@ -184,6 +184,7 @@ def test_a_new_image_that_cannot_be_seen_is_refused_and_an_old_one_is_not(reques
     error = response.json()["error"]
     assert (response.status_code, error["code"], error["param"]) == (400, "unsupported_content", "messages.2.content")
     assert cause in error["message"] and error["message"].endswith(" Could not process image.")
+    assert error["reason"].startswith("The image cannot be read. ") and "Could not process" not in error["reason"]
     server.post("/v1/messages", messages=[*messages, *user("Go on.")], max_tokens=1)
     assert "only as a note" in server.log and "iVBOR" not in server.log and "PNG\\r" not in server.log
 
