@@ -88,11 +88,18 @@ def closing_notice(
         return Notice(describe_error(error), error=True)
     if live.reply.ending == "length" and live.new_tokens == session.settings.max_tokens:
         return Notice("That is the limit set by -n. /continue goes on, and /set max_tokens default lifts it.")
+    if live.reply.ending == "length" and _server_has_room(live, session):
+        return Notice("That is the limit set by the server's -n. /continue goes on, and /set max_tokens N replaces it.")
     if live.reply.ending == "length":
         return Notice(f"The context is full.\n{_MORE_ROOM}", error=True)
     if live.reply.ending == "stop" and not live.has_text:
         return Notice("The model had nothing to add." if live.begun else "The model gave an empty reply.")
     return Notice("/continue goes on from there.") if live.reply.ending == "cancelled" and live.has_text else None
+
+
+def _server_has_room(live: LiveReply, session: Session) -> bool:
+    used = live.reply.totals.prompt + live.reply.totals.tokens
+    return isinstance(session.client, ServerClient) and session.info is not None and used < session.info.context
 
 
 def switch_of_model(before: str, after: str) -> list[Notice]:

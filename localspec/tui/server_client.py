@@ -92,24 +92,14 @@ class ServerClient:
                 )
             await self._ask("/tokenize", {"model": self.model, "content": ""})  # loads it
             properties = await self._ask("/props")
-        self.model, vision = properties["model_alias"], bool(properties.get("modalities", {}).get("vision"))
-        self._hides_images = not vision
-        return ModelSummary(
-            name=self.model,
-            path=Path(properties["model_path"]),
-            device=properties["device"],
-            threads=properties.get("threads", 0),
-            context=properties["default_generation_settings"]["n_ctx"],
-            drafters=tuple(properties["drafters"]),
-            parallel=properties["total_slots"],
-            warnings=tuple(properties["warnings"]),
-            chat_template=properties["chat_template"],
-            memory_bytes=properties.get("memory_bytes", 0),
-            sampling=properties["default_generation_settings"].get("params", {}),
-            sampling_without_thinking=properties.get("sampling_without_thinking", {}),
-            draft_len=properties.get("draft_len"),
-            vision=vision,
-        )
+        try:
+            info = _summary(properties)
+        except KeyError:
+            raise LocalspecError(
+                f"The server at {self.server.url} runs another version of localspec. Restart it, or add --local."
+            ) from None
+        self.model, self._hides_images = info.name, not info.vision
+        return info
 
     async def generate(self, request: Request, receive: Receive, stop: asyncio.Event) -> FinishReason:
         streaming = asyncio.create_task(self._stream(request, receive))
@@ -219,8 +209,27 @@ class _ChunkReader:
                 ids=tuple(token.id for token in tokens),
                 parts=parts,
                 tokens=tokens,
-                **{name: done[name] for name in ROUND_FIGURES if name in done},
+                **{name: done[name] for name in ROUND_FIGURES},
             )
+
+
+def _summary(properties: Json) -> ModelSummary:
+    return ModelSummary(
+        name=properties["model_alias"],
+        path=Path(properties["model_path"]),
+        device=properties["device"],
+        threads=properties["threads"],
+        context=properties["default_generation_settings"]["n_ctx"],
+        drafters=tuple(properties["drafters"]),
+        parallel=properties["total_slots"],
+        warnings=tuple(properties["warnings"]),
+        chat_template=properties["chat_template"],
+        memory_bytes=properties["memory_bytes"],
+        sampling=properties["default_generation_settings"]["params"],
+        sampling_without_thinking=properties["sampling_without_thinking"],
+        draft_len=properties["draft_len"],
+        vision=properties["modalities"]["vision"],
+    )
 
 
 def _body(request: Request) -> Json:

@@ -68,6 +68,27 @@ async def test_a_server_takes_a_draft_length_continues_and_counts_an_attachment(
         assert user.chat.attachments[0].tokens > 1000
 
 
+@in_event_loop
+async def test_a_servers_own_output_cap_is_not_taken_for_a_full_context(tiny_llama):
+    with running_server(tiny_llama, "--device=cpu", "-c", 256, "-n", 3) as server:
+        async with chat(client=ServerClient(Server(server.url))) as user:
+            await user.send("Hi")
+            assert user.reply.totals.tokens == 3 and "the server's -n" in user.notice
+            await user.send("/set max_tokens 999")
+            await user.send("/retry")
+            assert "The context is full" in user.notice
+
+
+@in_event_loop
+async def test_a_server_of_another_version_is_to_be_restarted(monkeypatch):
+    async def few_properties(*_):
+        return {"build_info": "localspec 0.0.1", "model_alias": "m"}
+
+    monkeypatch.setattr(ServerClient, "_ask", few_properties)
+    with pytest.raises(LocalspecError, match="another version"):
+        await ServerClient(Server("http://unused.test")).load(lambda _: None)
+
+
 @pytest.mark.parametrize(
     ("key", "options", "cure"),
     [
