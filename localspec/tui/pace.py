@@ -16,8 +16,7 @@ _GC_THRESHOLDS = gc.get_threshold()
 
 
 def engine_takes_every_core(info: ModelSummary) -> bool:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return info.threads >= cores
+    return info.threads >= len(os.sched_getaffinity(0))
 
 
 @contextmanager
