@@ -130,9 +130,8 @@ def running_server(
         *[f"--threads={threads}"] * bool(threads),
         *map(str, arguments),
     ]
-    variables = (
-        os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, [first_on_path, TESTS])))} | dict(environment)
-    )
+    paths = filter(None, [first_on_path, TESTS, TESTS.parent])  # this tree's localspec, from any working folder
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | dict(environment)
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, env=variables, stderr=log) as process:
         try:
             if descriptors:  # long before the server has imported what reads it
