@@ -152,7 +152,10 @@ def _time_waves(
 
     Every server gets a wave before any gets the next, in an order that reverses each time.
     """
-    fields = given_settings(workload.sampling) | {"seed": workload.sampling.seed, "max_tokens": workload.reply_tokens}
+    fields: dict[str, object] = given_settings(workload.sampling) | {
+        "seed": workload.sampling.seed,
+        "max_tokens": workload.reply_tokens,
+    }
     # Taking turns is as fast with any number of clients, so it is timed with one, and with the most that -np serves.
     in_turns = {1, max(count for count in workload.clients if count <= least_slots)}
     timed: dict[tuple[int, str], list[list[Wave]]] = {}
