@@ -43,6 +43,8 @@ class ContextOverflowError(LocalspecError):
 class ImageError(LocalspecError):
     """An image cannot be seen: it is damaged or past a limit, or the model has no vision tower."""
 
+    image_name = ""  # as in Image.name, if one image is at fault
+
 
 # What is shown without a traceback.
 USER_ERRORS = (LocalspecError, OSError, MemoryError)

@@ -150,7 +150,9 @@ def bench(
         from localspec.cli import projection
 
         asked = [prompt.chat for group in chosen.values() for prompt in group]
-        return projection.simulate_experts(options, asked, reply_tokens or (48 if quick else 256), seed or 0, json)
+        return projection.simulate_experts(
+            options, asked, reply_tokens or (48 if quick else 256), unless_minus_one(seed) or 0, json
+        )
     plan = make_plan(chosen, reply_tokens, unless_minus_one(seed), quick, depth, lengths, repetitions)
     with ProgressDisplay() as display:
         results = run_benchmark(options, engine_flags(options), plan, against, display)

@@ -118,7 +118,7 @@ def _drafters(parts: Mapping[str, list[str]], kept: list[str]) -> list[str]:
 
 
 def _card(parts: Mapping[str, list[str]], kept: list[str]) -> list[str]:
-    """-ngl 0 takes no card. -sm none takes the first of those that are named, or else the first there is."""
+    """-ngl 0 takes no card. -sm none takes the first of those that are named, or else hip:0."""
     if not parts[CARDS]:
         return []
     if "0" in parts[CARDS]:

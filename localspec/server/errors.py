@@ -1,6 +1,5 @@
 """The error responses."""
 
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -86,8 +85,7 @@ def api_error(error: Exception) -> ApiError:
             )
         return ApiError(400, message, "messages", "context_length_exceeded", details, gist="The prompt is too long.")
     if isinstance(error, ImageError):
-        named = re.match(r"The image at (\S+)", str(error))
-        return unreadable(str(error), named[1] if named else None, "image", error.gist)
+        return unreadable(str(error), error.image_name.removeprefix("at ") or None, "image", error.gist)
     if isinstance(error, WorkerHangError):
         return ApiError(500, f"{error} Send the request again.", code="engine_crashed", gist="The engine hung.")
     if isinstance(error, WorkerCrashError):

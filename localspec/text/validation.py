@@ -16,7 +16,7 @@ _DIALECTS = (Draft202012Validator, Draft7Validator, Draft4Validator)  # few sche
 
 
 def field_name(path: Iterable[object]) -> str:
-    return ".".join(str(step)[:40] for step in path)
+    return ".".join(" ".join(str(step)[:40].splitlines()) for step in path)
 
 
 def violation(root: Schema, value: object, subschemas: list[object] | None = None) -> str | None:

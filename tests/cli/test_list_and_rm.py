@@ -50,6 +50,13 @@ def test_list_agrees_with_fit_to_the_byte_and_plans_a_file_once(cli, home, tiny_
     assert verdicts(needed - 1) == [False, False]
 
 
+def test_list_needs_no_cache_folder(cli, home, tiny_llama, tmp_path, monkeypatch):  # noqa: F811
+    (blocked := tmp_path / "a file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(blocked))
+    home.ollama("tiny/1b", tiny_llama.read_bytes())
+    assert "tiny:1b" in (listed := cli("list")).out and listed.status == 0
+
+
 def test_a_bad_file_has_its_row_until_it_is_replaced(cli, home, tiny_llama):  # noqa: F811
     def row():
         return next(line for line in cli("list").out.splitlines() if "LM Studio" in line).split()

@@ -35,11 +35,13 @@ int owner_of(const void* address);
 
 // ---- peers.cpp ----
 
+struct Launch;
+
 void allow_access(int card, int peer);
 void mark_shared(const void* start);
 void mark_pinned(const void* start, bool cuda);
 // Before a launch. Returns a fault if its arguments point into memory that the card cannot reach.
-std::string begin_launch(int card, bool cuda, const std::vector<char>& arguments, bool may_give_way);
+std::string begin_launch(int card, bool cuda, const Launch& launch, bool may_give_way);
 // After it: whether a lane gave way to another card, so that the launch must be run again.
 bool gave_way();
 // Whether any data has landed since this was last asked. A launch that gave way may then get further.

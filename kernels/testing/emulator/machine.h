@@ -53,7 +53,7 @@ EMULATOR_EXPORT void check_uniform(uint32_t value, int line);
 EMULATOR_EXPORT uint64_t nanoseconds();
 
 // A lane waits for another card. It may be ended here, and its whole launch run again later, so a kernel that pauses
-// must have no barrier, and must do no harm by starting over.
+// must do no harm by starting over.
 EMULATOR_EXPORT void pause();
 // Sixteen bytes, which may be late or damaged if they go to another card.
 EMULATOR_EXPORT void store_shared(void* address, const void* words);

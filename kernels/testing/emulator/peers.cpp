@@ -15,7 +15,6 @@ namespace emulator {
 namespace {
 
 struct LateWords {
-  char* address;
   int sender;
   char bytes[12];
 };
@@ -23,7 +22,7 @@ struct LateWords {
 std::set<std::pair<int, int>> allowed;
 std::set<const void*> shared_blocks;
 std::map<const void*, bool> pinned_by_cuda;
-std::vector<LateWords> on_the_bus;
+std::map<char*, LateWords> on_the_bus;  // by address
 std::string bus;
 int running_card;
 bool can_give_way, has_given_way, has_moved;
@@ -34,9 +33,12 @@ void allow_access(int card, int peer) { allowed.emplace(card, peer); }
 void mark_shared(const void* start) { shared_blocks.insert(start); }
 void mark_pinned(const void* start, bool cuda) { pinned_by_cuda[start] = cuda; }
 
-std::string begin_launch(int card, bool cuda, const std::vector<char>& arguments, bool may_give_way) {
+std::string begin_launch(int card, bool cuda, const Launch& launch, bool may_give_way) {
+  const std::vector<char>& arguments = launch.arguments;
   running_card = card, can_give_way = may_give_way, has_given_way = false;
   bus = getenv("EMULATOR_BUS") ? getenv("EMULATOR_BUS") : "";
+  // A card sees its own stores, such as its count of passes, and the host a fault. Only packets can be late.
+  if (bus == "late" && (strcmp(launch.name, "collective") || !may_give_way)) bus = "";
   for (size_t at = 0; at + sizeof(void*) <= arguments.size(); at += sizeof(void*)) {
     const void* address;
     memcpy(&address, &arguments[at], sizeof address);
@@ -51,9 +53,10 @@ std::string begin_launch(int card, bool cuda, const std::vector<char>& arguments
 
 bool gave_way() {
   if (has_given_way)
-    std::erase_if(on_the_bus, [](const LateWords& late) {
+    std::erase_if(on_the_bus, [](const auto& each) {
+      const auto& [address, late] = each;
       if (late.sender == running_card) return false;
-      if (owner_of(late.address) != kNobody) memcpy(late.address, late.bytes, 12);
+      if (owner_of(address) != kNobody) memcpy(address, late.bytes, 12);
       return has_moved = true;
     });
   return has_given_way;
@@ -75,7 +78,9 @@ void store_shared(void* address, const void* words) {
   memcpy(landing, words, 16);
   if (damaged && uintptr_t(address) / 16 % 100 == 7) landing[5] ^= 4;
   if (owner != running_card && bus == "late" && memcmp(target, landing, 16)) {
-    memcpy(on_the_bus.emplace_back(LateWords{target, running_card, {}}).bytes, landing, 12);
+    const auto [late, is_new] = on_the_bus.try_emplace(target, LateWords{running_card, {}});
+    memcpy(late->second.bytes, landing, 12);
+    has_moved |= is_new;
     memcpy(landing, target, 12);
   }
   has_moved |= memcmp(target, landing, 16) != 0;

@@ -212,7 +212,7 @@ int wait_until(Stream* stream, uint64_t position) {
 // `graph_nodes` is 0 for a plain launch.
 bool execute(Stream* stream, Launch launch, size_t graph_nodes) {
   const uint64_t seed = strtoull(setting("EMULATOR_SEED", "0").c_str(), nullptr, 10);
-  stream->fault = begin_launch(stream->card, stream->cuda, launch.arguments, stream->patient);
+  stream->fault = begin_launch(stream->card, stream->cuda, launch, stream->patient);
   if (stream->fault.empty()) stream->fault = apply_defects(launch, graph_nodes);
   if (stream->fault.empty()) {
     stream->fault = run(launch, seed << 32 | stream->done);

@@ -164,7 +164,9 @@ class CpuDevice(HostDevice):
                 array = self._packed[operand]
             case GgufTensor():
                 array = operand.data
-            case np.ndarray() if operand.flags.c_contiguous and operand.dtype in (np.float32, np.uint8):
+            case np.ndarray() if operand.flags.c_contiguous and (
+                operand.dtype in (np.float32, np.uint8) or operand.dtype.fields
+            ):
                 array = operand
             case _:
                 raise TypeError(f"{operand!r} has no address")

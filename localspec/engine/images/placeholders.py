@@ -93,7 +93,7 @@ class Placeholders:
         except ImageError as error:
             if image.is_new:
                 refusal = ImageError(f"The image{' ' * bool(image.name)}{image.name} cannot be read. {error}")
-                refusal.gist = error.gist
+                refusal.gist, refusal.image_name = error.gist, image.name
                 raise refusal from None
             self._lengths.pop(index, None)
             self._warn(f"An earlier image, or a tool's, reaches the model only as a note. {error}")

@@ -26,7 +26,7 @@ from localspec.engine.loading.planning import plan_model
 from localspec.engine.loading.sizing import SHORTEST_DEFAULT_CONTEXT
 from localspec.engine.loading.sources import ModelFiles, Source
 from localspec.engine.requests import EngineOptions
-from localspec.errors import USER_ERRORS
+from localspec.errors import USER_ERRORS, LocalspecError
 from localspec.files.validation import table
 from localspec.files.versioned import read_versioned, write_versioned
 from localspec.gguf.pooling import PoolingType, pooling_of
@@ -96,7 +96,7 @@ def overviews(models: Iterable[Listed], warn: Callable[[str], None]) -> Iterator
     finally:  # also after Ctrl+C, or once the reader of a pipe has gone
         if used.keys() - saved.keys():
             older = [item for item in saved.items() if item[0] not in used][-_MOST_UNUSED:]
-            with suppress(OSError):  # the next listing is slower, but the same
+            with suppress(OSError, LocalspecError):  # the next listing is slower, but the same
                 write_versioned(saved_path, _VERSION, {"files": dict(older) | used})
 
 

@@ -107,7 +107,8 @@ def markdown_pieces(text: str, first: Piece) -> Iterator[Piece]:
                     margin = inside.margin if inside else line.removesuffix(line.lstrip(" \t>"))
                     piece = Piece(at, at, margin, inside, gap)
                 else:
-                    piece = Piece(at, at, inside=inside if isinstance(inside, Fence) else None)
+                    inside = inside if isinstance(inside, Fence) else None
+                    piece = Piece(at, at, inside=inside)
                 weight, previous = 0, ""
         if closes:
             inside = None

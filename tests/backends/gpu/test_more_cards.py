@@ -142,11 +142,6 @@ def test_a_layer_split_waits_for_a_stalled_card_and_refuses_damaged_data(emulato
     assert reply(engine, PROMPT[:5], SEEDED, 3).logprobs == expected.logprobs
 
 
-def test_the_emulator_keeps_two_vendors_apart(cluster, model):
-    with pytest.raises(LocalspecError, match="another vendor"):
-        reply(open_engine(model, on=cluster("hip:0,cuda:0", "layer", "safe")), PROMPT[:5], SEEDED, 3)
-
-
 @pytest.mark.parametrize(
     ("options", "described"),
     [

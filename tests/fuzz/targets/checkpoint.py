@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import struct
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from localspec.gguf.reader import open_gguf
 
 IS_JSON = True
 
-_SHARD = "shard.safetensors"
+_SHARD, _ZEROS = "shard.safetensors", 8192
+_DATA = bytes(_ZEROS) + struct.pack("<128h", *range(128))
 _FILES = ("config", "generation_config", "tokenizer", "tokenizer_config", "added_tokens", "model.safetensors.index")
 _FILES += ("preprocessor_config",)
 _TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 8, "patch_size": 2}
@@ -103,7 +105,22 @@ def seeds():
             "table": table,
         }
         checkpoints.append(json.dumps(files).encode())
-    return [*checkpoints, json.dumps(_with_tower(files)).encode()]
+    return [*checkpoints, json.dumps(_paroquant(files)).encode(), json.dumps(_with_tower(files)).encode()]
+
+
+def _paroquant(files):
+    """One quantized matrix. Only its pairs need other values than zeros."""
+    config = _CONFIG | {"model_type": "llama", "intermediate_size": 128}
+    convert_network(language_model_config(Settings(Path(), config)), table := _Table())
+    del table[f"{(stem := 'model.layers.0.mlp.down_proj')}.weight"]
+    for suffix, dtype, shape, start in (
+        *(("qweight", "I32", [128, 1], 0), ("qzeros", "I32", [1, 1], 0), ("scales", "F16", [1, 8], 0)),
+        *(("pairs", "I16", [1, 128], _ZEROS), ("theta", "F16", [1, 64], 0), ("channel_scales", "F16", [1, 128], 0)),
+    ):
+        end = start + math.prod(shape) * int(dtype[1:]) // 8
+        table[f"{stem}.{suffix}"] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    config["quantization_config"] = {"quant_method": "paroquant", "bits": 4, "group_size": 128, "krot": 1}
+    return files | {"config": config, "table": table}
 
 
 def _with_tower(files):
@@ -129,7 +146,7 @@ def target(folder):
         for name in files.keys() & _FILES:
             (checkpoint / f"{name}.json").write_text(json.dumps(files[name]))
         table = json.dumps(files.get("table")).encode()
-        (checkpoint / _SHARD).write_bytes(len(table).to_bytes(8, "little") + table + bytes(8192))
+        (checkpoint / _SHARD).write_bytes(len(table).to_bytes(8, "little") + table + _DATA)
         if convert_mmproj(checkpoint, output):
             assert open_gguf(output).tensors
         convert_checkpoint(checkpoint, output, "F16")
