@@ -76,13 +76,13 @@ def _cards(folder: Path) -> Iterator[Table]:
     rows: list[Row] = []
     for cards in range(1, MAX_CARDS + 1):
         f16, int8 = (Deployment(folder, Setup(cards=cards, int8=each)) for each in (False, True))
-        rounds = {f"{each >> 10}k": f16.round(each).seconds * 1000 for each in (SHORT, AGENT)}
+        rounds = {f"ms at {each >> 10}k": f16.round(each).seconds * 1000 for each in (SHORT, AGENT)}
         prefills = {
             "f16 tok/s": NEW_TOKENS / f16.prefill(0).seconds,
             "int8 tok/s": NEW_TOKENS / int8.prefill(0).seconds,
         }
         rows.append({"cards": cards, **rounds, **prefills})
-    yield Table(f"A tensor split: ms a round at each context, and a prefill of {NEW_TOKENS:,} tokens", rows)
+    yield Table(f"A tensor split: a round at each context, and a prefill of {NEW_TOKENS:,} tokens", rows)
     yield profile(f"A round at 1k of context, on the slowest of {MAX_CARDS} cards", f16.round(SHORT))
 
 

@@ -60,7 +60,7 @@ def read(text: str) -> Any:
         raise ValueError(", ".join(filter(None, [error.context, error.problem])) + place) from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).partition("\n")[0]) from None
-    except (KeyError, AttributeError, IndexError):  # PyYAML's answer to `!!bool maybe`
+    except (KeyError, AttributeError, IndexError, TypeError):  # PyYAML's answer to `!!bool maybe`, or a tagged key
         raise ValueError("a value does not fit its tag") from None
 
 

@@ -1,5 +1,6 @@
 """qwen35 and qwen35moe: Gated DeltaNet in most layers, and gated attention in the others."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,6 +34,7 @@ class DeltaNet:
             for fused, parts in (("attn_qkv_gate", mixed), ("ssm_beta_alpha", gates))
             for matrix in weights.stacked(f"{block}.{fused}", {f"{block}.{k}": n for k, n in parts.items()}, width)
         ]
+        self.output = weights.matrix(f"{block}.ssm_out", width, values)
         self.recurrence = Recurrence(
             key_heads=key_heads,
             value_heads=heads,
@@ -47,8 +49,8 @@ class DeltaNet:
                 "records", taps - 1 + MAX_REPLAY + MAX_DECODE_ROWS, channels + 2 * heads, tail=taps - 1
             ),
             sigmoid_gate=sigmoid_gate,
+            granule=math.lcm(size, self.output.block) // size,
         )
-        self.output = weights.matrix(f"{block}.ssm_out", width, values)
         self.sharding = self.recurrence.sharding([size, size], [size, size, 1, 1])  # q, k; v, z, beta, alpha
 
     def __call__(self, p: Recorder, x: Tensor, *, residual: bool = True) -> Tensor:

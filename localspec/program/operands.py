@@ -308,6 +308,7 @@ class Recurrence:
     state: Buffer  # for each slot, one row of value_heads * size * size, in the device's own order
     records: Ring  # the q, k, v, beta and alpha of recent positions, before any arithmetic
     sigmoid_gate: bool = False  # on the output, in place of silu
+    granule: int = 1  # key heads that stay on one card, as their outputs share a quantization block
 
     @property
     def taps(self) -> int:
@@ -317,7 +318,7 @@ class Recurrence:
         """Of sections with that many columns for each key head, then of those with that many for each value head."""
         rounds = self.value_heads // self.key_heads  # the value heads go round the key heads
         sections = *key_sizes, *(size for size in value_sizes for _ in range(rounds))
-        return Sharding("DeltaNet key heads", self.key_heads, sections)
+        return Sharding("DeltaNet key heads", self.key_heads, sections, self.granule)
 
 
 @dataclass(frozen=True, eq=False)

@@ -135,6 +135,17 @@ def test_a_batch_reads_the_weights_once_and_a_lone_request_has_the_same_launches
     assert 3 * own < total(together.target, "read") - total(alone.target, "read") < 4 * own
 
 
+def test_four_cards_send_half_as_much_again_as_two_and_are_faster(deployed):
+    two, four = (deployed(cards=cards).round(SHORT) for cards in (2, 4))
+    sent_by_two, sent_by_four = (sum(cost.bytes.bus for _, cost in each.target) for each in (two, four))
+    assert sent_by_four == pytest.approx(1.5 * sent_by_two, rel=0.02) and four.seconds.middle < two.seconds.middle
+
+
+def test_paroquants_rotations_add_under_a_twentieth_to_a_round(deployed):
+    rotated, plain = (deployed(model=model).round(SHORT).seconds for model in ("PARO", "PARO-unrotated"))
+    assert 1 < (rotated / plain).favourable < 1.05 and 1 < (rotated / plain).unfavourable < 1.05
+
+
 def test_two_cards_halve_the_bytes_and_exchange_16_bits_a_value_twice_a_layer(deployed):
     one, two = (deployed(Setup(QUICK, cards=cards)) for cards in (1, 2))
     verify = two.round(SHORT).target

@@ -54,6 +54,12 @@ def test_the_headline_model_fits_its_whole_context_on_two_cards(headline):
     assert found.checkpoint_bytes == pytest.approx(195 << 20, rel=0.02)
 
 
+@pytest.mark.parametrize("cards", [3, 4])
+def test_the_headline_model_splits_by_tensors_on_three_cards_and_four(headline, cards):
+    found = fit(headline, cards=cards)
+    assert found.fits and found.device.endswith("R9700s, tensor split") and len(found.places) == cards
+
+
 def test_q6_with_mtp_fits_200000_tokens_on_one_card(tmp_path):
     write_synthetic_model(tmp_path / "q6.gguf", "UD-Q6_K_XL")
     options = EngineOptions(str(tmp_path / "q6.gguf"), draft="mtp", cache_type_k="q8_0", cache_type_v="q5_1")

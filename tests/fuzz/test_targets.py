@@ -2,6 +2,7 @@
 
 import os
 import random
+from pathlib import Path
 
 import pytest
 
@@ -28,3 +29,10 @@ def test_models_of_odd_shapes_run_or_are_refused(name, tmp_path):
     with opened(name, tmp_path) as attempt:
         assert attempt(b"")
         assert sum(attempt(rng.randbytes(400)) for _ in range(INPUTS)) > INPUTS // 5
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).with_name("found").iterdir()), ids=lambda path: path.name)
+def test_a_mended_finding_is_taken_or_refused(path, tmp_path):
+    """Each file is named for its target, which raises if the fault is back."""
+    with opened(path.name.partition("-")[0], tmp_path) as attempt:
+        assert attempt(path.read_bytes()) == path.name.startswith("notations")
