@@ -89,7 +89,7 @@ def card_problem(card: Card) -> str | None:
 def named_cards(name: str) -> list[tuple[Kind, int | None]]:
     """Of a --device value such as hip, hip:0,1 or hip:0,cuda:0. It is empty for any other kind of device."""
     if (bare := (name := name.lower()).removesuffix(":")) in KINDS:
-        return [(cast(Kind, bare), None)]
+        return [(bare, None)]
     if name.partition(":")[0] not in KINDS:
         return []
     cards: list[tuple[Kind, int | None]] = []
