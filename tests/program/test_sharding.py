@@ -190,6 +190,11 @@ def test_a_rank_owns_whole_granules_in_every_section():
         sharding.owned(Shard(0, 5))
 
 
+def test_fewer_granules_than_ranks_are_refused_however_many_units_they_hold():
+    with pytest.raises(IndivisibleError, match="Too few panels to share among 4 cards: only 3"):
+        Sharding("panels", 192, granule=64, gathered=True).owned(Shard(0, 4))
+
+
 def test_ranks_that_share_a_kv_head_share_out_its_query_heads_evenly():
     sharding = Sharding("KV heads", 2, (60, 10, 10), queries=6, replicated=2)
     assert [sharding.owned_queries(Shard(rank, 3)) for rank in range(3)] == [range(3), range(3, 6), range(6, 12)]

@@ -49,7 +49,7 @@ class Sharding:
             return range(start * self.queries, stop * self.queries)
         # The owners of a unit need shards of one shape, or their copies of its KV cache would round differently.
         units = [rank * self.units // shard.world for rank in range(shard.world)]
-        if any(self.queries % units.count(unit) for unit in units):
+        if self.granule > 1 or any(self.queries % units.count(unit) for unit in units):
             raise IndivisibleError(
                 f"Too few {self.name} to share among {shard.world} cards: only {granules}.\nUse --split layer."
             )
