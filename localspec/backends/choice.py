@@ -100,7 +100,9 @@ def _open_cards(
 ) -> Device:
     # Replicated ops must give the same bits on every card, so all take rank 0's variants.
     variants, transport, speed = variants_for(cards[0], safe), surest_transport(cards), _USUAL_LINK_SPEED
-    if len(cards) > 1 and transport == "safe" and split_options.split != "layer":
+    # Only a tensor split has a choice of transports, and cards that differ get one only if it is asked for.
+    alike = len({card.compute_units for card in cards}) == 1
+    if len(cards) > 1 and transport == "safe" and (split_options.split == "tensor" if split_options.split else alike):
         if tested:
             link = try_link(cards, safe_kernels=safe)
             transport, speed = link.way, link.speeds[link.way]

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from support.gguf_edit import with_noisy_output
 from support.replies import acceptance, check_early_stops, fix_length, open_engine, reply
 from support.tiny_models import make_gguf
 
+from localspec.backends import choice
+from localspec.backends.capacity import LinkSpeed
 from localspec.backends.choice import open_device
 from localspec.backends.device import DeviceFaultError
 from localspec.backends.gpu.checks import isolation
@@ -207,6 +210,30 @@ def test_planning_and_a_layer_split_never_touch_peer_access(model, monkeypatch):
     assert execute(["fit", str(model), "--device", "hip:0,1,2,3"]) == 0
     with open_engine(model, device="hip:0,1,2", split="layer", context=256) as engine:
         assert "layer split" in engine.info.device
+
+
+def test_cards_that_differ_try_peer_access_only_for_a_tensor_split_that_is_asked_for(monkeypatch):
+    def choose_card(found, index):
+        return replace(found.cards[index], compute_units=64 >> index)
+
+    tried, report = [], link_test.LinkReport("fast", None, {"fast": LinkSpeed()})
+    monkeypatch.setattr(choice, "choose_card", choose_card)
+    monkeypatch.setattr(choice, "try_link", lambda cards, **_: tried.append(cards) or report)
+    for name in ("auto", "hip:0,1"):
+        open_device(name).close()
+    assert not tried
+    open_device("hip:0,1", split_options=SplitOptions("tensor")).close()
+    assert len(tried) == 1
+
+
+@pytest.mark.parametrize(("graphs", "cause"), [("refused", "refused the test"), ("faulting", "did not finish")])
+def test_cards_whose_graphs_fail_still_find_an_exchange(emulator, monkeypatch, graphs, cause):
+    emulator.refuse_graphs() if graphs == "refused" else emulator.set_defects("collective:fault:graph")
+    report = link_test.try_link(cards := survey("hip").cards[:2], safe_kernels=False)
+    assert report.way == "safe" and cause in report.why_not_fast.partition(";")[0]
+    peer_record.forget_peer_faults(cards)
+    monkeypatch.setenv("LOCALSPEC_GRAPHS", "0")
+    assert link_test.try_link(cards, safe_kernels=False).way == "fast"
 
 
 def test_doctor_tests_each_vendors_cards_together_and_the_relay(monkeypatch, capfd):

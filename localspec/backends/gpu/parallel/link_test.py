@@ -16,8 +16,8 @@ from localspec.backends.gpu.parallel.cluster import Cluster
 from localspec.backends.gpu.parallel.link import DAMAGE_CURE, Link, NoPeerAccessError
 from localspec.backends.gpu.parallel.peer_record import PeerRecord
 from localspec.backends.gpu.runtime.cards import open_driver
-from localspec.backends.gpu.runtime.driver import Card
-from localspec.backends.gpu.variants import Variants
+from localspec.backends.gpu.runtime.driver import Card, LaunchError, OutOfMemoryError
+from localspec.backends.gpu.tuning_file import variants_for
 from localspec.backends.placement import Placement
 from localspec.errors import DeviceLostError, LocalspecError
 from localspec.program import ops
@@ -33,6 +33,8 @@ _ROUND_ROWS, _LONG_ROWS = 8, 64  # those of the 27B's usual round, and enough to
 _ROWS = (1, _ROUND_ROWS, 3, _LONG_ROWS, _ROUND_ROWS)
 _MOST_VALUE = 1 << 11  # whole numbers below it, and sums of four, are not rounded on the bus
 _HASTE = 8
+_FAULTS = (ChildEndedError, DeviceLostError)
+_REFUSALS = (LaunchError, OutOfMemoryError)  # of a graph, or of the fine-grained memory that a mailbox on a card needs
 
 
 @dataclass(frozen=True)
@@ -69,17 +71,22 @@ def try_link(cards: Sequence[Card], *, safe_kernels: bool) -> LinkReport:
             try:
                 with record.attempt():
                     speed = speed_of("fast")
-            except (ChildEndedError, DeviceLostError) as error:
+            except _FAULTS as error:
                 reason = record.remember(f"the test of peer access did not finish: {cause_of(error)}")
             except NoPeerAccessError:
                 reason = "the cards have no peer access, which needs a large BAR, iommu=pt and the CPU's own slots"
+            except _REFUSALS as error:
+                reason = f"the runtime refused the test of peer access: {cause_of(error)}"
             else:
                 if speed:
                     return LinkReport("fast", None, {"fast": speed, surest: sure})
                 reason = "data written into another card's memory was damaged, or did not arrive"
-        if speed := speed_of("host"):
-            return LinkReport("host", reason, {"host": speed, surest: sure})
-        reason += "; a running kernel did not see another card's data in the host's memory"
+        try:
+            if speed := speed_of("host"):
+                return LinkReport("host", reason, {"host": speed, surest: sure})
+            reason += "; a running kernel did not see another card's data in the host's memory"
+        except (*_FAULTS, *_REFUSALS) as error:
+            reason += f"; the test of the host exchange did not finish: {cause_of(error)}"
         return LinkReport(surest, reason, {surest: sure})
 
 
@@ -91,7 +98,8 @@ def _time_all_reduces(cards: Sequence[Card], way: Transport, safe: bool, width: 
     steps = list(zip([None, *sums], sums, strict=False))  # each adds to the one before
     chains = ([ops.AllReduce(Shard(rank, world), x, *step) for step in steps] for rank in range(world))
     programs = [Program((load, *chain, save), _LONG_ROWS) for chain in chains]
-    devices = (GpuDevice(open_driver(card.kind, card.index), 1, Variants(), safe=safe) for card in cards)
+    variants = variants_for(cards[0], safe)  # which say whether graphs may be used
+    devices = (GpuDevice(open_driver(card.kind, card.index), 1, variants, safe=safe) for card in cards)
     with closing(Cluster(devices, transport=surest_transport(cards))) as cluster:
         shards = Shards([{programs[0]: own} for own in programs])
         cluster.load(Placement(cluster.capacities(), "tensor", shards), lambda *_: None)
