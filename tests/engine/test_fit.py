@@ -112,6 +112,12 @@ def test_an_entry_that_is_not_downloaded_is_a_labelled_estimate_close_to_the_pla
         fit(EngineOptions("qwen3.8-27b:Q8_0"), 1)
 
 
+@pytest.mark.parametrize(("name", "gigabytes"), [("smollm2-1.7b", 3.4), ("qwen3.8-27b-paro", 19)])
+def test_a_checkpoints_download_is_larger_than_its_gguf_unless_it_is_quantized(name, gigabytes, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    assert fit(EngineOptions(name, draft="none"), 1).download_bytes == pytest.approx(gigabytes * 1e9, rel=0.06)
+
+
 def test_the_command_also_says_what_a_server_would_take(capsys):
     def printed(*arguments):
         assert execute(["fit", "qwen3.8-27b", "--cards", "1", *arguments]) == 0
