@@ -125,3 +125,17 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def gather_downloads(
+    sources: Sequence[tuple[Device, Region]], fetch: Callable[[Device, list[Region]], Download]
+) -> Download:
+    """Asks each device once for all its regions. The arrays are in the order of `sources`."""
+    devices = dict.fromkeys(device for device, _ in sources)
+    downloads = {device: fetch(device, [region for at, region in sources if at is device]) for device in devices}
+
+    def in_order() -> list[NDArray[Any]]:
+        arrays = {device: iter(download()) for device, download in downloads.items()}
+        return [next(arrays[device]) for device, _ in sources]
+
+    return in_order

@@ -7,7 +7,15 @@ from typing import Any
 from numpy.typing import NDArray
 
 from localspec.backends.capacity import Capacities
-from localspec.backends.device import Device, Download, ExpertCounts, LoadProgress, Stopwatch, WriteMasks
+from localspec.backends.device import (
+    Device,
+    Download,
+    ExpertCounts,
+    LoadProgress,
+    Stopwatch,
+    WriteMasks,
+    gather_downloads,
+)
 from localspec.backends.placement import Placement
 from localspec.program.batch import Batch
 from localspec.program.operands import Buffer, Region
@@ -92,14 +100,4 @@ class RoutedDevice(Device):
             self._main.close()
 
     def _gather(self, regions: Sequence[Region], fetch: Callable[[Device, list[Region]], Download]) -> Download:
-        sources = [self._holders[buffer][0] for buffer, _, _ in regions]
-        downloads = {
-            device: fetch(device, [each for each, at in zip(regions, sources, strict=True) if at is device])
-            for device in dict.fromkeys(sources)
-        }
-
-        def in_order() -> list[NDArray[Any]]:
-            arrays = {device: iter(download()) for device, download in downloads.items()}
-            return [next(arrays[device]) for device in sources]
-
-        return in_order
+        return gather_downloads([(self._holders[region[0]][0], region) for region in regions], fetch)

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from localspec.backends.device import (
     LoadProgress,
     Stopwatch,
     WriteMasks,
+    gather_downloads,
 )
 from localspec.backends.gpu.calls import Call
 from localspec.backends.gpu.device import GpuDevice, for_rows
@@ -135,16 +136,14 @@ class Cluster(Device):
             card.open_copy_stream(staging_bytes // len(self.cards))
 
     def copy_to_host(self, regions: Sequence[Region]) -> Download:
-        sources = [self._sources(buffer) for buffer, _, _ in regions]
-        by_card: dict[GpuDevice, list[Region]] = defaultdict(list)
-        for (_, start, count), parts in zip(regions, sources, strict=True):
-            for card, part in parts:
-                by_card[card].append((part, start, count))
-        downloads = {card: card.copy_to_host(own) for card, own in by_card.items()}
+        sources = [
+            [(card, (part, start, count)) for card, part in self._sources(buffer)] for buffer, start, count in regions
+        ]
+        download = gather_downloads(list(chain(*sources)), lambda card, own: card.copy_to_host(own))
 
         def joined() -> list[NDArray[Any]]:
-            arrays = {card: iter(download()) for card, download in downloads.items()}
-            return _joined([[next(arrays[card]) for card, _ in parts] for parts in sources])
+            arrays = iter(download())
+            return _joined([[next(arrays) for _ in parts] for parts in sources])
 
         return joined
 
