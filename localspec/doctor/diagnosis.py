@@ -18,7 +18,7 @@ from localspec.backends.gpu.parallel import link_test
 from localspec.backends.gpu.parallel.peer_record import forget_peer_faults
 from localspec.backends.gpu.runtime import cards, deadlines, libraries, system
 from localspec.backends.gpu.runtime.driver import Card, Kind
-from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, PREFILL_SWITCH
+from localspec.backends.gpu.tuning_file import GRAPHS_SWITCH, PREFETCH_SWITCH, PREFILL_SWITCH
 from localspec.doctor import examination
 from localspec.doctor.examination import Profile, SelfTest, Sizes
 from localspec.doctor.hardware import Hardware, hardware_of, sysfs_folder
@@ -32,7 +32,8 @@ _VARIABLES = (
     *cards.VISIBILITY["hip"],
     cards.ARCHITECTURE_OVERRIDE,
     link_test.SETTING,
-    *("ROCM_PATH", "HIP_PATH", *libraries.HIP_SETTINGS, GRAPHS_SWITCH, PREFILL_SWITCH, deadlines.TIMEOUT_SETTING),
+    *("ROCM_PATH", "HIP_PATH", *libraries.HIP_SETTINGS),
+    *(GRAPHS_SWITCH, PREFILL_SWITCH, PREFETCH_SWITCH, deadlines.TIMEOUT_SETTING),
 )
 
 
