@@ -70,7 +70,7 @@ def _weight_bytes(call: Call) -> int:
 def _matmul(kind: Type, shape: speeds.Shape, rows: int, pass_kind: PassKind, int8: bool = False) -> tuple[Call, Cost]:
     """The launch that multiplies, without those that prepare its operands."""
     most = max(rows, MAX_DECODE_ROWS)
-    program = replace(speeds.rotation(kind, replace(shape, rotation_bytes=1), most, 1), kind=pass_kind)
+    program = replace(speeds.matmul_chain(kind, replace(shape, cycled_bytes=1), most, 1), kind=pass_kind)
     [last] = price(lower(program, most, Variants(int8_prefill=int8))[-1:], program.limits, Batch(Span(0, rows)))
     return last
 

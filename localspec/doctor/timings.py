@@ -58,7 +58,7 @@ def open_card(card: Card, safe: bool) -> closing[GpuDevice]:
 
 def gigabytes_per_second(card: Card, safe: bool, kind: Type, shape: speeds.Shape) -> float:
     """Of the GEMV's weights as the card holds them, launch overhead included."""
-    program = speeds.rotation(kind, shape, MAX_DECODE_ROWS, turns=8)
+    program = speeds.matmul_chain(kind, shape, MAX_DECODE_ROWS, turns=8)
     with open_card(card, safe) as device:
         device.load_programs([program])
         seconds = min(_pass_seconds(device, program, Span(0, speeds.ROWS)))
@@ -94,7 +94,7 @@ def time_ceilings(card: Card, safe: bool, mebibytes: int, launches: int) -> list
 
 def time_matmul(card: Card, safe: bool, kind: Type, shape: speeds.Shape, counts: Sequence[int]) -> list[Timing]:
     """The GEMV at one sequence's row counts and the GEMM at the others, and then the GEMV at those of a batch."""
-    decode = speeds.rotation(kind, shape, max(counts), 1)
+    decode = speeds.matmul_chain(kind, shape, max(counts), 1)
     prefill = replace(decode, kind=PassKind.PREFILL)
     passes = [(decode if rows <= MAX_DECODE_ROWS else prefill, rows, "") for rows in counts]
     passes += [(decode, rows, " of a batch") for rows in counts if MAX_DECODE_ROWS < rows <= constant("GEMV_ROWS")]

@@ -22,7 +22,7 @@ from localspec.cli.main import execute
 from localspec.doctor import diagnosis, rounds
 from localspec.doctor.examination import Sizes
 
-SHAPE = speeds.Shape("down", 64, 256, rotation_bytes=10_000)
+SHAPE = speeds.Shape("down", 64, 256, cycled_bytes=10_000)
 SMALL = Sizes(
     scope=Scope((Type.Q4_K,), (), ("DeltaNet",)),
     decode_matmuls=[(Type.MXFP4, SHAPE)],

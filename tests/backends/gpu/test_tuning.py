@@ -33,7 +33,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small(emulator, monkeypatch):
     """Workloads that the emulator can run, and a short self-test."""
-    monkeypatch.setattr(speeds, "MIXER_OUTPUT", speeds.Shape("output", 64, 256, rotation_bytes=1))
+    monkeypatch.setattr(speeds, "MIXER_OUTPUT", speeds.Shape("output", 64, 256, cycled_bytes=1))
     attention = tuning.attention_workload(1, 1, 32, [40])
     monkeypatch.setattr(tuning, "attention_workload", lambda **_: attention)
     matmuls = tuning.layer_matmuls(256, 256, 256)

@@ -25,7 +25,7 @@ class Shape:
     inputs: int
     normed: bool = False  # else it adds to the residual stream
     gated: bool = False
-    rotation_bytes: int = 3 * 64 << 20  # three times the Infinity Cache, so each weight is evicted before its next use
+    cycled_bytes: int = 3 * 64 << 20  # three times the Infinity Cache, so each weight is evicted before its next use
 
 
 GATE_AND_UP = Shape("gate and up", 17408, 5120, normed=True, gated=True)
@@ -51,8 +51,8 @@ def repeated_panel(kind: Type, outputs: int, inputs: int) -> GgufTensor:
     return GgufTensor("timed", kind, (outputs, inputs), np.resize(panel.data, outputs * panel.data.size // PANEL_ROWS))
 
 
-def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
-    """Cycles `turns` times through copies of the matrix that fill the shape's rotation_bytes."""
+def matmul_chain(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
+    """Cycles `turns` times through copies of the matrix that fill the shape's cycled_bytes."""
     rng, weight = np.random.default_rng(0), repeated_panel(kind, shape.outputs, shape.inputs)
     size = packing.packed_bytes(Matrix(weight).source) * (1 + shape.gated)
 
@@ -66,6 +66,4 @@ def rotation(kind: Type, shape: Shape, most_rows: int, turns: int) -> Program:
 
     zeros = Buffer("tokens", np.dtype(np.int32), (most_rows,))
     embed = ops.Embed(zeros, Table(as_tensor(rng.standard_normal((1, shape.inputs)))), -1, x)
-    return Program(
-        (embed, *[on_new_weights() for _ in range(math.ceil(shape.rotation_bytes / size))] * turns), most_rows
-    )
+    return Program((embed, *[on_new_weights() for _ in range(math.ceil(shape.cycled_bytes / size))] * turns), most_rows)

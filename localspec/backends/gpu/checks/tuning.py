@@ -113,7 +113,7 @@ def time_choices(card: Card, others: Variants, workload: Workload) -> list[Timin
 
 def workloads() -> Iterator[Workload]:
     yield Workload(
-        "graphs", speeds.rotation(Type.Q5_K, speeds.MIXER_OUTPUT, MAX_DECODE_ROWS, 32), [Span(0, speeds.ROWS)]
+        "graphs", speeds.matmul_chain(Type.Q5_K, speeds.MIXER_OUTPUT, MAX_DECODE_ROWS, 32), [Span(0, speeds.ROWS)]
     )
     attention = attention_workload(heads=24, kv_heads=4, size=256, contexts=(1 << 10, 32 << 10))
     yield attention
