@@ -1,6 +1,7 @@
 """From a --device value to a device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 from localspec.backends.capacity import MAX_CARDS, LinkSpeed
@@ -42,10 +43,6 @@ def open_device(
         split_options = None
     if split_options:
         split_options.check(len(named), "as in --device hip:0,1")
-        if split_options.split == "tensor" and len({vendor for vendor, _ in named}) > 1:
-            raise LocalspecError(
-                "Cards of two vendors round differently, so they cannot split by tensors. Use --split layer."
-            )
     if named:
         split_options = split_options or SplitOptions(one_will_do=kind == "auto")
         cards = [choose_card(survey(vendor), index) for vendor, index in named[:most_cards]]
@@ -98,7 +95,14 @@ def _open_cards(
     tested: bool,
     warn: Callable[[str], None],
 ) -> Device:
-    # Replicated ops must give the same bits on every card, so all take rank 0's variants.
+    # A tensor split's replicated ops must give the same bits on every card. So all take rank 0's variants, too.
+    if len({card.architecture if card.kind == "cuda" else card.kind for card in cards}) > 1:
+        if split_options.split == "tensor":
+            raise LocalspecError(
+                "Cards of two vendors, or NVIDIA's of two architectures, round differently, so they cannot split by "
+                "tensors.\nUse --split layer."
+            )
+        split_options = replace(split_options, split="layer")
     variants, transport, speed = variants_for(cards[0], safe), surest_transport(cards), _USUAL_LINK_SPEED
     # Only a tensor split has a choice of transports, and cards that differ get one only if it is asked for.
     alike = len({card.compute_units for card in cards}) == 1

@@ -93,8 +93,8 @@ def _place(programs: Sequence[Program], capacities: Capacities, options: SplitOp
     ranks = capacities.ranks
     if len(ranks) == 1:
         return _unsplit(programs, capacities)
-    tensor, obstacle, relayed = None, None, capacities.transport == "relay"
-    if options.split == "tensor" or (not options.split and not relayed and _alike(ranks)):
+    tensor, obstacle = None, None
+    if options.split == "tensor" or (not options.split and _alike(ranks)):
         try:
             tensor = Placement(capacities, "tensor", split_tensors(programs, len(ranks)))
         except IndivisibleError as error:
@@ -109,7 +109,7 @@ def _place(programs: Sequence[Program], capacities: Capacities, options: SplitOp
             return alone
     shares = options.shares or [each.free_bytes for each in ranks]
     # A layer split sends in one direction at a time, so no transport that polls can keep it in step.
-    in_step = replace(capacities, transport="relay" if relayed else "safe")
+    in_step = replace(capacities, transport="relay" if capacities.transport == "relay" else "safe")
     return tensor or Placement(in_step, "layer", split_layers(programs, shares), why_not_tensor=obstacle)
 
 

@@ -34,7 +34,7 @@ def parse_address(text: str) -> tuple[str, HubGguf]:
         wanted = file.rpartition("/")[2] if rest.startswith("tree/") else _gguf(file, repo_id)
     else:
         wanted = DEFAULT_TYPE if wanted.lower() == "latest" else unquote(wanted)
-    if revision != "main":
+    if revision != "main" or re.search(r"[?#%]|/$|\s$", wanted):  # which the short form cannot hold
         return text.strip(), HubGguf(Repo(repo_id, revision), wanted)
     return f"hf.co/{repo_id}:{wanted}".removesuffix(":"), HubGguf(Repo(repo_id), wanted)
 

@@ -37,7 +37,7 @@ _LOADING = (
 )
 _ENTRY = table(
     dict.fromkeys((*_SOURCE_OPTIONS, *_OPTIONS), _TEXT)
-    | dict.fromkeys(("context", "size_bytes", "cache_bytes_per_token", "mmproj_size_bytes"), _COUNT)
+    | dict.fromkeys(("context", "size_bytes", "download_bytes", "cache_bytes_per_token", "mmproj_size_bytes"), _COUNT)
     | dict.fromkeys(("sampling", "sampling_without_thinking"), table(SAMPLING_KEYS))
     | {"draft": _LIST, "draft_only": _LIST, "aliases": _LIST, "system": cs.str_schema(), "mmproj": _TEXT}
     | _LOADING
@@ -59,6 +59,7 @@ class Entry:
     mmproj: str | None = None  # its vision tower: a name, not yet resolved, or none. Else that is looked for
     # For an estimate of what fits, before the file is on disk:
     size_bytes: int | None = None
+    download_bytes: int | None = None  # of a checkpoint that is not in 16 bits
     cache_bytes_per_token: int | None = None  # in f16
     mmproj_size_bytes: int | None = None
 
@@ -149,6 +150,7 @@ def _read_entry(name: str, values: dict[str, Any], base: Entry | None, path: Pat
         system=values.get("system", base.system),
         aliases=tuple(alias.lower() for alias in values.get("aliases", base.aliases)),
         size_bytes=values.get("size_bytes", same_file.size_bytes),
+        download_bytes=values.get("download_bytes", same_file.download_bytes),
         cache_bytes_per_token=values.get("cache_bytes_per_token", same_file.cache_bytes_per_token),
         mmproj=mmproj,
         mmproj_size_bytes=values.get(

@@ -165,9 +165,9 @@ def _is_missing(entry: Entry) -> bool:
 
 
 def _download_bytes(entry: Entry) -> int:
-    """A checkpoint has 16 bits for each 8.5 of the Q8_0 that the catalogue measures. ParoQuant's keep their size."""
-    shrinks = isinstance(entry.source, HubCheckpoint) and not entry.source.repo.id.upper().endswith("-PARO")
-    return int((entry.size_bytes or 0) * (16 / 8.5 if shrinks else 1))
+    """A checkpoint has 16 bits for each 8.5 of the Q8_0 that the catalogue measures, unless its entry says."""
+    ratio = 16 / 8.5 if isinstance(entry.source, HubCheckpoint) else 1
+    return entry.download_bytes or int((entry.size_bytes or 0) * ratio)
 
 
 def _file_bytes(name: str, entry: Entry) -> int:

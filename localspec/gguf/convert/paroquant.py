@@ -130,4 +130,5 @@ def _by_output(*tensors: StoredTensor) -> list[NDArray[Any]]:
 
 def _nibbles(words: NDArray[np.int32], outputs: NDArray[Any]) -> NDArray[np.uint8]:
     shifts = _SHIFTS[outputs % 8].astype(np.int32)[:, None]
-    return np.bitwise_and((words[outputs // 8] >> shifts).astype(np.uint8), np.uint8(15))
+    nibbles: NDArray[np.uint8] = (words[outputs // 8] >> shifts).astype(np.uint8) & 15
+    return nibbles

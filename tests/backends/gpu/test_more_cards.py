@@ -148,7 +148,7 @@ def test_a_layer_split_waits_for_a_stalled_card_and_refuses_damaged_data(emulato
 @pytest.mark.parametrize(
     ("options", "described"),
     [
-        ({"device": "hip:0,cuda:0"}, r"hip:0 .* and cuda:0 .*, layer split \(the cards differ\), relay exchange"),
+        ({"device": "hip:0,cuda:0"}, r"hip:0 .* and cuda:0 .*, layer split, relay exchange"),
         ({"device": "hip:0", "device_draft": "cuda:0"}, "drafting on cuda:0"),
         ({"device": "hip:0,1,2,3"}, "hip:3 .*, tensor split, fast exchange"),
     ],
@@ -159,6 +159,15 @@ def test_from_the_options_to_a_reply(model, tmp_path, options, described):
         assert re.search(described, engine.info.device) and not engine.info.warnings
         drafted = reply(engine, PROMPT, SEEDED, 10)
     assert drafted.ids == on_one_card(model).ids and acceptance(drafted) > 0
+
+
+def test_nvidia_cards_of_two_architectures_never_split_by_tensors(emulator):
+    emulator.set_cards("sm_75:24000", "sm_90:24000")
+    cuda_build._cache_path("sm_75", safe=False).touch()
+    with closing(open_device("cuda:0,1")) as device:
+        assert device.split_options.split == "layer"
+    with pytest.raises(LocalspecError, match="round differently"):
+        open_device("cuda:0,1", split_options=SplitOptions("tensor"))
 
 
 def test_fit_says_how_three_and_four_cards_split(model, small_model, capsys):

@@ -51,7 +51,7 @@ def _pattern(text):
 def _address(text):
     """Then come the names of its repository's files."""
     address, *files = text.split("\n")
-    proxies.parse_address(address, ("https", "socks5"))
+    proxies.parse_url(address, ("https", "socks5"))
     name, source = parse_address(address)
     assert parse_address(name)[1] == source
     for part in gguf_parts(source, files)[:1]:
