@@ -1,7 +1,9 @@
 """Closing the thinking and obeying a grammar cut rounds short. A hybrid model must roll back as exactly as ever."""
 
+import gc
 import json
 import math
+import weakref
 
 import pytest
 from server.synthetic import TEMPLATE
@@ -40,3 +42,12 @@ def test_a_constrained_reply_is_the_same_whatever_the_drafter(engine, schema, bu
     assert sum(map(math.isnan, plain.logprobs)) == (budget is None)
     if schema:
         assert {type(value) for value in json.loads(plain.parts[-1].text)} == {bool}
+
+
+def test_an_engine_that_has_used_a_grammar_is_freed(tiny_llama):
+    with open_engine(tiny_llama) as engine:
+        reply(engine, [5, 6], max_tokens=4, ignore_eos=False, schema=SCHEMA)
+    held = weakref.ref(engine)
+    del engine
+    gc.collect()
+    assert held() is None

@@ -20,14 +20,19 @@ _LIMITS = llguidance.LLParserLimits(
 
 
 class _Pieces:
-    """A vocabulary in the form that llguidance.TokenizerWrapper reads."""
+    """A vocabulary in the form that llguidance.TokenizerWrapper reads.
+
+    The garbage collector cannot see llguidance's reference to it, so it must not keep `piece`, and so its owner.
+    """
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, piece: Callable[[int], bytes], end_ids: Sequence[int]) -> None:
-        self._tokenizer, self._piece = tokenizer, piece
+        self._tokenizer = tokenizer
         self.eos_token_id = end_ids[0]
-        pieces = [b"" if token in end_ids else piece(token) for token in range(len(tokenizer.vocabulary))]
+        pieces = list(map(piece, range(len(tokenizer.vocabulary))))
+        self._silent = {token for token, text in enumerate(pieces) if not text}
+        pieces = [b"" if token in end_ids else text for token, text in enumerate(pieces)]
         self.special_token_ids = [token for token, text in enumerate(pieces) if not text]
         self.tokens = [text or b"<[%d]>" % token for token, text in enumerate(pieces)]
 
@@ -36,7 +41,7 @@ class _Pieces:
             raise TypeError("Only whole characters can be encoded.")  # this is how the wrapper finds that out
         ids = []
         for part in self._tokenizer.split_at_special(text):
-            if isinstance(part, int) and self._piece(part):
+            if isinstance(part, int) and part not in self._silent:
                 ids.append(part)
             else:
                 spelling = self._tokenizer.vocabulary.tokens[part] if isinstance(part, int) else part
