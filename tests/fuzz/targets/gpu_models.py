@@ -1,5 +1,6 @@
 """As the models target, on the GPU kernels' source, with a guard past every region of memory."""
 
+import gc
 from contextlib import contextmanager
 
 from support.cards import GuardedGpu
@@ -19,6 +20,8 @@ def target(folder):
         except LocalspecError as refusal:
             assert " failed to " not in str(refusal), "a kernel met a guard"
             raise
+        finally:
+            gc.collect()  # a closed engine is few objects, but holds much pinned memory
 
     with using_emulator():
         yield run
