@@ -48,9 +48,11 @@ def test_unlike_cards_and_too_few_heads_take_a_layer_split(recorded):
     unlike = plan(recorded.all, cards(1 << 30, 3 << 30), SplitOptions())
     weights = [sum(usage.weights.values()) + cache_bytes(recorded, usage) for usage in unlike.usages]
     assert unlike.split == "layer" and weights[0] / sum(weights) == pytest.approx(0.25, abs=0.04)
-    assert plan(recorded.all, empty_r9700s(5), SplitOptions()).split == "layer"
+    four = empty_r9700s(4)
+    five = replace(four, ranks=[*four.ranks, four.ranks[0]])
+    assert "layer split (too few KV heads" in plan(recorded.all, five, SplitOptions()).describe(five)
     with pytest.raises(IndivisibleError, match="KV heads"):
-        plan(recorded.all, empty_r9700s(5), SplitOptions("tensor"))
+        plan(recorded.all, five, SplitOptions("tensor"))
 
 
 def test_a_second_card_is_taken_only_if_it_is_faster_or_needed(recorded):
@@ -70,4 +72,4 @@ def test_a_draft_device_that_shares_a_card_is_counted_with_it(recorded):
     first, second = (usage.total_bytes for usage in placement.usages)
     totals = [usage.total_bytes for _, usage in placement.memories()]
     assert totals == [first, second + placement.draft.usages[0].total_bytes]
-    assert placement.capacities.describe(placement.split) == "two R9700s, tensor split, drafting on R9700"
+    assert placement.describe(placement.capacities) == "two R9700s, tensor split, drafting on R9700"

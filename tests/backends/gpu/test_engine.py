@@ -141,7 +141,7 @@ def test_auto_takes_the_card_and_closing_frees_it(emulator, small_model):
     ("options", "message"),
     [
         ({"cache_type_k": "f32"}, "no f32 cache"),
-        ({"device": "hip:x"}, "one card's number"),
+        ({"device": "hip:x"}, "Name cards as in"),
         ({"device": "hip:3"}, "no hip:3"),
         ({"device": "cpu", "kernels": "safe"}, "for a GPU"),
     ],

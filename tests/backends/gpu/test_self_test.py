@@ -12,6 +12,7 @@ from localspec.backends.gpu import modules, packing
 from localspec.backends.gpu.calls import constant
 from localspec.backends.gpu.checks import self_test
 from localspec.backends.gpu.checks.cases import selection
+from localspec.backends.gpu.checks.cases.rows import Rows
 from localspec.backends.gpu.checks.isolation import Isolated
 from localspec.backends.gpu.checks.self_test import EVERY_COUNT, FAMILIES, QUICK_COUNTS, Scope, Setup
 from localspec.backends.gpu.device import GpuDevice
@@ -122,12 +123,12 @@ def test_a_kernel_that_leaves_work_undone_is_caught(fault_of, emulator, kernel, 
     ("rows", "counts"), [(16, QUICK_COUNTS), (50, QUICK_COUNTS), (5, EVERY_COUNT), (33, EVERY_COUNT)]
 )
 def test_bits_that_depend_on_the_row_count_are_caught(fault_of, monkeypatch, rows, counts):
-    afresh = selection.Rows.afresh
+    afresh = Rows.afresh
 
     def planted(own, passes):
         return afresh(own, passes) * (1 + 2e-7 * (isinstance(own.device, GpuDevice) and passes[0].rows == rows))
 
-    monkeypatch.setattr(selection.Rows, "afresh", planted)
+    monkeypatch.setattr(Rows, "afresh", planted)
     assert f"other bits at {rows} rows" in fault_of("Q5_K", counts)
 
 

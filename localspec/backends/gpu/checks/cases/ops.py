@@ -100,7 +100,7 @@ def rotation(rng: np.random.Generator, width: int) -> Rotation:
 
 def rotated_matmuls(weights: Weights = random_weight, rows: int = SMALL_TILE_ROWS) -> Rows:
     """A gated pair with a rotation each, and then segments of which one has none."""
-    rng, width, hidden = np.random.default_rng(11), 256, 128
+    rng, width, hidden = np.random.default_rng(11), 256, 256
 
     def matrix(outputs: int, inputs: int) -> Matrix:
         return Matrix(weights(Type.Q4_1, outputs, inputs, rng), rotation=rotation(rng, inputs))
