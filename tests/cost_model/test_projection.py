@@ -136,9 +136,10 @@ def test_a_batch_reads_the_weights_once_and_a_lone_request_has_the_same_launches
 
 
 def test_four_cards_send_half_as_much_again_as_two_and_are_faster(deployed):
-    two, four = (deployed(Setup(cards=cards)).round(SHORT) for cards in (2, 4))
-    sent_by_two, sent_by_four = (sum(cost.bytes.bus for _, cost in each.target) for each in (two, four))
-    assert sent_by_four == pytest.approx(1.5 * sent_by_two, rel=0.02) and four.seconds.middle < two.seconds.middle
+    """In a prefill, whose packets fill whole workgroups. The model counts a partial one as full."""
+    two, four = (deployed(Setup(cards=cards)).prefill(0) for cards in (2, 4))
+    assert total(four.target, "bus") == pytest.approx(1.5 * total(two.target, "bus"), rel=0.02)
+    assert four.seconds.middle < two.seconds.middle
 
 
 def test_paroquants_rotations_add_under_a_twentieth_to_a_round(deployed):
