@@ -70,11 +70,19 @@ ChainMemory::ChainMemory(void* memory, int vocabulary)
 
 Softmax softmax_of(std::span<const float> logits) {
   const int count = int(logits.size());
-  Floats peaks = splat(-INFINITY), totals{};
+  Floats peaks = splat(-INFINITY);
   for (int i = 0; i < count; i += kLanes) peaks = max(load_some(&logits[i], count - i, -INFINITY), peaks);
   const float peak = max_lanes(peaks);
-  for (int i = 0; i < count; i += kLanes) totals += exp(load_some(&logits[i], count - i, -INFINITY) - peak);
-  return {peak, sum_lanes(totals)};
+  // In blocks, or a lane that holds the peak would lose the whole tail of a large vocabulary to rounding.
+  constexpr int kBlock = 4096;
+  double total = 0;
+  for (int first = 0; first < count; first += kBlock) {
+    Floats totals{};
+    for (int i = first; i < std::min(count, first + kBlock); i += kLanes)
+      totals += exp(load_some(&logits[i], count - i, -INFINITY) - peak);
+    total += sum_lanes(totals);
+  }
+  return {peak, float(total)};
 }
 
 std::span<Candidate> best_of(std::span<const float> logits, int count, Candidate* out) {
