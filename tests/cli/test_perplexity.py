@@ -24,13 +24,17 @@ def measured(cli, *arguments):
 
 
 def llama_perplexity(llama_cpp, *arguments):
+    """The running figures at its last chunk. Its logger often exits before it has printed the summary of those."""
     command = [llama_cpp / "llama-perplexity", "-t", "1", *map(str, arguments)]
-    for _ in range(20):  # now and then it exits before it has printed its last lines
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        if "--kl-divergence" not in arguments or "Same top p:" in printed:
-            break
-    lines = re.findall(r"(?m)^(.+?) *: +([\d.]+) ± +([\d.]+)", printed)
-    return {" ".join(name.split()): (float(value), float(error)) for name, value, error in lines}
+    for _ in range(20):
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        if "--kl-divergence" not in arguments:
+            return None
+        chunks = re.search(r"computing over (\d+) chunks", done.stderr)
+        if chunks and (row := re.search(rf"(?m)^ *{chunks[1]} .*%.*%$", done.stdout)):
+            figures = [tuple(map(float, pair)) for pair in re.findall(r"([\d.]+) ± +([\d.]+)", row[0])]
+            return {"Mean PPL(Q)": figures[0], "Mean KLD": figures[2], "Same top p": figures[4]}
+    pytest.fail("llama-perplexity never printed its last chunk")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen35", pytest.param("smollm2", marks=pytest.mark.full)])
