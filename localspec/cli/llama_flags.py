@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,9 @@ def _device(option: str) -> Callable[[str], Outcome]:
             return Refused(
                 f"HIP may number the cards otherwise. Leave it out, or give {option} hip:N as doctor shows it."
             )
-        for kind, theirs in (("hip", "(?:rocm|hip)"), ("cuda", "cuda")):
-            if re.fullmatch(rf"{theirs}\d+(,{theirs}\d+)*", value, re.IGNORECASE):
-                return [f"{option}={kind}:{','.join(re.findall('[0-9]+', value))}"]
         if re.fullmatch(r"(rocm|hip|cuda)\d+(,(rocm|hip|cuda)\d+)*", value := value.lower()):
-            value = re.sub(r"(\d+)", r":\1", value.replace("rocm", "hip"))
+            vendors = groupby(re.findall(r"([a-z]+)(\d+)", value.replace("rocm", "hip")), key=lambda card: card[0])
+            value = ",".join(f"{kind}:{','.join(index for _, index in cards)}" for kind, cards in vendors)
         return [f"{option}={'cpu' if value == 'none' else value}"]
 
     return outcome

@@ -74,6 +74,7 @@ def test_the_manual_names_only_flags_that_exist():
         ("-ncmoe 12", {"n_cpu_moe": 12, "expert_vram": None}),
         ("--n_gpu_layers 20", {"gpu_layers": 20}),
         ("--device ROCm1,ROCm0 -sm row", {"device": "hip:1,0", "split": "tensor"}),
+        ("-dev ROCm0,ROCm1,CUDA0", {"device": "hip:0,1,cuda:0"}),
         ("--device hip:0,1 --split-mode layer -ts 3,1", {"device": "hip:0,1", "split": "layer", "tensor_split": "3,1"}),
         ("-sm none -mg 0", {"device": "hip:0", "split": None}),
         ("-dev CUDA1,CUDA0 -sm none -devd none", {"device": "cuda:1", "device_draft": "cpu"}),
