@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import singledispatch
 from typing import Literal, Self
 
-from localspec.backends.gpu.calls import Call
+from localspec.backends.gpu.calls import Call, ceil_div
 from localspec.backends.gpu.variants import Variants
 from localspec.program import ops
+from localspec.program.operands import Tensor
 from localspec.program.recorder import PassKind, Program
 
 ROW_THREADS = 256
@@ -55,3 +56,8 @@ class Arithmetic:
 def calls_for(op: ops.Op, rows: int, arithmetic: Arithmetic) -> Iterator[Call]:
     """`rows`, the op's own, sizes grids and workspaces. It may choose only among launches that give the same bits."""
     raise TypeError(f"{type(op).__name__} has no GPU kernel")
+
+
+def by_column_pairs(kernel: str, op: object, width: int, *grid: int, converts: Tensor | None = None) -> Call:
+    """A thread for each two columns. `op` is an op, or its fields."""
+    return Call(kernel, (ceil_div(width, 2 * ROW_THREADS), *grid), ROW_THREADS, {"op": op}, converts)

@@ -6,6 +6,7 @@ from typing import Any
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant
 from localspec.backends.gpu.lowering.dispatch import Arithmetic
+from localspec.backends.gpu.lowering.rotation import input_rows
 from localspec.program.operands import PANEL_ROWS, TILE_ROWS, Matrix
 
 _STAGE_BYTES = 128  # of a row, that a GEMM takes between two barriers
@@ -24,7 +25,7 @@ def gemm_calls(
     in_int8 = arithmetic.matmul == "gemm_int8" and not precise and _takes_int8(fields["segments"])
     row_bytes = ceil_div(width * (1 if in_int8 else 2), _STAGE_BYTES) * _STAGE_BYTES
     copies = fields["segment_count"] if fields["segment_rows"] else 1
-    all_rows = (copies - 1) * fields["segment_rows"] + rows
+    all_rows = input_rows(fields["segments"], rows)
     converted = {
         "fragments": Workspace("fragments", ceil_div(all_rows, TILE_ROWS) * TILE_ROWS * row_bytes),
         "row_scales": Workspace("row scales", 4 * all_rows),

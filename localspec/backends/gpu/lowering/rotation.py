@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from localspec.backends.gpu.calls import Call, Workspace, ceil_div, constant
-from localspec.backends.gpu.lowering.dispatch import ROW_THREADS
+from localspec.backends.gpu.lowering.dispatch import by_column_pairs
 from localspec.backends.gpu.lowering.gemv import Fields, gemv_rows
 from localspec.program.operands import Matrix, RMSNorm, Tensor
 from localspec.program.rotation import GROUP
@@ -20,6 +20,11 @@ def segment_rows(segments: Sequence[Matrix], rows: int) -> int:
     return 0 if shared else ceil_div(rows, constant("GEMV_ROWS")) * constant("GEMV_ROWS")
 
 
+def input_rows(segments: Sequence[Matrix], rows: int) -> int:
+    """Of all the segments together."""
+    return (len(segments) - 1) * segment_rows(segments, rows) + rows
+
+
 def rotated_gemv_input(
     x: Tensor | Workspace,
     norm: RMSNorm | None,
@@ -30,7 +35,7 @@ def rotated_gemv_input(
     **fields: Any,
 ) -> tuple[Call, Fields]:
     """The launch, in place of a prepare_gemv, and the rows that it writes."""
-    converted = gemv_rows(segments[0].source.inputs, norm, _all_rows(segments, rows), scattered=scattered)
+    converted = gemv_rows(segments[0].source.inputs, norm, input_rows(segments, rows), scattered=scattered)
     fields |= {"norm_weight": norm.weight if norm else None, "squares": converted["squares"]}
     return _call(x, segments, rows, for_gemv=converted | {"norm": None, "squares": None}, **fields), converted
 
@@ -40,17 +45,12 @@ def rotation_calls(
 ) -> tuple[list[Call], Workspace]:
     """For a GEMM, with the fp32 rows that they leave. Its conversion takes the norm's factor from those, so this cannot
     be left to it."""
-    out = Workspace("rotated rows", 4 * _all_rows(segments, rows) * x.width)
+    out = Workspace("rotated rows", 4 * input_rows(segments, rows) * x.width)
     if not norm:
         return [_call(x, segments, rows, out=out)], out
     normalized = Workspace("normalized rows", 4 * rows * x.width)
     op = {"x": x, "width": x.width, "norm": norm, "streams": 1, "scale": 1, "out": normalized}
-    normalize = Call("normalize", (ceil_div(x.width, 2 * ROW_THREADS), rows), ROW_THREADS, {"op": op})
-    return [normalize, _call(normalized, segments, rows, out=out)], out
-
-
-def _all_rows(segments: Sequence[Matrix], rows: int) -> int:
-    return (len(segments) - 1) * segment_rows(segments, rows) + rows
+    return [by_column_pairs("normalize", op, x.width, rows), _call(normalized, segments, rows, out=out)], out
 
 
 def _call(x: Tensor | Workspace, segments: Sequence[Matrix], rows: int, **fields: Any) -> Call:
