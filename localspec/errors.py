@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 _GIST_CHARACTERS = 400
@@ -48,3 +50,13 @@ class ImageError(LocalspecError):
 
 # What is shown without a traceback.
 USER_ERRORS = (LocalspecError, OSError, MemoryError)
+# What code raises as it picks apart another program's JSON, if that has another shape than it expects.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+@contextmanager
+def malformed_as(message: str) -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED:
+        raise LocalspecError(message) from None

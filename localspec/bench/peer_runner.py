@@ -18,9 +18,10 @@ from localspec.bench.results import Deep
 from localspec.engine.events import ModelInfo
 from localspec.engine.requests import EngineOptions, Sampling
 from localspec.engine.sampling import given_settings
-from localspec.errors import LocalspecError
+from localspec.errors import LocalspecError, malformed_as
 
 _DRAFT_ROOM = 128  # context beyond the reply, for llama.cpp's longest draft
+_OTHER_FORM = "This llama.cpp reports in a form that localspec does not know. Use a current build of the original."
 _DRAFTER_KINDS = {"draft-simple": "model", "draft-mtp": "mtp", "draft-dflash": "dflash"}
 
 
@@ -82,6 +83,7 @@ def model_arguments(info: ModelInfo, options: EngineOptions) -> list[str]:
     return arguments + ["-ctk", options.cache_type_k, "-ctv", options.cache_type_v] + ["-dev", "none"] * is_on_cpu(info)
 
 
+@malformed_as(_OTHER_FORM)
 def build_of(server: LlamaServer) -> PeerBuild:
     """It must run with `-lv 4`, since only a wordy log names the instruction sets."""
     return assess_build(server.ask("/props").get("build_info", "unknown"), server.log(), machine_flags())
@@ -116,12 +118,15 @@ class PeerRunner:
         except ServerStartError as error:
             return str(error)
 
+    @malformed_as(_OTHER_FORM)
     def prefill_per_second(self, tokens: int) -> float:
         return float(self._bench("-p", str(tokens), "-n", "0", "-r", "1")[0]["avg_ts"])
 
+    @malformed_as(_OTHER_FORM)
     def decode_per_second(self) -> float:
         return float(self._bench("-p", "0", "-n", str(DECODE_TOKENS), "-r", "1")[0]["avg_ts"])
 
+    @malformed_as(_OTHER_FORM)
     def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
         sizes = "-p", str(prefill_tokens), "-n", str(DECODE_TOKENS), "-d", str(depth)
         # On a CPU, its default of flash attention can make decoding at depth three times slower.
@@ -129,10 +134,12 @@ class PeerRunner:
         runs = [self._bench(*sizes, "-r", str(DEEP_RUNS), "-fa", flash) for flash in flashes]
         return Deep(depth, *(max(median(test["samples_ts"]) for test in tests) for tests in zip(*runs, strict=True)))
 
+    @malformed_as(_OTHER_FORM)
     def pass_seconds(self) -> dict[int, float]:
         tests = self._bench("-p", ",".join(map(str, PASS_ROWS)), "-n", "0", "-r", "3")
         return {test["n_prompt"]: test["avg_ns"] / 1e9 for test in tests}
 
+    @malformed_as(_OTHER_FORM)
     def reply(self, setting: str, prompt: Sequence[int], sampling: Sampling, tokens: int) -> Decoded:
         body = given_settings(sampling) | {"prompt": list(prompt), "n_predict": tokens}
         with self._server(setting, len(prompt) + tokens + _DRAFT_ROOM) as server:

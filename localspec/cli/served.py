@@ -7,7 +7,7 @@ from typing import Any
 import httpx2
 
 from localspec.cli.attaching import server_at, service_server
-from localspec.errors import LocalspecError
+from localspec.errors import MALFORMED, LocalspecError
 from localspec.server.registry import running_servers
 from localspec.server.settings import base_url
 from localspec.service import manager
@@ -76,7 +76,7 @@ def _models_of(server: Server) -> list[Served]:
                 return [Served(server.url, "needs its key")]
             chat = answer.json()
         return [_served(server.url, each) for each in (chat, chat["embedding_model"]) if each]
-    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError):
+    except (httpx2.HTTPError, httpx2.InvalidURL, *MALFORMED):
         return [Served(server.url, "no answer")]
 
 

@@ -28,10 +28,12 @@ def typed_path(text: str) -> Path:
     """A path as typed, or as a terminal pastes a dropped file: in quotes, with backslashes, or as a URL."""
     text = text.strip()
     if text.startswith("file:///"):
-        return Path(unquote(text.removeprefix("file://")))
-    if not os.path.lexists(text) and (text.startswith(("'", '"')) or "\\" in text):
+        text = unquote(text.removeprefix("file://"))
+    elif not os.path.lexists(text) and (text.startswith(("'", '"')) or "\\" in text):
         with suppress(ValueError):
             (text,) = shlex.split(text)
+    if "\0" in text:
+        raise LocalspecError("That is no path: it holds a NUL character.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 (unlike Path's method, it never raises)
 
 
@@ -84,7 +86,7 @@ def read_attachment(path: Path, name: str | None = None) -> Attached:
 
 def _read_place(place: Path, left_out: list[str]) -> Iterator[tuple[Path, Attached]]:
     """A folder or a glob gives its images only if it has no text: a project's icons are not meant."""
-    if not place.is_dir() and (os.path.lexists(place) or not _WILDCARD.search(str(place))):
+    if not os.path.isdir(place) and (os.path.lexists(place) or not _WILDCARD.search(str(place))):  # noqa: PTH112
         yield place, read_attachment(place, _name(place, place, is_named=True))
         return
     if not (found := _files(place)):
@@ -126,7 +128,7 @@ def _name(path: Path, place: Path, is_named: bool) -> str:
 
 
 def _root(place: Path) -> Path:
-    return next(each for each in (place, *place.parents) if each.is_dir() or each == each.parent)
+    return next(each for each in (place, *place.parents) if os.path.isdir(each) or each == each.parent)  # noqa: PTH112
 
 
 def _files(place: Path) -> list[Path]:

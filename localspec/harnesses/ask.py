@@ -2,7 +2,7 @@
 
 import httpx2
 
-from localspec.errors import LocalspecError
+from localspec.errors import LocalspecError, malformed_as
 
 _LOAD_SECONDS = 900  # the answer waits for the first load
 
@@ -23,13 +23,9 @@ def served_model(url: str, key: str | None) -> tuple[str, int, bool]:
         ) from None
     if answer.status_code == 401:
         raise LocalspecError(f"The server at {url} needs its API key. Give it with --api-key-file or --api-key.")
-    try:
+    with malformed_as(f"What answers at {url} is not a localspec server. Check --url or LOCALSPEC_URL."):
         properties = answer.json()
         if answer.is_error:
             raise LocalspecError(f"The server at {url} answers: {properties['error']['message']}")
         name, context = str(properties["model_alias"]), int(properties["default_generation_settings"]["n_ctx"])
         return name, context, bool(properties["modalities"]["vision"])
-    except (ValueError, KeyError, TypeError):
-        raise LocalspecError(
-            f"What answers at {url} is not a localspec server. Check --url or LOCALSPEC_URL."
-        ) from None

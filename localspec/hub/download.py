@@ -19,7 +19,7 @@ import httpx2
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 from huggingface_hub.hf_api import HfApi
 
-from localspec.errors import LocalspecError
+from localspec.errors import MALFORMED, LocalspecError
 from localspec.files.disk import atomic_output, require_space
 from localspec.files.replace import replace_file
 from localspec.hub.cache import cache_folder, ref_path, repo_folder
@@ -115,7 +115,7 @@ def _list(repo: Repo, timeout: float) -> Listing:
         info = HfApi().model_info(repo.id, revision=repo.revision, timeout=timeout)
     except errors.HFValidationError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:  # it validates nothing
+    except MALFORMED as error:  # it validates nothing
         page = isinstance(error, json.JSONDecodeError) and error.doc.lstrip().startswith("<")
         raise (HubError("a web page came in place of the list of files") if page else not_a_listing) from None
     if info.siblings is None or not all(_is_relative_path(sibling.rfilename) for sibling in info.siblings):

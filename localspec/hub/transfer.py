@@ -206,7 +206,8 @@ def _chunks(file: RemoteFile, answer: httpx2.Response, expected_bytes: int) -> I
 def _stated_length(answer: httpx2.Response) -> int | None:
     """Content-Length, unless the body is compressed: it is then not the file's length."""
     plain = answer.headers.get("Content-Encoding", "identity").lower() == "identity"
-    return int(length) if plain and (length := answer.headers.get("Content-Length", "")).isdecimal() else None
+    length = re.fullmatch(r"\d{1,19}", answer.headers.get("Content-Length", ""))
+    return int(length[0]) if plain and length else None
 
 
 def _not_the_file(file: RemoteFile, answer: httpx2.Response, *, page: bool = False) -> HubError:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 
@@ -26,11 +26,12 @@ from localspec.engine.events import (
 )
 from localspec.engine.requests import Chat, Image, Request
 from localspec.engine.worker.messages import Queued
-from localspec.errors import ContextOverflowError, ImageError, LocalspecError
+from localspec.errors import MALFORMED, ContextOverflowError, ImageError, LocalspecError, malformed_as
 from localspec.files.suggestions import suggest
 from localspec.tui.client import FinishReason, Receive, Update
 
 Json = dict[str, Any]
+_Value = TypeVar("_Value")
 
 _SILENCE_SECONDS = 900  # an answer may wait for a load
 _PROBE_SECONDS = 1.0
@@ -63,7 +64,7 @@ class Server:
             return _is_localspec(answer) or answer["error"]["code"] in ("invalid_api_key", "model_not_loaded")
         except httpx2.ReadTimeout:
             return True
-        except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError, AttributeError):
+        except (httpx2.HTTPError, httpx2.InvalidURL, *MALFORMED):
             return False
 
 
@@ -77,27 +78,19 @@ class ServerClient:
         self._hides_images = False  # unknown to the user: a server says so only in its log
 
     async def models(self) -> list[str]:
-        return [entry["id"] for entry in (await self._ask("/v1/models"))["data"]]
+        return await self._ask("/v1/models", lambda answer: [str(entry["id"]) for entry in answer["data"]])
 
     async def load(self, report: Callable[[Progress], None]) -> ModelSummary:
-        properties = await self._ask("/props")
-        if not _is_localspec(properties):
-            raise self._stranger()
-        if self.model and not _names(self.model, properties):
+        info, is_wanted = await self._ask("/props", self._held)
+        if not is_wanted:
             # A server answers a name that it does not know with the model that it has.
             if self.model.lower() not in map(str.lower, served := await self.models()):
                 raise LocalspecError(
                     f"The server at {self.server.url} does not offer {self.model}. {suggest(self.model, served)}\n"
                     "To load it beside the server, start the chat with --local."
                 )
-            await self._ask("/tokenize", {"model": self.model, "content": ""})  # loads it
-            properties = await self._ask("/props")
-        try:
-            info = _summary(properties)
-        except KeyError:
-            raise LocalspecError(
-                f"The server at {self.server.url} runs another version of localspec. Restart it, or add --local."
-            ) from None
+            await self.count_tokens("")  # loads it
+            info, _ = await self._ask("/props", self._held)
         self.model, self._hides_images = info.name, not info.vision
         return info
 
@@ -112,13 +105,12 @@ class ServerClient:
             stopped.cancel()
 
     async def count_tokens(self, text: str) -> int:
-        return len(
-            (await self._ask("/tokenize", {"model": self.model, "content": text, "parse_special": False}))["tokens"]
-        )
+        body = {"model": self.model, "content": text, "parse_special": False}
+        return await self._ask("/tokenize", lambda answer: len(answer["tokens"]), body)
 
     async def count_prompt(self, chat: Chat) -> int:
         body = {"model": self.model, "messages": [*map(_message, chat.messages)]}
-        return int((await self._ask("/v1/chat/completions/input_tokens", body))["input_tokens"])
+        return await self._ask("/v1/chat/completions/input_tokens", lambda answer: int(answer["input_tokens"]), body)
 
     def close(self) -> None:
         """It holds no connection between replies."""
@@ -143,9 +135,18 @@ class ServerClient:
                     return "stop" if reason == "stop" else "length"
         raise ServerLostError(f"The server at {self.server.url} hung up.")
 
-    async def _ask(self, path: str, body: Json | None = None) -> Json:
+    async def _ask(self, path: str, read: Callable[[Json], _Value], body: Json | None = None) -> _Value:
         async with self._request(path, body) as response:
-            return dict(json.loads(await response.aread()))
+            return read(json.loads(await response.aread()))
+
+    def _held(self, properties: Json) -> tuple[ModelSummary, bool]:
+        """The server's model, and whether it is the one that was asked for."""
+        if not _is_localspec(properties):
+            raise self._stranger()
+        with malformed_as(
+            f"The server at {self.server.url} runs another version of localspec. Restart it, or add --local."
+        ):
+            return (info := _summary(properties)), not self.model or _names(self.model, info)
 
     @asynccontextmanager
     async def _request(self, path: str, body: Json | None) -> AsyncIterator[httpx2.Response]:
@@ -160,7 +161,7 @@ class ServerClient:
                 yield response
         except (httpx2.HTTPError, httpx2.InvalidURL):
             raise ServerLostError(f"The server at {self.server.url} does not answer. Is it running?") from None
-        except (ValueError, KeyError, TypeError):
+        except MALFORMED:
             raise self._stranger() from None
 
     def _refusal(self, error: Json) -> LocalspecError:
@@ -215,7 +216,7 @@ class _ChunkReader:
 
 def _summary(properties: Json) -> ModelSummary:
     return ModelSummary(
-        name=properties["model_alias"],
+        name=str(properties["model_alias"]),
         path=Path(properties["model_path"]),
         device=properties["device"],
         threads=properties["threads"],
@@ -265,6 +266,6 @@ def _is_localspec(properties: Json) -> bool:
     return str(properties.get("build_info")).startswith("localspec ")
 
 
-def _names(model: str, properties: Json) -> bool:
-    same_file = os.path.realpath(os.path.expanduser(model)) == os.path.realpath(properties["model_path"])  # noqa: PTH111
-    return same_file or model.lower() == str(properties["model_alias"]).lower()
+def _names(model: str, info: ModelSummary) -> bool:
+    same_file = os.path.realpath(os.path.expanduser(model)) == os.path.realpath(info.path)  # noqa: PTH111
+    return same_file or model.lower() == info.name.lower()

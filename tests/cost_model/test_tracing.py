@@ -4,6 +4,7 @@ import pytest
 
 from localspec.cost_model.machine_code import read_blocks
 from localspec.cost_model.tracing.flow import Flow
+from localspec.cost_model.tracing.instructions import steps_of
 from localspec.cost_model.tracing.memory import Memo, Memory
 from localspec.cost_model.tracing.wave import TraceError, address_of, trace_wave
 from localspec.cost_model.tracing.workgroup import summarize
@@ -57,6 +58,11 @@ def test_lanes_and_waves_that_share_a_line_ask_for_it_once(shift, lines):
     listing = f"v_and_b32_e32 v1, 31, v0\nv_lshlrev_b32_e32 v1, {shift}, v1\n" + "global_load_b32 v2, v1, s[4:5]\n" * 2
     group = summarize({wave: trace(listing, wave=wave) for wave in range(4)}, 4)
     assert (group.distinct[DATA], group.requested[DATA]) == (128 * lines, 2 * 128 * lines)  # two compute units
+
+
+def test_a_count_of_lanes_wraps_as_any_sum_does():
+    [step] = steps_of("v_mbcnt_lo_u32_b32 v1, s2, v0")
+    assert step.evaluate(0b11, 0xFFFFFFFF, 0xFFFFFFFF) == ((0xFFFFFFFF, 0, *[1] * 30),)
 
 
 def test_a_wave_skips_a_block_only_if_none_of_its_lanes_enters():

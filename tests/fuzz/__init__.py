@@ -21,4 +21,7 @@ TARGETS = (
     "documents",
     "files",
     "notations",
+    "paths",
+    "answers",
+    "assembly",
 )

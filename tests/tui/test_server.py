@@ -81,8 +81,8 @@ async def test_a_servers_own_output_cap_is_not_taken_for_a_full_context(tiny_lla
 
 @in_event_loop
 async def test_a_server_of_another_version_is_to_be_restarted(monkeypatch):
-    async def few_properties(*_):
-        return {"build_info": "localspec 0.0.1", "model_alias": "m"}
+    async def few_properties(client, path, read):
+        return read({"build_info": "localspec 0.0.1", "model_alias": "m"})
 
     monkeypatch.setattr(ServerClient, "_ask", few_properties)
     with pytest.raises(LocalspecError, match="another version"):

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from localspec.errors import LocalspecError
+from localspec.errors import LocalspecError, malformed_as
 from localspec.server.settings import DEFAULT_HOST
 
 Body = Mapping[str, object]
@@ -47,6 +47,7 @@ def stream(port: int, body: Body) -> Iterator[dict[str, Any]]:
         raise LocalspecError(f"A server stopped answering: {error}") from None
 
 
+@malformed_as("A server streamed in another form than llama-server does, so it cannot be timed.")
 def complete(port: int, body: Body) -> Timed:
     sent = time.perf_counter()
     pieces, first_token, timings = [], None, None

@@ -261,7 +261,7 @@ def _count_lanes_below(mask: Any, start: Any, _: int) -> tuple[Value]:
     if mask is None or start is None:
         return (None,)
     pairs = enumerate(zip(per_lane(mask), per_lane(start), strict=True))
-    return (packed([(bits & (1 << lane) - 1).bit_count() + own for lane, (bits, own) in pairs]),)
+    return (packed([(bits & (1 << lane) - 1).bit_count() + own & WORD for lane, (bits, own) in pairs]),)
 
 
 _ACROSS_LANES: dict[str, Evaluate] = {

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,14 +15,20 @@ from text.forms import FORMATS
 from text.vocabularies import decode
 
 from fuzz.targets.notations import walker
+from localspec.backends.gpu.checks.self_test import Scope
+from localspec.backends.gpu.checks.self_test_record import Record, take_faults
+from localspec.backends.gpu.parallel.peer_record import PeerRecord
+from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.tuning_file import read_tuning
-from localspec.backends.gpu.variants import CHOICES
+from localspec.backends.gpu.variants import CHOICES, Variants
 from localspec.errors import LocalspecError
 from localspec.gguf.metadata import Metadata
 from localspec.gguf.ollama_layout import in_llama_cpp_layout
 from localspec.gguf.tensor import GgufTensor
+from localspec.hub import answers
 from localspec.hub.other_runners.search import find_others, named
 from localspec.hub.receipts import fetched_files
+from localspec.hub.sources import HubGguf, Repo
 from localspec.server.body import parse_json
 from localspec.server.errors import ApiError
 from localspec.speculation.saved_costs import SavedCosts
@@ -63,6 +70,14 @@ _FILES = {
     "localspec/fetched/models--a--c/1.json": {"version": 1, "repo": "a/c", "file": "c.gguf", "stamp": [1, 2]},
     "costs.json": {"version": 2, "costs": [{"rows": 1, "seconds": 0.1}, {"rows": 8, "seconds": 0.2}]},
 }
+_CARD = Card("hip", 0, "a", "gfx1201", 1, 1, False)
+_FINDINGS = {"safe_families": {"gemv": "a"}, "graph_fault": None, "unnamed_fault": False}
+_RECORDS = [
+    {"version": 2, "cards": [asdict(_CARD)]} | _FINDINGS,
+    {"version": 1, "boot": "a", "fault": "b"},
+    {"version": 1, "file": "a.gguf", "path": "/a-00001-of-00002.gguf"},
+    {"version": 1, "file": "a.gguf", "expires": 1},
+]
 _KEYS = {"block_count": 2, "vision.block_count": 1, "attention.head_count_kv": [0, 2], "ssm.v_head_reordered": True}
 _LAYOUT = {f"qwen35.{key}": value for key, value in _KEYS.items()}
 _LAYOUT |= {"general.architecture": "qwen35", "tokenizer.ggml.eos_token_ids": [1, 2]}
@@ -72,7 +87,8 @@ _TENSORS += [f"mtp.layers.0.mlp.experts.{expert}.up_proj.weight" for expert in (
 
 def seeds():
     schemas = [{"schema": {"properties": {"a": each}} | _SCHEMA} for each in _PROPERTIES]
-    return [json.dumps(each).encode() for each in (*schemas, {"files": _FILES}, {"layout": _LAYOUT, "has": _TENSORS})]
+    others = {"files": _FILES}, {"layout": _LAYOUT, "has": _TENSORS}, *({"record": each} for each in _RECORDS)
+    return [json.dumps(each).encode() for each in (*schemas, *others)]
 
 
 def _schema(schema, seed):
@@ -96,6 +112,17 @@ def _files(home, files):
         found.read_entry and found.read_entry()
 
 
+def _record(content):
+    """As each of the records that are named by a hash."""
+    source, peers = HubGguf(Repo("a/b"), "Q8_0"), PeerRecord([_CARD])
+    self_test = Record.open([], False, Variants(), Scope())
+    for path in (self_test.path, peers._path, answers._record(source), answers._mmproj_record(source)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(content))
+    Record.open([], False, Variants(), Scope()), take_faults(_CARD), peers.fault()
+    answers.recall_answer(source), answers.recall_mmproj(source)
+
+
 def _layout(keys, names):
     tensors = {name: GgufTensor(name, GGMLQuantizationType.F32, (1, 2), np.zeros(8, np.uint8)) for name in names}
     assert len(in_llama_cpp_layout(Metadata(Path(), keys), tensors)[1]) <= len(tensors)
@@ -115,6 +142,8 @@ def target(folder):
                 _schema(schema, len(data))
             case {"files": dict(files)}:
                 _files(home, files)
+            case {"record": content}:
+                _record(content)
             case {"layout": dict(keys), "has": list(names)}:
                 _layout(keys, map(str, names))
 

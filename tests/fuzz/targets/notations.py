@@ -1,14 +1,20 @@
-"""The small languages that people and models write. The first byte picks one."""
+"""The small languages that people, models and other programs write. The first byte picks one."""
 
 import codecs
+import os
 import random
 import re
 from contextlib import contextmanager
 from functools import cache
+from subprocess import CompletedProcess
+from unittest.mock import patch
 
+import httpx2
 from text.grammar.walker import Walker
 from text.vocabularies import byte_level_keys, decode
 
+from localspec.bench.llama_server import cause_in
+from localspec.bench.peer_build import assess_build
 from localspec.cli.llama_command import FlagError, rewrite
 from localspec.cli.llama_flags import flags_by_name
 from localspec.conversations.records import Reply, Settings
@@ -17,6 +23,7 @@ from localspec.hub import proxies
 from localspec.hub.addresses import parse_address
 from localspec.hub.mmproj_names import mmproj_in_repo
 from localspec.hub.repo_files import gguf_parts
+from localspec.service import manager
 from localspec.service.unit_files import service_unit
 from localspec.text.grammar.gbnf import gbnf_grammar
 from localspec.tui import commands
@@ -97,6 +104,22 @@ def _markdown(text):
     assert streamed == whole
 
 
+def _proxy(text):
+    """The proxy's variable, and then no_proxy."""
+    proxy, _, exempt = text.replace("\0", "").partition("\n")
+    with patch.dict(os.environ, https_proxy=proxy, no_proxy=exempt):
+        for host in ("a.b", "192.0.2.1:8", "[2001:db8::1]"):
+            str(proxies.proxy_for(httpx2.URL(f"https://{host}")))
+
+
+def _output(text):
+    """Of llama.cpp, and of systemctl."""
+    assert len(cause_in(text).splitlines()) == 1
+    assess_build("b1", text, {"avx2", "avx_vnni"})
+    with patch.multiple(manager, _installed_units=lambda: ["a"], _run=lambda *_: CompletedProcess([], 0, text)):
+        manager.status()
+
+
 _SEEDS = {
     _gbnf: [
         'root ::= item ("," item){0,3} # c\nitem ::= [^a-c\\x20\\]]+ | "\\u00e9\\n" | .?',
@@ -119,6 +142,8 @@ _SEEDS = {
         '# A\n\n1. *b* [c](d "t") <e@f.g> &amp;\n   > e\n\n| f | g |\n|--:|---|\n| h \\| `i` | 日本 |\n\n---\n',
         '- a\n\n  ```python\n  x = """\x01\n  """\n  ```\n\ndef f():\n    # b\n\treturn ~~1~~\n\n![a][b]\n\n[b]: c',
     ],
+    _proxy: ["socks://a:b%40@c:1080\n*.b, http://c:80,192.0.2.0/24,2001:db8::/32", "[::1]:3128\n*"],
+    _output: ["system_info: AVX512_VNNI = 1 | A = 0\nan Error", "ActiveState=active\nStatusErrno=5\nListen=a (Stream)"],
 }
 _PARSERS = [*_SEEDS]
 

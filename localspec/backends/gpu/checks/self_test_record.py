@@ -15,7 +15,7 @@ from localspec.backends.gpu.checks.self_test import FAMILIES, Scope
 from localspec.backends.gpu.runtime import libraries
 from localspec.backends.gpu.runtime.driver import Card
 from localspec.backends.gpu.variants import Variants
-from localspec.errors import LocalspecError
+from localspec.errors import MALFORMED, LocalspecError
 from localspec.files.validation import table
 from localspec.files.versioned import read_versioned, write_versioned
 
@@ -63,7 +63,7 @@ def take_faults(card: Card) -> list[dict[str, Any]]:
     """Removes the card's records that hold a fault, and returns them."""
     faults = []
     for path in sorted(_folder().glob("*.json")):
-        with suppress(OSError, ValueError, AttributeError, TypeError):
+        with suppress(OSError, *MALFORMED):
             saved = json.loads(path.read_bytes())
             found = any(map(saved.get, _FINDINGS))
             if found and asdict(card) in saved.get("cards", ()):
