@@ -117,6 +117,7 @@ class SchemaGrammar:
     def _refuse(self, path: Sequence[str], cause: str) -> None:
         if self._strict:
             place = f" at {field_name([*path[:8], *['...'] * (len(path) > 8)])}" if path else ""
+            cause = " ".join(cause.splitlines())  # it may quote the schema
             raise LocalspecError(f"The schema of {self._subject} cannot be enforced{place}: {cause}. Simplify it.")
 
     @contextmanager
