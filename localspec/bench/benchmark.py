@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from localspec.bench import depth
+from localspec.bench import filler
 from localspec.bench.entry import models_toml
 from localspec.bench.figures import Row, fastest
 from localspec.bench.footprint import peak_resident_bytes, seconds_to_first_token
@@ -19,7 +19,7 @@ from localspec.bench.results import Comparison, Memory, Ratios, Results, Speeds,
 from localspec.bench.screening import SURVIVORS, Screening, screen
 from localspec.bench.turns import Display, Entrant, PromptIds, rows_of, take_turns, time_speeds
 from localspec.engine.engine import Engine
-from localspec.engine.requests import Chat, EngineOptions
+from localspec.engine.requests import Chat, Detokenize, EngineOptions
 from localspec.engine.worker.client import EngineWorker
 from localspec.errors import LocalspecError
 from localspec.tui.wording import counted
@@ -47,8 +47,8 @@ def run_benchmark(
         if plan.depth:
             if (needed := plan.depth + plan.prefill_tokens + 2) > info.context:
                 raise _no_room("--depth", needed, info.context, "it")
-            earlier = depth.filling(engine, plan.depth)
-            ranked = _prompt_ids(plan, lambda chat: own.prompt_ids(depth.after(earlier, chat)), info.context)
+            earlier = engine.answer(Detokenize(filler.ids(engine, plan.depth))).text
+            ranked = _prompt_ids(plan, lambda chat: own.prompt_ids(filler.after(earlier, chat)), info.context)
         plan = replace(plan, prefill_tokens=min(plan.prefill_tokens, info.context - 2))
         peer = PeerRunner(commands, info, options) if commands else None
         build = peer.build() if peer else None

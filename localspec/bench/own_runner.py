@@ -1,10 +1,10 @@
 """Timings of localspec's engine."""
 
-import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 
+from localspec.bench import filler
 from localspec.bench.figures import Decoded
 from localspec.bench.plan import DECODE_TOKENS, DEEP_RUNS, PASS_ROWS, Setting
 from localspec.bench.results import Deep
@@ -36,20 +36,20 @@ class OwnRunner:
 
     def prefill_per_second(self, tokens: int) -> float:
         # The prompt's last token belongs to the first round.
-        return self._finish(_prefill(self._filling(tokens + 1))).timings.prompt_per_second
+        return self._finish(_prefill(filler.ids(self._engine, tokens + 1))).timings.prompt_per_second
 
     def decode_per_second(self) -> float:
-        reply = self._finish(_decode(self._filler[:1]))
+        reply = self._finish(_decode(filler.ids(self._engine, 1)))
         if bandwidth := self._engine.device.read_bandwidth():
             self.bandwidths.append(bandwidth)
         return reply.timings.predicted_per_second
 
     def at_depth(self, depth: int, prefill_tokens: int) -> Deep:
-        context = self._filling(depth + 1)
+        context = filler.ids(self._engine, depth + 1)
         self._finish(_prefill(context), shown=True)
         prefill, decode = [], []
         for run in range(DEEP_RUNS):  # each suffix differs, so that it misses the prompt cache
-            prompt = context + self._filling(run + prefill_tokens)[run:]
+            prompt = context + filler.ids(self._engine, run + prefill_tokens)[run:]
             prefill.append(self._finish(_prefill(prompt), cached=True).timings.prompt_per_second)
             decode.append(self._finish(_decode(context), cached=True).timings.predicted_per_second)
         return Deep(depth, statistics.median(prefill), statistics.median(decode))
@@ -76,13 +76,6 @@ class OwnRunner:
             request = _greedy(prompt, max_tokens=2, ignore_eos=True, drafters=drafters, draft_len=len(drafters))
             self._finish(request, cached=True, shown=True)
         self._prefilled = prompt
-
-    @cached_property
-    def _filler(self) -> tuple[int, ...]:
-        return self.prompt_ids(Chat([{"role": "user", "content": "A pass hardly depends on which tokens it reads."}]))
-
-    def _filling(self, count: int) -> list[int]:
-        return list(itertools.islice(itertools.cycle(self._filler), count))
 
     def _finish(self, request: Request, *, cached: bool = False, shown: bool = False) -> Finished:
         if not cached:

@@ -1,4 +1,8 @@
-"""What fills the context before a prompt, for a ranking at depth."""
+"""What fills a timed prefill, and the context before a prompt: localspec's own source.
+
+It is real text, like an agent's context, so it reaches many experts and lookup finds no easy repeats in it.
+It ends no message, where a hybrid's prefill would stop for a checkpoint.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,13 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from localspec.engine.engine import Engine
-from localspec.engine.requests import Chat, Detokenize, Tokenize
+from localspec.engine.requests import Chat, Tokenize
 
 
-def filling(engine: Engine, tokens: int) -> str:
-    """localspec's own source. It is real text, like an agent's context, and lookup finds no easy repeats in it."""
+def ids(engine: Engine, count: int) -> list[int]:
     files = (engine.answer(Tokenize(text, parse_special=False)).ids for text in itertools.cycle(_sources()))
-    return engine.answer(Detokenize(list(itertools.islice(itertools.chain.from_iterable(files), tokens)))).text
+    return list(itertools.islice(itertools.chain.from_iterable(files), count))
 
 
 def after(text: str, chat: Chat) -> Chat:
